@@ -1,0 +1,1 @@
+"""Training presets, one module each. Installed as fpvit.configs."""

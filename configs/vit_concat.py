@@ -1,0 +1,54 @@
+"""The paper's ViT Concat: ViT-S/16 over the image joined with its 2-channel minutiae map.
+
+    fpvit train --config vit_concat --data SHARDS --workdir RUN
+
+For TPUs and GPUs; it has not been trained to the end on any. The paper gives no recipe, so the
+optimiser follows AFR-Net's, and the rest is our choice. This preset defines every key.
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    config = {
+        "seed": 0,
+        "batch_size": 256,  # Over all devices.
+        "epochs": 75.0,
+        "total_steps": 0,  # Takes the place of `epochs` when above 0.
+        "precision": "auto",  # Or float32, bfloat16.
+        "attention": "auto",  # Or xla, cudnn.
+        "log_every": 50,
+        "checkpoint_every": 1000,  # Each checkpoint is also validated.
+        "keep_checkpoints": 3,
+        "model": {
+            "patch_px": 16,
+            "width": 384,
+            "depth": 12,
+            "heads": 6,
+            "mlp_width": 1536,
+            "use_map": True,
+            "pool": "class",  # Or mean.
+        },
+        "loss": {"kind": "softmax", "margin": 0.2, "scale": 24.0},  # Or kind margin.
+        "optimizer": {
+            "kind": "adamw",  # Or muon.
+            "learning_rate": 1e-4,
+            "final_share": 0.1,  # Of the learning rate, at the last step.
+            "decay_power": 3.0,
+            "warmup_share": 0.02,  # Of the steps.
+            "weight_decay": 2e-5,
+            "clip_norm": 1.0,  # 0 turns clipping off.
+        },
+        "augmentation": {
+            "rotation_deg": 25.0,
+            "shift_px": 24.0,
+            "scale": 0.05,
+            "crop_chance": 0.3,
+            "drop_minutiae": 0.1,
+            "jitter_px": 1.5,
+            "contrast": 0.2,
+            "noise": 0.3,
+        },
+        "validation": {"share": 0.1, "max_fingers": 500},
+    }
+    return ConfigDict(config).lock()

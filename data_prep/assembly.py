@@ -1,0 +1,92 @@
+"""Turns written shards into a TFDS data set with fpvit's own metadata."""
+
+import dataclasses
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import tensorflow_datasets as tfds
+
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.canvas.sources import Outcome, Tally
+from fpvit.data import schema
+from fpvit.data_prep.listing import Listing
+from fpvit.data_prep.shard_writer import read_receipt
+from fpvit.storage import atomic, write_document
+
+_STEM = f"{schema.DATASET}-{schema.SPLIT}.array_record"
+
+
+def assemble(
+    out: Path, shards: Sequence[Path], listing: Listing, settings: CanvasSettings, digest: str
+) -> None:
+    tally, content = Tally(), hashlib.sha256()
+    fingers: Counter[str] = Counter()
+    sensors: Counter[str] = Counter()
+    minutiae: Counter[int] = Counter()
+    subjects, failed, lengths = set(), [], {}
+    with atomic(out / schema.LABELS) as scratch, scratch.open("w") as labels:
+        for shard in shards:
+            receipt = read_receipt(shard)
+            content.update(receipt["content"].encode())
+            for item in receipt["items"]:
+                label, outcome = item["label"], Outcome(**item["outcome"])
+                tally.add(outcome)
+                if outcome.failure:
+                    failed.append({"label": label, "reason": outcome.failure})
+                    continue
+                labels.write(json.dumps(label) + "\n")
+                lengths[shard] = lengths.get(shard, 0) + 1
+                fingers[label["finger"]] += 1
+                sensors[label["sensor"]] += 1
+                minutiae[item["minutiae"]] += 1
+                subjects.add(label["subject"])
+        tally.require_some()
+
+    files = [out / schema.LABELS, *_publish(out, lengths, settings)]
+    sources = Counter(
+        entry.source.minutiae_format if entry.source.minutiae_path else "built-in"
+        for entry in listing.entries
+    )
+    document = {
+        "canvas": dataclasses.asdict(settings),
+        "source": listing.root.resolve().name,
+        "layout": listing.layout,
+        "prints": fingers.total(),
+        "fingers": len(fingers),
+        "subjects": len(subjects),
+        "impressions": [min(fingers.values()), max(fingers.values())],
+        "sensors": dict(sorted(sensors.items())),
+        "resolutions": tally.resolutions,
+        "minutiae_from": list(sources),
+        "mean_minutiae": sum(count * n for count, n in minutiae.items()) / fingers.total(),
+        "most_minutiae": max(minutiae),
+        "notices": tally.notice_lines(),
+        "failed": failed,
+        "skipped": listing.skipped,
+        "files": {file.name: file.stat().st_size for file in files},
+        "input_digest": digest,
+        "content_digest": content.hexdigest(),
+    }
+    write_document(out / schema.DOCUMENT, schema.KIND, schema.VERSION, document)
+
+
+def _publish(out: Path, lengths: dict[Path, int], settings: CanvasSettings) -> list[Path]:
+    """Moves the shards that hold records to the names that TFDS expects, and describes them."""
+    files = [out / f"{_STEM}-{index:05d}-of-{len(lengths):05d}" for index in range(len(lengths))]
+    for stale in set(out.glob(f"{_STEM}-*")) - set(files):
+        stale.unlink()
+    for shard, file in zip(lengths, files, strict=True):
+        shard.replace(file)
+    size = sum(file.stat().st_size for file in files)
+    tfds.folder_dataset.write_metadata(
+        data_dir=out,
+        features=schema.features(settings),
+        split_infos=[tfds.core.SplitInfo(schema.SPLIT, list(lengths.values()), size)],
+        version=f"{schema.VERSION}.0.0",
+        description="Fingerprint canvases with precomputed minutiae maps, prepared by fpvit.",
+        check_data=False,  # The check needs TensorFlow.
+    )
+    return files

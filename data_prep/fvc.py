@@ -1,0 +1,36 @@
+"""FVC, Neurotechnology and similar sets: the stem up to its last underscore names the finger."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from fpvit.data_prep.listing import Listing
+
+EXPECTED = "FINGER_IMPRESSION.tif, such as 101_1.tif, or SUBJECT_POSITION_IMPRESSION.png"
+
+_DATABASE = re.compile(r"FVC[ _-]?(200\d)(?:[ _/-]|Dbs)+DB(\d)", re.IGNORECASE)
+# FVC's files carry no resolution. These are the competitions' published figures.
+_PPI = {
+    "2000": (500, 500, 500, 500),
+    "2002": (500, 569, 500, 500),
+    "2004": (500, 500, 512, 500),
+    "2006": (250, 569, 500, 500),
+}
+
+
+def scan(listing: Listing, images: Iterable[str]) -> None:
+    root = listing.root.resolve()
+    for image in images:
+        path = PurePosixPath(image)
+        stem = path.stem.rpartition("_")[0]
+        if not stem:
+            listing.skipped[image] = "its name is not FINGER_IMPRESSION"
+            continue
+        folder = "/".join(path.parent.parts)
+        year, database = (_DATABASE.findall((root / folder).as_posix()) or [("", "0")])[-1]
+        ppi = dict(enumerate(_PPI.get(year, ()), start=1)).get(int(database))
+        # Sets reuse their numbers for other fingers, except these two, which share their fingers.
+        shared = year == "2000" and database in ("1", "2")
+        prefix = ("FVC2000_DB1+DB2/" if shared else f"{folder}/") if folder else ""
+        subject = re.fullmatch(r"(\d+)_\d+", stem)
+        listing.add(image, prefix + stem, prefix + subject[1] if subject else "", folder, ppi)

@@ -1,0 +1,137 @@
+"""Chooses a layout for a data set and lists its labelled images."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from fpvit.data_prep import errata, folders, fvc, manifest, pattern, printsgan, sd302
+from fpvit.data_prep.listing import Entry, Listing
+from fpvit.errors import InputError, unknown
+from fpvit.minutiae.formats import FORMATS, MinutiaeFolder, format_named
+from fpvit.prints.files import is_image, same_name, walk
+from fpvit.prints.resolution import check_ppi
+from fpvit.storage import StrPath, local_path
+
+LAYOUTS = {
+    "sd302": sd302,
+    "printsgan": printsgan,
+    "fvc": fvc,
+    "folders": folders,
+    "pattern": pattern,
+    "manifest": manifest,
+}
+# Files that belong beside prints, and that nobody takes for one.
+_COMPANIONS = (
+    "synthesis.json",
+    *(suffix for known in FORMATS.values() for suffix in known.suffixes),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListingOptions:
+    """What the user says about a data set."""
+
+    layout: str | None = None  # Detected when None.
+    pattern: str | None = None
+    errata: StrPath | None = None
+    ppi: float | None = None
+    minutiae: StrPath | None = None  # A folder of the user's own minutiae files.
+    minutiae_format: str | None = None
+
+
+def list_prints(source: StrPath, options: ListingOptions) -> Listing:
+    """The entries come sorted by name."""
+    source = local_path(source)
+    check_ppi(options.ppi)
+    listing = _scan(source, options)
+    if not listing.entries:
+        raise _nothing_found(source, listing, options.layout or options.pattern)
+    listing.entries.sort(key=lambda entry: entry.label.name)
+    for first, second in zip(listing.entries, listing.entries[1:], strict=False):
+        if first.label.name == second.label.name:
+            if first.source.path == second.source.path:
+                raise InputError(f"{source} lists {first.label.name} twice. Keep one line.")
+            raise same_name(first.label.name, first.source.path, second.source.path)
+    if options.errata:
+        errata.apply(listing, local_path(options.errata))
+        if not listing.entries:
+            raise InputError(f"{options.errata} excludes every image.")
+    _apply_source_options(listing, options)
+    return listing
+
+
+def _scan(source: Path, options: ListingOptions) -> Listing:
+    layout = options.layout.lower() if options.layout else "pattern" if options.pattern else None
+    if layout and layout not in LAYOUTS:
+        raise unknown("layout", layout, LAYOUTS)
+    if options.pattern and layout in ("printsgan", "pattern"):
+        layout = "pattern"
+    elif options.pattern or layout == "pattern":
+        raise InputError("--pattern and --layout pattern go together.")
+    if not source.exists():
+        raise InputError(f"{source}: no such file or folder.")
+    if source.is_file() or layout == "manifest":
+        if layout not in (None, "manifest") or source.is_dir() or is_image(source.name):
+            raise InputError(f"{source}: give a folder of prints, or {manifest.EXPECTED}.")
+        listing = Listing("manifest", source.parent)
+        manifest.scan(listing, source)
+        return listing
+
+    images, others = [], {}
+    for file in walk(source):
+        if is_image(file):
+            images.append(file)
+        elif not file.lower().endswith(_COMPANIONS):
+            others[file] = "not an image file"
+    listing = Listing(layout or _detect(source, images), source, skipped=others)
+    if options.pattern:
+        pattern.scan(listing, images, options.pattern)
+    else:
+        LAYOUTS[listing.layout].scan(listing, images)
+    return listing
+
+
+def _detect(source: Path, images: list[str]) -> str:
+    if any(map(sd302.matches, images)):
+        return "sd302"
+    paths = map(PurePosixPath, images)
+    groups = Counter((str(path.parent), path.stem.rpartition("_")[0]) for path in paths)
+    if 2 * sum(count for (folder, _), count in groups.items() if folder == ".") >= len(images):
+        return "fvc"
+    # Folders in which the names alone would tell several fingers apart.
+    fingers_in = Counter(folder for (folder, stem), count in groups.items() if stem and count > 1)
+    sets = [folder for folder, fingers in fingers_in.items() if fingers > 1]
+    if not sets:
+        return "folders"
+    named_as_sets = all(re.search(r"fvc|db\d", folder, re.IGNORECASE) for folder in sets)
+    if named_as_sets or len({folder for folder, _ in groups}) == 1:
+        return "fvc"
+    raise InputError(
+        f"{source / sets[0]} could hold one finger or several. Say which with --layout folders "
+        "(a folder is a finger) or --layout fvc (names are FINGER_IMPRESSION)."
+    )
+
+
+def _apply_source_options(listing: Listing, options: ListingOptions) -> None:
+    folder, format_name = options.minutiae, options.minutiae_format
+    own = MinutiaeFolder(local_path(folder), format_name) if folder else None
+    if any(entry.source.minutiae_path for entry in listing.entries):
+        format_named(format_name)
+    elif format_name and not own:
+        raise InputError("--minutiae-format needs --minutiae, the folder that holds the files.")
+    for index, entry in enumerate(listing.entries):
+        path = str(own.file_of(entry.label.name)) if own else entry.source.minutiae_path
+        ppi = options.ppi or entry.source.ppi
+        source = replace(entry.source, ppi=ppi, minutiae_path=path, minutiae_format=format_name)
+        listing.entries[index] = Entry(source, entry.label)
+
+
+def _nothing_found(source: Path, listing: Listing, chosen: str | None) -> InputError:
+    names = [listing.layout] if chosen or source.is_file() else list(LAYOUTS)
+    lines = [f"Found no labelled prints in {source}. Expected:"]
+    lines += [f"  {name}: {LAYOUTS[name].EXPECTED}" for name in names]
+    if listing.skipped:
+        file, reason = next(iter(listing.skipped.items()))
+        lines.append(f"Passed over {len(listing.skipped):,} files, such as {file}: {reason}.")
+    return InputError("\n".join(lines))

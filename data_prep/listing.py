@@ -1,0 +1,30 @@
+"""What a layout makes of a data set: labelled images, and the files that it passed over."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fpvit.canvas.sources import Source
+from fpvit.data.schema import Label
+from fpvit.prints.files import without_image_suffix
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    source: Source
+    label: Label
+
+
+@dataclass
+class Listing:
+    layout: str
+    root: Path
+    entries: list[Entry] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # File -> reason.
+
+    def add(
+        self, file: str, finger: str, subject: str = "", sensor: str = "", ppi: float | None = None
+    ) -> None:
+        """`file` is relative to the root."""
+        name = without_image_suffix(file)
+        source = Source(name, str(self.root / file), ppi)
+        self.entries.append(Entry(source, Label(name, finger, subject or finger, sensor)))

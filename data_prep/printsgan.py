@@ -1,0 +1,12 @@
+"""PrintsGAN, as public loaders read it. A copy with other names needs the `pattern` layout."""
+
+from collections.abc import Iterable
+
+from fpvit.data_prep import folders
+from fpvit.data_prep.listing import Listing
+
+EXPECTED = "FINGER/IMPRESSION.png; for other names, give --pattern"
+
+
+def scan(listing: Listing, images: Iterable[str]) -> None:
+    folders.scan(listing, images, sensor="PrintsGAN")

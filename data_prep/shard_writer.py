@@ -1,0 +1,74 @@
+"""Writes one ArrayRecord shard, with a receipt that says what went into it."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from array_record.python.array_record_module import ArrayRecordWriter
+
+from fpvit.canvas.drawing import Canvas
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.canvas.sources import Outcome
+from fpvit.data import schema
+from fpvit.data_prep.listing import Entry
+from fpvit.storage import atomic, write_json
+
+
+def input_digest(entries: Sequence[Entry], settings: CanvasSettings) -> str:
+    """Changes when the shard would: with its labels, its settings or its files."""
+
+    def stamp(path: str | None) -> tuple[int, int] | None:
+        if path is None or not os.path.isfile(path):
+            return None
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns
+
+    digest = hashlib.sha256(json.dumps([schema.VERSION, dataclasses.asdict(settings)]).encode())
+    for entry in entries:
+        source = entry.source
+        files = stamp(source.path), stamp(source.minutiae_path), source.minutiae_format
+        ppi = source.ppi and float(source.ppi)
+        digest.update(json.dumps([dataclasses.astuple(entry.label), ppi, files]).encode())
+    return digest.hexdigest()
+
+
+def receipt_of(shard: Path) -> Path:
+    return shard.with_suffix(".json")
+
+
+def read_receipt(shard: Path) -> dict[str, Any]:
+    return json.loads(receipt_of(shard).read_bytes())
+
+
+def is_written(shard: Path, digest: str) -> bool:
+    return shard.exists() and receipt_of(shard).exists() and read_receipt(shard)["input"] == digest
+
+
+def write_shard(
+    shard: Path,
+    entries: Sequence[Entry],
+    outcomes: Iterable[Outcome[Canvas]],
+    settings: CanvasSettings,
+    digest: str,
+) -> None:
+    """Takes one outcome for each entry. The receipt comes last, so it vouches for the shard."""
+    features = schema.features(settings)
+    content = hashlib.sha256()
+    items = []
+    receipt_of(shard).unlink(missing_ok=True)
+    with atomic(shard) as scratch:
+        # Groups of one record keep random access cheap.
+        writer = ArrayRecordWriter(str(scratch), "group_size:1")
+        for entry, outcome in zip(entries, outcomes, strict=True):
+            item = {"label": dataclasses.asdict(entry.label), "minutiae": 0}
+            if canvas := outcome.product:
+                writer.write(features.serialize_example(schema.to_record(canvas, entry.label)))
+                content.update(json.dumps(item).encode() + canvas.image.tobytes() + canvas.map.tobytes())
+                item["minutiae"] = len(canvas.minutiae)
+            items.append(item | {"outcome": vars(dataclasses.replace(outcome, product=None))})
+        writer.close()
+    write_json(receipt_of(shard), {"input": digest, "content": content.hexdigest(), "items": items})

@@ -1,0 +1,1 @@
+"""What a model sees of a print, and the settings that decide it."""

@@ -1,0 +1,106 @@
+"""Makes the canvas of a print, for shards and for inference alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, UInt8
+from PIL import Image
+from scipy import ndimage
+
+from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
+from fpvit.minutiae.maps import draw_map
+from fpvit.minutiae.points import Minutiae
+from fpvit.prints import filters
+from fpvit.prints.analysis import Print
+from fpvit.prints.pose import Pose
+
+BACKGROUND = 128  # The grey outside the print. Ridges are darker and valleys lighter.
+GREY_PER_DEVIATION = 64
+
+
+@dataclass(frozen=True)
+class Canvas:
+    image: UInt8[np.ndarray, "size size"]
+    map: UInt8[np.ndarray, "size size channels"]
+    mask: Bool[np.ndarray, "cells cells"]
+    # The angle across the ridges, in 256ths of a half turn, and their clarity, in 255ths.
+    ridge_field: UInt8[np.ndarray, "cells cells 2"]
+    pose: Pose  # In the print, at 500 ppi.
+    minutiae: Minutiae  # In canvas pixels. Those outside the window are kept.
+
+
+def make_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
+    """`minutiae` are in the print's pixels, at 500 ppi."""
+    centre = np.array([print_.pose.x_px, print_.pose.y_px])
+    if settings.centre == "mask":
+        centre = filters.CELL_PX * np.argwhere(print_.mask).mean(0)[::-1]
+    left, top = np.rint(centre - (settings.window_px - 1) / 2).astype(int)
+    window = _Window(left, top, settings.window_px)
+    size, cells = settings.size_px, settings.size_px // FIELD_CELL_PX
+
+    cover = window.of_grid(print_.mask, size)
+    if settings.image == "enhanced":
+        ridges = filters.to_pixels(print_.ridges.wave.real, *print_.grey.shape)
+        ink = np.tanh(1.5 * window.of_pixels(ridges, size)) * 1.5
+    else:
+        ink = -_even_out(window.of_pixels(print_.grey, size), cover, 12 * settings.scale)
+    image = _to_bytes(BACKGROUND - GREY_PER_DEVIATION * ink * cover)
+
+    mask = window.of_grid(print_.mask, cells) > 0.5
+    doubled = 2 * print_.ridges.normal_rad
+    cosine, sine = (window.of_grid(part(doubled) * print_.mask, cells) for part in (np.cos, np.sin))
+    normal = np.rint(np.arctan2(sine, cosine) / (2 * np.pi) * 256) % 256
+    clarity = 255 * window.of_grid(print_.ridges.clarity, cells)
+    ridge_field = _to_bytes(np.stack([normal, clarity], axis=-1) * mask[..., None])
+
+    placed = minutiae.shifted(-left, -top).scaled(settings.scale, settings.scale)
+    rows = placed.to_array().astype(np.float32)  # As stored, so that a redrawn map is the same.
+    heat = _to_bytes(255 * canvas_map(rows, np.ones(len(rows), np.float32), settings))
+    return Canvas(image, heat, mask, ridge_field, print_.pose, Minutiae.from_array(rows))
+
+
+def canvas_map(rows: Any, weight: Any, settings: CanvasSettings) -> Any:
+    """The map of rows of (x, y, angle, ...) in canvas pixels, in NumPy or JAX."""
+    sigma_px = settings.map_sigma_px * settings.scale
+    x, y, angle = rows[:, 0], rows[:, 1], rows[:, 2]
+    return draw_map(x, y, angle, weight, settings.size_px, settings.map_channels, sigma_px)
+
+
+@dataclass(frozen=True)
+class _Window:
+    left: int
+    top: int
+    side: int
+
+    def of_pixels(self, values: np.ndarray, size: int) -> np.ndarray:
+        rows = (self.top + np.arange(self.side)).clip(0, values.shape[0] - 1)
+        columns = (self.left + np.arange(self.side)).clip(0, values.shape[1] - 1)
+        cut = Image.fromarray(values.take(rows, 0).take(columns, 1))
+        return np.asarray(cut.resize((size, size), Image.Resampling.LANCZOS))
+
+    def of_grid(self, values: np.ndarray, size: int) -> np.ndarray:
+        """For smooth fields on the working grid; zero beyond it."""
+        left, top = ((edge - 0.5) / filters.CELL_PX + 0.5 for edge in (self.left, self.top))
+        side = self.side / filters.CELL_PX
+        x, y, reach = int(np.floor(left)), int(np.floor(top)), int(side) + 2
+        cut = Image.fromarray(values.astype(np.float32)).crop((x, y, x + reach, y + reach))
+        box = (left - x, top - y, left - x + side, top - y + side)
+        return np.asarray(cut.resize((size, size), Image.Resampling.BILINEAR, box))
+
+
+def _even_out(grey: np.ndarray, cover: np.ndarray, sigma_px: float) -> np.ndarray:
+    """Zero mean and unit deviation in each neighbourhood of the print, so that sensors agree."""
+
+    def smooth(values: np.ndarray) -> np.ndarray:
+        return ndimage.gaussian_filter(values, sigma_px, truncate=2.5)
+
+    weight = smooth(cover) + 1e-6
+    detail = grey - smooth(grey * cover) / weight
+    variance = smooth(detail**2 * cover) / weight
+    typical = float((variance * cover).sum() / (cover.sum() + 1e-6))
+    return detail / np.sqrt(variance + 0.05 * typical + 1e-10)
+
+
+def _to_bytes(values: np.ndarray) -> np.ndarray:
+    return np.rint(values).clip(0, 255).astype(np.uint8)

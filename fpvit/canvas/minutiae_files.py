@@ -1,0 +1,64 @@
+"""Writes the minutiae of many images, and their overlays."""
+
+import functools
+import io
+from collections.abc import Iterable
+from pathlib import Path
+
+from fpvit.canvas.sources import Tally, find_sources, process_all
+from fpvit.errors import InputError, unknown
+from fpvit.minutiae.formats import FORMATS
+from fpvit.minutiae.overlay import draw_overlay
+from fpvit.minutiae.points import Minutiae
+from fpvit.prints.analysis import Print
+from fpvit.prints.files import OVERLAY_SUFFIX
+from fpvit.progress import progress
+from fpvit.storage import StrPath, local_path, write_bytes
+
+
+def write_minutiae(
+    paths: StrPath | Iterable[StrPath],
+    out: StrPath,
+    *,
+    format: str = "xyt",
+    overlay: bool = False,
+    ppi: float | None = None,
+    minutiae: StrPath | None = None,
+    minutiae_format: str | None = None,
+    workers: int | None = None,
+) -> dict[str, Path]:
+    """Writes a minutiae file for each print, in the pixels of its image. Returns name -> file.
+
+    With `minutiae`, a folder of files in `minutiae_format`, those are converted and drawn instead.
+    """
+    out, format = local_path(out), format.lower()
+    writable = [name for name, known in FORMATS.items() if known.encode]
+    if format not in writable:
+        raise unknown("output format", format, writable)
+    sources = find_sources(paths, ppi, minutiae, minutiae_format)
+    if minutiae and local_path(minutiae).resolve() == out.resolve():
+        raise InputError(f"Writing to {out} could overwrite your minutiae. Choose another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    tally, written = Tally(), {}
+    outcomes = process_all(functools.partial(_encode, format, overlay), sources, workers)
+    for outcome in progress("minutiae", len(sources), "print", outcomes):
+        tally.add(outcome)
+        if outcome.product:
+            for suffix, content in outcome.product.items():
+                write_bytes(out / (outcome.name + suffix), content)
+            written[outcome.name] = out / (outcome.name + FORMATS[format].suffixes[0])
+    tally.report()
+    return written
+
+
+def _encode(format_name: str, overlay: bool, print_: Print, minutiae: Minutiae) -> dict[str, bytes]:
+    chosen = FORMATS[format_name]
+    assert chosen.encode
+    in_file = minutiae.scaled(1 / print_.scale[0], 1 / print_.scale[1])
+    ppi = print_.resolution.x_ppi, print_.resolution.y_ppi
+    files = {chosen.suffixes[0]: chosen.encode(in_file, print_.file_size, ppi)}
+    if overlay:
+        picture = io.BytesIO()
+        draw_overlay(print_, minutiae).save(picture, "PNG", compress_level=3)
+        files[OVERLAY_SUFFIX] = picture.getvalue()
+    return files

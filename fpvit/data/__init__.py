@@ -1,0 +1,1 @@
+"""Records, shards, splits, batches and augmentation."""

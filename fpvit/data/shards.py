@@ -1,0 +1,78 @@
+"""Reads prepared shards."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.data import schema
+from fpvit.data.schema import Label
+from fpvit.errors import InputError
+from fpvit.storage import StrPath, local_path, read_document
+
+UNFINISHED = ".unfinished"  # The folder in which `prepare` works.
+_READ_AT_ONCE = 64
+
+
+def holds_shards(path: Path) -> bool:
+    return (path / schema.DOCUMENT).is_file() or (path / UNFINISHED).is_dir()
+
+
+class Shards:
+    def __init__(self, path: StrPath) -> None:
+        self.path = local_path(path)
+        if not (self.path / schema.DOCUMENT).is_file():
+            if holds_shards(self.path):
+                raise InputError(f"{self.path} is unfinished. Run its 'fpvit prepare' again.")
+            raise InputError(
+                f"{self.path} holds no prepared shards. Make them with: "
+                "fpvit prepare IMAGES --out DIR"
+            )
+        self.document = read_document(self.path / schema.DOCUMENT, schema.KIND, schema.VERSION)
+        self.settings = CanvasSettings.from_dict(self.document["canvas"])
+        for name, size in self.document["files"].items():
+            file = self.path / name
+            if not file.is_file() or file.stat().st_size != size:
+                raise InputError(
+                    f"{file} is missing or cut short. Copy it again, or prepare the shards anew."
+                )
+
+    def __len__(self) -> int:
+        return self.document["prints"]
+
+    @cached_property
+    def labels(self) -> list[Label]:
+        with (self.path / schema.LABELS).open("rb") as lines:
+            return [Label(**json.loads(line)) for line in lines]
+
+    @cached_property
+    def failed(self) -> dict[Label, str]:
+        """The images that gave no record, and why."""
+        return {Label(**item["label"]): item["reason"] for item in self.document["failed"]}
+
+    @property
+    def identity(self) -> str:
+        """The same for a copy of these shards, and different for other data."""
+        return self.document["content_digest"]
+
+    @cached_property
+    def _source(self) -> Any:
+        import tensorflow_datasets as tfds  # Slow to import, and needed only for records.
+
+        return tfds.builder_from_directory(self.path).as_data_source(schema.SPLIT)
+
+    def read(self, positions: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
+        source = self._source
+        try:
+            return source.__getitems__([int(position) for position in positions])
+        except RuntimeError as error:
+            raise InputError(f"{self.path} is damaged ({error}). Prepare it anew.") from error
+
+    def images_and_maps(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in range(0, len(positions), _READ_AT_ONCE):
+            for record in self.read(positions[start : start + _READ_AT_ONCE]):
+                yield record["image"], record["map"]

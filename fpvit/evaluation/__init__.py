@@ -1,0 +1,1 @@
+"""Scores and labels in, error rates out."""

@@ -1,0 +1,105 @@
+"""Reads another matcher's scores: a CSV file with the columns probe, gallery and score."""
+
+import array
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from fpvit.errors import InputError
+from fpvit.prints.files import without_image_suffix
+from fpvit.tables import read_table
+
+_MAX_ADDED_PAIRS = 50_000_000
+
+
+@dataclass(frozen=True)
+class PairScores:
+    """Each unordered pair at most once, with first < second as positions in `names`."""
+
+    names: list[str]
+    first: Int[np.ndarray, " pairs"]
+    second: Int[np.ndarray, " pairs"]
+    scores: Float[np.ndarray, " pairs"]
+    unscored: list[str]  # Prints that the file never names; their pairs score minus infinity.
+    notes: tuple[str, ...]
+
+
+def finger_of(name: str) -> str:
+    """The name up to its last underscore."""
+    finger, _, impression = name.rpartition("_")
+    if not finger or "/" in impression:
+        raise InputError(
+            f"The name '{name}' does not tell its finger. Use names such as FINGER_IMPRESSION, "
+            "or give the labelled prints as DATA."
+        )
+    return finger
+
+
+def read_scores(path: Path, names: Sequence[str] | None = None) -> PairScores:
+    """`names` are the prints under evaluation; without them, the ones in the file, sorted."""
+    seen, probes, galleries, scores = _read_rows(path, None if names is None else set(names))
+    names = sorted(seen) if names is None else list(names)
+    position = {name: index for index, name in enumerate(names)}
+    renumber = np.array([position[name] for name in seen], np.int64)
+    probes, galleries = renumber[probes], renumber[galleries]
+    notes = []
+    if (itself := probes == galleries).any():
+        notes.append(f"{itself.sum():,} scores of a print against itself are left out.")
+        probes, galleries, scores = probes[~itself], galleries[~itself], scores[~itself]
+
+    ordered, kept, copy_of = np.unique(
+        probes * len(names) + galleries, return_index=True, return_inverse=True
+    )
+    if (clash := np.flatnonzero(scores != scores[kept][copy_of])).size:
+        raise InputError(
+            f"{path} gives {names[probes[clash[0]]]} against {names[galleries[clash[0]]]} two "
+            "different scores. Keep one, or give each matcher a file of its own."
+        )
+    first, second = np.sort(np.divmod(ordered, len(names)), axis=0)
+    pairs, pair_of = np.unique(first * len(names) + second, return_inverse=True)
+    scores = np.bincount(pair_of, scores[kept]) / np.bincount(pair_of)
+    if both_ways := len(ordered) - len(pairs):
+        notes.append(f"{both_ways:,} pairs are scored in both directions; each gets the mean.")
+
+    absent = np.setdiff1d(np.arange(len(names)), renumber)
+    if len(absent) * len(names) > _MAX_ADDED_PAIRS:
+        raise InputError(
+            f"{path} leaves out {len(absent):,} of the {len(names):,} prints. "
+            "Give as DATA only the prints that the matcher was run on."
+        )
+    row, column = absent[:, None], np.arange(len(names))
+    added = np.unique((np.minimum(row, column) * len(names) + np.maximum(row, column))[row != column])
+    first, second = np.divmod(np.append(pairs, added), len(names))
+    scores = np.append(scores, np.full(len(added), -np.inf))
+    return PairScores(names, first, second, scores, [names[i] for i in absent], tuple(notes))
+
+
+def _read_rows(
+    path: Path, known: set[str] | None
+) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray]:
+    numbers: dict[str, int] = {}
+    as_written: dict[str, int] = {}
+    sides = {"probe": array.array("i"), "gallery": array.array("i")}
+    scores = array.array("d")
+    for row in read_table(path, ("probe", "gallery", "score")):
+        for side, column in sides.items():
+            text = row[side]
+            if text not in as_written:
+                name = text if known and text in known else without_image_suffix(text)
+                if known is not None and name not in known:
+                    raise row.error(
+                        f"'{text}' is not a print of the data, whose names look like "
+                        f"'{min(known)}'. Give the matching DATA, or none."
+                    )
+                as_written[text] = numbers.setdefault(name, len(numbers))
+            column.append(as_written[text])
+        scores.append(row.number("score"))
+        if scores[-1] == math.inf:
+            raise row.error("the score is infinite. Only -inf is allowed, for a failed comparison.")
+    if not scores:
+        raise InputError(f"{path} has a header but no scores.")
+    return list(numbers), np.array(sides["probe"]), np.array(sides["gallery"]), np.array(scores)

@@ -1,0 +1,111 @@
+"""All the figures of one system, from its embeddings or from its pair scores."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from fpvit.errors import InputError
+from fpvit.evaluation.score_files import PairScores
+from fpvit.evaluation.search import FPIRS, LEFT_OUT_SHARE, Search, draw_protocol, search_rates
+from fpvit.evaluation.verification import FARS, Roc, roc_of_matrix, roc_of_scores
+from fpvit.matching.ranking import search_embeddings, standing
+from fpvit.matching.scores import ScoreMatrix
+from fpvit.parallel.mesh import make_mesh
+
+_RANKS = (1, 2, 3, 5, 10, 20, 50, 100)
+_UNIT_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Result:
+    roc: Roc
+    search: Search | None
+    failed: dict[str, str] = field(default_factory=dict)  # Name of a print -> why it has no score.
+    notes: tuple[str, ...] = ()
+
+    def metrics(self) -> dict[str, Any]:
+        """This system's entry in metrics.json."""
+        roc, notes = self.roc, list(self.notes)
+        tars = {rate_key(far): roc.tar_at(far) for far in FARS}
+        if beyond := [far for far in FARS if roc.tar_at(far) is None]:
+            notes.append(
+                f"TAR at FAR {rate_key(beyond[0])} and below is null: it needs "
+                f"{round(1 / beyond[0]):,} impostor pairs, and there are {roc.impostor_pairs:,}."
+            )
+        return {
+            "genuine_pairs": roc.genuine_pairs,
+            "impostor_pairs": roc.impostor_pairs,
+            "eer": roc.eer,
+            "tar_at_far": tars,
+            "threshold_at_far": {rate_key(far): roc.threshold_at(far) for far in FARS},
+            "search": _search_metrics(self.search) if self.search else None,
+            "failed": self.failed,
+            "notes": notes,
+        }
+
+
+def rate_key(rate: float) -> str:
+    return np.format_float_positional(rate)
+
+
+def _search_metrics(search: Search) -> dict[str, Any]:
+    open_set = search.open_set
+    tpirs = {rate_key(fpir): open_set.tar_at(fpir) if open_set else None for fpir in FPIRS}
+    return {
+        "gallery": len(search.protocol.gallery),
+        "probes": len(search.protocol.probes),
+        "cmc": {str(rank): float(search.cmc[rank - 1]) for rank in _RANKS if rank <= len(search.cmc)},
+        "left_out_share": LEFT_OUT_SHARE,
+        "non_mated_probes": open_set.impostor_pairs if open_set else 0,
+        "fnir_at_fpir": {key: None if tpir is None else 1 - tpir for key, tpir in tpirs.items()},
+    }
+
+
+def evaluate_embeddings(
+    embeddings: Float[np.ndarray, "prints width"],
+    fingers: ArrayLike,
+    *,
+    seed: int = 0,
+    mesh: Mesh | None = None,
+) -> Result:
+    """Scores every pair of unit vectors. A row of NaN stands for a print that failed."""
+    mesh = mesh or make_mesh()
+    embeddings = np.asarray(embeddings, np.float32)
+    labels = np.unique(fingers, return_inverse=True)[1]
+    if embeddings.ndim != 2 or labels.shape != embeddings.shape[:1]:
+        raise InputError(
+            f"Give N x D embeddings and N finger labels, not {embeddings.shape} and {labels.shape}."
+        )
+    lengths = np.sqrt(np.einsum("ij,ij->i", embeddings, embeddings))
+    usable = ~np.isnan(lengths)
+    if (np.abs(lengths[usable] - 1) > _UNIT_TOLERANCE).any():
+        raise InputError("Embeddings must be unit vectors. Divide each by its length.")
+    matrix = ScoreMatrix(embeddings if usable.all() else embeddings[usable], mesh)
+    roc = roc_of_matrix(matrix, labels, usable)
+    del matrix
+    protocol = draw_protocol(labels, seed)
+    ranked = search_embeddings(
+        embeddings, protocol.probes, protocol.gallery, protocol.mates, protocol.on_watchlist, mesh
+    )
+    return Result(roc, search_rates(protocol, ranked))
+
+
+def evaluate_pairs(pairs: PairScores, fingers: ArrayLike, *, seed: int = 0) -> Result:
+    """`fingers` labels `pairs.names`. Search figures need a score for every pair."""
+    labels = np.unique(fingers, return_inverse=True)[1]
+    roc = roc_of_scores(pairs.scores, labels[pairs.first] == labels[pairs.second])
+    failed = dict.fromkeys(pairs.unscored, "the score file does not name it")
+    count = len(pairs.names)
+    if missing := count * (count - 1) // 2 - len(pairs.scores):
+        note = f"{missing:,} pairs have no score and are left out, so there are no search figures."
+        return Result(roc, None, failed, (*pairs.notes, note))
+    matrix = np.zeros((count, count))
+    matrix[pairs.first, pairs.second] = matrix[pairs.second, pairs.first] = pairs.scores
+    protocol = draw_protocol(labels, seed)
+    scores = matrix[np.ix_(protocol.probes, protocol.gallery)]
+    ranked = standing(scores, protocol.mates, protocol.on_watchlist)
+    return Result(roc, search_rates(protocol, ranked), failed, pairs.notes)

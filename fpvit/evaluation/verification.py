@@ -1,0 +1,143 @@
+"""One-to-one error rates: EER and TAR at FAR, exact for any number of pairs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from fpvit.errors import InputError
+from fpvit.matching import histogram
+from fpvit.matching.scores import ScoreMatrix
+
+FARS = (0.1, 0.01, 0.001, 0.0001, 0.00001, 0.000001)
+
+
+@dataclass(frozen=True)
+class Roc:
+    """Pair counts in ascending score bins. Bin i starts at `thresholds[i]`.
+
+    Bin 0 is minus infinity: the pairs of prints that failed. Rates have one more entry than there
+    are bins, for a threshold above every score. A pair is accepted when score >= threshold.
+    """
+
+    thresholds: Float[np.ndarray, " bins"]
+    impostor: Int[np.ndarray, " bins"]
+    genuine: Int[np.ndarray, " bins"]
+
+    @property
+    def impostor_pairs(self) -> int:
+        return int(self.impostor.sum())
+
+    @property
+    def genuine_pairs(self) -> int:
+        return int(self.genuine.sum())
+
+    @cached_property
+    def _false_accepts(self) -> np.ndarray:
+        return self.impostor_pairs - np.append(0, np.cumsum(self.impostor))
+
+    @cached_property
+    def far(self) -> np.ndarray:
+        return self._false_accepts / self.impostor_pairs
+
+    @cached_property
+    def frr(self) -> np.ndarray:
+        return np.append(0, np.cumsum(self.genuine)) / self.genuine_pairs
+
+    @property
+    def eer(self) -> float:
+        """Interpolated linearly between the two thresholds where FAR and FRR cross."""
+        index = self._crossing_bin()
+        before, after = (self.far - self.frr)[index : index + 2]
+        share = before / (before - after)
+        return float(self.frr[index] + share * (self.frr[index + 1] - self.frr[index]))
+
+    def tar_at(self, far: float) -> float | None:
+        """The best TAR whose FAR is at most `far`; None with fewer than 1 / far impostor pairs."""
+        index = self._last_bin_over(far)
+        return None if index is None else float(1 - self.frr[index + 1])
+
+    def threshold_at(self, far: float) -> float | None:
+        """The lowest threshold that gives `tar_at(far)`: just above the deciding impostor score."""
+        index = self._last_bin_over(far)
+        if index is None:
+            return None
+        score = self.thresholds[index]
+        return float(np.nextafter(score, score.dtype.type(np.inf)))
+
+    def deciding_bins(self, fars: Sequence[float]) -> list[int]:
+        """The figures are exact once each of these bins holds a single score value."""
+        bins = {self._crossing_bin(), *map(self._last_bin_over, fars)}
+        return sorted(index for index in bins if index is not None)
+
+    def _crossing_bin(self) -> int:
+        return int(np.count_nonzero(self.far > self.frr)) - 1
+
+    def _last_bin_over(self, far: float) -> int | None:
+        allowed = allowed_errors(far, self.impostor_pairs)
+        return int(np.count_nonzero(self._false_accepts > allowed)) - 1 if allowed else None
+
+
+def allowed_errors(rate: float, trials: int) -> int:
+    """floor(rate * trials) in decimal arithmetic, where binary would make 0.29 * 100 come to 28."""
+    return int(Fraction(str(rate)) * trials)
+
+
+def pair_counts(fingers: np.ndarray) -> tuple[int, int]:
+    """The numbers of impostor and genuine pairs among prints of these fingers."""
+    sizes = np.unique(fingers, return_counts=True)[1].astype(np.int64)
+    genuine = int((sizes * (sizes - 1)).sum()) // 2
+    return len(fingers) * (len(fingers) - 1) // 2 - genuine, genuine
+
+
+def require_both_kinds(impostor_pairs: int, genuine_pairs: int) -> None:
+    if not genuine_pairs or not impostor_pairs:
+        raise InputError(
+            f"There are {genuine_pairs:,} genuine and {impostor_pairs:,} impostor pairs. Error "
+            "rates need two fingers or more, one of them with two impressions: check the labels."
+        )
+
+
+def roc_of_scores(scores: Float[np.ndarray, " pairs"], genuine: Bool[np.ndarray, " pairs"]) -> Roc:
+    """For scores that are already in memory: one bin for each distinct value."""
+    require_both_kinds(int((~genuine).sum()), int(genuine.sum()))
+    thresholds = np.union1d(np.array([-np.inf], scores.dtype), scores)
+    bins = np.searchsorted(thresholds, scores)
+    counts = (np.bincount(bins[kind], minlength=len(thresholds)) for kind in (~genuine, genuine))
+    return Roc(thresholds, *counts)
+
+
+def roc_of_matrix(
+    matrix: ScoreMatrix,
+    fingers: Int[np.ndarray, " prints"],
+    usable: Bool[np.ndarray, " prints"],
+    fars: Sequence[float] = FARS,
+) -> Roc:
+    """For all pairs of prints, of which the `usable` ones are in `matrix`. No score is kept.
+
+    A first pass counts the scores into even bins. The few bins that decide the EER and each of
+    `fars` are then split, until each holds one float32 value. That takes one more pass, or two
+    when a deciding score is within 0.004 of zero. Ties cost nothing extra.
+    """
+    pairs = pair_counts(fingers)
+    require_both_kinds(*pairs)
+    edges, counts = histogram.count_evenly(matrix, fingers[usable])
+    edges = np.append(np.float32(-np.inf), edges)
+    counts = np.vstack([pairs - counts.sum(0), counts])
+    while True:
+        roc = Roc(edges, counts[:, 0], counts[:, 1])
+        ends = np.append(edges[1:], np.float32(2.0))
+        wide = [
+            index
+            for index in roc.deciding_bins(fars)
+            if index > 0 and np.nextafter(edges[index], np.float32(np.inf)) < ends[index]
+        ]
+        if not wide:
+            return roc
+        parts = histogram.count_within(matrix, fingers[usable], edges[wide], ends[wide])
+        for index, (part_edges, part_counts) in reversed(list(zip(wide, parts, strict=True))):
+            edges = np.concatenate([edges[:index], part_edges, edges[index + 1 :]])
+            counts = np.concatenate([counts[:index], part_counts, counts[index + 1 :]])

@@ -1,0 +1,1 @@
+"""Jitted, sharded score kernels."""

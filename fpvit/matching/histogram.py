@@ -1,0 +1,131 @@
+"""Counts the genuine and impostor scores of all pairs into bins, on the devices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from fpvit.matching.scores import ScoreMatrix
+from fpvit.parallel.mesh import ROWS, by_rows, pad_rows, replicated
+
+BINS = 1 << 16
+_INT32_MAX = np.iinfo(np.int32).max
+_PADDING = -1
+
+# (scores, parameters) -> the bin of each score, or -1 to leave it out.
+Binning = Callable[[Array, Any], Array]
+
+
+def to_key(scores: Any) -> Any:
+    """float32 -> int32, keeping order, with consecutive floats on consecutive keys.
+
+    Both zeros get key 0. Works on NumPy and JAX arrays.
+    """
+    bits = scores.view(np.int32)
+    sign = bits >> 31
+    return ((bits & _INT32_MAX) ^ sign) - sign
+
+
+def from_key(keys: np.ndarray) -> np.ndarray:
+    return np.abs(keys).astype(np.int32).view(np.float32) * np.sign(keys).astype(np.float32)
+
+
+def count_evenly(matrix: ScoreMatrix, fingers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Lower edges of BINS even bins over [-1, 1], and their (impostor, genuine) counts.
+
+    Rounding can carry a cosine just past 1 or -1; the outer bins reach to 2 and -2.
+    """
+    edges = np.arange(-BINS // 2, BINS // 2, dtype=np.float32) / (BINS // 2)
+    edges[0] = -2.0
+    return edges, _count(matrix, fingers, _even_bins, None, BINS)
+
+
+def count_within(
+    matrix: ScoreMatrix, fingers: np.ndarray, lows: np.ndarray, highs: np.ndarray
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Splits each of some disjoint ranges [low, high) into at most BINS runs of adjacent floats.
+
+    Returns each range's lower edges and (impostor, genuine) counts, all from one pass.
+    """
+    low, high = (to_key(np.asarray(edge, np.float32)) for edge in (lows, highs))
+    shift = np.array([int((n - 1) // BINS).bit_length() for n in high.astype(np.int64) - low])
+    ranges = (low, high, shift.astype(np.int32))
+    counts = _count(matrix, fingers, _range_bins, ranges, len(low) * BINS)
+    parts = []
+    for index in range(len(low)):
+        keys = np.arange(int(low[index]), int(high[index]), 1 << int(shift[index]))
+        parts.append((from_key(keys), counts[index * BINS :][: len(keys)]))
+    return parts
+
+
+def _even_bins(scores: Array, _: None) -> Array:
+    # Scaling by a power of two is exact, so no score lands on the wrong side of an edge.
+    return jnp.clip(jnp.floor(scores * (BINS // 2)).astype(jnp.int32) + BINS // 2, 0, BINS - 1)
+
+
+def _range_bins(scores: Array, ranges: tuple[Array, Array, Array]) -> Array:
+    keys = to_key(scores)
+    bins = jnp.full(keys.shape, -1)
+    for index, (low, high, shift) in enumerate(zip(*ranges, strict=True)):
+        inside = (keys >= low) & (keys < high)
+        bins = jnp.where(inside, index * BINS + ((keys - low) >> shift), bins)
+    return bins
+
+
+def _count(
+    matrix: ScoreMatrix, fingers: np.ndarray, binning: Binning, parameters: Any, bins: int
+) -> np.ndarray:
+    mesh = matrix.mesh
+    padded = matrix.size + max(matrix.tile_rows, matrix.tile_columns)
+    labels = pad_rows(np.asarray(fingers, np.int32), padded, _PADDING)
+    labels, parameters = jax.device_put((labels, parameters), replicated(mesh))
+    tiles_per_flush = _INT32_MAX // (matrix.tile_rows // mesh.size * matrix.tile_columns)
+
+    def zeros() -> Array:
+        return jnp.zeros((mesh.size, 2 * bins), jnp.int32, device=by_rows(mesh))
+
+    total = np.zeros(2 * bins, np.int64)
+    counts = zeros()
+    for done, (row, column, scores) in enumerate(matrix.tiles(), start=1):
+        # Waiting for the tile before keeps unfinished tiles from piling up in memory.
+        counts.block_until_ready()
+        counts = _add_tile(counts, scores, labels, row, column, parameters, binning, mesh)
+        if done % tiles_per_flush == 0:
+            total += np.asarray(counts).sum(0, dtype=np.int64)
+            counts = zeros()
+    return (total + np.asarray(counts).sum(0, dtype=np.int64)).reshape(bins, 2)
+
+
+@functools.partial(jax.jit, static_argnames=("binning", "mesh"), donate_argnames="counts")
+def _add_tile(
+    counts: Int[Array, "devices slots"],
+    scores: Float[Array, "rows columns"],
+    labels: Int[Array, " prints"],
+    row: int,
+    column: int,
+    parameters: Any,
+    binning: Binning,
+    mesh: Mesh,
+) -> Int[Array, "devices slots"]:
+    """Each device counts its own rows into its own histogram; nothing is communicated."""
+
+    def add(counts: Array, scores: Array, shared: tuple[Array, int, int, Any]) -> Array:
+        labels, row, column, parameters = shared
+        height, width = scores.shape
+        rows = row + jax.lax.axis_index(ROWS) * height + jnp.arange(height)
+        columns = column + jnp.arange(width)
+        bins = binning(scores, parameters)
+        counted = (rows[:, None] < columns) & (labels[columns] != _PADDING) & (bins >= 0)
+        slots = 2 * bins + (labels[rows][:, None] == labels[columns])
+        slots = jnp.where(counted, slots, counts.size)
+        return counts[0].at[slots.ravel()].add(1, mode="drop", wrap_negative_indices=False)[None]
+
+    split = PartitionSpec(ROWS)
+    return jax.shard_map(add, mesh=mesh, in_specs=(split, split, PartitionSpec()), out_specs=split)(
+        counts, scores, (labels, row, column, parameters)
+    )

@@ -1,0 +1,1 @@
+"""Minutiae: the type, the extractor, file formats and maps."""

@@ -1,0 +1,70 @@
+"""Minutiae files by format name. Coordinates are pixels of the image file, at its own ppi."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fpvit.errors import InputError, unknown
+from fpvit.minutiae import templates, text_formats
+from fpvit.minutiae.points import Minutiae
+from fpvit.prints.files import walk
+
+Size = tuple[int, int]  # Width, height.
+
+
+@dataclass(frozen=True)
+class Format:
+    suffixes: tuple[str, ...]  # The first is the one written.
+    read: Callable[[Path, Size], Minutiae]
+    encode: Callable[[Minutiae, Size, tuple[float, float]], bytes] | None = None
+
+
+FORMATS = {
+    "xyt": Format((".xyt",), text_formats.read_xyt, text_formats.encode_xyt),
+    "xyt-m1": Format((".xyt",), text_formats.read_xyt_m1, text_formats.encode_xyt_m1),
+    "iso": Format((".iso", ".ist", ".fmr"), templates.read_iso, templates.encode_iso),
+    "ansi": Format((".ansi", ".ansi2004", ".378", ".fmr"), templates.read_ansi),
+    "mnt": Format((".mnt",), text_formats.read_mnt),
+    "min": Format((".min",), text_formats.read_min),
+}
+
+
+def format_named(name: str | None) -> Format:
+    if name is None:
+        raise InputError(
+            f"Name the format of the minutiae files with --minutiae-format: {', '.join(FORMATS)}. "
+            "It cannot be guessed, since the two kinds of .xyt look alike."
+        )
+    if name.lower() not in FORMATS:
+        raise unknown("minutiae format", name, FORMATS)
+    return FORMATS[name.lower()]
+
+
+def read_minutiae(path: Path, format_name: str | None, size: Size) -> Minutiae:
+    """`size` is the (width, height) of the image that the file describes."""
+    minutiae = format_named(format_name).read(path, size)
+    x, y = minutiae.x_px, minutiae.y_px
+    if (outside := (x < -1) | (y < -1) | (x > size[0]) | (y > size[1])).any():
+        raise InputError(
+            f"{path} has {outside.sum()} minutiae outside the image of {size[0]} x {size[1]} px. "
+            "Was it made from this image, at this size?"
+        )
+    return minutiae
+
+
+class MinutiaeFolder:
+    """The user's own minutiae: for each print, a file under the print's name."""
+
+    def __init__(self, folder: Path, format_name: str | None) -> None:
+        suffixes = format_named(format_name).suffixes
+        if not folder.is_dir():
+            raise InputError(f"{folder}: no such folder of minutiae files.")
+        self._folder, self._suffix = folder, suffixes[0]
+        parts = map(os.path.splitext, walk(folder))
+        self._suffix_of = {name: suffix for name, suffix in parts if suffix.lower() in suffixes}
+        if not self._suffix_of:
+            raise InputError(f"{folder} holds no {format_name} files ({' '.join(suffixes)}).")
+
+    def file_of(self, name: str) -> Path:
+        return self._folder / (name + self._suffix_of.get(name, self._suffix))

@@ -1,0 +1,61 @@
+"""A set of minutiae, in the one convention that is used inside fpvit."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jaxtyping import Complex, Float, Int
+
+MAX_MINUTIAE = 2000
+UNKNOWN, ENDING, BIFURCATION = 0, 1, 2  # The codes of ISO 19794-2.
+
+
+@dataclass(frozen=True)
+class Minutiae:
+    """x runs right and y down, from the centre of the top-left pixel.
+
+    A minutia points along (cos angle, sin angle), so angles turn clockwise on screen. As in
+    ISO 19794-2, it points to the side that has one ridge more: from an ending into its ridge, and
+    from a bifurcation between its branches.
+    """
+
+    x_px: Float[np.ndarray, " count"]
+    y_px: Float[np.ndarray, " count"]
+    angle_rad: Float[np.ndarray, " count"]  # In [0, 2 pi).
+    kind: Int[np.ndarray, " count"]
+    quality: Float[np.ndarray, " count"]  # In [0, 1].
+
+    @classmethod
+    def from_array(cls, rows: Any) -> "Minutiae":
+        """From rows of (x, y, angle, kind, quality)."""
+        x, y, angle, kind, quality = np.asarray(rows, np.float64).reshape(-1, 5).T
+        return cls(x, y, angle % (2 * np.pi), kind.astype(np.int8), quality)
+
+    def to_array(self) -> Float[np.ndarray, "count 5"]:
+        return np.column_stack([self.x_px, self.y_px, self.angle_rad, self.kind, self.quality])
+
+    def __len__(self) -> int:
+        return len(self.x_px)
+
+    def __getitem__(self, selection: np.ndarray | slice) -> "Minutiae":
+        return Minutiae.from_array(self.to_array()[selection])
+
+    @property
+    def position(self) -> Complex[np.ndarray, " count"]:
+        return self.x_px + 1j * self.y_px
+
+    def best(self, count: int) -> "Minutiae":
+        return self[np.argsort(-self.quality, kind="stable")[:count]]
+
+    def shifted(self, x_px: float, y_px: float) -> "Minutiae":
+        return replace(self, x_px=self.x_px + x_px, y_px=self.y_px + y_px)
+
+    def scaled(self, x_scale: float, y_scale: float) -> "Minutiae":
+        """The same minutiae in an image resized by these factors."""
+        angle = np.arctan2(np.sin(self.angle_rad) * y_scale, np.cos(self.angle_rad) * x_scale)
+        return replace(
+            self,
+            x_px=(self.x_px + 0.5) * x_scale - 0.5,
+            y_px=(self.y_px + 0.5) * y_scale - 0.5,
+            angle_rad=angle % (2 * np.pi),
+        )

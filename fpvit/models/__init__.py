@@ -1,0 +1,1 @@
+"""Networks, training heads and model bundles."""

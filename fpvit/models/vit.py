@@ -1,0 +1,111 @@
+"""The Vision Transformer, with the minutiae map joined to each patch of the image."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Real
+
+from fpvit.canvas.drawing import BACKGROUND, GREY_PER_DEVIATION
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.errors import InputError, unknown
+from fpvit.models.runtime import Runtime
+
+# A map is mostly zeros. This brings its energy near that of the image.
+_MAP_GAIN = 8.0
+_POOLS = ("class", "mean")
+_normal = nnx.initializers.truncated_normal(0.02)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViTConfig:
+    patch_px: int
+    width: int
+    depth: int
+    heads: int
+    mlp_width: int
+    use_map: bool  # True for the paper's ViT Concat, False for its plain ViT.
+    pool: str = "class"  # The class token, as in the paper, or the "mean" of the patch tokens.
+
+    def __post_init__(self) -> None:
+        for name in ("patch_px", "width", "depth", "heads", "mlp_width"):
+            if getattr(self, name) < 1:
+                raise InputError(f"model.{name} must be at least 1.")
+        if self.width % self.heads:
+            raise InputError(f"model.heads={self.heads} must divide model.width={self.width}.")
+        if self.pool not in _POOLS:
+            raise unknown("model.pool", self.pool, _POOLS)
+
+
+def patchify(
+    pixels: Float[Array, "batch size size channels"], patch_px: int
+) -> Float[Array, "batch patches values"]:
+    """Patches in reading order, each flattened as (row, column, channel)."""
+    batch, size, _, channels = pixels.shape
+    side = size // patch_px
+    patches = pixels.reshape(batch, side, patch_px, side, patch_px * channels).swapaxes(2, 3)
+    return patches.reshape(batch, side * side, patch_px * patch_px * channels)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        def linear(inputs: int, outputs: int) -> nnx.Linear:
+            return nnx.Linear(inputs, outputs, kernel_init=_normal, dtype=runtime.dtype, rngs=rngs)
+
+        self.heads, self.attention = config.heads, runtime.attention
+        self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
+        self.qkv = linear(config.width, 3 * config.width)
+        self.mix = linear(config.width, config.width)
+        self.mlp_norm = nnx.LayerNorm(config.width, rngs=rngs)
+        self.expand = linear(config.width, config.mlp_width)
+        self.contract = linear(config.mlp_width, config.width)
+
+    def __call__(self, tokens: Float[Array, "batch tokens width"]) -> Array:
+        qkv = self.qkv(self.attention_norm(tokens))
+        by_head = (part.reshape(*tokens.shape[:2], self.heads, -1) for part in jnp.split(qkv, 3, -1))
+        attended = jax.nn.dot_product_attention(*by_head, implementation=self.attention)
+        tokens += self.mix(attended.reshape(tokens.shape))
+        return tokens + self.contract(nnx.gelu(self.expand(self.mlp_norm(tokens))))
+
+
+class ViT(nnx.Module):
+    def __init__(
+        self, config: ViTConfig, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs
+    ) -> None:
+        if canvas.size_px % config.patch_px:
+            raise InputError(
+                f"The shards do not fit the model: model.patch_px={config.patch_px} must divide "
+                f"their size_px={canvas.size_px}. Change either."
+            )
+        self.config = config
+        values = config.patch_px**2 * (1 + canvas.map_channels * config.use_map)
+        tokens = 1 + (canvas.size_px // config.patch_px) ** 2
+        self.project = nnx.Linear(values, config.width, dtype=runtime.dtype, rngs=rngs)
+        self.class_token = nnx.Param(_normal(rngs.params(), (config.width,)))
+        self.positions = nnx.Param(POS * _normal(rngs.params(), (tokens, config.width)))
+        self.blocks = nnx.List([Block(config, runtime, rngs) for _ in range(config.depth)])
+        self.norm = nnx.LayerNorm(config.width, rngs=rngs)
+
+    def __call__(
+        self, image: Real[Array, "batch size size"], map: Real[Array, "batch size size channels"]
+    ) -> Float[Array, "batch width"]:
+        """Takes canvases on their 0 to 255 scale. The result is not yet of unit length."""
+        pixels = (BACKGROUND - image[..., None].astype(jnp.float32)) / GREY_PER_DEVIATION
+        if self.config.use_map:
+            pixels = jnp.concatenate([pixels, map.astype(jnp.float32) * (_MAP_GAIN / 255)], axis=-1)
+        patches = self.project(patchify(pixels, self.config.patch_px))
+        class_token = jnp.broadcast_to(self.class_token[...], (len(image), 1, self.config.width))
+        tokens = jnp.concatenate([class_token, patches], axis=1) + self.positions[...]
+        for block in self.blocks:
+            tokens = block(tokens)
+        return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
+
+
+def unit(vectors: Float[Array, "... width"]) -> Float[Array, "... width"]:
+    return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
+
+
+def count_parameters(network: nnx.Module) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(network, nnx.Param)))
+POS=1

@@ -1,0 +1,72 @@
+"""Finds image files and names them."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fpvit.errors import InputError
+
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".pgm", ".ppm", ".jp2", ".j2k", ".wsq"}
+)
+OVERLAY_SUFFIX = ".overlay.png"  # Our own pictures, which may lie beside the prints they show.
+
+
+def is_image(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES and not path.endswith(OVERLAY_SUFFIX)
+
+
+def without_image_suffix(path: str) -> str:
+    """A path as a print's name: forward slashes, and no image extension."""
+    path = path.replace("\\", "/").removeprefix("./")
+    return os.path.splitext(path)[0] if is_image(path) else path
+
+
+def walk(folder: Path) -> Iterator[str]:
+    """Every file below `folder`, relative to it and in a fixed order, less the hidden ones.
+
+    Linked folders are followed, once each.
+    """
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    visited = set()
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        below = Path(parent).relative_to(folder)
+        yield from ((below / name).as_posix() for name in sorted(files) if not name.startswith("."))
+
+
+def find_images(paths: Iterable[Path]) -> dict[str, Path]:
+    """Name -> file, for images and folders of images."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        if path.is_dir():
+            named = [(without_image_suffix(file), path / file) for file in walk(path) if is_image(file)]
+            if not named:
+                raise no_images(path)
+        elif path.is_file():
+            named = [(path.stem, path)]
+        else:
+            raise InputError(f"{path}: no such file or folder.")
+        for name, file in named:
+            if name in found:
+                raise same_name(name, found[name], file)
+            found[name] = file
+    return found
+
+
+def no_images(folder: Path) -> InputError:
+    return InputError(f"{folder} holds no images ({' '.join(sorted(IMAGE_SUFFIXES))}).")
+
+
+def same_name(name: str, first: object, second: object) -> InputError:
+    return InputError(
+        f"{first} and {second} would both be named '{name}'. Remove or rename one, or give a "
+        "folder that holds both in different subfolders."
+    )

@@ -1,0 +1,1 @@
+"""Seeded synthetic fingers and their impressions."""

@@ -1,0 +1,100 @@
+"""Writes a folder of synthetic prints."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fpvit.errors import InputError
+from fpvit.minutiae.text_formats import encode_xyt
+from fpvit.prints.resolution import PPI
+from fpvit.progress import progress
+from fpvit.storage import (
+    StrPath,
+    atomic,
+    exclusive,
+    local_path,
+    read_document,
+    require_empty,
+    write_bytes,
+    write_document,
+)
+from fpvit.synthesis.fingers import Finger, make_finger
+from fpvit.synthesis.impressions import Impression, make_impression
+from fpvit.workers import ordered_map, worker_count
+
+MAX_FINGERS = 999_999
+MAX_IMPRESSIONS = 1000
+_GENERATOR = 1  # Counts up when a seed starts to give other prints.
+_DOCUMENT, _KIND, _VERSION = "synthesis.json", "fpvit synthetic set", 1
+
+
+def synthetic_finger(seed: int, number: int) -> Finger:
+    return make_finger(np.random.default_rng([seed, number, 0]))
+
+
+def synthetic_impression(finger: Finger, seed: int, number: int, impression: int) -> Impression:
+    return make_impression(finger, np.random.default_rng([seed, number, impression]))
+
+
+def synthesize(
+    out: StrPath,
+    *,
+    fingers: int,
+    impressions: int,
+    seed: int = 0,
+    truth: bool = False,
+    workers: int | None = None,
+) -> Path:
+    """Writes FINGER_IMPRESSION.png at 500 ppi, and with `truth` the true minutiae as .xyt.
+
+    A print depends only on the seed and its two numbers, so a rerun finishes or enlarges a set.
+    """
+    out = local_path(out)
+    if not (1 <= fingers <= MAX_FINGERS and 1 <= impressions <= MAX_IMPRESSIONS):
+        raise InputError(
+            f"Ask for 1 to {MAX_FINGERS:,} fingers and 1 to {MAX_IMPRESSIONS:,} impressions."
+        )
+    if not 0 <= seed < 1 << 32:
+        raise InputError(f"The seed must be from 0 to {(1 << 32) - 1}.")
+    workers = min(worker_count(workers, fingers * impressions), fingers)
+    with exclusive(out):
+        _claim(out, {"generator": _GENERATOR, "seed": seed}, fingers, impressions)
+        write = functools.partial(_write_finger, out.absolute(), seed, impressions, truth)
+        done = ordered_map(write, range(1, fingers + 1), workers)
+        for _ in progress("synthesize", fingers, "finger", done):
+            pass
+    return out
+
+
+def _claim(out: Path, origin: dict[str, int], fingers: int, impressions: int) -> None:
+    if (out / _DOCUMENT).exists():
+        earlier = read_document(out / _DOCUMENT, _KIND, _VERSION)
+        other_origin = any(earlier[key] != value for key, value in origin.items())
+        if other_origin or earlier["fingers"] > fingers or earlier["impressions"] > impressions:
+            raise InputError(
+                f"{out} holds another synthetic set ({earlier['fingers']} fingers x "
+                f"{earlier['impressions']}, seed {earlier['seed']}, generator "
+                f"{earlier['generator']}). Choose an empty folder."
+            )
+    else:
+        require_empty(out, "a synthetic set")
+    sizes = {"fingers": fingers, "impressions": impressions}
+    write_document(out / _DOCUMENT, _KIND, _VERSION, origin | sizes)
+
+
+def _write_finger(out: Path, seed: int, impressions: int, truth: bool, number: int) -> None:
+    finger = None
+    for index in range(1, impressions + 1):
+        image = out / f"{number:06d}_{index}.png"
+        minutiae = image.with_suffix(".xyt")
+        if image.exists() and (minutiae.exists() or not truth):
+            continue
+        finger = finger or synthetic_finger(seed, number)
+        impression = synthetic_impression(finger, seed, number, index)
+        picture = Image.fromarray(impression.image)
+        with atomic(image) as scratch:
+            picture.save(scratch, "PNG", dpi=(PPI, PPI), compress_level=1)
+        if truth:
+            write_bytes(minutiae, encode_xyt(impression.minutiae, picture.size, (PPI, PPI)))

@@ -1,0 +1,87 @@
+"""A synthetic finger: everything that stays the same from one impression to the next."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float
+from PIL import Image, ImageDraw
+from scipy import ndimage
+
+from fpvit.minutiae.points import Minutiae
+from fpvit.prints import filters
+from fpvit.synthesis.noise import smooth_noise
+from fpvit.synthesis.patterns import draw_pattern, ridge_direction
+from fpvit.synthesis.truth import trace_minutiae
+
+HEIGHT_PX, WIDTH_PX = 512, 448
+_PERIODS_PX = (7.0, 12.0)  # Mixing these two bands gives any period between them.
+
+Skin = Float[np.ndarray, "height width"]
+
+
+@dataclass(frozen=True)
+class Finger:
+    pattern: str
+    ridges: Skin  # About 1 on a crest and -1 in a valley, at 500 ppi.
+    pores: Skin  # This and `creases` are depths in [0, 1].
+    creases: Skin
+    half_size_px: tuple[float, float]  # Half the width and height of an ordinary contact.
+
+    @cached_property
+    def minutiae(self) -> Minutiae:
+        return trace_minutiae(self.ridges)
+
+
+def make_finger(rng: np.random.Generator, pattern: str | None = None) -> Finger:
+    pattern = pattern or draw_pattern(rng)
+    y, x = np.mgrid[: HEIGHT_PX : filters.CELL_PX, : WIDTH_PX : filters.CELL_PX]
+    points = (x - WIDTH_PX / 2) + 1j * (y - HEIGHT_PX / 2)
+    normal_rad = ((ridge_direction(pattern, points, rng) + np.pi / 2) % np.pi).astype(np.float32)
+    typical_px = float(np.clip(rng.normal(9.2, 0.7), 7.6, 11.0))
+    # Ridges are finer at the tip and coarser toward the joint.
+    variation = 0.06 * smooth_noise(rng, x.shape, 45) + rng.uniform(0, 0.14) * points.imag / 250
+    grown = _grow(normal_rad, typical_px * np.exp(variation), rng)
+    ridges = filters.to_pixels(grown, HEIGHT_PX, WIDTH_PX)
+    size = rng.normal(1, 0.06) * (typical_px / 9.2) ** 0.5
+    half_size_px = (140 * size * rng.normal(1, 0.04), 185 * size)
+    return Finger(pattern, ridges, _pores(ridges, rng), _creases(rng), half_size_px)
+
+
+def _grow(normal_rad: np.ndarray, period_px: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Grows ridges from noise by filtering along the flow again and again.
+
+    Minutiae appear where the flow fans out, and where patches that grew out of step meet. Each
+    round heals some of the latter, so the number of rounds sets their density.
+    """
+    fine, coarse = _PERIODS_PX
+    share = np.clip(np.log(period_px / fine) / np.log(coarse / fine), 0, 1).astype(np.float32)
+    shape = normal_rad.shape
+    seeds = np.exp(2.5 * smooth_noise(rng, shape, 12))
+    ridges = rng.standard_normal(shape, np.float32) * seeds
+    for done in range(rng.integers(8, 12)):
+        tuned = (1 - share) * filters.band_pass(ridges, fine, 0.3)
+        tuned += share * filters.band_pass(ridges, coarse, 0.3)
+        wave = filters.follow_ridges(tuned, normal_rad, 5.0, 9.2, 0.4)
+        # Strong patches overrun weak ones at first; later the amplitude is evened out.
+        scale = filters.local_rms(wave, 30.0 if done < 5 else 3.0)
+        ridges = wave.real / (scale + 1e-6)
+    return ridges
+
+
+def _pores(ridges: Skin, rng: np.random.Generator) -> Skin:
+    centres = (rng.random(ridges.shape, np.float32) < rng.uniform(0.005, 0.03)) & (ridges > 0.85)
+    return np.minimum(7 * ndimage.gaussian_filter(centres.astype(np.float32), 1.0, truncate=2), 1)
+
+
+def _creases(rng: np.random.Generator) -> Skin:
+    """Thin, mostly level wrinkles, and now and then a wider scar at any angle."""
+    image = Image.new("L", (WIDTH_PX, HEIGHT_PX))
+    for _ in range(rng.poisson(rng.choice([0.5, 2.0, 6.0]))):
+        scar = rng.random() < 0.15
+        start = complex(rng.uniform(0, WIDTH_PX), rng.uniform(60, HEIGHT_PX))
+        headings = rng.normal(0, 2.0 if scar else 0.35) + np.cumsum(rng.normal(0, 0.08, 8))
+        path = start + np.cumsum(rng.choice([-1, 1]) * rng.uniform(6, 26) * np.exp(1j * headings))
+        width = int(rng.integers(4, 8) if scar else rng.integers(2, 5))
+        ImageDraw.Draw(image).line([(p.real, p.imag) for p in path], 255, width, joint="curve")
+    return ndimage.gaussian_filter(np.asarray(image) / np.float32(255), 0.9, truncate=2)

@@ -1,0 +1,88 @@
+"""Loads a preset or a config file, applies overrides, and checks the result."""
+
+import importlib
+import math
+import runpy
+from collections.abc import Mapping
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from fpvit.configs import vit_concat
+from fpvit.errors import InputError, unknown
+from fpvit.options import convert
+from fpvit.storage import StrPath, local_path
+
+PRESETS = ("tiny", "vit", "vit_concat")
+
+_POSITIVE = {
+    "batch_size",
+    "epochs",
+    "log_every",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "loss.scale",
+    "optimizer.learning_rate",
+    "optimizer.decay_power",
+}
+_AT_MOST = {
+    "seed": 2**31 - 1,
+    "loss.margin": 1,
+    "optimizer.final_share": 1,
+    "optimizer.warmup_share": 1,
+    "augmentation.scale": 0.5,
+    "augmentation.crop_chance": 1,
+    "augmentation.drop_minutiae": 1,
+    "augmentation.contrast": 1,
+    "validation.share": 0.9,
+}
+
+
+def load_config(
+    source: StrPath | ConfigDict, overrides: Mapping[str, Any] | None = None
+) -> ConfigDict:
+    """`source` is a preset's name, a Python file with `get_config()`, or a config.
+
+    `overrides` maps dotted keys, such as "model.depth", to values or their text. A key that a
+    file leaves out has the value of `vit_concat`.
+    """
+    values = flatten(vit_concat.get_config())
+    given = source if isinstance(source, ConfigDict) else _read(source)
+    for key, value in [*flatten(given).items(), *(overrides or {}).items()]:
+        if key not in values:
+            raise unknown("config key", key, values)
+        values[key] = _checked(key, convert(key, value, type(values[key])))
+    if overrides and "epochs" in overrides and "total_steps" not in overrides:
+        values["total_steps"] = 0  # Or a preset's own count would overrule what was asked for.
+    return ConfigDict(traverse_util.unflatten_dict(values, sep=".")).lock()
+
+
+def flatten(config: ConfigDict) -> dict[str, Any]:
+    return traverse_util.flatten_dict(config.to_dict(), sep=".")
+
+
+def _read(source: StrPath) -> ConfigDict:
+    if source in PRESETS:
+        return importlib.import_module(f"fpvit.configs.{source}").get_config()
+    path = local_path(source)
+    if not path.is_file():
+        if path.suffix:
+            raise InputError(f"{path}: no such config file.")
+        raise unknown("preset", source, PRESETS)
+    try:
+        return ConfigDict(runpy.run_path(str(path))["get_config"]())
+    except Exception as error:  # The user's own code.
+        raise InputError(
+            f"{path} must be a Python file whose get_config() returns a config, but it raised "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def _checked(key: str, value: Any) -> Any:
+    if isinstance(value, int | float):
+        if not math.isfinite(value) or value < 0 or (value == 0 and key in _POSITIVE):
+            raise InputError(f"{key} must be {'above' if key in _POSITIVE else 'at least'} 0.")
+        if value > _AT_MOST.get(key, math.inf):
+            raise InputError(f"{key} must be at most {_AT_MOST[key]}.")
+    return value

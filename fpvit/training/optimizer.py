@@ -1,0 +1,42 @@
+"""The learning-rate schedule and the optimiser."""
+
+from typing import Any
+
+import jax
+import optax
+from ml_collections import ConfigDict
+
+from fpvit.errors import unknown
+
+
+def make_schedule(config: ConfigDict, total_steps: int) -> optax.Schedule:
+    """A linear warm-up, then a polynomial decay."""
+    peak = config.learning_rate
+    warmup = round(config.warmup_share * total_steps)
+    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(1, warmup))
+    fall = optax.polynomial_schedule(
+        peak, peak * config.final_share, config.decay_power, max(1, total_steps - warmup - 1)
+    )
+    return optax.join_schedules([rise, fall], [warmup])
+
+
+def make_optimizer(config: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """Weight decay, and Muon, apply to the network's matrices; all else gets plain Adam."""
+    if config.kind == "adamw":
+        for_matrices = optax.adamw(schedule, weight_decay=config.weight_decay)
+    elif config.kind == "muon":
+        # Scaled to the size of Adam's updates, so that one learning rate serves both.
+        for_matrices = optax.contrib.muon(
+            schedule, weight_decay=config.weight_decay, consistent_rms=0.2
+        )
+    else:
+        raise unknown("optimizer.kind", config.kind, ("adamw", "muon"))
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    groups = {"matrix": for_matrices, "other": optax.adam(schedule)}
+    return optax.chain(clip, optax.partition(groups, _groups))
+
+
+def _groups(params: Any) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, _: "matrix" if path[-1].key == "kernel" else "other", params
+    )

@@ -1,0 +1,51 @@
+"""A run's folder remembers its config and data, so that only the same run can resume in it."""
+
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from fpvit.data.shards import Shards
+from fpvit.errors import InputError
+from fpvit.storage import read_document, require_empty, write_document
+from fpvit.training.config import flatten, load_config
+
+DOCUMENT = "run.json"
+CHECKPOINTS = "checkpoints"
+_KIND, _VERSION = "fpvit run", 1
+# These leave what is learnt as it is, up to rounding.
+_FREE_TO_CHANGE = {"log_every", "checkpoint_every", "keep_checkpoints", "precision", "attention"}
+
+
+def require_run_or_empty(workdir: Path) -> None:
+    if not (workdir / DOCUMENT).is_file():
+        require_empty(workdir, "a training run")
+
+
+def read_run(workdir: Path) -> dict[str, Any]:
+    return read_document(workdir / DOCUMENT, _KIND, _VERSION)
+
+
+def write_run(workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None) -> None:
+    data = {"path": str(shards.path), "identity": shards.identity}
+    content = {"config": config.to_dict(), "data": data, "init_from": init_from}
+    write_document(workdir / DOCUMENT, _KIND, _VERSION, content)
+
+
+def require_same_run(workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None) -> None:
+    run = read_run(workdir)
+    before, now = flatten(load_config(ConfigDict(run["config"]))), flatten(config)
+    changes = [
+        f"{key}={before[key]} (now {now[key]})"
+        for key in now
+        if now[key] != before[key] and key not in _FREE_TO_CHANGE
+    ]
+    if run["data"]["identity"] != shards.identity:
+        changes.append(f"other data (it was in {run['data']['path']})")
+    if init_from not in (None, run["init_from"]):
+        changes.append(f"--init-from {run['init_from']}" if run["init_from"] else "no --init-from")
+    if changes:
+        raise InputError(
+            f"{workdir} holds a run with {', '.join(changes)}. Restore that to resume, or choose "
+            f"a new --workdir; --init-from {workdir} carries the weights over."
+        )

@@ -1,0 +1,78 @@
+"""An ordered map over worker processes, in bounded memory."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+import loky
+
+from fpvit.errors import InputError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_QUEUED_PER_WORKER = 4
+# A worker takes about as long to start as this many prints take to process.
+_ITEMS_PER_WORKER = 12
+_WORKER_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc otherwise returns every freed image to the kernel and faults it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+
+
+def worker_count(requested: int | None, items: int) -> int:
+    """What the user asked for, or else as many cores as the job can keep busy."""
+    if requested is None:
+        return max(1, min(loky.cpu_count(), items // _ITEMS_PER_WORKER))
+    if requested < 1:
+        raise InputError(f"--workers must be at least 1, not {requested}.")
+    return max(1, min(requested, items))
+
+
+def ordered_map(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    workers: int,
+    on_crash: Callable[[Item], Result] | None = None,
+) -> Iterator[Result]:
+    """Yields `function(item)` in order, never far ahead of the consumer.
+
+    Image decoders are C code, so an item can kill its worker; it then yields `on_crash(item)`.
+    A single worker is this process itself.
+    """
+    if workers == 1:
+        yield from map(function, items)
+        return
+
+    def submit(item: Item) -> Future[Result]:
+        return loky.get_reusable_executor(workers, env=_WORKER_ENVIRONMENT).submit(function, item)
+
+    waiting = iter(items)
+    started: collections.deque[Item] = collections.deque()
+    futures: collections.deque[Future[Result]] = collections.deque()
+    while True:
+        try:
+            for item in itertools.islice(waiting, workers * _QUEUED_PER_WORKER - len(started)):
+                started.append(item)
+                futures.append(submit(item))
+            if not started:
+                return
+            yield futures[0].result()
+            started.popleft()
+            futures.popleft()
+        except loky.BrokenProcessPool:
+            if on_crash is None:
+                raise
+            # A crash fails everything in flight. Running each item alone finds the culprit.
+            for item in started:
+                try:
+                    yield submit(item).result()
+                except loky.BrokenProcessPool:
+                    yield on_crash(item)
+            started.clear()
+            futures.clear()
