@@ -1,4 +1,4 @@
-"""ViT Concat cut down to learn something in about a minute on two CPU cores.
+"""ViT Concat cut down to learn something in a few minutes on two CPU cores.
 
     fpvit train --config tiny --data SHARDS --workdir RUN
 
@@ -12,11 +12,16 @@ from fpvit.configs import vit_concat
 
 def get_config() -> ConfigDict:
     config = vit_concat.get_config()
-    config.update(batch_size=32, total_steps=600, log_every=20, checkpoint_every=200)
-    config.model.update(patch_px=32, width=96, depth=2, heads=3, mlp_width=192, pool="mean")
+    config.update(batch_size=32, total_steps=400, log_every=20, checkpoint_every=100)
+    config.model.update(width=96, depth=2, heads=2, mlp_width=192, pool="mean")
     config.loss.kind = "margin"
     config.optimizer.update(
-        kind="muon", learning_rate=3e-3, final_share=0.02, decay_power=1.0, warmup_share=0.05, weight_decay=0.05
+        kind="muon",
+        learning_rate=3e-3,
+        final_share=0.02,
+        decay_power=1.0,
+        warmup_share=0.05,
+        weight_decay=0.05,
     )
     config.augmentation.update(rotation_deg=12.0, shift_px=8.0, scale=0.02, noise=0.0)
     return config

@@ -1,6 +1,6 @@
 """The paper's plain ViT: `vit_concat` without the minutiae map.
 
-    fpvit train --config vit --data SHARDS --workdir RUN
+fpvit train --config vit --data SHARDS --workdir RUN
 """
 
 from ml_collections import ConfigDict

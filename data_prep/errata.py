@@ -14,7 +14,9 @@ _log = logging.getLogger(__name__)
 def apply(listing: Listing, errata: Path) -> None:
     """`name` is a print's name or just its file name; `finger` its true finger, or "exclude"."""
     known: dict[str, list[str]] = {}
-    for name in [e.label.name for e in listing.entries] + [*map(without_image_suffix, listing.skipped)]:
+    for name in [e.label.name for e in listing.entries] + [
+        *map(without_image_suffix, listing.skipped)
+    ]:
         for key in {name, name.rpartition("/")[2]}:
             known.setdefault(key, []).append(name)
     subject_of = {entry.label.finger: entry.label.subject for entry in listing.entries}

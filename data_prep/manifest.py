@@ -10,7 +10,9 @@ from fpvit.prints.files import without_image_suffix
 from fpvit.prints.resolution import MAX_PPI, MIN_PPI
 from fpvit.tables import Row, read_table
 
-EXPECTED = "a CSV file with the columns path and finger, and optionally subject, sensor, ppi, minutiae"
+EXPECTED = (
+    "a CSV file with the columns path and finger, and optionally subject, sensor, ppi, minutiae"
+)
 
 
 def scan(listing: Listing, manifest: Path) -> None:

@@ -14,8 +14,8 @@ from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.data_prep.listing import Listing
 from fpvit.data_prep.shard_writer import input_digest, is_written, write_shard
 from fpvit.errors import InputError
-from fpvit.progress import progress
 from fpvit.storage import StrPath, exclusive, local_path, require_empty
+from fpvit.terminal import progress
 
 _log = logging.getLogger(__name__)
 
@@ -68,7 +68,9 @@ def _write_shards(
     if len(pending) < len(parts):
         _log.info("Resuming: %d of %d shards are done.", len(parts) - len(pending), len(parts))
     sources = [entry.source for shard in pending for entry in parts[shard]]
-    outcomes = iter(progress("prepare", len(sources), "print", canvases(sources, settings, workers)))
+    outcomes = iter(
+        progress("prepare", len(sources), "print", canvases(sources, settings, workers))
+    )
     for shard in pending:
         share = itertools.islice(outcomes, len(parts[shard]))
         write_shard(shard, parts[shard], share, settings, digests[shard])

@@ -67,7 +67,9 @@ def write_shard(
             item = {"label": dataclasses.asdict(entry.label), "minutiae": 0}
             if canvas := outcome.product:
                 writer.write(features.serialize_example(schema.to_record(canvas, entry.label)))
-                content.update(json.dumps(item).encode() + canvas.image.tobytes() + canvas.map.tobytes())
+                content.update(
+                    json.dumps(item).encode() + canvas.image.tobytes() + canvas.map.tobytes()
+                )
                 item["minutiae"] = len(canvas.minutiae)
             items.append(item | {"outcome": vars(dataclasses.replace(outcome, product=None))})
         writer.close()

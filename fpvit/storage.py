@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,13 @@ def local_path(path: StrPath) -> Path:
     if "://" in os.fspath(path):
         raise InputError(f"{path}: only local paths are supported. Copy or mount the data first.")
     return Path(path).expanduser()
+
+
+def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
+    """One path or many."""
+    return [
+        local_path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
+    ]
 
 
 @contextlib.contextmanager
@@ -46,8 +53,10 @@ def write_json(path: Path, content: Any) -> None:
     write_bytes(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
 
 
-def write_document(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
-    write_json(path, {"format": kind, "format_version": version, **content})
+def write_document(path: Path, kind: str, version: int, content: dict[str, Any]) -> dict[str, Any]:
+    document = {"format": kind, "format_version": version, **content}
+    write_json(path, document)
+    return document
 
 
 def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from fpvit.minutiae.overlay import draw_overlay
 from fpvit.minutiae.points import Minutiae
 from fpvit.prints.analysis import Print
 from fpvit.prints.files import OVERLAY_SUFFIX
-from fpvit.progress import progress
 from fpvit.storage import StrPath, local_path, write_bytes
+from fpvit.terminal import progress
 
 
 def write_minutiae(

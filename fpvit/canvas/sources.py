@@ -20,7 +20,7 @@ from fpvit.prints.checks import Notice
 from fpvit.prints.files import find_images
 from fpvit.prints.reading import read_scan
 from fpvit.prints.resolution import check_ppi
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import StrPath, as_paths, local_path
 from fpvit.workers import ordered_map, worker_count
 
 Product = TypeVar("Product")
@@ -60,7 +60,7 @@ def find_sources(
     if minutiae_format and not minutiae:
         raise InputError("--minutiae-format needs --minutiae, the folder that holds the files.")
     own = MinutiaeFolder(local_path(minutiae), minutiae_format) if minutiae else None
-    images = find_images(map(local_path, [paths] if isinstance(paths, str | os.PathLike) else paths))
+    images = find_images(as_paths(paths))
     if not images:
         raise InputError("No images were given.")
     return [

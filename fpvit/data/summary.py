@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from fpvit.data import schema
 from fpvit.data.shards import Shards
+from fpvit.terminal import aligned
 
 _LISTED_PER_REASON = 20
 
@@ -23,25 +24,25 @@ def describe_shards(shards: Shards) -> str:
         "minutiae": f"{document['mean_minutiae']:.1f} a print ({', '.join(document['minutiae_from'])})",
         "canvas": shards.settings,
     }
-    lines = [f"{name:<12} {value}" for name, value in facts.items()]
-    lines += [f"{'notice':<12} {notice}" for notice in document["notices"]]
+    lines = list(facts.items())
+    lines += [("notice", notice) for notice in document["notices"]]
     lines += _by_reason("failed", {label.name: why for label, why in shards.failed.items()}, shards)
     lines += _by_reason("skipped", document["skipped"], shards)
-    return "\n".join(lines)
+    return aligned(lines)
 
 
 def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
 
 
-def _by_reason(heading: str, reasons: Mapping[str, str], shards: Shards) -> list[str]:
+def _by_reason(heading: str, reasons: Mapping[str, str], shards: Shards) -> list[tuple[str, str]]:
     files = defaultdict(list)
     for file, reason in reasons.items():
         files[reason].append(file)
     lines = []
     for reason, names in files.items():
-        lines += [f"{heading:<12} {name}: {reason}" for name in names[:_LISTED_PER_REASON]]
+        lines += [(heading, f"{name}: {reason}") for name in names[:_LISTED_PER_REASON]]
         if (more := len(names) - _LISTED_PER_REASON) > 0:
             where = shards.path / schema.DOCUMENT
-            lines.append(f"{heading:<12} {more:,} more for that reason, each listed in {where}")
+            lines.append((heading, f"{more:,} more for that reason, each listed in {where}"))
     return lines

@@ -72,7 +72,9 @@ def read_scores(path: Path, names: Sequence[str] | None = None) -> PairScores:
             "Give as DATA only the prints that the matcher was run on."
         )
     row, column = absent[:, None], np.arange(len(names))
-    added = np.unique((np.minimum(row, column) * len(names) + np.maximum(row, column))[row != column])
+    added = np.unique(
+        (np.minimum(row, column) * len(names) + np.maximum(row, column))[row != column]
+    )
     first, second = np.divmod(np.append(pairs, added), len(names))
     scores = np.append(scores, np.full(len(added), -np.inf))
     return PairScores(names, first, second, scores, [names[i] for i in absent], tuple(notes))

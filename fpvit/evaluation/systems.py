@@ -58,7 +58,9 @@ def _search_metrics(search: Search) -> dict[str, Any]:
     return {
         "gallery": len(search.protocol.gallery),
         "probes": len(search.protocol.probes),
-        "cmc": {str(rank): float(search.cmc[rank - 1]) for rank in _RANKS if rank <= len(search.cmc)},
+        "cmc": {
+            str(rank): float(search.cmc[rank - 1]) for rank in _RANKS if rank <= len(search.cmc)
+        },
         "left_out_share": LEFT_OUT_SHARE,
         "non_mated_probes": open_set.impostor_pairs if open_set else 0,
         "fnir_at_fpir": {key: None if tpir is None else 1 - tpir for key, tpir in tpirs.items()},

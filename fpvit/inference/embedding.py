@@ -10,8 +10,8 @@ from fpvit.canvas.sources import Source, Tally, canvases, find_sources
 from fpvit.inference.forward import embed_canvases
 from fpvit.models.bundle import Model, load_model
 from fpvit.parallel.mesh import make_mesh
-from fpvit.progress import progress
 from fpvit.storage import StrPath, atomic, local_path
+from fpvit.terminal import progress
 
 
 @dataclass(frozen=True)

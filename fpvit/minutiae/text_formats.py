@@ -52,7 +52,9 @@ def read_mnt(path: Path, size: tuple[int, int]) -> Minutiae:
     require_size(path, (int(width), int(height)), size)
     x, y, angle, score = np.reshape(points, (-1, 4)).T
     if (np.abs(angle) > 4 * np.pi).any():
-        raise InputError(f"{path} has an angle of {np.abs(angle).max():g}; .mnt angles are radians.")
+        raise InputError(
+            f"{path} has an angle of {np.abs(angle).max():g}; .mnt angles are radians."
+        )
     return _minutiae(x, y, angle, score)
 
 

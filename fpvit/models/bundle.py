@@ -15,6 +15,7 @@ from fpvit.errors import InputError
 from fpvit.models.runtime import Runtime
 from fpvit.models.vit import ViT, ViTConfig, count_parameters
 from fpvit.storage import StrPath, local_path, read_document, write_bytes, write_document
+from fpvit.terminal import aligned
 
 DOCUMENT = "model.json"
 IN_WORKDIR = "model"
@@ -93,7 +94,7 @@ def describe_model(model: Model) -> str:
         "canvas": model.canvas,
         **{name: value for name, value in model.training.items() if value is not None},
     }
-    return "\n".join(f"{name:<15} {value}" for name, value in facts.items())
+    return aligned(facts.items())
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -15,7 +15,6 @@ from fpvit.models.runtime import Runtime
 # A map is mostly zeros. This brings its energy near that of the image.
 _MAP_GAIN = 8.0
 _POOLS = ("class", "mean")
-_normal = nnx.initializers.truncated_normal(0.02)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +50,7 @@ def patchify(
 class Block(nnx.Module):
     def __init__(self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
         def linear(inputs: int, outputs: int) -> nnx.Linear:
-            return nnx.Linear(inputs, outputs, kernel_init=_normal, dtype=runtime.dtype, rngs=rngs)
+            return nnx.Linear(inputs, outputs, dtype=runtime.dtype, rngs=rngs)
 
         self.heads, self.attention = config.heads, runtime.attention
         self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
@@ -63,7 +62,9 @@ class Block(nnx.Module):
 
     def __call__(self, tokens: Float[Array, "batch tokens width"]) -> Array:
         qkv = self.qkv(self.attention_norm(tokens))
-        by_head = (part.reshape(*tokens.shape[:2], self.heads, -1) for part in jnp.split(qkv, 3, -1))
+        by_head = (
+            part.reshape(*tokens.shape[:2], self.heads, -1) for part in jnp.split(qkv, 3, -1)
+        )
         attended = jax.nn.dot_product_attention(*by_head, implementation=self.attention)
         tokens += self.mix(attended.reshape(tokens.shape))
         return tokens + self.contract(nnx.gelu(self.expand(self.mlp_norm(tokens))))
@@ -80,10 +81,9 @@ class ViT(nnx.Module):
             )
         self.config = config
         values = config.patch_px**2 * (1 + canvas.map_channels * config.use_map)
-        tokens = 1 + (canvas.size_px // config.patch_px) ** 2
         self.project = nnx.Linear(values, config.width, dtype=runtime.dtype, rngs=rngs)
-        self.class_token = nnx.Param(_normal(rngs.params(), (config.width,)))
-        self.positions = nnx.Param(POS * _normal(rngs.params(), (tokens, config.width)))
+        self.class_token = nnx.Param(0.02 * jax.random.normal(rngs.params(), (config.width,)))
+        self.positions = nnx.Param(_waves(rngs, canvas.size_px // config.patch_px, config.width))
         self.blocks = nnx.List([Block(config, runtime, rngs) for _ in range(config.depth)])
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
 
@@ -102,10 +102,20 @@ class ViT(nnx.Module):
         return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
 
 
+def _waves(rngs: nnx.Rngs, side: int, width: int) -> Float[Array, "tokens width"]:
+    """The start of the learnt positions: random plane waves, and zero for the class token.
+
+    Neighbouring patches begin alike, which short runs would otherwise spend their steps learning.
+    """
+    frequencies = 5 / side * jax.random.normal(rngs.params(), (2, width))
+    phases = jax.random.uniform(rngs.params(), (width,), maxval=2 * jnp.pi)
+    places = jnp.indices((side, side)).reshape(2, -1).T
+    return jnp.concatenate([jnp.zeros((1, width)), jnp.sin(places @ frequencies + phases)])
+
+
 def unit(vectors: Float[Array, "... width"]) -> Float[Array, "... width"]:
     return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
 
 
 def count_parameters(network: nnx.Module) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(network, nnx.Param)))
-POS=1

@@ -47,7 +47,9 @@ def find_images(paths: Iterable[Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in paths:
         if path.is_dir():
-            named = [(without_image_suffix(file), path / file) for file in walk(path) if is_image(file)]
+            named = [
+                (without_image_suffix(file), path / file) for file in walk(path) if is_image(file)
+            ]
             if not named:
                 raise no_images(path)
         elif path.is_file():

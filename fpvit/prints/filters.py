@@ -112,7 +112,9 @@ def _bank(shape: tuple[int, ...], length_px: float, period_px: float, width: flo
     bank = np.empty((_DIRECTIONS, *shape), np.float32)
     for index in range(_DIRECTIONS):
         turned = _frequencies(shape) * np.complex64(np.exp(-1j * np.pi * index / _DIRECTIONS))
-        bank[index] = band * _gaussian((2 * np.pi * length_px * turned.imag) ** 2) * (turned.real > 0)
+        bank[index] = (
+            band * _gaussian((2 * np.pi * length_px * turned.imag) ** 2) * (turned.real > 0)
+        )
     return bank
 
 

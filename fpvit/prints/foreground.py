@@ -52,7 +52,9 @@ def _trim_halo(blocks: Mask, ridges: Ridges) -> Mask:
     """Filters ring on past the last ridge. Near the outline, keep only cells with real contrast."""
     shape = ridges.inside.shape
     core = filters.resize(morphology.erosion(blocks, morphology.disk(2), mode="min"), shape) > 0.5
-    nearby = filters.resize(ndimage.maximum_filter(filters.shrink(ridges.contrast, _BLOCK), 5), shape)
+    nearby = filters.resize(
+        ndimage.maximum_filter(filters.shrink(ridges.contrast, _BLOCK), 5), shape
+    )
     inked = filters.local_rms(ridges.detail, 3.0) > 0.3 * nearby
     mask = (filters.resize(blocks, shape) > 0.3) & (core | inked)
     share = blur(mask.astype(np.float32), 6.0)

@@ -9,7 +9,6 @@ from PIL import Image
 from fpvit.errors import InputError
 from fpvit.minutiae.text_formats import encode_xyt
 from fpvit.prints.resolution import PPI
-from fpvit.progress import progress
 from fpvit.storage import (
     StrPath,
     atomic,
@@ -22,6 +21,7 @@ from fpvit.storage import (
 )
 from fpvit.synthesis.fingers import Finger, make_finger
 from fpvit.synthesis.impressions import Impression, make_impression
+from fpvit.terminal import progress
 from fpvit.workers import ordered_map, worker_count
 
 MAX_FINGERS = 999_999

@@ -38,7 +38,9 @@ class Impression:
         turn = (self.skin[:, -1] - self.skin[:, 0]).mean() / (SHAPE[1] - 1)
         guess = np.full(len(points), complex(SHAPE[1], SHAPE[0]) / 2)
         for _ in range(12):
-            at = ndimage.map_coordinates(self.skin, [guess.imag, guess.real], order=1, mode="nearest")
+            at = ndimage.map_coordinates(
+                self.skin, [guess.imag, guess.real], order=1, mode="nearest"
+            )
             guess += (points - at) / turn
         return guess
 
@@ -73,7 +75,9 @@ def _place(rng: np.random.Generator) -> np.ndarray:
     return points + _FINGER_MIDDLE + complex(rng.normal(0, 14), rng.normal(0, 18))
 
 
-def _touch(finger: Finger, points: np.ndarray, pressure: float, rng: np.random.Generator) -> np.ndarray:
+def _touch(
+    finger: Finger, points: np.ndarray, pressure: float, rng: np.random.Generator
+) -> np.ndarray:
     """1 where the skin lies flat on the sensor, falling to 0 at the rim of the contact."""
     half_width, half_height = (side * (1 + 0.1 * pressure) for side in finger.half_size_px)
     rolled = points - complex(rng.normal(0, 14), rng.normal(0, 18))
@@ -95,5 +99,7 @@ def _sense(ink: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     ink = ndimage.gaussian_filter(ink, rng.uniform(0.4, 1.1), truncate=2.5)
     paper = rng.uniform(0.72, 1.05) + rng.uniform(0, 0.04) * smooth_noise(rng, SHAPE, 130)
     darkness = np.clip(rng.uniform(0.4, 0.95) * (1 + 0.12 * smooth_noise(rng, SHAPE, 60)), 0, 1)
-    grey = paper * (1 - darkness * ink) + rng.uniform(0.003, 0.03) * rng.standard_normal(SHAPE, np.float32)
+    grey = paper * (1 - darkness * ink) + rng.uniform(0.003, 0.03) * rng.standard_normal(
+        SHAPE, np.float32
+    )
     return np.rint(255 * np.clip(grey, 0, 1)).astype(np.uint8)

@@ -57,7 +57,9 @@ def _singular_points(pattern: str, rng: np.random.Generator) -> tuple[list[compl
             # A loop opens to the side that it is named for, away from its delta.
             return [core], [delta(1 if pattern == "left_loop" else -1, (40, 150), (70, 170))]
         case "whorl" | "double_loop":
-            gap, tilt = (rng.uniform(8, 50), 0.35) if pattern == "whorl" else (rng.uniform(45, 85), 0.9)
+            gap, tilt = (
+                (rng.uniform(8, 50), 0.35) if pattern == "whorl" else (rng.uniform(45, 85), 0.9)
+            )
             second = core + 1j * gap * np.exp(1j * rng.uniform(-tilt, tilt))
             return [core, second], [delta(side, (90, 175), (95, 175)) for side in (-1, 1)]
     raise unknown("pattern class", pattern, PATTERN_SHARES)

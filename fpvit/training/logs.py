@@ -13,7 +13,9 @@ METRICS = "metrics.jsonl"
 def read_metrics(workdir: Path) -> list[dict[str, float]]:
     """One dict for each logged step, without a last line that a kill cut short."""
     path = workdir / METRICS
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    return (
+        [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    )
 
 
 class Logs:

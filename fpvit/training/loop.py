@@ -19,7 +19,7 @@ from fpvit.evaluation.verification import roc_of_matrix
 from fpvit.inference.forward import embed_canvases
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.models.bundle import IN_WORKDIR, Model, save_model
-from fpvit.progress import progress
+from fpvit.terminal import progress
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.logs import Logs, read_metrics
 from fpvit.training.step import State, Trainer
@@ -66,14 +66,19 @@ class Loop:
         values = {name: float(np.mean([one[name] for one in recent])) for name in recent[0]}
         self._require_finite(step, sum(values.values()))
         speed = len(recent) * self.config.batch_size / (time.perf_counter() - since)
-        return values | {"learning_rate": float(recent[-1]["learning_rate"]), "images_per_second": speed}
+        return values | {
+            "learning_rate": float(recent[-1]["learning_rate"]),
+            "images_per_second": speed,
+        }
 
     def _checkpoint(self, step: int, state: State, values: dict[str, float]) -> None:
         """The checkpoint is saved last, so a run that resumes from it has all that came before."""
         self._require_finite(step, float(_magnitude(state.params)))
         values = values | self._validate(state, step)
         eer = values.get("validation_eer")
-        earlier = [entry.get("validation_eer") for entry in read_metrics(self.workdir) if entry["step"]]
+        earlier = [
+            entry.get("validation_eer") for entry in read_metrics(self.workdir) if entry["step"]
+        ]
         if eer is None or all(eer <= other for other in earlier if other is not None):
             training = self.origin | {"step": step, "validation_eer": eer}
             model = Model(self.trainer.network(state), self.shards.settings, training)
@@ -87,7 +92,9 @@ class Loop:
         mesh, canvases = self.trainer.mesh, self.shards.images_and_maps(self.held_out)
         embeddings = embed_canvases(self.trainer.network(state), canvases, len(self.held_out), mesh)
         self._require_finite(step, float(embeddings.sum()))
-        fingers = np.unique([self.shards.labels[i].finger for i in self.held_out], return_inverse=True)[1]
+        fingers = np.unique(
+            [self.shards.labels[i].finger for i in self.held_out], return_inverse=True
+        )[1]
         everyone = np.ones(len(fingers), bool)
         eer = roc_of_matrix(ScoreMatrix(embeddings, mesh), fingers, everyone, fars=()).eer
         _log.info("step %d: EER %.2f%% on %d unseen fingers", step, 100 * eer, fingers.max() + 1)

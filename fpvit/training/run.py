@@ -69,7 +69,15 @@ def train(
             _log.info("Resuming after step %d of %d.", resumed_at, total_steps)
         _log.info(
             "Training %s parameters on %s prints of %s fingers, %s held out; %d %s device(s), %s.",
-            *(f"{n:,}" for n in (count_parameters(trainer.network(state)), len(used), len(batches.fingers), len(held_out))),
+            *(
+                f"{n:,}"
+                for n in (
+                    count_parameters(trainer.network(state)),
+                    len(used),
+                    len(batches.fingers),
+                    len(held_out),
+                )
+            ),
             trainer.mesh.size,
             trainer.mesh.devices.flat[0].platform,
             trainer.runtime.dtype,
@@ -85,7 +93,9 @@ def train(
             "total_steps": total_steps,
         }
         stream = stack.enter_context(batches.stream(resumed_at or 0, total_steps, trainer.mesh))
-        Loop(config, trainer, shards, held_out, workdir, checkpoints, logs, origin).run(state, stream)
+        Loop(config, trainer, shards, held_out, workdir, checkpoints, logs, origin).run(
+            state, stream
+        )
     return workdir / IN_WORKDIR
 
 

@@ -8,7 +8,9 @@ from ml_collections import ConfigDict
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
 from fpvit.storage import read_document, require_empty, write_document
+from fpvit.terminal import aligned
 from fpvit.training.config import flatten, load_config
+from fpvit.training.logs import read_metrics
 
 DOCUMENT = "run.json"
 CHECKPOINTS = "checkpoints"
@@ -17,8 +19,20 @@ _KIND, _VERSION = "fpvit run", 1
 _FREE_TO_CHANGE = {"log_every", "checkpoint_every", "keep_checkpoints", "precision", "attention"}
 
 
+def holds_run(path: Path) -> bool:
+    return (path / DOCUMENT).is_file()
+
+
+def describe_run(workdir: Path) -> str:
+    run, logged = read_run(workdir), read_metrics(workdir)
+    facts = [("run", f"{workdir}, on the shards {run['data']['path']}")]
+    if logged:
+        facts.append(("last logged", " ".join(f"{k}={v:.6g}" for k, v in logged[-1].items())))
+    return aligned(facts)
+
+
 def require_run_or_empty(workdir: Path) -> None:
-    if not (workdir / DOCUMENT).is_file():
+    if not holds_run(workdir):
         require_empty(workdir, "a training run")
 
 
@@ -32,7 +46,9 @@ def write_run(workdir: Path, config: ConfigDict, shards: Shards, init_from: str 
     write_document(workdir / DOCUMENT, _KIND, _VERSION, content)
 
 
-def require_same_run(workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None) -> None:
+def require_same_run(
+    workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None
+) -> None:
     run = read_run(workdir)
     before, now = flatten(load_config(ConfigDict(run["config"]))), flatten(config)
     changes = [

@@ -1,0 +1,67 @@
+"""Arguments that several commands share."""
+
+import re
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from fpvit.errors import InputError
+
+_SETTING = re.compile(r"--(?P<group>config|canvas)\.(?P<key>[^=]*)(=(?P<value>.*))?", re.DOTALL)
+_IMAGE_OPTIONS = ("ppi", "minutiae", "minutiae_format")
+
+
+def split_settings(arguments: Sequence[str]) -> tuple[list[str], dict[str, dict[str, str]]]:
+    """Takes out --GROUP.KEY=VALUE and --GROUP.KEY VALUE, whose keys argparse cannot know."""
+    plain: list[str] = []
+    settings: dict[str, dict[str, str]] = {}
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not (setting := _SETTING.fullmatch(argument)):
+            plain.append(argument)
+            continue
+        value = setting["value"] or next(remaining, "--")
+        if value.startswith("--"):
+            raise InputError(
+                f"{argument} needs a value: --{setting['group']}.{setting['key']}=VALUE"
+            )
+        settings.setdefault(setting["group"], {})[setting["key"]] = value
+    return plain, settings
+
+
+def add_workers(parser: ArgumentParser) -> None:
+    parser.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core)")
+
+
+def add_image_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--ppi", type=float, help="resolution of the images; overrules all else")
+    parser.add_argument(
+        "--minutiae", metavar="DIR", help="your own minutiae files, named as the prints are"
+    )
+    parser.add_argument(
+        "--minutiae-format", metavar="F", help="their format: xyt, xyt-m1, iso, ansi, mnt or min"
+    )
+    add_workers(parser)
+
+
+def image_options(options: Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in _IMAGE_OPTIONS}
+
+
+def add_listing_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--layout",
+        metavar="L",
+        help="sd302, printsgan, fvc, folders, pattern or manifest (default: detected)",
+    )
+    parser.add_argument(
+        "--pattern", metavar="REGEX", help="labels from names, by groups finger, subject and sensor"
+    )
+    parser.add_argument("--errata", metavar="CSV", help="prints to relabel or exclude: name,finger")
+    add_image_options(parser)
+
+
+def listing_options(options: Namespace) -> dict[str, Any]:
+    return image_options(options) | {
+        n: getattr(options, n) for n in ("layout", "pattern", "errata")
+    }

@@ -1,0 +1,70 @@
+"""Parses the command line, and turns a user's mistake into a message and exit status 2."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from fpvit import __version__
+from fpvit.cli import embed, evaluate, info, minutiae, prepare, quickstart, synthesize, train
+from fpvit.cli.arguments import split_settings
+from fpvit.errors import InputError
+
+_COMMANDS = (quickstart, synthesize, minutiae, prepare, train, evaluate, embed, info)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fpvit", description="Minutiae-guided fingerprint embeddings.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"fpvit {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        # No abbreviations: one that works today would break when a flag is added.
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=module.__doc__,
+            description=module.__doc__,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    log, handler = logging.getLogger("fpvit"), _Messages()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False  # absl, which JAX's libraries use, prints whatever reaches the root.
+    try:
+        parser = make_parser()
+        plain, settings = split_settings(sys.argv[1:] if arguments is None else arguments)
+        options = parser.parse_args(plain)
+        options.settings = settings.pop(getattr(options, "settings_group", ""), {})
+        if settings:
+            parser.error(f"this command takes no --{min(settings)}.KEY settings")
+        options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        print(f"fpvit: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nfpvit: interrupted. The same command goes on from here.", file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+    return 0
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # Steps around a progress bar.

@@ -1,0 +1,26 @@
+"""Extract minutiae to files, and draw them on the prints."""
+
+from argparse import ArgumentParser, Namespace
+
+import fpvit
+from fpvit.cli.arguments import add_image_options, image_options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="an image or a folder of images")
+    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument("--format", default="xyt", metavar="F", help="xyt (default), xyt-m1 or iso")
+    parser.add_argument("--overlay", action="store_true", help="also draw NAME.overlay.png")
+    add_image_options(parser)
+
+
+def run(options: Namespace) -> None:
+    written = fpvit.write_minutiae(
+        options.paths,
+        options.out,
+        format=options.format,
+        overlay=options.overlay,
+        workers=options.workers,
+        **image_options(options),
+    )
+    print(f"Minutiae of {len(written):,} print(s) in {options.out}")

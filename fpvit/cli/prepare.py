@@ -1,0 +1,30 @@
+"""Turn labelled images into TFDS shards with minutiae maps."""
+
+from argparse import ArgumentParser, Namespace
+
+import fpvit
+from fpvit.cli.arguments import add_listing_options, listing_options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a folder of prints or a CSV manifest")
+    parser.add_argument("--out", required=True, metavar="DIR")
+    add_listing_options(parser)
+    parser.set_defaults(settings_group="canvas")
+    parser.epilog = (
+        "--canvas.KEY=VALUE sets window_px, size_px, image, centre, map_channels or map_sigma_px. "
+        "Rolled prints want --canvas.window_px=512 or more."
+    )
+
+
+def run(options: Namespace) -> None:
+    from fpvit.data.summary import describe_shards
+
+    shards = fpvit.prepare(
+        options.source,
+        options.out,
+        options=fpvit.ListingOptions(**listing_options(options)),
+        canvas=fpvit.CanvasSettings.from_dict(options.settings),
+        workers=options.workers,
+    )
+    print(describe_shards(shards))

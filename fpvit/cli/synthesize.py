@@ -1,0 +1,29 @@
+"""Write synthetic prints."""
+
+from argparse import ArgumentParser, Namespace
+
+import fpvit
+from fpvit.cli.arguments import add_workers
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--fingers", type=int, required=True, metavar="N")
+    parser.add_argument(
+        "--impressions", type=int, required=True, metavar="K", help="of each finger"
+    )
+    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument("--seed", type=int, default=0, metavar="S")
+    parser.add_argument("--truth", action="store_true", help="also write the true minutiae as .xyt")
+    add_workers(parser)
+
+
+def run(options: Namespace) -> None:
+    out = fpvit.synthesize(
+        options.out,
+        fingers=options.fingers,
+        impressions=options.impressions,
+        seed=options.seed,
+        truth=options.truth,
+        workers=options.workers,
+    )
+    print(f"{options.fingers:,} fingers x {options.impressions:,} impressions in {out}")

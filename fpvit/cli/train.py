@@ -1,0 +1,32 @@
+"""Train on shards, over all devices. The same command resumes a stopped run."""
+
+from argparse import ArgumentParser, Namespace
+
+import fpvit
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--config", required=True, metavar="NAME|FILE", help="tiny, vit, vit_concat or a .py file"
+    )
+    parser.add_argument("--data", required=True, metavar="DIR", help="from 'fpvit prepare'")
+    parser.add_argument("--workdir", required=True, metavar="DIR")
+    parser.add_argument("--init-from", metavar="M", help="fine-tune this bundle or workdir")
+    parser.set_defaults(settings_group="config")
+    parser.epilog = (
+        "--config.KEY=VALUE overrides a key, as in --config.total_steps=2000 or "
+        "--config.optimizer.learning_rate=3e-4."
+    )
+
+
+def run(options: Namespace) -> None:
+    from fpvit.models.bundle import describe_model, load_model
+
+    bundle = fpvit.train(
+        options.config,
+        options.data,
+        options.workdir,
+        overrides=options.settings,
+        init_from=options.init_from,
+    )
+    print(describe_model(load_model(bundle)))

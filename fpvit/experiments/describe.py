@@ -1,0 +1,72 @@
+"""Says what a path holds. Each kind imports its own libraries, since some take seconds."""
+
+from pathlib import Path
+
+from fpvit import __version__
+from fpvit.canvas.sources import find_sources, load_print
+from fpvit.data.shards import Shards, holds_shards
+from fpvit.data.summary import describe_shards
+from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.errors import InputError
+from fpvit.prints.files import is_image
+from fpvit.prints.filters import CELL_PX
+from fpvit.prints.reading import UnusableImage
+from fpvit.prints.resolution import PPI
+from fpvit.storage import StrPath, local_path
+from fpvit.terminal import aligned
+
+
+def describe(path: StrPath | None, options: ListingOptions) -> str:
+    """With no path, the devices."""
+    if path is None:
+        return _devices()
+    path = local_path(path)
+    if holds_shards(path):
+        return describe_shards(Shards(path))
+    if path.is_file() and is_image(path.name):
+        return _image(path, options)
+
+    from fpvit.models.bundle import describe_model, holds_model, load_model
+    from fpvit.training.workdir import describe_run, holds_run
+
+    parts = [describe_run(path)] if holds_run(path) else []
+    if holds_model(path):
+        parts.append(describe_model(load_model(path)))
+    return "\n".join(parts) or _labelled(path, options)
+
+
+def _devices() -> str:
+    import jax
+
+    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind} ({jax.default_backend()})"
+    return aligned([("fpvit", __version__), ("jax", jax.__version__), ("devices", devices)])
+
+
+def _image(path: Path, options: ListingOptions) -> str:
+    (source,) = find_sources(path, options.ppi, options.minutiae, options.minutiae_format)
+    try:
+        print_, minutiae = load_print(source)
+    except UnusableImage as error:
+        raise InputError(f"{path}: {error}") from error
+    area_mm2 = print_.mask.sum() * (CELL_PX * 25.4 / PPI) ** 2
+    facts = [
+        ("image", f"{print_.file_size[0]} x {print_.file_size[1]} px at {print_.resolution}"),
+        ("print", f"{area_mm2:.0f} square mm"),
+        ("minutiae", len(minutiae)),
+    ]
+    return aligned(facts + [("notice", notice) for notice in print_.notices])
+
+
+def _labelled(path: Path, options: ListingOptions) -> str:
+    listing = list_prints(path, options)
+    labels = [entry.label for entry in listing.entries]
+    return aligned(
+        [
+            ("layout", listing.layout),
+            ("prints", f"{len(labels):,}, such as {labels[0].name} of finger {labels[0].finger}"),
+            ("fingers", f"{len({label.finger for label in labels}):,}"),
+            ("subjects", f"{len({label.subject for label in labels}):,}"),
+            ("sensors", ", ".join(sorted({label.sensor or "unnamed" for label in labels}))),
+            ("skipped", f"{len(listing.skipped):,} file(s)"),
+        ]
+    )

@@ -1,0 +1,123 @@
+"""Evaluates models and other matchers' scores, and writes metrics.json and report.html."""
+
+import dataclasses
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fpvit import __version__
+from fpvit.data_prep.layouts import ListingOptions
+from fpvit.errors import InputError
+from fpvit.evaluation.score_files import finger_of, read_scores
+from fpvit.evaluation.systems import Result, evaluate_embeddings, evaluate_pairs
+from fpvit.evaluation.verification import pair_counts, require_both_kinds
+from fpvit.experiments.labelled import LabelledPrints
+from fpvit.matching.scores import ScoreMatrix
+from fpvit.models.bundle import IN_WORKDIR, load_model
+from fpvit.parallel.mesh import make_mesh
+from fpvit.reports.page import write_report
+from fpvit.storage import StrPath, as_paths, local_path, write_document, write_json
+
+_log = logging.getLogger(__name__)
+
+
+def evaluate(
+    data: StrPath | None = None,
+    *,
+    out: StrPath,
+    models: StrPath | Iterable[StrPath] = (),
+    scores: StrPath | Iterable[StrPath] = (),
+    options: ListingOptions | None = None,
+    save_matrix: bool = False,
+    seed: int = 0,
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """Returns the content of metrics.json.
+
+    `data` is prepared shards, a labelled folder or a manifest. Score files can do without it.
+    """
+    out, model_paths, score_paths = local_path(out), as_paths(models), as_paths(scores)
+    if data is None and (model_paths or not score_paths):
+        raise InputError("Give DATA, the labelled prints, with a --model; or give --scores.")
+    if save_matrix and not model_paths:
+        raise InputError("--save-matrix saves the scores of a --model, and none is given.")
+    if seed < 0:
+        raise InputError("The seed must be at least 0.")
+    if not model_paths and not score_paths:
+        load_model(None)
+    names = _system_names(model_paths, score_paths)
+    loaded = {path: load_model(path) for path in model_paths}
+    prints, about = None, None
+    if data is not None:
+        prints = LabelledPrints(local_path(data), options or ListingOptions())
+        require_both_kinds(*pair_counts(np.array(prints.fingers)))
+        counts = {"prints": len(prints.names), "fingers": len(set(prints.fingers))}
+        about = {"name": local_path(data).resolve().name, **counts}
+        for path, model in loaded.items():
+            prints.require_fit(model, path)
+    out.mkdir(parents=True, exist_ok=True)
+    if prints and save_matrix:
+        _require_space(out, 4 * len(prints.names) ** 2 * len(loaded))
+
+    # Score files go first: a mistake in one should not wait for the models.
+    results = {names[path]: _evaluate_file(path, prints, seed) for path in score_paths}
+    for path, model in loaded.items():
+        assert prints
+        embeddings, failed = prints.embed(model, workers)
+        result = evaluate_embeddings(embeddings, prints.fingers, seed=seed)
+        results[names[path]] = dataclasses.replace(result, failed=failed)
+        if save_matrix:
+            _save_matrix(out, names[path], embeddings, prints)
+    results = {name: results[name] for name in names.values()}
+
+    systems = {name: result.metrics() for name, result in results.items()}
+    for note in dict.fromkeys(note for system in systems.values() for note in system["notes"]):
+        concerned = [name for name, system in systems.items() if note in system["notes"]]
+        _log.info("%s: %s", ", ".join(concerned), note)
+    metrics = {"fpvit": __version__, "data": about, "seed": seed, "systems": systems}
+    metrics = write_document(out / "metrics.json", "fpvit metrics", 1, metrics)
+    write_report(out / "report.html", results, metrics)
+    return metrics
+
+
+def _evaluate_file(path: Path, prints: LabelledPrints | None, seed: int) -> Result:
+    pairs = read_scores(path, prints.names if prints else None)
+    fingers = prints.fingers if prints else [finger_of(name) for name in pairs.names]
+    return evaluate_pairs(pairs, fingers, seed=seed)
+
+
+def _system_names(models: list[Path], scores: list[Path]) -> dict[Path, str]:
+    """The last part of each path, with as many of its folders as it takes to tell them apart."""
+    parts = {path: Path(os.path.abspath(path)).parts for path in models}
+    parts = {path: p[:-1] if p[-1] == IN_WORKDIR else p for path, p in parts.items()}
+    parts |= {path: (*Path(os.path.abspath(path)).parts[:-1], path.stem) for path in scores}
+    if len(set(parts.values())) < len(models) + len(scores):
+        raise InputError("Two of the models and score files are the same, or have the same name.")
+
+    def shortest(own: tuple[str, ...]) -> str:
+        others = [other for other in parts.values() if other != own]
+        depth = 1
+        while any(other[-depth:] == own[-depth:] for other in others):
+            depth += 1
+        return "/".join(own[-depth:])
+
+    return {path: shortest(own) for path, own in parts.items()}
+
+
+def _require_space(out: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(out).free):
+        raise InputError(
+            f"--save-matrix needs {size / 1e9:,.1f} GB in {out}, which has {free / 1e9:,.1f} GB free."
+        )
+
+
+def _save_matrix(out: Path, name: str, embeddings: np.ndarray, prints: LabelledPrints) -> None:
+    usable = np.flatnonzero(~np.isnan(embeddings[:, 0]))
+    path = out / "matrices" / f"{name.lstrip('/')}.npy"
+    ScoreMatrix(embeddings[usable], make_mesh()).save(path, usable, len(embeddings))
+    write_json(out / "matrices" / "prints.json", {"names": prints.names, "fingers": prints.fingers})

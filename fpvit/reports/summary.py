@@ -1,0 +1,37 @@
+"""The headline figures of each system, as a table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Metrics = Mapping[str, Any]  # The content of metrics.json.
+
+
+def summary_rows(metrics: Metrics) -> list[list[str]]:
+    """A header and a row for each system, with the two lowest FARs that can be measured, and 0.1%."""
+    systems = metrics["systems"].values()
+    fars = list(
+        dict.fromkeys(f for s in systems for f, tar in s["tar_at_far"].items() if tar is not None)
+    )
+    fars = [far for far in fars if far in fars[-2:] or far == "0.001"]
+    tar_names = [f"TAR at FAR {100 * float(far):g}%" for far in fars]
+    rows = [
+        ["System", "EER", *tar_names, "Rank 1", "Genuine pairs", "Impostor pairs", "Failed prints"]
+    ]
+    for name, system in metrics["systems"].items():
+        rank_1 = system["search"] and system["search"]["cmc"]["1"]
+        rates = [system["eer"], *(system["tar_at_far"][far] for far in fars), rank_1]
+        counts = [system["genuine_pairs"], system["impostor_pairs"], len(system["failed"])]
+        rows.append([name, *map(percent, rates), *(f"{count:,}" for count in counts)])
+    return rows
+
+
+def percent(rate: float | None) -> str:
+    return "n/a" if rate is None else f"{rate:.3%}"
+
+
+def summary_text(metrics: Metrics) -> str:
+    rows = summary_rows(metrics)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )

@@ -1,0 +1,21 @@
+"""What a person reads in a terminal: progress bars and lists of facts."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def progress(
+    label: str, total: int, unit: str, items: Iterable[Any] | None = None, done: int = 0
+) -> tqdm:
+    """On standard error: a live bar on a terminal, an occasional update in a log file."""
+    interval_s = 0.2 if sys.stderr.isatty() else 10.0
+    return tqdm(
+        items, desc=label, total=total, initial=done, unit=unit, mininterval=interval_s, delay=0.5
+    )
+
+
+def aligned(facts: Iterable[tuple[str, object]]) -> str:
+    return "\n".join(f"{name:<15} {value}" for name, value in facts)

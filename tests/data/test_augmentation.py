@@ -1,0 +1,73 @@
+import jax
+import numpy as np
+import pytest
+
+from fpvit import CanvasSettings
+from fpvit.data.augmentation import Augmentation, augment
+from fpvit.data.batches import Batches
+
+
+def batch_of(shards, stored_map):
+    return Batches(shards, np.arange(48), 16, 0, stored_map).at(0)
+
+
+def test_without_geometry_the_stored_map_is_used(shards):
+    batch, tone = batch_of(shards, True), Augmentation(noise=0.5, contrast=0.3)
+    assert not tone.redraws_map
+    images, maps = augment(jax.random.key(0), batch, tone, shards.settings)
+    np.testing.assert_array_equal(maps, batch["map"])
+    assert 1 < np.abs(images - batch["image"]).mean() < 30
+    np.testing.assert_array_equal(
+        augment(jax.random.key(0), batch, Augmentation(), shards.settings)[0], batch["image"]
+    )
+
+
+def test_the_redrawn_map_is_the_stored_one(shards):
+    still = Augmentation(shift_px=1e-9)
+    images, maps = augment(jax.random.key(0), batch_of(shards, False), still, shards.settings)
+    stored = batch_of(shards, True)
+    np.testing.assert_allclose(images, stored["image"], atol=1e-3)
+    assert stored["map"].max() > 200
+    assert np.abs(maps - stored["map"]).max() <= 1  # A value on the edge of rounding.
+    assert (maps != stored["map"]).mean() < 1e-4
+
+
+def test_minutiae_move_and_turn_with_the_image():
+    """The image is a dark dot at a minutia, and a light dot in the direction that it points."""
+    settings = CanvasSettings(window_px=192, size_px=96, map_channels=12)
+    y, x = np.indices((96, 96))
+    pixels, at, angle = x + 1j * y, 58 + 40j, 1.0
+
+    def dot(centre):
+        return 100 * np.exp(-(np.abs(pixels - centre) ** 2) / 8)
+
+    def centre(weights):
+        return (weights * pixels).sum() / weights.sum()
+
+    batch = {
+        "image": np.tile(128 - dot(at) + dot(at + 16 * np.exp(1j * angle)), (12, 1, 1)),
+        "minutiae": np.tile(np.float32([at.real, at.imag, angle]), (12, 1, 1)),
+        "present": np.ones((12, 1), bool),
+    }
+    moves = Augmentation(rotation_deg=180, shift_px=16, scale=0.1)
+    directions = []
+    for image, heat in zip(
+        *jax.device_get(augment(jax.random.key(1), batch, moves, settings)), strict=True
+    ):
+        dark, light = centre((127.9 - image).clip(0)), centre((image - 128.1).clip(0))
+        assert abs(centre(heat.sum(-1)) - dark) < 0.1
+        direction = heat.sum((0, 1)) @ np.exp(2j * np.pi * np.arange(12) / 12)
+        assert np.angle(direction / (light - dark)) == pytest.approx(0, abs=0.06)
+        directions.append(np.angle(direction))
+    assert np.std(directions) > 1
+
+
+def test_cropping_takes_ridges_and_minutiae_together(shards):
+    stored = batch_of(shards, True)
+    images, maps = augment(
+        jax.random.key(0), batch_of(shards, False), Augmentation(crop_chance=1), shards.settings
+    )
+    cut = np.abs(images - stored["image"]) > 1
+    assert 0.05 < cut.mean() < 0.5
+    assert maps[cut].sum() < 0.1 * stored["map"][cut].sum()
+    assert maps[~cut].sum() > 0.9 * stored["map"][~cut].sum()

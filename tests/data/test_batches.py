@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from fpvit import InputError
+from fpvit.data.batches import Batches
+from fpvit.data.schema import Label
+from fpvit.data.splits import hold_out
+from fpvit.parallel.mesh import make_mesh
+
+
+def test_an_epoch_has_each_print_once_with_its_own_label(shards):
+    used = np.arange(6, 46)
+    batches = Batches(shards, used, 8, seed=0, stored_map=True)
+    finger_of = {
+        record["image"].tobytes(): record["finger"].decode() for record in shards.read(used)
+    }
+    epochs = []
+    for first in (0, 5):
+        epoch = [batches.at(step) for step in range(first, first + 5)]
+        images = [image.tobytes() for batch in epoch for image in batch["image"]]
+        assert sorted(images) == sorted(finger_of)
+        fingers = batches.fingers[np.concatenate([batch["finger"] for batch in epoch])]
+        assert fingers.tolist() == [finger_of[image] for image in images]
+        epochs.append(images)
+    assert epochs[0] != epochs[1]
+
+
+def test_a_batch_depends_on_seed_and_step_alone(shards):
+    def batches(seed):
+        return Batches(shards, np.arange(48), 16, seed, stored_map=False)
+
+    with batches(1).stream(7, 10, make_mesh()) as stream:
+        streamed = list(stream)
+    assert len(streamed) == 3
+    assert streamed[2]["image"].addressable_shards[0].data.shape == (2, 64, 64)
+    np.testing.assert_equal({k: np.asarray(v) for k, v in streamed[2].items()}, batches(1).at(9))
+    assert (batches(2).at(9)["finger"] != batches(1).at(9)["finger"]).any()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_subject_is_on_both_sides(seed):
+    owners = np.random.default_rng(seed).integers(0, [25, 4], (300, 2))
+    labels = [Label(str(i), f"{s}/{f}", str(s), "") for i, (s, f) in enumerate(owners)]
+    used, held = hold_out(labels, 0.2, 1000, seed)
+    assert sorted([*used, *held]) == list(range(300))
+    assert not {labels[i].subject for i in used} & {labels[i].subject for i in held}
+    assert (
+        0.19 <= len({labels[i].finger for i in held}) / len({one.finger for one in labels}) < 0.25
+    )
+
+
+def test_too_little_to_validate_on():
+    labels = [Label(str(i), str(i), str(i), "") for i in range(20)]
+    with pytest.raises(InputError, match=r"validation\.share=0"):
+        hold_out(labels, 0.1, 100, 0)
+    assert len(hold_out(labels, 0, 100, 0)[0]) == 20

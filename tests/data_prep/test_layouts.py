@@ -1,0 +1,171 @@
+import pytest
+
+from fpvit import InputError, ListingOptions
+from fpvit.data_prep.layouts import list_prints
+from tests.support import touch
+
+
+def listed(source, **options):
+    return list_prints(source, ListingOptions(**options))
+
+
+def labels(listing):
+    return {
+        entry.label.name.rpartition("/")[2]: (
+            entry.label.finger,
+            entry.label.subject,
+            entry.label.sensor,
+            entry.source.ppi,
+        )
+        for entry in listing.entries
+    }
+
+
+def fingers(listing):
+    return [entry.label.finger for entry in listing.entries]
+
+
+SD302 = [
+    "sd302a/images/challengers/A/roll/png/00002303_A_roll_01.png",
+    "sd302a/images/challengers/A/roll/checksum_A_roll_png.csv",
+    "sd302b/images/baseline/U/1000/roll/png/00002303_U_1000_roll_01.png",
+    "sd302b/images/baseline/U/500/roll/png/00002303_U_500_roll_01.png",
+    "sd302b/images/baseline/V/1000/roll/png/00002304_V_1000_roll_10.png",
+    "sd302b/images/baseline/R/500/slap/png/00002303_R_500_slap_13.png",
+    "sd302b/images/baseline/R/500/slap-segmented/png/00002303_R_500_slap_02.png",
+    "sd302d/images/auxiliary/flat/K/500/plain/png/00002303_K_500_plain_11.png",
+    "sd302d/images/auxiliary/flat/K/500/plain/png/00002303_K_500_plain_12.PNG",
+    "sd302c/images/auxiliary/palm/J/500/palm/png/00002303_J_500_palm_22.png",
+]
+
+
+def test_sd302(tmp_path):
+    listing = listed(touch(tmp_path, *SD302))
+    assert labels(listing) == {
+        "00002303_A_roll_01": ("00002303_01", "00002303", "A", None),
+        "00002303_U_500_roll_01": ("00002303_01", "00002303", "U", 500),
+        "00002304_V_1000_roll_10": ("00002304_10", "00002304", "V", 1000),
+        "00002303_R_500_slap_02": ("00002303_02", "00002303", "R", 500),
+        "00002303_K_500_plain_11": ("00002303_01", "00002303", "K", 500),
+        "00002303_K_500_plain_12": ("00002303_06", "00002303", "K", 500),
+    }
+    assert sorted(listing.skipped) == sorted(SD302[index] for index in (1, 2, 5, 9))
+
+
+def test_real_sd302_names(real_data, tmp_path):
+    listing = listed(touch(tmp_path, *(real_data / "formats/sd302_names.txt").read_text().split()))
+    assert (len(listing.entries), len(listing.skipped), len(set(fingers(listing)))) == (23, 352, 13)
+
+
+def test_errata(tmp_path):
+    root, errata = touch(tmp_path / "set", *SD302), tmp_path / "errata.csv"
+    errata.write_text(
+        "Name;Finger\n00002303_K_500_plain_11.png;00002303_06\n00002303_K_500_plain_12;00002303_01\n"
+        "00002303_A_roll_01;EXCLUDE\n00002303_R_500_slap_02;00002304_10\n"
+    )
+    found = labels(listed(root, errata=errata))
+    assert "00002303_A_roll_01" not in found
+    assert found["00002303_K_500_plain_11"][0] == "00002303_06"
+    assert found["00002303_K_500_plain_12"][0] == "00002303_01"
+    assert found["00002303_R_500_slap_02"][:2] == ("00002304_10", "00002304")
+    for row, message in (
+        ("nobody,exclude", "no image named"),
+        ("00002303_A_roll_01,6", "no finger '6'"),
+    ):
+        errata.write_text(f"name,finger\n{row}\n")
+        with pytest.raises(InputError, match=f"line 2: the data has {message}"):
+            listed(root, errata=errata)
+
+
+def test_fvc_sets_under_one_root(tmp_path):
+    sets = ("FVC2000_DB1_B", "FVC2000_DB2_B", "FVC2002/Dbs/Db1_b", "FVC2002_DB2_B")
+    touch(tmp_path, *(f"{s}/{f}_{i}.tif" for s in sets for f in (101, 102) for i in (1, 2)))
+    listing = listed(tmp_path)
+    assert listing.layout == "fvc"
+    assert len(set(fingers(listing))) == 6
+    assert fingers(listing)[:4] == fingers(listing)[4:8]
+    assert [entry.source.ppi for entry in listing.entries[::4]] == [500, 500, 500, 569]
+    assert listed(tmp_path / sets[3]).entries[0].source.ppi == 569
+    assert listed(tmp_path / sets[3], ppi=600).entries[0].source.ppi == 600
+
+
+def test_subject_position_impression(tmp_path):
+    listing = listed(touch(tmp_path, "001_02_1.png", "left_thumb_1.png", "logo.png", "Thumbs.db"))
+    assert labels(listing) == {
+        "001_02_1": ("001_02", "001", "", None),
+        "left_thumb_1": ("left_thumb", "left_thumb", "", None),
+    }
+    assert set(listing.skipped) == {"logo.png", "Thumbs.db"}
+
+
+@pytest.mark.parametrize(
+    "files", [("1.png", "2.png"), ("scan_1.png", "scan_2.png"), ("a_1.bmp", "b_1.bmp")]
+)
+@pytest.mark.parametrize("layout", [None, "PrintsGAN"])
+def test_a_folder_for_each_finger(files, layout, tmp_path):
+    touch(tmp_path, *(f"{folder}/{file}" for folder in ("ann/thumb", "bo/thumb") for file in files))
+    assert fingers(listed(tmp_path, layout=layout)) == ["ann/thumb"] * 2 + ["bo/thumb"] * 2
+
+
+def test_an_ambiguous_tree_is_not_guessed(tmp_path):
+    touch(tmp_path, *(f"{a}/{b}_{c}.png" for a in "xy" for b in "pq" for c in "12"))
+    with pytest.raises(InputError, match="one finger or several"):
+        listed(tmp_path)
+    assert len(set(fingers(listed(tmp_path, layout="fvc")))) == 4
+    assert len(set(fingers(listed(tmp_path, layout="folders")))) == 2
+
+
+def test_the_users_own_pattern(tmp_path):
+    touch(tmp_path, "7-L1-a.png", "8-L1-b.png", "other.png")
+    listing = listed(tmp_path, pattern=r"(?P<subject>\d+)-(?P<finger>[LR]\d)-(?P<sensor>.)")
+    assert labels(listing) == {
+        "7-L1-a": ("7/L1", "7", "a", None),
+        "8-L1-b": ("8/L1", "8", "b", None),
+    }
+    assert list(listing.skipped) == ["other.png"]
+
+
+def test_a_manifest_as_a_spreadsheet_saves_it(tmp_path):
+    text = (
+        "\ufeffOur prints;;;\r\n;;;\r\nPath;Subject;FINGER;ppi;Sensor;Notes\r\n"
+        'day 1\\a.png;ann;1;569,5;"K;2";x\r\n;;;\r\n b.tif ;bo;1;;\r\n'
+    )
+    (tmp_path / "list.csv").write_text(text, "utf-8", newline="")
+    listing = listed(tmp_path / "list.csv")
+    assert labels(listing) == {"a": ("ann/1", "ann", "K;2", 569.5), "b": ("bo/1", "bo", "", None)}
+    assert listing.entries[1].source.path == str(tmp_path / "day 1/a.png")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,finger\na.png,1", "names the columns path, finger"),
+        ("path,finger\n", "Found no labelled prints"),
+        ("path,finger\na.png,", "line 2: the 'finger' cell is empty"),
+        ("path,finger\na.png,1\n./a.png,2", "lists a twice"),
+        ("path,finger,ppi\na.png,1,72", "line 2: ppi '72'"),
+        ("path,finger,subject\na.png,1,ann\nb.png,1,", "line 3: finger '1' has a subject on some"),
+        ("path,finger,minutiae\na.png,1,a.xyt", "--minutiae-format"),
+    ],
+)
+def test_bad_manifests(text, message, tmp_path):
+    (tmp_path / "list.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        listed(tmp_path / "list.csv")
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "message"),
+    [
+        ((), {}, r"(?s)Found no labelled prints.*sd302: SUBJECT_DEVICE.*fvc: FINGER_IMPRESSION"),
+        (("1_1.png",), {"layout": "sd302"}, r"(?s)SUBJECT_DEVICE.*such as 1_1.png"),
+        (("1_1.png", "1_1.tif"), {}, "both be named '1_1'"),
+        (("1_1.png",), {"layout": "folder"}, "Did you mean 'folders'"),
+        (("1_1.png",), {"pattern": "("}, "not a regular expression"),
+        (("1_1.png",), {"pattern": "(.)"}, "needs a group"),
+        (("1_1.png",), {"minutiae_format": "xyt"}, "needs --minutiae"),
+    ],
+)
+def test_bad_folders(files, options, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        listed(touch(tmp_path, *files), **options)

@@ -1,0 +1,130 @@
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+
+import fpvit
+from fpvit.canvas.sources import canvases, find_sources
+from fpvit.data.shards import UNFINISHED, Shards
+from fpvit.data.summary import describe_shards
+from fpvit.data_prep import assembly
+from fpvit.storage import exclusive
+from tests.support import SMALL_CANVAS, command, flags, kill_when, save
+
+
+@pytest.fixture
+def few(prints, tmp_path):
+    (tmp_path / "few").mkdir()
+    for file in prints.glob("00000[12]_[12].png"):
+        shutil.copy(file, tmp_path / "few")
+    return tmp_path / "few"
+
+
+def test_tfds_reads_the_canvases_that_inference_makes(prints, shards):
+    source = tfds.builder_from_directory(shards.path).as_data_source("train")
+    assert len(source) == 48
+    for index in (0, 31, 32, 47):
+        record = source[index]
+        name = record["name"].decode()
+        assert (name, record["finger"].decode()) == (shards.labels[index].name, name[:6])
+        (outcome,) = canvases(find_sources(prints / f"{name}.png"), SMALL_CANVAS)
+        canvas = outcome.product
+        assert record["map"].shape == (64, 64, 2)
+        for key in ("image", "map", "mask", "ridge_field"):
+            np.testing.assert_array_equal(record[key], getattr(canvas, key))
+        np.testing.assert_array_equal(record["minutiae"], canvas.minutiae.to_array())
+        np.testing.assert_allclose(record["pose"], dataclasses.astuple(canvas.pose), rtol=1e-6)
+
+
+def test_preparing_and_reading_never_import_tensorflow(few, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("import os; os._exit(3)")
+    script = f"import fpvit; print(len(fpvit.prepare({str(few)!r}, 'out').read([0, 1])))"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).strip() == b"2"
+
+
+def test_bad_files_are_listed_and_the_rest_prepared(few, tmp_path):
+    for index in range(32):  # A whole shard of them.
+        (few / f"000000_{index:02d}.png").write_bytes(b"\x89PNG\r\n\x1a\n broken")
+    save(np.full((200, 200), 255, np.uint8), few / "000002_3.png")
+    (few / "Thumbs.db").touch()
+    shards = fpvit.prepare(few, tmp_path / "out", canvas=SMALL_CANVAS)
+    assert [record["name"] for record in shards.read([0, 3])] == [b"000001_1", b"000002_2"]
+    assert {label.finger for label in shards.failed} == {"000000", "000002"}
+    summary = " ".join(describe_shards(shards).split())
+    for fact in ("prints 4", "fingers 2", "impressions 2 a finger", "500 ppi (header): 4"):
+        assert fact in summary
+    for fact in ("000002_3: the image is blank", "12 more", "Thumbs.db: not an image file"):
+        assert fact in summary
+
+
+def test_nothing_usable_is_an_error_and_a_repair_is_picked_up(grey, tmp_path):
+    save(0 * grey, tmp_path / "in/1_1.png")
+    with pytest.raises(fpvit.InputError, match="1_1: the image is blank"):
+        fpvit.prepare(tmp_path / "in", tmp_path / "out")
+    save(grey, tmp_path / "in/1_1.png")
+    assert len(fpvit.prepare(tmp_path / "in", tmp_path / "out")) == 1
+
+
+def test_the_users_own_minutiae(few, tmp_path):
+    (few / "000001_1.xyt").write_text("180 200 45 90\n100 100 0 10\n")
+    (few / "000001_2.xyt").write_text("")
+    (few / "000002_1.xyt").write_text("1 2\n")
+    options = fpvit.ListingOptions(minutiae=few, minutiae_format="xyt-m1")
+    shards = fpvit.prepare(few, tmp_path / "out", options=options)
+    two, none = shards.read([0, 1])
+    np.testing.assert_allclose(
+        two["minutiae"][0] - two["minutiae"][1], [40, 50, 1.5 * np.pi, 0, 0.8], atol=1e-4
+    )
+    assert none["minutiae"].shape == (0, 5)
+    assert not none["map"].any()
+    malformed, missing = shards.failed.values()
+    assert "line 1" in malformed
+    assert "no such file" in missing
+
+
+def test_a_killed_run_resumes_to_the_same_shards(prints, shards, tmp_path):
+    out = tmp_path / "out"
+    line = ["prepare", prints, "--out", out, "--workers=1", *flags(vars(SMALL_CANVAS), "canvas")]
+    kill_when((out / UNFINISHED / "00000.json").exists, *line)
+    with pytest.raises(fpvit.InputError, match="is unfinished"):
+        Shards(out)
+    written = (out / UNFINISHED / "00000.array_record").stat().st_mtime_ns
+    assert "Resuming: 1 of 2" in command(*line).stderr
+    assert next(out.glob("*-00000-of-*")).stat().st_mtime_ns == written
+    assert Shards(out).document == shards.document
+    assert sorted(os.listdir(out)) == sorted(os.listdir(shards.path))
+
+
+def test_a_stop_while_publishing_loses_nothing(few, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(assembly, "write_document", stop)
+        with pytest.raises(KeyboardInterrupt):
+            fpvit.prepare(few, tmp_path / "out")
+    assert len(fpvit.prepare(few, tmp_path / "out").read(range(4))) == 4
+
+
+def test_existing_files_are_never_overwritten(prints, shards, few, tmp_path):
+    assert fpvit.prepare(prints, shards.path, canvas=SMALL_CANVAS).document == shards.document
+    with pytest.raises(fpvit.InputError, match="other images, labels or settings"):
+        fpvit.prepare(prints, shards.path)
+    with pytest.raises(fpvit.InputError, match="Choose an empty folder"):
+        fpvit.prepare(prints, few)
+    with exclusive(tmp_path / "busy"), pytest.raises(fpvit.InputError, match="Another fpvit"):
+        fpvit.prepare(few, tmp_path / "busy")
+
+
+@pytest.mark.parametrize("damage", ["cut", "scrambled"])
+def test_damaged_shards_are_named(damage, shards, tmp_path):
+    file = next(shutil.copytree(shards.path, tmp_path / "copy").glob("*-00000-of-*"))
+    content = file.read_bytes()
+    file.write_bytes(content[:9000] + (b"" if damage == "cut" else content[9000:][::-1]))
+    with pytest.raises(fpvit.InputError, match=r"cut short|is damaged"):
+        Shards(tmp_path / "copy").read(range(48))

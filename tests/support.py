@@ -1,0 +1,112 @@
+"""What several test modules share."""
+
+import functools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scipy import optimize
+
+import fpvit
+from fpvit.minutiae.extractor import extract
+from fpvit.prints.analysis import make_print
+from fpvit.prints.reading import Scan
+from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
+
+FVC_SETS = (
+    "FVC2000_DB1_B",
+    "FVC2000_DB2_B",
+    "FVC2000_DB3_B",
+    "FVC2002_DB1_B",
+    "FVC2002_DB2_B",
+    "FVC2004_DB1_B",
+)
+SMALL_CANVAS = fpvit.CanvasSettings(window_px=256, size_px=64)
+SMALL_RUN = {
+    "total_steps": 6,
+    "batch_size": 8,
+    "log_every": 1,
+    "checkpoint_every": 3,
+    "validation.share": 0.25,
+    "optimizer.kind": "adamw",
+    "model.patch_px": 16,
+    "model.width": 24,
+    "model.depth": 1,
+    "model.heads": 2,
+    "model.mlp_width": 32,
+}
+FPVIT = [sys.executable, "-m", "fpvit"]
+ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
+
+
+@functools.cache
+def finger(number):
+    return synthetic_finger(1, number)
+
+
+@functools.cache
+def impression(number, index=1):
+    return synthetic_impression(finger(number), 1, number, index)
+
+
+def print_of(image, ppi=500):
+    return make_print(Scan((np.asarray(image) / 255).astype(np.float32)), ppi)
+
+
+def minutiae_of(image):
+    print_ = print_of(image)
+    return extract(print_.ridges, print_.mask)
+
+
+def pixel_mask(print_):
+    height, width = print_.grey.shape
+    return print_.mask.repeat(2, 0).repeat(2, 1)[:height, :width]
+
+
+def paired(first, second, distance_px=12, angle_deg=30):
+    """Indices of a largest one-to-one pairing of two sets of minutiae, within the tolerances."""
+    gaps = np.abs(first.position[:, None] - second.position)
+    agree = np.cos(first.angle_rad[:, None] - second.angle_rad) >= np.cos(np.radians(angle_deg))
+    close = (gaps <= distance_px) & agree
+    rows, columns = optimize.linear_sum_assignment(np.where(close, gaps, 1e6))
+    return rows[close[rows, columns]], columns[close[rows, columns]]
+
+
+def save(image, path: Path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, **options)
+    return path
+
+
+def touch(root: Path, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return root
+
+
+def flags(overrides, group="config"):
+    return [f"--{group}.{key}={value}" for key, value in overrides.items()]
+
+
+def command(*arguments, timeout_s=600):
+    """Runs fpvit in a process of its own, and returns it once it has succeeded."""
+    line = [*FPVIT, *map(str, arguments)]
+    done = subprocess.run(line, capture_output=True, text=True, env=ON_CPU, timeout=timeout_s)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def kill_when(ready, *arguments):
+    """Starts fpvit, and sends it SIGKILL as soon as `ready()` holds."""
+    line = [*FPVIT, *map(str, arguments)]
+    with subprocess.Popen(line, env=ON_CPU, stderr=subprocess.DEVNULL) as process:
+        deadline = time.monotonic() + 300
+        while not ready() and process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -9, "the command ended before it could be killed"
