@@ -26,7 +26,8 @@ def assemble(
     fingers: Counter[str] = Counter()
     sensors: Counter[str] = Counter()
     minutiae: Counter[int] = Counter()
-    subjects, failed, lengths = set(), [], {}
+    lengths: Counter[Path] = Counter()
+    subjects, failed = set(), []
     with atomic(out / schema.LABELS) as scratch, scratch.open("w") as labels:
         for shard in shards:
             receipt = read_receipt(shard)
@@ -38,7 +39,7 @@ def assemble(
                     failed.append({"label": label, "reason": outcome.failure})
                     continue
                 labels.write(json.dumps(label) + "\n")
-                lengths[shard] = lengths.get(shard, 0) + 1
+                lengths[shard] += 1
                 fingers[label["finger"]] += 1
                 sensors[label["sensor"]] += 1
                 minutiae[item["minutiae"]] += 1

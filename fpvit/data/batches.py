@@ -19,8 +19,8 @@ _PREFETCHED = 8
 class Batches:
     """Runs through the prints at `positions` again and again, each time in a new order.
 
-    A batch holds `image` and `finger`, a class number. It also holds either the stored `map` or,
-    for a step that redraws it, `minutiae` padded to one length and `present` to tell which are real.
+    A batch holds `image` and `finger`, a class number. It also holds the stored `map` or, for a
+    step that redraws it, `minutiae` padded to one length and `present` to mark the real ones.
     """
 
     def __init__(

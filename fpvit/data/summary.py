@@ -13,6 +13,7 @@ _LISTED_PER_REASON = 20
 def describe_shards(shards: Shards) -> str:
     document = shards.document
     fewest, most = document["impressions"]
+    origin = ", ".join(document["minutiae_from"])
     facts = {
         "shards": f"{shards.path}, from {document['source']} read as layout {document['layout']}",
         "prints": f"{document['prints']:,}",
@@ -21,7 +22,7 @@ def describe_shards(shards: Shards) -> str:
         "impressions": f"{most if fewest == most else f'{fewest} to {most}'} a finger",
         "sensors": _counts({name or "unnamed": n for name, n in document["sensors"].items()}),
         "resolutions": _counts(document["resolutions"]),
-        "minutiae": f"{document['mean_minutiae']:.1f} a print ({', '.join(document['minutiae_from'])})",
+        "minutiae": f"{document['mean_minutiae']:.1f} a print ({origin})",
         "canvas": shards.settings,
     }
     lines = list(facts.items())

@@ -112,7 +112,7 @@ def _system_names(models: list[Path], scores: list[Path]) -> dict[Path, str]:
 def _require_space(out: Path, size: int) -> None:
     if size > (free := shutil.disk_usage(out).free):
         raise InputError(
-            f"--save-matrix needs {size / 1e9:,.1f} GB in {out}, which has {free / 1e9:,.1f} GB free."
+            f"--save-matrix needs {size / 1e9:,.1f} GB in {out}; {free / 1e9:,.1f} GB is free."
         )
 
 

@@ -1,5 +1,6 @@
 """NBIS .xyt and .min files, and FingerNet .mnt files."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,10 +45,11 @@ def read_mnt(path: Path, size: tuple[int, int]) -> Minutiae:
     """A name line, `count width height`, then `x y angle [score]` in radians, clockwise."""
     lines = _lines(path)
     next(lines, None)
-    rows = _numeric_rows(path, lines, "x y angle [score]", absent_quality=1)
-    if not rows:
+    header = _numeric_rows(path, itertools.islice(lines, 1), "count width height", 0)
+    if not header:
         raise InputError(f"{path} lacks its second line, 'count width height'.")
-    (count, width, height, _), *points = rows
+    count, width, height, _ = header[0]
+    points = _numeric_rows(path, lines, "x y angle [score]", absent_quality=1)
     require_count(path, int(count), len(points))
     require_size(path, (int(width), int(height)), size)
     x, y, angle, score = np.reshape(points, (-1, 4)).T
@@ -115,7 +117,7 @@ def _numeric_rows(
         if len(fields) != width or width not in (3, 4) or not all(map(_NUMBER.fullmatch, fields)):
             raise InputError(f"{path}, line {number}: expected '{layout}', found '{line[:60]}'.")
         rows.append([*map(float, fields), absent_quality][:4])
-        if len(rows) > MAX_MINUTIAE + 1:
+        if len(rows) > MAX_MINUTIAE:
             require_count(path, len(rows), len(rows))
     if heading and not rows:
         raise InputError(f"{path} has text but no line of the form '{layout}'.")
@@ -124,7 +126,6 @@ def _numeric_rows(
 
 def _xyt_columns(path: Path, full_turn: int) -> np.ndarray:
     rows = _numeric_rows(path, _lines(path), "x y theta [quality]", absent_quality=100)
-    require_count(path, len(rows), len(rows))
     columns = np.reshape(rows, (-1, 4)).T
     if (largest := np.abs(columns[2]).max(initial=0)) > full_turn:
         hint = " Is its format xyt rather than xyt-m1?" if largest <= 360 else ""

@@ -59,7 +59,7 @@ def measure_period(grey: np.ndarray, x_px: float, y_px: float) -> float | None:
 
 
 def looks_inverted(ridges: Ridges, mask: Mask) -> bool:
-    """Whether the bare area around the print is darker than it. Without one, there is no telling."""
+    """Whether the bare area around the print is darker than it. False if there is none."""
     contrast = np.median(ridges.contrast[mask])
     around = ndimage.maximum_filter(mask, 40 // CELL_PX) & ~mask & ridges.inside
     around &= ridges.contrast < 0.5 * contrast

@@ -7,7 +7,7 @@ Metrics = Mapping[str, Any]  # The content of metrics.json.
 
 
 def summary_rows(metrics: Metrics) -> list[list[str]]:
-    """A header and a row for each system, with the two lowest FARs that can be measured, and 0.1%."""
+    """A header and a row for each system, at FAR 0.1% and the two lowest that can be measured."""
     systems = metrics["systems"].values()
     fars = list(
         dict.fromkeys(f for s in systems for f, tar in s["tar_at_far"].items() if tar is not None)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -119,4 +120,4 @@ class Loop:
 @jax.jit
 def _magnitude(params: Any) -> jax.Array:
     """Not finite if any weight is not."""
-    return sum(jax.numpy.abs(leaf).mean() for leaf in jax.tree.leaves(params))
+    return jnp.stack([jnp.abs(leaf).mean() for leaf in jax.tree.leaves(params)]).sum()

@@ -29,7 +29,7 @@ def test_contrast_and_brightness_change_next_to_nothing(grey):
 
 
 @pytest.mark.parametrize("image", ["grey", "enhanced"])
-@pytest.mark.parametrize(("window_px", "size_px"), [(448, 224), (512, 224), (300, 300)])
+@pytest.mark.parametrize(("window_px", "size_px"), [(448, 224), (512, 224), (400, 400)])
 def test_scale_is_physical_and_all_parts_line_up(image, window_px, size_px):
     y, x = np.indices((330, 270))
     phase = 2 * np.pi * (x * np.cos(0.5) + y * np.sin(0.5)) / 10
@@ -40,10 +40,7 @@ def test_scale_is_physical_and_all_parts_line_up(image, window_px, size_px):
 
     middle = size_px / 2
     assert measure_period(canvas.image / 255, middle, middle) == pytest.approx(10 * scale, rel=0.06)
-    assert (
-        canvas.mask.sum() * (4 / scale) ** 2 == pytest.approx(330 * 270, rel=0.06)
-        or window_px < 330
-    )
+    assert canvas.mask.sum() * (4 / scale) ** 2 == pytest.approx(330 * 270, rel=0.06)
     np.testing.assert_allclose(
         ndimage.center_of_mass(canvas.mask), (middle / 4 - 0.5,) * 2, atol=0.6
     )

@@ -18,7 +18,7 @@ BY_HAND = {
     "xyt": b"40 330 270 50\n",
     "xyt-m1": b"40 70 45 50\n",
     "mnt": b"print\n1 300 400\n40 70 -1.5708 0.5\n",
-    "min": b"Image (w,h) 300 400\n\n1 Minutiae Detected\n\n 0 :  40,  70 :  0 :  0.500 :BIF : DIS\n",
+    "min": b"Image (w,h) 300 400\n\n1 Minutiae Detected\n\n 0 : 40,  70 :  0 : 0.500 :BIF : DIS\n",
     "iso": b"FMR\0 20\0" + struct.pack(">I", 12 + len(ISO_BODY)) + ISO_BODY,
     "ansi": b"FMR\0 20\0" + struct.pack(">HI", 14 + len(ANSI_BODY), 0) + ANSI_BODY,
 }

@@ -1,0 +1,103 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fpvit
+from fpvit.cli.main import main
+from tests.support import SMALL_RUN, flags
+
+
+@pytest.fixture
+def call(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        out, err = capsys.readouterr()
+        assert not (status and out)
+        return " ".join((err if status else out).split())
+
+    return call
+
+
+def test_every_command_in_turn(call):
+    call("synthesize", "--fingers", 4, "--impressions", 2, "--out", "my prints")
+    call("minutiae", "my prints", "--out", "my prints", "--format", "iso", "--overlay")
+    assert "prints 8, such as 000001_1 of finger 000001" in call("info", "my prints")
+    assert "368 x 416 px at 500 ppi (header)" in call("info", "my prints/000001_1.png")
+    own = ["--minutiae", "my prints", "--minutiae-format", "iso"]
+    summary = call("prepare", "my prints", "--out", "shards", *own, "--canvas.size_px", 32)
+    assert "prints 8 fingers 4 impressions 2 a finger" in summary
+    assert "(iso)" in summary
+    assert "skipped" not in summary
+    assert call("info", "shards") == summary
+    call("train", "--config", "tiny", "--data", "shards", "--workdir", "run", *flags(SMALL_RUN))
+    assert re.search("last logged step=6 .* size_px=32", call("info", "run"))
+    assert "System EER" in call("evaluate", "my prints", "--model", "run", "--out", "report")
+    assert (
+        json.loads(Path("report/metrics.json").read_text())["systems"]["run"]["genuine_pairs"] == 4
+    )
+    call("embed", "my prints", "--model", "run/model", "--out", "new/vectors.npz")
+    assert np.load("new/vectors.npz")["embeddings"].shape == (8, 24)
+    assert "devices 8 x cpu" in call("info")
+
+
+def test_the_main_job_on_real_prints(call, real_data):
+    summary = call("prepare", real_data / "minex", "--out", "minex")
+    assert "prints 396 fingers 198 of 25 subjects impressions 2 a finger" in summary
+    call("train", "--config", "tiny", "--data", "minex", "--workdir", "run", *flags(SMALL_RUN))
+    call("evaluate", real_data / "fvc/FVC2002_DB1_B", "--model", "run", "--out", "report")
+    system = json.loads(Path("report/metrics.json").read_text())["systems"]["run"]
+    assert (system["genuine_pairs"], system["impostor_pairs"], system["failed"]) == (280, 2880, {})
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("prepare absent --out x", "absent: no such file or folder"),
+        ("prepare . --out x", "Found no labelled prints"),
+        ("prepare {prints} --out a_file", "a_file"),
+        ("prepare {prints} --out x --workers 0", "--workers must be at least 1"),
+        ("prepare {prints} --out x --canvas.window=1", "Did you mean 'window_px'"),
+        ("prepare {shards} --out x", "holds shards already"),
+        ("prepare {prints} --out https://localhost/x", "only local paths"),
+        ("synthesize --fingers 0 --impressions 1 --out x", "Ask for 1 to"),
+        ("minutiae {prints} --out x --format ansi", "Unknown output format"),
+        ("minutiae {prints} --out x --ppi 72", "not between 200 and 5000"),
+        ("train --config tiny --data {shards} --workdir x --config.step=1", "Unknown config key"),
+        ("train --config tiny --data {shards} --workdir x --config.seed", "needs a value"),
+        ("train --config tiny --data {shards} --workdir x --config.loss.kind=arc", "loss.kind"),
+        ("embed {prints} --out x.npz", "No model is named"),
+        ("embed {prints} --model absent --out x.npz", "absent holds no model weights"),
+        ("embed {prints} --model {run} --out x.csv", "must name an .npz file"),
+        ("embed a_file --model {run} --out x.npz", "a_file: not a PNG"),
+        ("evaluate --out x", "Give DATA"),
+        ("evaluate {prints} --out x", "No model is named"),
+        ("evaluate --scores a_file --out x", "a_file has no header"),
+        ("evaluate {shards} --model {run} --ppi 600 --out x", "Give those options to"),
+        ("info absent", "no such file or folder"),
+    ],
+)
+def test_a_mistake_gives_a_message_and_status_2(line, message, call, prints, shards, run):
+    Path("a_file").write_text("text")
+    arguments = [word.format(prints=prints, shards=shards.path, run=run) for word in line.split()]
+    assert message in call(*arguments, status=2)
+
+
+def test_help_imports_no_numerical_library():
+    line = [sys.executable, "-X", "importtime", "-m", "fpvit", "--help"]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    assert "quickstart" in done.stdout
+    assert not re.search(r"\b(numpy|jax)\b", done.stderr)
+
+
+def test_the_public_names_exist_and_are_documented():
+    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    for name in fpvit.__all__:
+        assert getattr(fpvit, name).__name__ == name
+        assert f"`{name}" in manual

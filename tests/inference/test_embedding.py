@@ -1,0 +1,52 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fpvit
+from tests.support import ON_CPU, save
+
+
+def test_an_embedding_does_not_depend_on_its_neighbours(prints, run):
+    files = sorted(prints.glob("*.png"))[:12]
+    together = fpvit.embed(files, run)
+    assert together.paths == [str(file) for file in files]
+    np.testing.assert_allclose(np.linalg.norm(together.embeddings, axis=1), 1, atol=1e-6)
+    assert np.abs(together.embeddings[9] - together.embeddings[0]).max() > 0.01
+    np.testing.assert_allclose(
+        fpvit.embed(files[9], run).embeddings, together.embeddings[9:10], atol=1e-6
+    )
+    np.testing.assert_allclose(
+        fpvit.embed(files[::-1], run).embeddings[::-1], together.embeddings, atol=1e-6
+    )
+
+
+def test_images_that_fail_get_no_embedding(grey, run, tmp_path, caplog):
+    noise = np.random.default_rng(0).integers(0, 256, grey.shape, np.uint8)
+    for name, image in {"blank": 0 * grey, "good": grey, "noise": noise}.items():
+        save(image, tmp_path / f"{name}.png")
+    fpvit.embed(tmp_path, run).save(tmp_path / "out.npz")
+    with np.load(tmp_path / "out.npz", allow_pickle=False) as saved:
+        assert saved["embeddings"].shape == (1, 24)
+        assert saved["paths"].tolist() == [str(tmp_path / "good.png")]
+        assert saved["failed"][:, 0].tolist() == ["blank", "noise"]
+    assert "skipped noise: no fingerprint ridges" in caplog.text
+    with pytest.raises(fpvit.InputError, match="blank: the image is blank"):
+        fpvit.embed([tmp_path / "blank.png", tmp_path / "noise.png"], run)
+
+
+@pytest.mark.parametrize(
+    ("call", "barred"),
+    [
+        # Optax cannot be kept out: Flax imports it.
+        ("embed(image, run)", ["tensorflow_datasets", "grain", "orbax.checkpoint"]),
+        ("write_minutiae(image, 'out')", ["jax"]),
+    ],
+)
+def test_light_work_imports_no_heavy_library(call, barred, prints, run, tmp_path):
+    script = f"import sys, fpvit; image, run = sys.argv[1:]; fpvit.{call}; print(*sys.modules)"
+    line = [sys.executable, "-c", script, prints / "000001_1.png", run]
+    modules = subprocess.check_output(line, cwd=tmp_path, env=ON_CPU, text=True).split()
+    assert "fpvit.minutiae.extractor" in modules
+    assert not set(barred) & set(modules)

@@ -1,0 +1,58 @@
+import json
+import shutil
+
+import pytest
+
+from fpvit import InputError
+from fpvit.models import bundle
+
+
+@pytest.fixture
+def copy(run, tmp_path):
+    return shutil.copytree(run / "model", tmp_path / "copy")
+
+
+def test_saving_what_was_loaded_gives_the_same_files(run, tmp_path):
+    bundle.save_model(bundle.load_model(run), tmp_path)
+    for file in (run / "model").iterdir():
+        assert (tmp_path / file.name).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda document: document.update(format_version=2), "Upgrade fpvit"),
+        (lambda document: document["canvas"].update(front_end=2), "front_end is 2"),
+        (lambda document: document["architecture"].update(name="other"), "unknown architecture"),
+        (lambda document: document["architecture"].update(depth=2), "do not fit"),
+        (lambda document: document["canvas"].update(map_channels=3), "do not fit"),
+        (lambda document: document.pop("weights"), "damaged"),
+    ],
+)
+def test_a_changed_description_is_refused(edit, message, copy):
+    document = json.loads((copy / "model.json").read_text())
+    edit(document)
+    (copy / "model.json").write_text(json.dumps(document))
+    with pytest.raises(InputError, match=message):
+        bundle.load_model(copy)
+
+
+def test_missing_and_truncated_weights_are_refused(copy):
+    (weights,) = copy.glob("*.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-4])
+    with pytest.raises(InputError, match="cut short"):
+        bundle.load_model(copy)
+    weights.unlink()
+    with pytest.raises(InputError, match="is missing"):
+        bundle.load_model(copy)
+    with pytest.raises(InputError, match="holds no model weights"):
+        bundle.load_model(copy.parent)
+
+
+def test_an_interrupted_save_leaves_the_old_model(copy, monkeypatch):
+    model = bundle.load_model(copy)
+    model.network.class_token[...] = model.network.class_token[...] * 0 + 7
+    monkeypatch.setattr(bundle, "write_document", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        bundle.save_model(model, copy)
+    assert bundle.load_model(copy).network.class_token[...].max() < 1

@@ -1,0 +1,54 @@
+"""Writes a sample of every stored format: python -m tests.stored.make NEW_FOLDER
+
+Run it for a new format or front-end version, and commit the folder. Never remake an old one:
+it stands for what users have on their disks.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import fpvit
+from fpvit.canvas.sources import canvases, find_sources
+from fpvit.training.logs import read_metrics
+from tests.support import SMALL_CANVAS, SMALL_RUN
+
+GOLDEN = {"grey": {}, "enhanced": {"image": "enhanced", "centre": "mask", "window_px": 512}}
+RUN = SMALL_RUN | {
+    "model.width": 8,
+    "model.patch_px": 8,
+    "model.mlp_width": 8,
+    "validation.share": 0,
+}
+
+
+def golden_canvases(prints, front_end):
+    arrays = {}
+    for name, settings in GOLDEN.items():
+        settings = fpvit.CanvasSettings(**settings, front_end=front_end)
+        for outcome in canvases(find_sources(prints), settings):
+            parts = vars(outcome.product) | {"minutiae": outcome.product.minutiae.to_array()}
+            del parts["pose"]
+            arrays |= {f"{name}.{outcome.name}.{part}": value for part, value in parts.items()}
+    return arrays
+
+
+def main(folder):
+    folder.mkdir()
+    prints = fpvit.synthesize(folder / "prints", fingers=2, impressions=1, seed=3)
+    np.savez_compressed(folder / "canvases.npz", **golden_canvases(prints, SMALL_CANVAS.front_end))
+    fpvit.prepare(prints, folder / "shards", canvas=SMALL_CANVAS)
+    fpvit.train("tiny", folder / "shards", folder / "run", overrides=RUN)
+    fpvit.embed(prints, folder / "run").save(folder / "embeddings.npz")
+    # Left as if killed before its last checkpoint, with the losses that resuming must give.
+    np.save(folder / "losses.npy", [entry["loss"] for entry in read_metrics(folder / "run")[1:]])
+    shutil.rmtree(folder / "run/checkpoints/6")
+    shutil.rmtree(folder / "run/tensorboard")
+    for lock in folder.rglob(".lock"):
+        lock.unlink()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,46 @@
+"""What earlier versions wrote must open, and mean the same, in this one."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fpvit
+from fpvit.data.shards import Shards
+from fpvit.training.logs import read_metrics
+from tests.stored.make import RUN, golden_canvases
+
+
+@pytest.fixture(params=["v1"])
+def stored(request):
+    return Path(__file__).parent / request.param
+
+
+def test_the_front_end_gives_its_golden_canvases(stored):
+    made = golden_canvases(stored / "prints", Shards(stored / "shards").settings.front_end)
+    with np.load(stored / "canvases.npz") as golden:
+        assert sorted(made) == sorted(golden)
+        for name, array in made.items():
+            # Another processor or library version may round differently, and nothing more.
+            if name.endswith("minutiae"):
+                np.testing.assert_allclose(array, golden[name], atol=0.02, err_msg=name)
+            else:
+                differences = np.abs(array.astype(int) - golden[name])
+                assert (differences > 0).mean() < 0.01, name
+                assert (differences > 1).mean() < 0.001, name
+
+
+def test_the_model_gives_its_embeddings(stored):
+    embedded = fpvit.embed(stored / "prints", stored / "run")
+    with np.load(stored / "embeddings.npz") as golden:
+        assert embedded.names == golden["names"].tolist()
+        np.testing.assert_allclose(embedded.embeddings, golden["embeddings"], atol=1e-3)
+
+
+def test_the_checkpoint_resumes_on_its_shards(stored, tmp_path):
+    run = shutil.copytree(stored / "run", tmp_path / "run")
+    fpvit.train("tiny", stored / "shards", run, overrides=RUN)
+    losses = [entry["loss"] for entry in read_metrics(run)[1:]]
+    np.testing.assert_allclose(losses, np.load(stored / "losses.npy"), rtol=1e-3)
+    assert (run / "checkpoints/6").is_dir()

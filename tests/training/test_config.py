@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+from fpvit import InputError, load_config
+from fpvit.training.optimizer import make_schedule
+
+
+def test_overrides_take_the_type_of_their_key():
+    overrides = {"total_steps": "1e3", "model.use_map": "False", "optimizer.learning_rate": "3e-4"}
+    config = load_config("tiny", overrides)
+    assert (config.total_steps, config.model.use_map) == (1000, False)
+    assert config.optimizer.learning_rate == 3e-4
+    assert load_config("tiny").model.use_map
+    assert load_config("tiny", {"epochs": 2}).total_steps == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "overrides", "message"),
+    [
+        ("tiny", {"total_step": 5}, "Did you mean 'total_steps'"),
+        ("tiny", {"model.dept": 5}, "Did you mean 'model.depth'"),
+        ("tiny", {"learning_rate": 1}, "Did you mean 'optimizer.learning_rate'"),
+        ("tiny", {"batch_size": "2.5"}, "whole number"),
+        ("tiny", {"batch_size": 0}, "above 0"),
+        ("tiny", {"model.use_map": "maybe"}, "true or false"),
+        ("tiny", {"optimizer.learning_rate": "nan"}, "above 0"),
+        ("tiny", {"validation.share": 10}, "at most"),
+        ("vit-concat", {}, "Did you mean 'vit_concat'"),
+        ("absent.py", {}, "no such config file"),
+    ],
+)
+def test_mistakes(source, overrides, message):
+    with pytest.raises(InputError, match=message):
+        load_config(source, overrides)
+
+
+def test_a_config_file(tmp_path):
+    file = tmp_path / "mine.py"
+    start = "from fpvit.configs import tiny\ndef get_config():\n    config = tiny.get_config()\n"
+    file.write_text(start + "    config.model.depth = 5\n    return config\n")
+    assert load_config(file).model.depth == 5
+    for text in (
+        start + "    config.model.dept = 5\n",
+        "get_config = lambda: {'model': {'dept': 5}}",
+    ):
+        file.write_text(text)
+        with pytest.raises(InputError, match="dept"):
+            load_config(file)
+
+
+def test_the_schedule_warms_up_and_decays_cubically():
+    rates = make_schedule(load_config("vit").optimizer, 1001)(np.arange(1001))
+    assert 0 < rates[0] < 1e-5
+    assert rates.argmax() == 20
+    np.testing.assert_allclose(
+        rates[np.array([20, 510, 1000])], [1e-4, 1e-5 + 9e-5 / 8, 1e-5], rtol=1e-4
+    )

@@ -1,0 +1,132 @@
+import shutil
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import fpvit
+from fpvit.data.batches import Batches
+from fpvit.models.bundle import load_model
+from fpvit.training.checkpoints import Checkpoints
+from fpvit.training.logs import read_metrics
+from tests.support import SMALL_CANVAS, SMALL_RUN, command, flags, kill_when
+
+
+def saved_state(workdir, step):
+    folder = workdir / f"checkpoints/{step}/default"
+    reader = ocp.PyTreeCheckpointer()
+    layout = reader.metadata(folder).item_metadata.tree
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
+    return reader.restore(folder, restore_args=as_numpy)
+
+
+def logged(workdir):
+    return [entry | {"images_per_second": None} for entry in read_metrics(workdir)]
+
+
+def test_what_a_run_leaves(run):
+    entries = read_metrics(run)
+    assert [entry["step"] for entry in entries] == list(range(7))
+    eers = {
+        entry["step"]: entry["validation_eer"] for entry in entries if "validation_eer" in entry
+    }
+    assert list(eers) == [0, 3, 6]
+    model = load_model(run)
+    best = 6 if eers[6] <= eers[3] else 3
+    assert (model.training["step"], model.training["fingers"]) == (best, 12)
+    kept = saved_state(run, best)["params"]["network"]["positions"]
+    np.testing.assert_array_equal(model.network.positions[...], kept)
+    events = b"".join(file.read_bytes() for file in (run / "tensorboard").iterdir())
+    assert (events.count(b"loss"), events.count(b"validation_eer")) == (6, 3)
+
+
+def test_a_run_killed_with_sigkill_resumes_to_the_same_weights(shards, tmp_path):
+    settings = SMALL_RUN | {"total_steps": 300, "checkpoint_every": 60, "log_every": 5}
+    line = ["train", "--config", "tiny", "--data", shards.path, *flags(settings), "--workdir"]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    command(*line, whole)
+    kill_when((broken / "checkpoints/60").exists, *line, broken)
+    kill_when(lambda: any(broken.glob("checkpoints/180*")), *line, broken)  # During a save.
+    assert "Resuming after step 1" in command(*line, broken).stderr
+    jax.tree.map(np.testing.assert_array_equal, saved_state(broken, 300), saved_state(whole, 300))
+    assert logged(broken) == logged(whole)
+    assert (broken / "model/model.json").read_text() == (whole / "model/model.json").read_text()
+
+
+def test_a_non_finite_loss_stops_and_leaves_the_last_good_checkpoint(
+    run, shards, tmp_path, monkeypatch
+):
+    def poisoned(self, step, at=Batches.at):
+        batch = at(self, step)
+        return batch | {"minutiae": batch["minutiae"] * np.float32(np.nan if step == 4 else 1)}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Batches, "at", poisoned)
+        with pytest.raises(fpvit.InputError, match=r"step 5: .* not finite.*step 3 is intact"):
+            fpvit.train("tiny", shards.path, tmp_path, overrides=SMALL_RUN)
+    assert (
+        Checkpoints.latest_in(tmp_path / "checkpoints")
+        == load_model(tmp_path).training["step"]
+        == 3
+    )
+    jax.tree.map(np.testing.assert_array_equal, saved_state(tmp_path, 3), saved_state(run, 3))
+
+
+def test_diverged_weights_are_never_saved(shards, tmp_path):
+    wild = SMALL_RUN | {"optimizer.learning_rate": 1e30, "checkpoint_every": 1}
+    with pytest.raises(fpvit.InputError, match="No checkpoint had been saved"):
+        fpvit.train("tiny", shards.path, tmp_path, overrides=wild)
+    assert Checkpoints.latest_in(tmp_path / "checkpoints") is None
+    assert not (tmp_path / "model").exists()
+
+
+@pytest.fixture(scope="module")
+def other_shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("other")
+    fpvit.synthesize(folder / "prints", fingers=3, impressions=2, seed=9)
+    return fpvit.prepare(folder / "prints", folder / "shards", canvas=SMALL_CANVAS)
+
+
+def test_fine_tuning_keeps_the_network_and_makes_a_new_classifier(run, other_shards, tmp_path):
+    gentle = {"total_steps": 1, "optimizer.learning_rate": 1e-4, "validation.share": 0, "seed": 5}
+    fpvit.train("tiny", other_shards.path, tmp_path, overrides=SMALL_RUN | gentle, init_from=run)
+    before, after = (load_model(path).network.project.kernel[...] for path in (run, tmp_path))
+    assert 0 < np.abs(after - before).max() < 2e-4
+    assert saved_state(tmp_path, 1)["params"]["classifier"]["centres"].shape == (3, 24)
+
+
+def test_only_the_same_run_resumes(run, shards, other_shards, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    moved = shutil.copytree(shards.path, tmp_path / "moved")
+    fpvit.train("tiny", moved, copy, overrides=SMALL_RUN | {"log_every": 2})
+    with pytest.raises(fpvit.InputError, match=r"batch_size=8 \(now 16\)"):
+        fpvit.train("tiny", moved, copy, overrides=SMALL_RUN | {"batch_size": 16})
+    with pytest.raises(fpvit.InputError, match="other data"):
+        fpvit.train("tiny", other_shards.path, copy, overrides=SMALL_RUN | {"validation.share": 0})
+    assert logged(copy) == logged(run)
+
+
+def test_a_damaged_checkpoint_is_named(run, shards, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    for file in (copy / "checkpoints/6").rglob("manifest.ocdbt"):
+        file.write_bytes(b"")
+    with pytest.raises(fpvit.InputError, match="checkpoints/6 cannot be read"):
+        fpvit.train("tiny", shards.path, copy, overrides=SMALL_RUN)
+
+
+def test_what_does_not_fit_is_refused_before_training(run, prints, shards, tmp_path):
+    def refused(message, data=shards.path, workdir=tmp_path / "new", init_from=None, **overrides):
+        with pytest.raises(fpvit.InputError, match=message):
+            fpvit.train("tiny", data, workdir, overrides=SMALL_RUN | overrides, init_from=init_from)
+
+    refused("holds no prepared shards", data=prints)
+    refused("Choose an empty folder", workdir=prints)
+    refused("does not divide among 8 devices", batch_size=12)
+    refused("must divide their size_px=64", **{"model.patch_px": 24})
+    refused("holds no model weights", init_from=tmp_path / "absent")
+    refused(r"Add --config\.model\.depth=1", init_from=run, **{"model.depth": 3})
+    fpvit.synthesize(tmp_path / "prints", fingers=2, impressions=1)
+    wide = fpvit.prepare(tmp_path / "prints", tmp_path / "wide").path
+    refused("window_px=448, size_px=224", wide, init_from=run, **{"validation.share": 0})
+    assert not (tmp_path / "new/run.json").exists()

@@ -1,0 +1,72 @@
+import jax
+import numpy as np
+import pytest
+from scipy import special
+
+import fpvit
+from fpvit.data.batches import Batches
+from fpvit.parallel.mesh import make_mesh
+from fpvit.training.checkpoints import Checkpoints
+from fpvit.training.step import Trainer
+from tests.support import SMALL_RUN
+
+
+def trainer_on(devices, shards, **overrides):
+    config = fpvit.load_config("tiny", SMALL_RUN | {"batch_size": 16} | overrides)
+    return Trainer(config, shards.settings, 16, 6, make_mesh(jax.devices()[:devices]))
+
+
+def advance(trainer, state, shards, stop):
+    batches = Batches(shards, np.arange(48), 16, 0, not trainer.augmentation.redraws_map)
+    losses = []
+    with batches.stream(int(state.step), stop, trainer.mesh) as stream:
+        for batch in stream:
+            state, metrics = trainer.step(state, batch)
+            losses.append(float(metrics["loss"]))
+    return state, losses
+
+
+@pytest.mark.parametrize(("loss", "optimizer"), [("softmax", "adamw"), ("margin", "muon")])
+def test_one_and_eight_devices_give_the_same_losses(loss, optimizer, shards, tmp_path):
+    options = {"loss.kind": loss, "optimizer.kind": optimizer, "augmentation.noise": 0.3}
+    one, eight = (trainer_on(devices, shards, **options) for devices in (1, 8))
+    expected = advance(one, one.new_state(), shards, 6)[1]
+    halfway, losses = advance(eight, eight.new_state(), shards, 3)
+    checkpoints = Checkpoints(tmp_path, keep=1)
+    checkpoints.save(3, halfway)
+    losses += advance(eight, halfway, shards, 6)[1]
+    np.testing.assert_allclose(losses, expected, rtol=1e-4)
+    assert len(set(expected)) == 6
+    assert halfway.params["network"]["positions"].is_deleted(), "the state is donated"
+    assert eight.step._cache_size() == 1, "the step compiles once"
+
+    # What eight devices saved goes on alike on one.
+    checkpoints.close()
+    restored = Checkpoints(tmp_path, keep=1).restore(one.abstract_state())
+    np.testing.assert_allclose(advance(one, restored, shards, 6)[1], expected[3:], rtol=1e-4)
+
+
+def test_the_loss_is_cross_entropy_on_the_stored_canvas(shards):
+    still = {f"augmentation.{key}": 0 for key in fpvit.load_config("tiny").augmentation}
+    trainer = trainer_on(1, shards, **still, **{"loss.kind": "softmax"})
+    state, batch = trainer.new_state(), Batches(shards, np.arange(48), 16, 0, True).at(0)
+    embeddings = np.asarray(trainer.network(state)(batch["image"], batch["map"]))
+    logits = embeddings @ np.array(state.params["classifier"]["centres"]).T
+    expected = -special.log_softmax(logits, axis=1)[np.arange(16), batch["finger"]].mean()
+    assert advance(trainer, state, shards, 1)[1] == [pytest.approx(expected, rel=1e-5)]
+
+
+def test_the_papers_model_lowers_for_tpu_and_cuda_in_bfloat16():
+    config = fpvit.load_config("vit_concat", {"precision": "bfloat16"})
+    trainer = Trainer(config, fpvit.CanvasSettings(), 1000, 100, make_mesh())
+    batch = {
+        "image": jax.ShapeDtypeStruct((256, 224, 224), np.uint8),
+        "finger": jax.ShapeDtypeStruct((256,), np.int32),
+        "minutiae": jax.ShapeDtypeStruct((256, 128, 3), np.float32),
+        "present": jax.ShapeDtypeStruct((256, 128), bool),
+    }
+    state = trainer.abstract_state()
+    exported = jax.export.export(trainer.step, platforms=("tpu", "cuda"))(state, batch)
+    assert exported.nr_devices == 8
+    assert "256x197x1536xbf16" in exported.mlir_module()
+    assert {leaf.dtype for leaf in jax.tree.leaves(state.params)} == {np.dtype("float32")}
