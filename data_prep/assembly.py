@@ -47,10 +47,6 @@ def assemble(
         tally.require_some()
 
     files = [out / schema.LABELS, *_publish(out, lengths, settings)]
-    sources = Counter(
-        entry.source.minutiae_format if entry.source.minutiae_path else "built-in"
-        for entry in listing.entries
-    )
     document = {
         "canvas": dataclasses.asdict(settings),
         "source": listing.root.resolve().name,
@@ -61,7 +57,7 @@ def assemble(
         "impressions": [min(fingers.values()), max(fingers.values())],
         "sensors": dict(sorted(sensors.items())),
         "resolutions": tally.resolutions,
-        "minutiae_from": list(sources),
+        "minutiae_from": sorted({entry.source.minutiae_from for entry in listing.entries}),
         "mean_minutiae": sum(count * n for count, n in minutiae.items()) / fingers.total(),
         "most_minutiae": max(minutiae),
         "notices": tally.notice_lines(),

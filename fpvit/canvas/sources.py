@@ -25,6 +25,7 @@ from fpvit.workers import ordered_map, worker_count
 
 Product = TypeVar("Product")
 
+BUILT_IN = "built-in extractor"
 _NAMES_SHOWN = 3
 _log = logging.getLogger(__name__)
 
@@ -38,6 +39,10 @@ class Source:
     ppi: float | None = None
     minutiae_path: str | None = None
     minutiae_format: str | None = None
+
+    @property
+    def minutiae_from(self) -> str:
+        return f"{self.minutiae_format} files" if self.minutiae_path else BUILT_IN
 
 
 @dataclass(frozen=True)

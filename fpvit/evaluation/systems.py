@@ -33,7 +33,7 @@ class Result:
         tars = {rate_key(far): roc.tar_at(far) for far in FARS}
         if beyond := [far for far in FARS if roc.tar_at(far) is None]:
             notes.append(
-                f"TAR at FAR {rate_key(beyond[0])} and below is null: it needs "
+                f"TAR at FAR {100 * beyond[0]:g}% and below is not measured: it needs "
                 f"{round(1 / beyond[0]):,} impostor pairs, and there are {roc.impostor_pairs:,}."
             )
         return {

@@ -21,6 +21,7 @@ from fpvit.matching.scores import ScoreMatrix
 from fpvit.models.bundle import IN_WORKDIR, load_model
 from fpvit.parallel.mesh import make_mesh
 from fpvit.reports.page import write_report
+from fpvit.reports.summary import note_lines
 from fpvit.storage import StrPath, as_paths, local_path, write_document, write_json
 
 _log = logging.getLogger(__name__)
@@ -76,11 +77,10 @@ def evaluate(
     results = {name: results[name] for name in names.values()}
 
     systems = {name: result.metrics() for name, result in results.items()}
-    for note in dict.fromkeys(note for system in systems.values() for note in system["notes"]):
-        concerned = [name for name, system in systems.items() if note in system["notes"]]
-        _log.info("%s: %s", ", ".join(concerned), note)
     metrics = {"fpvit": __version__, "data": about, "seed": seed, "systems": systems}
     metrics = write_document(out / "metrics.json", "fpvit metrics", 1, metrics)
+    for note in note_lines(metrics):
+        _log.info("%s", note)
     write_report(out / "report.html", results, metrics)
     return metrics
 

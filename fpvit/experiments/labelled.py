@@ -8,7 +8,7 @@ import numpy as np
 from fpvit.data.shards import Shards, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.errors import InputError
-from fpvit.inference.embedding import embed_sources
+from fpvit.inference.embedding import embed_sources, warn_of_other_minutiae
 from fpvit.inference.forward import embed_canvases
 from fpvit.models.bundle import Model
 from fpvit.parallel.mesh import make_mesh
@@ -54,6 +54,7 @@ class LabelledPrints:
             embedded = embed_sources(model, self._sources, workers)
             vectors, failed = embedded.embeddings, embedded.failed
         else:
+            warn_of_other_minutiae(model, self._shards.document["minutiae_from"])
             count = len(self._shards)
             stored = progress(
                 "embed", count, "print", self._shards.images_and_maps(np.arange(count))

@@ -1,17 +1,20 @@
 """Image files to embeddings."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
-from fpvit.canvas.sources import Source, Tally, canvases, find_sources
+from fpvit.canvas.sources import BUILT_IN, Source, Tally, canvases, find_sources
 from fpvit.inference.forward import embed_canvases
 from fpvit.models.bundle import Model, load_model
 from fpvit.parallel.mesh import make_mesh
 from fpvit.storage import StrPath, atomic, local_path
 from fpvit.terminal import progress
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,19 @@ def embed(
     return embed_sources(load_model(model), sources, workers)
 
 
+def warn_of_other_minutiae(model: Model, origins: Iterable[str]) -> None:
+    """Extractors differ, and a model learns the habits of the one that it was trained with."""
+    trained = model.training.get("minutiae_from")
+    given = ", ".join(sorted(origins))
+    if trained and model.network.config.use_map and (BUILT_IN in trained) != (BUILT_IN in given):
+        _log.warning(
+            "The model was trained on other minutiae (%s) than these (%s).", trained, given
+        )
+
+
 def embed_sources(model: Model, sources: Sequence[Source], workers: int | None) -> Embeddings:
     tally = Tally()
+    warn_of_other_minutiae(model, {source.minutiae_from for source in sources})
 
     def usable() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         outcomes = canvases(sources, model.canvas, workers)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from fpvit.evaluation.systems import Result
 from fpvit.reports import plots
-from fpvit.reports.summary import Metrics, percent, summary_rows
+from fpvit.reports.summary import Metrics, note_lines, percent, summary_rows
 from fpvit.storage import write_bytes
 
 
@@ -31,6 +31,7 @@ def write_report(path: Path, results: Mapping[str, Result], metrics: Metrics) ->
     page = environment.get_template("report.html.jinja").render(
         metrics=metrics,
         summary=summary_rows(metrics),
+        notes=note_lines(metrics),
         curves=[_picture(figure) for figure in curves],
         scores=[_picture(plots.plot_scores(name, result.roc)) for name, result in results.items()],
     )

@@ -25,6 +25,19 @@ def summary_rows(metrics: Metrics) -> list[list[str]]:
     return rows
 
 
+def note_lines(metrics: Metrics) -> list[str]:
+    """Each note once, with the systems that it is about unless that is all of them."""
+    about: dict[str, list[str]] = {}
+    for name, system in metrics["systems"].items():
+        for note in system["notes"]:
+            about.setdefault(note, []).append(name)
+    everyone = list(metrics["systems"])
+    return [
+        note if names == everyone else f"{', '.join(names)}: {note}"
+        for note, names in about.items()
+    ]
+
+
 def percent(rate: float | None) -> str:
     return "n/a" if rate is None else f"{rate:.3%}"
 

@@ -36,6 +36,16 @@ def test_images_that_fail_get_no_embedding(grey, run, tmp_path, caplog):
         fpvit.embed([tmp_path / "blank.png", tmp_path / "noise.png"], run)
 
 
+def test_minutiae_from_another_extractor_are_used_with_a_warning(grey, run, tmp_path, caplog):
+    image = save(grey, tmp_path / "a.png", dpi=(500, 500))
+    (tmp_path / "a.xyt").write_text("180 200 45 90\n")
+    ours = fpvit.embed(image, run).embeddings
+    assert not caplog.text
+    theirs = fpvit.embed(image, run, minutiae=tmp_path, minutiae_format="xyt").embeddings
+    assert np.abs(ours - theirs).max() > 0.01
+    assert "trained on other minutiae" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("call", "barred"),
     [
