@@ -14,6 +14,7 @@ from fpvit.minutiae.points import Minutiae
 from fpvit.prints import filters
 from fpvit.prints.analysis import Print
 from fpvit.prints.pose import Pose
+from fpvit.prints.ridges import ridge_frequency
 
 BACKGROUND = 128  # The grey outside the print. Ridges are darker and valleys lighter.
 GREY_PER_DEVIATION = 64
@@ -24,8 +25,9 @@ class Canvas:
     image: UInt8[np.ndarray, "size size"]
     map: UInt8[np.ndarray, "size size channels"]
     mask: Bool[np.ndarray, "cells cells"]
-    # The angle across the ridges, in 256ths of a half turn, and their clarity, in 255ths.
-    ridge_field: UInt8[np.ndarray, "cells cells 2"]
+    # The angle across the ridges in 256ths of a half turn, their clarity in 255ths, and their
+    # number in 1,000 px at 500 ppi.
+    ridge_field: UInt8[np.ndarray, "cells cells 3"]
     pose: Pose  # In the print, at 500 ppi.
     minutiae: Minutiae  # In canvas pixels. Those outside the window are kept.
 
@@ -52,7 +54,8 @@ def make_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> 
     cosine, sine = (window.of_grid(part(doubled) * print_.mask, cells) for part in (np.cos, np.sin))
     normal = np.rint(np.arctan2(sine, cosine) / (2 * np.pi) * 256) % 256
     clarity = 255 * window.of_grid(print_.ridges.clarity, cells)
-    ridge_field = _to_bytes(np.stack([normal, clarity], axis=-1) * mask[..., None])
+    frequency = 1000 * window.of_grid(ridge_frequency(print_.ridges, print_.mask), cells)
+    ridge_field = _to_bytes(np.stack([normal, clarity, frequency], axis=-1) * mask[..., None])
 
     placed = minutiae.shifted(-left, -top).scaled(settings.scale, settings.scale)
     rows = placed.to_array().astype(np.float32)  # As stored, so that a redrawn map is the same.

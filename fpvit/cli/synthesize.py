@@ -13,6 +13,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--out", required=True, metavar="DIR")
     parser.add_argument("--seed", type=int, default=0, metavar="S")
+    parser.add_argument(
+        "--wear", type=float, default=0.0, metavar="W", help="0 (clean) to 1 (hard)"
+    )
     parser.add_argument("--truth", action="store_true", help="also write the true minutiae as .xyt")
     add_workers(parser)
 
@@ -23,6 +26,7 @@ def run(options: Namespace) -> None:
         fingers=options.fingers,
         impressions=options.impressions,
         seed=options.seed,
+        wear=options.wear,
         truth=options.truth,
         workers=options.workers,
     )

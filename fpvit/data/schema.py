@@ -36,7 +36,7 @@ def features(settings: CanvasSettings) -> Any:
             "image": tensor(np.uint8, size, size),
             "map": tensor(np.uint8, size, size, settings.map_channels),
             "mask": tensor(np.uint8, cells, cells),
-            "ridge_field": tensor(np.uint8, cells, cells, 2),
+            "ridge_field": tensor(np.uint8, cells, cells, 3),
             "pose": tensor(np.float32, 3),
             "minutiae": tensor(np.float32, None, 5),
             **{field.name: tfds.features.Text() for field in dataclasses.fields(Label)},

@@ -52,6 +52,21 @@ def find_ridges(grey: Float[np.ndarray, "height width"]) -> Ridges:
     return Ridges(inside, grid, detail, contrast, wave, normal_rad, clarity)
 
 
+def ridge_frequency(ridges: Ridges, mask: Bool[np.ndarray, "rows columns"]) -> RealGrid:
+    """Ridges a pixel: how fast the phase grows along the normal, averaged over about a ridge."""
+    wave, normal_rad = ridges.wave, ridges.normal_rad
+    growth, weight = np.zeros((2, *wave.shape), np.float32)
+    for axis, along in ((0, np.sin(normal_rad)), (1, np.cos(normal_rad))):
+        step = np.roll(wave, -1, axis) * wave.conj()
+        # Where the normal wraps around, the next cell's phase runs backwards. Leave those out.
+        trust = np.abs(step) * mask * (np.abs(np.roll(normal_rad, -1, axis) - normal_rad) < 1)
+        growth += trust * along * np.angle(step)
+        weight += trust * along**2
+    prior = 0.01  # Settles on the usual period where there are no ridges.
+    cycles = blur(growth, 6.0) / (2 * np.pi * CELL_PX) + prior / RIDGE_PERIOD_PX
+    return cycles / (blur(weight, 6.0) + prior)
+
+
 def _flow(even: RealGrid) -> ComplexGrid:
     """The local direction where it is coherent, and that of the surroundings where it is not."""
     doubled = filters.doubled_normal(even)

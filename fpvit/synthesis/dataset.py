@@ -34,8 +34,10 @@ def synthetic_finger(seed: int, number: int) -> Finger:
     return make_finger(np.random.default_rng([seed, number, 0]))
 
 
-def synthetic_impression(finger: Finger, seed: int, number: int, impression: int) -> Impression:
-    return make_impression(finger, np.random.default_rng([seed, number, impression]))
+def synthetic_impression(
+    finger: Finger, seed: int, number: int, impression: int, wear: float = 0.0
+) -> Impression:
+    return make_impression(finger, np.random.default_rng([seed, number, impression]), wear)
 
 
 def synthesize(
@@ -44,12 +46,14 @@ def synthesize(
     fingers: int,
     impressions: int,
     seed: int = 0,
+    wear: float = 0.0,
     truth: bool = False,
     workers: int | None = None,
 ) -> Path:
     """Writes FINGER_IMPRESSION.png at 500 ppi, and with `truth` the true minutiae as .xyt.
 
-    A print depends only on the seed and its two numbers, so a rerun finishes or enlarges a set.
+    `wear` above 0 adds distortion, stray contact and bad skin, on which the extractor errs.
+    A print depends only on the settings and its two numbers, so a rerun finishes or enlarges a set.
     """
     out = local_path(out)
     if not (1 <= fingers <= MAX_FINGERS and 1 <= impressions <= MAX_IMPRESSIONS):
@@ -58,24 +62,26 @@ def synthesize(
         )
     if not 0 <= seed < 1 << 32:
         raise InputError(f"The seed must be from 0 to {(1 << 32) - 1}.")
+    if not 0 <= wear <= 1:
+        raise InputError("The wear must be from 0 to 1.")
     workers = min(worker_count(workers, fingers * impressions), fingers)
     with exclusive(out):
-        _claim(out, {"generator": _GENERATOR, "seed": seed}, fingers, impressions)
-        write = functools.partial(_write_finger, out.absolute(), seed, impressions, truth)
+        _claim(out, {"generator": _GENERATOR, "seed": seed, "wear": wear}, fingers, impressions)
+        write = functools.partial(_write_finger, out.absolute(), seed, impressions, wear, truth)
         done = ordered_map(write, range(1, fingers + 1), workers)
         for _ in progress("synthesize", fingers, "finger", done):
             pass
     return out
 
 
-def _claim(out: Path, origin: dict[str, int], fingers: int, impressions: int) -> None:
+def _claim(out: Path, origin: dict[str, float], fingers: int, impressions: int) -> None:
     if (out / _DOCUMENT).exists():
         earlier = read_document(out / _DOCUMENT, _KIND, _VERSION)
         other_origin = any(earlier[key] != value for key, value in origin.items())
         if other_origin or earlier["fingers"] > fingers or earlier["impressions"] > impressions:
             raise InputError(
                 f"{out} holds another synthetic set ({earlier['fingers']} fingers x "
-                f"{earlier['impressions']}, seed {earlier['seed']}, generator "
+                f"{earlier['impressions']}, seed {earlier['seed']}, wear {earlier['wear']}, generator "
                 f"{earlier['generator']}). Choose an empty folder."
             )
     else:
@@ -84,7 +90,9 @@ def _claim(out: Path, origin: dict[str, int], fingers: int, impressions: int) ->
     write_document(out / _DOCUMENT, _KIND, _VERSION, origin | sizes)
 
 
-def _write_finger(out: Path, seed: int, impressions: int, truth: bool, number: int) -> None:
+def _write_finger(
+    out: Path, seed: int, impressions: int, wear: float, truth: bool, number: int
+) -> None:
     finger = None
     for index in range(1, impressions + 1):
         image = out / f"{number:06d}_{index}.png"
@@ -92,7 +100,7 @@ def _write_finger(out: Path, seed: int, impressions: int, truth: bool, number: i
         if image.exists() and (minutiae.exists() or not truth):
             continue
         finger = finger or synthetic_finger(seed, number)
-        impression = synthetic_impression(finger, seed, number, index)
+        impression = synthetic_impression(finger, seed, number, index, wear)
         picture = Image.fromarray(impression.image)
         with atomic(image) as scratch:
             picture.save(scratch, "PNG", dpi=(PPI, PPI), compress_level=1)

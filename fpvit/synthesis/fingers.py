@@ -38,7 +38,7 @@ def make_finger(rng: np.random.Generator, pattern: str | None = None) -> Finger:
     y, x = np.mgrid[: HEIGHT_PX : filters.CELL_PX, : WIDTH_PX : filters.CELL_PX]
     points = (x - WIDTH_PX / 2) + 1j * (y - HEIGHT_PX / 2)
     normal_rad = ((ridge_direction(pattern, points, rng) + np.pi / 2) % np.pi).astype(np.float32)
-    typical_px = float(np.clip(rng.normal(9.2, 0.7), 7.6, 11.0))
+    typical_px = float(np.clip(rng.normal(9.2, 0.8), 7.4, 11.2))
     # Ridges are finer at the tip and coarser toward the joint.
     variation = 0.06 * smooth_noise(rng, x.shape, 45) + rng.uniform(0, 0.14) * points.imag / 250
     grown = _grow(normal_rad, typical_px * np.exp(variation), rng)
@@ -59,7 +59,7 @@ def _grow(normal_rad: np.ndarray, period_px: np.ndarray, rng: np.random.Generato
     shape = normal_rad.shape
     seeds = np.exp(2.5 * smooth_noise(rng, shape, 12))
     ridges = rng.standard_normal(shape, np.float32) * seeds
-    for done in range(rng.integers(8, 12)):
+    for done in range(rng.integers(7, 12)):
         tuned = (1 - share) * filters.band_pass(ridges, fine, 0.3)
         tuned += share * filters.band_pass(ridges, coarse, 0.3)
         wave = filters.follow_ridges(tuned, normal_rad, 5.0, 9.2, 0.4)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Complex, UInt8
+from PIL import Image
 from scipy import ndimage
 
 from fpvit.minutiae.points import Minutiae
@@ -45,10 +46,11 @@ class Impression:
         return guess
 
 
-def make_impression(finger: Finger, rng: np.random.Generator) -> Impression:
-    skin = _place(rng)
+def make_impression(finger: Finger, rng: np.random.Generator, wear: float = 0.0) -> Impression:
+    """`wear` runs from 0, careful touches of good skin, to 1, the mix of an unattended sensor."""
+    skin = _place(1 + wear * rng.random(), rng)
     pressure = rng.uniform(-1, 1)  # From a light, dry touch to a heavy, moist one.
-    touch = _touch(finger, skin - _FINGER_MIDDLE, pressure, rng)
+    touch = _touch(finger, skin - _FINGER_MIDDLE, pressure, 1 + 1.5 * wear, rng)
     depth = rng.uniform(0, 1.2) * finger.pores + (2.2 - 0.7 * pressure) * finger.creases
     relief = ndimage.map_coordinates(finger.ridges - depth, [skin.imag, skin.real], order=1)
 
@@ -56,31 +58,50 @@ def make_impression(finger: Finger, rng: np.random.Generator) -> Impression:
     relief += 0.35 * pressure + 0.15 * smooth_noise(rng, SHAPE, 50) - 1.8 * (1 - touch) ** 2
     roughness = rng.uniform(0.12, 0.3) + 0.25 * max(0, -pressure)
     relief += roughness * (smooth_noise(rng, SHAPE, 2.5) + 0.8 * smooth_noise(rng, SHAPE, 5))
+    if harm := wear * rng.random():
+        relief = _worn(relief, harm, rng)
     ink = (0.5 + 0.5 * np.tanh(rng.uniform(1.2, 3.5) * relief)) * np.minimum(3 * touch, 1)
     smudge = np.clip(smooth_noise(rng, SHAPE, 45) + pressure - 1.3, 0, 0.7) * touch
     ink += smudge * (0.85 - ink)
     return Impression(_sense(ink, rng), touch > 0.4, finger, skin)
 
 
-def _place(rng: np.random.Generator) -> np.ndarray:
+def _worn(relief: np.ndarray, harm: float, rng: np.random.Generator) -> np.ndarray:
+    """Patches where the ridges fade into grain, and the wrinkles of dry skin."""
+    patches = np.clip(harm + 0.45 * smooth_noise(rng, SHAPE, rng.uniform(40, 120)) - 0.2, 0, 1)
+    grain = smooth_noise(rng, SHAPE, rng.uniform(3.5, 6))
+    # Noise that is long in one direction, and near level.
+    streaks = Image.fromarray(smooth_noise(rng, (112, 14), 1)).resize(
+        (560, 560), Image.Resampling.BICUBIC
+    )
+    wrinkles = np.asarray(streaks.rotate(rng.normal(0, 25)))[72:, 96:][: SHAPE[0], : SHAPE[1]]
+    damage = (
+        0.75 * grain + rng.uniform(-0.5, 0.5) - rng.uniform(0, 3) * np.maximum(wrinkles - 0.7, 0)
+    )
+    return (1 - 0.65 * patches) * relief + patches * damage
+
+
+def _place(give: float, rng: np.random.Generator) -> np.ndarray:
     """Pose, then the skin's stretch, twist and local give."""
     y, x = np.indices(SHAPE, np.float32)
     points = (x - SHAPE[1] / 2) + 1j * (y - SHAPE[0] / 2) - complex(*rng.normal(0, 12, 2))
     points *= complex(np.exp(1j * np.radians(np.clip(rng.normal(0, 9), -30, 30))))
-    points += complex(*rng.normal(0, 0.015, 2)) * points.conj() + rng.normal(0, 0.012) * points
+    points += give * (
+        complex(*rng.normal(0, 0.015, 2)) * points.conj() + rng.normal(0, 0.012) * points
+    )
     # The middle of the contact sticks while the rim slips.
-    slip = 1 - np.exp(-((np.abs(points) / 150) ** 2))
+    slip = give * (1 - np.exp(-((np.abs(points) / 150) ** 2)))
     points += slip * (1j * rng.normal(0, 0.035) * points + complex(*rng.normal(0, 4, 2)))
     points += 1.5 * (smooth_noise(rng, SHAPE, 90) + 1j * smooth_noise(rng, SHAPE, 90))
     return points + _FINGER_MIDDLE + complex(rng.normal(0, 14), rng.normal(0, 18))
 
 
 def _touch(
-    finger: Finger, points: np.ndarray, pressure: float, rng: np.random.Generator
+    finger: Finger, points: np.ndarray, pressure: float, stray: float, rng: np.random.Generator
 ) -> np.ndarray:
     """1 where the skin lies flat on the sensor, falling to 0 at the rim of the contact."""
     half_width, half_height = (side * (1 + 0.1 * pressure) for side in finger.half_size_px)
-    rolled = points - complex(rng.normal(0, 14), rng.normal(0, 18))
+    rolled = points - stray * complex(rng.normal(0, 14), rng.normal(0, 18))
     x, y = rolled.real / half_width, rolled.imag / half_height
     power = rng.uniform(2.1, 2.9)
     radius = (np.abs(x * (1 - 0.1 * y)) ** power + np.abs(y) ** power) ** (1 / power)
