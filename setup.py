@@ -17,7 +17,11 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["fpvit", "fpvit.*"]), *NESTED],
     package_dir={"fpvit": "fpvit", **NESTED},
-    package_data={"fpvit": ["py.typed"], "fpvit.reports": ["*.jinja"]},
+    package_data={
+        "fpvit": ["py.typed"],
+        "fpvit.models": ["default/*"],
+        "fpvit.reports": ["*.jinja"],
+    },
     entry_points={"console_scripts": ["fpvit = fpvit.cli.main:main"]},
     install_requires=[
         "array-record>=0.8",

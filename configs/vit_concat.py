@@ -20,7 +20,9 @@ def get_config() -> ConfigDict:
         "log_every": 50,
         "checkpoint_every": 1000,  # Each checkpoint is also validated.
         "keep_checkpoints": 3,
+        "most_minutiae": 0,  # Above 0, only so many of each print's best are trained on.
         "model": {
+            "name": "vit",  # Or minutiae_net.
             "patch_px": 16,
             "width": 384,
             "depth": 12,
@@ -28,8 +30,10 @@ def get_config() -> ConfigDict:
             "mlp_width": 1536,
             "use_map": True,
             "pool": "class",  # Or mean.
+            "border_px": 0,
+            "token_width": 256,  # For minutiae_net only.
         },
-        "loss": {"kind": "softmax", "margin": 0.2, "scale": 24.0},  # Or kind margin.
+        "loss": {"kind": "softmax", "margin": 0.2, "scale": 24.0},  # Or margin, pairs.
         "optimizer": {
             "kind": "adamw",  # Or muon.
             "learning_rate": 1e-4,
@@ -43,12 +47,15 @@ def get_config() -> ConfigDict:
             "rotation_deg": 25.0,
             "shift_px": 24.0,
             "scale": 0.05,
-            "crop_chance": 0.3,
+            "distortion_px": 0.0,
+            "lost_core_chance": 0.0,
+            "crop_chance": 0.12,
             "drop_minutiae": 0.1,
             "jitter_px": 1.5,
+            "reshape_fingers": 0.0,
             "contrast": 0.2,
             "noise": 0.3,
         },
-        "validation": {"share": 0.1, "max_fingers": 500},
+        "validation": {"share": 0.1, "max_fingers": 500, "keep_best": True},
     }
     return ConfigDict(config).lock()

@@ -13,6 +13,7 @@ from fpvit.data_prep.assembly import assemble
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.data_prep.listing import Listing
 from fpvit.data_prep.shard_writer import input_digest, is_written, write_shard
+from fpvit.deadline import stop_if_due
 from fpvit.errors import InputError
 from fpvit.storage import StrPath, exclusive, local_path, require_empty
 from fpvit.terminal import progress
@@ -32,10 +33,15 @@ def prepare(
 
     A rerun keeps every shard whose images, labels and settings are unchanged.
     """
-    out, settings = local_path(out), canvas or CanvasSettings()
     if holds_shards(local_path(source)):
         raise InputError(f"{source} holds shards already. Give the folder of the images.")
     listing = list_prints(source, options or ListingOptions())
+    return prepare_listing(listing, local_path(out), canvas or CanvasSettings(), workers)
+
+
+def prepare_listing(
+    listing: Listing, out: Path, settings: CanvasSettings, workers: int | None
+) -> Shards:
     digest = input_digest(listing.entries, settings)
     if not holds_shards(out):
         require_empty(out, "fpvit shards")
@@ -74,5 +80,7 @@ def _write_shards(
     for shard in pending:
         share = itertools.islice(outcomes, len(parts[shard]))
         write_shard(shard, parts[shard], share, settings, digests[shard])
+        if shard != pending[-1]:
+            stop_if_due()
     next(outcomes, None)  # Lets the progress bar finish.
     return list(parts)

@@ -21,9 +21,13 @@ if TYPE_CHECKING:
     from fpvit.data_prep.preparation import prepare
     from fpvit.errors import InputError
     from fpvit.evaluation.systems import evaluate_embeddings
+    from fpvit.experiments.calibration import calibrate
     from fpvit.experiments.evaluation import evaluate
     from fpvit.experiments.quickstart import quickstart
+    from fpvit.experiments.recipe import run_recipe
+    from fpvit.inference.comparison import compare, score
     from fpvit.inference.embedding import embed
+    from fpvit.inference.fusion import fuse
     from fpvit.synthesis.dataset import synthesize
     from fpvit.training.config import load_config
     from fpvit.training.run import train
@@ -32,12 +36,17 @@ _HOMES = {
     "CanvasSettings": "canvas.settings",
     "InputError": "errors",
     "ListingOptions": "data_prep.layouts",
+    "calibrate": "experiments.calibration",
+    "compare": "inference.comparison",
     "embed": "inference.embedding",
     "evaluate": "experiments.evaluation",
     "evaluate_embeddings": "evaluation.systems",
+    "fuse": "inference.fusion",
     "load_config": "training.config",
     "prepare": "data_prep.preparation",
     "quickstart": "experiments.quickstart",
+    "run_recipe": "experiments.recipe",
+    "score": "inference.comparison",
     "synthesize": "synthesis.dataset",
     "train": "training.run",
     "write_minutiae": "canvas.minutiae_files",
@@ -46,12 +55,17 @@ __all__ = [
     "CanvasSettings",
     "InputError",
     "ListingOptions",
+    "calibrate",
+    "compare",
     "embed",
     "evaluate",
     "evaluate_embeddings",
+    "fuse",
     "load_config",
     "prepare",
     "quickstart",
+    "run_recipe",
+    "score",
     "synthesize",
     "train",
     "write_minutiae",

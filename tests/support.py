@@ -12,6 +12,8 @@ from PIL import Image
 from scipy import optimize
 
 import fpvit
+from fpvit.canvas.arrays import parts_of
+from fpvit.canvas.drawing import make_canvas
 from fpvit.minutiae.extractor import extract
 from fpvit.prints.analysis import make_print
 from fpvit.prints.reading import Scan
@@ -37,6 +39,7 @@ SMALL_RUN = {
     "model.width": 24,
     "model.depth": 1,
     "model.heads": 2,
+    "model.token_width": 16,
     "model.mlp_width": 32,
 }
 FPVIT = [sys.executable, "-m", "fpvit"]
@@ -60,6 +63,18 @@ def print_of(image, ppi=500):
 def minutiae_of(image):
     print_ = print_of(image)
     return extract(print_.ridges, print_.mask)
+
+
+@functools.cache
+def canvas_parts(number, index=1):
+    return parts_of_image(impression(number, index).image)
+
+
+def parts_of_image(image):
+    print_ = print_of(image)
+    return parts_of(
+        make_canvas(print_, extract(print_.ridges, print_.mask), fpvit.CanvasSettings())
+    )
 
 
 def pixel_mask(print_):

@@ -29,7 +29,7 @@ class CanvasSettings:
     image: str = "grey"  # The print with its contrast evened out, or its "enhanced" ridges.
     centre: str = "core"  # Or the centroid of the "mask".
     map_channels: int = 2
-    map_sigma_px: float = 3.54  # At 500 ppi.
+    map_sigma_px: float = 8.0  # At 500 ppi.
     front_end: int = FRONT_END
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from fpvit.errors import InputError
@@ -33,7 +34,42 @@ def add_workers(parser: ArgumentParser) -> None:
     parser.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core)")
 
 
-def add_image_options(parser: ArgumentParser) -> None:
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", metavar="M", help="a bundle or workdir (default: the built-in one)"
+    )
+
+
+def print_model(bundle: Path) -> None:
+    from fpvit.models.bundle import load_model
+    from fpvit.models.summary import describe_model
+
+    print(describe_model(load_model(bundle)))
+
+
+def add_scoring_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--rerank", action="store_true", help="add the local minutiae matcher: slower, better"
+    )
+    parser.add_argument("--minutiae-only", action="store_true", help="use that matcher alone")
+
+
+def scoring_options(options: Namespace) -> dict[str, Any]:
+    return {"rerank": options.rerank, "minutiae_only": options.minutiae_only}
+
+
+def output_file(name: str, suffix: str) -> Path:
+    """Fails before the long part of a command, if it is going to."""
+    from fpvit.storage import local_path
+
+    path = local_path(name)
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise InputError(f"--out must name a file that ends in {suffix}, and {name} does not.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def add_image_options(parser: ArgumentParser, workers: bool = True) -> None:
     parser.add_argument("--ppi", type=float, help="resolution of the images; overrules all else")
     parser.add_argument(
         "--minutiae", metavar="DIR", help="your own minutiae files, named as the prints are"
@@ -41,7 +77,8 @@ def add_image_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--minutiae-format", metavar="F", help="their format: xyt, xyt-m1, iso, ansi, mnt or min"
     )
-    add_workers(parser)
+    if workers:
+        add_workers(parser)
 
 
 def image_options(options: Namespace) -> dict[str, Any]:

@@ -7,11 +7,39 @@ import sys
 from collections.abc import Sequence
 
 from fpvit import __version__
-from fpvit.cli import embed, evaluate, info, minutiae, prepare, quickstart, synthesize, train
+from fpvit.cli import (
+    calibrate,
+    compare,
+    embed,
+    evaluate,
+    fuse,
+    info,
+    minutiae,
+    prepare,
+    quickstart,
+    recipe,
+    score,
+    synthesize,
+    train,
+)
 from fpvit.cli.arguments import split_settings
 from fpvit.errors import InputError
 
-_COMMANDS = (quickstart, synthesize, minutiae, prepare, train, evaluate, embed, info)
+_COMMANDS = (
+    compare,
+    score,
+    embed,
+    minutiae,
+    evaluate,
+    calibrate,
+    quickstart,
+    synthesize,
+    prepare,
+    train,
+    fuse,
+    recipe,
+    info,
+)
 
 
 def make_parser() -> argparse.ArgumentParser:

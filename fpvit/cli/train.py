@@ -3,11 +3,12 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
+from fpvit.cli.arguments import print_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--config", required=True, metavar="NAME|FILE", help="tiny, vit, vit_concat or a .py file"
+        "--config", required=True, metavar="NAME|FILE", help="a preset, such as tiny, or a .py file"
     )
     parser.add_argument("--data", required=True, metavar="DIR", help="from 'fpvit prepare'")
     parser.add_argument("--workdir", required=True, metavar="DIR")
@@ -20,8 +21,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.models.bundle import describe_model, load_model
-
     bundle = fpvit.train(
         options.config,
         options.data,
@@ -29,4 +28,4 @@ def run(options: Namespace) -> None:
         overrides=options.settings,
         init_from=options.init_from,
     )
-    print(describe_model(load_model(bundle)))
+    print_model(bundle)

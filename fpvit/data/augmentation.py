@@ -2,15 +2,22 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Complex, Float
+from jaxtyping import Array, Float
 
+from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.drawing import BACKGROUND, GREY_PER_DEVIATION, canvas_map
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.data.batches import Batch
+from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
+from fpvit.data.warps import Warp
+from fpvit.matching.neighbourhoods import USUAL_FREQUENCY, sample_field, unpack_field
+
+_RIM_PX = 150.0
+_LOST_CORE_PX = 40.0
+_CROP_LINES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,73 +27,143 @@ class Augmentation:
     rotation_deg: float = 0.0
     shift_px: float = 0.0
     scale: float = 0.0
-    crop_chance: float = 0.0  # Of cutting the print off along a straight line.
+    distortion_px: float = 0.0  # How far the skin gives, 150 px from the middle.
+    lost_core_chance: float = 0.0  # Of a large shift, as when another point is taken for the core.
+    crop_chance: float = 0.0  # Of cutting the print off along a straight line, for each of three.
     drop_minutiae: float = 0.0  # The chance of each.
     jitter_px: float = 0.0  # The deviation of each minutia's position.
+    # Above 0, each finger of a batch becomes a new one: all its prints are mirrored or not, and
+    # scaled and turned alike, by up to this share and this many radians.
+    reshape_fingers: float = 0.0
     contrast: float = 0.0
     noise: float = 0.0  # The largest deviation, relative to that of the ridges.
 
     @property
     def redraws_map(self) -> bool:
         """Whether minutiae change. A warped map would keep directions in the wrong channel."""
-        moves = (self.rotation_deg, self.shift_px, self.scale, self.jitter_px)
-        return any((*moves, self.crop_chance, self.drop_minutiae))
+        return any(value for name, value in vars(self).items() if name not in ("contrast", "noise"))
+
+    def needs(self, reads: Sequence[str]) -> tuple[str, ...]:
+        """The stored parts from which to make those that a network reads."""
+        stored = ("minutiae" if name == "map" and self.redraws_map else name for name in reads)
+        return tuple(dict.fromkeys(stored))
 
 
 def augment(
-    key: Array, batch: Batch, augmentation: Augmentation, settings: CanvasSettings
-) -> tuple[Float[Array, "batch size size"], Float[Array, "batch size size channels"]]:
-    """Images and maps on the 0 to 255 scale of stored canvases."""
-    images = batch["image"].astype(jnp.float32) - BACKGROUND
-    geometry, tone = jax.random.split(key, (2, len(images)))
+    key: Array, batch: Arrays, augmentation: Augmentation, settings: CanvasSettings
+) -> Arrays:
+    """Changes whichever parts the batch has, and keeps their scale. jit drops the unused."""
+    keys, shared = jax.random.split(key)
+    geometry, tone = jax.random.split(keys, (2, len(batch["finger"])))
     if augmentation.redraws_map:
-        move = functools.partial(_move, augmentation=augmentation, settings=settings)
-        images, maps = jax.vmap(move)(geometry, images, batch["minutiae"], batch["present"])
-    else:
-        maps = batch["map"].astype(jnp.float32)
-    images = jax.vmap(functools.partial(_tone, augmentation=augmentation))(tone, images)
-    return jnp.clip(images + BACKGROUND, 0, 255), maps
+        move = functools.partial(_move, shared, augmentation=augmentation, settings=settings)
+        batch = jax.vmap(move)(geometry, batch)
+    if "image" in batch:
+        shade = functools.partial(_tone, augmentation=augmentation)
+        batch = batch | {"image": jax.vmap(shade)(tone, batch["image"].astype(jnp.float32))}
+    return batch
 
 
 def _move(
+    shared: Array, key: Array, canvas: Arrays, augmentation: Augmentation, settings: CanvasSettings
+) -> Arrays:
+    warp_key, crop_key, minutiae_key = jax.random.split(key, 3)
+    warp = _draw_warp(warp_key, jax.random.fold_in(shared, canvas["finger"]), augmentation)
+    chances, headings, distances = jax.random.uniform(crop_key, (3, _CROP_LINES))
+    limits = jnp.where(chances < augmentation.crop_chance, 30 + 140 * distances, jnp.inf)
+
+    def kept(points: Array) -> Array:
+        cuts = zip(jnp.exp(2j * math.pi * headings), limits, strict=True)
+        return functools.reduce(jnp.logical_and, [(points * to).real < far for to, far in cuts])
+
+    moved = dict(canvas)
+    if "image" in canvas:
+        pixels = _grid(settings, 1)
+        x, y = _to_canvas(warp.origin(pixels), settings)
+        ink = canvas["image"].astype(jnp.float32) - BACKGROUND
+        ink = jax.scipy.ndimage.map_coordinates(ink, [y, x], order=1)
+        moved["image"] = BACKGROUND + ink * kept(pixels)
+    if "ridge_field" in canvas:
+        moved |= _move_field(canvas, warp, kept, settings)
+    if "minutiae" in canvas:
+        moved |= _move_minutiae(minutiae_key, canvas, warp, kept, augmentation, settings)
+    return moved
+
+
+def _draw_warp(key: Array, finger_key: Array, augmentation: Augmentation) -> Warp:
+    even_key, normal_key = jax.random.split(key)
+    angle, size, right, down, lost = jax.random.uniform(even_key, (5,), minval=-1)
+    normals = jax.random.normal(normal_key, (5,), jnp.complex64)
+    side, *shape = augmentation.reshape_fingers * jax.random.uniform(finger_key, (3,), minval=-1)
+    angle = angle * math.radians(augmentation.rotation_deg) + shape[0]
+    turn = (1 + size * augmentation.scale) * (1 + shape[1]) * jnp.exp(1j * angle)
+    shift = (right + 1j * down) * augmentation.shift_px
+    shift += (jnp.abs(lost) < augmentation.lost_core_chance) * _LOST_CORE_PX * normals[0]
+    # Four terms of half the size add up to the whole.
+    bends = augmentation.distortion_px / 2 * normals[1:] / _RIM_PX ** jnp.array([1, 2, 2, 2])
+    return Warp(side > 0, turn, shift, bends)
+
+
+def _move_field(
+    canvas: Arrays, warp: Warp, kept: Callable[[Array], Array], settings: CanvasSettings
+) -> Arrays:
+    cells = _grid(settings, FIELD_CELL_PX)
+    field = unpack_field(canvas["mask"], canvas["ridge_field"])
+    sampled = sample_field(field, *_to_canvas(warp.origin(cells), settings))
+    mask = (sampled[..., 0] > 0.5) & kept(cells)
+    _, cos, sin, clarity, frequency = jnp.unstack(sampled / (sampled[..., :1] + 1e-6), axis=-1)
+    doubled, closer = warp.ridges((cos + 1j * sin) * jax.lax.rsqrt(cos**2 + sin**2 + 1e-9), cells)
+    normal = jnp.angle(doubled) * (256 / (2 * math.pi)) % 256
+    values = [normal, 255 * clarity, USUAL_FREQUENCY * (frequency + 1) * closer]
+    return {"mask": mask, "ridge_field": jnp.stack(values, axis=-1) * mask[..., None]}
+
+
+def _move_minutiae(
     key: Array,
-    image: Float[Array, "size size"],
-    minutiae: Float[Array, "slots 3"],
-    present: Bool[Array, " slots"],
+    canvas: Arrays,
+    warp: Warp,
+    kept: Callable[[Array], Array],
     augmentation: Augmentation,
     settings: CanvasSettings,
-) -> tuple[Array, Array]:
-    """Points are x + iy from the middle of the canvas, and move to point * turn + shift."""
-    pose_key, crop_key, drop_key, jitter_key = jax.random.split(key, 4)
-    draw = jax.random.uniform(pose_key, (4,), minval=-1)
-    angle = draw[0] * math.radians(augmentation.rotation_deg)
-    turn = (1 + draw[1] * augmentation.scale) * jnp.exp(1j * angle)
-    shift = (draw[2] + 1j * draw[3]) * augmentation.shift_px * settings.scale
-    chance, heading, distance = jax.random.uniform(crop_key, (3,))
-
-    def kept(points: Complex[Array, "..."]) -> Array:
-        along = (points * jnp.exp(2j * math.pi * heading)).real / settings.scale
-        return (chance >= augmentation.crop_chance) | (along < 30 + 110 * distance)
-
+) -> Arrays:
+    drop_key, jitter_key = jax.random.split(key)
+    x, y, angle, quality = canvas["minutiae"].T
     middle = (settings.size_px - 1) / 2
-    axis = jnp.arange(settings.size_px) - middle
-    pixels = axis + 1j * axis[:, None]
-    origin = (pixels - shift) * (1 / turn)
-    at = [origin.imag + middle, origin.real + middle]
-    image = jax.scipy.ndimage.map_coordinates(image, at, order=1) * kept(pixels)
+    # Far outside the window a bend folds over, so whatever lies there stays at its edge.
+    x, y = (
+        jnp.clip((px - middle) / settings.scale, -settings.window_px, settings.window_px)
+        for px in (x, y)
+    )
+    points = warp.destination(x + 1j * y)
+    present = canvas["present"] & (jnp.abs(warp.origin(points) - (x + 1j * y)) < 2)
+    points = jnp.where(present, points, 0)
+    angle = warp.angle(angle, points)
+    jitter = jax.random.normal(jitter_key, (2, len(points)))
+    points += (jitter[0] + 1j * jitter[1]) * augmentation.jitter_px
+    present &= kept(points) & (jax.random.uniform(drop_key, x.shape) >= augmentation.drop_minutiae)
+    rows = jnp.stack([*_to_canvas(points, settings), angle, quality], axis=1)
+    heat = jnp.rint(255 * canvas_map(rows, present, settings))
+    return {"minutiae": rows, "present": present, "map": heat}
 
-    jitter = jax.random.normal(jitter_key, (2, len(minutiae)))
-    points = (minutiae[:, 0] - middle + 1j * (minutiae[:, 1] - middle)) * turn + shift
-    points += (jitter[0] + 1j * jitter[1]) * augmentation.jitter_px * settings.scale
-    survives = jax.random.uniform(drop_key, present.shape) >= augmentation.drop_minutiae
-    moved = jnp.stack([points.real + middle, points.imag + middle, minutiae[:, 2] + angle], axis=1)
-    return image, jnp.rint(255 * canvas_map(moved, present & survives & kept(points), settings))
+
+def _grid(settings: CanvasSettings, cell_px: int) -> Array:
+    """The middles of cells of so many canvas pixels, as points of a `Warp`."""
+    cells = settings.size_px // cell_px
+    axis = (jnp.arange(cells) - (cells - 1) / 2) * cell_px / settings.scale
+    return axis + 1j * axis[:, None]
+
+
+def _to_canvas(points: Array, settings: CanvasSettings) -> tuple[Array, Array]:
+    middle = (settings.size_px - 1) / 2
+    return points.real * settings.scale + middle, points.imag * settings.scale + middle
 
 
 def _tone(key: Array, image: Float[Array, "size size"], augmentation: Augmentation) -> Array:
     gain_key, level_key, noise_key = jax.random.split(key, 3)
+    ink = image - BACKGROUND
     if augmentation.noise:
         level = augmentation.noise * GREY_PER_DEVIATION * jax.random.uniform(level_key)
         # The background of a real canvas is flat, so it stays so.
-        image += level * jax.random.normal(noise_key, image.shape) * (image != 0)
-    return image * (1 + augmentation.contrast * jax.random.uniform(gain_key, minval=-1))
+        ink += level * jax.random.normal(noise_key, ink.shape) * (ink != 0)
+    ink *= 1 + augmentation.contrast * jax.random.uniform(gain_key, minval=-1)
+    return jnp.clip(ink + BACKGROUND, 0, 255)

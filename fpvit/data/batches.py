@@ -1,17 +1,16 @@
 """Training batches. Batch N depends on the seed and on N alone, so resuming needs no replay."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import grain
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from fpvit.canvas.arrays import Arrays, stack
 from fpvit.data.shards import Shards
 from fpvit.parallel.mesh import by_rows, on_accelerator, round_up
-
-Batch = dict[str, jax.Array]
 
 _PREFETCHED = 8
 
@@ -19,38 +18,44 @@ _PREFETCHED = 8
 class Batches:
     """Runs through the prints at `positions` again and again, each time in a new order.
 
-    A batch holds `image` and `finger`, a class number. It also holds the stored `map` or, for a
-    step that redraws it, `minutiae` padded to one length and `present` to mark the real ones.
+    A batch holds the stored `parts` and `finger`, a class number. With `in_pairs`, each print that
+    is drawn comes with another of its finger, or with itself if there is none.
     """
 
     def __init__(
-        self, shards: Shards, positions: np.ndarray, batch_size: int, seed: int, stored_map: bool
+        self,
+        shards: Shards,
+        positions: np.ndarray,
+        batch_size: int,
+        seed: int,
+        parts: Sequence[str],
+        in_pairs: bool = False,
+        most_minutiae: int = 0,
     ) -> None:
-        self._shards, self._positions = shards, positions
-        self._batch_size, self._stored_map = batch_size, stored_map
-        fingers = [shards.labels[position].finger for position in positions]
-        self.fingers, self._classes = np.unique(fingers, return_inverse=True)
+        self._shards, self._positions, self._seed = shards, positions, seed
+        self._parts, self._in_pairs = parts, in_pairs
+        self._drawn = batch_size // 2 if in_pairs else batch_size
+        self.fingers, self._classes = finger_classes(shards, positions)
+        self._by_finger = np.argsort(self._classes, kind="stable")
+        self._starts = np.searchsorted(self._classes[self._by_finger], range(len(self.fingers) + 1))
         self._order = grain.MapDataset.range(len(positions)).shuffle(seed).repeat()
-        self._slots = round_up(max(1, shards.document["most_minutiae"]), 8)
+        self._slots = round_up(max(1, most_minutiae or shards.document["most_minutiae"]), 8)
 
-    def at(self, step: int) -> dict[str, np.ndarray]:
-        first = step * self._batch_size
-        chosen = [self._order[index] for index in range(first, first + self._batch_size)]
-        records = self._shards.read(self._positions[chosen])
-        batch = {
-            "image": np.stack([record["image"] for record in records]),
-            "finger": self._classes[chosen].astype(np.int32),
-        }
-        if self._stored_map:
-            return batch | {"map": np.stack([record["map"] for record in records])}
-        counts = np.array([len(record["minutiae"]) for record in records])
-        present = np.arange(self._slots) < counts[:, None]
-        minutiae = np.zeros((*present.shape, 3), np.float32)
-        minutiae[present] = np.concatenate([record["minutiae"][:, :3] for record in records])
-        return batch | {"minutiae": minutiae, "present": present}
+    def at(self, step: int) -> Arrays:
+        chosen = [self._order[i] for i in range(step * self._drawn, (step + 1) * self._drawn)]
+        if self._in_pairs:
+            rng = np.random.default_rng([self._seed, step])
+            chosen = [index for one in chosen for index in (one, self._mate(one, rng))]
+        arrays = stack(self._shards.read(self._positions[chosen]), self._parts, self._slots)
+        return arrays | {"finger": self._classes[chosen].astype(np.int32)}
+
+    def _mate(self, index: int, rng: np.random.Generator) -> int:
+        finger = self._classes[index]
+        prints = self._by_finger[self._starts[finger] : self._starts[finger + 1]]
+        return rng.choice(prints[prints != index]) if len(prints) > 1 else index
 
     @contextlib.contextmanager
-    def stream(self, start: int, stop: int, mesh: Mesh) -> Iterator[Iterator[Batch]]:
+    def stream(self, start: int, stop: int, mesh: Mesh) -> Iterator[Iterator[Arrays]]:
         """The batches of steps [start, stop), read and put on the devices ahead of time."""
         self._shards.read(self._positions[:1])  # Opens the files before the threads race to.
         placed = grain.MapDataset.range(start, stop).map(
@@ -60,3 +65,8 @@ class Batches:
         batches = iter(placed.to_iter_dataset(grain.ReadOptions(threads, _PREFETCHED)))
         with contextlib.closing(batches):
             yield batches
+
+
+def finger_classes(shards: Shards, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The fingers of these prints, and each print's place among them."""
+    return np.unique([shards.labels[i].finger for i in positions], return_inverse=True)

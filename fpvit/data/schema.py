@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fpvit.canvas.arrays import parts_of
 from fpvit.canvas.drawing import Canvas
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 
@@ -46,11 +47,7 @@ def features(settings: CanvasSettings) -> Any:
 
 def to_record(canvas: Canvas, label: Label) -> dict[str, Any]:
     return {
-        "image": canvas.image,
-        "map": canvas.map,
-        "mask": canvas.mask.astype(np.uint8),
-        "ridge_field": canvas.ridge_field,
+        **parts_of(canvas),
         "pose": np.array(dataclasses.astuple(canvas.pose), np.float32),
-        "minutiae": canvas.minutiae.to_array().astype(np.float32),
         **dataclasses.asdict(label),
     }

@@ -72,7 +72,6 @@ class Shards:
         except RuntimeError as error:
             raise InputError(f"{self.path} is damaged ({error}). Prepare it anew.") from error
 
-    def images_and_maps(self, positions: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def records(self, positions: np.ndarray) -> Iterator[dict[str, Any]]:
         for start in range(0, len(positions), _READ_AT_ONCE):
-            for record in self.read(positions[start : start + _READ_AT_ONCE]):
-                yield record["image"], record["map"]
+            yield from self.read(positions[start : start + _READ_AT_ONCE])

@@ -1,6 +1,7 @@
-"""Reads another matcher's scores: a CSV file with the columns probe, gallery and score."""
+"""Scores as a CSV file with the columns probe, gallery and score."""
 
 import array
+import csv
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from jaxtyping import Float, Int
 
 from fpvit.errors import InputError
 from fpvit.prints.files import without_image_suffix
+from fpvit.storage import atomic
 from fpvit.tables import read_table
 
 _MAX_ADDED_PAIRS = 50_000_000
@@ -37,6 +39,21 @@ def finger_of(name: str) -> str:
             "or give the labelled prints as DATA."
         )
     return finger
+
+
+def write_scores(path: Path, names: Sequence[str], scores: Float[np.ndarray, "n n"]) -> None:
+    """Each unordered pair once, with enough digits to give every float32 back."""
+    # A spreadsheet would take =, +, - or @ at the start for a formula. ./ names the same file.
+    shown = [name if name[0].isalnum() else f"./{name}" for name in names]
+    with (
+        atomic(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(("probe", "gallery", "score"))
+        for row, probe in enumerate(shown):
+            later = zip(shown[row + 1 :], scores[row, row + 1 :].tolist(), strict=True)
+            writer.writerows((probe, gallery, f"{score:.9g}") for gallery, score in later)
 
 
 def read_scores(path: Path, names: Sequence[str] | None = None) -> PairScores:
@@ -91,7 +108,8 @@ def _read_rows(
         for side, column in sides.items():
             text = row[side]
             if text not in as_written:
-                name = text if known and text in known else without_image_suffix(text)
+                name = text.removeprefix("./")
+                name = name if known and name in known else without_image_suffix(name)
                 if known is not None and name not in known:
                     raise row.error(
                         f"'{text}' is not a print of the data, whose names look like "

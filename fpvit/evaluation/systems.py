@@ -26,6 +26,7 @@ class Result:
     search: Search | None
     failed: dict[str, str] = field(default_factory=dict)  # Name of a print -> why it has no score.
     notes: tuple[str, ...] = ()
+    scoring: str | None = None  # How a model's pairs were scored.
 
     def metrics(self) -> dict[str, Any]:
         """This system's entry in metrics.json."""
@@ -43,6 +44,7 @@ class Result:
             "tar_at_far": tars,
             "threshold_at_far": {rate_key(far): roc.threshold_at(far) for far in FARS},
             "search": _search_metrics(self.search) if self.search else None,
+            "scoring": self.scoring,
             "failed": self.failed,
             "notes": notes,
         }
@@ -107,7 +109,20 @@ def evaluate_pairs(pairs: PairScores, fingers: ArrayLike, *, seed: int = 0) -> R
         return Result(roc, None, failed, (*pairs.notes, note))
     matrix = np.zeros((count, count))
     matrix[pairs.first, pairs.second] = matrix[pairs.second, pairs.first] = pairs.scores
+    return Result(roc, _search_matrix(matrix, labels, seed), failed, pairs.notes)
+
+
+def evaluate_matrix(
+    matrix: Float[np.ndarray, "prints prints"], fingers: ArrayLike, *, seed: int = 0
+) -> Result:
+    """For a symmetric matrix that is already in memory."""
+    labels = np.unique(fingers, return_inverse=True)[1]
+    upper = np.triu(np.ones(matrix.shape, bool), 1)
+    roc = roc_of_scores(matrix[upper], (labels[:, None] == labels)[upper])
+    return Result(roc, _search_matrix(matrix, labels, seed))
+
+
+def _search_matrix(matrix: np.ndarray, labels: np.ndarray, seed: int) -> Search | None:
     protocol = draw_protocol(labels, seed)
     scores = matrix[np.ix_(protocol.probes, protocol.gallery)]
-    ranked = standing(scores, protocol.mates, protocol.on_watchlist)
-    return Result(roc, search_rates(protocol, ranked), failed, pairs.notes)
+    return search_rates(protocol, standing(scores, protocol.mates, protocol.on_watchlist))

@@ -26,11 +26,12 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
     if path.is_file() and is_image(path.name):
         return _image(path, options)
 
-    from fpvit.models.bundle import describe_model, holds_model, load_model
+    from fpvit.models.bundle import DEFAULT, holds_model, load_model
+    from fpvit.models.summary import describe_model
     from fpvit.training.workdir import describe_run, holds_run
 
     parts = [describe_run(path)] if holds_run(path) else []
-    if holds_model(path):
+    if holds_model(path) or (str(path) == DEFAULT and not path.exists()):
         parts.append(describe_model(load_model(path)))
     return "\n".join(parts) or _labelled(path, options)
 

@@ -14,15 +14,17 @@ from fpvit import __version__
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.errors import InputError
 from fpvit.evaluation.score_files import finger_of, read_scores
-from fpvit.evaluation.systems import Result, evaluate_embeddings, evaluate_pairs
+from fpvit.evaluation.systems import Result, evaluate_embeddings, evaluate_matrix, evaluate_pairs
 from fpvit.evaluation.verification import pair_counts, require_both_kinds
 from fpvit.experiments.labelled import LabelledPrints
+from fpvit.inference.scoring import require_few_enough, scoring_mode, with_failures
 from fpvit.matching.scores import ScoreMatrix
-from fpvit.models.bundle import IN_WORKDIR, load_model
+from fpvit.models.bundle import DEFAULT, IN_WORKDIR, Model, load_model
+from fpvit.models.calibration import EMBEDDING, RERANK
 from fpvit.parallel.mesh import make_mesh
 from fpvit.reports.page import write_report
 from fpvit.reports.summary import note_lines
-from fpvit.storage import StrPath, as_paths, local_path, write_document, write_json
+from fpvit.storage import StrPath, as_paths, atomic, local_path, write_document, write_json
 
 _log = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ def evaluate(
     out: StrPath,
     models: StrPath | Iterable[StrPath] = (),
     scores: StrPath | Iterable[StrPath] = (),
+    rerank: bool = False,
+    minutiae_only: bool = False,
     options: ListingOptions | None = None,
     save_matrix: bool = False,
     seed: int = 0,
@@ -41,26 +45,34 @@ def evaluate(
     """Returns the content of metrics.json.
 
     `data` is prepared shards, a labelled folder or a manifest. Score files can do without it.
+    The default model is used when nothing else is given, or `rerank` or `minutiae_only` needs one.
     """
     out, model_paths, score_paths = local_path(out), as_paths(models), as_paths(scores)
-    if data is None and (model_paths or not score_paths):
-        raise InputError("Give DATA, the labelled prints, with a --model; or give --scores.")
+    mode = scoring_mode(rerank, minutiae_only)
+    if not model_paths and (mode != EMBEDDING or not score_paths):
+        model_paths = [Path(DEFAULT)]
+    if data is None and model_paths:
+        raise InputError("Give DATA, the labelled prints; only --scores can do without them.")
+    if minutiae_only and len(model_paths) > 1:
+        raise InputError("--minutiae-only uses no network, so give one --model at most.")
     if save_matrix and not model_paths:
         raise InputError("--save-matrix saves the scores of a --model, and none is given.")
     if seed < 0:
         raise InputError("The seed must be at least 0.")
-    if not model_paths and not score_paths:
-        load_model(None)
     names = _system_names(model_paths, score_paths)
     loaded = {path: load_model(path) for path in model_paths}
+    if minutiae_only:
+        names[model_paths[0]] = "local matcher"
     prints, about = None, None
     if data is not None:
         prints = LabelledPrints(local_path(data), options or ListingOptions())
         require_both_kinds(*pair_counts(np.array(prints.fingers)))
         counts = {"prints": len(prints.names), "fingers": len(set(prints.fingers))}
         about = {"name": local_path(data).resolve().name, **counts}
+        if mode != EMBEDDING:
+            require_few_enough(len(prints.names))
         for path, model in loaded.items():
-            prints.require_fit(model, path)
+            loaded[path] = prints.fitted(model, path, mode)
     out.mkdir(parents=True, exist_ok=True)
     if prints and save_matrix:
         _require_space(out, 4 * len(prints.names) ** 2 * len(loaded))
@@ -69,11 +81,10 @@ def evaluate(
     results = {names[path]: _evaluate_file(path, prints, seed) for path in score_paths}
     for path, model in loaded.items():
         assert prints
-        embeddings, failed = prints.embed(model, workers)
-        result = evaluate_embeddings(embeddings, prints.fingers, seed=seed)
-        results[names[path]] = dataclasses.replace(result, failed=failed)
-        if save_matrix:
-            _save_matrix(out, names[path], embeddings, prints)
+        matrix_file = out / "matrices" / f"{names[path].lstrip('/')}.npy" if save_matrix else None
+        results[names[path]] = _evaluate_model(model, prints, mode, matrix_file, seed, workers)
+    if prints and save_matrix:
+        write_json(out / "matrices/prints.json", {"names": prints.names, "fingers": prints.fingers})
     results = {name: results[name] for name in names.values()}
 
     systems = {name: result.metrics() for name, result in results.items()}
@@ -83,6 +94,39 @@ def evaluate(
         _log.info("%s", note)
     write_report(out / "report.html", results, metrics)
     return metrics
+
+
+def _evaluate_model(
+    model: Model,
+    prints: LabelledPrints,
+    mode: str,
+    matrix_file: Path | None,
+    seed: int,
+    workers: int | None,
+) -> Result:
+    encoded, failed = prints.encode(model, mode, workers)
+    if mode == EMBEDDING:
+        assert encoded.embeddings is not None
+        rows, usable = (
+            encoded.embeddings,
+            [i for i, n in enumerate(prints.names) if n not in failed],
+        )
+        if failed:
+            rows = np.full((len(prints.names), rows.shape[1]), np.nan, np.float32)
+            rows[usable] = encoded.embeddings
+        result = evaluate_embeddings(rows, prints.fingers, seed=seed)
+        if matrix_file:
+            ScoreMatrix(encoded.embeddings, make_mesh()).save(
+                matrix_file, np.array(usable), len(rows)
+            )
+    else:
+        matrix = with_failures(encoded.scores(), prints.names, failed)
+        result = evaluate_matrix(matrix, prints.fingers, seed=seed)
+        if matrix_file:
+            with atomic(matrix_file) as scratch, scratch.open("wb") as file:
+                np.save(file, matrix)
+    notes = ("Every pair is re-scored with the local matcher.",) * (mode == RERANK)
+    return dataclasses.replace(result, failed=failed, notes=notes, scoring=mode)
 
 
 def _evaluate_file(path: Path, prints: LabelledPrints | None, seed: int) -> Result:
@@ -114,10 +158,3 @@ def _require_space(out: Path, size: int) -> None:
         raise InputError(
             f"--save-matrix needs {size / 1e9:,.1f} GB in {out}; {free / 1e9:,.1f} GB is free."
         )
-
-
-def _save_matrix(out: Path, name: str, embeddings: np.ndarray, prints: LabelledPrints) -> None:
-    usable = np.flatnonzero(~np.isnan(embeddings[:, 0]))
-    path = out / "matrices" / f"{name.lstrip('/')}.npy"
-    ScoreMatrix(embeddings[usable], make_mesh()).save(path, usable, len(embeddings))
-    write_json(out / "matrices" / "prints.json", {"names": prints.names, "fingers": prints.fingers})

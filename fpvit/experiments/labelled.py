@@ -1,5 +1,6 @@
 """Labelled prints to evaluate on. Shards and the folder they came from give the same results."""
 
+import dataclasses
 import logging
 from pathlib import Path
 
@@ -8,10 +9,10 @@ import numpy as np
 from fpvit.data.shards import Shards, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.errors import InputError
-from fpvit.inference.embedding import embed_sources, warn_of_other_minutiae
-from fpvit.inference.forward import embed_canvases
+from fpvit.inference.embedding import encode_sources, warn_of_other_minutiae
+from fpvit.inference.scoring import Encoded, encode
 from fpvit.models.bundle import Model
-from fpvit.parallel.mesh import make_mesh
+from fpvit.models.calibration import MINUTIAE
 from fpvit.terminal import progress
 
 _log = logging.getLogger(__name__)
@@ -41,28 +42,28 @@ class LabelledPrints:
                     "skipped %d file(s), such as %s: %s", len(listing.skipped), file, reason
                 )
             _log.info("Read %s as layout %s.", path, listing.layout)
+        self.origin = (
+            path.resolve().name if self._shards is None else self._shards.document["source"]
+        )
         self.names = [label.name for label in labels]
         self.fingers = [label.finger for label in labels]
 
-    def require_fit(self, model: Model, name: object) -> None:
-        if self._shards is not None:
-            self._shards.settings.require_same(model.canvas, self._shards.path, f"the model {name}")
-
-    def embed(self, model: Model, workers: int | None) -> tuple[np.ndarray, dict[str, str]]:
-        """A row for each name, of NaN where the print failed, and the reasons for those."""
+    def fitted(self, model: Model, name: object, mode: str) -> Model:
+        """A network must have the canvas of the shards. The local matcher takes theirs."""
         if self._shards is None:
-            embedded = embed_sources(model, self._sources, workers)
-            vectors, failed = embedded.embeddings, embedded.failed
-        else:
-            warn_of_other_minutiae(model, self._shards.document["minutiae_from"])
-            count = len(self._shards)
-            stored = progress(
-                "embed", count, "print", self._shards.images_and_maps(np.arange(count))
-            )
-            vectors = embed_canvases(model.network, stored, count, make_mesh())
-            failed = {label.name: reason for label, reason in self._shards.failed.items()}
-        if not failed:
-            return vectors, failed
-        embeddings = np.full((len(self.names), vectors.shape[1]), np.nan, np.float32)
-        embeddings[[name not in failed for name in self.names]] = vectors
-        return embeddings, failed
+            return model
+        if mode != MINUTIAE:
+            self._shards.settings.require_same(model.canvas, self._shards.path, f"the model {name}")
+        return dataclasses.replace(model, canvas=self._shards.settings)
+
+    def encode(
+        self, model: Model, mode: str, workers: int | None
+    ) -> tuple[Encoded, dict[str, str]]:
+        """The usable prints in order, and why each of the others failed."""
+        if self._shards is None:
+            return encode_sources(model, self._sources, mode, workers)
+        warn_of_other_minutiae(model, self._shards.document["minutiae_from"], mode)
+        count = len(self._shards)
+        stored = progress("embed", count, "print", self._shards.records(np.arange(count)))
+        failed = {label.name: reason for label, reason in self._shards.failed.items()}
+        return encode(model, stored, count, mode), failed

@@ -9,9 +9,9 @@ from flax import nnx
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.data_prep.preparation import prepare
 from fpvit.experiments.evaluation import evaluate
+from fpvit.models.architectures import build, from_training_config
 from fpvit.models.bundle import Model, save_model
 from fpvit.models.runtime import Runtime
-from fpvit.models.vit import ViT, ViTConfig
 from fpvit.storage import StrPath, local_path, require_empty
 from fpvit.synthesis.dataset import synthesize
 from fpvit.training.config import load_config
@@ -50,5 +50,5 @@ def quickstart(out: StrPath, *, workers: int | None = None) -> dict[str, Any]:
 
 def _save_untrained(folder: Path) -> None:
     config = load_config("tiny")
-    network = ViT(ViTConfig(**config.model), _CANVAS, Runtime(), nnx.Rngs(config.seed))
+    network = build(from_training_config(config.model), _CANVAS, Runtime(), nnx.Rngs(config.seed))
     save_model(Model(network, _CANVAS, {"step": 0}), folder)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from fpvit.canvas.arrays import Parts, parts_of
 from fpvit.canvas.sources import BUILT_IN, Source, Tally, canvases, find_sources
-from fpvit.inference.forward import embed_canvases
+from fpvit.inference.scoring import Encoded, encode
 from fpvit.models.bundle import Model, load_model
-from fpvit.parallel.mesh import make_mesh
+from fpvit.models.calibration import EMBEDDING, MINUTIAE
 from fpvit.storage import StrPath, atomic, local_path
 from fpvit.terminal import progress
 
@@ -46,33 +47,38 @@ def embed(
     minutiae_format: str | None = None,
     workers: int | None = None,
 ) -> Embeddings:
-    """Embeds images and folders of images with a bundle or a training workdir."""
+    """Embeds images and folders of images with a bundle, a workdir or the default model."""
     sources = find_sources(paths, ppi, minutiae, minutiae_format)
-    return embed_sources(load_model(model), sources, workers)
+    encoded, failed = encode_sources(load_model(model), sources, EMBEDDING, workers)
+    assert encoded.embeddings is not None
+    kept = [source for source in sources if source.name not in failed]
+    return Embeddings(encoded.embeddings, [s.name for s in kept], [s.path for s in kept], failed)
 
 
-def warn_of_other_minutiae(model: Model, origins: Iterable[str]) -> None:
+def warn_of_other_minutiae(model: Model, origins: Iterable[str], mode: str) -> None:
     """Extractors differ, and a model learns the habits of the one that it was trained with."""
     trained = model.training.get("minutiae_from")
     given = ", ".join(sorted(origins))
-    if trained and model.network.config.use_map and (BUILT_IN in trained) != (BUILT_IN in given):
+    matters = trained and model.network.uses_minutiae and mode != MINUTIAE
+    if matters and (BUILT_IN in str(trained)) != (BUILT_IN in given):
         _log.warning(
             "The model was trained on other minutiae (%s) than these (%s).", trained, given
         )
 
 
-def embed_sources(model: Model, sources: Sequence[Source], workers: int | None) -> Embeddings:
+def encode_sources(
+    model: Model, sources: Sequence[Source], mode: str, workers: int | None
+) -> tuple[Encoded, dict[str, str]]:
+    """The usable prints in order, and why each of the others failed."""
     tally = Tally()
-    warn_of_other_minutiae(model, {source.minutiae_from for source in sources})
+    warn_of_other_minutiae(model, {source.minutiae_from for source in sources}, mode)
 
-    def usable() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def usable() -> Iterator[Parts]:
         outcomes = canvases(sources, model.canvas, workers)
         for outcome in progress("embed", len(sources), "print", outcomes):
             tally.add(outcome)
-            if canvas := outcome.product:
-                yield canvas.image, canvas.map
+            if outcome.product:
+                yield parts_of(outcome.product)
+        tally.report()
 
-    embeddings = embed_canvases(model.network, usable(), len(sources), make_mesh())
-    tally.report()
-    kept = [source for source in sources if source.name not in tally.failed]
-    return Embeddings(embeddings, [s.name for s in kept], [s.path for s in kept], tally.failed)
+    return encode(model, usable(), len(sources), mode), tally.failed

@@ -12,25 +12,54 @@ from flax import nnx, traverse_util
 
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
+from fpvit.matching import local
+from fpvit.models.architectures import build, from_description, to_description
+from fpvit.models.calibration import Calibration
+from fpvit.models.network import Network
 from fpvit.models.runtime import Runtime
-from fpvit.models.vit import ViT, ViTConfig, count_parameters
-from fpvit.storage import StrPath, local_path, read_document, write_bytes, write_document
-from fpvit.terminal import aligned
+from fpvit.storage import (
+    StrPath,
+    local_path,
+    read_document,
+    require_empty,
+    write_bytes,
+    write_document,
+)
 
 DOCUMENT = "model.json"
 IN_WORKDIR = "model"
+DEFAULT = "default"  # The name of the model in the package.
+_PACKAGED = Path(__file__).with_name("default")
 _KIND, _VERSION = "fpvit model", 1
 
 
 @dataclass(frozen=True)
 class Model:
-    network: ViT
+    network: Network
     canvas: CanvasSettings
     training: dict[str, Any] = field(default_factory=dict)  # Where the weights come from.
+    calibration: Calibration = field(default_factory=Calibration)
 
 
 def holds_model(path: Path) -> bool:
     return (path / DOCUMENT).is_file() or (path / IN_WORKDIR / DOCUMENT).is_file()
+
+
+def model_name(path: StrPath) -> str:
+    """The same for every way of writing one model's path."""
+    return DEFAULT if _is_default(path) else str(local_path(path).resolve())
+
+
+def _is_default(path: StrPath) -> bool:
+    return str(path) == DEFAULT and not holds_model(Path(DEFAULT))
+
+
+def require_no_other_files(folder: Path) -> None:
+    """Before a bundle is written there. Weights alone are what a killed write leaves."""
+    if (folder / DOCUMENT).exists():
+        raise InputError(f"{folder} holds a model already. Choose another --out, or delete it.")
+    if not any(folder.glob("weights-*.safetensors")):
+        require_empty(folder, "a model")
 
 
 def save_model(model: Model, folder: Path) -> None:
@@ -41,10 +70,11 @@ def save_model(model: Model, folder: Path) -> None:
     weights = folder / f"weights-{digest[:12]}.safetensors"
     write_bytes(weights, content)
     document = {
-        "architecture": {"name": "vit", **dataclasses.asdict(model.network.config)},
+        "architecture": to_description(model.network.config),
         "canvas": dataclasses.asdict(model.canvas),
         "weights": {"file": weights.name, "sha256": digest},
         "training": model.training,
+        "calibration": dataclasses.asdict(model.calibration),
     }
     write_document(folder / DOCUMENT, _KIND, _VERSION, document)
     for old in set(folder.glob("weights-*.safetensors")) - {weights}:
@@ -52,13 +82,8 @@ def save_model(model: Model, folder: Path) -> None:
 
 
 def load_model(path: StrPath | None) -> Model:
-    """Opens a bundle, or the bundle in a training workdir."""
-    if path is None:
-        raise InputError(
-            "No model is named, and fpvit ships no weights. Give --model a bundle or the workdir "
-            "of 'fpvit train'; 'fpvit quickstart --out demo' makes one in demo/run."
-        )
-    folder = local_path(path)
+    """Opens a bundle, the bundle in a training workdir, or with no path the default model."""
+    folder = _PACKAGED if path is None or _is_default(path) else local_path(path)
     if not holds_model(folder):
         raise InputError(
             f"{folder} holds no model weights. Give a bundle (a folder with {DOCUMENT}), or the "
@@ -68,33 +93,25 @@ def load_model(path: StrPath | None) -> Model:
         folder /= IN_WORKDIR
     document = read_document(folder / DOCUMENT, _KIND, _VERSION)
     try:
-        architecture = dict(document["architecture"])
-        if (name := architecture.pop("name")) != "vit":
-            raise InputError(f"{folder} has the unknown architecture '{name}'. Upgrade fpvit.")
-        config, canvas = ViTConfig(**architecture), CanvasSettings.from_dict(document["canvas"])
-        weights = _read_weights(folder / document["weights"]["file"], document["weights"]["sha256"])
+        config = from_description(document["architecture"])
+        canvas = CanvasSettings.from_dict(document["canvas"])
+        calibration = Calibration(**document["calibration"])
+        file, digest = folder / document["weights"]["file"], document["weights"]["sha256"]
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder / DOCUMENT} is damaged or too new ({error}).") from error
+    except InputError as error:
+        raise InputError(f"{folder / DOCUMENT}: {error}") from error
+    if calibration.matcher != local.VERSION:
+        raise InputError(f"{folder} has thresholds for a later local matcher. Upgrade fpvit.")
 
-    graph, state = nnx.split(nnx.eval_shape(lambda: ViT(config, canvas, Runtime(), nnx.Rngs(0))))
+    weights = _read_weights(file, digest)
+    graph, state = nnx.split(nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0))))
     wanted = traverse_util.flatten_dict(nnx.to_pure_dict(state))
     if {_name(p): a.shape for p, a in wanted.items()} != {n: a.shape for n, a in weights.items()}:
         raise InputError(f"The weights in {folder} do not fit the architecture in its {DOCUMENT}.")
     values = traverse_util.unflatten_dict({path: weights[_name(path)] for path in wanted})
     nnx.replace_by_pure_dict(state, values)
-    return Model(nnx.merge(graph, state), canvas, document.get("training", {}))
-
-
-def describe_model(model: Model) -> str:
-    config = model.network.config
-    facts = {
-        "model": " ".join(["vit", *(f"{k}={v}" for k, v in dataclasses.asdict(config).items())]),
-        "parameters": f"{count_parameters(model.network):,}",
-        "embedding": f"{config.width} values",
-        "canvas": model.canvas,
-        **{name: value for name, value in model.training.items() if value is not None},
-    }
-    return aligned(facts.items())
+    return Model(nnx.merge(graph, state), canvas, document.get("training", {}), calibration)
 
 
 def _name(path: tuple[Any, ...]) -> str:

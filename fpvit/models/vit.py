@@ -5,15 +5,17 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Float
 
+from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.drawing import BACKGROUND, GREY_PER_DEVIATION
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError, unknown
+from fpvit.models.network import Network
 from fpvit.models.runtime import Runtime
 
 # A map is mostly zeros. This brings its energy near that of the image.
-_MAP_GAIN = 8.0
+_MAP_GAIN = 5.0
 _POOLS = ("class", "mean")
 
 
@@ -26,6 +28,7 @@ class ViTConfig:
     mlp_width: int
     use_map: bool  # True for the paper's ViT Concat, False for its plain ViT.
     pool: str = "class"  # The class token, as in the paper, or the "mean" of the patch tokens.
+    border_px: int = 0  # Left out on each side of the canvas, which is mostly bare there.
 
     def __post_init__(self) -> None:
         for name in ("patch_px", "width", "depth", "heads", "mlp_width"):
@@ -70,30 +73,33 @@ class Block(nnx.Module):
         return tokens + self.contract(nnx.gelu(self.expand(self.mlp_norm(tokens))))
 
 
-class ViT(nnx.Module):
+class ViT(Network):
     def __init__(
         self, config: ViTConfig, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs
     ) -> None:
-        if canvas.size_px % config.patch_px:
+        seen_px = canvas.size_px - 2 * config.border_px
+        if seen_px <= 0 or seen_px % config.patch_px:
+            less = f" less twice model.border_px={config.border_px}" * bool(config.border_px)
             raise InputError(
                 f"The shards do not fit the model: model.patch_px={config.patch_px} must divide "
-                f"their size_px={canvas.size_px}. Change either."
+                f"their size_px={canvas.size_px}{less}. Change either."
             )
-        self.config = config
+        self.config, self.width = config, config.width
+        self.reads = ("image", "map") if config.use_map else ("image",)
         values = config.patch_px**2 * (1 + canvas.map_channels * config.use_map)
         self.project = nnx.Linear(values, config.width, dtype=runtime.dtype, rngs=rngs)
         self.class_token = nnx.Param(0.02 * jax.random.normal(rngs.params(), (config.width,)))
-        self.positions = nnx.Param(_waves(rngs, canvas.size_px // config.patch_px, config.width))
+        self.positions = nnx.Param(_waves(rngs, seen_px // config.patch_px, config.width))
         self.blocks = nnx.List([Block(config, runtime, rngs) for _ in range(config.depth)])
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
 
-    def __call__(
-        self, image: Real[Array, "batch size size"], map: Real[Array, "batch size size channels"]
-    ) -> Float[Array, "batch width"]:
-        """Takes canvases on their 0 to 255 scale. The result is not yet of unit length."""
+    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+        seen = slice(self.config.border_px, -self.config.border_px or None)
+        image = canvases["image"][:, seen, seen]
         pixels = (BACKGROUND - image[..., None].astype(jnp.float32)) / GREY_PER_DEVIATION
         if self.config.use_map:
-            pixels = jnp.concatenate([pixels, map.astype(jnp.float32) * (_MAP_GAIN / 255)], axis=-1)
+            heat = canvases["map"][:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255)
+            pixels = jnp.concatenate([pixels, heat], axis=-1)
         patches = self.project(patchify(pixels, self.config.patch_px))
         class_token = jnp.broadcast_to(self.class_token[...], (len(image), 1, self.config.width))
         tokens = jnp.concatenate([class_token, patches], axis=1) + self.positions[...]
@@ -111,11 +117,3 @@ def _waves(rngs: nnx.Rngs, side: int, width: int) -> Float[Array, "tokens width"
     phases = jax.random.uniform(rngs.params(), (width,), maxval=2 * jnp.pi)
     places = jnp.indices((side, side)).reshape(2, -1).T
     return jnp.concatenate([jnp.zeros((1, width)), jnp.sin(places @ frequencies + phases)])
-
-
-def unit(vectors: Float[Array, "... width"]) -> Float[Array, "... width"]:
-    return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
-
-
-def count_parameters(network: nnx.Module) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(network, nnx.Param)))

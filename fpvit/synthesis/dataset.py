@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fpvit.deadline import stop_if_due
 from fpvit.errors import InputError
 from fpvit.minutiae.text_formats import encode_xyt
 from fpvit.prints.resolution import PPI
@@ -69,8 +70,9 @@ def synthesize(
         _claim(out, {"generator": _GENERATOR, "seed": seed, "wear": wear}, fingers, impressions)
         write = functools.partial(_write_finger, out.absolute(), seed, impressions, wear, truth)
         done = ordered_map(write, range(1, fingers + 1), workers)
-        for _ in progress("synthesize", fingers, "finger", done):
-            pass
+        for wrote in progress("synthesize", fingers, "finger", done):
+            if wrote:
+                stop_if_due()
     return out
 
 
@@ -81,8 +83,8 @@ def _claim(out: Path, origin: dict[str, float], fingers: int, impressions: int) 
         if other_origin or earlier["fingers"] > fingers or earlier["impressions"] > impressions:
             raise InputError(
                 f"{out} holds another synthetic set ({earlier['fingers']} fingers x "
-                f"{earlier['impressions']}, seed {earlier['seed']}, wear {earlier['wear']}, generator "
-                f"{earlier['generator']}). Choose an empty folder."
+                f"{earlier['impressions']}, seed {earlier['seed']}, wear {earlier['wear']}, "
+                f"generator {earlier['generator']}). Choose an empty folder."
             )
     else:
         require_empty(out, "a synthetic set")
@@ -92,7 +94,8 @@ def _claim(out: Path, origin: dict[str, float], fingers: int, impressions: int) 
 
 def _write_finger(
     out: Path, seed: int, impressions: int, wear: float, truth: bool, number: int
-) -> None:
+) -> bool:
+    """Returns whether anything was missing."""
     finger = None
     for index in range(1, impressions + 1):
         image = out / f"{number:06d}_{index}.png"
@@ -106,3 +109,4 @@ def _write_finger(
             picture.save(scratch, "PNG", dpi=(PPI, PPI), compress_level=1)
         if truth:
             write_bytes(minutiae, encode_xyt(impression.minutiae, picture.size, (PPI, PPI)))
+    return finger is not None

@@ -14,7 +14,7 @@ from fpvit.errors import InputError, unknown
 from fpvit.options import convert
 from fpvit.storage import StrPath, local_path
 
-PRESETS = ("tiny", "vit", "vit_concat")
+PRESETS = ("minutiae_net", "tiny", "vit", "vit_concat", "vit_full", "vit_small")
 
 _POSITIVE = {
     "batch_size",
@@ -32,6 +32,9 @@ _AT_MOST = {
     "optimizer.final_share": 1,
     "optimizer.warmup_share": 1,
     "augmentation.scale": 0.5,
+    "augmentation.distortion_px": 20,
+    "augmentation.lost_core_chance": 1,
+    "augmentation.reshape_fingers": 0.5,
     "augmentation.crop_chance": 1,
     "augmentation.drop_minutiae": 1,
     "augmentation.contrast": 1,
@@ -47,14 +50,20 @@ def load_config(
     `overrides` maps dotted keys, such as "model.depth", to values or their text. A key that a
     file leaves out has the value of `vit_concat`.
     """
-    values = flatten(vit_concat.get_config())
     given = source if isinstance(source, ConfigDict) else _read(source)
-    for key, value in [*flatten(given).items(), *(overrides or {}).items()]:
+    changes = flatten(given) | dict(overrides or {})
+    if overrides and "epochs" in overrides and "total_steps" not in overrides:
+        changes["total_steps"] = 0  # Or a preset's own count would overrule what was asked for.
+    return overridden(vit_concat.get_config(), changes)
+
+
+def overridden(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
+    """A locked copy. Each change must have a key of the config, and takes that key's type."""
+    values = flatten(config)
+    for key, value in changes.items():
         if key not in values:
             raise unknown("config key", key, values)
         values[key] = _checked(key, convert(key, value, type(values[key])))
-    if overrides and "epochs" in overrides and "total_steps" not in overrides:
-        values["total_steps"] = 0  # Or a preset's own count would overrule what was asked for.
     return ConfigDict(traverse_util.unflatten_dict(values, sep=".")).lock()
 
 

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from fpvit.data.batches import Batch
+from fpvit import deadline
+from fpvit.canvas.arrays import Arrays
+from fpvit.data.batches import finger_classes
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
 from fpvit.evaluation.verification import roc_of_matrix
@@ -39,7 +41,7 @@ class Loop:
     logs: Logs
     origin: dict[str, Any]  # What the exported model says about its training.
 
-    def run(self, state: State, batches: Iterator[Batch]) -> None:
+    def run(self, state: State, batches: Iterator[Arrays]) -> None:
         start, total = int(state.step), self.trainer.total_steps
         if start == 0:
             self.logs.write(0, self._validate(state, 0))
@@ -52,7 +54,8 @@ class Loop:
                     self._require_finite(step - 1, float(recent[-1]["loss"]))
                 recent.append(metrics)
                 bar.update()
-                saving = step % self.config.checkpoint_every == 0 or step == total
+                pausing = step < total and deadline.is_due()
+                saving = step % self.config.checkpoint_every == 0 or step == total or pausing
                 if saving or step % self.config.log_every == 0:
                     values = self._summarise(step, recent, since)
                     bar.set_postfix(loss=f"{values['loss']:.3f}", refresh=False)
@@ -61,6 +64,8 @@ class Loop:
                     else:
                         self.logs.write(step, values)
                     recent, since = [], time.perf_counter()
+                if pausing:
+                    raise deadline.OutOfTime
 
     def _summarise(self, step: int, recent: list[dict[str, Any]], since: float) -> dict[str, float]:
         recent = jax.device_get(recent)
@@ -80,7 +85,8 @@ class Loop:
         earlier = [
             entry.get("validation_eer") for entry in read_metrics(self.workdir) if entry["step"]
         ]
-        if eer is None or all(eer <= other for other in earlier if other is not None):
+        beaten = eer is not None and any(other < eer for other in earlier if other is not None)
+        if not (beaten and self.config.validation.keep_best):
             training = self.origin | {"step": step, "validation_eer": eer}
             model = Model(self.trainer.network(state), self.shards.settings, training)
             save_model(model, self.workdir / IN_WORKDIR)
@@ -90,12 +96,10 @@ class Loop:
     def _validate(self, state: State, step: int) -> dict[str, float]:
         if not len(self.held_out):
             return {}
-        mesh, canvases = self.trainer.mesh, self.shards.images_and_maps(self.held_out)
+        mesh, canvases = self.trainer.mesh, self.shards.records(self.held_out)
         embeddings = embed_canvases(self.trainer.network(state), canvases, len(self.held_out), mesh)
         self._require_finite(step, float(embeddings.sum()))
-        fingers = np.unique(
-            [self.shards.labels[i].finger for i in self.held_out], return_inverse=True
-        )[1]
+        fingers = finger_classes(self.shards, self.held_out)[1]
         everyone = np.ones(len(fingers), bool)
         eer = roc_of_matrix(ScoreMatrix(embeddings, mesh), fingers, everyone, fars=()).eer
         _log.info("step %d: EER %.2f%% on %d unseen fingers", step, 100 * eer, fingers.max() + 1)

@@ -40,9 +40,16 @@ def read_run(workdir: Path) -> dict[str, Any]:
     return read_document(workdir / DOCUMENT, _KIND, _VERSION)
 
 
-def write_run(workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None) -> None:
+def write_run(
+    workdir: Path,
+    config: ConfigDict,
+    shards: Shards,
+    init_from: str | None,
+    before: dict[str, Any] | None,
+) -> None:
+    """`before` is what the initial weights were trained on."""
     data = {"path": str(shards.path), "identity": shards.identity}
-    content = {"config": config.to_dict(), "data": data, "init_from": init_from}
+    content = {"config": config.to_dict(), "data": data, "init_from": init_from, "before": before}
     write_document(workdir / DOCUMENT, _KIND, _VERSION, content)
 
 

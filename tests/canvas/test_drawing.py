@@ -45,6 +45,7 @@ def test_scale_is_physical_and_all_parts_line_up(image, window_px, size_px):
         ndimage.center_of_mass(canvas.mask), (middle / 4 - 0.5,) * 2, atol=0.6
     )
     assert np.median(canvas.ridge_field[canvas.mask, 0]) == pytest.approx(0.5 / np.pi * 256, abs=1)
+    assert np.median(canvas.ridge_field[canvas.mask, 2]) == pytest.approx(1000 / 10, abs=1)
     at = canvas.minutiae.y_px[0], canvas.minutiae.x_px[0]
     np.testing.assert_allclose(ndimage.center_of_mass(canvas.map[..., 0]), at, atol=0.05)
     # Seen from the minutia, the canvas has the ridges that the image has.

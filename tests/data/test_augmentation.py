@@ -3,12 +3,23 @@ import numpy as np
 import pytest
 
 from fpvit import CanvasSettings
-from fpvit.data.augmentation import Augmentation, augment
+from fpvit.canvas.arrays import parts_of, stack
+from fpvit.canvas.drawing import make_canvas
+from fpvit.data import augmentation
+from fpvit.data.augmentation import Augmentation
 from fpvit.data.batches import Batches
+from fpvit.prints.ridges import ridge_frequency
+from tests.support import impression, minutiae_of, print_of
 
 
 def batch_of(shards, stored_map):
-    return Batches(shards, np.arange(48), 16, 0, stored_map).at(0)
+    parts = ("image", "map" if stored_map else "minutiae")
+    return Batches(shards, np.arange(48), 16, 0, parts).at(0)
+
+
+def augment(key, batch, changes, settings):
+    changed = augmentation.augment(key, batch, changes, settings)
+    return changed["image"], changed["map"]
 
 
 def test_without_geometry_the_stored_map_is_used(shards):
@@ -34,7 +45,7 @@ def test_the_redrawn_map_is_the_stored_one(shards):
 
 def test_minutiae_move_and_turn_with_the_image():
     """The image is a dark dot at a minutia, and a light dot in the direction that it points."""
-    settings = CanvasSettings(window_px=192, size_px=96, map_channels=12)
+    settings = CanvasSettings(window_px=192, size_px=96, map_channels=12, map_sigma_px=3.5)
     y, x = np.indices((96, 96))
     pixels, at, angle = x + 1j * y, 58 + 40j, 1.0
 
@@ -46,10 +57,13 @@ def test_minutiae_move_and_turn_with_the_image():
 
     batch = {
         "image": np.tile(128 - dot(at) + dot(at + 16 * np.exp(1j * angle)), (12, 1, 1)),
-        "minutiae": np.tile(np.float32([at.real, at.imag, angle]), (12, 1, 1)),
+        "minutiae": np.tile(np.float32([at.real, at.imag, angle, 1]), (12, 1, 1)),
         "present": np.ones((12, 1), bool),
+        "finger": np.arange(12),
     }
-    moves = Augmentation(rotation_deg=180, shift_px=16, scale=0.1)
+    moves = Augmentation(
+        rotation_deg=180, shift_px=16, scale=0.1, reshape_fingers=0.1, distortion_px=6
+    )
     directions = []
     for image, heat in zip(
         *jax.device_get(augment(jax.random.key(1), batch, moves, settings)), strict=True
@@ -57,7 +71,7 @@ def test_minutiae_move_and_turn_with_the_image():
         dark, light = centre((127.9 - image).clip(0)), centre((image - 128.1).clip(0))
         assert abs(centre(heat.sum(-1)) - dark) < 0.1
         direction = heat.sum((0, 1)) @ np.exp(2j * np.pi * np.arange(12) / 12)
-        assert np.angle(direction / (light - dark)) == pytest.approx(0, abs=0.06)
+        assert np.angle(direction / (light - dark)) == pytest.approx(0, abs=0.08)
         directions.append(np.angle(direction))
     assert np.std(directions) > 1
 
@@ -68,6 +82,32 @@ def test_cropping_takes_ridges_and_minutiae_together(shards):
         jax.random.key(0), batch_of(shards, False), Augmentation(crop_chance=1), shards.settings
     )
     cut = np.abs(images - stored["image"]) > 1
-    assert 0.05 < cut.mean() < 0.5
-    assert maps[cut].sum() < 0.1 * stored["map"][cut].sum()
-    assert maps[~cut].sum() > 0.9 * stored["map"][~cut].sum()
+    assert 0.05 < cut.mean() < 0.7
+    assert maps[cut].sum() < 0.15 * stored["map"][cut].sum()
+    assert maps[~cut].sum() > 0.85 * stored["map"][~cut].sum()
+
+
+def test_the_ridge_field_moves_as_the_front_end_says_it_should():
+    """The field of a warped canvas, against the field that is found anew in the warped image."""
+    settings, image = CanvasSettings(window_px=448, size_px=448), impression(3).image
+    canvas = parts_of(make_canvas(print_of(image), minutiae_of(image), settings))
+    batch = stack([canvas] * 6, ("image", "mask", "ridge_field")) | {"finger": np.arange(6)}
+    moves = Augmentation(rotation_deg=90, scale=0.1, distortion_px=14, reshape_fingers=0.1)
+    moved = jax.device_get(augmentation.augment(jax.random.key(2), batch, moves, settings))
+    for image, mask, field in zip(moved["image"], moved["mask"], moved["ridge_field"], strict=True):
+        print_ = print_of(image)
+        cells = np.s_[1:224:2, 1:224:2]
+        both = mask & print_.mask[cells]
+        turn = np.exp(2j * (field[..., 0] * np.pi / 256 - print_.ridges.normal_rad[cells]))
+        assert np.median(np.abs(np.angle(turn[both]))) / 2 < np.radians(2)
+        found = 1000 * ridge_frequency(print_.ridges, print_.mask)[cells]
+        assert np.median(np.abs(np.log(field[both, 2] / found[both]))) < 0.025
+
+
+def test_the_prints_of_one_finger_are_reshaped_alike(shards):
+    batch = {name: np.repeat(a[:1], 16, 0) for name, a in batch_of(shards, False).items()}
+    batch["finger"] = np.arange(8).repeat(2)
+    changes = Augmentation(reshape_fingers=0.2)
+    images = np.asarray(augment(jax.random.key(0), batch, changes, shards.settings)[0])
+    np.testing.assert_array_equal(images[::2], images[1::2])
+    assert len(np.unique(images, axis=0)) == 8

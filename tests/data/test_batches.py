@@ -10,7 +10,7 @@ from fpvit.parallel.mesh import make_mesh
 
 def test_an_epoch_has_each_print_once_with_its_own_label(shards):
     used = np.arange(6, 46)
-    batches = Batches(shards, used, 8, seed=0, stored_map=True)
+    batches = Batches(shards, used, 8, seed=0, parts=["image"])
     finger_of = {
         record["image"].tobytes(): record["finger"].decode() for record in shards.read(used)
     }
@@ -27,7 +27,7 @@ def test_an_epoch_has_each_print_once_with_its_own_label(shards):
 
 def test_a_batch_depends_on_seed_and_step_alone(shards):
     def batches(seed):
-        return Batches(shards, np.arange(48), 16, seed, stored_map=False)
+        return Batches(shards, np.arange(48), 16, seed, parts=["image", "minutiae"])
 
     with batches(1).stream(7, 10, make_mesh()) as stream:
         streamed = list(stream)
@@ -35,6 +35,16 @@ def test_a_batch_depends_on_seed_and_step_alone(shards):
     assert streamed[2]["image"].addressable_shards[0].data.shape == (2, 64, 64)
     np.testing.assert_equal({k: np.asarray(v) for k, v in streamed[2].items()}, batches(1).at(9))
     assert (batches(2).at(9)["finger"] != batches(1).at(9)["finger"]).any()
+
+
+def test_a_pair_is_two_prints_of_a_finger_or_its_only_print_twice(shards):
+    batches = Batches(shards, np.arange(2, 48), 92, 0, ["image"], in_pairs=True)
+    batch = batches.at(0)
+    np.testing.assert_array_equal(batch["finger"][::2], batch["finger"][1::2])
+    same = (batch["image"][::2] == batch["image"][1::2]).all((1, 2))
+    assert batch["finger"][::2][same].tolist() == [0]
+    assert len(np.unique(batch["image"][::2], axis=0)) == 46
+    np.testing.assert_equal(batches.at(0), batch)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -7,9 +7,10 @@ from flax import nnx
 from scipy import special
 
 import fpvit
-from fpvit.models.heads import Classifier, LossConfig
+from fpvit.models.architectures import from_training_config
+from fpvit.models.network import count_parameters
 from fpvit.models.runtime import Runtime, choose_runtime
-from fpvit.models.vit import ViT, ViTConfig, count_parameters
+from fpvit.models.vit import ViT, ViTConfig
 
 CANVAS = fpvit.CanvasSettings(window_px=64, size_px=32)
 
@@ -19,7 +20,7 @@ CANVAS = fpvit.CanvasSettings(window_px=64, size_px=32)
     [("vit_concat", 21_665_664, 768), ("vit", 21_469_056, 256), ("tiny", 242_592, 768)],
 )
 def test_parameter_counts(preset, parameters, token_values):
-    config = ViTConfig(**fpvit.load_config(preset).model)
+    config = from_training_config(fpvit.load_config(preset).model)
     network = nnx.eval_shape(lambda: ViT(config, fpvit.CanvasSettings(), Runtime(), nnx.Rngs(0)))
     assert count_parameters(network) == parameters
     assert network.project.in_features == token_values
@@ -36,7 +37,7 @@ def reference(weights, image, heat, config):
         centred = x - x.mean(-1, keepdims=True)
         return centred / np.sqrt(x.var(-1, keepdims=True) + 1e-6) * layer["scale"] + layer["bias"]
 
-    pixels = np.dstack([(128.0 - image) / 64, heat * (8 / 255)])[..., : 3 if config.use_map else 1]
+    pixels = np.dstack([(128.0 - image) / 64, heat * (5 / 255)])[..., : 3 if config.use_map else 1]
     patches = [
         pixels[y : y + 8, x : x + 8].ravel() for y in range(0, 32, 8) for x in range(0, 32, 8)
     ]
@@ -72,19 +73,23 @@ def test_against_numpy(use_map, pool, dtype, tolerance):
         rng.integers(0, 256, (3, 32, 32), "u1"),
         rng.integers(0, 40, (3, 32, 32, 2), "u1"),
     )
-    result = jax.jit(lambda state: nnx.merge(graph, state)(images, maps))(state)
+    result = jax.jit(lambda state: nnx.merge(graph, state)({"image": images, "map": maps}))(state)
     weights = jax.tree.map(np.float64, nnx.to_pure_dict(state))
     expected = [reference(weights, *canvas, config) for canvas in zip(images, maps, strict=True)]
     assert result.dtype == np.float32
     np.testing.assert_allclose(result, expected, atol=tolerance)
 
 
-def test_the_margin_lowers_only_the_true_finger():
-    head = Classifier(4, 3, LossConfig(kind="margin", margin=0.25, scale=10), nnx.Rngs(0))
-    head.centres[...] = 3 * np.eye(3, 4, dtype=np.float32)
-    logits, cosines = head(np.float32([[3, 4, 0, 0]]), np.array([1]))
-    np.testing.assert_allclose(cosines, [[0.6, 0.8, 0]], atol=1e-6)
-    np.testing.assert_allclose(logits, [[6, 5.5, 0]], atol=1e-5)
+def test_the_border_is_not_seen():
+    config = ViTConfig(
+        patch_px=8, width=8, depth=1, heads=1, mlp_width=8, use_map=False, border_px=4
+    )
+    network = ViT(config, CANVAS, Runtime(), nnx.Rngs(0))
+    images = np.full((3, 32, 32), 128, "u1")
+    images[1, 28:] = images[1, :, :4] = images[2, 27] = 0
+    plain, outside, inside = np.asarray(network({"image": images}))
+    np.testing.assert_allclose(outside, plain, atol=1e-6)
+    assert np.abs(inside - plain).max() > 0.01
 
 
 @pytest.mark.parametrize(

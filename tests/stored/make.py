@@ -18,6 +18,7 @@ from tests.support import SMALL_CANVAS, SMALL_RUN
 GOLDEN = {"grey": {}, "enhanced": {"image": "enhanced", "centre": "mask", "window_px": 512}}
 RUN = SMALL_RUN | {
     "model.width": 8,
+    "model.token_width": 4,
     "model.patch_px": 8,
     "model.mlp_width": 8,
     "validation.share": 0,
@@ -42,6 +43,11 @@ def main(folder):
     fpvit.prepare(prints, folder / "shards", canvas=SMALL_CANVAS)
     fpvit.train("tiny", folder / "shards", folder / "run", overrides=RUN)
     fpvit.embed(prints, folder / "run").save(folder / "embeddings.npz")
+    fpvit.train("minutiae_net", folder / "shards", folder / "second", overrides=RUN)
+    fpvit.fuse([folder / "run", folder / "second"], folder / "fused", weights=[1, 2])
+    shutil.rmtree(folder / "second")
+    fpvit.embed(prints, folder / "fused").save(folder / "fused.npz")
+    np.save(folder / "reranked.npy", fpvit.score(prints, folder / "fused", rerank=True).scores)
     # Left as if killed before its last checkpoint, with the losses that resuming must give.
     np.save(folder / "losses.npy", [entry["loss"] for entry in read_metrics(folder / "run")[1:]])
     shutil.rmtree(folder / "run/checkpoints/6")

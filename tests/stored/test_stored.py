@@ -31,9 +31,15 @@ def test_the_front_end_gives_its_golden_canvases(stored):
                 assert (differences > 1).mean() < 0.001, name
 
 
-def test_the_model_gives_its_embeddings(stored):
-    embedded = fpvit.embed(stored / "prints", stored / "run")
-    with np.load(stored / "embeddings.npz") as golden:
+def test_the_local_matcher_gives_its_scores(stored):
+    scores = fpvit.score(stored / "prints", stored / "fused", rerank=True).scores
+    np.testing.assert_allclose(scores, np.load(stored / "reranked.npy"), atol=2e-3)
+
+
+@pytest.mark.parametrize(("model", "file"), [("run", "embeddings.npz"), ("fused", "fused.npz")])
+def test_a_model_gives_its_embeddings(model, file, stored):
+    embedded = fpvit.embed(stored / "prints", stored / model)
+    with np.load(stored / file) as golden:
         assert embedded.names == golden["names"].tolist()
         np.testing.assert_allclose(embedded.embeddings, golden["embeddings"], atol=1e-3)
 

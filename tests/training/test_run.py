@@ -93,7 +93,7 @@ def test_fine_tuning_keeps_the_network_and_makes_a_new_classifier(run, other_sha
     fpvit.train("tiny", other_shards.path, tmp_path, overrides=SMALL_RUN | gentle, init_from=run)
     before, after = (load_model(path).network.project.kernel[...] for path in (run, tmp_path))
     assert 0 < np.abs(after - before).max() < 2e-4
-    assert saved_state(tmp_path, 1)["params"]["classifier"]["centres"].shape == (3, 24)
+    assert saved_state(tmp_path, 1)["params"]["head"]["centres"].shape == (3, 24)
 
 
 def test_only_the_same_run_resumes(run, shards, other_shards, tmp_path):

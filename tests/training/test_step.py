@@ -17,7 +17,7 @@ def trainer_on(devices, shards, **overrides):
 
 
 def advance(trainer, state, shards, stop):
-    batches = Batches(shards, np.arange(48), 16, 0, not trainer.augmentation.redraws_map)
+    batches = Batches(shards, np.arange(48), 16, 0, trainer.parts, trainer.loss.in_pairs)
     losses = []
     with batches.stream(int(state.step), stop, trainer.mesh) as stream:
         for batch in stream:
@@ -26,9 +26,15 @@ def advance(trainer, state, shards, stop):
     return state, losses
 
 
-@pytest.mark.parametrize(("loss", "optimizer"), [("softmax", "adamw"), ("margin", "muon")])
-def test_one_and_eight_devices_give_the_same_losses(loss, optimizer, shards, tmp_path):
-    options = {"loss.kind": loss, "optimizer.kind": optimizer, "augmentation.noise": 0.3}
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss.kind": "softmax", "augmentation.noise": 0.3},
+        {"loss.kind": "margin", "optimizer.kind": "muon"},
+        {"loss.kind": "pairs", "model.name": "minutiae_net", "augmentation.reshape_fingers": 0.1},
+    ],
+)
+def test_one_and_eight_devices_give_the_same_losses(options, shards, tmp_path):
     one, eight = (trainer_on(devices, shards, **options) for devices in (1, 8))
     expected = advance(one, one.new_state(), shards, 6)[1]
     halfway, losses = advance(eight, eight.new_state(), shards, 3)
@@ -37,7 +43,7 @@ def test_one_and_eight_devices_give_the_same_losses(loss, optimizer, shards, tmp
     losses += advance(eight, halfway, shards, 6)[1]
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
     assert len(set(expected)) == 6
-    assert halfway.params["network"]["positions"].is_deleted(), "the state is donated"
+    assert halfway.params["network"]["norm"]["scale"].is_deleted(), "the state is donated"
     assert eight.step._cache_size() == 1, "the step compiles once"
 
     # What eight devices saved goes on alike on one.
@@ -49,9 +55,9 @@ def test_one_and_eight_devices_give_the_same_losses(loss, optimizer, shards, tmp
 def test_the_loss_is_cross_entropy_on_the_stored_canvas(shards):
     still = {f"augmentation.{key}": 0 for key in fpvit.load_config("tiny").augmentation}
     trainer = trainer_on(1, shards, **still, **{"loss.kind": "softmax"})
-    state, batch = trainer.new_state(), Batches(shards, np.arange(48), 16, 0, True).at(0)
-    embeddings = np.asarray(trainer.network(state)(batch["image"], batch["map"]))
-    logits = embeddings @ np.array(state.params["classifier"]["centres"]).T
+    state, batch = trainer.new_state(), Batches(shards, np.arange(48), 16, 0, trainer.parts).at(0)
+    embeddings = np.asarray(trainer.network(state)(batch))
+    logits = embeddings @ np.array(state.params["head"]["centres"]).T
     expected = -special.log_softmax(logits, axis=1)[np.arange(16), batch["finger"]].mean()
     assert advance(trainer, state, shards, 1)[1] == [pytest.approx(expected, rel=1e-5)]
 
@@ -62,7 +68,7 @@ def test_the_papers_model_lowers_for_tpu_and_cuda_in_bfloat16():
     batch = {
         "image": jax.ShapeDtypeStruct((256, 224, 224), np.uint8),
         "finger": jax.ShapeDtypeStruct((256,), np.int32),
-        "minutiae": jax.ShapeDtypeStruct((256, 128, 3), np.float32),
+        "minutiae": jax.ShapeDtypeStruct((256, 128, 4), np.float32),
         "present": jax.ShapeDtypeStruct((256, 128), bool),
     }
     state = trainer.abstract_state()

@@ -1,0 +1,19 @@
+"""The default model's second network: one token for each minutia, trained on pairs of prints.
+
+    fpvit train --config minutiae_net --data SHARDS --workdir RUN
+
+It needs thousands of fingers. docs/model.md has its cost and its results.
+"""
+
+from ml_collections import ConfigDict
+
+from fpvit.configs import vit_small
+
+
+def get_config() -> ConfigDict:
+    config = vit_small.get_config()
+    config.update(batch_size=128, total_steps=1500, checkpoint_every=500, most_minutiae=56)
+    config.model.update(name="minutiae_net", width=640, token_width=256, depth=2, mlp_width=512)
+    config.loss.scale = 25.0
+    config.augmentation.rotation_deg = 15.0
+    return config

@@ -1,0 +1,40 @@
+"""Canvases as the arrays of one shape that networks and the local matcher take."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fpvit.canvas.drawing import Canvas
+
+# Parts of one canvas, by their names in a shard's record.
+Parts = Mapping[str, np.ndarray]
+# Those parts with a batch axis, in NumPy or JAX. `minutiae` is batch x slots x 4 (x, y, angle,
+# quality), best first, and `present` marks the slots that hold one.
+Arrays = dict[str, Any]
+
+MOST_MINUTIAE = 128  # That a network is given in inference.
+
+
+def parts_of(canvas: Canvas) -> Parts:
+    return {
+        "image": canvas.image,
+        "map": canvas.map,
+        "mask": canvas.mask.astype(np.uint8),
+        "ridge_field": canvas.ridge_field,
+        "minutiae": canvas.minutiae.to_array().astype(np.float32),
+    }
+
+
+def stack(canvases: Sequence[Parts], names: Sequence[str], slots: int = MOST_MINUTIAE) -> Arrays:
+    arrays = {name: np.stack([c[name] for c in canvases]) for name in names if name != "minutiae"}
+    if "minutiae" in names:
+        arrays["minutiae"] = np.zeros((len(canvases), slots, 4), np.float32)
+        arrays["present"] = np.zeros((len(canvases), slots), bool)
+        for index, canvas in enumerate(canvases):
+            rows = canvas["minutiae"]
+            # Ties go by position, so that the order of a user's file does not matter.
+            best = rows[np.lexsort((rows[:, 0], rows[:, 1], -rows[:, 4]))[:slots]]
+            arrays["minutiae"][index, : len(best)] = best[:, [0, 1, 2, 4]]
+            arrays["present"][index, : len(best)] = True
+    return arrays

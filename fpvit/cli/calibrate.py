@@ -1,0 +1,22 @@
+"""Set a model's thresholds on labelled prints."""
+
+from argparse import ArgumentParser, Namespace
+
+import fpvit
+from fpvit.cli.arguments import add_listing_options, add_model, listing_options, print_model
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help="fingers that the model was not trained on")
+    add_model(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="for the new bundle")
+    add_listing_options(parser)
+
+
+def run(options: Namespace) -> None:
+    listing = fpvit.ListingOptions(**listing_options(options))
+    print_model(
+        fpvit.calibrate(
+            options.data, options.out, options.model, options=listing, workers=options.workers
+        )
+    )

@@ -1,0 +1,36 @@
+"""Make a whole model as the default one was made. The same command resumes."""
+
+from argparse import ArgumentParser, Namespace
+
+import fpvit
+from fpvit.cli.arguments import add_workers, print_model
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--config", required=True, metavar="NAME", help="default, or large for a GPU"
+    )
+    parser.add_argument("--real", metavar="DATA", help="labelled prints, to tune and calibrate on")
+    parser.add_argument("--workdir", required=True, metavar="DIR")
+    parser.add_argument("--minutes", type=float, metavar="M", help="pause after about this long")
+    add_workers(parser)
+    parser.set_defaults(settings_group="config")
+    parser.epilog = (
+        "--config.KEY=VALUE overrides a key, as in --config.synthetic.fingers=5000 or "
+        "--config.vit.train.total_steps=2000."
+    )
+
+
+def run(options: Namespace) -> None:
+    bundle = fpvit.run_recipe(
+        options.config,
+        options.workdir,
+        real=options.real,
+        overrides=options.settings,
+        minutes=options.minutes,
+        workers=options.workers,
+    )
+    if bundle:
+        print_model(bundle)
+    else:
+        print("Paused. The same command goes on from here.")

@@ -1,0 +1,83 @@
+"""Sets a model's thresholds on labelled prints."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from fpvit.data_prep.layouts import ListingOptions
+from fpvit.errors import InputError
+from fpvit.evaluation.systems import rate_key
+from fpvit.evaluation.verification import FARS, pair_counts, roc_of_scores
+from fpvit.experiments.labelled import LabelledPrints
+from fpvit.inference.scoring import require_few_enough, reranked
+from fpvit.matching import local
+from fpvit.models.bundle import Model, load_model, require_no_other_files, save_model
+from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK, Calibration
+from fpvit.storage import StrPath, local_path
+
+_FEWEST_IMPOSTOR_PAIRS = 100
+# In a re-ranked score, the cosine varies this much among impostors, relative to the local score.
+_COSINE_SPREAD = 0.7
+
+_log = logging.getLogger(__name__)
+
+
+def calibrate(
+    data: StrPath,
+    out: StrPath,
+    model: StrPath | None = None,
+    *,
+    options: ListingOptions | None = None,
+    workers: int | None = None,
+) -> Path:
+    """Writes a copy of the model with thresholds for `data`, whose fingers must be new to it."""
+    out, loaded = local_path(out), load_model(model)
+    require_no_other_files(out)
+    save_model(calibrated(loaded, local_path(data), options or ListingOptions(), workers), out)
+    return out
+
+
+def calibrated(model: Model, data: Path, options: ListingOptions, workers: int | None) -> Model:
+    prints = LabelledPrints(data, options)
+    model = prints.fitted(model, "to calibrate", RERANK)
+    require_few_enough(len(prints.names))
+    _require_enough(prints.fingers, data)
+    encoded, failed = prints.encode(model, RERANK, workers)
+    # A print that fails is never accepted, so its pairs would only flatter the rate.
+    kept = [f for name, f in zip(prints.names, prints.fingers, strict=True) if name not in failed]
+    _require_enough(kept, data)
+    fingers = np.unique(kept, return_inverse=True)[1]
+    upper = np.triu(np.ones((len(fingers), len(fingers)), bool), 1)
+    genuine = (fingers[:, None] == fingers)[upper]
+    scores = {EMBEDDING: encoded.cosines()[upper], MINUTIAE: encoded.local_scores()[upper]}
+    wanted = _COSINE_SPREAD * float(scores[MINUTIAE][~genuine].std())
+    share = round(wanted / (wanted + float(scores[EMBEDDING][~genuine].std()) + 1e-9), 3)
+    scores[RERANK] = reranked(scores[EMBEDDING], scores[MINUTIAE], share)
+
+    thresholds = {}
+    for mode, values in scores.items():
+        roc = roc_of_scores(values, genuine)
+        found = {rate_key(far): roc.threshold_at(far) for far in FARS}
+        thresholds[mode] = {far: value for far, value in found.items() if value is not None}
+        _log.info("%s: EER %.2f%%", mode, 100 * roc.eer)
+    source = {
+        "data": prints.origin,
+        "prints": len(fingers),
+        "fingers": len(set(kept)),
+        "impostor_pairs": roc.impostor_pairs,
+    }
+    calibration = Calibration(
+        cosine_share=share, thresholds=thresholds, source=source, matcher=local.VERSION
+    )
+    return dataclasses.replace(model, calibration=calibration)
+
+
+def _require_enough(fingers: list[str], data: Path) -> None:
+    impostor, genuine = pair_counts(np.array(fingers))
+    if impostor < _FEWEST_IMPOSTOR_PAIRS or not genuine:
+        raise InputError(
+            f"{data} gives {impostor:,} impostor and {genuine:,} genuine pairs. Thresholds need "
+            f"{_FEWEST_IMPOSTOR_PAIRS:,} and 1 at the least, and 1,000 impostor pairs for FAR 0.1%."
+        )

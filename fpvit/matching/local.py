@@ -1,0 +1,121 @@
+"""The local matcher's score for one pair of prints.
+
+Minutiae with like neighbourhoods are candidate pairs. Two candidates agree when one minutia sees
+the other at the same place and angle in both prints, and the score is the size of the largest
+group that agree. No step aligns the prints, so their rotation and shift do not matter.
+
+Stored thresholds depend on these scores: a change to them needs a new `VERSION`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from fpvit.canvas.arrays import Arrays
+from fpvit.matching.neighbourhoods import AHEAD_PX, ASIDE_PX, describe
+
+VERSION = 1
+
+# The constants were chosen on MINEX III prints cut to the size of a small sensor.
+_CANDIDATES = 64
+_DISTANCE_PX = np.hypot(AHEAD_PX, ASIDE_PX)
+_CELLS = np.flatnonzero(_DISTANCE_PX <= 66)
+# Near cells count more, as skin stretches. Each print brings the root of a cell's weight.
+_CELL_WEIGHTS = np.exp(-((_DISTANCE_PX[_CELLS] / 80) ** 2))
+_FLOW_TOLERANCE = 0.15
+_SLACK_PX, _STRETCH, _TWIST_RAD = 3.5, 0.04, 0.15
+
+
+class Descriptors(NamedTuple):
+    """One row a minutia, of zeros for an empty slot. All have the cells' weights in them."""
+
+    cover: Float[Array, "... slots cells"]
+    neighbours: Float[Array, "... slots values"]
+    energy: Float[Array, "... slots cells"]  # Of `neighbours`, by cell.
+    ridges: Float[Array, "... slots values"]
+    places: Float[Array, "... slots 4"]  # x and y at 500 ppi, and the direction's cosine and sine.
+    found: Float[Array, "..."]  # How many minutiae there are.
+
+
+def descriptors(canvas: Arrays, scale: float) -> Descriptors:
+    """For one canvas, without a batch axis."""
+    minutiae, present = canvas["minutiae"], canvas["present"]
+    x, y, angle, quality = minutiae.T
+    trust = present * jnp.sqrt(jnp.maximum(quality, 0.25))
+    around = describe(canvas["mask"], canvas["ridge_field"], minutiae, trust, scale, harmonics=3)
+    around = jax.tree.map(lambda values: values[:, _CELLS], around)
+    cover = around.cover * present[:, None] * _CELL_WEIGHTS
+    flow = around.flow / (jnp.linalg.norm(around.flow, axis=-1, keepdims=True) + 1e-3)
+    # As an angle, so that a dot product compares frequencies as it does directions.
+    beat = 10 * around.frequency / (around.cover + 1e-3)
+    ridges = jnp.concatenate([flow, 0.5 * jnp.stack([jnp.cos(beat), jnp.sin(beat)], -1)], -1)
+    return Descriptors(
+        cover,
+        (around.neighbours * cover[..., None]).reshape(len(cover), -1),
+        (around.neighbours**2).sum(-1) * cover,
+        (ridges * cover[..., None]).reshape(len(cover), -1),
+        jnp.stack([x / scale, y / scale, jnp.cos(angle), jnp.sin(angle)], axis=-1),
+        present.sum(dtype=jnp.float32),
+    )
+
+
+def score_block(probe: Descriptors, gallery: Descriptors) -> Float[Array, " gallery"]:
+    """One print against a batch. Other fingers score near 0.1, and good mates near 1."""
+    likeness = _likeness(probe, gallery)
+    weights, chosen = jax.lax.top_k(likeness.reshape(len(likeness), -1), _CANDIDATES)
+    theirs, ours = jnp.divmod(chosen, len(probe.cover))
+    matched = jnp.take_along_axis(gallery.places, theirs[..., None], axis=1, mode="clip")
+    support = jax.vmap(_support)(probe.places[ours], matched, ours, theirs, weights)
+    # More minutiae agree more by chance.
+    return jnp.sqrt(8 * support / jnp.sqrt((probe.found + 10) * (gallery.found + 10)))
+
+
+def _likeness(probe: Descriptors, gallery: Descriptors) -> Float[Array, "gallery slots slots"]:
+    """From 0 to 1, for each pair of minutiae, over the cells that lie on both prints."""
+
+    def dot(ours: Array, theirs: Array) -> Array:
+        return jnp.einsum("gjv,iv->gji", theirs, ours, precision="highest")
+
+    shared = dot(probe.cover, gallery.cover) + 1e-3
+    energies = (dot(probe.energy, gallery.cover) + 0.135) * (
+        dot(probe.cover, gallery.energy) + 0.135
+    )
+    cosine = dot(probe.neighbours, gallery.neighbours) * jax.lax.rsqrt(energies)
+    ridge_gap = 1.25 - dot(probe.ridges, gallery.ridges) / shared
+    overlap = jnp.sqrt(jnp.sqrt(jnp.sqrt(shared / (_CELL_WEIGHTS**2).sum())))
+    likeness = (cosine + 0.06) * jnp.exp(-ridge_gap / _FLOW_TOLERANCE) * overlap
+    return jnp.where(likeness > 1e-3, likeness, 0)  # Empty slots fall below this.
+
+
+def _support(first: Array, second: Array, ours: Array, theirs: Array, weights: Array) -> Array:
+    """The top eigenvalue of the candidates' agreement: a soft count of their largest group."""
+
+    def seen_from_each(places: Array) -> tuple[Array, Array, Array]:
+        x, y, cos, sin = places.T
+        dx, dy = x - x[:, None], y - y[:, None]
+        cos, sin = cos[:, None], sin[:, None]
+        return cos * dx + sin * dy, cos * dy - sin * dx, jnp.sqrt(dx**2 + dy**2)
+
+    (ahead, aside, gap), (ahead2, aside2, gap2) = seen_from_each(first), seen_from_each(second)
+    length, along = (gap + gap2) / 2, (gap - gap2) ** 2
+    across = ((ahead - ahead2) ** 2 + (aside - aside2) ** 2 - along) / (
+        _SLACK_PX + _TWIST_RAD * length
+    ) ** 2
+    # The turn from one print to the other that each candidate implies.
+    cos = first[:, 2] * second[:, 2] + first[:, 3] * second[:, 3]
+    sin = first[:, 3] * second[:, 2] - first[:, 2] * second[:, 3]
+    misfit = (
+        along / (_SLACK_PX + _STRETCH * length) ** 2
+        + (across + across.T) / 2
+        + (1 - cos * cos[:, None] - sin * sin[:, None]) / _TWIST_RAD**2
+    )
+    counts = (ours != ours[:, None]) & (theirs != theirs[:, None]) & (misfit < 25)
+    agreement = jnp.where(counts, jnp.exp(-0.5 * jnp.minimum(misfit, 25)), 0)
+    agreement *= weights * weights[:, None]
+    vector = agreement.sum(1)
+    for _ in range(4):
+        vector = (agreement * (vector * jax.lax.rsqrt(jnp.sum(vector**2) + 1e-20))).sum(1)
+    return jnp.linalg.norm(vector)

@@ -1,0 +1,96 @@
+"""What lies around each minutia, on a grid that is turned to its direction.
+
+Nothing here changes when a print is turned or shifted. Stored models depend on these values.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Real
+
+from fpvit.canvas.settings import FIELD_CELL_PX
+
+_STEP_PX = 16.0  # Lengths are at 500 ppi.
+_RADIUS_PX = 78.0
+_NEIGHBOUR_SIGMA_PX = 9.0
+USUAL_FREQUENCY = 108.0  # Ridges in 1,000 px.
+
+_AXIS = _STEP_PX * np.arange(-4, 5, dtype=np.float32)
+_ROWS, _COLUMNS = np.nonzero(np.hypot(_AXIS, _AXIS[:, None]) <= _RADIUS_PX)
+AHEAD_PX, ASIDE_PX = _AXIS[_ROWS], _AXIS[_COLUMNS]
+CELLS = len(AHEAD_PX)
+
+
+class Neighbourhoods(NamedTuple):
+    """Everything but `neighbours` fades to zero with `cover`."""
+
+    cover: Float[Array, "slots cells"]  # 1 on the print.
+    flow: Float[Array, "slots cells 2"]  # Cosine and sine of twice the ridges' relative angle.
+    clarity: Float[Array, "slots cells"]
+    frequency: Float[Array, "slots cells"]  # Of the ridges, as a share above the usual.
+    # Nearby minutiae, weighted by the cosine, then the sine, of multiples of their relative angle.
+    neighbours: Float[Array, "slots cells waves"]
+
+
+def describe(
+    mask: Real[Array, "side side"],
+    ridge_field: Real[Array, "side side 3"],
+    minutiae: Float[Array, "slots 4"],
+    weight: Float[Array, " slots"] | Bool[Array, " slots"],
+    scale: float,
+    harmonics: int,
+) -> Neighbourhoods:
+    """Takes the parts of one canvas, which has `scale` pixels for each at 500 ppi."""
+    x, y, angle = minutiae[:, 0:1], minutiae[:, 1:2], minutiae[:, 2:3]
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    at_x = x + scale * (cos * AHEAD_PX - sin * ASIDE_PX)
+    at_y = y + scale * (sin * AHEAD_PX + cos * ASIDE_PX)
+    sampled = sample_field(unpack_field(mask, ridge_field), at_x, at_y)
+    cover, across_cos, across_sin, clarity, frequency = jnp.unstack(sampled, axis=-1)
+    cos2, sin2 = cos**2 - sin**2, 2 * sin * cos
+    # The field holds the direction across the ridges; doubled, that is minus the one along them.
+    flow = -jnp.stack(
+        [across_cos * cos2 + across_sin * sin2, across_sin * cos2 - across_cos * sin2], axis=-1
+    )
+
+    dx, dy = (x.T - x) / scale, (y.T - y) / scale
+    turns = (angle.T - angle)[..., None] * np.arange(1, harmonics + 1)
+    others = weight * (1 - jnp.eye(len(minutiae)))
+    waves = jnp.concatenate([jnp.cos(turns), jnp.sin(turns)], axis=-1) * others[..., None]
+    # A Gaussian is separable, which makes the sum over neighbours a matrix product.
+    beside = _bell(cos * dy - sin * dx)[..., None] * waves[:, :, None]
+    grid = jnp.einsum("ijr,ijcw->ircw", _bell(cos * dx + sin * dy), beside, precision="highest")
+    return Neighbourhoods(cover, flow, clarity, frequency, grid[:, _ROWS, _COLUMNS])
+
+
+def _bell(offset_px: Float[Array, "slots slots"]) -> Float[Array, "slots slots steps"]:
+    squared = ((offset_px[..., None] - _AXIS) / _NEIGHBOUR_SIGMA_PX) ** 2
+    # Cut off far from the centre, where values would be denormal and slow to multiply.
+    return jnp.where(squared < 25, jnp.exp(-0.5 * jnp.minimum(squared, 25)), 0)
+
+
+def unpack_field(
+    mask: Real[Array, "side side"], ridge_field: Real[Array, "side side 3"]
+) -> Float[Array, "side side 5"]:
+    """Cover, the doubled normal's cosine and sine, clarity and frequency, which can be mixed."""
+    normal, clarity, frequency = jnp.unstack(ridge_field.astype(jnp.float32), axis=-1)
+    doubled = normal * (2 * math.pi / 256)
+    values = [jnp.ones_like(normal), jnp.cos(doubled), jnp.sin(doubled), clarity / 255]
+    return jnp.stack([*values, frequency / USUAL_FREQUENCY - 1], axis=-1) * mask[..., None]
+
+
+def sample_field(field: Float[Array, "side side values"], x_px: Array, y_px: Array) -> Array:
+    """Bilinear at canvas pixels, and zero beyond the canvas."""
+    side = len(field)
+    padded = jnp.pad(field, ((1, 2), (1, 2), (0, 0)))
+    # The four corners of each square lie together, so that a point takes one look-up.
+    corners = jnp.stack([padded[:-1, :-1], padded[:-1, 1:], padded[1:, :-1], padded[1:, 1:]], 2)
+    x, y = (jnp.clip((px + 0.5) / FIELD_CELL_PX + 0.5, 0, side + 1) for px in (x_px, y_px))
+    index = (jnp.floor(y) * (side + 2) + jnp.floor(x)).astype(jnp.int32)
+    a, b, c, d = jnp.unstack(
+        jnp.take(corners.reshape(-1, 4, field.shape[-1]), index, 0, mode="clip"), axis=-2
+    )
+    right, down = (x % 1)[..., None], (y % 1)[..., None]
+    return (a + right * (b - a)) * (1 - down) + (c + right * (d - c)) * down

@@ -1,0 +1,32 @@
+"""What every network has in common."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from fpvit.canvas.arrays import Arrays
+
+
+class Network(nnx.Module):
+    config: Any  # A frozen dataclass that, with the canvas settings, determines the architecture.
+    width: int  # Of the embedding.
+    reads: tuple[str, ...]  # The parts of a canvas that it needs.
+
+    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+        """Takes canvases on the scale that they are stored in. The result may have any length."""
+        raise NotImplementedError
+
+    @property
+    def uses_minutiae(self) -> bool:
+        return bool({"map", "minutiae"} & set(self.reads))
+
+
+def unit(vectors: Float[Array, "... width"]) -> Float[Array, "... width"]:
+    return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
+
+
+def count_parameters(network: nnx.Module) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(network, nnx.Param)))

@@ -1,0 +1,110 @@
+"""The model card's tables: python -m tests.benchmarks.accuracy FOLDER_OF_REAL_DATA [MODEL...]
+
+Each model after the first adds a row for its embedding alone.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from fpvit.canvas.arrays import parts_of
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.canvas.sources import canvases
+from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.evaluation.score_files import read_scores
+from fpvit.evaluation.verification import roc_of_scores
+from fpvit.inference.scoring import encode, reranked
+from fpvit.models.bundle import load_model
+from tests.support import FVC_SETS
+
+FINGER = np.arange(80) // 8  # Of each print of a set, in order of name.
+FIRST, SECOND = np.triu_indices(80, 1)
+GENUINE = FINGER[FIRST] == FINGER[SECOND]
+
+
+def sources_of(real_data, name, **options):
+    listing = list_prints(real_data / "fvc" / name, ListingOptions(**options))
+    return [entry.source for entry in listing.entries]
+
+
+def canvases_of(sources):
+    return [parts_of(outcome.product) for outcome in canvases(sources, CanvasSettings())]
+
+
+def matrices(model, parts):
+    """All scores, in each of the three ways."""
+    encoded = encode(model, parts, len(parts), "rerank")
+    cosines, local = encoded.cosines(), encoded.local_scores()
+    mixed = reranked(cosines, local, encoded.cosine_share)
+    return {"embedding": cosines, "rerank": mixed, "minutiae": local}
+
+
+def figures(scores, genuine=GENUINE):
+    """EER and TAR at FAR 0.1%, in percent."""
+    roc = roc_of_scores(scores, genuine)
+    return 100 * np.array([roc.eer, roc.tar_at(0.001)])
+
+
+def resampled(scores, rng):
+    """The figures of ten fingers drawn with replacement."""
+    times = rng.multinomial(10, np.full(10, 0.1))[FINGER]
+    weight = np.where(GENUINE, times[FIRST], times[FIRST] * times[SECOND])
+    return figures(scores.repeat(weight), GENUINE.repeat(weight))
+
+
+def with_intervals(by_set):
+    """A cell for each set and one for their mean: the figures, with their 95% intervals."""
+    rng = np.random.default_rng(0)
+    points = np.array([figures(scores) for scores in by_set])
+    draws = np.array([[resampled(scores, rng) for _ in range(1000)] for scores in by_set])
+    for point, drawn in [*zip(points, draws, strict=True), (points.mean(0), draws.mean(0))]:
+        low, high = np.percentile(drawn, [2.5, 97.5], axis=0)
+        yield [f"{point[i]:.{2 - i}f} ({low[i]:.{1 - i}f}-{high[i]:.{1 - i}f})" for i in (0, 1)]
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|")
+
+
+def main(real_data, paths):
+    model, *others = map(load_model, paths or [None])
+    parts = {name: canvases_of(sources_of(real_data, name)) for name in FVC_SETS}
+    whole = [matrices(model, parts[name]) for name in FVC_SETS]
+    systems = {mode: [one[mode][FIRST, SECOND] for one in whole] for mode in whole[0]}
+    for peer in ("nbis", "sourceafis"):
+        files = [real_data / f"peers/{peer}_scores/{name}.csv" for name in FVC_SETS]
+        systems[peer] = [read_scores(file).scores for file in files]
+    cells = [list(with_intervals(by_set)) for by_set in systems.values()]
+    for index, figure in enumerate(("EER", "TAR")):
+        row(figure, *systems)
+        for place, name in enumerate([*FVC_SETS, "Mean"]):
+            row(name, *(column[place][index] for column in cells))
+
+    row("FAR / TAR at the stored threshold", *FVC_SETS, "All")
+    for mode, thresholds in model.calibration.thresholds.items():
+        for far in ("0.01", "0.001"):
+            accepted = 100 * (np.array(systems[mode]) >= thresholds[far])
+            parted = [*accepted[:, None], accepted]
+            rates = (f"{a[:, ~GENUINE].mean():.2f} / {a[:, GENUINE].mean():.1f}" for a in parted)
+            row(mode, far, f"{thresholds[far]:.3f}", *rates)
+
+    for mode, scores in matrices(model, parts[FVC_SETS[0]] + parts[FVC_SETS[1]]).items():
+        same = FINGER[:, None] == FINGER
+        row("DB1 against DB2", mode, *figures(scores[:80, 80:].ravel(), same.ravel()).round(2))
+
+    theirs = []
+    for name in FVC_SETS:
+        files = {"minutiae": real_data / "peers/nbis_xyt" / name, "minutiae_format": "xyt"}
+        theirs.append(matrices(model, canvases_of(sources_of(real_data, name, **files))))
+    for mode in theirs[0]:
+        mean = np.mean([figures(one[mode][FIRST, SECOND]) for one in theirs], axis=0)
+        row("NBIS minutiae", mode, *mean.round(2))
+
+    for path, other in zip(paths[1:], others, strict=True):
+        cosines = [encode(other, parts[name], 80, "embedding").cosines() for name in FVC_SETS]
+        row(path, *list(with_intervals([scores[FIRST, SECOND] for scores in cosines]))[-1])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+
+import fpvit
+from fpvit.models.bundle import load_model
+
+
+def test_each_threshold_is_the_lowest_that_keeps_its_rate(prints, shards, run, tmp_path):
+    model = fpvit.calibrate(shards.path, tmp_path / "model", run)
+    calibration = load_model(model).calibration
+    assert calibration.source["impostor_pairs"] == 1080
+    others = np.triu(np.arange(48)[:, None] // 3 != np.arange(48) // 3)
+    for mode, options in (("embedding", {}), ("rerank", {"rerank": True})):
+        impostors = np.sort(fpvit.score(prints, model, **options).scores[others])
+        expected = {"0.1": impostors[-109], "0.01": impostors[-11], "0.001": impostors[-2]}
+        assert calibration.thresholds[mode] == pytest.approx(expected, abs=1e-6)
+
+
+def test_too_few_pairs_are_refused(tmp_path):
+    few = fpvit.synthesize(tmp_path / "few", fingers=2, impressions=2)
+    with pytest.raises(fpvit.InputError, match="4 impostor and 2 genuine"):
+        fpvit.calibrate(few, tmp_path / "out")
