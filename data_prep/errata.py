@@ -30,7 +30,8 @@ def apply(listing: Listing, errata: Path) -> None:
         names = [key] if key in used else [name for name in known[key] if name in used]
         if len(names) > 1:
             raise row.error(f"'{row['name']}' could be {names[0]} or {names[1]}. Give its folder.")
-        finger = None if row["finger"].lower() == "exclude" else row["finger"]
+        typed = row["finger"] if row["finger"] in subject_of else row.label("finger")
+        finger = None if typed.lower() == "exclude" else typed
         if finger is not None and finger not in subject_of:
             raise row.error(
                 f"the data has no finger '{finger}'. Write 'exclude', or a finger such as "

@@ -19,7 +19,7 @@ def scan(listing: Listing, manifest: Path) -> None:
     """Paths are relative to the manifest. With subjects, a finger is known by both labels."""
     owned: dict[str, bool] = {}
     for row in read_table(manifest, ("path", "finger"), ("subject", "sensor", "ppi", "minutiae")):
-        subject, finger = row["subject"], row["finger"]
+        subject, finger, sensor = map(row.label, ("subject", "finger", "sensor"))
         if owned.setdefault(finger, bool(subject)) != bool(subject):
             raise row.error(f"finger '{finger}' has a subject on some lines and none on others.")
         finger = f"{subject}/{finger}" if subject else finger
@@ -29,7 +29,7 @@ def scan(listing: Listing, manifest: Path) -> None:
         path = _path(row, "path", listing.root)
         name = without_image_suffix(Path(os.path.relpath(path, listing.root)).as_posix())
         source = Source(name, path, ppi, _path(row, "minutiae", listing.root) or None)
-        listing.entries.append(Entry(source, Label(name, finger, subject or finger, row["sensor"])))
+        listing.entries.append(Entry(source, Label(name, finger, subject or finger, sensor)))
 
 
 def _path(row: Row, column: str, root: Path) -> str:

@@ -42,6 +42,10 @@ class Row:
         """The cell's text; empty where an optional column is absent."""
         return self.cells.get(column, "")
 
+    def label(self, column: str) -> str:
+        """The cell's text with plain single spaces, since no one can see that two kinds differ."""
+        return " ".join(self[column].split())
+
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.path}, line {self.line}: {problem}")
 

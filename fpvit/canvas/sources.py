@@ -9,8 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
+import numpy as np
+from scipy import ndimage
+
 from fpvit.canvas.drawing import Canvas, make_canvas
-from fpvit.canvas.settings import CanvasSettings
+from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 from fpvit.errors import InputError
 from fpvit.minutiae.extractor import extract
 from fpvit.minutiae.formats import MinutiaeFolder, read_minutiae
@@ -18,7 +21,7 @@ from fpvit.minutiae.points import Minutiae
 from fpvit.prints.analysis import Print, make_print
 from fpvit.prints.checks import Notice
 from fpvit.prints.files import find_images
-from fpvit.prints.reading import read_scan
+from fpvit.prints.reading import UnusableImage, read_scan
 from fpvit.prints.resolution import check_ppi
 from fpvit.storage import StrPath, as_paths, local_path
 from fpvit.workers import ordered_map, worker_count
@@ -26,6 +29,7 @@ from fpvit.workers import ordered_map, worker_count
 Product = TypeVar("Product")
 
 BUILT_IN = "built-in extractor"
+FEWEST_MINUTIAE = 3
 _NAMES_SHOWN = 3
 _log = logging.getLogger(__name__)
 
@@ -109,7 +113,19 @@ def process_all(
 def canvases(
     sources: Sequence[Source], settings: CanvasSettings, workers: int | None = None
 ) -> Iterator[Outcome[Canvas]]:
-    return process_all(functools.partial(make_canvas, settings=settings), sources, workers)
+    return process_all(functools.partial(usable_canvas, settings=settings), sources, workers)
+
+
+def usable_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
+    """Refuses stripes and scraps, which would have nothing to tell them apart, and so match."""
+    canvas = make_canvas(print_, minutiae, settings)
+    cells = (np.array([canvas.minutiae.y_px, canvas.minutiae.x_px]) + 0.5) / FIELD_CELL_PX - 0.5
+    found = int(ndimage.map_coordinates(canvas.mask, cells, order=0).sum())
+    if found < FEWEST_MINUTIAE:
+        raise UnusableImage(
+            f"it has {found} minutiae on its ridges, and {FEWEST_MINUTIAE} are needed"
+        )
+    return canvas
 
 
 def _anchored(source: Source) -> Source:

@@ -1,6 +1,7 @@
 """Parses the command line, and turns a user's mistake into a message and exit status 2."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -66,6 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False  # absl, which JAX's libraries use, prints whatever reaches the root.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For names that it cannot encode.
     try:
         parser = make_parser()
         plain, settings = split_settings(sys.argv[1:] if arguments is None else arguments)

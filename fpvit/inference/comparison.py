@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fpvit.canvas.arrays import parts_of
-from fpvit.canvas.drawing import make_canvas
-from fpvit.canvas.sources import Tally, find_sources, process
+from fpvit.canvas.sources import Tally, find_sources, process, usable_canvas
 from fpvit.errors import InputError
 from fpvit.evaluation.score_files import write_scores
 from fpvit.evaluation.systems import rate_key
@@ -83,7 +82,7 @@ def compare(
         if path.is_dir():
             raise InputError(f"{path} is a folder. Give two images, or use 'fpvit score'.")
         (source,) = find_sources(path, ppi, minutiae, minutiae_format)
-        outcome = process(functools.partial(make_canvas, settings=loaded.canvas), source)
+        outcome = process(functools.partial(usable_canvas, settings=loaded.canvas), source)
         if outcome.product is None:
             raise InputError(f"{path}: {outcome.failure}")
         tally.add(replace(outcome, name=str(path)))

@@ -6,6 +6,7 @@ Nothing here changes when a print is turned or shifted. Stored models depend on 
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Real
@@ -63,6 +64,19 @@ def describe(
     beside = _bell(cos * dy - sin * dx)[..., None] * waves[:, :, None]
     grid = jnp.einsum("ijr,ijcw->ircw", _bell(cos * dx + sin * dy), beside, precision="highest")
     return Neighbourhoods(cover, flow, clarity, frequency, grid[:, _ROWS, _COLUMNS])
+
+
+def describe_batch(parts: tuple[Array, ...], scale: float, harmonics: int) -> Neighbourhoods:
+    """`parts` are the arrays that `describe` takes, each with a batch axis."""
+
+    def one(canvas: tuple[Array, ...]) -> Neighbourhoods:
+        mask, ridge_field, minutiae, weight = canvas
+        return describe(mask, ridge_field, minutiae, weight, scale, harmonics)
+
+    # Vectorised on a CPU, XLA fuses this into its neighbours and a step takes four times as long.
+    return jax.lax.platform_dependent(
+        parts, cpu=lambda p: jax.lax.map(one, p), default=jax.vmap(one)
+    )
 
 
 def _bell(offset_px: Float[Array, "slots slots"]) -> Float[Array, "slots slots steps"]:

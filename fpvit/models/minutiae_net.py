@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
-from fpvit.matching.neighbourhoods import CELLS, Neighbourhoods, describe
+from fpvit.matching.neighbourhoods import CELLS, Neighbourhoods, describe_batch
 from fpvit.models.network import Network
 from fpvit.models.runtime import Runtime
 
@@ -72,9 +72,8 @@ class MinutiaeNet(Network):
         minutiae, present, scale = canvases["minutiae"], canvases["present"], self.canvas.scale
         x, y, angle, quality = jnp.unstack(minutiae, axis=-1)
         quality = jnp.maximum(quality, 0.25)  # The extractor's least; files may say 0 for unknown.
-        around = jax.vmap(functools.partial(describe, scale=scale, harmonics=_HARMONICS))(
-            canvases["mask"], canvases["ridge_field"], minutiae, present * quality
-        )
+        parts = canvases["mask"], canvases["ridge_field"], minutiae, present * quality
+        around = describe_batch(parts, scale, _HARMONICS)
         x, y = ((px - (self.canvas.size_px - 1) / 2) / (scale * _PLACE_UNIT_PX) for px in (x, y))
         place = jnp.stack([x, y, jnp.cos(angle), jnp.sin(angle)], axis=-1)
 
@@ -87,9 +86,7 @@ class MinutiaeNet(Network):
         cos, sin = jnp.cos(phase), jnp.sin(phase)
         codes = jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
         on_print = present * around.cover[..., CELLS // 2]
-        summed = (nnx.softplus(self.trust(tokens)) * on_print[..., None] * codes).sum(1)
-        # With no minutiae the sum is zero, which has no direction to score by.
-        return jnp.where(on_print.any(1, keepdims=True), summed, 1)
+        return (nnx.softplus(self.trust(tokens)) * on_print[..., None] * codes).sum(1)
 
 
 def _token_values(around: Neighbourhoods, place: Array, quality: Array) -> Array:

@@ -169,3 +169,10 @@ def test_bad_manifests(text, message, tmp_path):
 def test_bad_folders(files, options, message, tmp_path):
     with pytest.raises(InputError, match=message):
         listed(touch(tmp_path, *files), **options)
+
+
+def test_a_kind_of_space_makes_no_other_finger(tmp_path):
+    manifest = touch(tmp_path, "a.png", "b.png") / "list.csv"
+    manifest.write_text("path,finger\na.png,left thumb\nb.png,left\xa0 thumb\n", encoding="utf-8")
+    entries = list_prints(manifest, ListingOptions()).entries
+    assert [entry.label.finger for entry in entries] == ["left thumb"] * 2

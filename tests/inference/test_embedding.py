@@ -38,12 +38,18 @@ def test_images_that_fail_get_no_embedding(grey, run, tmp_path, caplog):
 
 def test_minutiae_from_another_extractor_are_used_with_a_warning(grey, run, tmp_path, caplog):
     image = save(grey, tmp_path / "a.png", dpi=(500, 500))
-    (tmp_path / "a.xyt").write_text("180 200 45 90\n")
+    (tmp_path / "a.xyt").write_text("180 200 45 90\n150 220 90 90\n200 170 10 90\n")
     ours = fpvit.embed(image, run).embeddings
     assert not caplog.text
     theirs = fpvit.embed(image, run, minutiae=tmp_path, minutiae_format="xyt").embeddings
     assert np.abs(ours - theirs).max() > 0.01
     assert "trained on other minutiae" in caplog.text
+
+
+def test_stripes_are_refused_for_want_of_minutiae(run, tmp_path):
+    stripes = np.tile(128 + 100 * np.cos(np.arange(300) * 2 * np.pi / 9), (300, 1))
+    with pytest.raises(fpvit.InputError, match="it has 0 minutiae"):
+        fpvit.embed(save(stripes.astype(np.uint8), tmp_path / "stripes.png"), run)
 
 
 @pytest.mark.parametrize(

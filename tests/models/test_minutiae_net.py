@@ -7,7 +7,7 @@ import fpvit
 from fpvit.canvas.arrays import stack
 from fpvit.models.minutiae_net import MinutiaeNet, MinutiaeNetConfig
 from fpvit.models.runtime import Runtime
-from tests.support import canvas_parts, save
+from tests.support import canvas_parts
 
 
 @pytest.fixture(scope="module")
@@ -27,10 +27,3 @@ def test_empty_slots_and_the_order_of_minutiae_do_not_matter(network):
     forward = jax.jit(lambda arrays: network(arrays))
     assert np.abs(forward(tight)).max() > 1
     np.testing.assert_allclose(forward(loose), forward(tight), atol=1e-3)
-
-
-def test_a_print_with_no_minutiae_still_has_a_unit_vector(grey, tmp_path):
-    image = save(grey, tmp_path / "a.png")
-    (tmp_path / "a.xyt").write_text("1 1 0 50\n")  # Off the print.
-    vector = fpvit.embed(image, minutiae=tmp_path, minutiae_format="xyt").embeddings
-    assert np.linalg.norm(vector) == pytest.approx(1, abs=1e-5)
