@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
         "log_every": 50,
         "checkpoint_every": 1000,  # Each checkpoint is also validated.
         "keep_checkpoints": 3,
-        "most_minutiae": 0,  # Above 0, only so many of each print's best are trained on.
+        "most_minutiae": 0,  # Above 0, only so many of each print's best are augmented.
         "model": {
             "name": "vit",  # Or minutiae_net.
             "patch_px": 16,

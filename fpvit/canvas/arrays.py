@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fpvit.canvas.drawing import Canvas
+from fpvit.canvas.settings import FIELD_CELL_PX
 
 # Parts of one canvas, by their names in a shard's record.
 Parts = Mapping[str, np.ndarray]
@@ -33,8 +34,9 @@ def stack(canvases: Sequence[Parts], names: Sequence[str], slots: int = MOST_MIN
         arrays["present"] = np.zeros((len(canvases), slots), bool)
         for index, canvas in enumerate(canvases):
             rows = canvas["minutiae"]
-            # Ties go by position, so that the order of a user's file does not matter.
-            best = rows[np.lexsort((rows[:, 0], rows[:, 1], -rows[:, 4]))[:slots]]
+            # Some files give no quality. Ties go to the minutia nearer the middle.
+            middle = len(canvas["mask"]) * FIELD_CELL_PX / 2
+            best = rows[np.lexsort((np.hypot(*(rows[:, :2] - middle).T), -rows[:, 4]))[:slots]]
             arrays["minutiae"][index, : len(best)] = best[:, [0, 1, 2, 4]]
             arrays["present"][index, : len(best)] = True
     return arrays

@@ -76,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.settings = settings.pop(getattr(options, "settings_group", ""), {})
         if settings:
             parser.error(f"this command takes no --{min(settings)}.KEY settings")
-        options.run(options)
+        status = options.run(options) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -90,7 +90,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
         log.propagate = True
-    return 0
+    return status
 
 
 class _Messages(logging.Handler):

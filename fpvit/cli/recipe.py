@@ -3,7 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.cli.arguments import add_workers, print_model
+from fpvit.cli.arguments import add_listing_options, listing_options, print_model
+
+PAUSED = 75  # EX_TEMPFAIL: try again.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,8 +14,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--real", metavar="DATA", help="labelled prints, to tune and calibrate on")
     parser.add_argument("--workdir", required=True, metavar="DIR")
-    parser.add_argument("--minutes", type=float, metavar="M", help="pause after about this long")
-    add_workers(parser)
+    parser.add_argument(
+        "--minutes", type=float, metavar="M", help="pause after about this long, with status 75"
+    )
+    add_listing_options(parser)
     parser.set_defaults(settings_group="config")
     parser.epilog = (
         "--config.KEY=VALUE overrides a key, as in --config.synthetic.fingers=5000 or "
@@ -21,16 +25,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def run(options: Namespace) -> None:
+def run(options: Namespace) -> int:
     bundle = fpvit.run_recipe(
         options.config,
         options.workdir,
         real=options.real,
+        options=fpvit.ListingOptions(**listing_options(options)),
         overrides=options.settings,
         minutes=options.minutes,
         workers=options.workers,
     )
-    if bundle:
-        print_model(bundle)
-    else:
+    if bundle is None:
         print("Paused. The same command goes on from here.")
+        return PAUSED
+    print_model(bundle)
+    return 0

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
@@ -74,10 +73,9 @@ def evaluate_embeddings(
     fingers: ArrayLike,
     *,
     seed: int = 0,
-    mesh: Mesh | None = None,
 ) -> Result:
     """Scores every pair of unit vectors. A row of NaN stands for a print that failed."""
-    mesh = mesh or make_mesh()
+    mesh = make_mesh()
     embeddings = np.asarray(embeddings, np.float32)
     labels = np.unique(fingers, return_inverse=True)[1]
     if embeddings.ndim != 2 or labels.shape != embeddings.shape[:1]:

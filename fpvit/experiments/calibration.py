@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -43,11 +44,13 @@ def calibrated(model: Model, data: Path, options: ListingOptions, workers: int |
     prints = LabelledPrints(data, options)
     model = prints.fitted(model, "to calibrate", RERANK)
     require_few_enough(len(prints.names))
-    _require_enough(prints.fingers, data)
+    require_enough_pairs(prints.fingers, data)
+    if prints.identity and prints.identity in _data_seen(model.training):
+        _log.warning("The model was trained on %s, so these thresholds may be too low.", data)
     encoded, failed = prints.encode(model, RERANK, workers)
     # A print that fails is never accepted, so its pairs would only flatter the rate.
     kept = [f for name, f in zip(prints.names, prints.fingers, strict=True) if name not in failed]
-    _require_enough(kept, data)
+    require_enough_pairs(kept, data)
     fingers = np.unique(kept, return_inverse=True)[1]
     upper = np.triu(np.ones((len(fingers), len(fingers)), bool), 1)
     genuine = (fingers[:, None] == fingers)[upper]
@@ -64,6 +67,7 @@ def calibrated(model: Model, data: Path, options: ListingOptions, workers: int |
         _log.info("%s: EER %.2f%%", mode, 100 * roc.eer)
     source = {
         "data": prints.origin,
+        "minutiae_from": ", ".join(sorted(prints.minutiae_from)),
         "prints": len(fingers),
         "fingers": len(set(kept)),
         "impostor_pairs": roc.impostor_pairs,
@@ -74,7 +78,12 @@ def calibrated(model: Model, data: Path, options: ListingOptions, workers: int |
     return dataclasses.replace(model, calibration=calibration)
 
 
-def _require_enough(fingers: list[str], data: Path) -> None:
+def _data_seen(training: dict[str, Any]) -> set[str | None]:
+    earlier = [*training.get("members", []), *filter(None, [training.get("before")])]
+    return {training.get("data_identity")}.union(*map(_data_seen, earlier))
+
+
+def require_enough_pairs(fingers: list[str], data: object) -> None:
     impostor, genuine = pair_counts(np.array(fingers))
     if impostor < _FEWEST_IMPOSTOR_PAIRS or not genuine:
         raise InputError(

@@ -20,19 +20,22 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
     """With no path, the devices."""
     if path is None:
         return _devices()
-    path = local_path(path)
+    given, path = path, local_path(path)
     if holds_shards(path):
         return describe_shards(Shards(path))
     if path.is_file() and is_image(path.name):
         return _image(path, options)
 
-    from fpvit.models.bundle import DEFAULT, holds_model, load_model
+    from fpvit.experiments.recipe import describe_recipe, holds_recipe
+    from fpvit.models.bundle import holds_model, load_model, model_path
     from fpvit.models.summary import describe_model
     from fpvit.training.workdir import describe_run, holds_run
 
     parts = [describe_run(path)] if holds_run(path) else []
-    if holds_model(path) or (str(path) == DEFAULT and not path.exists()):
-        parts.append(describe_model(load_model(path)))
+    if holds_recipe(path):
+        parts.append(describe_recipe(path))
+    if holds_model(model_path(given)):
+        parts.append(describe_model(load_model(given)))
     return "\n".join(parts) or _labelled(path, options)
 
 

@@ -19,7 +19,7 @@ from fpvit.evaluation.verification import pair_counts, require_both_kinds
 from fpvit.experiments.labelled import LabelledPrints
 from fpvit.inference.scoring import require_few_enough, scoring_mode, with_failures
 from fpvit.matching.scores import ScoreMatrix
-from fpvit.models.bundle import DEFAULT, IN_WORKDIR, Model, load_model
+from fpvit.models.bundle import DEFAULT, IN_WORKDIR, Model, load_model, model_paths
 from fpvit.models.calibration import EMBEDDING, RERANK
 from fpvit.parallel.mesh import make_mesh
 from fpvit.reports.page import write_report
@@ -47,22 +47,22 @@ def evaluate(
     `data` is prepared shards, a labelled folder or a manifest. Score files can do without it.
     The default model is used when nothing else is given, or `rerank` or `minutiae_only` needs one.
     """
-    out, model_paths, score_paths = local_path(out), as_paths(models), as_paths(scores)
+    out, bundles, score_paths = local_path(out), model_paths(models), as_paths(scores)
     mode = scoring_mode(rerank, minutiae_only)
-    if not model_paths and (mode != EMBEDDING or not score_paths):
-        model_paths = [Path(DEFAULT)]
-    if data is None and model_paths:
+    if not bundles and (mode != EMBEDDING or not score_paths):
+        bundles = model_paths(DEFAULT)
+    if data is None and bundles:
         raise InputError("Give DATA, the labelled prints; only --scores can do without them.")
-    if minutiae_only and len(model_paths) > 1:
+    if minutiae_only and len(bundles) > 1:
         raise InputError("--minutiae-only uses no network, so give one --model at most.")
-    if save_matrix and not model_paths:
+    if save_matrix and not bundles:
         raise InputError("--save-matrix saves the scores of a --model, and none is given.")
     if seed < 0:
         raise InputError("The seed must be at least 0.")
-    names = _system_names(model_paths, score_paths)
-    loaded = {path: load_model(path) for path in model_paths}
+    names = _system_names(bundles, score_paths)
+    loaded = {path: load_model(path) for path in bundles}
     if minutiae_only:
-        names[model_paths[0]] = "local matcher"
+        names[bundles[0]] = "local matcher"
     prints, about = None, None
     if data is not None:
         prints = LabelledPrints(local_path(data), options or ListingOptions())
@@ -72,7 +72,7 @@ def evaluate(
         if mode != EMBEDDING:
             require_few_enough(len(prints.names))
         for path, model in loaded.items():
-            loaded[path] = prints.fitted(model, path, mode)
+            loaded[path] = prints.fitted(model, names[path], mode)
     out.mkdir(parents=True, exist_ok=True)
     if prints and save_matrix:
         _require_space(out, 4 * len(prints.names) ** 2 * len(loaded))

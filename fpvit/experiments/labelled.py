@@ -32,19 +32,21 @@ class LabelledPrints:
             labels = sorted(
                 [*self._shards.labels, *self._shards.failed], key=lambda label: label.name
             )
+            self.origin = self._shards.document["source"]
+            self.identity: str | None = self._shards.identity
+            self.minutiae_from = set(self._shards.document["minutiae_from"])
         else:
             listing = list_prints(path, options)
             self._sources = [entry.source for entry in listing.entries]
             labels = [entry.label for entry in listing.entries]
+            self.origin, self.identity = path.resolve().name, None
+            self.minutiae_from = {source.minutiae_from for source in self._sources}
             if listing.skipped:
                 file, reason = next(iter(listing.skipped.items()))
                 _log.warning(
                     "skipped %d file(s), such as %s: %s", len(listing.skipped), file, reason
                 )
             _log.info("Read %s as layout %s.", path, listing.layout)
-        self.origin = (
-            path.resolve().name if self._shards is None else self._shards.document["source"]
-        )
         self.names = [label.name for label in labels]
         self.fingers = [label.finger for label in labels]
 
@@ -62,7 +64,7 @@ class LabelledPrints:
         """The usable prints in order, and why each of the others failed."""
         if self._shards is None:
             return encode_sources(model, self._sources, mode, workers)
-        warn_of_other_minutiae(model, self._shards.document["minutiae_from"], mode)
+        warn_of_other_minutiae(model, self.minutiae_from, mode)
         count = len(self._shards)
         stored = progress("embed", count, "print", self._shards.records(np.arange(count)))
         failed = {label.name: reason for label, reason in self._shards.failed.items()}

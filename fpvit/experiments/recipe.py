@@ -10,16 +10,18 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.configs import recipes
 from fpvit.data import schema
-from fpvit.data.shards import Shards
+from fpvit.data.shards import Shards, holds_shards
 from fpvit.data.splits import hold_out
 from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.data_prep.listing import Listing
 from fpvit.data_prep.preparation import prepare, prepare_listing
 from fpvit.deadline import OutOfTime, time_limit
-from fpvit.errors import InputError, unknown
-from fpvit.experiments.calibration import calibrated
+from fpvit.errors import InputError
+from fpvit.experiments.calibration import calibrated, require_enough_pairs
+from fpvit.experiments.recipe_config import MEMBERS, load_recipe, tuning_config
 from fpvit.inference.fusion import fused
+from fpvit.inference.scoring import require_few_enough
 from fpvit.models.bundle import IN_WORKDIR, load_model, save_model
 from fpvit.storage import (
     StrPath,
@@ -30,13 +32,13 @@ from fpvit.storage import (
     write_document,
 )
 from fpvit.synthesis.dataset import synthesize
+from fpvit.terminal import aligned
 from fpvit.training.checkpoints import Checkpoints
-from fpvit.training.config import flatten, load_config, overridden
 from fpvit.training.run import train
-from fpvit.training.workdir import CHECKPOINTS, require_same_run
+from fpvit.training.workdir import CHECKPOINTS, describe_run, holds_run, read_run
 
 _DOCUMENT, _KIND, _VERSION = "recipe.json", "fpvit recipe", 1
-_MEMBERS = ("vit", "minutiae_net")
+_MOST_HELD_OUT_FINGERS = 500
 
 _log = logging.getLogger(__name__)
 
@@ -46,95 +48,112 @@ def run_recipe(
     workdir: StrPath,
     *,
     real: StrPath | None = None,
+    options: ListingOptions | None = None,
     overrides: Mapping[str, Any] | None = None,
     minutes: float | None = None,
     workers: int | None = None,
 ) -> Path | None:
     """Returns the model's folder, or None if `minutes` ran out first. Every stage resumes.
 
-    `real` is labelled prints. Some of its subjects are tuned on, and the rest set the thresholds.
+    `real` is labelled images. Some of its subjects are tuned on, and the rest set the thresholds.
     """
-    if config not in recipes.RECIPES:
-        raise unknown("recipe", config, recipes.RECIPES)
     if minutes is not None and not minutes > 0:
         raise InputError("--minutes must be above 0.")
-    recipe, workdir = overridden(recipes.RECIPES[config](), overrides or {}), local_path(workdir)
-    for name in _MEMBERS:  # A mistake in a late stage should not wait for the early ones.
-        load_config(recipe[name].train), load_config(recipe[name].tune)
-        if not recipe[name].weight:
-            raise InputError(f"{name}.weight must be above 0.")
-    if not (workdir / _DOCUMENT).exists():
-        require_empty(workdir, "a recipe's")
-    with exclusive(workdir), time_limit(math.inf if minutes is None else 60 * minutes):
-        _claim(workdir, recipe)
-        try:
-            return _run(recipe, workdir, real, workers)
-        except OutOfTime:
-            return None
+    with time_limit(math.inf if minutes is None else 60 * minutes):
+        recipe, workdir = load_recipe(config, overrides or {}), local_path(workdir)
+        parts = {} if real is None else _split(real, options, recipe.held_out_share)
+        if not holds_recipe(workdir):
+            require_empty(workdir, "a recipe's")
+        with exclusive(workdir):
+            _claim(workdir, recipe, bool(parts))
+            try:
+                return _run(recipe, workdir, parts, workers)
+            except OutOfTime:
+                return None
 
 
-def _claim(workdir: Path, recipe: ConfigDict) -> None:
-    """Runs check their own configs. This guards the data, whose finished stages are skipped."""
-    data = {
-        key: value for key, value in flatten(recipe).items() if key.split(".")[0] not in _MEMBERS
+def holds_recipe(path: Path) -> bool:
+    return (path / _DOCUMENT).is_file()
+
+
+def describe_recipe(workdir: Path) -> str:
+    data = "prepared" if _is_prepared(workdir / "shards") else "not finished"
+    runs = [describe_run(run) for run in sorted(workdir.iterdir()) if holds_run(run)]
+    return "\n".join([aligned([("recipe", workdir), ("synthetic data", data)]), *runs])
+
+
+def _split(real: StrPath, options: ListingOptions | None, share: float) -> dict[str, Listing]:
+    if holds_shards(local_path(real)):
+        raise InputError(f"{real} holds shards. Give --real the images, which it divides itself.")
+    listing = list_prints(real, options or ListingOptions())
+    labels = [entry.label for entry in listing.entries]
+    tuning, held_out = hold_out(labels, share, _MOST_HELD_OUT_FINGERS, seed=0)
+    require_few_enough(len(held_out))
+    require_enough_pairs([labels[i].finger for i in held_out], f"The held-out share of {real}")
+    return {
+        name: dataclasses.replace(listing, entries=[listing.entries[i] for i in positions])
+        for name, positions in (("tuning", tuning), ("held_out", held_out))
     }
-    if (workdir / _DOCUMENT).exists():
-        before = read_document(workdir / _DOCUMENT, _KIND, _VERSION)["data"]
-        if changes := [f"{key}={value}" for key, value in before.items() if data[key] != value]:
+
+
+def _claim(workdir: Path, recipe: ConfigDict, has_real: bool) -> None:
+    """Runs check their own configs. This guards the data, whose finished stages are skipped."""
+    if holds_recipe(workdir):
+        before = read_document(workdir / _DOCUMENT, _KIND, _VERSION)["synthetic"]
+        changes = [f"synthetic.{k}={v}" for k, v in before.items() if recipe.synthetic[k] != v]
+        changes += ["--real"] * ((workdir / "real").exists() and not has_real)
+        if changes:
             raise InputError(
                 f"{workdir} was begun with {', '.join(changes)}. Restore that to resume, or "
                 "choose a new --workdir."
             )
-    write_document(workdir / _DOCUMENT, _KIND, _VERSION, {"data": data})
+    write_document(workdir / _DOCUMENT, _KIND, _VERSION, {"synthetic": recipe.synthetic.to_dict()})
 
 
-def _run(recipe: ConfigDict, workdir: Path, real: StrPath | None, workers: int | None) -> Path:
-    canvas = CanvasSettings()
-    if real is not None:
-        tuning, held_out = _prepare_real(
-            real, workdir / "real", recipe.held_out_share, canvas, workers
-        )
+def _run(recipe: ConfigDict, workdir: Path, real: dict[str, Listing], workers: int | None) -> Path:
+    for name, listing in real.items():
+        _prepare_real(listing, workdir / "real" / name, workers)
     prints, shards = workdir / "synthetic", workdir / "shards"
-    if not (shards / schema.DOCUMENT).exists():
+    if not _is_prepared(shards):
         synthesize(prints, **recipe.synthetic, workers=workers)
-        prepare(prints, shards, canvas=canvas, workers=workers)
+        prepare(prints, shards, workers=workers)
 
     models = {}
-    for name in _MEMBERS:
-        run = _train(recipe[name].train, shards, workdir / name, None)
-        if real is not None and recipe[name].tune.total_steps:
-            run = _train(recipe[name].tune, tuning.path, workdir / f"{name}_tuned", run)
+    for name in MEMBERS:
+        _log.info("Network: %s", name)
+        run = train(recipe[name].train, shards, workdir / name)
+        if real and recipe[name].tune_steps:
+            run = _tune(recipe[name], workdir / "real/tuning", workdir / f"{name}_tuned", run)
         models[name] = load_model(run)
-    model = fused(models, [recipe[name].weight for name in _MEMBERS])
-    if real is not None:
-        model = calibrated(model, held_out.path, ListingOptions(), workers)
+    model = fused(models, [recipe[name].weight for name in MEMBERS])
+    if real:
+        model = calibrated(model, workdir / "real/held_out", ListingOptions(), workers)
     save_model(model, workdir / IN_WORKDIR)
     return workdir / IN_WORKDIR
 
 
-def _prepare_real(
-    source: StrPath, folder: Path, share: float, canvas: CanvasSettings, workers: int | None
-) -> list[Shards]:
-    listing = list_prints(source, ListingOptions())
-    labels = [entry.label for entry in listing.entries]
-    if not 0 < share < 1:
-        raise InputError("held_out_share must be between 0 and 1.")
-    parts = zip(("tuning", "held_out"), hold_out(labels, share, len(labels), seed=0), strict=True)
-    listings = {
-        name: dataclasses.replace(listing, entries=[listing.entries[i] for i in positions])
-        for name, positions in parts
-    }
-    return [
-        prepare_listing(part, folder / name, canvas, workers) for name, part in listings.items()
-    ]
+def _is_prepared(folder: Path) -> bool:
+    return (folder / schema.DOCUMENT).exists()
 
 
-def _train(config: ConfigDict, shards: Path, run: Path, init_from: Path | None) -> Path:
-    if config.total_steps and Checkpoints.latest_in(run / CHECKPOINTS) == config.total_steps:
-        # The path of the initial weights is not checked, so that a workdir can be moved.
-        require_same_run(run, load_config(config), Shards(shards), None)
-    else:
-        _log.info("Training %s", run.name)
-        resuming = Checkpoints.latest_in(run / CHECKPOINTS) is not None
-        train(config, shards, run, init_from=None if resuming else init_from)
-    return run
+def _prepare_real(listing: Listing, out: Path, workers: int | None) -> None:
+    if not _is_prepared(out):
+        prepare_listing(listing, out, CanvasSettings(), workers)
+    # Labels and not dates are compared, since each leg may get a new copy of the images.
+    shards = Shards(out)
+    if {*shards.labels, *shards.failed} != {entry.label for entry in listing.entries}:
+        raise InputError(
+            f"{out} was made from other --real prints, or with another held_out_share. Restore "
+            "that to resume, or choose a new --workdir."
+        )
+
+
+def _tune(member: ConfigDict, shards: Path, run: Path, start: Path) -> Path:
+    """Knows its start by what that was trained on and not by path, so a workdir can be moved."""
+    if Checkpoints.latest_in(run / CHECKPOINTS) is None:
+        return train(tuning_config(member), shards, run, init_from=start)
+    if read_run(run)["before"] != load_model(start).training:
+        raise InputError(
+            f"{run} was tuned from other weights than {start}. Delete it to tune anew."
+        )
+    return train(tuning_config(member), shards, run)

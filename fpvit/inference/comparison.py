@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from fpvit.canvas.arrays import parts_of
 from fpvit.canvas.sources import Tally, find_sources, process, usable_canvas
@@ -78,10 +79,16 @@ def compare(
     mode, loaded = scoring_mode(rerank, minutiae_only), load_model(model)
     threshold = _threshold(loaded, mode, far)
     tally, canvases = Tally(), []
+    files: dict[str, Path] = {}
     for path in map(local_path, (first, second)):
         if path.is_dir():
             raise InputError(f"{path} is a folder. Give two images, or use 'fpvit score'.")
         (source,) = find_sources(path, ppi, minutiae, minutiae_format)
+        if source.minutiae_path and not files.setdefault(source.minutiae_path, path).samefile(path):
+            raise InputError(
+                f"Both images would get the minutiae in {source.minutiae_path}. Give them "
+                "different names, or use 'fpvit score' on a folder that holds both."
+            )
         outcome = process(functools.partial(usable_canvas, settings=loaded.canvas), source)
         if outcome.product is None:
             raise InputError(f"{path}: {outcome.failure}")
@@ -89,6 +96,11 @@ def compare(
         canvases.append(parts_of(outcome.product))
     tally.report()
     warn_of_other_minutiae(loaded, [source.minutiae_from], mode)
+    if (set_on := loaded.calibration.source.get("minutiae_from")) not in (
+        None,
+        source.minutiae_from,
+    ):
+        _log.warning("The threshold was set on other minutiae (%s) than these.", set_on)
     value = float(encode(loaded, canvases, 2, mode).scores()[0, 1])
     if threshold is None:
         return Comparison(value, None, None, None)

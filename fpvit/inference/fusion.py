@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fpvit.errors import InputError
-from fpvit.models.bundle import Model, load_model, require_no_other_files, save_model
+from fpvit.models.bundle import Model, load_model, model_paths, require_no_other_files, save_model
 from fpvit.models.fused import Fused
-from fpvit.storage import StrPath, as_paths, local_path
+from fpvit.storage import StrPath, local_path
 
 
 def fuse(
@@ -17,7 +17,7 @@ def fuse(
 
     It has no thresholds until it is calibrated.
     """
-    paths, out = as_paths(models), local_path(out)
+    paths, out = model_paths(models), local_path(out)
     weights = [1.0] * len(paths) if weights is None else list(weights)
     if len(paths) < 2:
         raise InputError("Give --model at least twice.")

@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,13 +47,13 @@ def holds_model(path: Path) -> bool:
     return (path / DOCUMENT).is_file() or (path / IN_WORKDIR / DOCUMENT).is_file()
 
 
-def model_name(path: StrPath) -> str:
-    """The same for every way of writing one model's path."""
-    return DEFAULT if _is_default(path) else str(local_path(path).resolve())
+def model_path(model: StrPath | None) -> Path:
+    """The word "default" is always the packaged model; ./default is a folder."""
+    return _PACKAGED if model is None or model == DEFAULT else local_path(model)
 
 
-def _is_default(path: StrPath) -> bool:
-    return str(path) == DEFAULT and not holds_model(Path(DEFAULT))
+def model_paths(models: StrPath | Iterable[StrPath]) -> list[Path]:
+    return list(map(model_path, [models] if isinstance(models, str | os.PathLike) else models))
 
 
 def require_no_other_files(folder: Path) -> None:
@@ -83,7 +85,7 @@ def save_model(model: Model, folder: Path) -> None:
 
 def load_model(path: StrPath | None) -> Model:
     """Opens a bundle, the bundle in a training workdir, or with no path the default model."""
-    folder = _PACKAGED if path is None or _is_default(path) else local_path(path)
+    folder = model_path(path)
     if not holds_model(folder):
         raise InputError(
             f"{folder} holds no model weights. Give a bundle (a folder with {DOCUMENT}), or the "

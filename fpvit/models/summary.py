@@ -41,4 +41,6 @@ def _networks(
 
 def _settings(values: Mapping[str, Any]) -> str:
     shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items()}
-    return " ".join(f"{k}={v}" for k, v in shown.items() if v is not None and k != "data_identity")
+    return " ".join(
+        f"{k}={v}" for k, v in shown.items() if v is not None and not k.endswith("_identity")
+    )

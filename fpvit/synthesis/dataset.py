@@ -57,14 +57,7 @@ def synthesize(
     A print depends only on the settings and its two numbers, so a rerun finishes or enlarges a set.
     """
     out = local_path(out)
-    if not (1 <= fingers <= MAX_FINGERS and 1 <= impressions <= MAX_IMPRESSIONS):
-        raise InputError(
-            f"Ask for 1 to {MAX_FINGERS:,} fingers and 1 to {MAX_IMPRESSIONS:,} impressions."
-        )
-    if not 0 <= seed < 1 << 32:
-        raise InputError(f"The seed must be from 0 to {(1 << 32) - 1}.")
-    if not 0 <= wear <= 1:
-        raise InputError("The wear must be from 0 to 1.")
+    check_set(fingers, impressions, seed, wear)
     workers = min(worker_count(workers, fingers * impressions), fingers)
     with exclusive(out):
         _claim(out, {"generator": _GENERATOR, "seed": seed, "wear": wear}, fingers, impressions)
@@ -74,6 +67,17 @@ def synthesize(
             if wrote:
                 stop_if_due()
     return out
+
+
+def check_set(fingers: int, impressions: int, seed: int, wear: float) -> None:
+    if not (1 <= fingers <= MAX_FINGERS and 1 <= impressions <= MAX_IMPRESSIONS):
+        raise InputError(
+            f"Ask for 1 to {MAX_FINGERS:,} fingers and 1 to {MAX_IMPRESSIONS:,} impressions."
+        )
+    if not 0 <= seed < 1 << 32:
+        raise InputError(f"The seed must be from 0 to {(1 << 32) - 1}.")
+    if not 0 <= wear <= 1:
+        raise InputError("The wear must be from 0 to 1.")
 
 
 def _claim(out: Path, origin: dict[str, float], fingers: int, impressions: int) -> None:

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from fpvit.data.batches import Batches, finger_classes
 from fpvit.data.shards import Shards
 from fpvit.data.splits import hold_out
-from fpvit.models.bundle import IN_WORKDIR, model_name
+from fpvit.models.bundle import IN_WORKDIR, model_path
 from fpvit.models.network import count_parameters
 from fpvit.parallel.mesh import make_mesh
 from fpvit.storage import StrPath, exclusive, local_path
@@ -48,7 +48,7 @@ def train(
     trainer = Trainer(config, shards.settings, fingers, total_steps, make_mesh())
     form = (trainer.parts, trainer.loss.in_pairs, config.most_minutiae)
     batches = Batches(shards, used, config.batch_size, config.seed, *form)
-    parent = None if init_from is None else model_name(init_from)
+    parent = None if init_from is None else str(model_path(init_from).resolve())
 
     run_folder.require_run_or_empty(workdir)
     with exclusive(workdir), contextlib.ExitStack() as stack:
@@ -58,7 +58,9 @@ def train(
             run_folder.require_same_run(workdir, config, shards, parent)
             run = run_folder.read_run(workdir)
             parent, before = run["init_from"], run["before"]
-        elif init_from is not None:
+        else:
+            run_folder.require_no_model_to_lose(workdir, config, shards, parent)
+        if resumed_at is None and init_from is not None:
             start_from, before = initial_network(init_from, trainer, shards)
         run_folder.write_run(workdir, config, shards, parent, before)
         checkpoints = Checkpoints(workdir / run_folder.CHECKPOINTS, config.keep_checkpoints)
@@ -84,6 +86,7 @@ def train(
             "fingers": fingers,
             "minutiae_from": ", ".join(shards.document["minutiae_from"]),
             "total_steps": total_steps,
+            "config_identity": run_folder.config_identity(config),
             "before": before,
         }
         stream = stack.enter_context(batches.stream(resumed_at or 0, total_steps, trainer.mesh))

@@ -1,5 +1,7 @@
 """A run's folder remembers its config and data, so that only the same run can resume in it."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,7 @@ from ml_collections import ConfigDict
 
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
+from fpvit.models.bundle import holds_model
 from fpvit.storage import read_document, require_empty, write_document
 from fpvit.terminal import aligned
 from fpvit.training.config import flatten, load_config
@@ -36,6 +39,12 @@ def require_run_or_empty(workdir: Path) -> None:
         require_empty(workdir, "a training run")
 
 
+def config_identity(config: ConfigDict) -> str:
+    """The same for configs that learn the same."""
+    learnt = {key: value for key, value in flatten(config).items() if key not in _FREE_TO_CHANGE}
+    return hashlib.sha256(json.dumps(learnt, sort_keys=True).encode()).hexdigest()
+
+
 def read_run(workdir: Path) -> dict[str, Any]:
     return read_document(workdir / DOCUMENT, _KIND, _VERSION)
 
@@ -51,6 +60,16 @@ def write_run(
     data = {"path": str(shards.path), "identity": shards.identity}
     content = {"config": config.to_dict(), "data": data, "init_from": init_from, "before": before}
     write_document(workdir / DOCUMENT, _KIND, _VERSION, content)
+
+
+def require_no_model_to_lose(
+    workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None
+) -> None:
+    """For a workdir whose checkpoints are gone. Only the same run may replace its model."""
+    if holds_run(workdir) and holds_model(workdir):
+        require_same_run(workdir, config, shards, init_from)
+        if read_run(workdir)["init_from"] and not init_from:
+            raise InputError(f"{workdir} holds a fine-tuned model. Choose a new --workdir.")
 
 
 def require_same_run(

@@ -5,8 +5,9 @@ import fpvit
 from fpvit.models.bundle import load_model
 
 
-def test_each_threshold_is_the_lowest_that_keeps_its_rate(prints, shards, run, tmp_path):
+def test_each_threshold_is_the_lowest_that_keeps_its_rate(prints, shards, run, tmp_path, caplog):
     model = fpvit.calibrate(shards.path, tmp_path / "model", run)
+    assert "was trained on" in caplog.text
     calibration = load_model(model).calibration
     assert calibration.source["impostor_pairs"] == 1080
     others = np.triu(np.arange(48)[:, None] // 3 != np.arange(48) // 3)

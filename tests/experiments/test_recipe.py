@@ -1,29 +1,32 @@
+import shutil
+
 import pytest
 
 import fpvit
+from fpvit.cli.main import main
 from fpvit.data.shards import Shards
 from fpvit.models.bundle import load_model
+from tests.support import flags
 
+NETWORK = {
+    "total_steps": 1,
+    "batch_size": 8,
+    "validation.share": 0,
+    "optimizer.kind": "adamw",
+    "model.depth": 1,
+    "model.width": 24,
+    "model.mlp_width": 16,
+    "model.token_width": 16,
+}
 SMALL = {
-    "synthetic.fingers": 5,
-    "held_out_share": 0.875,
     **{
-        f"{member}.{stage}.{key}": value
-        for member in ("vit", "minutiae_net")
-        for stage in ("train", "tune")
-        for key, value in {
-            "total_steps": 1,
-            "batch_size": 8,
-            "validation.share": 0,
-            "optimizer.kind": "adamw",
-            "model.depth": 1,
-            "model.width": 24,
-            "model.mlp_width": 16,
-            "model.token_width": 16,
-        }.items()
+        f"{m}.train.{key}": value for m in ("vit", "minutiae_net") for key, value in NETWORK.items()
     },
+    "synthetic.fingers": 3,
+    "held_out_share": 0.875,
     "vit.train.total_steps": 2,
-    "vit.tune.total_steps": 0,
+    "vit.tune_steps": 0,
+    "minutiae_net.tune_steps": 1,
 }
 
 
@@ -31,24 +34,65 @@ SMALL = {
 def made(prints, tmp_path_factory):
     """The GPU recipe cut down, in legs so short that each stops as soon as it can."""
     workdir = tmp_path_factory.mktemp("recipe")
-    options = {"real": prints, "overrides": SMALL, "minutes": 1e-9, "workers": 1}
-    legs = next(n for n in range(1, 20) if fpvit.run_recipe("large", workdir, **options))
-    return workdir, legs
+    line = ["recipe", "--config=large", f"--workdir={workdir}", "--minutes=1e-9", "--workers=1"]
+    statuses = []
+    while 0 not in statuses and len(statuses) < 8:
+        real = prints
+        if len(statuses) > 1:  # As on a new machine.
+            real = shutil.copytree(
+                prints, tmp_path_factory.mktemp("copy") / "real", copy_function=shutil.copy
+            )
+        statuses.append(main([*line, f"--real={real}", *flags(SMALL)]))
+    return workdir, statuses
 
 
-def test_legs_end_in_a_fused_model_tuned_on_other_fingers_than_set_its_thresholds(made):
-    workdir, legs = made
-    assert legs == 8  # One more than a shard of real prints, five fingers and a training step.
+def test_legs_end_in_a_fused_model_tuned_on_other_fingers_than_set_its_thresholds(made, capsys):
+    workdir, statuses = made
+    assert statuses == [75] * 5 + [0]  # A shard of real prints, three fingers, a training step.
     model = load_model(workdir)
     assert model.network.width == 48
     vit, second = model.training["members"]
-    assert (vit["step"], second["fingers"], second["before"]["fingers"]) == (2, 2, 5)
+    assert (vit["step"], second["fingers"], second["before"]["fingers"]) == (2, 2, 3)
     tuning, held_out = (Shards(workdir / "real" / name).labels for name in ("tuning", "held_out"))
     assert not {label.subject for label in tuning} & {label.subject for label in held_out}
     assert model.calibration.source["prints"] == len(held_out) == 42
+    assert main(["info", str(workdir)]) == 0
+    assert "minutiae_net_tuned" in capsys.readouterr().out
 
 
-def test_a_workdir_refuses_another_recipe(made, prints):
-    for change, message in (("synthetic.wear", "wear=0.8"), ("vit.train.seed", "seed=0")):
-        with pytest.raises(fpvit.InputError, match=message):
-            fpvit.run_recipe("large", made[0], real=prints, overrides=SMALL | {change: 1})
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"synthetic.wear": 1}, "wear=0.8"),
+        ({"vit.train.seed": 1}, "seed=0"),
+        ({"held_out_share": 0.5}, "another held_out_share"),
+    ],
+)
+def test_a_workdir_refuses_another_recipe(change, message, made, prints):
+    with pytest.raises(fpvit.InputError, match=message):
+        fpvit.run_recipe("large", made[0], real=prints, overrides=SMALL | change)
+
+
+def test_a_tuned_model_is_neither_dropped_nor_kept_stale(made, prints, tmp_path):
+    workdir = shutil.copytree(made[0], tmp_path / "moved")
+    with pytest.raises(fpvit.InputError, match="begun with --real"):
+        fpvit.run_recipe("large", workdir, overrides=SMALL)
+    shutil.rmtree(workdir / "minutiae_net")
+    with pytest.raises(fpvit.InputError, match="tuned from other weights"):
+        fpvit.run_recipe(
+            "large", workdir, real=prints, overrides=SMALL | {"minutiae_net.train.seed": 1}
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"synthetic.wear": 80}, "from 0 to 1"),
+        ({"minutiae_net.train.loss.kind": "pair"}, "In minutiae_net.train: Unknown loss.kind"),
+        ({"held_out_share": 0.1}, "The held-out share"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(change, message, prints, tmp_path):
+    with pytest.raises(fpvit.InputError, match=message):
+        fpvit.run_recipe("large", tmp_path, real=prints, overrides=SMALL | change)
+    assert not list(tmp_path.iterdir())

@@ -94,3 +94,10 @@ def test_too_many_prints_are_refused_at_once(prints, monkeypatch, tmp_path):
         fpvit.score(prints)
     with pytest.raises(fpvit.InputError, match="48 prints"):
         fpvit.evaluate(prints, rerank=True, out=tmp_path)
+
+
+def test_two_images_never_share_one_minutiae_file(grey, tmp_path):
+    first, second = (save(grey, tmp_path / owner / "1.png") for owner in "ab")
+    fpvit.write_minutiae(first, tmp_path / "a")
+    with pytest.raises(fpvit.InputError, match="Both images would get"):
+        fpvit.compare(first, second, minutiae=tmp_path / "a", minutiae_format="xyt")

@@ -130,3 +130,10 @@ def test_what_does_not_fit_is_refused_before_training(run, prints, shards, tmp_p
     wide = fpvit.prepare(tmp_path / "prints", tmp_path / "wide").path
     refused("window_px=448, size_px=224", wide, init_from=run, **{"validation.share": 0})
     assert not (tmp_path / "new/run.json").exists()
+
+
+def test_a_model_outlives_its_checkpoints(run, shards, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(fpvit.InputError, match="total_steps=6"):
+        fpvit.train("tiny", shards.path, copy, overrides=SMALL_RUN | {"total_steps": 1})
+    assert (copy / "model/model.json").read_bytes() == (run / "model/model.json").read_bytes()

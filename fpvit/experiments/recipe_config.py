@@ -1,0 +1,44 @@
+"""Loads a recipe, and checks now what would otherwise fail hours into it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.configs import recipes
+from fpvit.errors import InputError, unknown
+from fpvit.parallel.mesh import make_mesh
+from fpvit.synthesis.dataset import check_set
+from fpvit.training.config import load_config, overridden
+from fpvit.training.step import Trainer
+
+MEMBERS = ("vit", "minutiae_net")
+
+
+def load_recipe(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
+    if name not in recipes.RECIPES:
+        raise unknown("recipe", name, recipes.RECIPES)
+    by_epochs = {f"{m}.train.total_steps": 0 for m in MEMBERS if f"{m}.train.epochs" in overrides}
+    recipe = overridden(recipes.RECIPES[name](), by_epochs | dict(overrides))
+    check_set(**recipe.synthetic)
+    if not 0 < recipe.held_out_share < 1:
+        raise InputError("held_out_share must be between 0 and 1.")
+    for member in MEMBERS:
+        if not (recipe[member].weight and recipe[member].tune_learning_rate):
+            raise InputError(f"{member}.weight and {member}.tune_learning_rate must be above 0.")
+        try:
+            Trainer(load_config(recipe[member].train), CanvasSettings(), 2, 1, make_mesh())
+        except InputError as error:
+            hint = str(error).replace("--config.", f"--config.{member}.train.")
+            raise InputError(f"In {member}.train: {hint}") from error
+    return recipe
+
+
+def tuning_config(member: ConfigDict) -> ConfigDict:
+    changes = {
+        "total_steps": member.tune_steps,
+        "optimizer.learning_rate": member.tune_learning_rate,
+        "validation.share": 0,  # The recipe holds its own real fingers out.
+    }
+    return load_config(member.train, changes)
