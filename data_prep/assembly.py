@@ -14,9 +14,11 @@ from fpvit.canvas.sources import Outcome, Tally
 from fpvit.data import schema
 from fpvit.data_prep.listing import Listing
 from fpvit.data_prep.shard_writer import read_receipt
-from fpvit.storage import atomic, write_document
+from fpvit.data.shards import UNFINISHED
+from fpvit.storage import atomic, write_document, write_json
 
 _STEM = f"{schema.DATASET}-{schema.SPLIT}.array_record"
+_MOVES = Path(UNFINISHED, "moves.json")
 
 
 def assemble(
@@ -70,13 +72,24 @@ def assemble(
     write_document(out / schema.DOCUMENT, schema.KIND, schema.VERSION, document)
 
 
+def take_back(out: Path) -> None:
+    """Returns to their receipts the shards that a stopped `assemble` had moved."""
+    if (out / _MOVES).exists():
+        for shard, file in json.loads((out / _MOVES).read_bytes()).items():
+            if (out / file).exists():
+                (out / file).replace(out / UNFINISHED / shard)
+        (out / _MOVES).unlink()
+
+
 def _publish(out: Path, lengths: dict[Path, int], settings: CanvasSettings) -> list[Path]:
     """Moves the shards that hold records to the names that TFDS expects, and describes them."""
     files = [out / f"{_STEM}-{index:05d}-of-{len(lengths):05d}" for index in range(len(lengths))]
     for stale in set(out.glob(f"{_STEM}-*")) - set(files):
         stale.unlink()
-    for shard, file in zip(lengths, files, strict=True):
-        shard.replace(file)
+    moves = {shard.name: file.name for shard, file in zip(lengths, files, strict=True)}
+    write_json(out / _MOVES, moves)
+    for shard, file in moves.items():
+        (out / UNFINISHED / shard).replace(out / file)
     size = sum(file.stat().st_size for file in files)
     tfds.folder_dataset.write_metadata(
         data_dir=out,

@@ -27,7 +27,8 @@ def apply(listing: Listing, errata: Path) -> None:
         key = without_image_suffix(row["name"])
         if key not in known:
             raise row.error(f"the data has no image named '{row['name']}'.")
-        names = [key] if key in used else [name for name in known[key] if name in used]
+        meant = {listing.used_instead.get(name, name) for name in known[key]}
+        names = [key] if key in used else sorted(meant & used)
         if len(names) > 1:
             raise row.error(f"'{row['name']}' could be {names[0]} or {names[1]}. Give its folder.")
         typed = row["finger"] if row["finger"] in subject_of else row.label("finger")

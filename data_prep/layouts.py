@@ -96,13 +96,14 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
 def _detect(source: Path, images: list[str]) -> str:
     if any(map(sd302.matches, images)):
         return "sd302"
-    paths = map(PurePosixPath, images)
+    paths = list(map(PurePosixPath, images))
     groups = Counter((str(path.parent), path.stem.rpartition("_")[0]) for path in paths)
     if 2 * sum(count for (folder, _), count in groups.items() if folder == ".") >= len(images):
         return "fvc"
     # Folders in which the names alone would tell several fingers apart.
     fingers_in = Counter(folder for (folder, stem), count in groups.items() if stem and count > 1)
     sets = [folder for folder, fingers in fingers_in.items() if fingers > 1]
+    sets = sets or _sessions(paths)
     if not sets:
         return "folders"
     named_as_sets = all(re.search(r"fvc|db\d", folder, re.IGNORECASE) for folder in sets)
@@ -110,8 +111,23 @@ def _detect(source: Path, images: list[str]) -> str:
         return "fvc"
     raise InputError(
         f"{source / sets[0]} could hold one finger or several. Say which with --layout folders "
-        "(a folder is a finger) or --layout fvc (names are FINGER_IMPRESSION)."
+        "(a folder is a finger), --layout fvc (names are FINGER_IMPRESSION, and each folder has "
+        "its own fingers) or --pattern '(?P<finger>[^/]+)_[^_/]+$' (folders share their fingers)."
     )
+
+
+def _sessions(paths: list[PurePosixPath]) -> list[str]:
+    """Folders like enrol/101_1 and probe/101_2, where several stems recur in another folder."""
+    stems = [path.stem.rpartition("_")[0] for path in paths]
+    places = Counter(stem for _, stem in {*zip((p.parent for p in paths), stems, strict=True)})
+    copies = Counter(path.name for path in paths)
+    found: dict[str, set[str]] = {}
+    for path, stem in zip(paths, stems, strict=True):
+        # The same word in every finger's folder, as in optical_1, is a kind of capture.
+        is_word = copies[path.name] > 1 and not re.search(r"\d", stem)
+        if stem and places[stem] > 1 and not is_word:
+            found.setdefault(str(path.parent), set()).add(stem)
+    return [folder for folder, recurring in found.items() if len(recurring) > 1]
 
 
 def _apply_source_options(listing: Listing, options: ListingOptions) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fpvit.canvas.sources import Source
 from fpvit.data.schema import Label
-from fpvit.prints.files import without_image_suffix
+from fpvit.prints.files import as_text, without_image_suffix
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,7 @@ class Listing:
     root: Path
     entries: list[Entry] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # File -> reason.
+    used_instead: dict[str, str] = field(default_factory=dict)  # Skipped name -> its kept copy's.
 
     def add(
         self, file: str, finger: str, subject: str = "", sensor: str = "", ppi: float | None = None
@@ -27,4 +28,5 @@ class Listing:
         """`file` is relative to the root."""
         name = without_image_suffix(file)
         source = Source(name, str(self.root / file), ppi)
-        self.entries.append(Entry(source, Label(name, finger, subject or finger, sensor)))
+        label = Label(name, as_text(finger), as_text(subject or finger), as_text(sensor))
+        self.entries.append(Entry(source, label))

@@ -18,6 +18,7 @@ EXPECTED = (
 def scan(listing: Listing, manifest: Path) -> None:
     """Paths are relative to the manifest. With subjects, a finger is known by both labels."""
     owned: dict[str, bool] = {}
+    found = []
     for row in read_table(manifest, ("path", "finger"), ("subject", "sensor", "ppi", "minutiae")):
         subject, finger, sensor = map(row.label, ("subject", "finger", "sensor"))
         if owned.setdefault(finger, bool(subject)) != bool(subject):
@@ -26,10 +27,17 @@ def scan(listing: Listing, manifest: Path) -> None:
         ppi = row.number("ppi") if row["ppi"] else None
         if ppi is not None and not MIN_PPI <= ppi <= MAX_PPI:
             raise row.error(f"ppi '{row['ppi']}' is not between {MIN_PPI} and {MAX_PPI}.")
-        path = _path(row, "path", listing.root)
-        name = without_image_suffix(Path(os.path.relpath(path, listing.root)).as_posix())
-        source = Source(name, path, ppi, _path(row, "minutiae", listing.root) or None)
-        listing.entries.append(Entry(source, Label(name, finger, subject or finger, sensor)))
+        path, minutiae = (_path(row, column, listing.root) for column in ("path", "minutiae"))
+        found.append((path, ppi, minutiae or None, (finger, subject or finger, sensor)))
+
+    # Images that are not all below the manifest are named from the folder that does hold them.
+    top = Path(os.path.abspath(listing.root))
+    folders = {os.path.dirname(os.path.abspath(path)) for path, *_ in found}
+    if not all(Path(folder).is_relative_to(top) for folder in folders):
+        top = Path(os.path.commonpath(list(folders)))
+    for path, ppi, own, labels in found:
+        name = without_image_suffix(Path(os.path.relpath(path, top)).as_posix())
+        listing.entries.append(Entry(Source(name, path, ppi, own), Label(name, *labels)))
 
 
 def _path(row: Row, column: str, root: Path) -> str:

@@ -9,7 +9,7 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.canvas.sources import canvases
 from fpvit.data import schema
 from fpvit.data.shards import UNFINISHED, Shards, holds_shards
-from fpvit.data_prep.assembly import assemble
+from fpvit.data_prep.assembly import assemble, take_back
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.data_prep.listing import Listing
 from fpvit.data_prep.shard_writer import input_digest, is_written, write_shard
@@ -47,6 +47,7 @@ def prepare_listing(
         require_empty(out, "fpvit shards")
     with exclusive(out):
         if not (out / schema.DOCUMENT).exists():
+            take_back(out)
             shards = _write_shards(out / UNFINISHED, listing, settings, workers)
             assemble(out, shards, listing, settings, digest)
         elif Shards(out).document["input_digest"] != digest:
@@ -54,6 +55,8 @@ def prepare_listing(
                 f"{out} holds shards of other images, labels or settings. "
                 "Choose another --out, or delete that folder."
             )
+        else:
+            _log.info("%s is finished already. To try any failed images again, delete it.", out)
         shutil.rmtree(out / UNFINISHED, ignore_errors=True)
     return Shards(out)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from fpvit.data_prep.listing import Listing
+from fpvit.prints.files import without_image_suffix
 
 EXPECTED = "SUBJECT_DEVICE[_PPI]_CAPTURE_FRGP.png, such as 00002302_U_500_roll_02.png"
 
@@ -38,4 +39,6 @@ def scan(listing: Listing, images: Iterable[str]) -> None:
         finger = f"{name['subject']}_{_POSITIONS[name['frgp']]}"
         ppi = float(name["ppi"]) if name["ppi"] else None
         listing.add(image, finger, name["subject"], name["device"].upper(), ppi)
-        listing.skipped |= {other: "another copy of this capture is used" for other, _ in others}
+        for other, _ in others:
+            listing.skipped[other] = "another copy of this capture is used"
+            listing.used_instead[without_image_suffix(other)] = without_image_suffix(image)

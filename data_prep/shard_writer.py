@@ -1,10 +1,11 @@
 """Writes one ArrayRecord shard, with a receipt that says what went into it."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.canvas.sources import Outcome
 from fpvit.data import schema
 from fpvit.data_prep.listing import Entry
+from fpvit.errors import InputError
 from fpvit.storage import atomic, write_json
 
 
@@ -45,7 +47,26 @@ def read_receipt(shard: Path) -> dict[str, Any]:
 
 
 def is_written(shard: Path, digest: str) -> bool:
-    return shard.exists() and receipt_of(shard).exists() and read_receipt(shard)["input"] == digest
+    if not (shard.exists() and receipt_of(shard).exists()):
+        return False
+    receipt = read_receipt(shard)
+    return receipt["input"] == digest and not any(
+        i["outcome"]["may_pass"] for i in receipt["items"]
+    )
+
+
+@contextlib.contextmanager
+def _record_writer(file: Path) -> Iterator[ArrayRecordWriter]:
+    try:
+        # Groups of one record keep random access cheap.
+        writer = ArrayRecordWriter(str(file), "group_size:1")
+        yield writer
+        writer.close()
+    except RuntimeError as error:  # How ArrayRecord reports a full disk.
+        raise InputError(
+            f"A shard in {file.parent} could not be written ({error}). If the disk is full, free "
+            "some space; the same command goes on from here."
+        ) from error
 
 
 def write_shard(
@@ -60,9 +81,7 @@ def write_shard(
     content = hashlib.sha256()
     items = []
     receipt_of(shard).unlink(missing_ok=True)
-    with atomic(shard) as scratch:
-        # Groups of one record keep random access cheap.
-        writer = ArrayRecordWriter(str(scratch), "group_size:1")
+    with atomic(shard) as scratch, _record_writer(scratch) as writer:
         for entry, outcome in zip(entries, outcomes, strict=True):
             item = {"label": dataclasses.asdict(entry.label), "minutiae": 0}
             if canvas := outcome.product:
@@ -72,5 +91,4 @@ def write_shard(
                 )
                 item["minutiae"] = len(canvas.minutiae)
             items.append(item | {"outcome": vars(dataclasses.replace(outcome, product=None))})
-        writer.close()
     write_json(receipt_of(shard), {"input": digest, "content": content.hexdigest(), "items": items})

@@ -44,6 +44,12 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def remove_unfinished(folder: Path) -> None:
+    """The scratch files of `atomic` that a killed command left."""
+    for scratch in folder.rglob(".*.partial"):
+        scratch.unlink()
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content)

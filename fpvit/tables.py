@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ MAX_TABLE_BYTES = 1 << 30
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.IGNORECASE)
+
+_log = logging.getLogger(__name__)
 
 
 def require_file(path: Path, max_bytes: int) -> None:
@@ -70,6 +73,14 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
         wanted = [name for name in (*required, *optional) if name in header]
         if twice := [name for name in wanted if header.count(name) > 1]:
             raise InputError(f"{path}: the header has two '{twice[0]}' columns. Remove one.")
+        ignored = [name for name in header if name and name not in wanted]
+        if ignored and (absent := [name for name in optional if name not in header]):
+            _log.warning(
+                "%s: ignored the column(s) %s. Rename any that stands for one of: %s.",
+                path,
+                ", ".join(ignored),
+                ", ".join(absent),
+            )
         columns = {name: header.index(name) for name in wanted}
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         for fields in reader:

@@ -41,14 +41,26 @@ def write_minutiae(
     out.mkdir(parents=True, exist_ok=True)
     tally, written = Tally(), {}
     outcomes = process_all(functools.partial(_encode, format, overlay), sources, workers)
-    for outcome in progress("minutiae", len(sources), "print", outcomes):
+    shown = progress("minutiae", len(sources), "print", outcomes)
+    for outcome, source in zip(shown, sources, strict=True):
         tally.add(outcome)
         if outcome.product:
             for suffix, content in outcome.product.items():
-                write_bytes(out / (outcome.name + suffix), content)
+                file = out / (outcome.name + suffix)
+                if suffix != OVERLAY_SUFFIX:
+                    _require_not_the_users(file, content, Path(source.path))
+                write_bytes(file, content)
             written[outcome.name] = out / (outcome.name + FORMATS[format].suffixes[0])
     tally.report()
     return written
+
+
+def _require_not_the_users(file: Path, content: bytes, image: Path) -> None:
+    if file.exists() and file.parent.samefile(image.parent) and file.read_bytes() != content:
+        raise InputError(
+            f"{file} lies beside its image and holds other minutiae. Choose another --out, or "
+            "delete it."
+        )
 
 
 def _encode(format_name: str, overlay: bool, print_: Print, minutiae: Minutiae) -> dict[str, bytes]:

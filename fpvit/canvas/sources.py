@@ -28,7 +28,6 @@ from fpvit.workers import ordered_map, worker_count
 
 Product = TypeVar("Product")
 
-BUILT_IN = "built-in extractor"
 FEWEST_MINUTIAE = 3
 _NAMES_SHOWN = 3
 _log = logging.getLogger(__name__)
@@ -46,7 +45,8 @@ class Source:
 
     @property
     def minutiae_from(self) -> str:
-        return f"{self.minutiae_format} files" if self.minutiae_path else BUILT_IN
+        """The format of the user's file, or "builtin". Shards and bundles store this."""
+        return str(self.minutiae_format).lower() if self.minutiae_path else "builtin"
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Outcome(Generic[Product]):
     failure: str = ""  # Why there is no product.
     resolution: str = ""
     notices: tuple[Notice, ...] = ()
+    may_pass: bool = False  # The failure is the system's, such as a denied read, not the file's.
 
 
 def find_sources(
@@ -92,7 +93,8 @@ def process(make: Callable[[Print, Minutiae], Product], source: Source) -> Outco
         print_, minutiae = load_print(source)
         product = make(print_, minutiae)
     except (InputError, OSError) as error:
-        return Outcome(source.name, failure=str(error))
+        may_pass = bool(getattr(error.__cause__ or error, "errno", None))
+        return Outcome(source.name, failure=str(error), may_pass=may_pass)
     return Outcome(source.name, product, "", str(print_.resolution), print_.notices)
 
 

@@ -101,13 +101,14 @@ def evaluate_pairs(pairs: PairScores, fingers: ArrayLike, *, seed: int = 0) -> R
     labels = np.unique(fingers, return_inverse=True)[1]
     roc = roc_of_scores(pairs.scores, labels[pairs.first] == labels[pairs.second])
     failed = dict.fromkeys(pairs.unscored, "the score file does not name it")
-    count = len(pairs.names)
+    hint = "Impostors outscore mates. Higher must mean more alike, so negate any distances."
+    count, notes = len(pairs.names), (*pairs.notes, *[hint] * (roc.eer > 0.5))
     if missing := count * (count - 1) // 2 - len(pairs.scores):
         note = f"{missing:,} pairs have no score and are left out, so there are no search figures."
-        return Result(roc, None, failed, (*pairs.notes, note))
+        return Result(roc, None, failed, (*notes, note))
     matrix = np.zeros((count, count))
     matrix[pairs.first, pairs.second] = matrix[pairs.second, pairs.first] = pairs.scores
-    return Result(roc, _search_matrix(matrix, labels, seed), failed, pairs.notes)
+    return Result(roc, _search_matrix(matrix, labels, seed), failed, notes)
 
 
 def evaluate_matrix(

@@ -67,7 +67,7 @@ def calibrated(model: Model, data: Path, options: ListingOptions, workers: int |
         _log.info("%s: EER %.2f%%", mode, 100 * roc.eer)
     source = {
         "data": prints.origin,
-        "minutiae_from": ", ".join(sorted(prints.minutiae_from)),
+        "minutiae_from": sorted(prints.minutiae_from),
         "prints": len(fingers),
         "fingers": len(set(kept)),
         "impostor_pairs": roc.impostor_pairs,

@@ -24,7 +24,7 @@ from fpvit.models.calibration import EMBEDDING, RERANK
 from fpvit.parallel.mesh import make_mesh
 from fpvit.reports.page import write_report
 from fpvit.reports.summary import note_lines
-from fpvit.storage import StrPath, as_paths, atomic, local_path, write_document, write_json
+from fpvit.storage import StrPath, as_paths, atomic, local_path, remove_unfinished, write_document
 
 _log = logging.getLogger(__name__)
 
@@ -75,6 +75,7 @@ def evaluate(
             loaded[path] = prints.fitted(model, names[path], mode)
     out.mkdir(parents=True, exist_ok=True)
     if prints and save_matrix:
+        remove_unfinished(out / "matrices")
         _require_space(out, 4 * len(prints.names) ** 2 * len(loaded))
 
     # Score files go first: a mistake in one should not wait for the models.
@@ -84,7 +85,8 @@ def evaluate(
         matrix_file = out / "matrices" / f"{names[path].lstrip('/')}.npy" if save_matrix else None
         results[names[path]] = _evaluate_model(model, prints, mode, matrix_file, seed, workers)
     if prints and save_matrix:
-        write_json(out / "matrices/prints.json", {"names": prints.names, "fingers": prints.fingers})
+        rows = {"names": prints.names, "fingers": prints.fingers}
+        write_document(out / "matrices/prints.json", "fpvit matrix rows", 1, rows)
     results = {name: results[name] for name in names.values()}
 
     systems = {name: result.metrics() for name, result in results.items()}

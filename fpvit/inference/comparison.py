@@ -96,11 +96,9 @@ def compare(
         canvases.append(parts_of(outcome.product))
     tally.report()
     warn_of_other_minutiae(loaded, [source.minutiae_from], mode)
-    if (set_on := loaded.calibration.source.get("minutiae_from")) not in (
-        None,
-        source.minutiae_from,
-    ):
-        _log.warning("The threshold was set on other minutiae (%s) than these.", set_on)
+    set_on = loaded.calibration.source.get("minutiae_from")
+    if set_on and source.minutiae_from not in set_on:
+        _log.warning("The threshold was set on other minutiae (%s) than these.", ", ".join(set_on))
     value = float(encode(loaded, canvases, 2, mode).scores()[0, 1])
     if threshold is None:
         return Comparison(value, None, None, None)

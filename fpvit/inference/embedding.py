@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from fpvit.canvas.arrays import Parts, parts_of
-from fpvit.canvas.sources import BUILT_IN, Source, Tally, canvases, find_sources
+from fpvit.canvas.sources import Source, Tally, canvases, find_sources
 from fpvit.inference.scoring import Encoded, encode
 from fpvit.models.bundle import Model, load_model
 from fpvit.models.calibration import EMBEDDING, MINUTIAE
@@ -57,12 +57,13 @@ def embed(
 
 def warn_of_other_minutiae(model: Model, origins: Iterable[str], mode: str) -> None:
     """Extractors differ, and a model learns the habits of the one that it was trained with."""
-    trained = model.training.get("minutiae_from")
-    given = ", ".join(sorted(origins))
+    trained, given = model.training.get("minutiae_from", []), sorted(origins)
     matters = trained and model.network.uses_minutiae and mode != MINUTIAE
-    if matters and (BUILT_IN in str(trained)) != (BUILT_IN in given):
+    if matters and not set(given) <= set(trained):
         _log.warning(
-            "The model was trained on other minutiae (%s) than these (%s).", trained, given
+            "The model was trained on other minutiae (%s) than these (%s).",
+            ", ".join(trained),
+            ", ".join(given),
         )
 
 

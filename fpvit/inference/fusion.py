@@ -43,9 +43,11 @@ def fused(models: dict[str, Model], weights: Sequence[float]) -> Model:
     network = Fused(
         [model.network for model in models.values()], [w / sum(weights) for w in weights]
     )
-    origins = {m.training.get("minutiae_from") for m in models.values() if m.network.uses_minutiae}
+    users = [model for model in models.values() if model.network.uses_minutiae]
     training = {
-        "minutiae_from": ", ".join(sorted(filter(None, origins))) or None,
+        "minutiae_from": sorted(
+            {code for m in users for code in m.training.get("minutiae_from", [])}
+        ),
         "members": [model.training for model in models.values()],
     }
     return Model(network, first.canvas, training)

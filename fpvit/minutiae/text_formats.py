@@ -13,6 +13,7 @@ from fpvit.tables import read_lines
 
 MAX_FILE_BYTES = 1 << 20
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?")
+_COLUMN_NAMES = re.compile(r"x\S* y\S* (t|a|(theta|ang|dir|ori|deg|rad|θ)\S*)( .*)?")
 _MIN_COUNT = re.compile(r"(\d+)\s+Minutiae Detected", re.IGNORECASE)
 _MIN_ROW = re.compile(
     r"\s*\d+\s*:\s*(\d+),\s*(\d+)\s*:\s*(\d+)\s*:\s*(\d+\.?\d*)\s*:\s*(BIF|RIG)", re.IGNORECASE
@@ -112,6 +113,15 @@ def _numeric_rows(
             continue
         if not rows and not _NUMBER.match(fields[0]):
             heading = heading or number
+            names = " ".join(fields).lower()
+            if (
+                {"x", "y"} <= set(names.split())
+                and len(fields) in (3, 4)
+                and not _COLUMN_NAMES.fullmatch(names)
+            ):
+                raise InputError(
+                    f"{path}, line {number}: the columns must be '{layout}', not '{line[:60]}'."
+                )
             continue
         width = width or len(fields)
         if len(fields) != width or width not in (3, 4) or not all(map(_NUMBER.fullmatch, fields)):

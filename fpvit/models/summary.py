@@ -41,6 +41,7 @@ def _networks(
 
 def _settings(values: Mapping[str, Any]) -> str:
     shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items()}
+    shown |= {k: ",".join(v) for k, v in values.items() if isinstance(v, list)}
     return " ".join(
         f"{k}={v}" for k, v in shown.items() if v is not None and not k.endswith("_identity")
     )

@@ -1,6 +1,8 @@
 """Finds image files and names them."""
 
+import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,14 +13,21 @@ IMAGE_SUFFIXES = frozenset(
 )
 OVERLAY_SUFFIX = ".overlay.png"  # Our own pictures, which may lie beside the prints they show.
 
+_log = logging.getLogger(__name__)
+
 
 def is_image(path: str) -> bool:
     return os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES and not path.endswith(OVERLAY_SUFFIX)
 
 
+def as_text(name: str) -> str:
+    """Spells the bytes of a file name that are not UTF-8 as a URL does, so it can be stored."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", name)
+
+
 def without_image_suffix(path: str) -> str:
     """A path as a print's name: forward slashes, and no image extension."""
-    path = path.replace("\\", "/").removeprefix("./")
+    path = as_text(path).replace("\\", "/").removeprefix("./")
     return os.path.splitext(path)[0] if is_image(path) else path
 
 
@@ -29,7 +38,9 @@ def walk(folder: Path) -> Iterator[str]:
     """
 
     def fail(error: OSError) -> None:
-        raise error
+        if Path(error.filename) == folder:
+            raise error
+        _log.warning("skipped the folder %s: %s", error.filename, error.strerror)
 
     visited = set()
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
@@ -53,7 +64,7 @@ def find_images(paths: Iterable[Path]) -> dict[str, Path]:
             if not named:
                 raise no_images(path)
         elif path.is_file():
-            named = [(path.stem, path)]
+            named = [(as_text(path.stem), path)]
         else:
             raise InputError(f"{path}: no such file or folder.")
         for name, file in named:

@@ -1,5 +1,6 @@
 """Decodes an image file to grey values, whatever its format, depth and colour mode."""
 
+import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,8 @@ def read_scan(path: Path) -> Scan:
             raise UnusableImage(f"the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
         # Pillow warns of odd metadata and of sizes that our own, lower limit refuses.
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            if image.format == "WSQ":
+                image.info["dpi"] = (_wsq_ppi(path),) * 2
             return scan_of(image)
     except UnusableImage:
         raise
@@ -49,6 +52,13 @@ def read_scan(path: Path) -> Scan:
         raise UnusableImage(f"the file is damaged or unreadable ({error})") from error
 
 
+def _wsq_ppi(path: Path) -> int:
+    """From the NIST_COM comment that follows the start marker; 0 where it is not stated."""
+    with path.open("rb") as file:
+        stated = re.search(rb"\nPPI (\d+)", file.read(1024))
+    return int(stated[1]) if stated else 0
+
+
 def scan_of(image: Image.Image) -> Scan:
     if image.width * image.height > MAX_MEGAPIXELS * 1_000_000:
         raise UnusableImage(f"the image is {image.width} x {image.height} px; {_TOO_LARGE}")
@@ -59,9 +69,11 @@ def scan_of(image: Image.Image) -> Scan:
     ppi = tuple(map(float, image.info.get("dpi", (0, 0))))
     if exif.get(ExifTags.Base.Orientation, 1) >= 5:  # These four orientations swap the axes.
         ppi = ppi[::-1]
+    white_is_zero = exif.get(ExifTags.Base.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        return Scan(_deep_grey(np.asarray(image)), (ppi[0], ppi[1]), from_camera)
+        grey = _deep_grey(np.asarray(image))  # Pillow inverts only up to 8 bits.
+        return Scan(1 - grey if white_is_zero else grey, (ppi[0], ppi[1]), from_camera)
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))

@@ -84,7 +84,7 @@ def train(
             "data_identity": shards.identity,
             "prints": len(used),
             "fingers": fingers,
-            "minutiae_from": ", ".join(shards.document["minutiae_from"]),
+            "minutiae_from": shards.document["minutiae_from"],
             "total_steps": total_steps,
             "config_identity": run_folder.config_identity(config),
             "before": before,

@@ -28,6 +28,10 @@ def test_the_users_own_minutiae_are_drawn_and_converted(grey, tmp_path):
     assert (rows.mean() / 2, columns.max() / 2) == pytest.approx((150, 113), abs=1.5)
     with pytest.raises(fpvit.InputError, match="could overwrite"):
         fpvit.write_minutiae(tmp_path / "in", tmp_path / "in", **own)
+    (tmp_path / "in/a.XYT").rename(tmp_path / "in/a.xyt")
+    with pytest.raises(fpvit.InputError, match="holds other minutiae"):
+        fpvit.write_minutiae(tmp_path / "in", tmp_path / "in")
+    assert (tmp_path / "in/a.xyt").read_text() == "100 150 0 80\n"
 
 
 def test_an_assumed_resolution_is_mentioned_once(grey, tmp_path, caplog):

@@ -68,6 +68,8 @@ def test_errata(tmp_path):
     assert found["00002303_K_500_plain_11"][0] == "00002303_06"
     assert found["00002303_K_500_plain_12"][0] == "00002303_01"
     assert found["00002303_R_500_slap_02"][:2] == ("00002304_10", "00002304")
+    errata.write_text("name,finger\n00002303_U_1000_roll_01.png,00002303_06\n")
+    assert labels(listed(root, errata=errata))["00002303_U_500_roll_01"][0] == "00002303_06"
     for row, message in (
         ("nobody,exclude", "no image named"),
         ("00002303_A_roll_01,6", "no finger '6'"),
@@ -113,6 +115,26 @@ def test_an_ambiguous_tree_is_not_guessed(tmp_path):
         listed(tmp_path)
     assert len(set(fingers(listed(tmp_path, layout="fvc")))) == 4
     assert len(set(fingers(listed(tmp_path, layout="folders")))) == 2
+
+
+@pytest.mark.parametrize(("stems", "second"), [("12", 2), ("12", 1), ("ab", 2)])
+def test_a_folder_for_each_session_is_not_taken_for_a_finger(stems, second, tmp_path):
+    touch(tmp_path, *(f for s in stems for f in (f"enrol/{s}_1.tif", f"probe/{s}_{second}.tif")))
+    with pytest.raises(InputError, match="one finger or several") as error:
+        listed(tmp_path)
+    assert fingers(listed(tmp_path, pattern=str(error.value).split("'")[-2])) == [*stems, *stems]
+
+
+def test_a_folder_that_only_mentions_fvc_sets_no_resolution(tmp_path):
+    root = touch(tmp_path / "fvc2002_db2_experiments/my_scanner", "a_1.png")
+    assert listed(root).entries[0].source.ppi is None
+
+
+def test_a_manifest_of_images_elsewhere_with_a_misnamed_column(tmp_path, caplog):
+    manifest = touch(tmp_path, "lists/m.csv") / "lists/m.csv"
+    manifest.write_text(f"path,finger,dpi\n{tmp_path}/in/a.png,1,1000\n../in/x/b.png,1,1000\n")
+    assert [entry.label.name for entry in listed(manifest).entries] == ["a", "x/b"]
+    assert "ignored the column(s) dpi" in caplog.text
 
 
 def test_the_users_own_pattern(tmp_path):

@@ -14,7 +14,7 @@ from fpvit.data.shards import UNFINISHED, Shards
 from fpvit.data.summary import describe_shards
 from fpvit.data_prep import assembly
 from fpvit.storage import exclusive
-from tests.support import SMALL_CANVAS, command, flags, kill_when, save
+from tests.support import FPVIT, SMALL_CANVAS, command, flags, kill_when, save
 
 
 @pytest.fixture
@@ -71,18 +71,15 @@ def test_nothing_usable_is_an_error_and_a_repair_is_picked_up(grey, tmp_path):
 
 
 def test_the_users_own_minutiae(few, tmp_path):
-    (few / "000001_1.xyt").write_text("180 200 45 90\n100 100 0 10\n")
+    (few / "000001_1.xyt").write_text("180 200 45 90\n100 100 0 10\n170 220 0 50\n200 190 0 50\n")
     (few / "000001_2.xyt").write_text("")
     (few / "000002_1.xyt").write_text("1 2\n")
     options = fpvit.ListingOptions(minutiae=few, minutiae_format="xyt-m1")
     shards = fpvit.prepare(few, tmp_path / "out", options=options)
-    two, none = shards.read([0, 1])
-    np.testing.assert_allclose(
-        two["minutiae"][0] - two["minutiae"][1], [40, 50, 1.5 * np.pi, 0, 0.8], atol=1e-4
-    )
-    assert none["minutiae"].shape == (0, 5)
-    assert not none["map"].any()
-    malformed, missing = shards.failed.values()
+    (minutiae,) = (record["minutiae"] for record in shards.read([0]))
+    np.testing.assert_allclose(minutiae[0] - minutiae[1], [40, 50, 1.5 * np.pi, 0, 0.8], atol=1e-4)
+    empty, malformed, missing = shards.failed.values()
+    assert "it has 0 minutiae" in empty
     assert "line 1" in malformed
     assert "no such file" in missing
 
@@ -108,7 +105,34 @@ def test_a_stop_while_publishing_loses_nothing(few, tmp_path, monkeypatch):
         patch.setattr(assembly, "write_document", stop)
         with pytest.raises(KeyboardInterrupt):
             fpvit.prepare(few, tmp_path / "out")
+    monkeypatch.setattr("fpvit.canvas.sources.load_print", stop)
     assert len(fpvit.prepare(few, tmp_path / "out").read(range(4))) == 4
+
+
+def test_a_denied_read_is_tried_again(few, tmp_path, monkeypatch):
+    def deny(*_, **__):
+        raise PermissionError(13, "Permission denied")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("PIL.Image.open", deny)
+        with pytest.raises(fpvit.InputError, match="Permission denied"):
+            fpvit.prepare(few, tmp_path / "out")
+    assert len(fpvit.prepare(few, tmp_path / "out")) == 4
+
+
+def test_a_full_disk_is_a_message(few, tmp_path):
+    line = ["prlimit", "--fsize=20000", *FPVIT, "prepare", few, "--out", tmp_path / "out"]
+    if not shutil.which("prlimit"):
+        pytest.skip("needs prlimit")
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert (done.returncode, "disk is full" in done.stderr) == (2, True), done.stderr
+    assert len(fpvit.prepare(few, tmp_path / "out")) == 4
+
+
+def test_a_file_name_that_is_not_utf8(few, tmp_path):
+    (few / "000001_1.png").rename(few / os.fsdecode(b"Jos\xe9_1.png"))
+    label = fpvit.prepare(few, tmp_path / "out").labels[-1]
+    assert (label.name, label.finger) == ("Jos%E9_1", "Jos%E9")
 
 
 def test_existing_files_are_never_overwritten(prints, shards, few, tmp_path):

@@ -110,3 +110,8 @@ def test_fingers_from_names():
     for name in ("print", "set_a/print"):
         with pytest.raises(fpvit.InputError, match="does not tell its finger"):
             finger_of(name)
+
+
+def test_distances_get_a_hint(read):
+    pairs = read("probe,gallery,score\na_1,a_2,1\na_1,b_1,8\na_2,b_1,9\n")
+    assert "negate any distances" in evaluate_pairs(pairs, ["a", "a", "b"]).notes[0]

@@ -83,6 +83,8 @@ def test_xyt_as_people_save_it(text, read):
         (b"1 2 3 4\n1 2\n", "xyt", "line 2"),
         (b"1 2 3 4\n1 2 nan 4\n", "xyt", "line 2"),
         (b"1,5 2 3\n", "xyt", "line 1"),
+        (b"x,y,type,angle\n1,2,1,90\n", "xyt", "the columns must be"),
+        (b"y x theta\n1 2 90\n", "xyt", "the columns must be"),
         (b"not minutiae\n", "xyt", "no line of the form"),
         ("1 2 3 4".encode("utf-16"), "xyt", "not UTF-8"),
         (b"10 20 270 4\n", "xyt-m1", "xyt rather than xyt-m1"),

@@ -1,12 +1,14 @@
+import os
 import struct
 import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import ExifTags, Image
 
 from fpvit.errors import InputError
-from fpvit.prints.files import find_images
+from fpvit.prints.files import find_images, walk
 from fpvit.prints.reading import UnusableImage, read_scan
 from tests.support import minutiae_of, paired, save, touch
 
@@ -113,3 +115,32 @@ def test_images_are_found_in_any_case_among_stray_files(tmp_path):
 def test_two_files_with_one_name_are_an_error(tmp_path):
     with pytest.raises(InputError, match="both be named 'a'"):
         find_images([touch(tmp_path, "a.png", "a.tif")])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_tiff_in_which_white_is_zero(dtype, grey, tmp_path):
+    ink = (255 - grey).astype(dtype) * (np.iinfo(dtype).max // 255)
+    tifffile.imwrite(tmp_path / "a.tif", ink, photometric="miniswhite")
+    np.testing.assert_allclose(read_scan(tmp_path / "a.tif").grey, grey / 255, atol=1e-6)
+
+
+def test_the_resolution_in_a_wsq_comment(grey, tmp_path):
+    content = save(grey, tmp_path / "a.wsq").read_bytes()
+    comment = b"NIST_COM 2\nPPI 1000\n"
+    marked = b"\xff\xa8" + struct.pack(">H", len(comment) + 2) + comment
+    (tmp_path / "a.wsq").write_bytes(content[:2] + marked + content[2:])
+    assert read_scan(tmp_path / "a.wsq").header_ppi == (1000, 1000)
+
+
+def test_an_unreadable_subfolder_is_passed_over(tmp_path, monkeypatch, caplog):
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("lost+found"):
+            raise PermissionError(13, "Permission denied", str(path))
+        return real(path)
+
+    touch(tmp_path, "a.png", "lost+found/b.png")
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert list(walk(tmp_path)) == ["a.png"]
+    assert "lost+found: Permission denied" in caplog.text
+    with pytest.raises(PermissionError):
+        list(walk(tmp_path / "lost+found"))
