@@ -12,9 +12,9 @@ import tensorflow_datasets as tfds
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.canvas.sources import Outcome, Tally
 from fpvit.data import schema
+from fpvit.data.shards import UNFINISHED
 from fpvit.data_prep.listing import Listing
 from fpvit.data_prep.shard_writer import read_receipt
-from fpvit.data.shards import UNFINISHED
 from fpvit.storage import atomic, write_document, write_json
 
 _STEM = f"{schema.DATASET}-{schema.SPLIT}.array_record"
