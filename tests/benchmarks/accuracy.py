@@ -14,7 +14,7 @@ from fpvit.canvas.sources import canvases
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.evaluation.score_files import read_scores
 from fpvit.evaluation.verification import roc_of_scores
-from fpvit.inference.scoring import encode, reranked
+from fpvit.inference.scoring import encode, reranked, with_failures
 from fpvit.models.bundle import load_model
 from tests.support import FVC_SETS
 
@@ -29,15 +29,18 @@ def sources_of(real_data, name, **options):
 
 
 def canvases_of(sources):
-    return [parts_of(outcome.product) for outcome in canvases(sources, CanvasSettings())]
+    """None for a print that fails."""
+    return [made.product and parts_of(made.product) for made in canvases(sources, CanvasSettings())]
 
 
 def matrices(model, parts):
     """All scores, in each of the three ways."""
-    encoded = encode(model, parts, len(parts), "rerank")
+    encoded = encode(model, filter(None, parts), len(parts), "rerank")
     cosines, local = encoded.cosines(), encoded.local_scores()
     mixed = reranked(cosines, local, encoded.cosine_share)
-    return {"embedding": cosines, "rerank": mixed, "minutiae": local}
+    failed = [index for index, canvas in enumerate(parts) if canvas is None]
+    found = {"embedding": cosines, "rerank": mixed, "minutiae": local}
+    return {mode: with_failures(one, range(len(parts)), failed) for mode, one in found.items()}
 
 
 def figures(scores, genuine=GENUINE):

@@ -54,6 +54,8 @@ def main(folder):
     shutil.rmtree(folder / "run/tensorboard")
     for lock in folder.rglob(".lock"):
         lock.unlink()
+    for marker in folder.rglob("commit_success.txt"):
+        marker.write_text("")  # Orbax puts an absolute path in these, and never reads it.
 
 
 if __name__ == "__main__":

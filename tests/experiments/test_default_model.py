@@ -1,0 +1,70 @@
+"""Holds the packaged model to the accuracy in docs/model.md."""
+
+import numpy as np
+import pytest
+
+from fpvit.models.bundle import load_model, model_path
+from tests.benchmarks.accuracy import (
+    FIRST,
+    GENUINE,
+    SECOND,
+    canvases_of,
+    figures,
+    matrices,
+    sources_of,
+)
+from tests.support import FVC_SETS
+
+
+def scores_by_set(real_data, options_of=lambda name: {}):
+    model = load_model(None)
+    found = [
+        matrices(model, canvases_of(sources_of(real_data, name, **options_of(name))))
+        for name in FVC_SETS
+    ]
+    return {mode: np.array([one[mode][FIRST, SECOND] for one in found]) for mode in found[0]}
+
+
+def mean_figures(by_set):
+    return np.mean([figures(scores) for scores in by_set], axis=0)
+
+
+@pytest.fixture(scope="module")
+def scores(real_data):
+    return scores_by_set(real_data)
+
+
+def test_it_is_small_and_has_thresholds():
+    model = load_model(None)
+    assert sum(file.stat().st_size for file in model_path(None).iterdir()) <= 20e6
+    assert model.network.width <= 768
+    for thresholds in model.calibration.thresholds.values():
+        assert 0 < thresholds["0.01"] < thresholds["0.001"] < 1
+    assert set(model.calibration.thresholds) == {"embedding", "rerank", "minutiae"}
+
+
+@pytest.mark.parametrize(
+    ("mode", "most_eer", "least_tar"),
+    [("embedding", 3.0, 88), ("rerank", 1.6, 96), ("minutiae", 1.8, 95.5)],
+)
+def test_mean_accuracy_on_fvc(mode, most_eer, least_tar, scores):
+    eer, tar = mean_figures(scores[mode])
+    assert eer <= most_eer
+    assert tar >= least_tar
+
+
+@pytest.mark.parametrize("mode", ["embedding", "rerank"])
+def test_the_stored_thresholds_on_fvc(mode, scores):
+    accepted = scores[mode] >= load_model(None).calibration.thresholds[mode]["0.001"]
+    assert accepted[:, ~GENUINE].mean() <= 0.007
+    assert accepted[:, GENUINE].mean() >= 0.9
+
+
+def test_our_minutiae_match_at_least_as_well_as_those_of_nbis(scores, real_data):
+    theirs = scores_by_set(
+        real_data,
+        lambda name: {"minutiae": real_data / "peers/nbis_xyt" / name, "minutiae_format": "xyt"},
+    )
+    (eer, tar), (their_eer, their_tar) = (mean_figures(s["minutiae"]) for s in (scores, theirs))
+    assert eer <= their_eer
+    assert tar >= their_tar
