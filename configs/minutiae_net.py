@@ -15,5 +15,8 @@ def get_config() -> ConfigDict:
     config.update(batch_size=128, total_steps=1500, checkpoint_every=500, most_minutiae=56)
     config.model.update(name="minutiae_net", width=640, token_width=256, depth=2, mlp_width=512)
     config.loss.scale = 25.0
-    config.augmentation.rotation_deg = 15.0
+    # Inked cards and small sensors often cut the core off.
+    config.augmentation.update(
+        rotation_deg=15.0, lost_core_chance=0.15, lost_core_px=70.0, crop_chance=0.35
+    )
     return config

@@ -49,6 +49,7 @@ def get_config() -> ConfigDict:
             "scale": 0.05,
             "distortion_px": 0.0,
             "lost_core_chance": 0.0,
+            "lost_core_px": 40.0,
             "crop_chance": 0.12,
             "drop_minutiae": 0.1,
             "jitter_px": 1.5,

@@ -6,11 +6,19 @@ import numpy as np
 import pytest
 
 import fpvit
-from tests.support import SMALL_CANVAS, SMALL_RUN, impression
+from tests.support import ON_CPU, SMALL_CANVAS, SMALL_RUN, impression
 
 # Tests in this process shard over eight devices. Commands that they start get one.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_once(tmp_path_factory):
+    """Many tests, and the commands that they start, compile the same few steps."""
+    folder = str(tmp_path_factory.mktemp("compiled"))
+    jax.config.update("jax_compilation_cache_dir", folder)
+    ON_CPU["JAX_COMPILATION_CACHE_DIR"] = folder
 
 
 @pytest.fixture(scope="session")

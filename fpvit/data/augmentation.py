@@ -16,7 +16,6 @@ from fpvit.data.warps import Warp
 from fpvit.matching.neighbourhoods import USUAL_FREQUENCY, sample_field, unpack_field
 
 _RIM_PX = 150.0
-_LOST_CORE_PX = 40.0
 _CROP_LINES = 3
 
 
@@ -29,6 +28,7 @@ class Augmentation:
     scale: float = 0.0
     distortion_px: float = 0.0  # How far the skin gives, 150 px from the middle.
     lost_core_chance: float = 0.0  # Of a large shift, as when another point is taken for the core.
+    lost_core_px: float = 40.0  # The typical length of that shift.
     crop_chance: float = 0.0  # Of cutting the print off along a straight line, for each of three.
     drop_minutiae: float = 0.0  # The chance of each.
     jitter_px: float = 0.0  # The deviation of each minutia's position.
@@ -41,7 +41,8 @@ class Augmentation:
     @property
     def redraws_map(self) -> bool:
         """Whether minutiae change. A warped map would keep directions in the wrong channel."""
-        return any(value for name, value in vars(self).items() if name not in ("contrast", "noise"))
+        harmless = ("contrast", "noise", "lost_core_px")
+        return any(value for name, value in vars(self).items() if name not in harmless)
 
     def needs(self, reads: Sequence[str]) -> tuple[str, ...]:
         """The stored parts from which to make those that a network reads."""
@@ -98,7 +99,7 @@ def _draw_warp(key: Array, finger_key: Array, augmentation: Augmentation) -> War
     angle = angle * math.radians(augmentation.rotation_deg) + shape[0]
     turn = (1 + size * augmentation.scale) * (1 + shape[1]) * jnp.exp(1j * angle)
     shift = (right + 1j * down) * augmentation.shift_px
-    shift += (jnp.abs(lost) < augmentation.lost_core_chance) * _LOST_CORE_PX * normals[0]
+    shift += (jnp.abs(lost) < augmentation.lost_core_chance) * augmentation.lost_core_px * normals[0]
     # Four terms of half the size add up to the whole.
     bends = augmentation.distortion_px / 2 * normals[1:] / _RIM_PX ** jnp.array([1, 2, 2, 2])
     return Warp(side > 0, turn, shift, bends)

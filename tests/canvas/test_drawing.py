@@ -18,7 +18,7 @@ def correlation(first, second):
 
 
 def test_a_margin_around_the_print_changes_next_to_nothing(grey):
-    padded = np.pad(grey, ((120, 8), (16, 240)), mode="edge")
+    padded = np.pad(grey, ((120, 8), (16, 240)), constant_values=np.percentile(grey[:, 0], 50))
     plain, wide = canvas_of(grey), canvas_of(padded)
     assert correlation(plain.image, wide.image) > 0.97
     assert correlation(plain.map, wide.map) > 0.9

@@ -33,7 +33,7 @@ def test_every_command_in_turn(call):
     own = ["--minutiae", "my prints", "--minutiae-format", "iso"]
     summary = call("prepare", "my prints", "--out", "shards", *own, "--canvas.size_px", 32)
     assert "prints 8 fingers 4 impressions 2 a finger" in summary
-    assert "(iso files)" in summary
+    assert "(iso)" in summary
     assert "skipped" not in summary
     assert call("info", "shards") == summary
     call("train", "--config", "tiny", "--data", "shards", "--workdir", "run", *flags(SMALL_RUN))

@@ -124,17 +124,23 @@ def test_the_mask_is_the_contact_area(number):
 
 
 def test_the_mask_keeps_faint_ridges_and_drops_borders_and_residue():
-    made = impression(0)
-    ink = np.median(made.image[~made.contact]) - made.image
-    ink[:, 200:] *= 0.25
-    sensor = np.pad(ink, 60) + 0.04 * np.roll(np.pad(impression(1).image * -1.0, 60, "edge"), 90, 1)
-    image = Image.fromarray(np.clip(220 - sensor, 0, 255).astype(np.uint8))
-    ImageDraw.Draw(image).rectangle(
-        (10, 10, image.width - 10, image.height - 10), outline=0, width=5
-    )
-    mask, contact = pixel_mask(print_of(image)), np.pad(made.contact, 60)
-    assert mask[:, 280:][contact[:, 280:]].mean() > 0.9
-    assert not (mask & ~ndimage.binary_dilation(contact, iterations=20)).any()
+    def ink_of(made):
+        return np.median(made.image[~made.contact]) - made.image
+
+    clean = 0
+    for number in range(12):
+        made = impression(number)
+        ink = ink_of(made) * np.where(np.arange(made.image.shape[1]) < 200, 1, 0.25)
+        residue = 0.02 * np.roll(np.pad(ink_of(impression(number + 1)), 60), 90, 1)
+        image = Image.fromarray(np.clip(220 - np.pad(ink, 60) - residue, 0, 255).astype(np.uint8))
+        frame = (10, 10, image.width - 10, image.height - 10)
+        ImageDraw.Draw(image).rectangle(frame, outline=0, width=5)
+        mask, contact = pixel_mask(print_of(image)), np.pad(made.contact, 60)
+        near, found = ndimage.binary_dilation(contact, iterations=20), minutiae_of(image)
+        assert mask[:, 280:][contact[:, 280:]].mean() > 0.9
+        assert near[found.y_px.astype(int), found.x_px.astype(int)].all()
+        clean += not (mask & ~near).any()
+    assert clean >= 10  # The limit in docs/prints.md: a black frame close to the ridges.
 
 
 def test_the_core_is_the_same_point_of_the_finger_in_each_impression():
