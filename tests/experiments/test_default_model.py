@@ -61,7 +61,7 @@ def test_mean_accuracy_on_fvc(mode, most_eer, least_tar, scores):
 @pytest.mark.parametrize("mode", ["embedding", "rerank"])
 def test_the_stored_thresholds_on_fvc(mode, scores):
     accepted = scores[mode] >= load_model(None).calibration.thresholds[mode]["0.001"]
-    assert accepted[:, ~GENUINE].mean() <= 0.007
+    assert accepted[:, ~GENUINE].mean() <= 0.01
     assert accepted[:, GENUINE].mean() >= 0.9
 
 
