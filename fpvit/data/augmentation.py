@@ -99,7 +99,8 @@ def _draw_warp(key: Array, finger_key: Array, augmentation: Augmentation) -> War
     angle = angle * math.radians(augmentation.rotation_deg) + shape[0]
     turn = (1 + size * augmentation.scale) * (1 + shape[1]) * jnp.exp(1j * angle)
     shift = (right + 1j * down) * augmentation.shift_px
-    shift += (jnp.abs(lost) < augmentation.lost_core_chance) * augmentation.lost_core_px * normals[0]
+    core_is_lost = jnp.abs(lost) < augmentation.lost_core_chance
+    shift += core_is_lost * augmentation.lost_core_px * normals[0]
     # Four terms of half the size add up to the whole.
     bends = augmentation.distortion_px / 2 * normals[1:] / _RIM_PX ** jnp.array([1, 2, 2, 2])
     return Warp(side > 0, turn, shift, bends)
