@@ -18,7 +18,9 @@ def compile_once(tmp_path_factory):
     """Many tests, and the commands that they start, compile the same few steps."""
     folder = str(tmp_path_factory.mktemp("compiled"))
     jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     ON_CPU["JAX_COMPILATION_CACHE_DIR"] = folder
+    ON_CPU["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 @pytest.fixture(scope="session")
