@@ -70,7 +70,8 @@ def _plot_errors(
             -roc.far, -np.geomspace(0.5 / roc.impostor_pairs, 1, _CURVE_POINTS)
         )
         by_frr = np.searchsorted(roc.frr, np.geomspace(0.5 / roc.genuine_pairs, 1, _CURVE_POINTS))
-        shown = np.unique(np.concatenate([by_far, by_far - 1, by_frr, by_frr - 1]).clip(0))
+        # Point 0 would accept minus infinity: failed prints, and searches whose mate is not first.
+        shown = np.unique(np.concatenate([by_far, by_far - 1, by_frr, by_frr - 1]).clip(1))
         # A rate of zero is drawn just outside what can be measured, on the frame.
         far = roc.far[shown].clip(0.5 / roc.impostor_pairs)
         axes.plot(

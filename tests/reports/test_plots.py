@@ -20,3 +20,16 @@ def test_the_plots_show_the_figures():
     np.testing.assert_allclose(
         [impostor.values @ middles, genuine.values @ middles], [0, 0.5], atol=0.03
     )
+
+
+def test_no_threshold_makes_a_failed_print_succeed():
+    fingers = np.arange(80) // 4
+    vectors = np.eye(20)[fingers]
+    vectors[::4] = np.nan  # One print of each finger, which is in three of its six pairs.
+    result = fpvit.evaluate_embeddings(vectors, fingers)
+
+    assert plots.plot_det({"a": result}).axes[0].lines[0].get_ydata().min() == 0.5
+    search = result.search.protocol
+    found = (search.probes % 4 > 0) & (search.gallery[search.mates] % 4 > 0)
+    missed = np.mean(~found[search.on_watchlist[search.mates]])
+    assert plots.plot_open_set({"a": result}).axes[0].lines[0].get_ydata().min() == missed
