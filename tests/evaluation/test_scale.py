@@ -10,13 +10,12 @@ from tests.support import ON_CPU
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-def test_memory_does_not_hold_the_pairs():
-    """The scores of these 800 million pairs would take 3 GiB."""
-    line = [sys.executable, "-m", "tests.benchmarks.pairs", "40000"]
+def test_five_billion_pairs_within_two_gib():
+    line = [sys.executable, "-m", "tests.benchmarks.pairs", "100000"]
     result = json.loads(subprocess.check_output(line, cwd=Path(__file__).parents[2], env=ON_CPU))
-    assert result["peak_mib"] < 1024
-    assert result["genuine_pairs"] == 180_000
-    assert result["impostor_pairs"] == 799_980_000 - 180_000
+    assert result["peak_mib"] < 2048
+    assert result["genuine_pairs"] == 450_000
+    assert result["impostor_pairs"] == 4_999_950_000 - 450_000
     # The cosine of two random directions in 384 dimensions has a beta distribution.
     for far in ("0.1", "0.001", "0.000001"):
         expected = 2 * stats.beta(383 / 2, 383 / 2).isf(float(far)) - 1
