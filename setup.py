@@ -51,7 +51,13 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
-        "test": ["ipykernel>=6", "nbclient>=0.10", "pytest>=8", "scikit-learn>=1.4"],
+        "test": [
+            "ipykernel>=6",
+            "nbclient>=0.10",
+            "pytest>=8",
+            "pytest-xdist>=3.5",
+            "scikit-learn>=1.4",
+        ],
         "lint": ["import-linter>=2", "mypy>=1.10", "ruff>=0.6"],
     },
 )
