@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 
 # Installed inside fpvit, so that no generic name lands in site-packages.
 NESTED = {"fpvit.configs": "configs", "fpvit.data_prep": "data_prep"}
+ONNX = ["jax2onnx>=0.17", "onnxruntime>=1.20"]
 
 setup(
     name="fpvit",
@@ -26,6 +27,7 @@ setup(
     install_requires=[
         "array-record>=0.8",
         "filelock>=3.12",
+        "flatbuffers>=24",  # For jax.export.
         "flax>=0.12",
         "grain>=0.2.12",
         "importlib_resources>=6",  # tensorflow-datasets needs it and does not say so.
@@ -35,13 +37,16 @@ setup(
         "loky>=3.5",
         "matplotlib>=3.8",
         "ml-collections>=1.0",
+        "ml-dtypes!=0.7.0",  # JAX's. That release takes seconds to import.
         "numpy>=2.0",
         "optax>=0.2.7",
         "orbax-checkpoint>=0.11.30",
         "pillow>=10.1",
+        "platformdirs>=4",
         "protobuf>=6.31",
         "safetensors>=0.4",
         "scikit-image>=0.25",
+        "scikit-learn>=1.5",
         "scipy>=1.13",
         "tensorboardX>=2.6.4",
         "tensorflow-datasets>=4.9.10",
@@ -51,12 +56,13 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
+        "onnx": ONNX,
         "test": [
             "ipykernel>=6",
             "nbclient>=0.10",
             "pytest>=8",
             "pytest-xdist>=3.5",
-            "scikit-learn>=1.4",
+            *ONNX,
         ],
         "lint": ["import-linter>=2", "mypy>=1.10", "ruff>=0.6"],
     },

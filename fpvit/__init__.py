@@ -15,6 +15,7 @@ if not os.path.isdir(os.path.join(__path__[0], "data_prep")):
     __path__.append(os.path.dirname(__path__[0]))
 
 if TYPE_CHECKING:
+    from fpvit.canvas.inputs import Fingerprint
     from fpvit.canvas.minutiae_files import write_minutiae
     from fpvit.canvas.settings import CanvasSettings
     from fpvit.data_prep.layouts import ListingOptions
@@ -23,44 +24,61 @@ if TYPE_CHECKING:
     from fpvit.evaluation.systems import evaluate_embeddings
     from fpvit.experiments.calibration import calibrate
     from fpvit.experiments.evaluation import evaluate
+    from fpvit.experiments.exploration import explore
+    from fpvit.experiments.export import export
     from fpvit.experiments.quickstart import quickstart
     from fpvit.experiments.recipe import run_recipe
-    from fpvit.inference.comparison import compare, score
-    from fpvit.inference.embedding import embed
+    from fpvit.inference.embedder import Embedder, compare, embed, load, score
+    from fpvit.inference.export.preprocessing import Preprocessor
     from fpvit.inference.fusion import fuse
+    from fpvit.inference.gallery.gallery import Gallery
     from fpvit.synthesis.dataset import synthesize
     from fpvit.training.config import load_config
     from fpvit.training.run import train
 
 _HOMES = {
     "CanvasSettings": "canvas.settings",
+    "Embedder": "inference.embedder",
+    "Fingerprint": "canvas.inputs",
+    "Gallery": "inference.gallery.gallery",
     "InputError": "errors",
     "ListingOptions": "data_prep.layouts",
+    "Preprocessor": "inference.export.preprocessing",
     "calibrate": "experiments.calibration",
-    "compare": "inference.comparison",
-    "embed": "inference.embedding",
+    "compare": "inference.embedder",
+    "embed": "inference.embedder",
     "evaluate": "experiments.evaluation",
     "evaluate_embeddings": "evaluation.systems",
+    "explore": "experiments.exploration",
+    "export": "experiments.export",
     "fuse": "inference.fusion",
+    "load": "inference.embedder",
     "load_config": "training.config",
     "prepare": "data_prep.preparation",
     "quickstart": "experiments.quickstart",
     "run_recipe": "experiments.recipe",
-    "score": "inference.comparison",
+    "score": "inference.embedder",
     "synthesize": "synthesis.dataset",
     "train": "training.run",
     "write_minutiae": "canvas.minutiae_files",
 }
 __all__ = [
     "CanvasSettings",
+    "Embedder",
+    "Fingerprint",
+    "Gallery",
     "InputError",
     "ListingOptions",
+    "Preprocessor",
     "calibrate",
     "compare",
     "embed",
     "evaluate",
     "evaluate_embeddings",
+    "explore",
+    "export",
     "fuse",
+    "load",
     "load_config",
     "prepare",
     "quickstart",
@@ -73,10 +91,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return importlib.import_module("fpvit.plots")
     if name not in _HOMES:
         raise AttributeError(f"module 'fpvit' has no attribute '{name}'")
     return getattr(importlib.import_module(f"fpvit.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "plots", "__version__"]

@@ -55,22 +55,38 @@ def write_bytes(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
+def encode_json(content: Any) -> bytes:
+    return (json.dumps(content, indent=1, allow_nan=False) + "\n").encode()
+
+
 def write_json(path: Path, content: Any) -> None:
-    write_bytes(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
+    write_bytes(path, encode_json(content))
+
+
+def make_document(kind: str, version: int, content: dict[str, Any]) -> dict[str, Any]:
+    return {"format": kind, "format_version": version, **content}
 
 
 def write_document(path: Path, kind: str, version: int, content: dict[str, Any]) -> dict[str, Any]:
-    document = {"format": kind, "format_version": version, **content}
+    document = make_document(kind, version, content)
     write_json(path, document)
     return document
 
 
 def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
     """Reads what `write_document` wrote, at `version` or before."""
+    return decode_document(path.read_bytes(), path, kind, version)
+
+
+def decode_document(encoded: bytes, path: Path, kind: str, version: int) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(encoded)
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+    return check_document(content, path, kind, version)
+
+
+def check_document(content: Any, path: Path, kind: str, version: int) -> dict[str, Any]:
     if not isinstance(content, dict) or content.get("format") != kind:
         raise InputError(f"{path} is not an {kind} file.")
     found = content.get("format_version")

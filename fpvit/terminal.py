@@ -8,13 +8,18 @@ from tqdm import tqdm
 
 
 def progress(
-    label: str, total: int, unit: str, items: Iterable[Any] | None = None, done: int = 0
+    label: str, total: int | None, unit: str, items: Iterable[Any] | None = None, done: int = 0
 ) -> tqdm:
     """On standard error: a live bar on a terminal, an occasional update in a log file."""
     interval_s = 0.2 if sys.stderr.isatty() else 10.0
     return tqdm(
         items, desc=label, total=total, initial=done, unit=unit, mininterval=interval_s, delay=0.5
     )
+
+
+def printable(text: str) -> str:
+    """A user's text on one line, with nothing that a terminal would act on."""
+    return text if text.isprintable() else repr(text)
 
 
 def aligned(facts: Iterable[tuple[str, object]]) -> str:

@@ -34,6 +34,14 @@ def worker_count(requested: int | None, items: int) -> int:
     return max(1, min(requested, items))
 
 
+def with_workers(items: Iterable[Item], requested: int | None) -> tuple[Iterator[Item], int]:
+    """The same items, and `worker_count` for them, found by looking a little way ahead."""
+    waiting = iter(items)
+    enough = loky.cpu_count() * _ITEMS_PER_WORKER if requested is None else max(requested, 0)
+    first = list(itertools.islice(waiting, enough))
+    return itertools.chain(first, waiting), worker_count(requested, len(first))
+
+
 def ordered_map(
     function: Callable[[Item], Result],
     items: Iterable[Item],

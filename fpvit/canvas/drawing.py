@@ -1,5 +1,7 @@
 """Makes the canvas of a print, for shards and for inference alike."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,10 +36,7 @@ class Canvas:
 
 def make_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
     """`minutiae` are in the print's pixels, at 500 ppi."""
-    centre = np.array([print_.pose.x_px, print_.pose.y_px])
-    if settings.centre == "mask":
-        centre = filters.CELL_PX * np.argwhere(print_.mask).mean(0)[::-1]
-    left, top = np.rint(centre - (settings.window_px - 1) / 2).astype(int)
+    left, top = window_corner(print_, settings)
     window = _Window(left, top, settings.window_px)
     size, cells = settings.size_px, settings.size_px // FIELD_CELL_PX
 
@@ -46,7 +45,7 @@ def make_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> 
         ridges = filters.to_pixels(print_.ridges.wave.real, *print_.grey.shape)
         ink = np.tanh(1.5 * window.of_pixels(ridges, size)) * 1.5
     else:
-        ink = -_even_out(window.of_pixels(print_.grey, size), cover, 12 * settings.scale)
+        ink = -even_out(window.of_pixels(print_.grey, size), cover, smoothing_of(settings))
     image = _to_bytes(BACKGROUND - GREY_PER_DEVIATION * ink * cover)
 
     mask = window.of_grid(print_.mask, cells) > 0.5
@@ -61,6 +60,15 @@ def make_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> 
     rows = placed.to_array().astype(np.float32)  # As stored, so that a redrawn map is the same.
     heat = _to_bytes(255 * canvas_map(rows, np.ones(len(rows), np.float32), settings))
     return Canvas(image, heat, mask, ridge_field, print_.pose, Minutiae.from_array(rows))
+
+
+def window_corner(print_: Print, settings: CanvasSettings) -> tuple[int, int]:
+    """Left and top, in the print's pixels."""
+    centre = np.array([print_.pose.x_px, print_.pose.y_px])
+    if settings.centre == "mask":
+        centre = filters.CELL_PX * np.argwhere(print_.mask).mean(0)[::-1]
+    left, top = np.rint(centre - (settings.window_px - 1) / 2).astype(int)
+    return left, top
 
 
 def canvas_map(rows: Any, weight: Any, settings: CanvasSettings) -> Any:
@@ -92,17 +100,21 @@ class _Window:
         return np.asarray(cut.resize((size, size), Image.Resampling.BILINEAR, box))
 
 
-def _even_out(grey: np.ndarray, cover: np.ndarray, sigma_px: float) -> np.ndarray:
-    """Zero mean and unit deviation in each neighbourhood of the print, so that sensors agree."""
+def smoothing_of(settings: CanvasSettings) -> Callable[..., np.ndarray]:
+    """The neighbourhood in which contrast is evened out."""
+    return functools.partial(ndimage.gaussian_filter, sigma=12 * settings.scale, truncate=2.5)
 
-    def smooth(values: np.ndarray) -> np.ndarray:
-        return ndimage.gaussian_filter(values, sigma_px, truncate=2.5)
 
+def even_out(grey: Any, cover: Any, smooth: Callable[[Any], Any]) -> Any:
+    """Zero mean and unit deviation in each neighbourhood of the print, so that sensors agree.
+
+    In NumPy or JAX, as its arguments are.
+    """
     weight = smooth(cover) + 1e-6
     detail = grey - smooth(grey * cover) / weight
     variance = smooth(detail**2 * cover) / weight
-    typical = float((variance * cover).sum() / (cover.sum() + 1e-6))
-    return detail / np.sqrt(variance + 0.05 * typical + 1e-10)
+    typical = (variance * cover).sum() / (cover.sum() + 1e-6)
+    return detail / (variance + 0.05 * typical + 1e-10) ** 0.5
 
 
 def _to_bytes(values: np.ndarray) -> np.ndarray:

@@ -5,7 +5,8 @@ import io
 from collections.abc import Iterable
 from pathlib import Path
 
-from fpvit.canvas.sources import Tally, find_sources, process_all
+from fpvit.canvas.inputs import find_sources
+from fpvit.canvas.sources import Tally, process_all
 from fpvit.errors import InputError, unknown
 from fpvit.minutiae.formats import FORMATS
 from fpvit.minutiae.overlay import draw_overlay

@@ -1,10 +1,10 @@
-"""From image files to canvases, many at a time, where one bad file stops nothing."""
+"""From images to canvases, many at a time, where one bad image stops nothing."""
 
 import functools
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -16,15 +16,13 @@ from fpvit.canvas.drawing import Canvas, make_canvas
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 from fpvit.errors import InputError
 from fpvit.minutiae.extractor import extract
-from fpvit.minutiae.formats import MinutiaeFolder, read_minutiae
+from fpvit.minutiae.formats import read_minutiae, require_inside
 from fpvit.minutiae.points import Minutiae
 from fpvit.prints.analysis import Print, make_print
+from fpvit.prints.arrays import InMemory, scan_in_memory
 from fpvit.prints.checks import Notice
-from fpvit.prints.files import find_images
-from fpvit.prints.reading import UnusableImage, read_scan
-from fpvit.prints.resolution import check_ppi
-from fpvit.storage import StrPath, as_paths, local_path
-from fpvit.workers import ordered_map, worker_count
+from fpvit.prints.reading import Scan, UnusableImage, read_scan
+from fpvit.workers import ordered_map, with_workers
 
 Product = TypeVar("Product")
 
@@ -35,17 +33,25 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """An image file, and what the user says about it."""
+    """An image, and what the user says about it."""
 
     name: str
-    path: str
+    path: str  # Empty for an image in memory.
     ppi: float | None = None
     minutiae_path: str | None = None
     minutiae_format: str | None = None
+    image: InMemory | Scan | UnusableImage | None = None  # The last two once it is `settled`.
+    minutiae: Minutiae | None = None  # In the pixels of the image.
+    named: bool = True  # False where the name is only a position among the caller's images.
+
+    def __str__(self) -> str:
+        return self.path or f"image '{self.name}'"
 
     @property
     def minutiae_from(self) -> str:
-        """The format of the user's file, or "builtin". Shards and bundles store this."""
+        """The format of the user's file, "rows" or "builtin". Shards and bundles store this."""
+        if self.minutiae is not None:
+            return "rows"
         return str(self.minutiae_format).lower() if self.minutiae_path else "builtin"
 
 
@@ -59,33 +65,30 @@ class Outcome(Generic[Product]):
     may_pass: bool = False  # The failure is the system's, such as a denied read, not the file's.
 
 
-def find_sources(
-    paths: StrPath | Iterable[StrPath],
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
-) -> list[Source]:
-    """`paths` are images and folders of images; `minutiae` is a folder of the user's own files."""
-    check_ppi(ppi)
-    if minutiae_format and not minutiae:
-        raise InputError("--minutiae-format needs --minutiae, the folder that holds the files.")
-    own = MinutiaeFolder(local_path(minutiae), minutiae_format) if minutiae else None
-    images = find_images(as_paths(paths))
-    if not images:
-        raise InputError("No images were given.")
-    return [
-        Source(name, str(path), ppi, str(own.file_of(name)) if own else None, minutiae_format)
-        for name, path in images.items()
-    ]
-
-
 def load_print(source: Source) -> tuple[Print, Minutiae]:
     """The print and its minutiae, both at 500 ppi."""
-    print_ = make_print(read_scan(Path(source.path)), source.ppi)
-    if source.minutiae_path is None:
+    image = settled(source).image
+    if isinstance(image, UnusableImage):
+        raise image
+    scan = image if isinstance(image, Scan) else read_scan(Path(source.path))
+    print_ = make_print(scan, source.ppi)
+    if source.minutiae is not None:
+        own = require_inside(source.minutiae, print_.file_size, "the array")
+    elif source.minutiae_path is not None:
+        own = read_minutiae(Path(source.minutiae_path), source.minutiae_format, print_.file_size)
+    else:
         return print_, extract(print_.ridges, print_.mask)
-    own = read_minutiae(Path(source.minutiae_path), source.minutiae_format, print_.file_size)
     return print_, own.scaled(*print_.scale)
+
+
+def settled(source: Source) -> Source:
+    """A source that another process can take, and that the caller's later changes cannot reach."""
+    if not isinstance(source.image, InMemory):
+        return source
+    try:
+        return replace(source, image=scan_in_memory(source.image))
+    except UnusableImage as error:
+        return replace(source, image=error)
 
 
 def process(make: Callable[[Print, Minutiae], Product], source: Source) -> Outcome[Product]:
@@ -99,23 +102,31 @@ def process(make: Callable[[Print, Minutiae], Product], source: Source) -> Outco
 
 
 def process_all(
-    make: Callable[[Print, Minutiae], Product], sources: Sequence[Source], workers: int | None
+    make: Callable[[Print, Minutiae], Product], sources: Iterable[Source], workers: int | None
 ) -> Iterator[Outcome[Product]]:
     """One outcome for each source, in order."""
     # Workers outlive a call, and would resolve relative paths against an earlier directory.
-    anchored = map(_anchored, sources)
+    anchored, count = with_workers(map(_anchored, map(settled, sources)), workers)
     return ordered_map(
         functools.partial(process, make),
         anchored,
-        worker_count(workers, len(sources)),
+        count,
         lambda source: Outcome(source.name, failure="reading it crashed the image decoder"),
     )
 
 
 def canvases(
-    sources: Sequence[Source], settings: CanvasSettings, workers: int | None = None
+    sources: Iterable[Source], settings: CanvasSettings, workers: int | None = None
 ) -> Iterator[Outcome[Canvas]]:
     return process_all(functools.partial(usable_canvas, settings=settings), sources, workers)
+
+
+def canvas_of(source: Source, settings: CanvasSettings) -> tuple[Outcome[Canvas], Canvas]:
+    """For a print that the caller cannot do without."""
+    outcome = process(functools.partial(usable_canvas, settings=settings), source)
+    if outcome.product is None:
+        raise InputError(f"{source}: {outcome.failure}")
+    return outcome, outcome.product
 
 
 def usable_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
@@ -132,7 +143,7 @@ def usable_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -
 
 def _anchored(source: Source) -> Source:
     own = source.minutiae_path and os.path.abspath(source.minutiae_path)
-    return replace(source, path=os.path.abspath(source.path), minutiae_path=own)
+    return replace(source, path=source.path and os.path.abspath(source.path), minutiae_path=own)
 
 
 @dataclass
@@ -165,12 +176,21 @@ class Tally:
         if not self.resolutions:
             reasons = [f"\n  {name}: {reason}" for name, reason in self.failed.items()]
             more = f"\n  and {len(reasons) - 10:,} more" if len(reasons) > 10 else ""
+            if not reasons:
+                raise InputError("No images were given.")
             raise InputError(f"No image could be used.{''.join(reasons[:10])}{more}")
 
     def report(self) -> None:
         """Warns of every failure and notice, or stops if nothing but failures came of it."""
         self.require_some()
+        self.report_failures()
+
+    def report_failures(self) -> None:
+        """And the notices."""
         for name, reason in self.failed.items():
             _log.warning("skipped %s: %s", name, reason)
+        self.report_notices()
+
+    def report_notices(self) -> None:
         for line in self.notice_lines():
             _log.warning("%s", line)

@@ -34,6 +34,10 @@ def add_workers(parser: ArgumentParser) -> None:
     parser.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core)")
 
 
+def add_paths(parser: ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="an image or a folder of images")
+
+
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--model", metavar="M", help="a bundle or workdir (default: the built-in one)"

@@ -3,14 +3,15 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.cli.arguments import add_image_options, add_model, image_options, output_file
+from fpvit.cli.arguments import add_image_options, add_model, add_paths, image_options, output_file
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="an image or a folder of images")
+    add_paths(parser)
     add_model(parser)
     parser.add_argument("--out", required=True, metavar="FILE.npz")
     add_image_options(parser)
+    parser.set_defaults(cache_programs=True)
 
 
 def run(options: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Show the devices, or what shards, a model, a run, a folder of prints or an image hold."""
+"""Show the devices, or what shards, a model, a run, a gallery, an export or prints hold."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -8,10 +8,14 @@ from fpvit.cli.arguments import add_listing_options, listing_options
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("path", nargs="?", metavar="PATH")
+    parser.add_argument("--ids", action="store_true", help="list a gallery's ids, one a line")
     add_listing_options(parser)
 
 
 def run(options: Namespace) -> None:
-    from fpvit.experiments.describe import describe
+    from fpvit.experiments.describe import describe, gallery_ids
 
-    print(describe(options.path, fpvit.ListingOptions(**listing_options(options))))
+    if options.ids:
+        print(*gallery_ids(options.path), sep="\n")
+    else:
+        print(describe(options.path, fpvit.ListingOptions(**listing_options(options))))

@@ -12,24 +12,33 @@ from fpvit.cli import (
     calibrate,
     compare,
     embed,
+    enroll,
     evaluate,
+    export,
     fuse,
     info,
     minutiae,
     prepare,
     quickstart,
     recipe,
+    remove,
     score,
+    search,
     synthesize,
     train,
 )
 from fpvit.cli.arguments import split_settings
+from fpvit.cli.cache import cache_programs
 from fpvit.errors import InputError
 
 _COMMANDS = (
     compare,
     score,
     embed,
+    enroll,
+    search,
+    remove,
+    export,
     minutiae,
     evaluate,
     calibrate,
@@ -76,6 +85,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.settings = settings.pop(getattr(options, "settings_group", ""), {})
         if settings:
             parser.error(f"this command takes no --{min(settings)}.KEY settings")
+        if getattr(options, "cache_programs", False):
+            cache_programs()
         status = options.run(options) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.

@@ -3,11 +3,11 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.cli.arguments import add_image_options, image_options
+from fpvit.cli.arguments import add_image_options, add_paths, image_options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="an image or a folder of images")
+    add_paths(parser)
     parser.add_argument("--out", required=True, metavar="DIR")
     parser.add_argument("--format", default="xyt", metavar="F", help="xyt (default), xyt-m1 or iso")
     parser.add_argument("--overlay", action="store_true", help="also draw NAME.overlay.png")

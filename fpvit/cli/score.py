@@ -7,6 +7,7 @@ import fpvit
 from fpvit.cli.arguments import (
     add_image_options,
     add_model,
+    add_paths,
     add_scoring_options,
     image_options,
     output_file,
@@ -15,11 +16,12 @@ from fpvit.cli.arguments import (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="an image or a folder of images")
+    add_paths(parser)
     add_model(parser)
     parser.add_argument("--out", required=True, metavar="FILE.csv")
     add_scoring_options(parser)
     add_image_options(parser)
+    parser.set_defaults(cache_programs=True)
 
 
 def run(options: Namespace) -> None:

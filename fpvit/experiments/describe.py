@@ -3,11 +3,14 @@
 from pathlib import Path
 
 from fpvit import __version__
-from fpvit.canvas.sources import find_sources, load_print
+from fpvit.canvas.inputs import find_sources
+from fpvit.canvas.sources import load_print
 from fpvit.data.shards import Shards, holds_shards
 from fpvit.data.summary import describe_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.errors import InputError
+from fpvit.inference.export.manifest import describe_export, holds_export
+from fpvit.inference.gallery.store import holds_gallery
 from fpvit.prints.files import is_image
 from fpvit.prints.filters import CELL_PX
 from fpvit.prints.reading import UnusableImage
@@ -26,6 +29,13 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
     if path.is_file() and is_image(path.name):
         return _image(path, options)
 
+    if holds_gallery(path):
+        from fpvit.inference.gallery.summary import describe_gallery
+
+        return describe_gallery(path)
+    if holds_export(path):
+        return describe_export(path)
+
     from fpvit.experiments.recipe import describe_recipe, holds_recipe
     from fpvit.models.bundle import holds_model, load_model, model_path
     from fpvit.models.summary import describe_model
@@ -37,6 +47,14 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
     if holds_model(model_path(given)):
         parts.append(describe_model(load_model(given)))
     return "\n".join(parts) or _labelled(path, options)
+
+
+def gallery_ids(path: StrPath | None) -> list[str]:
+    from fpvit.inference.gallery.summary import list_ids
+
+    if path is None:
+        raise InputError("--ids lists the ids of a gallery. Give its path.")
+    return list_ids(local_path(path))
 
 
 def _devices() -> str:

@@ -2,10 +2,13 @@
 
 import dataclasses
 import logging
+from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
 
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.canvas.sources import canvas_of
 from fpvit.data.shards import Shards, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.errors import InputError
@@ -50,6 +53,16 @@ class LabelledPrints:
         self.names = [label.name for label in labels]
         self.fingers = [label.finger for label in labels]
 
+    def keep_only(self, names: Container[str]) -> None:
+        kept = [pair for pair in zip(self.names, self.fingers, strict=True) if pair[0] in names]
+        self.names, self.fingers = [name for name, _ in kept], [finger for _, finger in kept]
+
+    def image_of(self, name: str, settings: CanvasSettings) -> np.ndarray:
+        """That of its canvas."""
+        if self._shards is not None:
+            return self._shards.read(self._positions({name}))[0]["image"]
+        return canvas_of(next(s for s in self._sources if s.name == name), settings)[1].image
+
     def fitted(self, model: Model, name: object, mode: str) -> Model:
         """A network must have the canvas of the shards. The local matcher takes theirs."""
         if self._shards is None:
@@ -62,10 +75,18 @@ class LabelledPrints:
         self, model: Model, mode: str, workers: int | None
     ) -> tuple[Encoded, dict[str, str]]:
         """The usable prints in order, and why each of the others failed."""
+        names = set(self.names)
         if self._shards is None:
-            return encode_sources(model, self._sources, mode, workers)
+            sources = [source for source in self._sources if source.name in names]
+            return encode_sources(model, sources, mode, workers)
         warn_of_other_minutiae(model, self.minutiae_from, mode)
-        count = len(self._shards)
-        stored = progress("embed", count, "print", self._shards.records(np.arange(count)))
-        failed = {label.name: reason for label, reason in self._shards.failed.items()}
-        return encode(model, stored, count, mode), failed
+        positions = self._positions(names)
+        stored = progress("embed", len(positions), "print", self._shards.records(positions))
+        failed = {
+            label.name: why for label, why in self._shards.failed.items() if label.name in names
+        }
+        return encode(model, stored, mode), failed
+
+    def _positions(self, names: Container[str]) -> np.ndarray:
+        assert self._shards is not None
+        return np.flatnonzero([label.name in names for label in self._shards.labels])

@@ -1,19 +1,18 @@
-"""Image files to scores and decisions."""
+"""Sources to scores and decisions."""
 
-import functools
 import logging
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from fpvit.canvas.arrays import parts_of
-from fpvit.canvas.sources import Tally, find_sources, process, usable_canvas
+from fpvit.canvas.sources import Source, Tally, canvas_of
 from fpvit.errors import InputError
 from fpvit.evaluation.score_files import write_scores
 from fpvit.evaluation.systems import rate_key
 from fpvit.inference.embedding import encode_sources, warn_of_other_minutiae
-from fpvit.inference.scoring import Matrix, encode, require_few_enough, scoring_mode, with_failures
-from fpvit.models.bundle import Model, load_model
+from fpvit.inference.scoring import Matrix, encode, require_few_enough, with_failures
+from fpvit.models.bundle import Model
 from fpvit.storage import StrPath, local_path
 
 USUAL_FAR = 0.001
@@ -41,68 +40,55 @@ class Comparison:
     far: float | None
 
 
-def score(
-    paths: StrPath | Iterable[StrPath],
-    model: StrPath | None = None,
-    *,
-    rerank: bool = False,
-    minutiae_only: bool = False,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
-    workers: int | None = None,
+def score_sources(
+    model: Model, sources: Iterable[Source], mode: str, workers: int | None
 ) -> Scores:
-    """Scores every pair of these images and folders of images."""
-    mode = scoring_mode(rerank, minutiae_only)
-    sources = find_sources(paths, ppi, minutiae, minutiae_format)
-    if len(sources) < 2:
-        raise InputError(f"A score takes two prints, and {sources[0].path} is the only one given.")
-    require_few_enough(len(sources))
-    encoded, failed = encode_sources(load_model(model), sources, mode, workers)
-    names = [source.name for source in sources]
+    names: list[str] = []
+
+    def counted() -> Iterator[Source]:
+        for source in sources:
+            names.append(source.name)
+            require_few_enough(len(names))
+            yield source
+        if len(names) == 1:
+            raise InputError(f"A score takes two prints, and {source} is the only one given.")
+
+    if isinstance(sources, Sized):
+        require_few_enough(len(sources))
+    checked = list(counted()) if isinstance(sources, Sized) else counted()
+    encoded, failed = encode_sources(model, checked, mode, workers)
     return Scores(with_failures(encoded.scores(), names, failed), names, failed)
 
 
-def compare(
-    first: StrPath,
-    second: StrPath,
-    model: StrPath | None = None,
-    *,
-    rerank: bool = False,
-    minutiae_only: bool = False,
-    far: float | None = None,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
+def compare_sources(
+    model: Model, first: Source, second: Source, mode: str, far: float | None
 ) -> Comparison:
-    """Decides whether two images show one finger, at a false-accept rate of 0.001 unless given."""
-    mode, loaded = scoring_mode(rerank, minutiae_only), load_model(model)
-    threshold = _threshold(loaded, mode, far)
+    threshold = _threshold(model, mode, far)
+    shared = first.minutiae_path and first.minutiae_path == second.minutiae_path
+    if shared and first.path and second.path and not os.path.samefile(first.path, second.path):
+        raise InputError(
+            f"Both images would get the minutiae in {first.minutiae_path}. Give them "
+            "different names, or use 'fpvit score' on a folder that holds both."
+        )
     tally, canvases = Tally(), []
-    files: dict[str, Path] = {}
-    for path in map(local_path, (first, second)):
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Give two images, or use 'fpvit score'.")
-        (source,) = find_sources(path, ppi, minutiae, minutiae_format)
-        if source.minutiae_path and not files.setdefault(source.minutiae_path, path).samefile(path):
-            raise InputError(
-                f"Both images would get the minutiae in {source.minutiae_path}. Give them "
-                "different names, or use 'fpvit score' on a folder that holds both."
-            )
-        outcome = process(functools.partial(usable_canvas, settings=loaded.canvas), source)
-        if outcome.product is None:
-            raise InputError(f"{path}: {outcome.failure}")
-        tally.add(replace(outcome, name=str(path)))
-        canvases.append(parts_of(outcome.product))
+    for source in (first, second):
+        outcome, canvas = canvas_of(source, model.canvas)
+        tally.add(replace(outcome, name=str(source)))
+        canvases.append(parts_of(canvas))
     tally.report()
-    warn_of_other_minutiae(loaded, [source.minutiae_from], mode)
-    set_on = loaded.calibration.source.get("minutiae_from")
-    if set_on and source.minutiae_from not in set_on:
-        _log.warning("The threshold was set on other minutiae (%s) than these.", ", ".join(set_on))
-    value = float(encode(loaded, canvases, 2, mode).scores()[0, 1])
+    origins = {first.minutiae_from, second.minutiae_from}
+    warn_of_other_minutiae(model, origins, mode)
+    warn_of_other_threshold(model, origins)
+    value = float(encode(model, canvases, mode).scores()[0, 1])
     if threshold is None:
         return Comparison(value, None, None, None)
     return Comparison(value, threshold, value >= threshold, far or USUAL_FAR)
+
+
+def warn_of_other_threshold(model: Model, origins: Iterable[str]) -> None:
+    set_on = model.calibration.source.get("minutiae_from")
+    if set_on and not set(origins) <= set(set_on):
+        _log.warning("The threshold was set on other minutiae (%s) than these.", ", ".join(set_on))
 
 
 def _threshold(model: Model, mode: str, far: float | None) -> float | None:

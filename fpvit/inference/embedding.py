@@ -1,17 +1,21 @@
-"""Image files to embeddings."""
+"""Sources to embeddings, as a stream."""
 
+import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
 from fpvit.canvas.arrays import Parts, parts_of
-from fpvit.canvas.sources import Source, Tally, canvases, find_sources
+from fpvit.canvas.drawing import Canvas
+from fpvit.canvas.sources import Outcome, Source, Tally, canvases
+from fpvit.inference.forward import embed_each
 from fpvit.inference.scoring import Encoded, encode
-from fpvit.models.bundle import Model, load_model
+from fpvit.models.bundle import Model
 from fpvit.models.calibration import EMBEDDING, MINUTIAE
+from fpvit.parallel.mesh import local_mesh
 from fpvit.storage import StrPath, atomic, local_path
 from fpvit.terminal import progress
 
@@ -22,7 +26,7 @@ _log = logging.getLogger(__name__)
 class Embeddings:
     embeddings: Float[np.ndarray, "prints width"]  # Unit vectors: a dot product is a score.
     names: list[str]
-    paths: list[str]
+    paths: list[str]  # Empty text for an image in memory.
     failed: dict[str, str]  # Name -> reason, for the images that have no row.
 
     def save(self, path: StrPath) -> None:
@@ -38,23 +42,6 @@ class Embeddings:
             )
 
 
-def embed(
-    paths: StrPath | Iterable[StrPath],
-    model: StrPath | None = None,
-    *,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
-    workers: int | None = None,
-) -> Embeddings:
-    """Embeds images and folders of images with a bundle, a workdir or the default model."""
-    sources = find_sources(paths, ppi, minutiae, minutiae_format)
-    encoded, failed = encode_sources(load_model(model), sources, EMBEDDING, workers)
-    assert encoded.embeddings is not None
-    kept = [source for source in sources if source.name not in failed]
-    return Embeddings(encoded.embeddings, [s.name for s in kept], [s.path for s in kept], failed)
-
-
 def warn_of_other_minutiae(model: Model, origins: Iterable[str], mode: str) -> None:
     """Extractors differ, and a model learns the habits of the one that it was trained with."""
     trained, given = model.training.get("minutiae_from", []), sorted(origins)
@@ -67,19 +54,42 @@ def warn_of_other_minutiae(model: Model, origins: Iterable[str], mode: str) -> N
         )
 
 
+def embed_sources(
+    model: Model, sources: Iterable[Source], workers: int | None, label: str = "embed"
+) -> Iterator[tuple[Source, Outcome[Canvas], np.ndarray | None]]:
+    """Each source in order, with no vector where it failed. It reads about a batch ahead."""
+    done, ahead = itertools.tee(_outcomes(model, sources, EMBEDDING, workers, label))
+    usable = (parts_of(outcome.product) for _, outcome in ahead if outcome.product)
+    vectors = embed_each(model.network, usable, local_mesh())
+    for source, outcome in done:
+        yield source, outcome, next(vectors) if outcome.product else None
+
+
 def encode_sources(
-    model: Model, sources: Sequence[Source], mode: str, workers: int | None
+    model: Model, sources: Iterable[Source], mode: str, workers: int | None
 ) -> tuple[Encoded, dict[str, str]]:
     """The usable prints in order, and why each of the others failed."""
     tally = Tally()
-    warn_of_other_minutiae(model, {source.minutiae_from for source in sources}, mode)
 
     def usable() -> Iterator[Parts]:
-        outcomes = canvases(sources, model.canvas, workers)
-        for outcome in progress("embed", len(sources), "print", outcomes):
+        for _, outcome in _outcomes(model, sources, mode, workers, "embed"):
             tally.add(outcome)
             if outcome.product:
                 yield parts_of(outcome.product)
         tally.report()
 
-    return encode(model, usable(), len(sources), mode), tally.failed
+    return encode(model, usable(), mode), tally.failed
+
+
+def _outcomes(
+    model: Model, sources: Iterable[Source], mode: str, workers: int | None, label: str
+) -> Iterator[tuple[Source, Outcome[Canvas]]]:
+    count = len(sources) if isinstance(sources, Sized) else None
+    done, ahead = itertools.tee(sources)
+    outcomes = progress(label, count, "print", canvases(ahead, model.canvas, workers))
+    origins = set()
+    for outcome, source in zip(outcomes, done, strict=True):
+        if source.minutiae_from not in origins:
+            origins.add(source.minutiae_from)
+            warn_of_other_minutiae(model, [source.minutiae_from], mode)
+        yield source, outcome

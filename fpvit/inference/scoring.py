@@ -14,7 +14,7 @@ from fpvit.matching.scores import cosine_scores
 from fpvit.matching.templates import Templates
 from fpvit.models.bundle import Model
 from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK
-from fpvit.parallel.mesh import make_mesh
+from fpvit.parallel.mesh import local_mesh
 
 MAX_PRINTS = 10_000  # For a whole matrix in memory: 50 million pairs.
 
@@ -52,7 +52,7 @@ class Encoded:
 
     def local_scores(self) -> Matrix:
         assert self.templates is not None
-        return templates.match_all(self.templates, make_mesh())
+        return templates.match_all(self.templates, local_mesh())
 
     def scores(self) -> Matrix:
         if self.templates is None:
@@ -62,8 +62,8 @@ class Encoded:
         return reranked(self.cosines(), self.local_scores(), self.cosine_share)
 
 
-def encode(model: Model, canvases: Iterable[Parts], count: int, mode: str) -> Encoded:
-    """Takes up to `count` canvases, and holds none of their images."""
+def encode(model: Model, canvases: Iterable[Parts], mode: str) -> Encoded:
+    """Holds none of the canvases' images."""
     kept: list[Parts] = []
 
     def passing() -> Iterator[Parts]:
@@ -77,7 +77,7 @@ def encode(model: Model, canvases: Iterable[Parts], count: int, mode: str) -> En
         for _ in passing():
             pass
     else:
-        embeddings = embed_canvases(model.network, passing(), count, make_mesh())
+        embeddings = embed_canvases(model.network, passing(), local_mesh())
     made = None if mode == EMBEDDING else Templates.of(kept, model.canvas)
     return Encoded(embeddings, made, model.calibration.cosine_share)
 

@@ -64,13 +64,18 @@ def descriptors(canvas: Arrays, scale: float) -> Descriptors:
 
 def score_block(probe: Descriptors, gallery: Descriptors) -> Float[Array, " gallery"]:
     """One print against a batch. Other fingers score near 0.1, and good mates near 1."""
+    support = jnp.linalg.norm(candidates(probe, gallery)[2], axis=1)
+    # More minutiae agree more by chance.
+    return jnp.sqrt(8 * support / jnp.sqrt((probe.found + 10) * (gallery.found + 10)))
+
+
+def candidates(probe: Descriptors, gallery: Descriptors) -> tuple[Array, Array, Array]:
+    """For each print of the batch, the pairs: the probe's slot, its own, and the pair's support."""
     likeness = _likeness(probe, gallery)
     weights, chosen = jax.lax.top_k(likeness.reshape(len(likeness), -1), _CANDIDATES)
     theirs, ours = jnp.divmod(chosen, len(probe.cover))
     matched = jnp.take_along_axis(gallery.places, theirs[..., None], axis=1, mode="clip")
-    support = jax.vmap(_support)(probe.places[ours], matched, ours, theirs, weights)
-    # More minutiae agree more by chance.
-    return jnp.sqrt(8 * support / jnp.sqrt((probe.found + 10) * (gallery.found + 10)))
+    return ours, theirs, jax.vmap(_support)(probe.places[ours], matched, ours, theirs, weights)
 
 
 def _likeness(probe: Descriptors, gallery: Descriptors) -> Float[Array, "gallery slots slots"]:
@@ -91,7 +96,7 @@ def _likeness(probe: Descriptors, gallery: Descriptors) -> Float[Array, "gallery
 
 
 def _support(first: Array, second: Array, ours: Array, theirs: Array, weights: Array) -> Array:
-    """The top eigenvalue of the candidates' agreement: a soft count of their largest group."""
+    """The top eigenvector of agreement, as long as its eigenvalue: the largest group's size."""
 
     def seen_from_each(places: Array) -> tuple[Array, Array, Array]:
         x, y, cos, sin = places.T
@@ -118,4 +123,4 @@ def _support(first: Array, second: Array, ours: Array, theirs: Array, weights: A
     vector = agreement.sum(1)
     for _ in range(4):
         vector = (agreement * (vector * jax.lax.rsqrt(jnp.sum(vector**2) + 1e-20))).sum(1)
-    return jnp.linalg.norm(vector)
+    return vector

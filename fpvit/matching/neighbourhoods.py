@@ -73,6 +73,8 @@ def describe_batch(parts: tuple[Array, ...], scale: float, harmonics: int) -> Ne
         mask, ridge_field, minutiae, weight = canvas
         return describe(mask, ridge_field, minutiae, weight, scale, harmonics)
 
+    if parts[0].shape[0] == 1:  # With no loop or branch, which the ONNX export relies on.
+        return jax.vmap(one)(parts)
     # Vectorised on a CPU, XLA fuses this into its neighbours and a step takes four times as long.
     return jax.lax.platform_dependent(
         parts, cpu=lambda p: jax.lax.map(one, p), default=jax.vmap(one)
@@ -98,13 +100,17 @@ def unpack_field(
 def sample_field(field: Float[Array, "side side values"], x_px: Array, y_px: Array) -> Array:
     """Bilinear at canvas pixels, and zero beyond the canvas."""
     side = len(field)
-    padded = jnp.pad(field, ((1, 2), (1, 2), (0, 0)))
+    padded = field
+    for axis in (0, 1):  # Not jnp.pad, which has no ONNX form for a free batch size.
+        zeros = jnp.zeros_like(jax.lax.slice_in_dim(padded, 0, 1, axis=axis))
+        padded = jnp.concatenate([zeros, padded, zeros, zeros], axis)
     # The four corners of each square lie together, so that a point takes one look-up.
     corners = jnp.stack([padded[:-1, :-1], padded[:-1, 1:], padded[1:, :-1], padded[1:, 1:]], 2)
     x, y = (jnp.clip((px + 0.5) / FIELD_CELL_PX + 0.5, 0, side + 1) for px in (x_px, y_px))
-    index = (jnp.floor(y) * (side + 2) + jnp.floor(x)).astype(jnp.int32)
+    left, top = jnp.floor(x), jnp.floor(y)
+    index = (top * (side + 2) + left).astype(jnp.int32)
     a, b, c, d = jnp.unstack(
         jnp.take(corners.reshape(-1, 4, field.shape[-1]), index, 0, mode="clip"), axis=-2
     )
-    right, down = (x % 1)[..., None], (y % 1)[..., None]
+    right, down = (x - left)[..., None], (y - top)[..., None]
     return (a + right * (b - a)) * (1 - down) + (c + right * (d - c)) * down

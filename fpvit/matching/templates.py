@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from fpvit.canvas.arrays import Arrays, Parts, stack
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.matching.local import Descriptors, descriptors, score_block
+from fpvit.matching.local import Descriptors, candidates, descriptors, score_block
 from fpvit.parallel.mesh import ROWS, by_rows, on_accelerator, pad_rows, replicated
 from fpvit.terminal import progress
 
@@ -66,6 +66,15 @@ def match_all(templates: Templates, mesh: Mesh) -> Float[np.ndarray, "prints pri
             scores[columns[column], rows[row]] = block[row, column]
             bar.update(len(row))
     return scores
+
+
+def partners(first: Templates, second: Templates) -> tuple[np.ndarray, np.ndarray]:
+    """For one print each: the rows of the minutiae that carry their score, in pairs."""
+    ours, theirs = (_describe(one.arrays, one.scale) for one in (first, second))
+    found = jax.jit(candidates)(jax.tree.map(lambda values: values[0], ours), theirs)
+    (here,), (there,), (support,) = jax.device_get(found)
+    kept = support > 0.15 * support.max()
+    return first.arrays["minutiae"][0, here[kept]], second.arrays["minutiae"][0, there[kept]]
 
 
 def _by_size(templates: Templates) -> np.ndarray:

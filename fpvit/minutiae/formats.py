@@ -43,11 +43,14 @@ def format_named(name: str | None) -> Format:
 
 def read_minutiae(path: Path, format_name: str | None, size: Size) -> Minutiae:
     """`size` is the (width, height) of the image that the file describes."""
-    minutiae = format_named(format_name).read(path, size)
+    return require_inside(format_named(format_name).read(path, size), size, path)
+
+
+def require_inside(minutiae: Minutiae, size: Size, origin: object) -> Minutiae:
     x, y = minutiae.x_px, minutiae.y_px
     if (outside := (x < -1) | (y < -1) | (x > size[0]) | (y > size[1])).any():
         raise InputError(
-            f"{path} has {outside.sum()} minutiae outside the image of {size[0]} x {size[1]} px. "
+            f"{origin} has {outside.sum()} minutiae outside the image of {size[0]} x {size[1]} px. "
             "Was it made from this image, at this size?"
         )
     return minutiae

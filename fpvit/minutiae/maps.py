@@ -18,7 +18,7 @@ def draw_map(
     pixels = xp.arange(size_px, dtype=xp.float32)
     width = 2 * math.pi / channels
     turn = angle_rad[:, None] - width * xp.arange(channels, dtype=xp.float32)
-    delta = xp.abs((turn + math.pi) % (2 * math.pi) - math.pi) * (channels > 1)
+    delta = xp.abs(turn - 2 * math.pi * xp.round(turn / (2 * math.pi))) * (channels > 1)
     strength = weight[:, None] * xp.exp(-delta / width)
 
     def bell(centres: Any) -> Any:

@@ -8,7 +8,7 @@ from fpvit.minutiae.points import BIFURCATION, ENDING, UNKNOWN, Minutiae
 from fpvit.prints.analysis import Print
 from fpvit.prints.filters import CELL_PX
 
-_ZOOM = 2
+ZOOM = 2
 _COLOURS = {ENDING: "#e4002b", BIFURCATION: "#0047ff", UNKNOWN: "#c400c4"}
 
 
@@ -22,11 +22,11 @@ def draw_overlay(print_: Print, minutiae: Minutiae) -> Image.Image:
     # Lightened, so that the marks stand out on black ridges too.
     shades = 80 + 175 * np.clip((print_.grey - low) / (high - low + 1e-6), 0, 1)
     image = Image.fromarray(shades.astype(np.uint8)).convert("RGB")
-    image = image.resize((_ZOOM * width, _ZOOM * height), Image.Resampling.BICUBIC)
+    image = image.resize((ZOOM * width, ZOOM * height), Image.Resampling.BICUBIC)
     draw = ImageDraw.Draw(image)
 
     def on_screen(*points: complex) -> list[tuple[float, float]]:
-        return [(_ZOOM * (p.real + 0.5), _ZOOM * (p.imag + 0.5)) for p in points]
+        return [(ZOOM * (p.real + 0.5), ZOOM * (p.imag + 0.5)) for p in points]
 
     for contour in measure.find_contours(np.pad(print_.mask, 1), 0.5):
         draw.line(on_screen(*(CELL_PX * (contour - 1) @ [1j, 1])), "#00a651", 3)

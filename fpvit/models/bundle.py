@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,12 @@ from fpvit.models.network import Network
 from fpvit.models.runtime import Runtime
 from fpvit.storage import (
     StrPath,
+    decode_document,
+    encode_json,
     local_path,
-    read_document,
+    make_document,
     require_empty,
     write_bytes,
-    write_document,
 )
 
 DOCUMENT = "model.json"
@@ -64,23 +65,41 @@ def require_no_other_files(folder: Path) -> None:
         require_empty(folder, "a model")
 
 
-def save_model(model: Model, folder: Path) -> None:
-    """Replaces a bundle in one step: weights are named by content, and the JSON points to them."""
-    flat = nnx.to_flat_state(nnx.state(model.network))
-    content = safetensors.numpy.save({_name(path): np.asarray(value[...]) for path, value in flat})
-    digest = hashlib.sha256(content).hexdigest()
-    weights = folder / f"weights-{digest[:12]}.safetensors"
-    write_bytes(weights, content)
-    document = {
+def description_of(model: Model) -> dict[str, Any]:
+    """All but the weights."""
+    return {
         "architecture": to_description(model.network.config),
         "canvas": dataclasses.asdict(model.canvas),
-        "weights": {"file": weights.name, "sha256": digest},
         "training": model.training,
         "calibration": dataclasses.asdict(model.calibration),
     }
-    write_document(folder / DOCUMENT, _KIND, _VERSION, document)
-    for old in set(folder.glob("weights-*.safetensors")) - {weights}:
-        old.unlink()
+
+
+def model_files(model: Model) -> dict[str, bytes]:
+    """The files of a bundle, weights first. Those are named by content, and the JSON names them."""
+    content = safetensors.numpy.save(_weights(model.network))
+    digest = hashlib.sha256(content).hexdigest()
+    weights = {"file": f"weights-{digest[:12]}.safetensors", "sha256": digest}
+    document = make_document(_KIND, _VERSION, description_of(model) | {"weights": weights})
+    return {weights["file"]: content, DOCUMENT: encode_json(document)}
+
+
+def same_embeddings(first: Model, second: Model) -> bool:
+    """Whether two models differ in nothing but thresholds and history."""
+    if (first.network.config, first.canvas) != (second.network.config, second.canvas):
+        return False
+    ours, theirs = _weights(first.network), _weights(second.network)
+    return all(np.array_equal(ours[name], theirs[name]) for name in ours)
+
+
+def save_model(model: Model, folder: Path) -> None:
+    """Replaces a bundle in one step, which is the writing of its JSON."""
+    files = model_files(model)
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+    for old in folder.glob("weights-*.safetensors"):
+        if old.name not in files:
+            old.unlink()
 
 
 def load_model(path: StrPath | None) -> Model:
@@ -89,41 +108,70 @@ def load_model(path: StrPath | None) -> Model:
     if not holds_model(folder):
         raise InputError(
             f"{folder} holds no model weights. Give a bundle (a folder with {DOCUMENT}), or the "
-            "workdir of a training run that has reached its first checkpoint."
+            "workdir of a training run that has reached its first checkpoint. 'fpvit export "
+            "--format bundle' makes one from a checkpoint or a gallery."
         )
     if not (folder / DOCUMENT).is_file():
         folder /= IN_WORKDIR
-    document = read_document(folder / DOCUMENT, _KIND, _VERSION)
-    try:
-        config = from_description(document["architecture"])
-        canvas = CanvasSettings.from_dict(document["canvas"])
-        calibration = Calibration(**document["calibration"])
-        file, digest = folder / document["weights"]["file"], document["weights"]["sha256"]
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{folder / DOCUMENT} is damaged or too new ({error}).") from error
-    except InputError as error:
-        raise InputError(f"{folder / DOCUMENT}: {error}") from error
-    if calibration.matcher != local.VERSION:
-        raise InputError(f"{folder} has thresholds for a later local matcher. Upgrade fpvit.")
+    return _decode(lambda name: (folder / name).read_bytes(), folder)
 
-    weights = _read_weights(file, digest)
-    graph, state = nnx.split(nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0))))
+
+def model_from_files(files: Mapping[str, bytes], place: Path) -> Model:
+    """From what `model_files` gave. `place` is for messages."""
+    return _decode(files.__getitem__, place)
+
+
+def assemble(
+    description: Mapping[str, Any], read_weights: Callable[[], Mapping[str, Any]], place: Path
+) -> Model:
+    """A model from `description_of` and arrays by dotted name, every one of which must fit."""
+    try:
+        config = from_description(description["architecture"])
+        canvas = CanvasSettings.from_dict(description["canvas"])
+        calibration = Calibration(**description["calibration"])
+        empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{place} is damaged or too new ({error}).") from error
+    if calibration.matcher != local.VERSION:
+        raise InputError(f"{place} has thresholds for a later local matcher. Upgrade fpvit.")
+
+    weights, (graph, state) = read_weights(), nnx.split(empty)
     wanted = traverse_util.flatten_dict(nnx.to_pure_dict(state))
     if {_name(p): a.shape for p, a in wanted.items()} != {n: a.shape for n, a in weights.items()}:
-        raise InputError(f"The weights in {folder} do not fit the architecture in its {DOCUMENT}.")
+        raise InputError(f"The weights do not fit the architecture in {place}.")
     values = traverse_util.unflatten_dict({path: weights[_name(path)] for path in wanted})
     nnx.replace_by_pure_dict(state, values)
-    return Model(nnx.merge(graph, state), canvas, document.get("training", {}), calibration)
+    return Model(nnx.merge(graph, state), canvas, description.get("training", {}), calibration)
+
+
+def _decode(read: Callable[[str], bytes], place: Path) -> Model:
+    document = decode_document(read(DOCUMENT), place / DOCUMENT, _KIND, _VERSION)
+
+    def read_weights() -> dict[str, np.ndarray]:
+        try:
+            name, digest = document["weights"]["file"], document["weights"]["sha256"]
+            content = read(name)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{place / DOCUMENT} is damaged or too new ({error}).") from error
+        except FileNotFoundError:
+            raise InputError(
+                f"The weights file {place / name} is missing. Copy the whole model folder."
+            ) from None
+        if hashlib.sha256(content).hexdigest() != digest:
+            raise InputError(
+                f"The weights file {place / name} is cut short or damaged. Copy it again."
+            )
+        return safetensors.numpy.load(content)
+
+    return assemble(document, read_weights, place / DOCUMENT)
+
+
+def _weights(network: Network) -> dict[str, np.ndarray]:
+    flat = nnx.to_flat_state(nnx.state(network))
+    return {_name(path): np.asarray(value[...], order="C") for path, value in flat}
 
 
 def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
-
-
-def _read_weights(file: Path, digest: str) -> dict[str, np.ndarray]:
-    if not file.is_file():
-        raise InputError(f"The weights file {file} is missing. Copy the whole model folder.")
-    content = file.read_bytes()
-    if hashlib.sha256(content).hexdigest() != digest:
-        raise InputError(f"The weights file {file} is cut short or damaged. Copy it again.")
-    return safetensors.numpy.load(content)

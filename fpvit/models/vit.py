@@ -101,7 +101,7 @@ class ViT(Network):
             heat = canvases["map"][:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255)
             pixels = jnp.concatenate([pixels, heat], axis=-1)
         patches = self.project(patchify(pixels, self.config.patch_px))
-        class_token = jnp.broadcast_to(self.class_token[...], (len(image), 1, self.config.width))
+        class_token = jnp.broadcast_to(self.class_token[...], patches[:, :1].shape)
         tokens = jnp.concatenate([class_token, patches], axis=1) + self.positions[...]
         for block in self.blocks:
             tokens = block(tokens)

@@ -15,6 +15,11 @@ def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
     return jax.make_mesh((len(devices),), (ROWS,), (AxisType.Auto,), devices=devices)
 
 
+def local_mesh() -> Mesh:
+    """For work that this process does alone, whatever other hosts there are."""
+    return make_mesh(jax.local_devices())
+
+
 def by_rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(ROWS))
 

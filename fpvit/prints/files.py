@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from fpvit.errors import InputError
@@ -53,25 +53,18 @@ def walk(folder: Path) -> Iterator[str]:
         yield from ((below / name).as_posix() for name in sorted(files) if not name.startswith("."))
 
 
-def find_images(paths: Iterable[Path]) -> dict[str, Path]:
-    """Name -> file, for images and folders of images."""
-    found: dict[str, Path] = {}
-    for path in paths:
-        if path.is_dir():
-            named = [
-                (without_image_suffix(file), path / file) for file in walk(path) if is_image(file)
-            ]
-            if not named:
-                raise no_images(path)
-        elif path.is_file():
-            named = [(as_text(path.stem), path)]
-        else:
-            raise InputError(f"{path}: no such file or folder.")
-        for name, file in named:
-            if name in found:
-                raise same_name(name, found[name], file)
-            found[name] = file
-    return found
+def named_images(path: Path) -> Iterator[tuple[str, Path]]:
+    """The name and the file of an image, or of each image below a folder."""
+    if path.is_file():
+        yield as_text(path.stem), path
+        return
+    if not path.is_dir():
+        raise InputError(f"{path}: no such file or folder.")
+    file = None
+    for file in filter(is_image, walk(path)):
+        yield without_image_suffix(file), path / file
+    if file is None:
+        raise no_images(path)
 
 
 def no_images(folder: Path) -> InputError:

@@ -59,9 +59,13 @@ def _wsq_ppi(path: Path) -> int:
     return int(stated[1]) if stated else 0
 
 
+def require_small_enough(width: int, height: int) -> None:
+    if width * height > MAX_MEGAPIXELS * 1_000_000:
+        raise UnusableImage(f"the image is {width} x {height} px; {_TOO_LARGE}")
+
+
 def scan_of(image: Image.Image) -> Scan:
-    if image.width * image.height > MAX_MEGAPIXELS * 1_000_000:
-        raise UnusableImage(f"the image is {image.width} x {image.height} px; {_TOO_LARGE}")
+    require_small_enough(image.width, image.height)
     if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
         raise UnusableImage("the TIFF file has several pages. Save each print as its own file")
     exif = image.getexif()
@@ -72,7 +76,7 @@ def scan_of(image: Image.Image) -> Scan:
     white_is_zero = exif.get(ExifTags.Base.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        grey = _deep_grey(np.asarray(image))  # Pillow inverts only up to 8 bits.
+        grey = deep_grey(np.asarray(image))  # Pillow inverts only up to 8 bits.
         return Scan(1 - grey if white_is_zero else grey, (ppi[0], ppi[1]), from_camera)
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
@@ -81,7 +85,7 @@ def scan_of(image: Image.Image) -> Scan:
     return Scan(grey, (ppi[0], ppi[1]), from_camera or _skin_coloured(image))
 
 
-def _deep_grey(values: np.ndarray) -> np.ndarray:
+def deep_grey(values: np.ndarray) -> np.ndarray:
     """Sensors put 10 or 12 bits in a 16-bit file, so white is set by the bits that are in use."""
     if not np.isfinite(values).all():
         raise UnusableImage("the image has pixels that are not numbers")

@@ -10,7 +10,7 @@ import jinja2
 from matplotlib.figure import Figure
 
 from fpvit.evaluation.systems import Result
-from fpvit.reports import plots
+from fpvit.reports import error_plots as plots
 from fpvit.reports.summary import Metrics, note_lines, percent, summary_rows
 from fpvit.storage import write_bytes
 
@@ -33,7 +33,7 @@ def write_report(path: Path, results: Mapping[str, Result], metrics: Metrics) ->
         summary=summary_rows(metrics),
         notes=note_lines(metrics),
         curves=[_picture(figure) for figure in curves],
-        scores=[_picture(plots.plot_scores(name, result.roc)) for name, result in results.items()],
+        scores=[_picture(plots.plot_scores(name, result)) for name, result in results.items()],
     )
     write_bytes(path, page.encode(errors="replace"))
 

@@ -1,11 +1,22 @@
 """Orbax checkpoints of the whole training state."""
 
+import json
 from pathlib import Path
+from typing import Any
 
+import jax
+import numpy as np
 import orbax.checkpoint as ocp
+from flax import traverse_util
 
 from fpvit.errors import InputError
+from fpvit.models.bundle import Model, assemble, description_of
+from fpvit.storage import check_document, make_document
 from fpvit.training.step import State
+from fpvit.training.workdir import CHECKPOINTS
+
+_KIND, _VERSION = "fpvit checkpoint", 1
+_METADATA = "_CHECKPOINT_METADATA"  # Orbax's file, in the folder of each step.
 
 
 class Checkpoints:
@@ -25,8 +36,11 @@ class Checkpoints:
     def latest_step(self) -> int | None:
         return self._manager.latest_step()
 
-    def save(self, step: int, state: State) -> None:
-        self._manager.save(step, args=ocp.args.StandardSave(state), force=True)
+    def save(self, step: int, state: State, model: Model) -> None:
+        """It says what `model` is, so that it can be exported with nothing else at hand."""
+        described = make_document(_KIND, _VERSION, description_of(model))
+        arguments = ocp.args.StandardSave(state)
+        self._manager.save(step, args=arguments, force=True, custom_metadata=described)
 
     def restore(self, like: State) -> State:
         """The latest checkpoint, laid out as `like` is, whatever devices wrote it."""
@@ -41,3 +55,37 @@ class Checkpoints:
     def close(self) -> None:
         """Waits for the save in progress."""
         self._manager.close()
+
+
+def find_checkpoint(path: Path) -> Path | None:
+    """The folder of one step: `path` itself, or the latest in it or in its checkpoints."""
+    if (path / _METADATA).is_file():
+        return path
+    for folder in (path / CHECKPOINTS, path):
+        if (step := Checkpoints.latest_in(folder)) is not None:
+            return folder / str(step)
+    return None
+
+
+def load_checkpoint(folder: Path) -> Model:
+    """Reads the network alone into this host's memory, whatever devices wrote it."""
+
+    def read_weights() -> dict[str, np.ndarray]:
+        item = folder.absolute() / "default"
+        with ocp.PyTreeCheckpointer() as reader:
+            stored = reader.metadata(item).item_metadata.tree["params"]["network"]
+            wanted: Any = {"params": {"network": stored}}
+            in_memory = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted)
+            arguments = ocp.args.PyTreeRestore(wanted, in_memory, partial_restore=True)
+            weights = reader.restore(item, args=arguments)["params"]["network"]
+        return traverse_util.flatten_dict(weights, sep=".")
+
+    try:
+        described = json.loads((folder / _METADATA).read_bytes()).get("custom_metadata")
+        return assemble(check_document(described, folder, _KIND, _VERSION), read_weights, folder)
+    except InputError:
+        raise
+    except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
+        raise InputError(
+            f"The checkpoint {folder} cannot be read ({str(error)[:200]}). Copy it again, whole."
+        ) from error

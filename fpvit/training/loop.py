@@ -86,18 +86,18 @@ class Loop:
             entry.get("validation_eer") for entry in read_metrics(self.workdir) if entry["step"]
         ]
         beaten = eer is not None and any(other < eer for other in earlier if other is not None)
+        training = self.origin | {"step": step, "validation_eer": eer}
+        model = Model(self.trainer.network(state), self.shards.settings, training)
         if not (beaten and self.config.validation.keep_best):
-            training = self.origin | {"step": step, "validation_eer": eer}
-            model = Model(self.trainer.network(state), self.shards.settings, training)
             save_model(model, self.workdir / IN_WORKDIR)
         self.logs.write(step, values)
-        self.checkpoints.save(step, state)
+        self.checkpoints.save(step, state, model)
 
     def _validate(self, state: State, step: int) -> dict[str, float]:
         if not len(self.held_out):
             return {}
         mesh, canvases = self.trainer.mesh, self.shards.records(self.held_out)
-        embeddings = embed_canvases(self.trainer.network(state), canvases, len(self.held_out), mesh)
+        embeddings = embed_canvases(self.trainer.network(state), canvases, mesh)
         self._require_finite(step, float(embeddings.sum()))
         fingers = finger_classes(self.shards, self.held_out)[1]
         everyone = np.ones(len(fingers), bool)

@@ -57,7 +57,7 @@ def write_run(
     before: dict[str, Any] | None,
 ) -> None:
     """`before` is what the initial weights were trained on."""
-    data = {"path": str(shards.path), "identity": shards.identity}
+    data = {"path": str(shards.path.absolute()), "identity": shards.identity}
     content = {"config": config.to_dict(), "data": data, "init_from": init_from, "before": before}
     write_document(workdir / DOCUMENT, _KIND, _VERSION, content)
 

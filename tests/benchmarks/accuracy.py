@@ -35,7 +35,7 @@ def canvases_of(sources):
 
 def matrices(model, parts):
     """All scores, in each of the three ways."""
-    encoded = encode(model, filter(None, parts), len(parts), "rerank")
+    encoded = encode(model, filter(None, parts), "rerank")
     cosines, local = encoded.cosines(), encoded.local_scores()
     mixed = reranked(cosines, local, encoded.cosine_share)
     failed = [index for index, canvas in enumerate(parts) if canvas is None]
@@ -105,7 +105,7 @@ def main(real_data, paths):
         row("NBIS minutiae", mode, *mean.round(2))
 
     for path, other in zip(paths[1:], others, strict=True):
-        cosines = [encode(other, parts[name], 80, "embedding").cosines() for name in FVC_SETS]
+        cosines = [encode(other, parts[name], "embedding").cosines() for name in FVC_SETS]
         row(path, *list(with_intervals([scores[FIRST, SECOND] for scores in cosines]))[-1])
 
 

@@ -59,7 +59,7 @@ def main(real_data, path=None):
     genuine = (FINGER[is_probe, None] == FINGER[~is_probe]).ravel()
     for name in FVC_SETS:
         sources = np.array(sources_of(real_data, name))
-        gallery = encode(model, canvases_of(list(sources[~is_probe])), 40, "rerank")
+        gallery = encode(model, canvases_of(list(sources[~is_probe])), "rerank")
         prints = [load_print(source)[0] for source in sources[is_probe]]
         for change, amount in CHANGES:
             parts = {}
@@ -69,7 +69,7 @@ def main(real_data, path=None):
                     parts[index] = parts_of_image(change(image, print_.mask, amount, rng))
                 except UnusableImage:
                     continue
-            probes = encode(model, parts.values(), 40, "rerank")
+            probes = encode(model, parts.values(), "rerank")
             scores = np.full((2, 40, 40), -np.inf)
             cosines = probes.embeddings @ gallery.embeddings.T
             local = match(probes.templates, gallery.templates, make_mesh())

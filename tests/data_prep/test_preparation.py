@@ -9,7 +9,8 @@ import pytest
 import tensorflow_datasets as tfds
 
 import fpvit
-from fpvit.canvas.sources import canvases, find_sources
+from fpvit.canvas.inputs import find_sources
+from fpvit.canvas.sources import canvases
 from fpvit.data.shards import UNFINISHED, Shards
 from fpvit.data.summary import describe_shards
 from fpvit.data_prep import assembly

@@ -52,7 +52,12 @@ def test_missing_and_truncated_weights_are_refused(copy):
 def test_an_interrupted_save_leaves_the_old_model(copy, monkeypatch):
     model = bundle.load_model(copy)
     model.network.class_token[...] = model.network.class_token[...] * 0 + 7
-    monkeypatch.setattr(bundle, "write_document", lambda *_: 1 / 0)
+    write = bundle.write_bytes
+    monkeypatch.setattr(
+        bundle,
+        "write_bytes",
+        lambda path, data: 1 / 0 if path.suffix == ".json" else write(path, data),
+    )
     with pytest.raises(ZeroDivisionError):
         bundle.save_model(model, copy)
     assert bundle.load_model(copy).network.class_token[...].max() < 1

@@ -7,8 +7,9 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image
 
+from fpvit.canvas.inputs import find_sources
 from fpvit.errors import InputError
-from fpvit.prints.files import find_images, walk
+from fpvit.prints.files import walk
 from fpvit.prints.reading import UnusableImage, read_scan
 from tests.support import minutiae_of, paired, save, touch
 
@@ -109,12 +110,12 @@ def test_images_are_found_in_any_case_among_stray_files(tmp_path):
     touch(tmp_path, "a.PNG", "b.v2.Tif", "in/c.WSQ", "Thumbs.db", "._a.PNG", "a.overlay.png")
     touch(tmp_path, ".ipynb_checkpoints/a.png", "__MACOSX/d.png", "notes.txt")
     (tmp_path / "in" / "loop").symlink_to(tmp_path)
-    assert list(find_images([tmp_path])) == ["a", "b.v2", "in/c"]
+    assert [source.name for source in find_sources(tmp_path)] == ["a", "b.v2", "in/c"]
 
 
 def test_two_files_with_one_name_are_an_error(tmp_path):
     with pytest.raises(InputError, match="both be named 'a'"):
-        find_images([touch(tmp_path, "a.png", "a.tif")])
+        find_sources([touch(tmp_path, "a.png", "a.tif")])
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])

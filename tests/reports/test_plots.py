@@ -1,7 +1,7 @@
 import numpy as np
 
 import fpvit
-from fpvit.reports import plots
+from fpvit import plots
 
 
 def test_the_plots_show_the_figures():
@@ -15,7 +15,7 @@ def test_the_plots_show_the_figures():
     assert abs(frr[far <= 0.01].min() - (1 - result.roc.tar_at(0.01))) < 0.002
     ranks, cmc = plots.plot_cmc({"a": result}).axes[0].lines[0].get_data()
     assert (ranks[4], cmc[4]) == (5, result.metrics()["search"]["cmc"]["5"])
-    impostor, genuine = (p.get_data() for p in plots.plot_scores("a", result.roc).axes[0].patches)
+    impostor, genuine = (p.get_data() for p in plots.plot_scores("a", result).axes[0].patches)
     middles = (genuine.edges[1:] + genuine.edges[:-1]) / 2
     np.testing.assert_allclose(
         [impostor.values @ middles, genuine.values @ middles], [0, 0.5], atol=0.03

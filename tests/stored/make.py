@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import fpvit
-from fpvit.canvas.sources import canvases, find_sources
+from fpvit.canvas.inputs import find_sources
+from fpvit.canvas.sources import canvases
 from fpvit.training.logs import read_metrics
 from tests.support import SMALL_CANVAS, SMALL_RUN
 

@@ -5,6 +5,7 @@ from scipy import special
 
 import fpvit
 from fpvit.data.batches import Batches
+from fpvit.models.bundle import Model
 from fpvit.parallel.mesh import make_mesh
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.step import Trainer
@@ -39,7 +40,7 @@ def test_one_and_eight_devices_give_the_same_losses(options, shards, tmp_path):
     expected = advance(one, one.new_state(), shards, 6)[1]
     halfway, losses = advance(eight, eight.new_state(), shards, 3)
     checkpoints = Checkpoints(tmp_path, keep=1)
-    checkpoints.save(3, halfway)
+    checkpoints.save(3, halfway, Model(eight.network(halfway), shards.settings))
     losses += advance(eight, halfway, shards, 6)[1]
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
     assert len(set(expected)) == 6

@@ -1,18 +1,15 @@
-"""Matplotlib figures of results. They need no display and touch no global state."""
+"""Figures of error rates and score distributions, for the report and for notebooks."""
 
 from collections.abc import Mapping
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from fpvit.evaluation.systems import Result
 from fpvit.evaluation.verification import Roc
+from fpvit.reports.figures import GENUINE, IMPOSTOR, PERCENT, chart, legend
 
-_PERCENT = FuncFormatter(
-    lambda rate, _: f"{np.format_float_positional(round(100 * rate, 10), trim='-')}%"
-)
 _CURVE_POINTS = 2000
 _SCORE_BINS = 60
 
@@ -31,30 +28,34 @@ def plot_open_set(results: Mapping[str, Result]) -> Figure:
 
 
 def plot_cmc(results: Mapping[str, Result], ranks: int = 50) -> Figure:
-    figure, axes = _figure("Closed-set search (CMC)", "Rank", "Probes with the mate at or above it")
+    figure, axes = chart("Closed-set search (CMC)", "Rank", "Probes with the mate at or above it")
     curves = {name: result.search.cmc[:ranks] for name, result in results.items() if result.search}
     for name, cmc in curves.items():
         axes.plot(np.arange(1, len(cmc) + 1), cmc, ".-", color=_colour(results, name))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(_PERCENT)
+    axes.yaxis.set_major_formatter(PERCENT)
     axes.set_ylim(top=min(axes.get_ylim()[1], 1.005))
-    _legend(axes, list(curves))
+    legend(axes, list(curves))
     return figure
 
 
-def plot_scores(name: str, roc: Roc) -> Figure:
+def plot_scores(name: str, result: Result) -> Figure:
     """The pairs of prints that failed have no place on the axis and are left out."""
-    figure, axes = _figure(f"Scores of {name}", "Score", "Share of pairs")
+    roc = result.roc
+    figure, axes = chart(f"Scores of {name}", "Score", "Share of pairs")
     scored = np.isfinite(roc.thresholds) & (roc.genuine + roc.impostor > 0)
     # The lowest bin of a cosine is a catch-all that starts below -1.
     scores = roc.thresholds[scored].astype(float)
     scores = scores.clip(-1) if roc.thresholds.dtype == np.float32 else scores
-    for label, counts, colour in (("impostor", roc.impostor, "C7"), ("genuine", roc.genuine, "C2")):
+    for label, counts, colour in (
+        ("impostor", roc.impostor, IMPOSTOR),
+        ("genuine", roc.genuine, GENUINE),
+    ):
         shares, edges = np.histogram(scores, _SCORE_BINS, weights=counts[scored] / counts.sum())
         axes.stairs(shares, edges, fill=True, alpha=0.55, color=colour, label=label)
     if scored.any():
         axes.set_yscale("log")  # The tails decide the error rates.
-    axes.yaxis.set_major_formatter(_PERCENT)
+    axes.yaxis.set_major_formatter(PERCENT)
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.legend()
     return figure
@@ -63,7 +64,7 @@ def plot_scores(name: str, roc: Roc) -> Figure:
 def _plot_errors(
     results: Mapping[str, Result], rocs: Mapping[str, Roc], title: str, x_label: str, y_label: str
 ) -> Figure:
-    figure, axes = _figure(title, x_label, y_label)
+    figure, axes = chart(title, x_label, y_label)
     for name, roc in rocs.items():
         # The corners of the curve nearest to evenly spaced points of both axes.
         by_far = np.searchsorted(
@@ -84,28 +85,11 @@ def _plot_errors(
     axes.set_xlim(0.5 / max((roc.impostor_pairs for roc in rocs.values()), default=1), 1)
     axes.set_ylim(0.5 / max((roc.genuine_pairs for roc in rocs.values()), default=1), 1)
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(_PERCENT)
+        axis.set_major_formatter(PERCENT)
         axis.set_minor_formatter(NullFormatter())
-    _legend(axes, list(rocs))
+    legend(axes, list(rocs))
     return figure
-
-
-def _figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(5.4, 3.9), layout="constrained")
-    axes = figure.subplots()
-    axes.set_title(title, parse_math=False)
-    axes.set(xlabel=x_label, ylabel=y_label, axisbelow=True)
-    axes.grid(alpha=0.3)
-    return figure, axes
 
 
 def _colour(results: Mapping[str, Result], name: str) -> str:
     return f"C{list(results).index(name)}"
-
-
-def _legend(axes: Axes, names: list[str]) -> None:
-    """Names are the user's text, so dollar signs and leading underscores mean nothing."""
-    for text, name in zip(
-        axes.legend(axes.lines, ["-"] * len(names)).get_texts(), names, strict=True
-    ):
-        text.set(text=name, parse_math=False)

@@ -1,0 +1,23 @@
+"""Keeps compiled programs between runs of the short commands, which would be mostly compilation."""
+
+import os
+import sys
+
+_MAX_BYTES = 256 << 20
+
+
+def cache_programs() -> None:
+    """JAX reads these settings when it is imported. The user's own take their place."""
+    import platformdirs
+
+    if "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    folder = platformdirs.user_cache_path("fpvit") / "compiled"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return  # A service's account may have no home.
+    if os.access(folder, os.W_OK):
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_MAX_BYTES))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

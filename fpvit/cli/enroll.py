@@ -1,0 +1,26 @@
+"""Add prints to a gallery. The same command goes on after a kill."""
+
+from argparse import ArgumentParser, Namespace
+
+import fpvit
+from fpvit.cli.arguments import add_image_options, add_paths, image_options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("gallery", metavar="GALLERY", help="a file, made if it is not there")
+    add_paths(parser)
+    parser.add_argument(
+        "--model", metavar="M", help="for a new gallery (default: the built-in one)"
+    )
+    parser.add_argument("--id", help="one id for all these prints (default: each print's name)")
+    add_image_options(parser)
+    parser.set_defaults(cache_programs=True)
+
+
+def run(options: Namespace) -> None:
+    gallery = fpvit.Gallery(options.gallery, options.model, workers=options.workers)
+    result = gallery.enroll(options.paths, id=options.id, **image_options(options))
+    print(
+        f"{result.added:,} print(s) enrolled, {result.present:,} there already, "
+        f"{len(result.failed):,} failed; {options.gallery} holds {len(gallery):,}"
+    )

@@ -1,0 +1,61 @@
+"""Find the enrolled ids that are most like each print, and decide whether the best one matches."""
+
+import dataclasses
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import fpvit
+from fpvit.cli.arguments import add_image_options, add_paths, image_options
+
+if TYPE_CHECKING:
+    from fpvit.inference.gallery.search import SearchResult
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("gallery", metavar="GALLERY")
+    add_paths(parser)
+    parser.add_argument("--top", type=int, default=5, metavar="K", help="ids to list (default: 5)")
+    parser.add_argument(
+        "--rerank", action="store_true", help="score the shortlist with the local matcher too"
+    )
+    parser.add_argument(
+        "--shortlist", type=int, default=100, metavar="N", help="ids to re-rank (default: 100)"
+    )
+    parser.add_argument(
+        "--fpir", type=float, metavar="F", help="share of strangers who may match (default: 0.01)"
+    )
+    parser.add_argument("--threshold", type=float, metavar="T", help="your own, in place of --fpir")
+    parser.add_argument("--model", metavar="M", help="a calibrated copy of the gallery's model")
+    parser.add_argument("--json", action="store_true", help="print a list with an object a print")
+    add_image_options(parser)
+    parser.set_defaults(cache_programs=True)
+
+
+def run(options: Namespace) -> None:
+    results = fpvit.Gallery(options.gallery, options.model, workers=options.workers).search(
+        options.paths,
+        **{n: getattr(options, n) for n in ("top", "rerank", "shortlist", "fpir", "threshold")},
+        **image_options(options),
+    )
+    if options.json:
+        print(json.dumps([dataclasses.asdict(result) for result in results]))
+    else:
+        print("\n".join(line for result in results for line in _lines(result)))
+
+
+def _lines(result: "SearchResult") -> Iterator[str]:
+    from fpvit.terminal import printable
+
+    if result.failure:
+        verdict = f"failed: {result.failure}"
+    elif result.match is None:
+        verdict = "no decision"
+    else:
+        rate = "" if result.fpir is None else f", FPIR about {100 * result.fpir:.2g}%"
+        verdict = f"match {printable(result.id)}" if result.id else "no match"
+        verdict += f" (threshold {result.threshold:.4f}{rate})"
+    yield f"{printable(result.probe)}: {verdict}"
+    for rank, candidate in enumerate(result.candidates, 1):
+        yield f"{rank:>4}  {candidate.score:7.4f}  {printable(candidate.id)}"

@@ -1,0 +1,91 @@
+"""Embeds labelled prints for the figures of a notebook."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from fpvit.data.shards import Shards, holds_shards
+from fpvit.data.splits import hold_out
+from fpvit.data_prep.layouts import ListingOptions
+from fpvit.errors import InputError
+from fpvit.evaluation.systems import evaluate_embeddings
+from fpvit.experiments.labelled import LabelledPrints
+from fpvit.inference.scoring import MAX_PRINTS
+from fpvit.models.bundle import IN_WORKDIR, load_model, model_path
+from fpvit.models.calibration import EMBEDDING
+from fpvit.reports.exploration import Exploration
+from fpvit.storage import StrPath, local_path
+from fpvit.training.workdir import holds_run, read_run
+
+_log = logging.getLogger(__name__)
+
+
+def explore(
+    data: StrPath | None = None,
+    model: StrPath | None = None,
+    *,
+    options: ListingOptions | None = None,
+    max_prints: int = 2000,
+    seed: int = 0,
+    workers: int | None = None,
+) -> Exploration:
+    """`data` is shards, a labelled folder or a manifest, of which whole fingers are sampled.
+
+    Without it, `model` is a workdir, and the prints are those that its run held out.
+    """
+    if not 4 <= max_prints <= MAX_PRINTS:
+        raise InputError(f"max_prints must be from 4 to {MAX_PRINTS:,}.")
+    loaded = load_model(model)
+    if data is None:
+        prints = _held_out(model_path(model))
+    else:
+        prints = LabelledPrints(local_path(data), options or ListingOptions())
+    loaded = prints.fitted(loaded, model or "default", EMBEDDING)
+    if len(prints.names) > max_prints:
+        _log.warning("Exploring at most %d of the %d prints.", max_prints, len(prints.names))
+        prints.keep_only(_sample(prints, max_prints, seed))
+    encoded, failed = prints.encode(loaded, EMBEDDING, workers)
+    assert encoded.embeddings is not None
+    usable = [index for index, name in enumerate(prints.names) if name not in failed]
+    rows = np.full((len(prints.names), loaded.network.width), np.nan, np.float32)
+    rows[usable] = encoded.embeddings
+    result = evaluate_embeddings(rows, prints.fingers, seed=seed)
+    names = [prints.names[index] for index in usable]
+    return Exploration(
+        result.roc,
+        result.search,
+        failed,
+        scoring=EMBEDDING,
+        names=names,
+        fingers=[prints.fingers[index] for index in usable],
+        embeddings=encoded.embeddings,
+        image_of=lambda row: prints.image_of(names[row], loaded.canvas),
+    )
+
+
+def _held_out(path: Path) -> LabelledPrints:
+    workdir = path.parent if path.name == IN_WORKDIR and not holds_run(path) else path
+    if not holds_run(workdir):
+        raise InputError("Give the labelled prints to explore. Only a workdir has its own.")
+    run = read_run(workdir)
+    place, validation = Path(run["data"]["path"]), run["config"]["validation"]
+    if not holds_shards(place) or (shards := Shards(place)).identity != run["data"]["identity"]:
+        raise InputError(f"The shards of {workdir} are no longer at {place}. Give other prints.")
+    sizes = validation["share"], validation["max_fingers"]
+    positions = hold_out(shards.labels, *sizes, run["config"]["seed"])[1]
+    if not len(positions):
+        raise InputError(f"{workdir} held no fingers out. Give the labelled prints to explore.")
+    prints = LabelledPrints(place, ListingOptions())
+    prints.keep_only({shards.labels[position].name for position in positions})
+    return prints
+
+
+def _sample(prints: LabelledPrints, most: int, seed: int) -> set[str]:
+    by_finger = defaultdict(list)
+    for name, finger in zip(prints.names, prints.fingers, strict=True):
+        by_finger[finger].append(name)
+    groups = list(by_finger.values())
+    order = np.random.default_rng(seed).permutation(len(groups))
+    return set([name for index in order for name in groups[index]][:most])

@@ -1,0 +1,52 @@
+"""Exports a model from wherever it is kept: a bundle, a workdir, a checkpoint or a gallery."""
+
+from pathlib import Path
+
+from fpvit.errors import InputError
+from fpvit.inference.export.writing import check_request, write_export
+from fpvit.inference.gallery.store import holds_gallery
+from fpvit.inference.gallery.summary import model_in
+from fpvit.models.bundle import Model, holds_model, load_model, model_path
+from fpvit.models.fused import Fused
+from fpvit.storage import StrPath, local_path
+
+
+def export(
+    out: StrPath,
+    model: StrPath | None = None,
+    *,
+    format: str,
+    raw: bool = False,
+    member: int | None = None,
+) -> Path:
+    """Writes a "bundle", "stablehlo" or "onnx" model that agrees with the live one.
+
+    With `raw`, the graph takes a centred 500 ppi image and ISO minutiae instead of a canvas.
+    `member` picks one network of a fused model, counting from 1.
+    """
+    out, format = local_path(out), format.lower()
+    check_request(format, out, raw)
+    loaded = _open(model_path(model))
+    write_export(loaded if member is None else _member(loaded, member), format, out, raw)
+    return out
+
+
+def _open(path: Path) -> Model:
+    if holds_gallery(path):
+        return model_in(path)
+    if not holds_model(path):
+        from fpvit.training.checkpoints import find_checkpoint, load_checkpoint  # Orbax is slow.
+
+        if checkpoint := find_checkpoint(path):
+            return load_checkpoint(checkpoint)
+    return load_model(path)
+
+
+def _member(model: Model, number: int) -> Model:
+    """It has no thresholds: those were for the whole."""
+    if not isinstance(model.network, Fused):
+        raise InputError("--member is for fused models, and this one has a single network.")
+    if number not in range(1, len(model.network.members) + 1):
+        raise InputError(f"--member must be from 1 to {len(model.network.members)}.")
+    network = model.network.members[number - 1]
+    return Model(network, model.canvas, model.training["members"][number - 1])

@@ -1,0 +1,95 @@
+"""A model as one function of named arrays, in StableHLO and in ONNX."""
+
+import importlib.util
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import loky
+import numpy as np
+from jaxtyping import Array
+
+from fpvit.canvas.arrays import Arrays
+from fpvit.errors import InputError
+from fpvit.inference.export.manifest import Tensor
+from fpvit.inference.export.raw import canvases_from_raw
+from fpvit.inference.forward import unit_vectors
+from fpvit.models.bundle import Model, model_files, model_from_files
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+OPSET = 20
+
+Runner = Callable[[Arrays], np.ndarray]
+
+
+def function_of(model: Model, raw: bool) -> Callable[..., Array]:
+    def embedding(**inputs: Array) -> Array:
+        with jax.default_matmul_precision("highest"):
+            canvases = canvases_from_raw(inputs, model.canvas) if raw else inputs
+        return unit_vectors(model.network, canvases)
+
+    return embedding
+
+
+def encode_stablehlo(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
+    (batch,) = jax.export.symbolic_shape("batch")
+    shapes = {t.name: jax.ShapeDtypeStruct((batch, *t.shape[1:]), t.dtype) for t in tensors}
+    exported = jax.export.export(jax.jit(function_of(model, raw)), platforms=PLATFORMS)(**shapes)
+    return bytes(exported.serialize())
+
+
+def open_stablehlo(content: bytes) -> Runner:
+    exported = jax.export.deserialize(bytearray(content))
+    return lambda inputs: np.asarray(exported.call(**inputs))
+
+
+def require_onnx() -> None:
+    if not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
+        raise InputError(
+            "ONNX needs the extra 'onnx'. Install fpvit again with it, as in: "
+            'pip install ".[onnx]"'
+        )
+
+
+def encode_onnx(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
+    """In a process of its own, since the converter patches JAX and Flax while it works."""
+    with loky.ProcessPoolExecutor(1, env={"JAX_PLATFORMS": "cpu"}) as executor:
+        return executor.submit(_convert, model_files(model), raw, tensors).result()
+
+
+def open_onnx(content: bytes) -> Runner:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return lambda inputs: session.run(None, inputs)[0]
+
+
+def _convert(files: dict[str, bytes], raw: bool, tensors: list[Tensor]) -> bytes:
+    embedding = function_of(model_from_files(files, Path()), raw)
+    names = [tensor.name for tensor in tensors]
+
+    def of_one_print(*arrays: Array) -> Array:
+        return embedding(**{name: a[None] for name, a in zip(names, arrays, strict=True)})[0]
+
+    # Traced before the converter is there: its stand-ins for jax.numpy take fewer arguments than
+    # the real functions, while it handles the primitives that those come down to.
+    with jax.disable_jit():
+        traced = jax.make_jaxpr(of_one_print)(
+            *(jax.ShapeDtypeStruct(tensor.shape[1:], tensor.dtype) for tensor in tensors)
+        )
+
+    import jax2onnx
+    from jax.extend.core import jaxpr_as_fun
+
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # It warns of each untyped inner value.
+    graph = jax2onnx.to_onnx(
+        jax.vmap(lambda *arrays: jaxpr_as_fun(traced)(*arrays)[0]),
+        [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors],
+        model_name="fpvit",
+        opset=OPSET,
+        input_names=names,
+        output_names=["embedding"],
+    )
+    return graph.SerializeToString()

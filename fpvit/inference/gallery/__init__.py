@@ -1,0 +1,1 @@
+"""Enrolled prints in one SQLite file, and one-to-many search."""

@@ -1,0 +1,83 @@
+"""Which prints go into a gallery under which ids."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fpvit.canvas.sources import Source, settled
+from fpvit.errors import InputError
+from fpvit.inference.gallery.store import Store
+from fpvit.prints.files import as_text
+from fpvit.prints.reading import MAX_FILE_BYTES, Scan
+
+MAX_ID_LENGTH = 1000
+_UNIT_TOLERANCE = 1e-3
+
+
+@dataclass
+class Enrolment:
+    added: int = 0
+    present: int = 0  # Prints that the gallery had already.
+    failed: dict[str, str] = field(default_factory=dict)  # Name -> reason.
+
+
+def checked_id(id: object) -> str:
+    text = as_text(str(id))
+    if not text.strip() or len(text) > MAX_ID_LENGTH or "\0" in text:
+        raise InputError(f"An id is text of 1 to {MAX_ID_LENGTH:,} characters, not {text[:40]!r}.")
+    return text
+
+
+def id_of(source: Source, shared: str | None) -> str:
+    if shared is None and not source.named:
+        raise InputError(
+            "An image in memory has no name to be its id. Give id=, or "
+            "fpvit.Fingerprint(image, name=...)."
+        )
+    return checked_id(source.name if shared is None else shared)
+
+
+def digest_of(source: Source) -> bytes:
+    """Stands for all that decides the embedding, and takes far less time to find."""
+    digest = hashlib.sha256(
+        json.dumps([source.ppi and float(source.ppi), source.minutiae_from]).encode()
+    )
+    if isinstance(scan := settled(source).image, Scan):
+        digest.update(json.dumps([scan.grey.shape, scan.header_ppi]).encode() + scan.grey.tobytes())
+    if source.minutiae is not None:
+        digest.update(source.minutiae.to_array().tobytes())
+    for path in filter(None, [source.path, source.minutiae_path]):
+        try:
+            with open(path, "rb") as file:
+                if file.seek(0, 2) <= MAX_FILE_BYTES:
+                    file.seek(0)
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError:
+            pass  # The print will fail with its reason when it is read, and is never stored.
+    return digest.digest()
+
+
+def is_enrolled(store: Store, id: str, digest: bytes, may_share: bool) -> bool:
+    """Two people's files are often both called 1.png, so a name alone never joins an id."""
+    digests = set() if store.is_new else store.digests(id)
+    if digests and digest not in digests and not may_share:
+        raise InputError(
+            f"The id {id!r} is taken by another image, or by this one with other settings. Give "
+            "--id to name this print or to add it to that id, or use 'fpvit remove' first."
+        )
+    return digest in digests
+
+
+def checked_vectors(embeddings: ArrayLike, width: int) -> np.ndarray:
+    vectors = np.atleast_2d(np.asarray(embeddings, np.float32))
+    if vectors.ndim != 2 or vectors.shape[1] != width:
+        raise InputError(
+            f"The gallery's model gives {width} values, and these embeddings have the shape "
+            f"{vectors.shape}. Were they made by another model?"
+        )
+    if not (np.abs(np.einsum("ij,ij->i", vectors, vectors) - 1) < 2 * _UNIT_TOLERANCE).all():
+        raise InputError("Embeddings must be unit vectors. Divide each by its length.")
+    return vectors

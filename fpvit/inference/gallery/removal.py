@@ -1,0 +1,23 @@
+"""Erases ids from a gallery. It needs no model, so it works whatever state that is in."""
+
+from collections.abc import Iterable
+
+from fpvit.errors import InputError
+from fpvit.inference.gallery.store import transaction
+from fpvit.prints.files import as_text
+from fpvit.storage import StrPath, local_path
+
+
+def remove(gallery: StrPath, ids: str | Iterable[str]) -> int:
+    """All of the ids or none. Returns the number of prints that they had."""
+    many = isinstance(ids, Iterable) and not isinstance(ids, str)
+    wanted = dict.fromkeys(as_text(str(id)) for id in (ids if many else [ids]))
+    with transaction(local_path(gallery), write=True) as store:
+        store.state()
+        counts = {id: store.remove(id) for id in wanted}
+        if absent := [id for id, count in counts.items() if not count]:
+            raise InputError(
+                f"{gallery} has no id {', '.join(map(repr, absent[:10]))}, so nothing was removed. "
+                "'fpvit info --ids' lists its ids."
+            )
+    return sum(counts.values())

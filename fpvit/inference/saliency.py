@@ -1,0 +1,46 @@
+"""Which parts of a print an embedding rests on."""
+
+import itertools
+
+import numpy as np
+from jaxtyping import Float
+
+from fpvit.canvas.arrays import Parts
+from fpvit.canvas.drawing import BACKGROUND, canvas_map
+from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
+from fpvit.inference.forward import embed_canvases
+from fpvit.models.bundle import Model
+from fpvit.parallel.mesh import local_mesh
+
+_STEPS = 14  # Along a side of the canvas. The hidden square is two steps wide.
+
+
+def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size size"]:
+    """For each pixel, the mean fall of the cosine when a square around it is hidden.
+
+    Unlike a gradient, this means the same for pixels, maps and lists of minutiae.
+    """
+    size = model.canvas.size_px
+    edges = np.unique(np.linspace(0, size // FIELD_CELL_PX, _STEPS + 1).round().astype(int))
+    spans = [slice(*FIELD_CELL_PX * edges[[i, i + 2]]) for i in range(len(edges) - 2)]
+    squares = list(itertools.product(spans, spans))
+    hidden = (_hide(canvas, *square, model.canvas) for square in squares)
+    whole, *others = embed_canvases(model.network, itertools.chain([canvas], hidden), local_mesh())
+    total, count = np.zeros((size, size)), np.zeros((size, size))
+    for square, vector in zip(squares, others, strict=True):
+        total[square] += ((vector - whole) ** 2).sum() / 2
+        count[square] += 1
+    return total / count
+
+
+def _hide(canvas: Parts, rows: slice, columns: slice, settings: CanvasSettings) -> Parts:
+    """As if that part of the finger had not touched the sensor."""
+    parts = {name: np.array(canvas[name]) for name in ("image", "mask", "ridge_field")}
+    parts["image"][rows, columns] = BACKGROUND
+    cells = tuple(slice(s.start // FIELD_CELL_PX, s.stop // FIELD_CELL_PX) for s in (rows, columns))
+    parts["mask"][cells] = parts["ridge_field"][cells] = 0
+    x, y = canvas["minutiae"][:, :2].T + 0.5
+    inside = (columns.start <= x) & (x < columns.stop) & (rows.start <= y) & (y < rows.stop)
+    kept = canvas["minutiae"][~inside]
+    heat = canvas_map(kept, np.ones(len(kept), np.float32), settings)
+    return parts | {"minutiae": kept, "map": np.rint(255 * heat).astype(np.uint8)}

@@ -1,0 +1,26 @@
+"""Matplotlib figures of prints, runs and results. None needs a display or any global state."""
+
+from fpvit.reports.error_plots import plot_cmc, plot_det, plot_open_set, plot_scores
+from fpvit.reports.pair_plots import (
+    plot_embedding_map,
+    plot_fusion,
+    plot_hardest_pairs,
+    plot_score_matrix,
+)
+from fpvit.reports.print_plots import plot_match, plot_pipeline, plot_saliency
+from fpvit.reports.training_plots import plot_training
+
+__all__ = [
+    "plot_cmc",
+    "plot_det",
+    "plot_embedding_map",
+    "plot_fusion",
+    "plot_hardest_pairs",
+    "plot_match",
+    "plot_open_set",
+    "plot_pipeline",
+    "plot_saliency",
+    "plot_score_matrix",
+    "plot_scores",
+    "plot_training",
+]

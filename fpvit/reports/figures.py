@@ -1,0 +1,48 @@
+"""What the figures have in common. Names are the user's text, so no mark in them means anything."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+PERCENT = FuncFormatter(
+    lambda rate, _: f"{np.format_float_positional(round(100 * rate, 10), trim='-')}%"
+)
+GENUINE, IMPOSTOR = "C2", "C7"
+
+
+def chart(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5.4, 3.9), layout="constrained")
+    return figure, labelled(figure.subplots(), title, x_label, y_label)
+
+
+def labelled(axes: Axes, title: str, x_label: str, y_label: str) -> Axes:
+    axes.set_title(title, parse_math=False)
+    axes.set_xlabel(x_label, parse_math=False)
+    axes.set_ylabel(y_label, parse_math=False)
+    axes.set_axisbelow(True)
+    axes.grid(alpha=0.3)
+    return axes
+
+
+def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, np.ndarray]:
+    """A rows x columns array of axes, each of about this size in inches."""
+    figure = Figure(figsize=(columns * width, rows * height), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def picture(axes: Axes, image: np.ndarray, title: str) -> None:
+    """Grey or colour values from 0 to 255."""
+    axes.imshow(image, cmap="gray", vmin=0, vmax=255)
+    axes.set_title(title, parse_math=False, fontsize=10)
+    axes.set_axis_off()
+
+
+def legend(axes: Axes, names: list[str]) -> None:
+    texts = axes.legend(axes.lines, ["-"] * len(names)).get_texts()
+    for text, name in zip(texts, names, strict=True):
+        text.set(text=name, parse_math=False)
+
+
+def shortened(name: str, most: int = 24) -> str:
+    return name if len(name) <= most else f"…{name[1 - most :]}"

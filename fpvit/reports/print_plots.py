@@ -1,0 +1,140 @@
+"""Figures of single prints on their way through a model."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from fpvit.canvas.arrays import Parts, parts_of
+from fpvit.canvas.drawing import window_corner
+from fpvit.canvas.inputs import OnePrint, Prints, each_source, one_source
+from fpvit.canvas.sources import Source, canvas_of, load_print
+from fpvit.errors import InputError
+from fpvit.inference.saliency import occlusion_saliency
+from fpvit.inference.scoring import encode
+from fpvit.matching.templates import partners
+from fpvit.minutiae.overlay import ZOOM, draw_overlay
+from fpvit.models.bundle import Model, load_model, model_paths
+from fpvit.models.calibration import EMBEDDING, RERANK
+from fpvit.models.fused import Fused
+from fpvit.models.network import Network
+from fpvit.models.vit import ViT
+from fpvit.reports.figures import panels, picture, shortened
+from fpvit.storage import StrPath
+
+_MOST_PRINTS = 12
+_GAP_PX = 8
+
+
+def plot_pipeline(
+    print_: OnePrint, model: StrPath | None = None, *, ppi: float | None = None
+) -> Figure:
+    """Minutiae, canvas, map, tokens and embedding. A model with no ViT has no tokens to show."""
+    loaded, source = load_model(model), one_source(print_, "print", ppi)
+    parts, vit = _parts(source, loaded), _vit_in(loaded.network)
+    figure, (row,) = panels(1, 5 if vit else 4, 2.6, 3.1)
+    analysed, minutiae = load_print(source)
+    overlay = np.asarray(draw_overlay(analysed, minutiae))
+    picture(row[0], overlay, f"Print\n{len(minutiae)} minutiae, outline, core")
+    side = ZOOM * loaded.canvas.window_px
+    left, top = (ZOOM * px for px in window_corner(analysed, loaded.canvas))
+    row[0].add_patch(Rectangle((left, top), side, side, fill=False, ls="--", color="#ff8c00"))
+    row[0].set(xlim=(left - 8, left + side + 8), ylim=(top + side + 8, top - 8))
+    size, _, channels = parts["map"].shape
+    picture(row[1], parts["image"], f"Canvas\n{size} x {size}, around the {loaded.canvas.centre}")
+    heat = _coloured(parts["map"])
+    picture(row[2], heat.astype(np.uint8), f"Minutiae map\n{channels} channel(s) of direction")
+    if vit:
+        _draw_tokens(row[3], parts["image"], heat, vit, channels)
+    (vector,) = _embeddings(loaded, [parts])
+    columns = next(n for n in range(math.isqrt(len(vector)), 0, -1) if len(vector) % n == 0)
+    limit = np.abs(vector).max()
+    row[-1].imshow(vector.reshape(columns, -1), cmap="RdBu_r", vmin=-limit, vmax=limit)
+    row[-1].set_title(f"Embedding\n{len(vector)} values", fontsize=10)
+    row[-1].set_aspect(len(vector) / columns**2)
+    row[-1].set_axis_off()
+    return figure
+
+
+def plot_match(
+    first: OnePrint, second: OnePrint, model: StrPath | None = None, *, ppi: float | None = None
+) -> Figure:
+    """Two canvases and their scores, with lines between the minutiae that the matcher pairs."""
+    loaded = load_model(model)
+    sources = one_source(first, "first", ppi), one_source(second, "second", ppi)
+    parts = [_parts(source, loaded) for source in sources]
+    encoded = encode(loaded, parts, RERANK)
+    assert encoded.templates is not None
+    figure, ((axes,),) = panels(1, 1, 8.0, 4.6)
+    size = loaded.canvas.size_px
+    image = np.hstack([parts[0]["image"], np.full((size, _GAP_PX), 255), parts[1]["image"]])
+    names = " and ".join(shortened(source.name) for source in sources)
+    scores = f"score {encoded.cosines()[0, 1]:.3f}, re-ranked {encoded.scores()[0, 1]:.3f}"
+    picture(axes, image, f"{names}: {scores}")
+    ours, theirs = partners(encoded.templates[:1], encoded.templates[1:])
+    for index, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+        ends = [a[0], b[0] + size + _GAP_PX], [a[1], b[1]]
+        axes.plot(*ends, "o-", c=colormaps["turbo"](index / len(ours)), ms=5, lw=0.8)
+    return figure
+
+
+def plot_saliency(
+    prints: Prints, models: StrPath | Iterable[StrPath] = "default", *, ppi: float | None = None
+) -> Figure:
+    """Where hiding the print moves the embedding most: a column a print, and a row a model."""
+    sources: list[Source] = []
+    for source in each_source(prints, ppi):
+        if len(sources) == _MOST_PRINTS:
+            raise InputError(f"A saliency figure takes at most {_MOST_PRINTS} prints.")
+        sources.append(source)
+    paths = model_paths(models)
+    if not sources or not paths:
+        raise InputError("Give at least one print and one model.")
+    figure, rows = panels(len(paths), len(sources), 2.8, 3.0)
+    for row, path in zip(rows, paths, strict=True):
+        model = load_model(path)
+        for axes, source in zip(row, sources, strict=True):
+            parts = _parts(source, model)
+            picture(axes, parts["image"], f"{shortened(source.name)}\n{shortened(path.name)}")
+            saliency = occlusion_saliency(model, parts)
+            axes.imshow(saliency, cmap="inferno", alpha=0.6, vmin=0, interpolation="bicubic")
+    return figure
+
+
+def _parts(source: Source, model: Model) -> Parts:
+    return parts_of(canvas_of(source, model.canvas)[1])
+
+
+def _embeddings(model: Model, parts: list[Parts]) -> np.ndarray:
+    return np.asarray(encode(model, parts, EMBEDDING).embeddings)
+
+
+def _vit_in(network: Network) -> ViT | None:
+    if isinstance(network, Fused):
+        return next(filter(None, map(_vit_in, network.members)), None)
+    return network if isinstance(network, ViT) else None
+
+
+def _coloured(heat: np.ndarray) -> np.ndarray:
+    """Each channel has a hue."""
+    channels = heat.shape[-1]
+    hues = colormaps["hsv"]((0.07 + np.arange(channels) / channels) % 1)[:, :3]
+    return (1.3 * heat @ hues).clip(0, 255)
+
+
+def _draw_tokens(axes: Axes, image: np.ndarray, heat: np.ndarray, vit: ViT, channels: int) -> None:
+    config = vit.config
+    shown = np.repeat(image[..., None], 3, axis=-1).astype(float)
+    if config.use_map:
+        shown = (shown * (1 - heat.max(-1, keepdims=True) / 255) + heat).clip(0, 255)
+    seen = slice(config.border_px, -config.border_px or None)
+    patch, side = config.patch_px, len(image[seen]) // config.patch_px
+    patches = shown[seen, seen].reshape(side, patch, side, patch, 3)
+    spaced = np.pad(patches, [(0, 0), (1, 1), (0, 0), (1, 1), (0, 0)], constant_values=255)
+    depth = 1 + channels * config.use_map
+    title = f"ViT tokens\n{side**2} of {patch} x {patch} x {depth}"
+    picture(axes, spaced.reshape(side * (patch + 2), -1, 3).astype(np.uint8), title)
