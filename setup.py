@@ -26,6 +26,7 @@ setup(
     entry_points={"console_scripts": ["fpvit = fpvit.cli.main:main"]},
     install_requires=[
         "array-record>=0.8",
+        "etils[epath]>=1.9",
         "filelock>=3.12",
         "flatbuffers>=24",  # For jax.export.
         "flax>=0.12",

@@ -4,6 +4,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from filelock import FileLock
 
 import fpvit
 from tests.support import ON_CPU, SMALL_CANVAS, SMALL_RUN, impression
@@ -11,12 +12,31 @@ from tests.support import ON_CPU, SMALL_CANVAS, SMALL_RUN, impression
 # Tests in this process shard over eight devices. Commands that they start get one.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests at full size")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        for item in items:
+            if "slow" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="full size: give --slow"))
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """A folder that the processes of this test run have in common."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compile_once(tmp_path_factory):
+def compile_once(shared):
     """Many tests, and the commands that they start, compile the same few steps."""
-    folder = str(tmp_path_factory.mktemp("compiled"))
+    folder = str(shared / "compiled")
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     ON_CPU["JAX_COMPILATION_CACHE_DIR"] = folder
@@ -36,19 +56,22 @@ def grey() -> np.ndarray:
 
 
 @pytest.fixture(scope="session")
-def prints(tmp_path_factory):
-    """16 fingers x 3 impressions."""
-    return fpvit.synthesize(tmp_path_factory.mktemp("prints"), fingers=16, impressions=3, seed=7)
+def prints(shared):
+    """16 fingers x 3 impressions. Whichever process comes first makes this and the next two."""
+    with FileLock(shared / "prints.lock"):
+        return fpvit.synthesize(shared / "prints", fingers=16, impressions=3, seed=7)
 
 
 @pytest.fixture(scope="session")
-def shards(prints, tmp_path_factory):
-    return fpvit.prepare(prints, tmp_path_factory.mktemp("shards"), canvas=SMALL_CANVAS)
+def shards(prints, shared):
+    with FileLock(shared / "shards.lock"):
+        return fpvit.prepare(prints, shared / "shards", canvas=SMALL_CANVAS)
 
 
 @pytest.fixture(scope="session")
-def run(shards, tmp_path_factory):
+def run(shards, shared):
     """The workdir of a finished run."""
-    workdir = tmp_path_factory.mktemp("runs") / "run"
-    fpvit.train("tiny", shards.path, workdir, overrides=SMALL_RUN)
-    return workdir
+    with FileLock(shared / "run.lock"):
+        if not (shared / "run/checkpoints/6").exists():
+            fpvit.train("tiny", shards.path, shared / "run", overrides=SMALL_RUN)
+    return shared / "run"

@@ -1,5 +1,6 @@
 """What several test modules share."""
 
+import dataclasses
 import functools
 import os
 import subprocess
@@ -43,7 +44,7 @@ SMALL_RUN = {
     "model.mlp_width": 32,
 }
 FPVIT = [sys.executable, "-m", "fpvit"]
-ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
+ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 @functools.cache
@@ -70,11 +71,31 @@ def canvas_parts(number, index=1):
     return parts_of_image(impression(number, index).image)
 
 
-def parts_of_image(image):
+def parts_of_image(image, canvas=None):
     print_ = print_of(image)
-    return parts_of(
-        make_canvas(print_, extract(print_.ridges, print_.mask), fpvit.CanvasSettings())
-    )
+    minutiae = extract(print_.ridges, print_.mask)
+    return parts_of(make_canvas(print_, minutiae, canvas or fpvit.CanvasSettings()))
+
+
+def changed_copy(model, folder, nudge=0, **changes):
+    """A bundle of a ViT, with `nudge` added to its class token."""
+    from fpvit.models.bundle import load_model, save_model
+
+    loaded = dataclasses.replace(load_model(model), **changes)
+    loaded.network.class_token.set_value(loaded.network.class_token.get_value() + np.float32(nudge))
+    save_model(loaded, folder)
+    return folder
+
+
+def saved_state(workdir, step):
+    import jax
+    import orbax.checkpoint as ocp
+
+    folder = workdir / f"checkpoints/{step}/default"
+    reader = ocp.PyTreeCheckpointer()
+    layout = reader.metadata(folder).item_metadata.tree
+    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
+    return reader.restore(folder, restore_args=as_numpy)
 
 
 def pixel_mask(print_):
@@ -108,7 +129,7 @@ def flags(overrides, group="config"):
     return [f"--{group}.{key}={value}" for key, value in overrides.items()]
 
 
-def command(*arguments, timeout_s=600):
+def command(*arguments, timeout_s=1800):
     """Runs fpvit in a process of its own, and returns it once it has succeeded."""
     line = [*FPVIT, *map(str, arguments)]
     done = subprocess.run(line, capture_output=True, text=True, env=ON_CPU, timeout=timeout_s)

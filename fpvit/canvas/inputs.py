@@ -156,7 +156,7 @@ def _sources_of(item: Any) -> Iterator[Source]:
 def _described(given: Fingerprint) -> Source:
     check_ppi(given.ppi)
     if _is_path(given.image) and not is_one_print(given.image):
-        raise InputError(f"{given.image} is a folder, and a Fingerprint takes one image.")
+        raise InputError(f"{given.image!s} is a folder, and a Fingerprint takes one image.")
     (source,) = _sources_of(given.image)
     source = replace(source, ppi=given.ppi)
     if given.name is not None and str(given.name):

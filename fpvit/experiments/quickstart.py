@@ -19,8 +19,9 @@ from fpvit.training.run import train
 
 # The middle of each print, at the usual scale: a third of the usual tokens.
 _CANVAS = CanvasSettings(window_px=256, size_px=128)
-_FINGERS = {"train": 240, "test": 50}
+_FINGERS = {"train": 100, "test": 30}
 _IMPRESSIONS = 4
+_SHORT_RUN = {"total_steps": 250, "checkpoint_every": 125}
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def quickstart(out: StrPath, *, workers: int | None = None) -> dict[str, Any]:
     for name in _FINGERS:
         prepare(out / "prints" / name, out / "shards" / name, canvas=_CANVAS, workers=workers)
     _log.info("3/4 Training")
-    train("tiny", out / "shards" / "train", out / "run")
+    train("tiny", out / "shards" / "train", out / "run", overrides=_SHORT_RUN)
     _log.info("4/4 Evaluating on %d other fingers", _FINGERS["test"])
     _save_untrained(out / "untrained")
     models = [out / "run", out / "untrained"]

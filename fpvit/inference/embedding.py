@@ -59,10 +59,10 @@ def embed_sources(
 ) -> Iterator[tuple[Source, Outcome[Canvas], np.ndarray | None]]:
     """Each source in order, with no vector where it failed. It reads about a batch ahead."""
     done, ahead = itertools.tee(_outcomes(model, sources, EMBEDDING, workers, label))
-    usable = (parts_of(outcome.product) for _, outcome in ahead if outcome.product)
-    vectors = embed_each(model.network, usable, local_mesh())
-    for source, outcome in done:
-        yield source, outcome, next(vectors) if outcome.product else None
+    parts = (parts_of(outcome.product) if outcome.product else None for _, outcome in ahead)
+    vectors = embed_each(model.network, parts, local_mesh())
+    for (source, outcome), vector in zip(done, vectors, strict=True):
+        yield source, outcome, vector
 
 
 def encode_sources(

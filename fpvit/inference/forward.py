@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from fpvit.canvas.arrays import Arrays, Parts, stack
 from fpvit.models.network import Network, unit
-from fpvit.parallel.mesh import by_rows, on_accelerator, pad_rows, replicated
+from fpvit.parallel.mesh import by_rows, pad_rows, replicated, rows_at_once
 
 
 def placed(network: Network, mesh: Mesh) -> Network:
@@ -22,17 +22,21 @@ def placed(network: Network, mesh: Mesh) -> Network:
 
 
 def embed_each(
-    network: Network, canvases: Iterable[Parts], mesh: Mesh
-) -> Iterator[Float[np.ndarray, " width"]]:
-    """The last batch is padded, so one compiled program serves any number of prints."""
-    batch_size = mesh.size * (64 if on_accelerator(mesh) else 8)
+    network: Network, canvases: Iterable[Parts | None], mesh: Mesh
+) -> Iterator[Float[np.ndarray, " width"] | None]:
+    """None gives None. Batches are padded, so one compiled program serves any number of prints."""
+    batch_size = rows_at_once(mesh, on_cpu=8, on_each_accelerator=64)
     graph, weights = nnx.split(network)
     weights = jax.device_put(weights, replicated(mesh))
     canvases = iter(canvases)
     while batch := list(itertools.islice(canvases, batch_size)):
-        arrays = {name: pad_rows(a, batch_size) for name, a in stack(batch, network.reads).items()}
-        vectors = _forward(graph, weights, jax.device_put(arrays, by_rows(mesh)))
-        yield from np.array(vectors)[: len(batch)]
+        vectors: Iterator[np.ndarray] = iter([])
+        if usable := [canvas for canvas in batch if canvas is not None]:
+            arrays = {n: pad_rows(a, batch_size) for n, a in stack(usable, network.reads).items()}
+            vectors = iter(
+                np.array(_forward(graph, weights, jax.device_put(arrays, by_rows(mesh))))
+            )
+        yield from (None if canvas is None else next(vectors) for canvas in batch)
 
 
 def embed_canvases(

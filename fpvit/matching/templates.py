@@ -12,7 +12,15 @@ from jaxtyping import Array, Float
 from fpvit.canvas.arrays import Arrays, Parts, stack
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.matching.local import Descriptors, candidates, descriptors, score_block
-from fpvit.parallel.mesh import ROWS, by_rows, on_accelerator, pad_rows, replicated
+from fpvit.parallel.mesh import (
+    ROWS,
+    by_rows,
+    on_accelerator,
+    pad_rows,
+    replicated,
+    round_up,
+    rows_at_once,
+)
 from fpvit.terminal import progress
 
 READS = ("mask", "ridge_field", "minutiae")
@@ -86,7 +94,7 @@ def _blocks(
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """With no gallery, the probes against each other, up to the diagonal in order of size."""
     width = _ACCELERATOR_BLOCK if on_accelerator(mesh) else _CPU_BLOCK
-    height = min(width, -(-len(probes) // mesh.size)) * mesh.size
+    height = min(rows_at_once(mesh, width, width), round_up(len(probes), mesh.size))
     triangle, gallery = gallery is None, probes if gallery is None else gallery
     row_order, column_order = _by_size(probes), _by_size(gallery)
     for first in range(0, len(gallery), width * _BLOCKS_KEPT):

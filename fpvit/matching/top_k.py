@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from fpvit.matching.scores import cosine_scores
-from fpvit.parallel.mesh import ROWS, by_rows, on_accelerator, pad_rows, replicated
+from fpvit.parallel.mesh import ROWS, by_rows, pad_rows, replicated, rows_at_once
 
 MOST_PROBES = 256  # In one pass over the gallery.
 _FEW_PROBES = 8
@@ -33,7 +33,7 @@ class Best(NamedTuple):
 
 
 def block_size(mesh: Mesh) -> int:
-    return mesh.size * (16_384 if on_accelerator(mesh) else 4096)
+    return rows_at_once(mesh, on_cpu=4096, on_each_accelerator=16_384)
 
 
 def make_block(vectors: np.ndarray, keys: np.ndarray, mesh: Mesh) -> Block:

@@ -36,6 +36,11 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+def rows_at_once(mesh: Mesh, on_cpu: int, on_each_accelerator: int) -> int:
+    """CPU devices share their cores, so more of them want no more work."""
+    return mesh.size * on_each_accelerator if on_accelerator(mesh) else round_up(on_cpu, mesh.size)
+
+
 def pad_rows(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:
     """Gives the last block of a job the shape of the others, so that nothing recompiles."""
     if len(array) == rows:

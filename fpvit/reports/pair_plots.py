@@ -39,14 +39,14 @@ def plot_score_matrix(scores: ArrayLike, names: Sequence[str] | None = None) -> 
     figure.colorbar(image, label="Score")
     axes.set(title="Every pair's score", xlabel="Print", ylabel="Print")
     if names is not None and count <= _MOST_NAMED:
-        labels, style = list(map(shortened, names)), {"parse_math": False, "fontsize": 8}
-        axes.set_xticks(range(count), labels, rotation=90, **style)
-        axes.set_yticks(range(count), labels, **style)
+        labels = list(map(shortened, names))
+        axes.set_xticks(range(count), labels, rotation=90, parse_math=False, fontsize=8)
+        axes.set_yticks(range(count), labels, parse_math=False, fontsize=8)
         axes.set(xlabel="", ylabel="")
     if count <= _MOST_WRITTEN:
         for row, column in np.argwhere(np.isfinite(values)):
             value = values[row, column]
-            colour = "black" if image.norm(value) > 0.6 else "white"
+            colour = "black" if value > np.interp(0.6, (0, 1), image.get_clim()) else "white"
             axes.text(column, row, f"{value:.2f}", ha="center", va="center", c=colour, fontsize=8)
     return figure
 

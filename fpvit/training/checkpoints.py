@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 from flax import traverse_util
 
 from fpvit.errors import InputError
@@ -73,7 +74,7 @@ def load_checkpoint(folder: Path) -> Model:
     def read_weights() -> dict[str, np.ndarray]:
         item = folder.absolute() / "default"
         with ocp.PyTreeCheckpointer() as reader:
-            stored = reader.metadata(item).item_metadata.tree["params"]["network"]
+            stored = reader.handler.metadata(epath.Path(item)).tree["params"]["network"]
             wanted: Any = {"params": {"network": stored}}
             in_memory = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted)
             arguments = ocp.args.PyTreeRestore(wanted, in_memory, partial_restore=True)

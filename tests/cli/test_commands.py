@@ -47,6 +47,7 @@ def test_every_command_in_turn(call):
     assert "devices 8 x cpu" in call("info")
 
 
+@pytest.mark.slow
 def test_the_main_job_on_real_prints(call, real_data):
     summary = call("prepare", real_data / "minex", "--out", "minex")
     assert "prints 396 fingers 198 of 25 subjects impressions 2 a finger" in summary
@@ -97,6 +98,23 @@ def test_the_main_job_on_real_prints(call, real_data):
         ("synthesize --fingers 1 --impressions 1 --wear 2 --out x", "from 0 to 1"),
         ("evaluate --scores a_file --out x", "a_file has no header"),
         ("evaluate {shards} --model {run} --ppi 600 --out x", "Give those options to"),
+        ("enroll . {prints}", "a gallery is one file"),
+        ("enroll a_file {prints}", "not an fpvit gallery"),
+        ("enroll g.db {prints} --model {run} --id=", "An id is text"),
+        ("search absent.db {prints} --model {run}", "no gallery at absent.db"),
+        ("search g.db {prints} --model {run} --top 0", "from 1 to 1,000"),
+        ("search g.db {prints} --model {run} --fpir 0.1 --threshold 1", "not both"),
+        ("remove absent.db a", "no gallery at absent.db"),
+        ("info --ids", "Give its path"),
+        ("export --format onxx --out x", "Did you mean 'onnx'"),
+        ("export --format onnx --out .", "is a folder. Name a file"),
+        ("export --format onnx --out a_file", "is there, and no export"),
+        ("export --format bundle --out {run}/model", "holds a model already"),
+        ("export --format bundle --out x --raw", "--raw is for graphs"),
+        ("export --format bundle --out x --model absent", "absent holds no model weights"),
+        ("export --format stablehlo --out x --raw", "Add --member 1"),
+        ("export --format stablehlo --out x --member 3", "from 1 to 2"),
+        ("export --format stablehlo --out x --member 1 --model {run}", "for fused models"),
         ("info absent", "no such file or folder"),
     ],
 )
@@ -118,3 +136,5 @@ def test_the_public_names_exist_and_are_documented():
     for name in fpvit.__all__:
         assert getattr(fpvit, name).__name__ == name
         assert f"`{name}" in manual
+    for name in fpvit.plots.__all__:
+        assert f"`{name}(" in manual

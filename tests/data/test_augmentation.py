@@ -17,8 +17,13 @@ def batch_of(shards, stored_map):
     return Batches(shards, np.arange(48), 16, 0, parts).at(0)
 
 
+def augmented(key, batch, changes, settings):
+    jitted = jax.jit(lambda key, batch: augmentation.augment(key, batch, changes, settings))
+    return jax.device_get(jitted(key, batch))
+
+
 def augment(key, batch, changes, settings):
-    changed = augmentation.augment(key, batch, changes, settings)
+    changed = augmented(key, batch, changes, settings)
     return changed["image"], changed["map"]
 
 
@@ -93,7 +98,7 @@ def test_the_ridge_field_moves_as_the_front_end_says_it_should():
     canvas = parts_of(make_canvas(print_of(image), minutiae_of(image), settings))
     batch = stack([canvas] * 6, ("image", "mask", "ridge_field")) | {"finger": np.arange(6)}
     moves = Augmentation(rotation_deg=90, scale=0.1, distortion_px=14, reshape_fingers=0.1)
-    moved = jax.device_get(augmentation.augment(jax.random.key(2), batch, moves, settings))
+    moved = augmented(jax.random.key(2), batch, moves, settings)
     for image, mask, field in zip(moved["image"], moved["mask"], moved["ridge_field"], strict=True):
         print_ = print_of(image)
         cells = np.s_[1:224:2, 1:224:2]

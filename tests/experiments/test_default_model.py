@@ -1,11 +1,9 @@
 """Holds the packaged model to the accuracy in docs/model.md."""
 
-import jax
 import numpy as np
 import pytest
 
 from fpvit.models.bundle import load_model, model_path
-from fpvit.parallel.mesh import make_mesh
 from tests.benchmarks.accuracy import (
     FIRST,
     GENUINE,
@@ -20,13 +18,10 @@ from tests.support import FVC_SETS
 
 def scores_by_set(real_data, options_of=lambda name: {}):
     model = load_model(None)
-    with pytest.MonkeyPatch.context() as patch:
-        # Blocks for eight devices would be mostly padding.
-        patch.setattr("fpvit.inference.scoring.make_mesh", lambda: make_mesh(jax.devices()[:1]))
-        found = [
-            matrices(model, canvases_of(sources_of(real_data, name, **options_of(name))))
-            for name in FVC_SETS
-        ]
+    found = [
+        matrices(model, canvases_of(sources_of(real_data, name, **options_of(name))))
+        for name in FVC_SETS
+    ]
     return {mode: np.array([one[mode][FIRST, SECOND] for one in found]) for mode in found[0]}
 
 
@@ -65,6 +60,7 @@ def test_the_stored_thresholds_on_fvc(mode, scores):
     assert accepted[:, GENUINE].mean() >= 0.9
 
 
+@pytest.mark.slow
 def test_our_minutiae_match_at_least_as_well_as_those_of_nbis(scores, real_data):
     theirs = scores_by_set(
         real_data,

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 from scipy import ndimage
 
@@ -10,7 +11,8 @@ def test_against_loops():
     canvas = canvas_parts(0)
     arrays = {name: a[0] for name, a in stack([canvas], ["minutiae"], 96).items()}
     rows, weight = arrays["minutiae"], arrays["present"] * arrays["minutiae"][:, 3]
-    around = describe(canvas["mask"], canvas["ridge_field"], rows, weight, 0.5, 2)
+    parts = canvas["mask"], canvas["ridge_field"], rows, weight
+    around = jax.device_get(jax.jit(describe, static_argnums=(4, 5))(*parts, 0.5, 2))
     along = np.exp(2j * (canvas["ridge_field"][..., 0] * np.pi / 256 + np.pi / 2)) * canvas["mask"]
     places = 2 * (rows[:, 0] + 1j * rows[:, 1])
     for index in range(0, len(canvas["minutiae"]), 5):

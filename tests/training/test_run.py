@@ -2,7 +2,6 @@ import shutil
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
 import fpvit
@@ -10,15 +9,7 @@ from fpvit.data.batches import Batches
 from fpvit.models.bundle import load_model
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.logs import read_metrics
-from tests.support import SMALL_CANVAS, SMALL_RUN, command, flags, kill_when
-
-
-def saved_state(workdir, step):
-    folder = workdir / f"checkpoints/{step}/default"
-    reader = ocp.PyTreeCheckpointer()
-    layout = reader.metadata(folder).item_metadata.tree
-    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
-    return reader.restore(folder, restore_args=as_numpy)
+from tests.support import SMALL_CANVAS, SMALL_RUN, command, flags, kill_when, saved_state
 
 
 def logged(workdir):

@@ -31,7 +31,7 @@ def advance(trainer, state, shards, stop):
     "options",
     [
         {"loss.kind": "softmax", "augmentation.noise": 0.3},
-        {"loss.kind": "margin", "optimizer.kind": "muon"},
+        pytest.param({"loss.kind": "margin", "optimizer.kind": "muon"}, marks=pytest.mark.slow),
         {"loss.kind": "pairs", "model.name": "minutiae_net", "augmentation.reshape_fingers": 0.1},
     ],
 )
@@ -57,7 +57,7 @@ def test_the_loss_is_cross_entropy_on_the_stored_canvas(shards):
     still = {f"augmentation.{key}": 0 for key in fpvit.load_config("tiny").augmentation}
     trainer = trainer_on(1, shards, **still, **{"loss.kind": "softmax"})
     state, batch = trainer.new_state(), Batches(shards, np.arange(48), 16, 0, trainer.parts).at(0)
-    embeddings = np.asarray(trainer.network(state)(batch))
+    embeddings = np.asarray(jax.jit(trainer.network(state).__call__)(batch))
     logits = embeddings @ np.array(state.params["head"]["centres"]).T
     expected = -special.log_softmax(logits, axis=1)[np.arange(16), batch["finger"]].mean()
     assert advance(trainer, state, shards, 1)[1] == [pytest.approx(expected, rel=1e-5)]

@@ -112,4 +112,4 @@ def _resize(side: int, size: int, method: Image.Resampling) -> Filter:
 def _separable(response: np.ndarray) -> Filter:
     """A linear filter of both axes, from what it makes of the identity along one."""
     matrix = response.astype(np.float32)
-    return lambda values: matrix @ values @ matrix.T
+    return lambda values: jnp.matmul(matrix, values) @ matrix.T

@@ -48,7 +48,8 @@ class Ranker:
             with self._lock:
                 best = top_k(probes[waiting], self._blocks(store), k, self._mesh)
             for index, scores, keys in zip(waiting, *best, strict=True):
-                hits, seen = [], set()
+                hits: list[Hit] = []
+                seen: set[str] = set()
                 for score, key in zip(scores.tolist(), keys.tolist(), strict=True):
                     if key < 0 or len(seen) == ids:
                         break

@@ -1,0 +1,87 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import fpvit
+from fpvit.inference import forward
+
+
+@pytest.fixture(scope="module")
+def embedder(run):
+    return fpvit.load(run)
+
+
+@pytest.fixture(scope="module")
+def files(prints):
+    return sorted(prints.glob("*.png"))[:10]
+
+
+def test_files_images_and_arrays_embed_alike(embedder, files):
+    expected = embedder(files[:3])
+    assert expected.shape == (3, embedder.width)
+    mixed = [Image.open(files[0]), np.asarray(Image.open(files[1])), fpvit.Fingerprint(files[2])]
+    np.testing.assert_array_equal(embedder(mixed), expected)
+    np.testing.assert_array_equal(embedder(mixed[1]), expected[1])
+    result = embedder.compare(mixed[0], mixed[1])
+    assert result.score == pytest.approx(expected[0] @ expected[1], abs=1e-6)
+    scored = embedder.score(iter(mixed))
+    assert scored.names == ["0", "1", files[2].stem]
+    np.testing.assert_allclose(scored.scores, expected @ expected.T, atol=1e-6)
+
+
+def test_workers_give_what_one_process_does(embedder, files, run):
+    arrays = (np.asarray(Image.open(file)) for file in files[:3])
+    np.testing.assert_allclose(fpvit.load(run, workers=2)(arrays), embedder(files[:3]), atol=1e-4)
+
+
+def test_a_failure_keeps_its_place_in_a_stream_and_stops_a_call(embedder, grey):
+    given = [0 * grey, grey, 0 * grey]
+    streamed = list(embedder.stream(given))
+    assert [item.failure for item in streamed] == ["the image is blank", None, "the image is blank"]
+    assert streamed[0].embedding is None
+    result = embedder.embed(given)
+    assert (result.names, result.paths, list(result.failed)) == (["1"], [""], ["0", "2"])
+    np.testing.assert_array_equal(result.embeddings[0], streamed[1].embedding)
+    with pytest.raises(fpvit.InputError, match="image '0': the image is blank"):
+        embedder(given)
+
+
+@pytest.mark.parametrize("usable", [True, False])
+def test_an_endless_stream_is_read_only_a_little_ahead(usable, run, grey):
+    taken = itertools.count()
+    endless = (grey[100:300, 80:280] * (usable or n == 0) for n in taken)
+    results = list(itertools.islice(fpvit.load(run, workers=1).stream(endless), 3))
+    assert [item.name for item in results] == ["0", "1", "2"]
+    assert next(taken) <= 10
+
+
+def test_one_program_on_all_devices_serves_every_count(embedder, files, monkeypatch):
+    embedder(files[0])
+    compiled, outputs = forward._forward._cache_size(), []
+
+    def watched(*arguments, real=forward._forward):
+        outputs.append(real(*arguments))
+        return outputs[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(forward, "_forward", watched)
+        assert [len(embedder(files[:count])) for count in (0, 2, 9)] == [0, 2, 9]
+    assert forward._forward._cache_size() == compiled
+    assert len({str(shard.index) for shard in outputs[0].addressable_shards}) == jax.local_device_count()
+
+
+def test_the_users_minutiae_are_used(embedder, grey, tmp_path):
+    rows = [[180, 200, 44, 90], [150, 220, 90, 90], [200, 170, 10, 90]]
+    (tmp_path / "a.xyt").write_text("180 200 22 90\n150 220 45 90\n200 170 5 90\n")
+    from_rows = embedder(fpvit.Fingerprint(grey, minutiae=rows))
+    named = fpvit.Fingerprint(grey, name="a")
+    from_file = embedder(named, minutiae=tmp_path, minutiae_format="xyt-m1")
+    np.testing.assert_allclose(from_rows, from_file, atol=1e-6)
+    assert np.abs(from_rows - embedder(grey)).max() > 0.01
+    with pytest.raises(fpvit.InputError, match="needs a name"):
+        embedder(grey, minutiae=tmp_path, minutiae_format="xyt-m1")
+    with pytest.raises(fpvit.InputError, match=r"Fingerprint\(image, minutiae=rows\)"):
+        embedder(grey, minutiae=rows)

@@ -1,0 +1,31 @@
+import jax
+import numpy as np
+import pytest
+
+from fpvit.matching.top_k import block_size, make_block, top_k
+from fpvit.parallel.mesh import make_mesh
+
+
+@pytest.mark.parametrize(
+    ("devices", "entries", "probes", "k"),
+    [(8, 10_000, 3, 10), (1, 9000, 40, 1), (8, 5, 1, 10), (3, 4500, 256, 600), (8, 0, 2, 3)],
+)
+def test_against_a_full_sort(devices, entries, probes, k):
+    rng = np.random.default_rng(entries)
+    # Small whole numbers: every product is exact, and ties are everywhere.
+    gallery, queries = (rng.integers(-2, 3, (n, 6)).astype(np.float32) for n in (entries, probes))
+    keys = np.cumsum(rng.integers(1, 4, entries))
+    mesh = make_mesh(jax.devices()[:devices])
+    size = block_size(mesh)
+    blocks = [
+        make_block(gallery[s : s + size], keys[s : s + size], mesh) for s in range(0, entries, size)
+    ]
+    assert all(len(block.vectors.sharding.device_set) == devices for block in blocks)
+
+    best = top_k(queries, blocks, k, mesh)
+
+    scores = queries @ gallery.T
+    order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    np.testing.assert_array_equal(best.keys[:, :entries], keys[order])
+    np.testing.assert_array_equal(best.scores[:, :entries], np.take_along_axis(scores, order, 1))
+    assert (best.keys[:, entries:] == -1).all()
