@@ -15,6 +15,7 @@ if not os.path.isdir(os.path.join(__path__[0], "data_prep")):
     __path__.append(os.path.dirname(__path__[0]))
 
 if TYPE_CHECKING:
+    from fpvit import plots as plots
     from fpvit.canvas.inputs import Fingerprint
     from fpvit.canvas.minutiae_files import write_minutiae
     from fpvit.canvas.settings import CanvasSettings
@@ -28,22 +29,35 @@ if TYPE_CHECKING:
     from fpvit.experiments.export import export
     from fpvit.experiments.quickstart import quickstart
     from fpvit.experiments.recipe import run_recipe
-    from fpvit.inference.embedder import Embedder, compare, embed, load, score
+    from fpvit.inference.comparison import Comparison, Scores
+    from fpvit.inference.embedder import Embedded, Embedder, compare, embed, load, score
+    from fpvit.inference.embedding import Embeddings
     from fpvit.inference.export.preprocessing import Preprocessor
     from fpvit.inference.fusion import fuse
+    from fpvit.inference.gallery.enrolment import Enrolment
     from fpvit.inference.gallery.gallery import Gallery
+    from fpvit.inference.gallery.search import Candidate, SearchResult
+    from fpvit.reports.exploration import Exploration
     from fpvit.synthesis.dataset import synthesize
     from fpvit.training.config import load_config
     from fpvit.training.run import train
 
 _HOMES = {
+    "Candidate": "inference.gallery.search",
     "CanvasSettings": "canvas.settings",
+    "Comparison": "inference.comparison",
+    "Embedded": "inference.embedder",
     "Embedder": "inference.embedder",
+    "Embeddings": "inference.embedding",
+    "Enrolment": "inference.gallery.enrolment",
+    "Exploration": "reports.exploration",
     "Fingerprint": "canvas.inputs",
     "Gallery": "inference.gallery.gallery",
     "InputError": "errors",
     "ListingOptions": "data_prep.layouts",
     "Preprocessor": "inference.export.preprocessing",
+    "Scores": "inference.comparison",
+    "SearchResult": "inference.gallery.search",
     "calibrate": "experiments.calibration",
     "compare": "inference.embedder",
     "embed": "inference.embedder",
@@ -63,13 +77,21 @@ _HOMES = {
     "write_minutiae": "canvas.minutiae_files",
 }
 __all__ = [
+    "Candidate",
     "CanvasSettings",
+    "Comparison",
+    "Embedded",
     "Embedder",
+    "Embeddings",
+    "Enrolment",
+    "Exploration",
     "Fingerprint",
     "Gallery",
     "InputError",
     "ListingOptions",
     "Preprocessor",
+    "Scores",
+    "SearchResult",
     "calibrate",
     "compare",
     "embed",

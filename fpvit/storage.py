@@ -16,6 +16,8 @@ StrPath = str | os.PathLike[str]
 
 def local_path(path: StrPath) -> Path:
     """Refuses a URL, which `Path` would quietly turn into a local folder named after its scheme."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"A path is needed here, not an object of type {type(path).__name__}.")
     if "://" in os.fspath(path):
         raise InputError(f"{path}: only local paths are supported. Copy or mount the data first.")
     return Path(path).expanduser()

@@ -1,7 +1,8 @@
 """Turns what a caller gives as prints into sources: files, folders, Pillow images and arrays."""
 
+import logging
 import os
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -37,6 +38,8 @@ class Fingerprint:
 
 OnePrint = StrPath | Image.Image | np.ndarray | Fingerprint
 Prints = OnePrint | Iterable[OnePrint]
+
+_log = logging.getLogger(__name__)
 
 
 def find_sources(
@@ -106,10 +109,13 @@ def distinct(sources: Iterable[Source]) -> Iterator[Source]:
         raise InputError("No images were given.")
 
 
-def listed_if_finite(sources: Iterable[Source], prints: Prints) -> Iterable[Source]:
-    """A list shows its mistakes before any work and gives progress an end; a generator cannot."""
-    finite = isinstance(prints, Sized) or not isinstance(prints, Iterable)
-    return list(sources) if finite else sources
+def listed_if_held(sources: Iterable[Source], prints: Prints) -> Iterable[Source]:
+    """A list shows its mistakes before any work, and gives progress an end.
+
+    Any other iterable may make its images on demand, or in one buffer, whatever length it states.
+    """
+    held = isinstance(prints, list | tuple | set | str | np.ndarray)
+    return list(sources) if held or not isinstance(prints, Iterable) else sources
 
 
 def is_one_print(prints: Any) -> bool:
@@ -126,14 +132,17 @@ def _in_memory(item: Any) -> InMemory | None:
     """One image. The arrays of other libraries count, but not a column of file names."""
     if isinstance(item, Image.Image):
         return item
-    if hasattr(item, "__array__") and getattr(item, "ndim", 0) in (2, 3):
+    # The shape comes first, since a stack may be a lazy view of a file.
+    if hasattr(item, "__array__") and is_one_image(getattr(item, "shape", ())):
         array = np.asarray(item)
-        if array.dtype.kind in "biuf" and is_one_image(array):
-            return array
+        return array if array.dtype.kind in "biuf" else None
     return None
 
 
 def _items(prints: Any) -> Iterable[Any]:
+    shape: tuple[int, ...] = getattr(prints, "shape", ())
+    if len(shape) == 3 and shape[0] == 3 and np.array_equal(prints[0], prints[1]):
+        _log.warning("This array is taken for three prints. If it is one, put its channels last.")
     many = isinstance(prints, Iterable) and not isinstance(prints, str | bytes)
     return prints if many and _in_memory(prints) is None else [prints]
 

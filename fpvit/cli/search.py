@@ -21,10 +21,17 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--rerank", action="store_true", help="score the shortlist with the local matcher too"
     )
     parser.add_argument(
-        "--shortlist", type=int, default=100, metavar="N", help="ids to re-rank (default: 100)"
+        "--shortlist",
+        type=int,
+        default=100,
+        metavar="N",
+        help="ids for --rerank, --top at least (default: 100)",
     )
     parser.add_argument(
-        "--fpir", type=float, metavar="F", help="share of strangers who may match (default: 0.01)"
+        "--fpir",
+        type=float,
+        metavar="F",
+        help="share of strangers who may match (default: aim for 0.01)",
     )
     parser.add_argument("--threshold", type=float, metavar="T", help="your own, in place of --fpir")
     parser.add_argument("--model", metavar="M", help="a calibrated copy of the gallery's model")

@@ -39,6 +39,10 @@ class Comparison:
     match: bool | None
     far: float | None
 
+    def __bool__(self) -> bool:
+        """So that `if compare(a, b):` does not let everybody in."""
+        return bool(self.match)
+
 
 def score_sources(
     model: Model, sources: Iterable[Source], mode: str, workers: int | None

@@ -13,7 +13,7 @@ from fpvit.canvas.inputs import (
     distinct,
     each_source,
     is_one_print,
-    listed_if_finite,
+    listed_if_held,
     one_source,
 )
 from fpvit.canvas.settings import CanvasSettings
@@ -73,7 +73,7 @@ class Embedder:
         minutiae_format: str | None = None,
     ) -> np.ndarray:
         """A unit vector for one print, or a row for each of many. An unusable print is an error."""
-        sources = listed_if_finite(each_source(prints, ppi, minutiae, minutiae_format), prints)
+        sources = listed_if_held(each_source(prints, ppi, minutiae, minutiae_format), prints)
 
         def vectors() -> Iterator[np.ndarray]:
             tally = Tally()
@@ -97,7 +97,7 @@ class Embedder:
     ) -> Embeddings:
         """The vectors of the usable prints with their names, and why each of the others failed."""
         sources = distinct(each_source(prints, ppi, minutiae, minutiae_format))
-        listed, tally = listed_if_finite(sources, prints), Tally()
+        listed, tally = listed_if_held(sources, prints), Tally()
         names, paths = [], []
 
         def vectors() -> Iterator[np.ndarray]:
@@ -157,7 +157,7 @@ class Embedder:
         """Scores every pair."""
         mode = scoring_mode(rerank, minutiae_only)
         sources = distinct(each_source(prints, ppi, minutiae, minutiae_format))
-        return score_sources(self._model, listed_if_finite(sources, prints), mode, self._workers)
+        return score_sources(self._model, listed_if_held(sources, prints), mode, self._workers)
 
     def _rows(self, vectors: Iterator[np.ndarray]) -> Float[np.ndarray, "prints width"]:
         return np.fromiter(vectors, np.dtype((np.float32, (self.width,))))
@@ -169,7 +169,7 @@ def load(model: StrPath | None = None, *, workers: int | None = None) -> Embedde
 
 
 def embed(
-    paths: Prints,
+    prints: Prints,
     model: StrPath | None = None,
     *,
     ppi: float | None = None,
@@ -179,11 +179,11 @@ def embed(
 ) -> Embeddings:
     """`Embedder.embed`, with a model that is loaded for this call."""
     embedder = load(model, workers=workers)
-    return embedder.embed(paths, ppi=ppi, minutiae=minutiae, minutiae_format=minutiae_format)
+    return embedder.embed(prints, ppi=ppi, minutiae=minutiae, minutiae_format=minutiae_format)
 
 
 def score(
-    paths: Prints,
+    prints: Prints,
     model: StrPath | None = None,
     *,
     rerank: bool = False,
@@ -195,7 +195,7 @@ def score(
 ) -> Scores:
     """`Embedder.score`, with a model that is loaded for this call."""
     return load(model, workers=workers).score(
-        paths,
+        prints,
         rerank=rerank,
         minutiae_only=minutiae_only,
         ppi=ppi,

@@ -8,9 +8,9 @@ from fpvit.prints.reading import Scan, UnusableImage, deep_grey, require_small_e
 InMemory = Image.Image | np.ndarray
 
 
-def is_one_image(array: np.ndarray) -> bool:
+def is_one_image(shape: tuple[int, ...]) -> bool:
     """Height x width, with or without a last axis of grey, RGB or RGBA."""
-    return array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
 
 
 def scan_in_memory(image: InMemory) -> Scan:

@@ -14,7 +14,7 @@ _CLEAR = 0.33  # A clarity that noise does not reach over any area.
 _TRACEABLE = 0.17
 _FAINTEST = 0.002  # Half a grey level of an 8-bit image.
 _RESIDUE = 0.12  # As a share of the strength of the clear ridges.
-_SMALLEST_AREA_PX = 3000
+SMALLEST_AREA_PX = 3000
 
 Mask = Bool[np.ndarray, "rows columns"]
 
@@ -60,5 +60,5 @@ def _trim_halo(blocks: Mask, ridges: Ridges) -> Mask:
     share = blur(mask.astype(np.float32), 6.0)
     mask = (share > 0.5 * blur(ridges.inside.astype(np.float32), 6.0)) & ridges.inside
     regions = measure.label(mask, connectivity=1)
-    large = np.bincount(regions.ravel()) * filters.CELL_PX**2 >= _SMALLEST_AREA_PX
+    large = np.bincount(regions.ravel()) * filters.CELL_PX**2 >= SMALLEST_AREA_PX
     return mask & large[regions]

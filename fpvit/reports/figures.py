@@ -27,7 +27,7 @@ def labelled(axes: Axes, title: str, x_label: str, y_label: str) -> Axes:
 
 def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, np.ndarray]:
     """A rows x columns array of axes, each of about this size in inches."""
-    figure = Figure(figsize=(columns * width, rows * height), layout="constrained")
+    figure = Figure(figsize=(columns * width, rows * height), layout="compressed")
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 

@@ -61,7 +61,7 @@ def plot_embedding_map(embeddings: ArrayLike, fingers: Sequence[str], *, seed: i
     perplexity = min(15, (len(vectors) - 1) / 3)
     places = TSNE(perplexity=perplexity, metric="cosine", random_state=seed).fit_transform(vectors)
     labels = np.unique(fingers, return_inverse=True)[1]
-    figure, axes = chart("Embedding map (t-SNE): a mark for each finger", "", "")
+    figure, axes = chart("Embedding map (t-SNE): a finger's prints are joined", "", "")
     for label in range(labels.max() + 1):
         own = places[labels == label]
         spokes = np.stack([own, np.broadcast_to(own.mean(0), own.shape)], axis=1).reshape(-1, 2)

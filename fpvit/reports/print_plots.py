@@ -31,7 +31,7 @@ _GAP_PX = 8
 
 
 def plot_pipeline(
-    print_: OnePrint, model: StrPath | None = None, *, ppi: float | None = None
+    print_: OnePrint, /, model: StrPath | None = None, *, ppi: float | None = None
 ) -> Figure:
     """Minutiae, canvas, map, tokens and embedding. A model with no ViT has no tokens to show."""
     loaded, source = load_model(model), one_source(print_, "print", ppi)
@@ -47,7 +47,11 @@ def plot_pipeline(
     size, _, channels = parts["map"].shape
     picture(row[1], parts["image"], f"Canvas\n{size} x {size}, around the {loaded.canvas.centre}")
     heat = _coloured(parts["map"])
-    picture(row[2], heat.astype(np.uint8), f"Minutiae map\n{channels} channel(s) of direction")
+    picture(
+        row[2],
+        heat.astype(np.uint8),
+        f"Minutiae map\n{channels} channel{'s' * (channels > 1)} of direction",
+    )
     if vit:
         _draw_tokens(row[3], parts["image"], heat, vit, channels)
     (vector,) = _embeddings(loaded, [parts])

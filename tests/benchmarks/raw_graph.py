@@ -43,7 +43,11 @@ def main(data, folder):
             own = own if origin == "NBIS" else {}
             sources = sources_of(data, name, **own)
             loaded = list(map(load_print, sources))
-            vectors = {"no graph": whole([s.path for s in sources], ppi=sources[0].ppi, **own)}
+            streamed = whole.stream([source.path for source in sources], ppi=sources[0].ppi, **own)
+            nothing = np.zeros(whole.width)  # As the graph gives for a print that it cannot use.
+            vectors = {
+                "no graph": np.array([nothing if s.failure else s.embedding for s in streamed])
+            }
             for centre, corner in CENTRES.items():
                 rows = [raw_inputs(p.grey, m, *corner(p, m), SIDE) for p, m in loaded]
                 vectors[f"centred on {centre}"] = session.run(None, joined(rows, list(rows[0])))[0]

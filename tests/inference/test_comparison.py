@@ -37,7 +37,7 @@ def test_score_compare_and_evaluate_agree(mode, few, tmp_path):
         result = fpvit.compare(few / f"{other}.png", few / "000001_1.png", **MODES[mode])
         assert result.score == pytest.approx(rows["000001_1", other], abs=1e-4)
         assert result.threshold == load_model(None).calibration.thresholds[mode]["0.001"]
-        assert result.match is same
+        assert result.match is bool(result) is same
 
     metrics = fpvit.evaluate(
         few,

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
+from tqdm import tqdm
 
 import fpvit
 from fpvit.inference import forward
@@ -30,6 +31,16 @@ def test_files_images_and_arrays_embed_alike(embedder, files):
     scored = embedder.score(iter(mixed))
     assert scored.names == ["0", "1", files[2].stem]
     np.testing.assert_allclose(scored.scores, expected @ expected.T, atol=1e-6)
+
+
+def test_a_generator_with_a_length_may_fill_one_buffer(embedder, files):
+    def frames():
+        buffer = np.array(Image.open(files[0]))
+        for file in files[:3]:
+            buffer[:] = Image.open(file)
+            yield buffer
+
+    np.testing.assert_array_equal(embedder(tqdm(frames(), total=3)), embedder(files[:3]))
 
 
 def test_workers_give_what_one_process_does(embedder, files, run):
@@ -70,7 +81,10 @@ def test_one_program_on_all_devices_serves_every_count(embedder, files, monkeypa
         patch.setattr(forward, "_forward", watched)
         assert [len(embedder(files[:count])) for count in (0, 2, 9)] == [0, 2, 9]
     assert forward._forward._cache_size() == compiled
-    assert len({str(shard.index) for shard in outputs[0].addressable_shards}) == jax.local_device_count()
+    assert (
+        len({str(shard.index) for shard in outputs[0].addressable_shards})
+        == jax.local_device_count()
+    )
 
 
 def test_the_users_minutiae_are_used(embedder, grey, tmp_path):

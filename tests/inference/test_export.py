@@ -160,7 +160,13 @@ def test_a_raw_graph_draws_the_canvas_that_the_front_end_does(grey):
 
 def test_the_manuals_raw_recipe_needs_no_fpvit(prints, tmp_path):
     export = fpvit.export(tmp_path / "raw.onnx", format="onnx", raw=True, member=1)
-    check_golden(export, graphs.open_onnx(export.read_bytes()))
+    run = graphs.open_onnx(export.read_bytes())
+    check_golden(export, run)
+    empty = {
+        name: a[:3] for name, a in np.load(f"{export}.golden.npz").items() if name != "embedding"
+    }
+    empty["image"][0], empty["image"][1], empty["present"][2, 2:] = 255, 90, False
+    assert not run(empty).any()
     file = shutil.copy(prints / "000001_1.png", tmp_path / "a.png")
     fpvit.write_minutiae(file, tmp_path, format="xyt-m1")
     pose = print_of(Image.open(file)).pose

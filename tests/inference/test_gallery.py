@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,7 @@ def test_a_search_gives_the_scores_of_score_and_rejects_strangers(
         assert [c.id for c in result.candidates] == [enrolled[i].stem for i in np.argsort(-row)]
         np.testing.assert_allclose([c.score for c in result.candidates], -np.sort(-row), atol=1e-4)
     assert (mate.match, mate.id, stranger.match, stranger.id) == (True, "000002_1", False, None)
+    assert list(map(bool, (mate, blank, stranger))) == [True, False, False]
     assert (blank.match, blank.candidates, blank.failure) == (None, [], "the image is blank")
     thresholds = load_model(None).calibration.thresholds["rerank" if rerank else "embedding"]
     assert (mate.threshold, mate.fpir) == (thresholds["0.001"], pytest.approx(1 - 0.999**4))
@@ -131,6 +133,30 @@ def test_removal_leaves_no_trace_in_the_file(people, prints, tmp_path):
     assert (list(tmp_path.iterdir()), len(gallery)) == ([gallery.path], 204)
     with pytest.raises(fpvit.InputError, match="added as a bare embedding"):
         gallery.search(prints / "000001_2.png", rerank=True, threshold=0.3)
+    gallery.remove([f"later {n}" for n in range(1, 200)])
+    gallery.enroll(prints / "000007_1.png", id="later 0")
+    assert gallery.search(prints / "000007_2.png", rerank=True)[0].id == "later 0"
+
+
+def test_no_stale_copy_of_an_id_outlives_it_even_if_the_removal_is_cut_short(empty, monkeypatch):
+    rng = np.random.default_rng(0)
+    ids = [rng.bytes(8).hex() for _ in range(20_000)]
+    empty.add(ids, units(20_000))
+    with monkeypatch.context() as patch:
+        patch.setattr("fpvit.inference.gallery.removal.sweep", lambda path: None)
+        empty.remove(ids[::2])
+    with pytest.raises(fpvit.InputError, match="has no id"):
+        empty.remove(ids[::2])
+    content = empty.path.read_bytes()
+    runs = re.findall(rb"(?=([0-9a-f]{16}))", content)
+    assert set(ids) & set(map(bytes.decode, runs)) == set(ids[1::2])
+
+
+def test_a_search_warns_of_other_minutiae_in_the_gallery(empty, grey, caplog):
+    rows = [[180, 200, 44], [150, 220, 90], [200, 170, 10]]
+    empty.enroll(fpvit.Fingerprint(grey, name="a", minutiae=rows))
+    empty.search(grey)
+    assert "enrolled with other minutiae (rows) than the probes have (builtin)" in caplog.text
 
 
 def test_a_gallery_keeps_its_model_and_refuses_another(run, prints, tmp_path):
@@ -172,7 +198,7 @@ def test_threads_share_a_gallery(empty):
         (11, None, 0.0001, ""),
         (1000, 0.1, 0.0001, ""),
         (1000, None, 0.0001, "about 9.5% of strangers"),
-        (10_000, None, None, "no decision"),
+        (1054, None, None, "no decision"),
     ],
 )
 def test_the_threshold_tightens_with_the_gallery(size, fpir, far, warning, caplog):

@@ -11,15 +11,16 @@ import numpy as np
 import pytest
 
 import fpvit
+from fpvit.inference.gallery.store import holds_gallery, transaction
 from tests.support import FPVIT, ON_CPU, kill_when
 
 # Dies in the middle of a write so large that SQLite has begun to change the file itself.
 DIE_WHILE_WRITING = """
 import os, pathlib, sys, numpy
-from fpvit.inference.gallery.store import Entry, transaction
+from fpvit.inference.gallery.store import Entry, Label, transaction
 with transaction(pathlib.Path(sys.argv[1]), write=True) as store:
     store.remove("000001_1")
-    store.add(Entry(f"half {n}", "", b"", numpy.ones(24), None) for n in range(100_000))
+    store.add(Entry(Label(str(n), "", ""), b"", numpy.ones(24), None) for n in range(100_000))
     os.kill(os.getpid(), 9)
 """
 
@@ -66,3 +67,14 @@ def test_a_search_does_not_hold_the_gallery(count):
     assert result["found"] == 1
     assert result["first_peak_mib"] - result["before_mib"] < 200
     assert result["peak_mib"] < 2048
+
+
+def test_looking_at_a_gallery_keeps_this_processs_lock(run, tmp_path):
+    fpvit.Gallery(tmp_path / "g.db", run).add(["a"], np.eye(24)[:1])
+    write = "import sqlite3, sys; sqlite3.connect(sys.argv[1], 0).execute('BEGIN IMMEDIATE')"
+    with transaction(tmp_path / "g.db", write=True):
+        assert holds_gallery(tmp_path / "g.db")
+        rival = subprocess.run(
+            [sys.executable, "-c", write, tmp_path / "g.db"], stderr=subprocess.PIPE
+        )
+    assert b"locked" in rival.stderr

@@ -4,6 +4,7 @@ Run it for a new format or front-end version, and commit the folder. Never remak
 it stands for what users have on their disks.
 """
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -37,6 +38,11 @@ def golden_canvases(prints, front_end):
     return arrays
 
 
+def add_gallery_and_export(folder):
+    fpvit.Gallery(folder / "gallery.db", folder / "fused").enroll(folder / "prints")
+    fpvit.export(folder / "export", folder / "run", format="bundle")
+
+
 def main(folder):
     folder.mkdir()
     prints = fpvit.synthesize(folder / "prints", fingers=2, impressions=1, seed=3)
@@ -49,10 +55,14 @@ def main(folder):
     shutil.rmtree(folder / "second")
     fpvit.embed(prints, folder / "fused").save(folder / "fused.npz")
     np.save(folder / "reranked.npy", fpvit.score(prints, folder / "fused", rerank=True).scores)
+    add_gallery_and_export(folder)
     # Left as if killed before its last checkpoint, with the losses that resuming must give.
     np.save(folder / "losses.npy", [entry["loss"] for entry in read_metrics(folder / "run")[1:]])
     shutil.rmtree(folder / "run/checkpoints/6")
     shutil.rmtree(folder / "run/tensorboard")
+    run = json.loads((folder / "run/run.json").read_text())
+    run["data"]["path"] = "shards"
+    (folder / "run/run.json").write_text(json.dumps(run, indent=1))
     for lock in folder.rglob(".lock"):
         lock.unlink()
     for marker in folder.rglob("commit_success.txt"):

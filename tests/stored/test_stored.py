@@ -3,11 +3,15 @@
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import fpvit
 from fpvit.data.shards import Shards
+from fpvit.inference.export.graphs import function_of
+from fpvit.models.bundle import load_model
+from fpvit.training.checkpoints import load_checkpoint
 from fpvit.training.logs import read_metrics
 from tests.stored.make import RUN, golden_canvases
 
@@ -42,6 +46,26 @@ def test_a_model_gives_its_embeddings(model, file, stored):
     with np.load(stored / file) as golden:
         assert embedded.names == golden["names"].tolist()
         np.testing.assert_allclose(embedded.embeddings, golden["embeddings"], atol=1e-3)
+
+
+def test_the_gallery_is_searched_and_knows_its_prints(stored, tmp_path):
+    gallery = fpvit.Gallery(shutil.copy(stored / "gallery.db", tmp_path))
+    (result,) = gallery.search(stored / "prints/000002_1.png", rerank=True)
+    scores = {candidate.id: candidate.score for candidate in result.candidates}
+    np.testing.assert_allclose(
+        [scores["000001_1"], scores["000002_1"]], np.load(stored / "reranked.npy")[1], atol=2e-3
+    )
+    assert gallery.enroll(stored / "prints").present == 2
+
+
+def test_the_export_gets_its_inputs_and_the_checkpoint_describes_itself(stored):
+    inputs = fpvit.Preprocessor(stored / "export")(stored / "prints")
+    with np.load(stored / "embeddings.npz") as golden:
+        found = jax.jit(function_of(load_model(stored / "export"), raw=False))(**inputs)
+        np.testing.assert_allclose(found, golden["embeddings"], atol=1e-3)
+    assert (
+        load_checkpoint(stored / "run/checkpoints/3").canvas == Shards(stored / "shards").settings
+    )
 
 
 def test_the_checkpoint_resumes_on_its_shards(stored, tmp_path):

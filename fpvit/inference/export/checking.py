@@ -29,6 +29,7 @@ _SEED = 77
 class Golden:
     inputs: Arrays
     embeddings: np.ndarray
+    of_front_end: np.ndarray  # The same, but for a raw graph, whose canvases differ a little.
 
 
 def make_golden(model: Model, raw: bool, names: list[str]) -> Golden:
@@ -40,11 +41,11 @@ def make_golden(model: Model, raw: bool, names: list[str]) -> Golden:
         parts.append(parts_of(make_canvas(print_, minutiae, model.canvas)))
         corner = window_corner(print_, model.canvas)
         rows.append(raw_inputs(print_.grey, minutiae, *corner, model.canvas.window_px))
-    if raw:
-        inputs = joined(rows, names)
-        return Golden(inputs, np.asarray(jax.jit(function_of(model, raw))(**inputs)))
-    inputs = stack(parts, model.network.reads)
-    return Golden(inputs, embed_canvases(model.network, parts, local_mesh()))
+    live = embed_canvases(model.network, parts, local_mesh())
+    if not raw:
+        return Golden(stack(parts, model.network.reads), live, live)
+    inputs = joined(rows, names)
+    return Golden(inputs, np.asarray(jax.jit(function_of(model, raw))(**inputs)), live)
 
 
 def self_check(run: Runner, golden: Golden) -> dict[str, Any]:
@@ -63,4 +64,9 @@ def self_check(run: Runner, golden: Golden) -> dict[str, Any]:
                 "the weights are finite; else try other versions of JAX and the converter."
             )
         lowest = min(lowest, float(cosine))
-    return {"batches": list(BATCHES), "lowest_cosine": lowest, "required_cosine": LOWEST_COSINE}
+    return {
+        "batches": list(BATCHES),
+        "lowest_cosine": lowest,
+        "required_cosine": LOWEST_COSINE,
+        "cosine_with_front_end": float((golden.embeddings * golden.of_front_end).sum(1).min()),
+    }

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,9 +26,11 @@ Runner = Callable[[Arrays], np.ndarray]
 
 def function_of(model: Model, raw: bool) -> Callable[..., Array]:
     def embedding(**inputs: Array) -> Array:
+        if not raw:
+            return unit_vectors(model.network, inputs)
         with jax.default_matmul_precision("highest"):
-            canvases = canvases_from_raw(inputs, model.canvas) if raw else inputs
-        return unit_vectors(model.network, canvases)
+            canvases = canvases_from_raw(inputs, model.canvas)
+        return unit_vectors(model.network, canvases) * canvases["usable"][:, None]
 
     return embedding
 
@@ -54,14 +57,16 @@ def require_onnx() -> None:
 
 def encode_onnx(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
     """In a process of its own, since the converter patches JAX and Flax while it works."""
-    with loky.ProcessPoolExecutor(1, env={"JAX_PLATFORMS": "cpu"}) as executor:
+    with loky.ProcessPoolExecutor(
+        1, env={"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
+    ) as executor:
         return executor.submit(_convert, model_files(model), raw, tensors).result()
 
 
 def open_onnx(content: bytes) -> Runner:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Our check is nobody else's business.
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     return lambda inputs: session.run(None, inputs)[0]
 

@@ -76,6 +76,9 @@ def describe_export(export: Path) -> str:
         return f"{tensor['name']}: {shape} {tensor['dtype']}"
 
     check = manifest["self_check"]
+    thresholds = ", ".join(
+        f"{value:.4f} at FAR {100 * float(far):g}%" for far, value in manifest["thresholds"].items()
+    )
     batches = ", ".join(map(str, check["batches"]))
     return aligned(
         [
@@ -83,14 +86,16 @@ def describe_export(export: Path) -> str:
             *(("input", line(tensor)) for tensor in manifest["inputs"]),
             ("output", line(manifest["output"])),
             ("canvas", CanvasSettings.from_dict(manifest["canvas"])),
+            ("thresholds", thresholds or "none; see 'Thresholds' in the manual's page on export"),
             ("checked", f"cosine {check['lowest_cosine']:.6f} or more, in batches of {batches}"),
             *zip(Files._fields, files_of(export, export.is_dir()), strict=True),
         ]
     )
 
 
-def output_tensor(width: int) -> Tensor:
+def output_tensor(width: int, raw: bool) -> Tensor:
     content = "A unit vector. The score of two prints is their dot product."
+    content += " All 0 where the window shows no print, or too few minutiae are given." * raw
     return Tensor("embedding", ("batch", width), "float32", (-1, 1), "None.", content)
 
 

@@ -24,13 +24,15 @@ from fpvit.canvas.drawing import (
     smoothing_of,
 )
 from fpvit.canvas.settings import CanvasSettings
+from fpvit.canvas.sources import FEWEST_MINUTIAE
 from fpvit.errors import InputError
 from fpvit.models.bundle import Model
 from fpvit.models.fused import Fused
 from fpvit.models.network import Network
+from fpvit.prints.foreground import SMALLEST_AREA_PX
 
 _MAKES = {"image", "map"}
-_CELL_PX = 2  # The outline is found at 250 ppi. These were chosen on MINEX and synthetic prints.
+_CELL_PX = 2  # The outline is found at 250 ppi.
 _INKED_SHARE = 0.35  # Of the print's usual contrast.
 _COVERED_SHARE = 0.55  # Of the neighbourhood. A border or a stroke of a pen fills less.
 
@@ -61,19 +63,22 @@ def _can_feed(network: Network) -> bool:
 
 
 def canvases_from_raw(inputs: Arrays, canvas: CanvasSettings) -> Arrays:
+    """They also have `usable`, since all empty captures would otherwise match each other."""
     return jax.vmap(functools.partial(_one_canvas, canvas=canvas))(inputs)
 
 
 def _one_canvas(inputs: Arrays, canvas: CanvasSettings) -> Arrays:
     grey = inputs["image"].astype(jnp.float32) / 255
     cover = find_cover(grey, canvas.size_px)
-    arrays = {"image": draw_image(grey, cover, canvas)}
+    usable = cover.sum() / canvas.scale**2 >= SMALLEST_AREA_PX
+    arrays = {"image": draw_image(grey, cover, canvas), "usable": usable}
     if "minutiae" in inputs:
         x, y, degrees = jnp.unstack(inputs["minutiae"], axis=-1)
         x, y = ((px + 0.5) * canvas.scale - 0.5 for px in (x, y))
         rows = jnp.stack([x, y, degrees * (-math.pi / 180)], axis=-1)
-        heat = canvas_map(rows, inputs["present"].astype(jnp.float32), canvas)
-        arrays["map"] = jnp.round(255 * heat)
+        present = inputs["present"].astype(jnp.float32)
+        arrays["map"] = jnp.round(255 * canvas_map(rows, present, canvas))
+        arrays["usable"] &= present.sum() >= FEWEST_MINUTIAE
     return arrays
 
 

@@ -62,14 +62,16 @@ def write_export(model: Model, format: str, out: Path, raw: bool) -> None:
     golden = make_golden(model, raw, [tensor.name for tensor in tensors])
     description = description_of(model)
     calibration = description.pop("calibration")
+    # They do not hold for canvases that were made another way.
+    thresholds = {} if raw else calibration["thresholds"].get(EMBEDDING, {})
     facts = {
         "export_format": format,
         "input_kind": manifest.RAW if raw else manifest.CANVAS,
         "inputs": list(map(dataclasses.asdict, tensors)),
-        "output": dataclasses.asdict(manifest.output_tensor(model.network.width)),
+        "output": dataclasses.asdict(manifest.output_tensor(model.network.width, raw)),
         **description,
-        # They do not hold for canvases that were made another way.
-        "thresholds": {} if raw else calibration["thresholds"].get(EMBEDDING, {}),
+        "thresholds": thresholds,
+        "thresholds_set_on": calibration["source"] if thresholds else {},
         "written_with": {"fpvit": __version__, "jax": jax.__version__},
     }
     if format == BUNDLE:

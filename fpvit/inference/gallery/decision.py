@@ -9,7 +9,7 @@ from fpvit.inference.comparison import USUAL_FAR
 from fpvit.models.calibration import Calibration
 
 USUAL_FPIR = 0.01
-_USELESS_FPIR = 0.5
+_HIGHEST_FPIR = 0.1
 _REMEDY = "Set lower rates with 'fpvit calibrate' and give that --model, or give --threshold."
 _log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def choose_rule(calibration: Calibration, mode: str, prints: int, fpir: float | 
     """The loosest stored threshold that keeps to `fpir`, taking the comparisons as independent.
 
     With no `fpir` asked for, it is no looser than that of `compare`; and where none keeps to the
-    usual rate it is the strictest, unless most strangers would pass even that.
+    usual rate it is the strictest, unless a tenth of strangers would pass even that.
     """
     stored = {float(far): value for far, value in calibration.thresholds.get(mode, {}).items()}
     rules = {far: Rule(stored[far], _fpir(far, prints)) for far in sorted(stored, reverse=True)}
@@ -47,7 +47,7 @@ def choose_rule(calibration: Calibration, mode: str, prints: int, fpir: float | 
             f"At the model's strictest threshold (FAR {100 * far:g}%), about "
             f"{_fpir(far, prints):.1%} of strangers would match one of these {prints:,} prints."
         )
-        usable = rules[far] if _fpir(far, prints) < _USELESS_FPIR else usable
+        usable = rules[far] if _fpir(far, prints) < _HIGHEST_FPIR else usable
     if fpir is not None:
         raise InputError(f"{problem} {_REMEDY}")
     undecided = " So no decision is given." * (usable.threshold is None)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from numpy.typing import ArrayLike
 
-from fpvit.canvas.inputs import Prints, distinct, each_source, listed_if_finite
+from fpvit.canvas.inputs import Prints, distinct, each_source, listed_if_held
 from fpvit.canvas.sources import Source, Tally
 from fpvit.errors import InputError
 from fpvit.inference.embedding import embed_sources
@@ -18,7 +18,7 @@ from fpvit.inference.gallery import enrolment
 from fpvit.inference.gallery.enrolment import Enrolment, checked_id, checked_vectors
 from fpvit.inference.gallery.removal import remove
 from fpvit.inference.gallery.search import Query, Searcher, SearchResult, template_of
-from fpvit.inference.gallery.store import Entry, Store, transaction
+from fpvit.inference.gallery.store import Entry, Label, Store, transaction
 from fpvit.models.bundle import Model, load_model, model_files, model_from_files, same_embeddings
 from fpvit.parallel.mesh import local_mesh
 from fpvit.storage import StrPath, local_path
@@ -88,13 +88,14 @@ class Gallery:
                     yield source
 
         def entries() -> Iterator[Entry]:
-            sources = listed_if_finite(wanted(), prints)
+            sources = listed_if_held(wanted(), prints)
             made = embed_sources(self._model, sources, self._workers, "enroll")
             for source, outcome, vector in made:
                 own_id, digest = labels.popleft()
                 tally.add(outcome)
                 if outcome.product and vector is not None:
-                    yield Entry(own_id, source.name, digest, vector, template_of(outcome.product))
+                    label = Label(own_id, source.name, source.minutiae_from)
+                    yield Entry(label, digest, vector, template_of(outcome.product))
 
         waiting = entries()
         while batch := list(itertools.islice(waiting, _PRINTS_A_COMMIT)):
@@ -116,7 +117,7 @@ class Gallery:
         if len(names) != len(vectors):
             raise InputError(f"There are {len(names):,} ids for {len(vectors):,} embeddings.")
         entries = (
-            Entry(name, name, hashlib.sha256(vector.tobytes()).digest(), vector, None)
+            Entry(Label(name, name, ""), hashlib.sha256(vector.tobytes()).digest(), vector, None)
             for name, vector in zip(names, vectors, strict=True)
         )
         return self._store(entries, True, Enrolment())
@@ -144,7 +145,7 @@ class Gallery:
         chosen so that a share `fpir` of strangers, usually 0.01, would match somebody.
         """
         query = Query(top, rerank, shortlist, fpir, threshold)
-        sources = listed_if_finite(each_source(prints, ppi, minutiae, minutiae_format), prints)
+        sources = listed_if_held(each_source(prints, ppi, minutiae, minutiae_format), prints)
         return self._searcher.prints(self._transaction, query, sources, self._workers)
 
     def search_embeddings(
@@ -195,7 +196,7 @@ class Gallery:
 
             def new() -> Iterator[Entry]:
                 for entry in entries:
-                    if enrolment.is_enrolled(store, entry.id, entry.digest, may_share):
+                    if enrolment.is_enrolled(store, entry.label.id, entry.digest, may_share):
                         result.present += 1
                     else:
                         result.added += 1

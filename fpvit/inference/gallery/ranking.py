@@ -1,14 +1,14 @@
 """A gallery's best ids for each probe, by embedding and then by the local matcher."""
 
-import itertools
+import functools
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from fpvit.canvas.arrays import Parts
-from fpvit.inference.gallery.store import Store
+from fpvit.inference.gallery.store import Label, Store
 from fpvit.inference.scoring import reranked
 from fpvit.matching import templates
 from fpvit.matching.templates import Templates
@@ -18,13 +18,11 @@ from fpvit.parallel.mesh import local_mesh, on_accelerator
 
 # Of vectors that stay in memory between searches: on each accelerator, or on all CPUs together.
 RESIDENT_BYTES = 1 << 30
+_RERANKED_PER_ID = 10
 
 
-@dataclass(frozen=True)
-class Hit:
-    key: int
-    id: str
-    name: str
+class Hit(NamedTuple):
+    label: Label
     score: float
 
 
@@ -39,24 +37,20 @@ class Ranker:
         self._last_resident_key = 0
 
     def best(self, store: Store, probes: np.ndarray, ids: int) -> list[list[Hit]]:
-        """For each probe, its best prints in order, as far as the first of id number `ids`."""
+        """For each probe, the best print of each of its best ids, in order."""
         found: dict[int, list[Hit]] = {}
-        size, k = store.state().size, 2 * ids
+        ids = store.count_ids(most=ids)
+        size, k, label = store.state().size, 2 * ids, functools.cache(store.label)
         # An id can have any number of prints, so the best k prints may hold too few ids.
         while waiting := [index for index in range(len(probes)) if index not in found]:
             k = max(1, min(k, size))
             with self._lock:
                 best = top_k(probes[waiting], self._blocks(store), k, self._mesh)
             for index, scores, keys in zip(waiting, *best, strict=True):
-                hits: list[Hit] = []
-                seen: set[str] = set()
-                for score, key in zip(scores.tolist(), keys.tolist(), strict=True):
-                    if key < 0 or len(seen) == ids:
-                        break
-                    hits.append(Hit(key, *store.label(key), score))
-                    seen.add(hits[-1].id)
-                if len(seen) == ids or k >= size:
-                    found[index] = hits
+                hits = (Hit(label(int(key)), float(s)) for key, s in zip(keys, scores, strict=True))
+                first = _first_of_each_id(hits, ids)
+                if len(first) == ids or k >= size:
+                    found[index] = first
             k *= 8
         return [found[index] for index in range(len(probes))]
 
@@ -76,19 +70,29 @@ class Ranker:
             yield block
 
 
-def rerank(model: Model, probe: Parts, hits: Sequence[Hit], stored: Sequence[Parts]) -> list[Hit]:
-    if not hits:
+def rerank(
+    model: Model, store: Store, probe: Parts, vector: np.ndarray, shortlist: Sequence[Hit]
+) -> list[Hit]:
+    """Each id is scored again by its prints that are most like the probe."""
+    if not shortlist:
         return []
+    labels, cosines, stored = [], [], []
+    for hit in shortlist:
+        keys, vectors = store.with_templates(hit.label.id)
+        scores = vectors @ vector
+        for index in np.argsort(-scores, kind="stable")[:_RERANKED_PER_ID]:
+            labels.append(store.label(keys[index]))
+            cosines.append(scores[index])
+            stored.append(store.template(keys[index]))
     ours, theirs = Templates.of([probe], model.canvas), Templates.of(stored, model.canvas)
     (local,) = templates.match(ours, theirs, local_mesh())
-    cosines = np.array([hit.score for hit in hits], np.float32)
-    scores = reranked(cosines, local, model.calibration.cosine_share).tolist()
-    rescored = (replace(hit, score=score) for hit, score in zip(hits, scores, strict=True))
-    return sorted(rescored, key=lambda hit: -hit.score)
+    scores = reranked(np.array(cosines), local, model.calibration.cosine_share)
+    hits = (Hit(labels[i], float(scores[i])) for i in np.argsort(-scores, kind="stable"))
+    return _first_of_each_id(hits, len(shortlist))
 
 
-def best_of_each_id(hits: Sequence[Hit], ids: int) -> list[Hit]:
+def _first_of_each_id(hits: Iterator[Hit], ids: int) -> list[Hit]:
     first: dict[str, Hit] = {}
-    for hit in hits:
-        first.setdefault(hit.id, hit)
-    return list(itertools.islice(first.values(), ids))
+    while len(first) < ids and (hit := next(hits, None)):
+        first.setdefault(hit.label.id, hit)
+    return list(first.values())

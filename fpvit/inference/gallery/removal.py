@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from fpvit.errors import InputError
-from fpvit.inference.gallery.store import transaction
+from fpvit.inference.gallery.store import sweep, transaction
 from fpvit.prints.files import as_text
 from fpvit.storage import StrPath, local_path
 
@@ -12,12 +12,15 @@ def remove(gallery: StrPath, ids: str | Iterable[str]) -> int:
     """All of the ids or none. Returns the number of prints that they had."""
     many = isinstance(ids, Iterable) and not isinstance(ids, str)
     wanted = dict.fromkeys(as_text(str(id)) for id in (ids if many else [ids]))
-    with transaction(local_path(gallery), write=True) as store:
+    path = local_path(gallery)
+    with transaction(path, write=True) as store:
         store.state()
-        counts = {id: store.remove(id) for id in wanted}
-        if absent := [id for id, count in counts.items() if not count]:
-            raise InputError(
-                f"{gallery} has no id {', '.join(map(repr, absent[:10]))}, so nothing was removed. "
-                "'fpvit info --ids' lists its ids."
-            )
-    return sum(counts.values())
+        absent = [id for id in wanted if not store.digests(id)]
+        count = 0 if absent else sum(map(store.remove, wanted))
+    sweep(path)  # Even so, for an earlier removal that was killed before it got here.
+    if absent:
+        raise InputError(
+            f"{gallery} has no id {', '.join(map(repr, absent[:10]))}, so nothing was removed. "
+            "'fpvit info --ids' lists its ids."
+        )
+    return count

@@ -1,6 +1,7 @@
 """One-to-many search: probes in, candidates and a decision out."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from fpvit.models.calibration import EMBEDDING, RERANK
 
 MAX_TOP = 1000
 Opener = Callable[[], AbstractContextManager[Store]]
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class SearchResult:
     threshold: float | None
     fpir: float | None  # The estimated share of strangers who would match somebody.
     failure: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.match)
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,8 @@ class Searcher:
         self, opened: Opener, query: Query, sources: Iterable[Source], workers: int | None
     ) -> list[SearchResult]:
         rule, tally, results = self._rule(opened, query), Tally(), []
-        origins = set()
+        origins: set[str] = set()
+        enrolled_origins: set[str] = set()
 
         def probes() -> Iterator[tuple[str, str, np.ndarray | None, Parts]]:
             for source, outcome, vector in embed_sources(self._model, sources, workers, "search"):
@@ -88,10 +94,17 @@ class Searcher:
             vectors = np.array([vector for vector, _ in usable])
             ranked = iter(self._rank(opened, query, vectors, [parts for _, parts in usable]))
             for name, failure, _, _ in batch:
-                results.append(_result(name, [] if failure else next(ranked), rule, failure))
+                hits = [] if failure else next(ranked)
+                enrolled_origins.update(filter(None, (hit.label.minutiae_from for hit in hits)))
+                results.append(_result(name, hits, rule, failure))
         tally.report()
         if rule.fpir is not None:
             warn_of_other_threshold(self._model, origins)
+        if enrolled_origins - origins and (query.rerank or self._model.network.uses_minutiae):
+            _log.warning(
+                "Candidates were enrolled with other minutiae (%s) than the probes have (%s).",
+                *(", ".join(sorted(kinds)) for kinds in (enrolled_origins - origins, origins)),
+            )
         return results
 
     def vectors(self, opened: Opener, query: Query, vectors: np.ndarray) -> list[SearchResult]:
@@ -115,17 +128,15 @@ class Searcher:
         with opened() as store:
             ranked = self._ranker.best(store, vectors, int(depth))
             if query.rerank:
-                ranked = [
-                    ranking.rerank(self._model, probe, hits, store.templates([h.key for h in hits]))
-                    for probe, hits in zip(probes, ranked, strict=True)
-                ]
-        return [ranking.best_of_each_id(hits, int(query.top)) for hits in ranked]
+                pairs = zip(probes, vectors, ranked, strict=True)
+                ranked = [ranking.rerank(self._model, store, *pair) for pair in pairs]
+        return [hits[: int(query.top)] for hits in ranked]
 
 
 def _result(probe: str, hits: list[ranking.Hit], rule: Rule, failure: str) -> SearchResult:
-    candidates = [Candidate(hit.id, hit.score, hit.name) for hit in hits]
+    candidates = [Candidate(hit.label.id, hit.score, hit.label.name) for hit in hits]
     match = None
     if rule.threshold is not None and not failure:
         match = bool(hits) and hits[0].score >= rule.threshold
-    found = hits[0].id if match else None
+    found = hits[0].label.id if match else None
     return SearchResult(probe, match, found, candidates, rule.threshold, rule.fpir, failure or None)

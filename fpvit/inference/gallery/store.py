@@ -4,9 +4,9 @@ import contextlib
 import secrets
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -20,11 +20,14 @@ _WAIT_S = 300
 _VECTOR = np.dtype("<f4")
 # Templates have their own table, so that a search reads past none of them.
 _SCHEMA = (
-    "CREATE TABLE gallery (identity TEXT NOT NULL, revision TEXT NOT NULL, size INTEGER NOT NULL)",
+    """CREATE TABLE gallery (
+        identity TEXT NOT NULL, revision TEXT NOT NULL, size INTEGER NOT NULL,
+        unswept INTEGER NOT NULL)""",
     "CREATE TABLE model (name TEXT PRIMARY KEY, content BLOB NOT NULL)",
     """CREATE TABLE prints (
-        key INTEGER PRIMARY KEY, id TEXT NOT NULL, name TEXT NOT NULL, digest BLOB NOT NULL,
-        embedding BLOB NOT NULL, UNIQUE (id, digest))""",
+        key INTEGER PRIMARY KEY, id TEXT NOT NULL, name TEXT NOT NULL,
+        minutiae_from TEXT NOT NULL, digest BLOB NOT NULL, embedding BLOB NOT NULL,
+        UNIQUE (id, digest))""",
     """CREATE TABLE templates (
         key INTEGER PRIMARY KEY REFERENCES prints ON DELETE CASCADE, content BLOB NOT NULL)""",
     f"PRAGMA application_id = {_APPLICATION_ID}",
@@ -32,9 +35,14 @@ _SCHEMA = (
 )
 
 
-class Entry(NamedTuple):
+class Label(NamedTuple):
     id: str
     name: str
+    minutiae_from: str  # Empty for a bare embedding.
+
+
+class Entry(NamedTuple):
+    label: Label
     digest: bytes  # Of what it was made from. The same print is stored once under an id.
     embedding: np.ndarray
     template: Parts | None
@@ -47,16 +55,39 @@ class State(NamedTuple):
 
 
 def holds_gallery(path: Path) -> bool:
-    """Whether the file is an SQLite database. Opening it tells whose."""
-    if not path.is_file():
+    """Whether it is an SQLite database. A plain `open` would drop this process's locks."""
+    if not path.is_file() or not path.stat().st_size:
         return False
-    with path.open("rb") as file:
-        return file.read(16) == b"SQLite format 3\0"
+    try:
+        with _connected(path) as link:
+            link.execute("PRAGMA application_id")
+    except InputError as error:
+        return getattr(error.__cause__, "sqlite_errorcode", None) != sqlite3.SQLITE_NOTADB
+    return True
 
 
 @contextlib.contextmanager
 def transaction(path: Path, *, write: bool = False) -> Iterator["Store"]:
     """Others see all of its changes or none, and it sees none of theirs."""
+    with _connected(path) as link:
+        link.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        yield Store(link, path)
+        link.execute("COMMIT")
+
+
+def sweep(path: Path) -> None:
+    """Rebuilds the file after removals.
+
+    `secure_delete` zeroes a row, but not the stale copies left when it moved between pages.
+    """
+    with _connected(path) as link:
+        if removals := link.execute("SELECT unswept FROM gallery").fetchall()[0][0]:
+            link.execute("VACUUM")
+            link.execute("UPDATE gallery SET unswept = 0 WHERE unswept = ?", (removals,))
+
+
+@contextlib.contextmanager
+def _connected(path: Path) -> Iterator[sqlite3.Connection]:
     if path.is_dir():
         raise InputError(f"{path} is a folder, and a gallery is one file, such as people.db.")
     if not path.is_file():
@@ -68,9 +99,7 @@ def transaction(path: Path, *, write: bool = False) -> Iterator["Store"]:
             link.execute("PRAGMA page_size = 32768")  # Small pages hold one vector and a gap.
             link.execute("PRAGMA foreign_keys = ON")
             link.execute("PRAGMA secure_delete = ON")
-            link.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            yield Store(link, path)
-            link.execute("COMMIT")
+            yield link
     except sqlite3.DatabaseError as error:
         raise InputError(f"{path} {_explained(error)}") from error
 
@@ -108,7 +137,7 @@ class Store:
     def create(self, model_files: dict[str, bytes]) -> None:
         for statement in _SCHEMA:
             self._run(statement)
-        self._run("INSERT INTO gallery VALUES (?, '', 0)", (secrets.token_hex(8),))
+        self._run("INSERT INTO gallery VALUES (?, '', 0, 0)", (secrets.token_hex(8),))
         for item in model_files.items():
             self._run("INSERT INTO model VALUES (?, ?)", item)
         self.is_new = False
@@ -126,14 +155,17 @@ class Store:
         """In order, with the number of prints of each."""
         return self._run("SELECT id, count(*) FROM prints GROUP BY id ORDER BY id")
 
+    def count_ids(self, most: int) -> int:
+        return self._one("SELECT count(*) FROM (SELECT DISTINCT id FROM prints LIMIT ?)", most)
+
     def digests(self, id: str) -> set[bytes]:
         return {row[0] for row in self._run("SELECT digest FROM prints WHERE id = ?", (id,))}
 
     def add(self, entries: Iterable[Entry]) -> None:
         count = 0
         for entry in entries:
-            values = entry.id, entry.name, entry.digest, entry.embedding.astype(_VECTOR).tobytes()
-            key = self._run("INSERT INTO prints VALUES (NULL, ?, ?, ?, ?)", values).lastrowid
+            values = *entry.label, entry.digest, entry.embedding.astype(_VECTOR).tobytes()
+            key = self._run("INSERT INTO prints VALUES (NULL, ?, ?, ?, ?, ?)", values).lastrowid
             if entry.template is not None:
                 parts = {name: np.ascontiguousarray(a) for name, a in entry.template.items()}
                 content = zlib.compress(safetensors.numpy.save(parts))
@@ -143,6 +175,7 @@ class Store:
 
     def remove(self, id: str) -> int:
         count = self._run("DELETE FROM prints WHERE id = ?", (id,)).rowcount
+        self._run("UPDATE gallery SET unswept = unswept + ?", (count,))
         self._changed(-count)
         return count
 
@@ -153,24 +186,26 @@ class Store:
         values = np.frombuffer(b"".join([row[1] for row in rows]), _VECTOR)
         return values.reshape(len(rows), width), np.array([row[0] for row in rows], np.int64)
 
-    def label(self, key: int) -> tuple[str, str]:
-        """The id and the name."""
-        return self._run("SELECT id, name FROM prints WHERE key = ?", (key,)).fetchone()
+    def label(self, key: int) -> Label:
+        query = "SELECT id, name, minutiae_from FROM prints WHERE key = ?"
+        return Label(*self._run(query, (key,)).fetchone())
 
-    def templates(self, keys: Sequence[int]) -> list[Parts]:
-        found: list[Parts] = []
-        for key in keys:
-            row = self._run("SELECT content FROM templates WHERE key = ?", (key,)).fetchone()
-            if row is None:
-                raise InputError(
-                    f"'{self.label(key)[0]}' was added as a bare embedding, so it cannot be "
-                    "re-ranked. Search without --rerank, or enrol it from its image."
-                )
-            try:
-                found.append(safetensors.numpy.load(zlib.decompress(row[0])))
-            except zlib.error as error:
-                raise InputError(f"{self._path} is damaged. Restore it from a copy.") from error
-        return found
+    def with_templates(self, id: str) -> tuple[list[int], np.ndarray]:
+        """The keys and embeddings of those prints of an id that can be re-ranked."""
+        query = "SELECT key, embedding FROM prints JOIN templates USING (key) WHERE id = ?"
+        if not (rows := self._run(f"{query} ORDER BY key", (id,)).fetchall()):
+            raise InputError(
+                f"{id!r} was added as a bare embedding, so it cannot be re-ranked. Search without "
+                "--rerank, or enrol an image under that --id."
+            )
+        return [row[0] for row in rows], np.stack([np.frombuffer(row[1], _VECTOR) for row in rows])
+
+    def template(self, key: int) -> Parts:
+        content = self._one("SELECT content FROM templates WHERE key = ?", key)
+        try:
+            return safetensors.numpy.load(zlib.decompress(content))
+        except zlib.error as error:
+            raise InputError(f"{self._path} is damaged. Restore it from a copy.") from error
 
     def _changed(self, more: int) -> None:
         if more:
@@ -178,5 +213,5 @@ class Store:
                 "UPDATE gallery SET revision = ?, size = size + ?", (secrets.token_hex(8), more)
             )
 
-    def _one(self, query: str) -> int:
-        return self._run(query).fetchone()[0]
+    def _one(self, query: str, *values: object) -> Any:
+        return self._run(query, values).fetchone()[0]
