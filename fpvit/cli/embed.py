@@ -11,7 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--out", required=True, metavar="FILE.npz")
     add_image_options(parser)
-    parser.set_defaults(cache_programs=True)
+    parser.set_defaults(short=True)
 
 
 def run(options: Namespace) -> None:

@@ -28,7 +28,7 @@ from fpvit.cli import (
     train,
 )
 from fpvit.cli.arguments import split_settings
-from fpvit.cli.cache import cache_programs
+from fpvit.cli.startup import start_quickly
 from fpvit.errors import InputError
 
 _COMMANDS = (
@@ -85,8 +85,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.settings = settings.pop(getattr(options, "settings_group", ""), {})
         if settings:
             parser.error(f"this command takes no --{min(settings)}.KEY settings")
-        if getattr(options, "cache_programs", False):
-            cache_programs()
+        if getattr(options, "short", False):
+            start_quickly()
         status = options.run(options) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.

@@ -9,7 +9,7 @@ import pytest
 
 import fpvit
 from fpvit.cli.main import main
-from tests.support import SMALL_RUN, flags
+from tests.support import FPVIT, ON_CPU, SMALL_RUN, flags
 
 
 @pytest.fixture
@@ -129,6 +129,14 @@ def test_help_imports_no_numerical_library():
     done = subprocess.run(line, capture_output=True, text=True, check=True)
     assert "quickstart" in done.stdout
     assert not re.search(r"\b(numpy|jax)\b", done.stderr)
+
+
+def test_a_short_command_keeps_its_programs_in_the_users_cache(prints, run, tmp_path):
+    env = {name: value for name, value in ON_CPU.items() if "_CACHE_" not in name}
+    env |= {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    line = [*FPVIT, "compare", *sorted(prints.glob("*.png"))[:2], "--model", run]
+    subprocess.run(line, env=env, check=True)
+    assert list(tmp_path.rglob("fpvit/compiled/jit__forward-*"))
 
 
 def test_the_public_names_exist_and_are_documented():

@@ -1,16 +1,27 @@
-"""Keeps compiled programs between runs of the short commands, which would be mostly compilation."""
+"""Speeds up the short commands, whose time is mostly importing and compiling."""
 
+import atexit
+import gc
 import os
 import sys
 
 _MAX_BYTES = 256 << 20
 
 
-def cache_programs() -> None:
+def start_quickly() -> None:
+    if "jax" in sys.modules:
+        return  # This process is somebody else's program.
+    # Imports make many lasting objects, which the collector would walk again and again.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    _cache_programs()
+
+
+def _cache_programs() -> None:
     """JAX reads these settings when it is imported. The user's own take their place."""
     import platformdirs
 
-    if "jax" in sys.modules or "JAX_COMPILATION_CACHE_DIR" in os.environ:
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     folder = platformdirs.user_cache_path("fpvit") / "compiled"
     try:
