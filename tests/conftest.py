@@ -13,17 +13,19 @@ from tests.support import ON_CPU, SMALL_CANVAS, SMALL_RUN, impression
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# OpenMP's threads spin while they wait for a core that the other test process has.
+os.environ["OMP_NUM_THREADS"] = ON_CPU["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests at full size")
+    parser.addoption("--slow", action="store_true", help="also run the long tests")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         for item in items:
             if "slow" in item.keywords:
-                item.add_marker(pytest.mark.skip(reason="full size: give --slow"))
+                item.add_marker(pytest.mark.skip(reason="long: give --slow"))
 
 
 @pytest.fixture(scope="session")

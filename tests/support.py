@@ -43,6 +43,10 @@ SMALL_RUN = {
     "model.token_width": 16,
     "model.mlp_width": 32,
 }
+# Warps are most of a step's compilation, so runs that are not about them go without.
+_WARPS = ("rotation_deg", "shift_px", "scale", "distortion_px", "lost_core_chance", "crop_chance")
+_OTHERS = ("drop_minutiae", "jitter_px", "reshape_fingers")
+PLAIN_RUN = SMALL_RUN | {f"augmentation.{key}": 0 for key in (*_WARPS, *_OTHERS)}
 FPVIT = [sys.executable, "-m", "fpvit"]
 ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
 

@@ -16,11 +16,11 @@ from tests.benchmarks.accuracy import (
 from tests.support import FVC_SETS
 
 
-def scores_by_set(real_data, options_of=lambda name: {}):
+def scores_by_set(real_data, options_of=lambda name: {}, names=FVC_SETS):
     model = load_model(None)
     found = [
         matrices(model, canvases_of(sources_of(real_data, name, **options_of(name))))
-        for name in FVC_SETS
+        for name in names
     ]
     return {mode: np.array([one[mode][FIRST, SECOND] for one in found]) for mode in found[0]}
 
@@ -43,6 +43,19 @@ def test_it_is_small_and_has_thresholds():
     assert set(model.calibration.thresholds) == {"embedding", "rerank", "minutiae"}
 
 
+def test_accuracy_on_an_optical_and_a_capacitive_sensor(real_data):
+    found = scores_by_set(real_data, names=("FVC2000_DB1_B", "FVC2000_DB2_B"))
+    for mode, most_eer, least_tar in (
+        ("embedding", 2, 93),
+        ("rerank", 0.8, 99),
+        ("minutiae", 1, 98.5),
+    ):
+        eer, tar = mean_figures(found[mode])
+        assert eer <= most_eer
+        assert tar >= least_tar
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "most_eer", "least_tar"),
     [("embedding", 3.0, 88), ("rerank", 1.6, 96), ("minutiae", 1.8, 95.5)],
@@ -53,6 +66,7 @@ def test_mean_accuracy_on_fvc(mode, most_eer, least_tar, scores):
     assert tar >= least_tar
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["embedding", "rerank"])
 def test_the_stored_thresholds_on_fvc(mode, scores):
     accepted = scores[mode] >= load_model(None).calibration.thresholds[mode]["0.001"]

@@ -46,6 +46,7 @@ def made(prints, tmp_path_factory):
     return workdir, statuses
 
 
+@pytest.mark.slow
 def test_legs_end_in_a_fused_model_tuned_on_other_fingers_than_set_its_thresholds(made, capsys):
     workdir, statuses = made
     assert statuses == [75] * 5 + [0]  # A shard of real prints, three fingers, a training step.
@@ -60,6 +61,7 @@ def test_legs_end_in_a_fused_model_tuned_on_other_fingers_than_set_its_threshold
     assert "minutiae_net_tuned" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -73,6 +75,7 @@ def test_a_workdir_refuses_another_recipe(change, message, made, prints):
         fpvit.run_recipe("large", made[0], real=prints, overrides=SMALL | change)
 
 
+@pytest.mark.slow
 def test_a_tuned_model_is_neither_dropped_nor_kept_stale(made, prints, tmp_path):
     workdir = shutil.copytree(made[0], tmp_path / "moved")
     with pytest.raises(fpvit.InputError, match="begun with --real"):

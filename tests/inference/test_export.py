@@ -156,8 +156,10 @@ def test_a_raw_graph_draws_the_canvas_that_the_front_end_does(grey):
     drawn = jax.jit(lambda inputs: raw.canvases_from_raw(inputs, canvas))(inputs)
     np.testing.assert_allclose(drawn["map"][0], parts["map"], atol=1)
     assert np.corrcoef(np.ravel(drawn["image"]), parts["image"].ravel())[0, 1] > 0.95
+    assert drawn["usable"][0]
 
 
+@pytest.mark.slow
 def test_the_manuals_raw_recipe_needs_no_fpvit(prints, tmp_path):
     export = fpvit.export(tmp_path / "raw.onnx", format="onnx", raw=True, member=1)
     run = graphs.open_onnx(export.read_bytes())

@@ -4,9 +4,9 @@ import pytest
 import fpvit
 from fpvit.models.bundle import load_model
 from fpvit.models.summary import describe_model
-from tests.support import SMALL_RUN
+from tests.support import PLAIN_RUN
 
-OTHER = SMALL_RUN | {"total_steps": 1, "validation.share": 0, "model.width": 16}
+OTHER = PLAIN_RUN | {"total_steps": 1, "validation.share": 0, "model.width": 16}
 
 
 @pytest.fixture(scope="module")

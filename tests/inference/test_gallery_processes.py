@@ -60,12 +60,12 @@ def test_kills_and_rivals_lose_nothing(prints, run, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-@pytest.mark.parametrize("count", [200_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_a_search_does_not_hold_the_gallery(count):
     line = [sys.executable, "-m", "tests.benchmarks.gallery", str(count)]
     result = json.loads(subprocess.check_output(line, cwd=Path(__file__).parents[2], env=ON_CPU))
     assert result["found"] == 1
-    assert result["first_peak_mib"] - result["before_mib"] < 200
+    assert result["first_peak_mib"] - result["before_mib"] < 120  # The fewer vectors take 146.
     assert result["peak_mib"] < 2048
 
 

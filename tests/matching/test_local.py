@@ -69,4 +69,4 @@ def test_the_support_of_a_rigid_group_is_its_size_less_one():
         for at, to in ((points, headings), (moved, turned))
     )
     support = local._support(first, second, np.arange(64), np.arange(64), np.ones(64))
-    assert support == pytest.approx(19, abs=0.01)
+    assert np.linalg.norm(support) == pytest.approx(19, abs=0.01)

@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 import fpvit
-from tests.support import ON_CPU, SMALL_RUN
+from tests.support import ON_CPU, PLAIN_RUN
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
@@ -36,7 +36,7 @@ def test_match(tmp_path):
 
 
 def test_train(tmp_path):
-    small = {key: value for key, value in SMALL_RUN.items() if key != "total_steps"}
+    small = {key: value for key, value in PLAIN_RUN.items() if key != "total_steps"}
     assert execute("2_train", tmp_path, FINGERS=8, STEPS=4, OVERRIDES=small)[0] == 2
     tuned = json.loads((tmp_path / "demo/train/tuned/model/model.json").read_text())["training"]
     assert (tuned["data"], tuned["before"]["total_steps"]) == ("worn", 4)

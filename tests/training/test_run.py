@@ -9,7 +9,7 @@ from fpvit.data.batches import Batches
 from fpvit.models.bundle import load_model
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.logs import read_metrics
-from tests.support import SMALL_CANVAS, SMALL_RUN, command, flags, kill_when, saved_state
+from tests.support import PLAIN_RUN, SMALL_CANVAS, SMALL_RUN, command, flags, kill_when, saved_state
 
 
 def logged(workdir):
@@ -32,8 +32,10 @@ def test_what_a_run_leaves(run):
     assert (events.count(b"loss"), events.count(b"validation_eer")) == (6, 3)
 
 
-def test_a_run_killed_with_sigkill_resumes_to_the_same_weights(shards, tmp_path):
-    settings = SMALL_RUN | {"total_steps": 300, "checkpoint_every": 60, "log_every": 5}
+@pytest.mark.parametrize("base", [PLAIN_RUN, pytest.param(SMALL_RUN, marks=pytest.mark.slow)])
+def test_a_run_killed_with_sigkill_resumes_to_the_same_weights(base, shards, tmp_path):
+    """Even the plain run draws a random contrast for each print."""
+    settings = base | {"total_steps": 300, "checkpoint_every": 60, "log_every": 5}
     line = ["train", "--config", "tiny", "--data", shards.path, *flags(settings), "--workdir"]
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     command(*line, whole)
@@ -65,7 +67,7 @@ def test_a_non_finite_loss_stops_and_leaves_the_last_good_checkpoint(
 
 
 def test_diverged_weights_are_never_saved(shards, tmp_path):
-    wild = SMALL_RUN | {"optimizer.learning_rate": 1e30, "checkpoint_every": 1}
+    wild = PLAIN_RUN | {"optimizer.learning_rate": 1e30, "checkpoint_every": 1}
     with pytest.raises(fpvit.InputError, match="No checkpoint had been saved"):
         fpvit.train("tiny", shards.path, tmp_path, overrides=wild)
     assert Checkpoints.latest_in(tmp_path / "checkpoints") is None
@@ -81,7 +83,7 @@ def other_shards(tmp_path_factory):
 
 def test_fine_tuning_keeps_the_network_and_makes_a_new_classifier(run, other_shards, tmp_path):
     gentle = {"total_steps": 1, "optimizer.learning_rate": 1e-4, "validation.share": 0, "seed": 5}
-    fpvit.train("tiny", other_shards.path, tmp_path, overrides=SMALL_RUN | gentle, init_from=run)
+    fpvit.train("tiny", other_shards.path, tmp_path, overrides=PLAIN_RUN | gentle, init_from=run)
     before, after = (load_model(path).network.project.kernel[...] for path in (run, tmp_path))
     assert 0 < np.abs(after - before).max() < 2e-4
     assert saved_state(tmp_path, 1)["params"]["head"]["centres"].shape == (3, 24)

@@ -32,7 +32,14 @@ def advance(trainer, state, shards, stop):
     [
         {"loss.kind": "softmax", "augmentation.noise": 0.3},
         pytest.param({"loss.kind": "margin", "optimizer.kind": "muon"}, marks=pytest.mark.slow),
-        {"loss.kind": "pairs", "model.name": "minutiae_net", "augmentation.reshape_fingers": 0.1},
+        pytest.param(
+            {
+                "loss.kind": "pairs",
+                "model.name": "minutiae_net",
+                "augmentation.reshape_fingers": 0.1,
+            },
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_one_and_eight_devices_give_the_same_losses(options, shards, tmp_path):
