@@ -1,7 +1,7 @@
 """What a person reads in a terminal: progress bars and lists of facts."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tqdm import tqdm
@@ -20,6 +20,12 @@ def progress(
 def printable(text: str) -> str:
     """A user's text on one line, with nothing that a terminal would act on."""
     return text if text.isprintable() else repr(text)
+
+
+def listed_thresholds(thresholds: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{value:.4f} at FAR {100 * float(far):g}%" for far, value in thresholds.items()
+    )
 
 
 def aligned(facts: Iterable[tuple[str, object]]) -> str:

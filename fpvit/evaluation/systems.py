@@ -68,6 +68,12 @@ def _search_metrics(search: Search) -> dict[str, Any]:
     }
 
 
+def require_unit(lengths: np.ndarray) -> None:
+    """NaN is refused too."""
+    if not (np.abs(lengths - 1) <= _UNIT_TOLERANCE).all():
+        raise InputError("Embeddings must be unit vectors. Divide each by its length.")
+
+
 def evaluate_embeddings(
     embeddings: Float[np.ndarray, "prints width"],
     fingers: ArrayLike,
@@ -84,8 +90,7 @@ def evaluate_embeddings(
         )
     lengths = np.sqrt(np.einsum("ij,ij->i", embeddings, embeddings))
     usable = ~np.isnan(lengths)
-    if (np.abs(lengths[usable] - 1) > _UNIT_TOLERANCE).any():
-        raise InputError("Embeddings must be unit vectors. Divide each by its length.")
+    require_unit(lengths[usable])
     matrix = ScoreMatrix(embeddings if usable.all() else embeddings[usable], mesh)
     roc = roc_of_matrix(matrix, labels, usable)
     del matrix

@@ -17,7 +17,12 @@ from fpvit.evaluation.score_files import finger_of, read_scores
 from fpvit.evaluation.systems import Result, evaluate_embeddings, evaluate_matrix, evaluate_pairs
 from fpvit.evaluation.verification import pair_counts, require_both_kinds
 from fpvit.experiments.labelled import LabelledPrints
-from fpvit.inference.scoring import require_few_enough, scoring_mode, with_failures
+from fpvit.inference.scoring import (
+    require_few_enough,
+    scoring_mode,
+    with_failed_rows,
+    with_failures,
+)
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.models.bundle import DEFAULT, IN_WORKDIR, Model, load_model, model_paths
 from fpvit.models.calibration import EMBEDDING, RERANK
@@ -109,13 +114,7 @@ def _evaluate_model(
     encoded, failed = prints.encode(model, mode, workers)
     if mode == EMBEDDING:
         assert encoded.embeddings is not None
-        rows, usable = (
-            encoded.embeddings,
-            [i for i, n in enumerate(prints.names) if n not in failed],
-        )
-        if failed:
-            rows = np.full((len(prints.names), rows.shape[1]), np.nan, np.float32)
-            rows[usable] = encoded.embeddings
+        rows, usable = with_failed_rows(encoded.embeddings, prints.names, failed)
         result = evaluate_embeddings(rows, prints.fingers, seed=seed)
         if matrix_file:
             ScoreMatrix(encoded.embeddings, make_mesh()).save(

@@ -12,7 +12,7 @@ from fpvit.data_prep.layouts import ListingOptions
 from fpvit.errors import InputError
 from fpvit.evaluation.systems import evaluate_embeddings
 from fpvit.experiments.labelled import LabelledPrints
-from fpvit.inference.scoring import MAX_PRINTS
+from fpvit.inference.scoring import MAX_PRINTS, with_failed_rows
 from fpvit.models.bundle import IN_WORKDIR, load_model, model_path
 from fpvit.models.calibration import EMBEDDING
 from fpvit.reports.exploration import Exploration
@@ -48,9 +48,7 @@ def explore(
         prints.keep_only(_sample(prints, max_prints, seed))
     encoded, failed = prints.encode(loaded, EMBEDDING, workers)
     assert encoded.embeddings is not None
-    usable = [index for index, name in enumerate(prints.names) if name not in failed]
-    rows = np.full((len(prints.names), loaded.network.width), np.nan, np.float32)
-    rows[usable] = encoded.embeddings
+    rows, usable = with_failed_rows(encoded.embeddings, prints.names, failed)
     result = evaluate_embeddings(rows, prints.fingers, seed=seed)
     names = [prints.names[index] for index in usable]
     return Exploration(

@@ -1,6 +1,6 @@
 """Scores pairs of prints by their embeddings, by the local matcher, or by both."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,6 +80,18 @@ def encode(model: Model, canvases: Iterable[Parts], mode: str) -> Encoded:
         embeddings = embed_canvases(model.network, passing(), local_mesh())
     made = None if mode == EMBEDDING else Templates.of(kept, model.canvas)
     return Encoded(embeddings, made, model.calibration.cosine_share)
+
+
+def with_failed_rows(
+    embeddings: np.ndarray, names: Sequence[str], failed: Container[str]
+) -> tuple[np.ndarray, list[int]]:
+    """Adds a row of NaN for each of the names that failed, and says where the others are."""
+    usable = [index for index, name in enumerate(names) if name not in failed]
+    if len(usable) == len(names):
+        return embeddings, usable
+    rows = np.full((len(names), embeddings.shape[1]), np.nan, np.float32)
+    rows[usable] = embeddings
+    return rows, usable
 
 
 def with_failures(scores: Matrix, names: Sequence[str], failed: Iterable[str]) -> Matrix:

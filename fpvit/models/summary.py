@@ -6,7 +6,7 @@ from typing import Any
 from fpvit.models.architectures import to_description
 from fpvit.models.bundle import Model
 from fpvit.models.network import count_parameters
-from fpvit.terminal import aligned
+from fpvit.terminal import aligned, listed_thresholds
 
 
 def describe_model(model: Model) -> str:
@@ -17,8 +17,7 @@ def describe_model(model: Model) -> str:
         ("canvas", model.canvas),
     ]
     for mode, thresholds in model.calibration.thresholds.items():
-        listed = (f"{value:.4f} at FAR {100 * float(far):g}%" for far, value in thresholds.items())
-        facts.append(("thresholds", f"{mode}: {', '.join(listed)}"))
+        facts.append(("thresholds", f"{mode}: {listed_thresholds(thresholds)}"))
     if model.calibration.source:
         facts.append(("set on", _settings(model.calibration.source)))
     return aligned(facts)

@@ -10,7 +10,7 @@ from fpvit.canvas.drawing import BACKGROUND
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 from fpvit.errors import InputError
 from fpvit.storage import read_document
-from fpvit.terminal import aligned
+from fpvit.terminal import aligned, listed_thresholds
 
 KIND, VERSION = "fpvit export", 1
 CANVAS, RAW = "canvas", "raw"  # The two kinds of input.
@@ -76,9 +76,7 @@ def describe_export(export: Path) -> str:
         return f"{tensor['name']}: {shape} {tensor['dtype']}"
 
     check = manifest["self_check"]
-    thresholds = ", ".join(
-        f"{value:.4f} at FAR {100 * float(far):g}%" for far, value in manifest["thresholds"].items()
-    )
+    thresholds = listed_thresholds(manifest["thresholds"])
     batches = ", ".join(map(str, check["batches"]))
     return aligned(
         [

@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from fpvit.canvas.sources import Source, settled
 from fpvit.errors import InputError
+from fpvit.evaluation.systems import require_unit
 from fpvit.inference.gallery.store import Store
 from fpvit.prints.files import as_text
 from fpvit.prints.reading import MAX_FILE_BYTES, Scan
 
 MAX_ID_LENGTH = 1000
-_UNIT_TOLERANCE = 1e-3
 
 
 @dataclass
@@ -78,6 +78,5 @@ def checked_vectors(embeddings: ArrayLike, width: int) -> np.ndarray:
             f"The gallery's model gives {width} values, and these embeddings have the shape "
             f"{vectors.shape}. Were they made by another model?"
         )
-    if not (np.abs(np.einsum("ij,ij->i", vectors, vectors) - 1) < 2 * _UNIT_TOLERANCE).all():
-        raise InputError("Embeddings must be unit vectors. Divide each by its length.")
+    require_unit(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)))
     return vectors
