@@ -31,6 +31,7 @@ setup(
         "flatbuffers>=24",  # For jax.export.
         "flax>=0.12",
         "grain>=0.2.12",
+        "huggingface_hub>=0.30",
         "importlib_resources>=6",  # tensorflow-datasets needs it and does not say so.
         "jax>=0.10",
         "jaxtyping>=0.3",

@@ -22,7 +22,7 @@ def get_config() -> ConfigDict:
         "keep_checkpoints": 3,
         "most_minutiae": 0,  # Above 0, only so many of each print's best are augmented.
         "model": {
-            "name": "vit",  # Or minutiae_net.
+            "name": "vit",  # Or resnet, deepprint, minutiae_net.
             "patch_px": 16,
             "width": 384,
             "depth": 12,
@@ -31,9 +31,20 @@ def get_config() -> ConfigDict:
             "use_map": True,
             "pool": "class",  # Or mean.
             "border_px": 0,
+            "layer_scale": False,
             "token_width": 256,  # For minutiae_net only.
+            "stages": "3,4,6,3",  # This and the next are for resnet and deepprint.
+            "channels": 64,
+            "bottleneck": True,  # For resnet only.
+            "map_px": 128,  # For deepprint only.
         },
-        "loss": {"kind": "softmax", "margin": 0.2, "scale": 24.0},  # Or margin, pairs.
+        "loss": {
+            "kind": "softmax",  # Or margin, pairs.
+            "margin": 0.2,
+            "scale": 24.0,
+            "centre_weight": 0.00125,  # This and the next are for deepprint only.
+            "map_weight": 0.095,
+        },
         "optimizer": {
             "kind": "adamw",  # Or muon.
             "learning_rate": 1e-4,
@@ -58,5 +69,7 @@ def get_config() -> ConfigDict:
             "noise": 0.3,
         },
         "validation": {"share": 0.1, "max_fingers": 500, "keep_best": True},
+        # With --fold. The shares are of the subjects; the paper's pair counts point to these.
+        "folds": {"count": 5, "seed": 0, "test_share": 0.1, "validation_share": 0.1},
     }
     return ConfigDict(config).lock()

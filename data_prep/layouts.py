@@ -9,7 +9,7 @@ from fpvit.data_prep import errata, folders, fvc, manifest, pattern, printsgan, 
 from fpvit.data_prep.listing import Entry, Listing
 from fpvit.errors import InputError, unknown
 from fpvit.minutiae.formats import FORMATS, MinutiaeFolder, format_named
-from fpvit.prints.files import OVERLAY_SUFFIX, is_image, same_name, walk
+from fpvit.prints.files import OWN_PICTURES, is_image, same_name, walk
 from fpvit.prints.resolution import check_ppi
 from fpvit.storage import StrPath, local_path
 
@@ -24,7 +24,8 @@ LAYOUTS = {
 # Files that belong beside prints, and that nobody takes for one.
 _COMPANIONS = (
     "synthesis.json",
-    OVERLAY_SUFFIX,
+    "explanation.json",
+    *OWN_PICTURES,
     *(suffix for known in FORMATS.values() for suffix in known.suffixes),
 )
 

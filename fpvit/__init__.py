@@ -25,15 +25,17 @@ if TYPE_CHECKING:
     from fpvit.evaluation.systems import evaluate_embeddings
     from fpvit.experiments.calibration import calibrate
     from fpvit.experiments.evaluation import evaluate
+    from fpvit.experiments.explanation import explain
     from fpvit.experiments.exploration import explore
     from fpvit.experiments.export import export
+    from fpvit.experiments.fusion import fuse
     from fpvit.experiments.quickstart import quickstart
     from fpvit.experiments.recipe import run_recipe
+    from fpvit.experiments.reproduction.reproduce import reproduce
     from fpvit.inference.comparison import Comparison, Scores
     from fpvit.inference.embedder import Embedded, Embedder, compare, embed, load, score
     from fpvit.inference.embedding import Embeddings
     from fpvit.inference.export.preprocessing import Preprocessor
-    from fpvit.inference.fusion import fuse
     from fpvit.inference.gallery.enrolment import Enrolment
     from fpvit.inference.gallery.gallery import Gallery
     from fpvit.inference.gallery.search import Candidate, SearchResult
@@ -63,13 +65,15 @@ _HOMES = {
     "embed": "inference.embedder",
     "evaluate": "experiments.evaluation",
     "evaluate_embeddings": "evaluation.systems",
+    "explain": "experiments.explanation",
     "explore": "experiments.exploration",
     "export": "experiments.export",
-    "fuse": "inference.fusion",
+    "fuse": "experiments.fusion",
     "load": "inference.embedder",
     "load_config": "training.config",
     "prepare": "data_prep.preparation",
     "quickstart": "experiments.quickstart",
+    "reproduce": "experiments.reproduction.reproduce",
     "run_recipe": "experiments.recipe",
     "score": "inference.embedder",
     "synthesize": "synthesis.dataset",
@@ -97,6 +101,7 @@ __all__ = [
     "embed",
     "evaluate",
     "evaluate_embeddings",
+    "explain",
     "explore",
     "export",
     "fuse",
@@ -104,6 +109,7 @@ __all__ = [
     "load_config",
     "prepare",
     "quickstart",
+    "reproduce",
     "run_recipe",
     "score",
     "synthesize",

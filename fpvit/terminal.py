@@ -1,7 +1,7 @@
 """What a person reads in a terminal: progress bars and lists of facts."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -30,3 +30,11 @@ def listed_thresholds(thresholds: Mapping[str, float]) -> str:
 
 def aligned(facts: Iterable[tuple[str, object]]) -> str:
     return "\n".join(f"{name:<15} {value}" for name, value in facts)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """A table whose first column is text and whose others are figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )

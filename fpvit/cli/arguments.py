@@ -34,6 +34,17 @@ def add_workers(parser: ArgumentParser) -> None:
     parser.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core)")
 
 
+def add_minutes(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--minutes", type=float, metavar="M", help="pause after about this long, with status 75"
+    )
+
+
+def paused() -> int:
+    print("Paused. The same command goes on from here.")
+    return 75  # EX_TEMPFAIL: try again.
+
+
 def add_paths(parser: ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="an image or a folder of images")
 
@@ -41,6 +52,16 @@ def add_paths(parser: ArgumentParser) -> None:
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--model", metavar="M", help="a bundle or workdir (default: the built-in one)"
+    )
+
+
+def add_models(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        action="append",
+        default=[],
+        metavar="M",
+        help="a bundle, a workdir or 'default'; repeatable",
     )
 
 

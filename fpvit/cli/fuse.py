@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.cli.arguments import print_model
+from fpvit.cli.arguments import add_listing_options, listing_options, print_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,8 +13,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--weight", action="append", type=float, metavar="W", help="one a model (default: equal)"
     )
+    parser.add_argument("--fit", metavar="DATA", help="fit the weights on these unseen fingers")
     parser.add_argument("--out", required=True, metavar="DIR")
+    add_listing_options(parser)
 
 
 def run(options: Namespace) -> None:
-    print_model(fpvit.fuse(options.model, options.out, weights=options.weight))
+    bundle = fpvit.fuse(
+        options.model,
+        options.out,
+        weights=options.weight,
+        fit=options.fit,
+        options=fpvit.ListingOptions(**listing_options(options)),
+        workers=options.workers,
+    )
+    print_model(bundle)

@@ -14,6 +14,7 @@ from fpvit.cli import (
     embed,
     enroll,
     evaluate,
+    explain,
     export,
     fuse,
     info,
@@ -22,6 +23,7 @@ from fpvit.cli import (
     quickstart,
     recipe,
     remove,
+    reproduce,
     score,
     search,
     synthesize,
@@ -41,6 +43,7 @@ _COMMANDS = (
     export,
     minutiae,
     evaluate,
+    explain,
     calibrate,
     quickstart,
     synthesize,
@@ -48,6 +51,7 @@ _COMMANDS = (
     train,
     fuse,
     recipe,
+    reproduce,
     info,
 )
 

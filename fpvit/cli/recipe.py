@@ -3,9 +3,13 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.cli.arguments import add_listing_options, listing_options, print_model
-
-PAUSED = 75  # EX_TEMPFAIL: try again.
+from fpvit.cli.arguments import (
+    add_listing_options,
+    add_minutes,
+    listing_options,
+    paused,
+    print_model,
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,9 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--real", metavar="DATA", help="labelled prints, to tune and calibrate on")
     parser.add_argument("--workdir", required=True, metavar="DIR")
-    parser.add_argument(
-        "--minutes", type=float, metavar="M", help="pause after about this long, with status 75"
-    )
+    add_minutes(parser)
     add_listing_options(parser)
     parser.set_defaults(settings_group="config")
     parser.epilog = (
@@ -36,7 +38,6 @@ def run(options: Namespace) -> int:
         workers=options.workers,
     )
     if bundle is None:
-        print("Paused. The same command goes on from here.")
-        return PAUSED
+        return paused()
     print_model(bundle)
     return 0

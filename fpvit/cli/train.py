@@ -12,7 +12,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--data", required=True, metavar="DIR", help="from 'fpvit prepare'")
     parser.add_argument("--workdir", required=True, metavar="DIR")
-    parser.add_argument("--init-from", metavar="M", help="fine-tune this bundle or workdir")
+    parser.add_argument(
+        "--init-from",
+        metavar="M",
+        help="a bundle, a workdir, or published weights: hf:NAME or a folder",
+    )
+    parser.add_argument(
+        "--fold", type=int, metavar="K", help="keep the test subjects of this fold out, from 0"
+    )
     parser.set_defaults(settings_group="config")
     parser.epilog = (
         "--config.KEY=VALUE overrides a key, as in --config.total_steps=2000 or "
@@ -27,5 +34,6 @@ def run(options: Namespace) -> None:
         options.workdir,
         overrides=options.settings,
         init_from=options.init_from,
+        fold=options.fold,
     )
     print_model(bundle)

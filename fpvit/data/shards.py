@@ -1,7 +1,7 @@
 """Reads prepared shards."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,9 @@ class Shards:
         import tensorflow_datasets as tfds  # Slow to import, and needed only for records.
 
         return tfds.builder_from_directory(self.path).as_data_source(schema.SPLIT)
+
+    def positions_of(self, names: Container[str]) -> np.ndarray:
+        return np.flatnonzero([label.name in names for label in self.labels])
 
     def read(self, positions: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
         source = self._source

@@ -2,6 +2,7 @@
 
 import array
 import csv
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +29,32 @@ class PairScores:
     scores: Float[np.ndarray, " pairs"]
     unscored: list[str]  # Prints that the file never names; their pairs score minus infinity.
     notes: tuple[str, ...]
+
+    def among(self, positions: Int[np.ndarray, " prints"]) -> "PairScores":
+        """Of the prints at these ascending positions in `names`."""
+        renumber = np.full(len(self.names), -1)
+        renumber[positions] = np.arange(len(positions))
+        first, second = renumber[self.first], renumber[self.second]
+        kept, names = (first >= 0) & (second >= 0), [self.names[index] for index in positions]
+        unscored = sorted(set(names) & set(self.unscored))
+        return PairScores(names, first[kept], second[kept], self.scores[kept], unscored, self.notes)
+
+    def matrix(self) -> Float[np.ndarray, "prints prints"]:
+        """Every pair must have a score, unless one of its prints is `unscored`."""
+        matrix = np.full((len(self.names), len(self.names)), np.nan)
+        matrix[self.first, self.second] = matrix[self.second, self.first] = self.scores
+        np.fill_diagonal(matrix, 0)
+        failed = np.isin(self.names, self.unscored)
+        if failed.mean() <= 0.5:  # More are an oversight, and not failures.
+            matrix[failed] = matrix[:, failed] = -np.inf
+        if (missing := np.isnan(matrix)).any():
+            pair = np.unravel_index(missing.argmax(), missing.shape)
+            raise InputError(
+                f"{missing.sum() // 2:,} pair(s) have no score, such as "
+                f"{' and '.join(self.names[one] for one in pair)}. Fusion needs every pair; "
+                "write -inf for a comparison that failed."
+            )
+        return matrix
 
 
 def finger_of(name: str) -> str:
@@ -56,8 +83,8 @@ def write_scores(path: Path, names: Sequence[str], scores: Float[np.ndarray, "n 
             writer.writerows((probe, gallery, f"{score:.9g}") for gallery, score in later)
 
 
-def read_scores(path: Path, names: Sequence[str] | None = None) -> PairScores:
-    """`names` are the prints under evaluation; without them, the ones in the file, sorted."""
+def read_listed_scores(path: Path, names: Sequence[str] | None) -> PairScores:
+    """Only the pairs that the file lists."""
     seen, probes, galleries, scores = _read_rows(path, None if names is None else set(names))
     names = sorted(seen) if names is None else list(names)
     position = {name: index for index, name in enumerate(names)}
@@ -82,7 +109,22 @@ def read_scores(path: Path, names: Sequence[str] | None = None) -> PairScores:
     if both_ways := len(ordered) - len(pairs):
         notes.append(f"{both_ways:,} pairs are scored in both directions; each gets the mean.")
 
-    absent = np.setdiff1d(np.arange(len(names)), renumber)
+    unscored = [names[index] for index in np.setdiff1d(np.arange(len(names)), renumber)]
+    first, second = np.divmod(pairs, len(names))
+    return PairScores(names, first, second, scores, unscored, tuple(notes))
+
+
+def read_scores(
+    path: Path, names: Sequence[str] | None = None, tested: Sequence[str] | None = None
+) -> PairScores:
+    """`names` are the prints of the data; without them, the ones in the file, sorted.
+
+    Pairs count only among those that are `tested`, which by default is all.
+    """
+    listed = read_listed_scores(path, names)
+    if tested is not None and len(tested) < len(listed.names):
+        listed = listed.among(np.flatnonzero(np.isin(listed.names, tested)))
+    names, absent = listed.names, np.flatnonzero(np.isin(listed.names, listed.unscored))
     if len(absent) * len(names) > _MAX_ADDED_PAIRS:
         raise InputError(
             f"{path} leaves out {len(absent):,} of the {len(names):,} prints. "
@@ -92,9 +134,13 @@ def read_scores(path: Path, names: Sequence[str] | None = None) -> PairScores:
     added = np.unique(
         (np.minimum(row, column) * len(names) + np.maximum(row, column))[row != column]
     )
-    first, second = np.divmod(np.append(pairs, added), len(names))
-    scores = np.append(scores, np.full(len(added), -np.inf))
-    return PairScores(names, first, second, scores, [names[i] for i in absent], tuple(notes))
+    first, second = np.divmod(added, len(names))
+    return dataclasses.replace(
+        listed,
+        first=np.append(listed.first, first),
+        second=np.append(listed.second, second),
+        scores=np.append(listed.scores, np.full(len(added), -np.inf)),
+    )
 
 
 def _read_rows(

@@ -1,6 +1,6 @@
 """All the figures of one system, from its embeddings or from its pair scores."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -81,7 +81,6 @@ def evaluate_embeddings(
     seed: int = 0,
 ) -> Result:
     """Scores every pair of unit vectors. A row of NaN stands for a print that failed."""
-    mesh = make_mesh()
     embeddings = np.asarray(embeddings, np.float32)
     labels = np.unique(fingers, return_inverse=True)[1]
     if embeddings.ndim != 2 or labels.shape != embeddings.shape[:1]:
@@ -91,14 +90,26 @@ def evaluate_embeddings(
     lengths = np.sqrt(np.einsum("ij,ij->i", embeddings, embeddings))
     usable = ~np.isnan(lengths)
     require_unit(lengths[usable])
-    matrix = ScoreMatrix(embeddings if usable.all() else embeddings[usable], mesh)
+    matrix = ScoreMatrix(embeddings if usable.all() else embeddings[usable], make_mesh())
     roc = roc_of_matrix(matrix, labels, usable)
     del matrix
+    return Result(roc, search_vectors(embeddings, labels, seed))
+
+
+def search_vectors(
+    embeddings: np.ndarray, labels: np.ndarray, seed: int, distractors: np.ndarray | None = None
+) -> Search:
+    """`distractors` are always in the gallery, and never probes."""
     protocol = draw_protocol(labels, seed)
-    ranked = search_embeddings(
-        embeddings, protocol.probes, protocol.gallery, protocol.mates, protocol.on_watchlist, mesh
-    )
-    return Result(roc, search_rates(protocol, ranked))
+    if distractors is not None:
+        protocol = replace(
+            protocol,
+            gallery=np.append(protocol.gallery, len(embeddings) + np.arange(len(distractors))),
+            on_watchlist=np.append(protocol.on_watchlist, np.ones(len(distractors), bool)),
+        )
+        embeddings = np.concatenate([embeddings, distractors])
+    who = protocol.probes, protocol.gallery, protocol.mates, protocol.on_watchlist
+    return search_rates(protocol, search_embeddings(embeddings, *who, make_mesh()))
 
 
 def evaluate_pairs(pairs: PairScores, fingers: ArrayLike, *, seed: int = 0) -> Result:

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -45,8 +44,7 @@ def calibrated(model: Model, data: Path, options: ListingOptions, workers: int |
     model = prints.fitted(model, "to calibrate", RERANK)
     require_few_enough(len(prints.names))
     require_enough_pairs(prints.fingers, data)
-    if prints.identity and prints.identity in _data_seen(model.training):
-        _log.warning("The model was trained on %s, so these thresholds may be too low.", data)
+    prints.warn_if_seen(model, "The model", "these thresholds may be too low")
     encoded, failed = prints.encode(model, RERANK, workers)
     # A print that fails is never accepted, so its pairs would only flatter the rate.
     kept = [f for name, f in zip(prints.names, prints.fingers, strict=True) if name not in failed]
@@ -76,11 +74,6 @@ def calibrated(model: Model, data: Path, options: ListingOptions, workers: int |
         cosine_share=share, thresholds=thresholds, source=source, matcher=local.VERSION
     )
     return dataclasses.replace(model, calibration=calibration)
-
-
-def _data_seen(training: dict[str, Any]) -> set[str | None]:
-    earlier = [*training.get("members", []), *filter(None, [training.get("before")])]
-    return {training.get("data_identity")}.union(*map(_data_seen, earlier))
 
 
 def require_enough_pairs(fingers: list[str], data: object) -> None:

@@ -37,6 +37,7 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
         return describe_export(path)
 
     from fpvit.experiments.recipe import describe_recipe, holds_recipe
+    from fpvit.experiments.reproduction.reproduce import describe_reproduction, holds_reproduction
     from fpvit.models.bundle import holds_model, load_model, model_path
     from fpvit.models.summary import describe_model
     from fpvit.training.workdir import describe_run, holds_run
@@ -44,6 +45,8 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
     parts = [describe_run(path)] if holds_run(path) else []
     if holds_recipe(path):
         parts.append(describe_recipe(path))
+    if holds_reproduction(path):
+        parts.append(describe_reproduction(path))
     if holds_model(model_path(given)):
         parts.append(describe_model(load_model(given)))
     return "\n".join(parts) or _labelled(path, options)

@@ -1,22 +1,26 @@
 """Evaluates models and other matchers' scores, and writes metrics.json and report.html."""
 
 import dataclasses
+import functools
 import logging
-import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fpvit import __version__
+from fpvit.data.shards import holds_shards
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.errors import InputError
-from fpvit.evaluation.score_files import finger_of, read_scores
+from fpvit.evaluation.fusion import Fusion, equal_fusion
+from fpvit.evaluation.score_files import PairScores, finger_of, read_scores
 from fpvit.evaluation.systems import Result, evaluate_embeddings, evaluate_matrix, evaluate_pairs
 from fpvit.evaluation.verification import pair_counts, require_both_kinds
+from fpvit.experiments.fusion import file_matrices, fitted_on
 from fpvit.experiments.labelled import LabelledPrints
+from fpvit.experiments.naming import system_names
 from fpvit.inference.scoring import (
     require_few_enough,
     scoring_mode,
@@ -24,7 +28,7 @@ from fpvit.inference.scoring import (
     with_failures,
 )
 from fpvit.matching.scores import ScoreMatrix
-from fpvit.models.bundle import DEFAULT, IN_WORKDIR, Model, load_model, model_paths
+from fpvit.models.bundle import DEFAULT, Model, load_model, model_paths
 from fpvit.models.calibration import EMBEDDING, RERANK
 from fpvit.parallel.mesh import make_mesh
 from fpvit.reports.page import write_report
@@ -45,12 +49,18 @@ def evaluate(
     options: ListingOptions | None = None,
     save_matrix: bool = False,
     seed: int = 0,
+    test_of: StrPath | None = None,
+    fuse: bool = False,
+    fit: StrPath | None = None,
+    fit_scores: StrPath | Iterable[StrPath] = (),
     workers: int | None = None,
 ) -> dict[str, Any]:
     """Returns the content of metrics.json.
 
     `data` is prepared shards, a labelled folder or a manifest. Score files can do without it.
     The default model is used when nothing else is given, or `rerank` or `minutiae_only` needs one.
+    `fuse` adds the fusion of all systems, whose weights are equal unless they are fitted on other
+    prints: `fit`, with a file of `fit_scores` for each of `scores`.
     """
     out, bundles, score_paths = local_path(out), model_paths(models), as_paths(scores)
     mode = scoring_mode(rerank, minutiae_only)
@@ -64,17 +74,24 @@ def evaluate(
         raise InputError("--save-matrix saves the scores of a --model, and none is given.")
     if seed < 0:
         raise InputError("The seed must be at least 0.")
-    names = _system_names(bundles, score_paths)
+    if test_of is not None and data is None:
+        raise InputError("--test-of needs DATA, which tells the subjects.")
+    fit_paths = as_paths(fit_scores)
+    _check_fusion(fuse, data, fit, bundles, score_paths, fit_paths)
+    names = system_names(bundles, score_paths)
     loaded = {path: load_model(path) for path in bundles}
     if minutiae_only:
         names[bundles[0]] = "local matcher"
-    prints, about = None, None
+    prints, about, every_name = None, None, None
     if data is not None:
         prints = LabelledPrints(local_path(data), options or ListingOptions())
+        every_name = prints.names
+        if test_of is not None:
+            _keep_test_subjects(prints, local_path(test_of))
         require_both_kinds(*pair_counts(np.array(prints.fingers)))
         counts = {"prints": len(prints.names), "fingers": len(set(prints.fingers))}
         about = {"name": local_path(data).resolve().name, **counts}
-        if mode != EMBEDDING:
+        if mode != EMBEDDING or fuse:
             require_few_enough(len(prints.names))
         for path, model in loaded.items():
             loaded[path] = prints.fitted(model, names[path], mode)
@@ -84,15 +101,28 @@ def evaluate(
         _require_space(out, 4 * len(prints.names) ** 2 * len(loaded))
 
     # Score files go first: a mistake in one should not wait for the models.
-    results = {names[path]: _evaluate_file(path, prints, seed) for path in score_paths}
+    tested = prints.names if prints else None
+    files = {path: read_scores(path, every_name, tested) for path in score_paths}
+    results = {names[path]: _evaluate_file(pairs, prints, seed) for path, pairs in files.items()}
+    of_files, fingers = file_matrices(files, prints) if fuse else ([], [])
+    fusion, of_models = None, []
+    if fit is not None or fit_paths:
+        models_by_name = {names[path]: model for path, model in loaded.items()}
+        fusion = fitted_on(_prints_to_fit(fit, options), models_by_name, fit_paths, mode, workers)
     for path, model in loaded.items():
         assert prints
         matrix_file = out / "matrices" / f"{names[path].lstrip('/')}.npy" if save_matrix else None
-        results[names[path]] = _evaluate_model(model, prints, mode, matrix_file, seed, workers)
+        result, matrix = _evaluate_model(model, prints, mode, matrix_file, seed, workers)
+        results[names[path]] = result
+        if fuse:
+            of_models.append(matrix())
     if prints and save_matrix:
         rows = {"names": prints.names, "fingers": prints.fingers}
         write_document(out / "matrices/prints.json", "fpvit matrix rows", 1, rows)
     results = {name: results[name] for name in names.values()}
+    if fuse:
+        matrices = dict(zip(results, [*of_models, *of_files], strict=True))
+        results[" + ".join(matrices)] = _evaluate_fusion(matrices, fingers, fusion, seed)
 
     systems = {name: result.metrics() for name, result in results.items()}
     metrics = {"fpvit": __version__, "data": about, "seed": seed, "systems": systems}
@@ -110,8 +140,14 @@ def _evaluate_model(
     matrix_file: Path | None,
     seed: int,
     workers: int | None,
-) -> Result:
+) -> tuple[Result, Callable[[], np.ndarray]]:
+    """And a way to its whole matrix."""
     encoded, failed = prints.encode(model, mode, workers)
+
+    @functools.cache
+    def matrix() -> np.ndarray:
+        return with_failures(encoded.scores(), prints.names, failed)
+
     if mode == EMBEDDING:
         assert encoded.embeddings is not None
         rows, usable = with_failed_rows(encoded.embeddings, prints.names, failed)
@@ -121,37 +157,68 @@ def _evaluate_model(
                 matrix_file, np.array(usable), len(rows)
             )
     else:
-        matrix = with_failures(encoded.scores(), prints.names, failed)
-        result = evaluate_matrix(matrix, prints.fingers, seed=seed)
+        result = evaluate_matrix(matrix(), prints.fingers, seed=seed)
         if matrix_file:
             with atomic(matrix_file) as scratch, scratch.open("wb") as file:
-                np.save(file, matrix)
+                np.save(file, matrix())
     notes = ("Every pair is re-scored with the local matcher.",) * (mode == RERANK)
-    return dataclasses.replace(result, failed=failed, notes=notes, scoring=mode)
+    return dataclasses.replace(result, failed=failed, notes=notes, scoring=mode), matrix
 
 
-def _evaluate_file(path: Path, prints: LabelledPrints | None, seed: int) -> Result:
-    pairs = read_scores(path, prints.names if prints else None)
+def _evaluate_file(pairs: PairScores, prints: LabelledPrints | None, seed: int) -> Result:
     fingers = prints.fingers if prints else [finger_of(name) for name in pairs.names]
     return evaluate_pairs(pairs, fingers, seed=seed)
 
 
-def _system_names(models: list[Path], scores: list[Path]) -> dict[Path, str]:
-    """The last part of each path, with as many of its folders as it takes to tell them apart."""
-    parts = {path: Path(os.path.abspath(path)).parts for path in models}
-    parts = {path: p[:-1] if p[-1] == IN_WORKDIR else p for path, p in parts.items()}
-    parts |= {path: (*Path(os.path.abspath(path)).parts[:-1], path.stem) for path in scores}
-    if len(set(parts.values())) < len(models) + len(scores):
-        raise InputError("Two of the models and score files are the same, or have the same name.")
+def _evaluate_fusion(
+    matrices: Mapping[str, np.ndarray], fingers: list[str], fitted: Fusion | None, seed: int
+) -> Result:
+    fusion = fitted or equal_fusion(list(matrices.values()))
+    result = evaluate_matrix(fusion(list(matrices.values())), fingers, seed=seed)
+    weights = ", ".join(f"{n} {w:.3f}" for n, w in zip(matrices, fusion.weights, strict=True))
+    how = f"fitted on other prints: {weights}" if fitted else "equal"
+    return dataclasses.replace(result, notes=(f"The weights of the normalised scores are {how}.",))
 
-    def shortest(own: tuple[str, ...]) -> str:
-        others = [other for other in parts.values() if other != own]
-        depth = 1
-        while any(other[-depth:] == own[-depth:] for other in others):
-            depth += 1
-        return "/".join(own[-depth:])
 
-    return {path: shortest(own) for path, own in parts.items()}
+def _check_fusion(
+    fuse: bool,
+    data: StrPath | None,
+    fit: StrPath | None,
+    models: list[Path],
+    scores: list[Path],
+    fit_scores: list[Path],
+) -> None:
+    if fuse and len(models) + len(scores) < 2:
+        raise InputError("--fuse needs two or more of --model and --scores.")
+    if fit is None and not fit_scores:
+        return
+    if not fuse:
+        raise InputError("--fit and --fit-scores are for --fuse.")
+    if len(fit_scores) != len(scores) or (models and fit is None):
+        raise InputError(
+            "To fit, give --fit for the models, and one --fit-scores for each --scores."
+        )
+    given = [path.resolve() for path in as_paths(filter(None, [data, fit, *scores, *fit_scores]))]
+    if len(set(given)) < len(given):
+        raise InputError("Weights must be fitted on other fingers than those that are tested.")
+
+
+def _prints_to_fit(fit: StrPath | None, options: ListingOptions | None) -> LabelledPrints | None:
+    if fit is None:
+        return None
+    path = local_path(fit)
+    return LabelledPrints(path, ListingOptions() if holds_shards(path) or not options else options)
+
+
+def _keep_test_subjects(prints: LabelledPrints, run: Path) -> None:
+    from fpvit.training.workdir import fold_of, holds_run  # It loads the training libraries.
+
+    if not holds_run(run) or (fold := fold_of(run)) is None:
+        raise InputError(f"--test-of takes the workdir of a run with --fold, and {run} is none.")
+    if missing := sorted(set(fold.test) - set(prints.subject_of.values())):
+        raise InputError(f"The data lacks test subjects of {run}, such as {missing[0]}.")
+    tested = set(fold.test)
+    prints.keep_only({name for name, subject in prints.subject_of.items() if subject in tested})
 
 
 def _require_space(out: Path, size: int) -> None:

@@ -5,9 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from fpvit.data.shards import Shards, holds_shards
-from fpvit.data.splits import hold_out
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.errors import InputError
 from fpvit.evaluation.systems import evaluate_embeddings
@@ -17,6 +17,8 @@ from fpvit.models.bundle import IN_WORKDIR, load_model, model_path
 from fpvit.models.calibration import EMBEDDING
 from fpvit.reports.exploration import Exploration
 from fpvit.storage import StrPath, local_path
+from fpvit.training.config import load_config
+from fpvit.training.plan import make_plan
 from fpvit.training.workdir import holds_run, read_run
 
 _log = logging.getLogger(__name__)
@@ -68,11 +70,10 @@ def _held_out(path: Path) -> LabelledPrints:
     if not holds_run(workdir):
         raise InputError("Give the labelled prints to explore. Only a workdir has its own.")
     run = read_run(workdir)
-    place, validation = Path(run["data"]["path"]), run["config"]["validation"]
+    place, config = Path(run["data"]["path"]), load_config(ConfigDict(run["config"]))
     if not holds_shards(place) or (shards := Shards(place)).identity != run["data"]["identity"]:
         raise InputError(f"The shards of {workdir} are no longer at {place}. Give other prints.")
-    sizes = validation["share"], validation["max_fingers"]
-    positions = hold_out(shards.labels, *sizes, run["config"]["seed"])[1]
+    positions = make_plan(config, shards.labels, list(shards.failed), run.get("fold")).held_out
     if not len(positions):
         raise InputError(f"{workdir} held no fingers out. Give the labelled prints to explore.")
     prints = LabelledPrints(place, ListingOptions())

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Container
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,17 +22,22 @@ from fpvit.terminal import progress
 _log = logging.getLogger(__name__)
 
 
+def require_no_options(shards: Path, options: ListingOptions) -> None:
+    if options != ListingOptions():
+        raise InputError(
+            f"{shards} holds shards, whose labels, resolution and minutiae are settled. "
+            "Give those options to 'fpvit prepare'."
+        )
+
+
 class LabelledPrints:
     """`names` are sorted, and include the prints that failed; `fingers` goes with them."""
 
     def __init__(self, path: Path, options: ListingOptions) -> None:
+        self._path = path
         self._shards = Shards(path) if holds_shards(path) else None
         if self._shards is not None:
-            if options != ListingOptions():
-                raise InputError(
-                    f"{path} holds shards, whose labels, resolution and minutiae are settled. "
-                    "Give those options to 'fpvit prepare'."
-                )
+            require_no_options(path, options)
             labels = sorted(
                 [*self._shards.labels, *self._shards.failed], key=lambda label: label.name
             )
@@ -50,6 +56,7 @@ class LabelledPrints:
                     "skipped %d file(s), such as %s: %s", len(listing.skipped), file, reason
                 )
             _log.info("Read %s as layout %s.", path, listing.layout)
+        self.subject_of = {label.name: label.subject for label in labels}
         self.names = [label.name for label in labels]
         self.fingers = [label.finger for label in labels]
 
@@ -57,10 +64,14 @@ class LabelledPrints:
         kept = [pair for pair in zip(self.names, self.fingers, strict=True) if pair[0] in names]
         self.names, self.fingers = [name for name, _ in kept], [finger for _, finger in kept]
 
+    def warn_if_seen(self, model: Model, name: str, harm: str) -> None:
+        if self.identity and self.identity in _data_seen(model.training):
+            _log.warning("%s was trained on %s, so %s.", name, self._path, harm)
+
     def image_of(self, name: str, settings: CanvasSettings) -> np.ndarray:
         """That of its canvas."""
         if self._shards is not None:
-            return self._shards.read(self._positions({name}))[0]["image"]
+            return self._shards.read(self._shards.positions_of({name}))[0]["image"]
         return canvas_of(next(s for s in self._sources if s.name == name), settings)[1].image
 
     def fitted(self, model: Model, name: object, mode: str) -> Model:
@@ -80,13 +91,14 @@ class LabelledPrints:
             sources = [source for source in self._sources if source.name in names]
             return encode_sources(model, sources, mode, workers)
         warn_of_other_minutiae(model, self.minutiae_from, mode)
-        positions = self._positions(names)
+        positions = self._shards.positions_of(names)
         stored = progress("embed", len(positions), "print", self._shards.records(positions))
         failed = {
             label.name: why for label, why in self._shards.failed.items() if label.name in names
         }
         return encode(model, stored, mode), failed
 
-    def _positions(self, names: Container[str]) -> np.ndarray:
-        assert self._shards is not None
-        return np.flatnonzero([label.name in names for label in self._shards.labels])
+
+def _data_seen(training: dict[str, Any]) -> set[str | None]:
+    earlier = [*training.get("members", []), *filter(None, [training.get("before")])]
+    return {training.get("data_identity")}.union(*map(_data_seen, earlier))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,16 +9,16 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.data import schema
 from fpvit.data.shards import Shards, holds_shards
 from fpvit.data.splits import hold_out
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.data_prep.listing import Listing
 from fpvit.data_prep.preparation import prepare, prepare_listing
-from fpvit.deadline import OutOfTime, time_limit
+from fpvit.deadline import OutOfTime
 from fpvit.errors import InputError
 from fpvit.experiments.calibration import calibrated, require_enough_pairs
 from fpvit.experiments.recipe_config import MEMBERS, load_recipe, tuning_config
+from fpvit.experiments.stages import is_prepared, tune, within
 from fpvit.inference.fusion import fused
 from fpvit.inference.scoring import require_few_enough
 from fpvit.models.bundle import IN_WORKDIR, load_model, save_model
@@ -33,9 +32,8 @@ from fpvit.storage import (
 )
 from fpvit.synthesis.dataset import synthesize
 from fpvit.terminal import aligned
-from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.run import train
-from fpvit.training.workdir import CHECKPOINTS, describe_run, holds_run, read_run
+from fpvit.training.workdir import describe_run, holds_run
 
 _DOCUMENT, _KIND, _VERSION = "recipe.json", "fpvit recipe", 1
 _MOST_HELD_OUT_FINGERS = 500
@@ -57,9 +55,7 @@ def run_recipe(
 
     `real` is labelled images. Some of its subjects are tuned on, and the rest set the thresholds.
     """
-    if minutes is not None and not minutes > 0:
-        raise InputError("--minutes must be above 0.")
-    with time_limit(math.inf if minutes is None else 60 * minutes):
+    with within(minutes):
         recipe, workdir = load_recipe(config, overrides or {}), local_path(workdir)
         parts = {} if real is None else _split(real, options, recipe.held_out_share)
         if not holds_recipe(workdir):
@@ -77,7 +73,7 @@ def holds_recipe(path: Path) -> bool:
 
 
 def describe_recipe(workdir: Path) -> str:
-    data = "prepared" if _is_prepared(workdir / "shards") else "not finished"
+    data = "prepared" if is_prepared(workdir / "shards") else "not finished"
     runs = [describe_run(run) for run in sorted(workdir.iterdir()) if holds_run(run)]
     return "\n".join([aligned([("recipe", workdir), ("synthetic data", data)]), *runs])
 
@@ -114,7 +110,7 @@ def _run(recipe: ConfigDict, workdir: Path, real: dict[str, Listing], workers: i
     for name, listing in real.items():
         _prepare_real(listing, workdir / "real" / name, workers)
     prints, shards = workdir / "synthetic", workdir / "shards"
-    if not _is_prepared(shards):
+    if not is_prepared(shards):
         synthesize(prints, **recipe.synthetic, workers=workers)
         prepare(prints, shards, workers=workers)
 
@@ -123,7 +119,9 @@ def _run(recipe: ConfigDict, workdir: Path, real: dict[str, Listing], workers: i
         _log.info("Network: %s", name)
         run = train(recipe[name].train, shards, workdir / name)
         if real and recipe[name].tune_steps:
-            run = _tune(recipe[name], workdir / "real/tuning", workdir / f"{name}_tuned", run)
+            run = tune(
+                tuning_config(recipe[name]), workdir / "real/tuning", workdir / f"{name}_tuned", run
+            )
         models[name] = load_model(run)
     model = fused(models, [recipe[name].weight for name in MEMBERS])
     if real:
@@ -132,12 +130,8 @@ def _run(recipe: ConfigDict, workdir: Path, real: dict[str, Listing], workers: i
     return workdir / IN_WORKDIR
 
 
-def _is_prepared(folder: Path) -> bool:
-    return (folder / schema.DOCUMENT).exists()
-
-
 def _prepare_real(listing: Listing, out: Path, workers: int | None) -> None:
-    if not _is_prepared(out):
+    if not is_prepared(out):
         prepare_listing(listing, out, CanvasSettings(), workers)
     # Labels and not dates are compared, since each leg may get a new copy of the images.
     shards = Shards(out)
@@ -146,14 +140,3 @@ def _prepare_real(listing: Listing, out: Path, workers: int | None) -> None:
             f"{out} was made from other --real prints, or with another held_out_share. Restore "
             "that to resume, or choose a new --workdir."
         )
-
-
-def _tune(member: ConfigDict, shards: Path, run: Path, start: Path) -> Path:
-    """Knows its start by what that was trained on and not by path, so a workdir can be moved."""
-    if Checkpoints.latest_in(run / CHECKPOINTS) is None:
-        return train(tuning_config(member), shards, run, init_from=start)
-    if read_run(run)["before"] != load_model(start).training:
-        raise InputError(
-            f"{run} was tuned from other weights than {start}. Delete it to tune anew."
-        )
-    return train(tuning_config(member), shards, run)

@@ -21,11 +21,15 @@ def placed(network: Network, mesh: Mesh) -> Network:
     return nnx.merge(graph, jax.device_put(weights, replicated(mesh)))
 
 
+def batch_size_on(mesh: Mesh) -> int:
+    return rows_at_once(mesh, on_cpu=8, on_each_accelerator=64)
+
+
 def embed_each(
     network: Network, canvases: Iterable[Parts | None], mesh: Mesh
 ) -> Iterator[Float[np.ndarray, " width"] | None]:
     """None gives None. Batches are padded, so one compiled program serves any number of prints."""
-    batch_size = rows_at_once(mesh, on_cpu=8, on_each_accelerator=64)
+    batch_size = batch_size_on(mesh)
     graph, weights = nnx.split(network)
     weights = jax.device_put(weights, replicated(mesh))
     canvases = iter(canvases)

@@ -1,33 +1,10 @@
 """Joins models into one."""
 
-import math
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from fpvit.errors import InputError
-from fpvit.models.bundle import Model, load_model, model_paths, require_no_other_files, save_model
+from fpvit.models.bundle import Model
 from fpvit.models.fused import Fused
-from fpvit.storage import StrPath, local_path
-
-
-def fuse(
-    models: Iterable[StrPath], out: StrPath, *, weights: Sequence[float] | None = None
-) -> Path:
-    """Writes a bundle whose score is the weighted mean of the models' cosines.
-
-    It has no thresholds until it is calibrated.
-    """
-    paths, out = model_paths(models), local_path(out)
-    weights = [1.0] * len(paths) if weights is None else list(weights)
-    if len(paths) < 2:
-        raise InputError("Give --model at least twice.")
-    if len(weights) != len(paths) or not all(0 < weight < math.inf for weight in weights):
-        raise InputError("Give one --weight above 0 for each --model, or none for equal weights.")
-    require_no_other_files(out)
-    if out.resolve() in [path.resolve() for path in paths]:
-        raise InputError(f"{out} is one of the models. Choose another --out.")
-    save_model(fused(dict(zip(map(str, paths), map(load_model, paths), strict=True)), weights), out)
-    return out
 
 
 def fused(models: dict[str, Model], weights: Sequence[float]) -> Model:

@@ -13,6 +13,7 @@ from fpvit.models.bundle import Model
 from fpvit.parallel.mesh import local_mesh
 
 _STEPS = 14  # Along a side of the canvas. The hidden square is two steps wide.
+USED = 0.8  # The part of the saliency that `share_used` looks for.
 
 
 def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size size"]:
@@ -31,6 +32,16 @@ def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size s
         total[square] += ((vector - whole) ** 2).sum() / 2
         count[square] += 1
     return total / count
+
+
+def share_used(saliency: Float[np.ndarray, "size size"], canvas: Parts) -> float:
+    """The smallest share of the print's area that holds `USED` of its saliency.
+
+    That is `USED` itself for a model that rests on all of the print evenly.
+    """
+    on_print = np.kron(canvas["mask"], np.ones((FIELD_CELL_PX, FIELD_CELL_PX))) > 0
+    held = np.cumsum(np.sort(saliency[on_print])[::-1], dtype=np.float64)
+    return float(np.searchsorted(held, USED * held[-1]) + 1) / len(held)
 
 
 def _hide(canvas: Parts, rows: slice, columns: slice, settings: CanvasSettings) -> Parts:

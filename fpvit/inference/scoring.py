@@ -35,6 +35,11 @@ def require_few_enough(count: int) -> None:
         )
 
 
+def cosine_matrix(rows: Float[np.ndarray, "prints width"]) -> Matrix:
+    """A row of NaN is a print that failed."""
+    return np.nan_to_num(np.asarray(cosine_scores(rows, rows)), nan=-np.inf)
+
+
 def reranked(cosines: np.ndarray, local: np.ndarray, cosine_share: float) -> np.ndarray:
     return cosine_share * cosines + (1 - cosine_share) * local
 

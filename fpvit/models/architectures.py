@@ -8,15 +8,19 @@ from flax import nnx
 
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError, unknown
+from fpvit.models.deepprint import DeepPrint, DeepPrintConfig
 from fpvit.models.fused import Fused, FusedConfig
 from fpvit.models.minutiae_net import MinutiaeNet, MinutiaeNetConfig
 from fpvit.models.network import Network
+from fpvit.models.resnet import ResNet, ResNetConfig
 from fpvit.models.runtime import Runtime
 from fpvit.models.vit import ViT, ViTConfig
 
 _TRAINABLE: dict[str, tuple[Any, Any]] = {
     "vit": (ViTConfig, ViT),
     "minutiae_net": (MinutiaeNetConfig, MinutiaeNet),
+    "resnet": (ResNetConfig, ResNet),
+    "deepprint": (DeepPrintConfig, DeepPrint),
 }
 _FUSED = "fused"
 
@@ -45,6 +49,13 @@ def to_description(config: Any) -> dict[str, Any]:
         return {"name": _FUSED, "members": members, "weights": list(config.weights)}
     (name,) = (name for name, (kind, _) in _TRAINABLE.items() if isinstance(config, kind))
     return {"name": name, **dataclasses.asdict(config)}
+
+
+def require_settings(config: Any, wanted: Mapping[str, Any], source: object) -> None:
+    """`wanted` is what the weights of `source` need."""
+    ours = to_description(config)
+    if flags := [f"--config.model.{k}={v}" for k, v in wanted.items() if ours.get(k) != v]:
+        raise InputError(f"The model {source} has another architecture. Add {' '.join(flags)}")
 
 
 def build(config: Any, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs) -> Network:

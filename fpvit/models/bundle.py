@@ -77,7 +77,7 @@ def description_of(model: Model) -> dict[str, Any]:
 
 def model_files(model: Model) -> dict[str, bytes]:
     """The files of a bundle, weights first. Those are named by content, and the JSON names them."""
-    content = safetensors.numpy.save(_weights(model.network))
+    content = safetensors.numpy.save(weights_of(model.network))
     digest = hashlib.sha256(content).hexdigest()
     weights = {"file": f"weights-{digest[:12]}.safetensors", "sha256": digest}
     document = make_document(_KIND, _VERSION, description_of(model) | {"weights": weights})
@@ -88,7 +88,7 @@ def same_embeddings(first: Model, second: Model) -> bool:
     """Whether two models differ in nothing but thresholds and history."""
     if (first.network.config, first.canvas) != (second.network.config, second.canvas):
         return False
-    ours, theirs = _weights(first.network), _weights(second.network)
+    ours, theirs = weights_of(first.network), weights_of(second.network)
     return all(np.array_equal(ours[name], theirs[name]) for name in ours)
 
 
@@ -139,9 +139,9 @@ def assemble(
 
     weights, (graph, state) = read_weights(), nnx.split(empty)
     wanted = traverse_util.flatten_dict(nnx.to_pure_dict(state))
-    if {_name(p): a.shape for p, a in wanted.items()} != {n: a.shape for n, a in weights.items()}:
+    if {dotted(p): a.shape for p, a in wanted.items()} != {n: a.shape for n, a in weights.items()}:
         raise InputError(f"The weights do not fit the architecture in {place}.")
-    values = traverse_util.unflatten_dict({path: weights[_name(path)] for path in wanted})
+    values = traverse_util.unflatten_dict({path: weights[dotted(path)] for path in wanted})
     nnx.replace_by_pure_dict(state, values)
     return Model(nnx.merge(graph, state), canvas, description.get("training", {}), calibration)
 
@@ -168,10 +168,10 @@ def _decode(read: Callable[[str], bytes], place: Path) -> Model:
     return assemble(document, read_weights, place / DOCUMENT)
 
 
-def _weights(network: Network) -> dict[str, np.ndarray]:
+def weights_of(network: Network) -> dict[str, np.ndarray]:
     flat = nnx.to_flat_state(nnx.state(network))
-    return {_name(path): np.asarray(value[...], order="C") for path, value in flat}
+    return {dotted(path): np.asarray(value[...], order="C") for path, value in flat}
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def dotted(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))

@@ -7,10 +7,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from fpvit.canvas.arrays import Arrays
 from fpvit.errors import unknown
-from fpvit.models.network import unit
+from fpvit.models.deepprint import DeepPrint
+from fpvit.models.network import Network, unit
 
 _KINDS = ("softmax", "margin", "pairs")
+_CENTRE_RATE = 0.5
+
+Metrics = dict[str, Array]  # With the "loss" among them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +23,8 @@ class LossConfig:
     kind: str = "softmax"  # As in the paper, an additive cosine "margin" (CosFace), or "pairs".
     margin: float = 0.2
     scale: float = 24.0
+    centre_weight: float = 0.00125
+    map_weight: float = 0.095
 
     def __post_init__(self) -> None:
         if self.kind not in _KINDS:
@@ -28,7 +35,16 @@ class LossConfig:
         return self.kind == "pairs"
 
 
-class Classifier(nnx.Module):
+class Head(nnx.Module):
+    def judge(self, network: Network, batch: Arrays) -> Metrics:
+        loss, accuracy = self(network(batch), batch["finger"])
+        return {"loss": loss, "accuracy": accuracy}
+
+    def __call__(self, embeddings: Array, fingers: Array) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+
+class Classifier(Head):
     """Cross-entropy over the training fingers."""
 
     def __init__(self, width: int, fingers: int, loss: LossConfig, rngs: nnx.Rngs) -> None:
@@ -49,7 +65,7 @@ class Classifier(nnx.Module):
         return losses.mean(), (scores.argmax(1) == fingers).mean()
 
 
-class Pairs(nnx.Module):
+class Pairs(Head):
     """Rows 2i and 2i + 1 are one finger, and must score above the batch's impostor pairs.
 
     That means all of them and not only their own, since verification uses one threshold for
@@ -71,5 +87,53 @@ class Pairs(nnx.Module):
         return losses.mean(), (genuine > impostor.max(1)).mean()
 
 
-def make_head(width: int, fingers: int, loss: LossConfig, rngs: nnx.Rngs) -> Classifier | Pairs:
+class Centres(nnx.Module):
+    """The centre loss of Wen et al. Centres follow their prints by a rule, and not by gradients."""
+
+    def __init__(self, width: int, fingers: int) -> None:
+        self.centres = nnx.BatchStat(jnp.zeros((fingers, width)))
+
+    def __call__(
+        self, embeddings: Float[Array, "batch width"], fingers: Int[Array, " batch"]
+    ) -> Array:
+        centres = jax.lax.stop_gradient(self.centres[...])
+        offsets = embeddings - centres[fingers]
+        prints = (fingers[:, None] == fingers).sum(1, keepdims=True)
+        self.centres[...] = centres.at[fingers].add(_CENTRE_RATE * offsets / (1 + prints))
+        return (offsets**2).sum(1).mean()
+
+
+class DeepPrintHead(nnx.Module):
+    """An identity loss and a centre loss for each branch, and the error of the minutiae map."""
+
+    def __init__(self, width: int, fingers: int, loss: LossConfig, rngs: nnx.Rngs) -> None:
+        self.loss = loss
+        self.texture = _identity_head(width // 2, fingers, loss, rngs)
+        self.minutiae = _identity_head(width // 2, fingers, loss, rngs)
+        self.centres = Centres(width, fingers)
+
+    def judge(self, network: DeepPrint, batch: Arrays) -> Metrics:
+        out, fingers = network.branches(batch), batch["finger"]
+        texture, texture_accuracy = self.texture(out.texture, fingers)
+        minutiae, minutiae_accuracy = self.minutiae(out.minutiae, fingers)
+        centre = self.centres(jnp.concatenate([out.texture, out.minutiae], axis=1), fingers)
+        errors = network.map_head(out.trunk) - network.target_map(batch, out.pose)
+        map_error = (errors**2).sum((1, 2, 3)).mean()
+        others = self.loss.centre_weight * centre + self.loss.map_weight * map_error
+        return {
+            "loss": texture + minutiae + others,
+            "accuracy": (texture_accuracy + minutiae_accuracy) / 2,
+            "centre_loss": centre,
+            "map_error": map_error,
+        }
+
+
+def make_head(
+    network: Network, fingers: int, loss: LossConfig, rngs: nnx.Rngs
+) -> Head | DeepPrintHead:
+    make = DeepPrintHead if isinstance(network, DeepPrint) else _identity_head
+    return make(network.width, fingers, loss, rngs)
+
+
+def _identity_head(width: int, fingers: int, loss: LossConfig, rngs: nnx.Rngs) -> Head:
     return Pairs(loss) if loss.in_pairs else Classifier(width, fingers, loss, rngs)

@@ -18,7 +18,7 @@ from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
 from fpvit.matching.neighbourhoods import CELLS, Neighbourhoods, describe_batch
-from fpvit.models.network import Network
+from fpvit.models.network import Network, require_positive
 from fpvit.models.runtime import Runtime
 
 _HARMONICS = 3
@@ -34,9 +34,7 @@ class MinutiaeNetConfig:
     mlp_width: int
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value < 1:
-                raise InputError(f"model.{name} must be at least 1.")
+        require_positive(self, *vars(self))
         if self.width % 2:
             raise InputError("model.width must be even: it holds complex numbers.")
 

@@ -8,10 +8,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from fpvit.canvas.arrays import Arrays
-from fpvit.canvas.drawing import BACKGROUND, GREY_PER_DEVIATION
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError, unknown
-from fpvit.models.network import Network
+from fpvit.models.network import Network, ink, require_positive
 from fpvit.models.runtime import Runtime
 
 # A map is mostly zeros. This brings its energy near that of the image.
@@ -29,11 +28,10 @@ class ViTConfig:
     use_map: bool  # True for the paper's ViT Concat, False for its plain ViT.
     pool: str = "class"  # The class token, as in the paper, or the "mean" of the patch tokens.
     border_px: int = 0  # Left out on each side of the canvas, which is mostly bare there.
+    layer_scale: bool = False  # A learnt gain on what each layer adds, as DINOv2 has.
 
     def __post_init__(self) -> None:
-        for name in ("patch_px", "width", "depth", "heads", "mlp_width"):
-            if getattr(self, name) < 1:
-                raise InputError(f"model.{name} must be at least 1.")
+        require_positive(self, "patch_px", "width", "depth", "heads", "mlp_width")
         if self.width % self.heads:
             raise InputError(f"model.heads={self.heads} must divide model.width={self.width}.")
         if self.pool not in _POOLS:
@@ -62,15 +60,24 @@ class Block(nnx.Module):
         self.mlp_norm = nnx.LayerNorm(config.width, rngs=rngs)
         self.expand = linear(config.width, config.mlp_width)
         self.contract = linear(config.mlp_width, config.width)
+        self.gains = nnx.Param(jnp.ones((2, config.width))) if config.layer_scale else None
 
     def __call__(self, tokens: Float[Array, "batch tokens width"]) -> Array:
+        attended = jax.nn.dot_product_attention(*self._qkv(tokens), implementation=self.attention)
+        tokens += self._scaled(0, self.mix(attended.reshape(tokens.shape)))
+        return tokens + self._scaled(1, self.contract(nnx.gelu(self.expand(self.mlp_norm(tokens)))))
+
+    def weights(self, tokens: Array) -> Float[Array, "batch heads tokens tokens"]:
+        """How much each token, a row, takes from each other."""
+        query, key, _ = self._qkv(tokens)
+        return jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5)
+
+    def _qkv(self, tokens: Array) -> list[Array]:
         qkv = self.qkv(self.attention_norm(tokens))
-        by_head = (
-            part.reshape(*tokens.shape[:2], self.heads, -1) for part in jnp.split(qkv, 3, -1)
-        )
-        attended = jax.nn.dot_product_attention(*by_head, implementation=self.attention)
-        tokens += self.mix(attended.reshape(tokens.shape))
-        return tokens + self.contract(nnx.gelu(self.expand(self.mlp_norm(tokens))))
+        return [part.reshape(*tokens.shape[:2], self.heads, -1) for part in jnp.split(qkv, 3, -1)]
+
+    def _scaled(self, layer: int, change: Array) -> Array:
+        return change if self.gains is None else change * self.gains[layer]
 
 
 class ViT(Network):
@@ -94,18 +101,21 @@ class ViT(Network):
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
 
     def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+        tokens = self.tokens(canvases)
+        for block in self.blocks:
+            tokens = block(tokens)
+        return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
+
+    def tokens(self, canvases: Arrays) -> Float[Array, "batch tokens width"]:
+        """What the first block takes: the class token, then the patches."""
         seen = slice(self.config.border_px, -self.config.border_px or None)
-        image = canvases["image"][:, seen, seen]
-        pixels = (BACKGROUND - image[..., None].astype(jnp.float32)) / GREY_PER_DEVIATION
+        pixels = ink(canvases["image"][:, seen, seen])
         if self.config.use_map:
             heat = canvases["map"][:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255)
             pixels = jnp.concatenate([pixels, heat], axis=-1)
         patches = self.project(patchify(pixels, self.config.patch_px))
         class_token = jnp.broadcast_to(self.class_token[...], patches[:, :1].shape)
-        tokens = jnp.concatenate([class_token, patches], axis=1) + self.positions[...]
-        for block in self.blocks:
-            tokens = block(tokens)
-        return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
+        return jnp.concatenate([class_token, patches], axis=1) + self.positions[...]
 
 
 def _waves(rngs: nnx.Rngs, side: int, width: int) -> Float[Array, "tokens width"]:

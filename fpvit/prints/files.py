@@ -11,13 +11,14 @@ from fpvit.errors import InputError
 IMAGE_SUFFIXES = frozenset(
     {".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".pgm", ".ppm", ".jp2", ".j2k", ".wsq"}
 )
-OVERLAY_SUFFIX = ".overlay.png"  # Our own pictures, which may lie beside the prints they show.
+# Our own pictures, which may lie beside the prints they show.
+OVERLAY_SUFFIX, EXPLAINED_SUFFIX = OWN_PICTURES = (".overlay.png", ".explained.png")
 
 _log = logging.getLogger(__name__)
 
 
 def is_image(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES and not path.endswith(OVERLAY_SUFFIX)
+    return os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES and not path.endswith(OWN_PICTURES)
 
 
 def as_text(name: str) -> str:

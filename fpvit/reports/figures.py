@@ -1,5 +1,8 @@
 """What the figures have in common. Names are the user's text, so no mark in them means anything."""
 
+import io
+import warnings
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -36,6 +39,24 @@ def picture(axes: Axes, image: np.ndarray, title: str) -> None:
     axes.imshow(image, cmap="gray", vmin=0, vmax=255)
     axes.set_title(title, parse_math=False, fontsize=10)
     axes.set_axis_off()
+
+
+def heat_over(axes: Axes, image: np.ndarray, heat: np.ndarray, title: str) -> None:
+    picture(axes, image, title)
+    axes.imshow(heat, cmap="inferno", alpha=0.6, vmin=0, interpolation="bicubic")
+
+
+def side_by_side(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.hstack([first, np.full((len(first), 2), 255), second])
+
+
+def as_png(figure: Figure) -> bytes:
+    png = io.BytesIO()
+    # A name may have letters that Matplotlib's font lacks; the tables still show it whole.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(png, format="png", dpi=150, metadata={"Software": None})
+    return png.getvalue()
 
 
 def legend(axes: Axes, names: list[str]) -> None:

@@ -18,6 +18,7 @@ from fpvit.reports.figures import (
     panels,
     picture,
     shortened,
+    side_by_side,
 )
 
 _MOST_NAMED, _MOST_WRITTEN = 32, 12  # Rows of a matrix that get their names, and their values.
@@ -85,9 +86,8 @@ def plot_hardest_pairs(exploration: Exploration, count: int = 4) -> Figure:
         for axes in row:
             axes.set_axis_off()
         for axes, pair in zip(row, hardest, strict=False):
-            first, second = map(exploration.image_of, pair)
             names = " and ".join(shortened(exploration.names[index], 16) for index in pair)
-            image = np.hstack([first, np.full((len(first), 2), 255), second])
+            image = side_by_side(*map(exploration.image_of, pair))
             picture(axes, image, f"{kind}: {scores[*pair]:.2f}\n{names}")
     return figure
 

@@ -1,7 +1,8 @@
 """Figures of single prints on their way through a model."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -14,20 +15,26 @@ from fpvit.canvas.drawing import window_corner
 from fpvit.canvas.inputs import OnePrint, Prints, each_source, one_source
 from fpvit.canvas.sources import Source, canvas_of, load_print
 from fpvit.errors import InputError
+from fpvit.inference.attention import vit_in
 from fpvit.inference.saliency import occlusion_saliency
 from fpvit.inference.scoring import encode
 from fpvit.matching.templates import partners
 from fpvit.minutiae.overlay import ZOOM, draw_overlay
 from fpvit.models.bundle import Model, load_model, model_paths
 from fpvit.models.calibration import EMBEDDING, RERANK
-from fpvit.models.fused import Fused
-from fpvit.models.network import Network
 from fpvit.models.vit import ViT
-from fpvit.reports.figures import panels, picture, shortened
+from fpvit.reports.figures import heat_over, panels, picture, shortened
 from fpvit.storage import StrPath
 
 _MOST_PRINTS = 12
 _GAP_PX = 8
+
+
+class Explained(NamedTuple):
+    image: np.ndarray
+    saliency: np.ndarray
+    share: float  # Of the print, that the saliency covers.
+    attention: np.ndarray | None  # Of a ViT.
 
 
 def plot_pipeline(
@@ -35,7 +42,7 @@ def plot_pipeline(
 ) -> Figure:
     """Minutiae, canvas, map, tokens and embedding. A model with no ViT has no tokens to show."""
     loaded, source = load_model(model), one_source(print_, "print", ppi)
-    parts, vit = _parts(source, loaded), _vit_in(loaded.network)
+    parts, vit = _parts(source, loaded), vit_in(loaded.network)
     figure, (row,) = panels(1, 5 if vit else 4, 2.6, 3.1)
     analysed, minutiae = load_print(source)
     overlay = np.asarray(draw_overlay(analysed, minutiae))
@@ -103,9 +110,23 @@ def plot_saliency(
         model = load_model(path)
         for axes, source in zip(row, sources, strict=True):
             parts = _parts(source, model)
-            picture(axes, parts["image"], f"{shortened(source.name)}\n{shortened(path.name)}")
-            saliency = occlusion_saliency(model, parts)
-            axes.imshow(saliency, cmap="inferno", alpha=0.6, vmin=0, interpolation="bicubic")
+            title = f"{shortened(source.name)}\n{shortened(path.name)}"
+            heat_over(axes, parts["image"], occlusion_saliency(model, parts), title)
+    return figure
+
+
+def plot_explained(name: str, models: Mapping[str, Explained]) -> Figure:
+    """The canvas, then a column for each model: its saliency, and below that any attention."""
+    any_vit = any(model.attention is not None for model in models.values())
+    figure, rows = panels(1 + any_vit, 1 + len(models), 2.6, 3.0)
+    for axes in rows.flat:
+        axes.set_axis_off()
+    picture(rows[0, 0], next(iter(models.values())).image, shortened(name))
+    for column, (title, model) in zip(rows.T[1:], models.items(), strict=True):
+        used = f"saliency: {model.share:.0%} of the print"
+        heat_over(column[0], model.image, model.saliency, f"{shortened(title)}\n{used}")
+        if model.attention is not None:
+            heat_over(column[1], model.image, model.attention, f"{shortened(title)}\nViT attention")
     return figure
 
 
@@ -115,12 +136,6 @@ def _parts(source: Source, model: Model) -> Parts:
 
 def _embeddings(model: Model, parts: list[Parts]) -> np.ndarray:
     return np.asarray(encode(model, parts, EMBEDDING).embeddings)
-
-
-def _vit_in(network: Network) -> ViT | None:
-    if isinstance(network, Fused):
-        return next(filter(None, map(_vit_in, network.members)), None)
-    return network if isinstance(network, ViT) else None
 
 
 def _coloured(heat: np.ndarray) -> np.ndarray:

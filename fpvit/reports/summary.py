@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fpvit.terminal import columns
+
 Metrics = Mapping[str, Any]  # The content of metrics.json.
 
 
@@ -43,8 +45,4 @@ def percent(rate: float | None) -> str:
 
 
 def summary_text(metrics: Metrics) -> str:
-    rows = summary_rows(metrics)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )
+    return columns(summary_rows(metrics))

@@ -1,20 +1,31 @@
 """Loads a preset or a config file, applies overrides, and checks the result."""
 
-import importlib
 import math
 import runpy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from fpvit.configs import vit_concat
+from fpvit.configs import (
+    deepprint,
+    minutiae_net,
+    resnet50,
+    tiny,
+    vit,
+    vit_concat,
+    vit_full,
+    vit_small,
+)
 from fpvit.errors import InputError, unknown
 from fpvit.options import convert
 from fpvit.storage import StrPath, local_path
 
-PRESETS = ("minutiae_net", "tiny", "vit", "vit_concat", "vit_full", "vit_small")
+PRESETS = {
+    preset.__name__.rpartition(".")[2]: preset.get_config
+    for preset in (deepprint, minutiae_net, resnet50, tiny, vit, vit_concat, vit_full, vit_small)
+}
 
 _POSITIVE = {
     "batch_size",
@@ -50,8 +61,7 @@ def load_config(
     `overrides` maps dotted keys, such as "model.depth", to values or their text. A key that a
     file leaves out has the value of `vit_concat`.
     """
-    given = source if isinstance(source, ConfigDict) else _read(source)
-    changes = flatten(given) | dict(overrides or {})
+    changes = flatten(read_config(source, PRESETS)) | dict(overrides or {})
     if overrides and "epochs" in overrides and "total_steps" not in overrides:
         changes["total_steps"] = 0  # Or a preset's own count would overrule what was asked for.
     return overridden(vit_concat.get_config(), changes)
@@ -71,14 +81,18 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
     return traverse_util.flatten_dict(config.to_dict(), sep=".")
 
 
-def _read(source: StrPath) -> ConfigDict:
-    if source in PRESETS:
-        return importlib.import_module(f"fpvit.configs.{source}").get_config()
+def read_config(
+    source: StrPath | ConfigDict, presets: Mapping[str, Callable[[], ConfigDict]]
+) -> ConfigDict:
+    if isinstance(source, ConfigDict):
+        return source
+    if isinstance(source, str) and source in presets:
+        return presets[source]()
     path = local_path(source)
     if not path.is_file():
         if path.suffix:
             raise InputError(f"{path}: no such config file.")
-        raise unknown("preset", source, PRESETS)
+        raise unknown("preset", source, presets)
     try:
         return ConfigDict(runpy.run_path(str(path))["get_config"]())
     except Exception as error:  # The user's own code.

@@ -2,31 +2,39 @@
 
 from typing import Any
 
-from fpvit.data.shards import Shards
-from fpvit.errors import InputError
-from fpvit.models.architectures import to_description
-from fpvit.models.bundle import load_model
+import numpy as np
+
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.models.architectures import require_settings, to_description
+from fpvit.models.bundle import load_model, model_path, weights_of
 from fpvit.models.fused import Fused
 from fpvit.models.network import Network
+from fpvit.models.published.conversion import convert
+from fpvit.models.published.files import is_published, place_of, read_published
 from fpvit.storage import StrPath
-from fpvit.training.step import Trainer
 
 
-def initial_network(
-    path: StrPath, trainer: Trainer, shards: Shards
-) -> tuple[Network, dict[str, Any]]:
-    """And what that network was trained on. Of a fused model, the member that fits best."""
-    model = load_model(path)
-    shards.settings.require_same(model.canvas, shards.path, f"the model {path}")
-    ours = to_description(trainer.architecture)
+def origin_of(source: StrPath) -> str:
+    """What a workdir remembers of --init-from."""
+    return place_of(source) if is_published(source) else str(model_path(source).resolve())
+
+
+def initial_weights(
+    source: StrPath, architecture: Any, canvas: CanvasSettings, shards: object
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """By dotted name, and what they were trained on. Of a fused model, the fittest member's."""
+    if is_published(source):
+        published = read_published(source)
+        return convert(published, architecture, canvas), {"published": published.name}
+    model = load_model(source)
+    canvas.require_same(model.canvas, shards, f"the model {source}")
+    ours = to_description(architecture)
     network, training = max(
         _members(model.network, model.training),
         key=lambda member: _likeness(to_description(member[0].config), ours),
     )
-    theirs = to_description(network.config)
-    if flags := [f"--config.model.{k}={v}" for k, v in theirs.items() if ours.get(k) != v]:
-        raise InputError(f"The model {path} has another architecture. Add {' '.join(flags)}")
-    return network, training
+    require_settings(architecture, to_description(network.config), source)
+    return weights_of(network), training
 
 
 def _members(network: Network, training: dict[str, Any]) -> list[tuple[Network, dict[str, Any]]]:

@@ -27,13 +27,24 @@ def make_optimizer(config: ConfigDict, schedule: optax.Schedule) -> optax.Gradie
     elif config.kind == "muon":
         # Scaled to the size of Adam's updates, so that one learning rate serves both.
         for_matrices = optax.contrib.muon(
-            schedule, weight_decay=config.weight_decay, consistent_rms=0.2
+            schedule,
+            weight_decay=config.weight_decay,
+            consistent_rms=0.2,
+            muon_weight_dimension_numbers=_as_matrices,
         )
     else:
         raise unknown("optimizer.kind", config.kind, ("adamw", "muon"))
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
     groups = {"matrix": for_matrices, "other": optax.adam(schedule)}
     return optax.chain(clip, optax.partition(groups, _groups))
+
+
+def _as_matrices(kernels: Any) -> Any:
+    """A convolution's kernel counts as a matrix from all that it sees to its output channels."""
+    return jax.tree.map(
+        lambda kernel: optax.contrib.MuonDimensionNumbers(tuple(range(kernel.ndim - 1)), -1),
+        kernels,
+    )
 
 
 def _groups(params: Any) -> Any:

@@ -1,6 +1,7 @@
 """The state of training, and the one jitted, sharded step that advances it."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +17,9 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.data.augmentation import Augmentation, augment
 from fpvit.errors import InputError
 from fpvit.models.architectures import build, from_training_config
-from fpvit.models.heads import LossConfig, make_head
-from fpvit.models.network import Network
+from fpvit.models.bundle import dotted
+from fpvit.models.heads import LossConfig, Metrics, make_head
+from fpvit.models.network import Network, count_parameters
 from fpvit.models.runtime import choose_runtime
 from fpvit.parallel.mesh import by_rows, replicated, round_up
 from fpvit.training.optimizer import make_optimizer, make_schedule
@@ -25,7 +27,9 @@ from fpvit.training.optimizer import make_optimizer, make_schedule
 
 class State(NamedTuple):
     step: Array  # How many are done.
-    params: dict[str, Any]  # Nested dicts of arrays, under "network" and "head".
+    # Nested dicts of arrays, under "network" and "head". Running statistics are among them: their
+    # gradient is zero, and each step puts in their place what its forward pass made of them.
+    params: dict[str, Any]
     optimizer: optax.OptState
 
 
@@ -61,7 +65,10 @@ class Trainer:
         self._optimizer = make_optimizer(config.optimizer, self._schedule)
         modules = nnx.eval_shape(self._modules)
         self._graphs = {name: nnx.graphdef(module) for name, module in modules.items()}
-        self.parts = self.augmentation.needs(modules["network"].reads)  # That a batch must hold.
+        network = modules["network"]
+        self.parameters = count_parameters(network)
+        # What a batch must hold.
+        self.parts = self.augmentation.needs(network.reads + network.learns_from)
         self._create = jax.jit(self._new_state, out_shardings=replicated(mesh))
         self.step = jax.jit(
             self._step,
@@ -70,48 +77,56 @@ class Trainer:
             donate_argnums=0,
         )
 
-    def new_state(self, start_from: Network | None = None) -> State:
-        """The classifier is always new: it belongs to the fingers of one data set."""
-        return self._create(None if start_from is None else _weights(start_from))
+    def new_state(self, start_from: Mapping[str, Any] | None = None) -> State:
+        """`start_from` is some or all of the network's weights, by dotted name.
+
+        The classifier is always new: it belongs to the fingers of one data set.
+        """
+        return self._create(dict(start_from or {}))
 
     def abstract_state(self) -> State:
         """Shapes and shardings, for a checkpoint to be restored into."""
-        return self._create.eval_shape(None)
+        return self._create.eval_shape({})
 
     def network(self, state: State) -> Network:
         return nnx.merge(self._graphs["network"], state.params["network"])
 
     def _modules(self) -> dict[str, Any]:
         rngs = nnx.Rngs(self._seed)
-        return {
-            "network": build(self.architecture, self.canvas, self.runtime, rngs),
-            "head": make_head(self.architecture.width, self._fingers, self.loss, rngs),
-        }
+        network = build(self.architecture, self.canvas, self.runtime, rngs)
+        return {"network": network, "head": make_head(network, self._fingers, self.loss, rngs)}
 
-    def _new_state(self, network: dict[str, Any] | None) -> State:
+    def _new_state(self, network: dict[str, Any]) -> State:
         params = {name: _weights(module) for name, module in self._modules().items()}
-        if network is not None:
-            params["network"] = network
+        params["network"] = _replaced(params["network"], network)
         return State(jnp.int32(0), params, self._optimizer.init(params))
 
     def _step(self, state: State, batch: Arrays) -> tuple[State, dict[str, Array]]:
         key = jax.random.fold_in(jax.random.key(self._seed + 1), state.step)
         canvases = augment(key, batch, self.augmentation, self.canvas)
 
-        def objective(params: dict[str, Any]) -> tuple[Array, Array]:
-            network = nnx.merge(self._graphs["network"], params["network"])
-            head = nnx.merge(self._graphs["head"], params["head"])
-            return head(network(canvases), batch["finger"])
+        def objective(params: dict[str, Any]) -> tuple[Array, tuple[Metrics, dict[str, Any]]]:
+            modules = {name: nnx.merge(self._graphs[name], params[name]) for name in params}
+            modules["network"].train()
+            metrics = modules["head"].judge(modules["network"], canvases)
+            running = nnx.to_flat_state(nnx.state(modules, nnx.BatchStat))
+            statistics = {dotted(path): value[...] for path, value in running}
+            return metrics["loss"], (metrics, statistics)
 
-        (loss, accuracy), gradients = jax.value_and_grad(objective, has_aux=True)(state.params)
+        gradients, (metrics, statistics) = jax.grad(objective, has_aux=True)(state.params)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
-        metrics = {
-            "loss": loss,
-            "accuracy": accuracy,
+        params = _replaced(optax.apply_updates(state.params, updates), statistics)
+        metrics |= {
             "gradient_norm": optax.tree.norm(gradients),
             "learning_rate": jnp.asarray(self._schedule(state.step)),
         }
-        return State(state.step + 1, optax.apply_updates(state.params, updates), optimizer), metrics
+        return State(state.step + 1, params, optimizer), metrics
+
+
+def _replaced(weights: dict[str, Any], by_name: Mapping[str, Any]) -> dict[str, Any]:
+    return jax.tree.map_with_path(
+        lambda path, old: by_name.get(dotted(tuple(part.key for part in path)), old), weights
+    )
 
 
 def _weights(module: nnx.Module) -> dict[str, Any]:

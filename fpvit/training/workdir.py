@@ -7,6 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from fpvit.data.folds import FOLDS, Fold, read_folds
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
 from fpvit.models.bundle import holds_model
@@ -49,31 +50,37 @@ def read_run(workdir: Path) -> dict[str, Any]:
     return read_document(workdir / DOCUMENT, _KIND, _VERSION)
 
 
+def fold_of(workdir: Path) -> Fold | None:
+    fold = read_run(workdir).get("fold")
+    return None if fold is None else read_folds(workdir / FOLDS)[fold]
+
+
 def write_run(
     workdir: Path,
     config: ConfigDict,
     shards: Shards,
     init_from: str | None,
     before: dict[str, Any] | None,
+    fold: int | None,
 ) -> None:
     """`before` is what the initial weights were trained on."""
     data = {"path": str(shards.path.absolute()), "identity": shards.identity}
     content = {"config": config.to_dict(), "data": data, "init_from": init_from, "before": before}
-    write_document(workdir / DOCUMENT, _KIND, _VERSION, content)
+    write_document(workdir / DOCUMENT, _KIND, _VERSION, content | {"fold": fold})
 
 
 def require_no_model_to_lose(
-    workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None
+    workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None, fold: int | None
 ) -> None:
     """For a workdir whose checkpoints are gone. Only the same run may replace its model."""
     if holds_run(workdir) and holds_model(workdir):
-        require_same_run(workdir, config, shards, init_from)
+        require_same_run(workdir, config, shards, init_from, fold)
         if read_run(workdir)["init_from"] and not init_from:
             raise InputError(f"{workdir} holds a fine-tuned model. Choose a new --workdir.")
 
 
 def require_same_run(
-    workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None
+    workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None, fold: int | None
 ) -> None:
     run = read_run(workdir)
     before, now = flatten(load_config(ConfigDict(run["config"]))), flatten(config)
@@ -86,6 +93,8 @@ def require_same_run(
         changes.append(f"other data (it was in {run['data']['path']})")
     if init_from not in (None, run["init_from"]):
         changes.append(f"--init-from {run['init_from']}" if run["init_from"] else "no --init-from")
+    if fold != run.get("fold"):
+        changes.append("no --fold" if run.get("fold") is None else f"--fold {run['fold']}")
     if changes:
         raise InputError(
             f"{workdir} holds a run with {', '.join(changes)}. Restore that to resume, or choose "

@@ -1,0 +1,16 @@
+"""The paper's ResNet-50 baseline, on the image alone, with the recipe of `vit_concat`.
+
+    fpvit train --config resnet50 --data SHARDS --workdir RUN
+
+The paper does not give the width of its embedding. We take that of the ViTs.
+"""
+
+from ml_collections import ConfigDict
+
+from fpvit.configs import vit_concat
+
+
+def get_config() -> ConfigDict:
+    config = vit_concat.get_config()
+    config.model.name = "resnet"
+    return config

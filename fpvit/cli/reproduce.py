@@ -1,0 +1,74 @@
+"""Train and test all the paper's networks, and write its tables. The same command resumes."""
+
+from argparse import ArgumentParser, Namespace
+
+import fpvit
+from fpvit.cli.arguments import add_listing_options, add_minutes, listing_options, paused
+from fpvit.errors import InputError
+from fpvit.options import convert
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", required=True, metavar="NAME|FILE", help="paper, small or a .py file")
+    add("--pretrain", metavar="DATA", help="such as PrintsGAN (default: our synthetic prints)")
+    add("--finetune", required=True, metavar="DATA", help="such as SD 302: images or shards")
+    add("--workdir", required=True, metavar="DIR")
+    add("--models", nargs="+", metavar="NAME", help="of vit, vit_concat, resnet50 and deepprint")
+    add("--folds", nargs="+", metavar="K", help="counting from 0 (default: all)")
+    add(
+        "--scores", action="append", default=[], metavar="CSV", help="another matcher's; repeatable"
+    )
+    add("--distractors", metavar="DATA", help="prints of other people, to enlarge the gallery")
+    add(
+        "--init-from",
+        action="append",
+        default=[],
+        metavar="NAME=M",
+        help="start pretraining there, as in resnet50=hf:timm/resnet50.a1_in1k; repeatable",
+    )
+    add("--show-prints", action="store_true", help="put real prints, personal data, in the report")
+    add("--dry-run", action="store_true", help="check, and total the runs and their cost")
+    add_minutes(parser)
+    add_listing_options(parser)
+    parser.set_defaults(settings_group="config")
+    parser.epilog = (
+        "--layout to --minutiae-format describe the --finetune images. --config.KEY=VALUE "
+        "overrides a key, as in --config.train.batch_size=512 or --config.pretrain.epochs=20."
+    )
+
+
+def run(options: Namespace) -> int:
+    if not all("=" in start for start in options.init_from):
+        raise InputError("--init-from takes NAME=M, as in resnet50=hf:timm/resnet50.a1_in1k")
+    results = fpvit.reproduce(
+        options.config,
+        options.finetune,
+        options.workdir,
+        pretrain=options.pretrain,
+        models=_items(options.models),
+        folds=[convert("--folds", fold, int) for fold in _items(options.folds)],
+        scores=options.scores,
+        distractors=options.distractors,
+        init_from=dict(start.split("=", 1) for start in options.init_from),
+        show_prints=options.show_prints,
+        options=fpvit.ListingOptions(**listing_options(options)),
+        overrides=options.settings,
+        dry_run=options.dry_run,
+        minutes=options.minutes,
+        workers=options.workers,
+    )
+    if results is None:
+        return 0 if options.dry_run else paused()
+    from fpvit.reports.paper.tables import verification
+    from fpvit.terminal import columns
+
+    table = verification(results)
+    print(columns(table.rows), table.note, sep="\n\n")
+    print(f"\nAll tables and figures: {options.workdir}/results/report.html")
+    return 0
+
+
+def _items(words: list[str] | None) -> list[str]:
+    """Spaces or commas part them."""
+    return " ".join(words or []).replace(",", " ").split()

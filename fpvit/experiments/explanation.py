@@ -1,0 +1,69 @@
+"""Pictures of what each model's embedding of a print rests on."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fpvit.canvas.arrays import Parts, parts_of
+from fpvit.canvas.inputs import Prints, find_sources
+from fpvit.canvas.sources import Tally, canvases
+from fpvit.errors import InputError
+from fpvit.experiments.naming import system_names
+from fpvit.inference.attention import attention_map, vit_in
+from fpvit.inference.saliency import occlusion_saliency, share_used
+from fpvit.models.bundle import DEFAULT, Model, load_model, model_paths
+from fpvit.prints.files import EXPLAINED_SUFFIX
+from fpvit.reports.figures import as_png
+from fpvit.reports.print_plots import Explained, plot_explained
+from fpvit.storage import StrPath, local_path, write_bytes, write_document
+from fpvit.terminal import progress
+
+MOST_PRINTS = 1000
+
+
+def explain(
+    prints: Prints,
+    out: StrPath,
+    models: StrPath | Iterable[StrPath] = DEFAULT,
+    *,
+    ppi: float | None = None,
+    minutiae: StrPath | None = None,
+    minutiae_format: str | None = None,
+) -> dict[str, Any]:
+    """Writes a picture of each print, and returns the content of explanation.json."""
+    out, paths = local_path(out), model_paths(models) or model_paths(DEFAULT)
+    sources = find_sources(prints, ppi, minutiae, minutiae_format)
+    if len(sources) > MOST_PRINTS:
+        raise InputError(
+            f"There are {len(sources):,} prints, and this takes at most {MOST_PRINTS:,}."
+        )
+    files = {source.name: _file_of(source.name) for source in sources}
+    loaded = {name: load_model(path) for path, name in system_names(paths, []).items()}
+    settings = list(dict.fromkeys(model.canvas for model in loaded.values()))
+    tally, entries = Tally(), {}
+    for source in progress("explain", len(sources), "print", sources):
+        outcomes = [one for canvas in settings for one in canvases([source], canvas, workers=1)]
+        tally.add(next((outcome for outcome in outcomes if outcome.failure), outcomes[0]))
+        if source.name in tally.failed:
+            continue
+        made = zip(settings, outcomes, strict=True)
+        parts = {canvas: parts_of(outcome.product) for canvas, outcome in made if outcome.product}
+        found = {name: _explained(model, parts[model.canvas]) for name, model in loaded.items()}
+        write_bytes(out / files[source.name], as_png(plot_explained(source.name, found)))
+        shares = {name: one.share for name, one in found.items()}
+        entries[source.name] = {"picture": files[source.name], "share_of_print": shares}
+    tally.report()
+    content = {"prints": entries, "failed": tally.failed}
+    return write_document(out / "explanation.json", "fpvit explanation", 1, content)
+
+
+def _file_of(name: str) -> str:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise InputError(f"The name '{name}' would put its picture outside the output folder.")
+    return name + EXPLAINED_SUFFIX
+
+
+def _explained(model: Model, canvas: Parts) -> Explained:
+    saliency, vit = occlusion_saliency(model, canvas), vit_in(model.network)
+    attention = None if vit is None else attention_map(vit, canvas)
+    return Explained(canvas["image"], saliency, share_used(saliency, canvas), attention)

@@ -1,0 +1,92 @@
+"""Fuses models into a bundle, and fits the weights of any systems on validation prints."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fpvit.data_prep.layouts import ListingOptions
+from fpvit.errors import InputError
+from fpvit.evaluation.fusion import Fusion, fit_fusion
+from fpvit.evaluation.score_files import PairScores, finger_of, read_scores
+from fpvit.experiments.labelled import LabelledPrints
+from fpvit.inference.fusion import fused
+from fpvit.inference.scoring import require_few_enough, with_failures
+from fpvit.models.bundle import Model, load_model, model_paths, require_no_other_files, save_model
+from fpvit.models.calibration import EMBEDDING
+from fpvit.storage import StrPath, local_path
+
+
+def fuse(
+    models: Iterable[StrPath],
+    out: StrPath,
+    *,
+    weights: Sequence[float] | None = None,
+    fit: StrPath | None = None,
+    options: ListingOptions | None = None,
+    workers: int | None = None,
+) -> Path:
+    """Writes a bundle whose score is the weighted mean of the models' cosines.
+
+    The weights are equal, given, or fitted on the labelled prints `fit`. The bundle has no
+    thresholds until it is calibrated.
+    """
+    paths, out = model_paths(models), local_path(out)
+    if fit is not None and weights is not None:
+        raise InputError("Give --weight or --fit, not both.")
+    weights = [1.0] * len(paths) if weights is None else list(weights)
+    if len(paths) < 2:
+        raise InputError("Give --model at least twice.")
+    if len(weights) != len(paths) or not all(0 < weight < math.inf for weight in weights):
+        raise InputError("Give one --weight above 0 for each --model, or none for equal weights.")
+    require_no_other_files(out)
+    if out.resolve() in [path.resolve() for path in paths]:
+        raise InputError(f"{out} is one of the models. Choose another --out.")
+    loaded = {str(path): load_model(path) for path in paths}
+    model = fused(loaded, weights)
+    if fit is not None:
+        prints = LabelledPrints(local_path(fit), options or ListingOptions())
+        model = fused(loaded, fitted_on(prints, loaded, [], EMBEDDING, workers).raw_weights)
+        model = dataclasses.replace(model, training=model.training | {"fitted_on": prints.origin})
+    save_model(model, out)
+    return out
+
+
+def fitted_on(
+    prints: LabelledPrints | None,
+    models: Mapping[str, Model],
+    files: Sequence[Path],
+    mode: str,
+    workers: int | None,
+) -> Fusion:
+    """For the models and then the score files, which can do without `prints`."""
+    read = {path: read_scores(path, prints.names if prints else None) for path in files}
+    matrices, fingers = file_matrices(read, prints)
+    for index, (name, model) in enumerate(models.items()):
+        assert prints
+        prints.warn_if_seen(model, f"The model {name}", "the weights may favour it")
+        encoded, failed = prints.encode(prints.fitted(model, name, mode), mode, workers)
+        matrices.insert(index, with_failures(encoded.scores(), prints.names, failed))
+    return fit_fusion(matrices, fingers)
+
+
+def file_matrices(
+    files: Mapping[Path, PairScores], prints: LabelledPrints | None
+) -> tuple[list[np.ndarray], list[str]]:
+    """Their whole matrices, and the fingers of the rows."""
+    names = prints.names if prints else next(iter(files.values())).names
+    require_few_enough(len(names))
+    matrices = []
+    for path, pairs in files.items():
+        if pairs.names != names:
+            raise InputError(
+                f"{path} and {next(iter(files))} do not name the same prints. Give the labelled "
+                "prints too, and those that a file leaves out count as failed."
+            )
+        try:
+            matrices.append(pairs.matrix())
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+    return matrices, prints.fingers if prints else list(map(finger_of, names))

@@ -1,0 +1,1 @@
+"""The whole paper from one command: data, runs, measurements and results."""

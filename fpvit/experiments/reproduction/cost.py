@@ -1,0 +1,69 @@
+"""What a reproduction has left to do, and the arithmetic that it takes."""
+
+import datetime
+
+import jax
+import numpy as np
+
+from fpvit.canvas.arrays import MOST_MINUTIAE
+from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
+from fpvit.experiments.reproduction.config import PRETRAIN
+from fpvit.experiments.reproduction.study import Run, Study
+from fpvit.experiments.stages import is_prepared
+from fpvit.parallel.mesh import make_mesh
+from fpvit.terminal import aligned, columns
+
+_SUSTAINED_FLOPS = {"100 TFLOP/s, as from one large GPU": 1e14, "2 PFLOP/s": 2e15}
+
+
+def describe_cost(study: Study) -> str:
+    facts: list[tuple[str, object]] = [("canvas", study.canvas)]
+    for name, data in study.data.items():
+        labels = data.labels()[0]
+        state = "to synthesise and prepare" if data.synthetic else "to prepare"
+        state = "prepared" if is_prepared(data.shards) else state
+        fingers = len({label.finger for label in labels})
+        facts.append((name, f"{len(labels):,} prints of {fingers:,} fingers, {state}"))
+
+    runs = study.runs()
+    step_flops = {
+        run.model: _step_flops(run, study.canvas) for run in runs if run.stage == PRETRAIN
+    }
+    rows = [["Run", "Prints", "Steps", "Steps left", "TFLOP left"]]
+    left = [run.steps_left for run in runs]
+    flops = [steps * step_flops[run.model] for run, steps in zip(runs, left, strict=True)]
+    for run, steps, work in zip(runs, left, flops, strict=True):
+        counts = f"{len(run.plan.used):,}", f"{run.plan.total_steps:,}", f"{steps:,}"
+        rows.append([f"{run.model}/{run.folder.name}", *counts, f"{work / 1e12:,.1f}"])
+    whole = sum(run.plan.total_steps for run in runs)
+    name = f"{len(runs)} runs, {np.count_nonzero(left)} left"
+    rows.append([name, "", f"{whole:,}", f"{sum(left):,}", f"{sum(flops) / 1e12:,.1f}"])
+    times = [
+        ("projection", f"{datetime.timedelta(seconds=round(sum(flops) / rate))} at {words}")
+        for words, rate in _SUSTAINED_FLOPS.items()
+    ]
+    return "\n\n".join([aligned(facts), columns(rows), aligned(times)])
+
+
+def _step_flops(run: Run, canvas: CanvasSettings) -> float:
+    """By XLA's count for a CPU, which sees inside attention. Nothing is compiled."""
+    trainer = run.trainer(canvas, make_mesh(jax.local_devices(backend="cpu")[:1]))
+    size, cells = canvas.size_px, canvas.size_px // FIELD_CELL_PX
+    slots = run.config.most_minutiae or MOST_MINUTIAE
+    parts = {
+        "image": ((size, size), np.uint8),
+        "map": ((size, size, canvas.map_channels), np.uint8),
+        "mask": ((cells, cells), np.uint8),
+        "ridge_field": ((cells, cells, 3), np.uint8),
+        "minutiae": ((slots, 4), np.float32),
+        "present": ((slots,), np.bool_),
+        "finger": ((), np.int32),
+    }
+    batch = {
+        name: jax.ShapeDtypeStruct((run.config.batch_size, *shape), dtype)
+        for name, (shape, dtype) in parts.items()
+        if name in (*trainer.parts, "present", "finger")
+    }
+    cost = trainer.step.lower(trainer.abstract_state(), batch).cost_analysis()
+    assert cost is not None
+    return cost["flops"]

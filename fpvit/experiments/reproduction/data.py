@@ -1,0 +1,89 @@
+"""The data sets of a reproduction. Their labels are known before anything is prepared."""
+
+import itertools
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from fpvit.canvas.inputs import find_sources
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.data.schema import Label
+from fpvit.data.shards import Shards, holds_shards
+from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.data_prep.listing import Entry, Listing
+from fpvit.data_prep.preparation import prepare, prepare_listing
+from fpvit.data_prep.shard_writer import input_digest
+from fpvit.errors import InputError
+from fpvit.experiments.labelled import require_no_options
+from fpvit.experiments.stages import is_prepared
+from fpvit.storage import StrPath, local_path
+from fpvit.synthesis.dataset import synthesize
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """Shards that the user gave, images to prepare, or the settings of prints to synthesise."""
+
+    shards: Path
+    listing: Listing | None = None
+    synthetic: ConfigDict | None = None
+
+    @property
+    def given_as_shards(self) -> bool:
+        return self.listing is None and self.synthetic is None
+
+    def labels(self) -> tuple[list[Label], list[Label]]:
+        """Of the prints that are usable, as far as is known, and of those that failed."""
+        if is_prepared(self.shards):
+            shards = Shards(self.shards)
+            return shards.labels, list(shards.failed)
+        if self.listing is not None:
+            return [entry.label for entry in self.listing.entries], []
+        assert self.synthetic is not None
+        fingers = (f"{number + 1:06d}" for number in range(self.synthetic.fingers))
+        prints = itertools.product(fingers, range(1, self.synthetic.impressions + 1))
+        return [Label(f"{finger}_{index}", finger, finger, "") for finger, index in prints], []
+
+    def require_unchanged(self, canvas: CanvasSettings) -> None:
+        if not is_prepared(self.shards):
+            return
+        shards = Shards(self.shards)
+        if self.given_as_shards:
+            shards.settings.require_same(canvas, self.shards, "the other data or --config.canvas")
+        elif shards.settings != canvas or (
+            self.listing
+            and shards.document["input_digest"] != input_digest(self.listing.entries, canvas)
+        ):
+            raise InputError(
+                f"{self.shards} was prepared from other files, labels or canvas settings. Give "
+                "those shards in place of the images to resume, or choose a new --workdir."
+            )
+
+    def prepared(self, canvas: CanvasSettings, workers: int | None) -> Shards:
+        if is_prepared(self.shards):
+            return Shards(self.shards)
+        _log.info("Preparing %s", self.shards)
+        if self.listing is not None:
+            return prepare_listing(self.listing, self.shards, canvas, workers)
+        assert self.synthetic is not None
+        prints = synthesize(self.shards.parents[1] / "synthetic", **self.synthetic, workers=workers)
+        return prepare(prints, self.shards, canvas=canvas, workers=workers)
+
+
+def labelled(source: StrPath, out: Path, options: ListingOptions) -> DataSet:
+    if not holds_shards(path := local_path(source)):
+        return DataSet(out, list_prints(path, options))
+    require_no_options(path, options)
+    return DataSet(Shards(path).path)
+
+
+def unlabelled(source: StrPath, out: Path) -> DataSet:
+    """Each image stands for a finger of its own."""
+    if holds_shards(path := local_path(source)):
+        return DataSet(Shards(path).path)
+    entries = [Entry(one, Label(one.name, one.name, one.name, "")) for one in find_sources(path)]
+    return DataSet(out, Listing("unlabelled", path, sorted(entries, key=lambda e: e.label.name)))

@@ -1,0 +1,112 @@
+"""What is measured on each trained network. It is kept, so that a rerun only redraws the report."""
+
+import itertools
+import json
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fpvit.canvas.arrays import Parts
+from fpvit.data.schema import Label
+from fpvit.data.shards import Shards
+from fpvit.deadline import stop_if_due
+from fpvit.inference.forward import batch_size_on, embed_canvases, placed
+from fpvit.inference.saliency import occlusion_saliency, share_used
+from fpvit.inference.scoring import with_failed_rows
+from fpvit.matching.scores import ScoreMatrix
+from fpvit.models.bundle import DOCUMENT, IN_WORKDIR, Model, load_model
+from fpvit.models.network import count_parameters
+from fpvit.parallel.mesh import local_mesh
+from fpvit.storage import atomic
+from fpvit.terminal import progress
+
+_VERSION = 1
+_TIMED_PRINTS = 4096  # For the rate of comparisons.
+_TIMINGS = 5
+
+Stored = dict[str, Any]
+
+
+class Measures:
+    """Of the model of one finished run."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+
+    @cached_property
+    def _model(self) -> Model:
+        return load_model(self._run)
+
+    def embeddings(self, name: str, shards: Shards, labels: Sequence[Label]) -> np.ndarray:
+        """A row for each of `labels`, which are in the order of the shards. NaN where it failed."""
+        names = [label.name for label in labels]
+
+        def embed() -> Stored:
+            positions = shards.positions_of(set(names))
+            records = progress("embed", len(positions), "print", shards.records(positions))
+            vectors = embed_canvases(self._model.network, records, local_mesh())
+            failed = {label.name for label in shards.failed}
+            return {"rows": with_failed_rows(vectors, names, failed)[0]}
+
+        return self._kept(name, [shards.identity, len(names)], embed)["rows"]
+
+    def speed(self, canvas: Parts) -> Stored:
+        """On this host's devices, from the canvas on: the front end is not included."""
+
+        def measure() -> Stored:
+            mesh = local_mesh()
+            network, count = placed(self._model.network, mesh), 4 * batch_size_on(mesh)
+            embedding_s = _median_s(lambda: embed_canvases(network, [canvas] * count, mesh))
+            vectors = np.random.default_rng(0).normal(size=(_TIMED_PRINTS, network.width))
+            matrix = ScoreMatrix(vectors.astype(np.float32), mesh)
+            scored = sum(tile.scores.size for tile in matrix.tiles())
+            matching_s = _median_s(lambda: jax.block_until_ready(list(matrix.tiles())))
+            return {
+                "parameters": count_parameters(network),
+                "width": network.width,
+                "embedding_ms": 1000 * embedding_s / count,
+                "comparisons_per_second": scored / matching_s,
+                "device": f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
+            }
+
+        return {name: value.item() for name, value in self._kept("speed", [], measure).items()}
+
+    def saliency(self, name: str, identity: object, canvases: Sequence[Parts]) -> Stored:
+        """The `maps` of the canvases, and the `shares` of their prints that those cover."""
+
+        def measure() -> Stored:
+            listed = progress("saliency", len(canvases), "print", canvases)
+            maps = [occlusion_saliency(self._model, canvas) for canvas in listed]
+            shares = itertools.starmap(share_used, zip(maps, canvases, strict=True))
+            return {"maps": np.array(maps, np.float32), "shares": list(shares)}
+
+        return self._kept(name, identity, measure)
+
+    def _kept(self, name: str, depends_on: object, measure: Callable[[], Stored]) -> Stored:
+        path = self._run / "measures" / f"{name}.npz"
+        weights = json.loads((self._run / IN_WORKDIR / DOCUMENT).read_bytes())["weights"]["sha256"]
+        key = json.dumps([_VERSION, weights, depends_on])
+        if path.exists():
+            with np.load(path) as stored:
+                if stored["key"] == key:
+                    return {name: stored[name] for name in stored if name != "key"}
+        found: Stored = {name: np.asarray(value) for name, value in measure().items()}
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, key=key, **found)
+        stop_if_due()
+        return found
+
+
+def _median_s(work: Callable[[], object]) -> float:
+    work()
+    times = []
+    for _ in range(_TIMINGS):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))

@@ -1,0 +1,44 @@
+"""Stages that the long, resumable jobs share."""
+
+import contextlib
+import math
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from fpvit.data import schema
+from fpvit.deadline import time_limit
+from fpvit.errors import InputError
+from fpvit.models.bundle import load_model
+from fpvit.training.checkpoints import Checkpoints
+from fpvit.training.run import train
+from fpvit.training.workdir import CHECKPOINTS, read_run
+
+
+def within(minutes: float | None) -> contextlib.AbstractContextManager[None]:
+    if minutes is not None and not minutes > 0:
+        raise InputError("--minutes must be above 0.")
+    return time_limit(math.inf if minutes is None else 60 * minutes)
+
+
+def is_prepared(folder: Path) -> bool:
+    return (folder / schema.DOCUMENT).exists()
+
+
+def steps_done(run: Path) -> int:
+    return Checkpoints.latest_in(run / CHECKPOINTS) or 0
+
+
+def require_tuned_from(run: Path, start: Path) -> None:
+    """Knows its start by what that was trained on and not by path, so a workdir can be moved."""
+    if read_run(run)["before"] != load_model(start).training:
+        raise InputError(
+            f"{run} was tuned from other weights than {start}. Delete it to tune anew."
+        )
+
+
+def tune(config: ConfigDict, shards: Path, run: Path, start: Path, fold: int | None = None) -> Path:
+    if not steps_done(run):
+        return train(config, shards, run, init_from=start, fold=fold)
+    require_tuned_from(run, start)
+    return train(config, shards, run, fold=fold)

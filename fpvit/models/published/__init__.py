@@ -1,0 +1,1 @@
+"""Weights that others trained on photographs, converted to start a run from."""

@@ -1,0 +1,76 @@
+"""ResNet on the image alone, with the stride on the 3 x 3 convolutions, as timm's has it."""
+
+import functools
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from fpvit.canvas.arrays import Arrays
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.models.convolutions import Features, NormedConv, count_blocks, draw_kernels, max_pool
+from fpvit.models.network import Network, ink, require_positive
+from fpvit.models.runtime import Runtime
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResNetConfig:
+    width: int
+    stages: str  # The number of blocks in each of four.
+    channels: int  # Of the stem. Each stage after the first doubles them.
+    bottleneck: bool
+
+    def __post_init__(self) -> None:
+        require_positive(self, "width", "channels")
+        count_blocks(self.stages)
+
+
+class Block(nnx.Module):
+    def __init__(
+        self, inputs: int, inner: int, stride: int, wide: bool, runtime: Runtime, rngs: nnx.Rngs
+    ) -> None:
+        unit = functools.partial(NormedConv, runtime=runtime, rngs=rngs)
+        self.outputs = 4 * inner if wide else inner
+        # The last gain is zero, so a block starts as its shortcut.
+        if wide:
+            path = [unit(inputs, inner, (1, 1), 1), unit(inner, inner, (3, 3), stride)]
+            path.append(unit(inner, self.outputs, (1, 1), 1, gain=0.0))
+        else:
+            path = [unit(inputs, inner, (3, 3), stride), unit(inner, inner, (3, 3), 1, gain=0.0)]
+        self.path = nnx.List(path)
+        reshapes = stride > 1 or inputs != self.outputs
+        self.shortcut = unit(inputs, self.outputs, (1, 1), stride) if reshapes else None
+
+    def __call__(self, features: Features) -> Features:
+        first, *others = self.path
+        change = first(features)
+        for unit in others:
+            change = unit(nnx.relu(change))
+        return nnx.relu(change + (features if self.shortcut is None else self.shortcut(features)))
+
+
+class ResNet(Network):
+    def __init__(
+        self, config: ResNetConfig, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.width, self.reads = config, config.width, ("image",)
+        self.stem = NormedConv(1, config.channels, (7, 7), 2, runtime, rngs)
+        blocks, inputs = [], config.channels
+        for stage, count in enumerate(count_blocks(config.stages)):
+            for index in range(count):
+                inner, stride = config.channels << stage, 2 if stage and not index else 1
+                blocks.append(Block(inputs, inner, stride, config.bottleneck, runtime, rngs))
+                inputs = blocks[-1].outputs
+        self.blocks = nnx.List(blocks)
+        self.project = nnx.Linear(inputs, config.width, rngs=rngs)
+        draw_kernels(self, rngs)
+
+    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+        return self.project(self.pooled(canvases))
+
+    def pooled(self, canvases: Arrays) -> Float[Array, "batch channels"]:
+        features = max_pool(nnx.relu(self.stem(ink(canvases["image"]))))
+        for block in self.blocks:
+            features = block(features)
+        return features.astype(jnp.float32).mean((1, 2))

@@ -1,0 +1,55 @@
+"""A table of text, as Markdown and as LaTeX. Names in it are the user's, so all is escaped."""
+
+import re
+from dataclasses import dataclass
+
+_LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # At the start of a row, these two would be read as arguments of the \\ before.
+    "*": "{*}",
+    "±": r"$\pm$",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    rows: list[list[str]]  # The first is the header. The first column is text.
+    note: str = ""
+
+    def markdown(self) -> str:
+        header, *rows = (f"| {' | '.join(map(_markdown, row))} |" for row in self.rows)
+        rule = "|---|" + "--:|" * (len(self.rows[0]) - 1)
+        parts = (
+            f"## {_markdown(self.title)}",
+            "\n".join([header, rule, *rows]),
+            _markdown(self.note),
+        )
+        return "\n\n".join(filter(None, parts)) + "\n"
+
+    def latex(self) -> str:
+        """It needs the packages booktabs and adjustbox."""
+        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in self.rows)
+        lines = [
+            r"\begin{table*}",
+            r"\centering",
+            rf"\caption{{{_latex(f'{self.title}. {self.note}'.strip())}}}",
+            r"\begin{adjustbox}{max width=\textwidth}",
+            rf"\begin{{tabular}}{{l{'r' * (len(self.rows[0]) - 1)}}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table*}"),
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
+
+
+def _latex(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
