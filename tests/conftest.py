@@ -21,6 +21,15 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the long tests")
 
 
+def pytest_configure(config):
+    """Most of the suite's time is compiling, which these flags halve. --slow goes without them."""
+    if not config.getoption("--slow"):
+        flags = "--xla_backend_optimization_level=1"
+        # An unknown flag is fatal, so this one is given only where it is known.
+        flags += " --xla_cpu_use_fusion_emitters=false" * jax.__version__.startswith("0.10.")
+        os.environ["XLA_FLAGS"] = ON_CPU["XLA_FLAGS"] = flags
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         for item in items:

@@ -150,3 +150,29 @@ def kill_when(ready, *arguments):
             time.sleep(0.005)
         process.kill()
     assert process.returncode == -9, "the command ended before it could be killed"
+
+
+NARROW = {"model.width": 16, "model.stages": "1,1,1,1", "model.channels": 4, "model.map_px": 16}
+
+
+def random_network(preset, canvas=SMALL_CANVAS, **overrides):
+    """No weight or statistic is at its start, where many are zero and would hide mistakes."""
+    import jax
+    from flax import nnx
+
+    from fpvit.models.architectures import build, from_training_config
+    from fpvit.models.runtime import Runtime
+
+    config = from_training_config(fpvit.load_config(preset, overrides).model)
+    graph, empty = nnx.split(nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0))))
+    rng = np.random.default_rng(0)
+
+    def draw(path, leaf):
+        values, name = rng.normal(size=leaf.shape), path[-1].key
+        if name in ("scale", "var"):
+            return np.float32(1 + 0.1 * values)
+        return np.float32(
+            values * ((2 * leaf.shape[-1] / leaf.size) ** 0.5 if name == "kernel" else 0.1)
+        )
+
+    return nnx.merge(graph, jax.tree.map_with_path(draw, nnx.to_pure_dict(empty)))

@@ -1,6 +1,9 @@
 """What the convolutional networks have in common."""
 
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
@@ -55,7 +58,7 @@ def convolution(
         outputs,
         kernel,
         stride,
-        padding=[side // 2 for side in kernel],
+        padding=tuple(side // 2 for side in kernel),
         use_bias=use_bias,
         dtype=runtime.dtype,
         kernel_init=nnx.initializers.zeros,  # Until `draw_kernels`.
@@ -79,14 +82,25 @@ def draw_kernels(network: nnx.Module, rngs: nnx.Rngs) -> None:
 
 
 def max_pool(features: Features) -> Features:
-    return nnx.max_pool(features, (3, 3), (2, 2), ((1, 1), (1, 1)))
+    """Over 3 x 3 squares at every second cell, of values that are not negative."""
+    for axis in (1, 2):
+        features = functools.reduce(jnp.maximum, _neighbours(features, axis, stride=2))
+    return features
 
 
 def average_pool(features: Features) -> Features:
     """Over the cells of each 3 x 3 square that lie on the grid."""
-    sums = nnx.avg_pool(features, (3, 3), padding=((1, 1), (1, 1)))
     rows, columns = (np.convolve(np.ones(n), np.ones(3))[1:-1] for n in features.shape[1:3])
-    return sums * (9 / np.outer(rows, columns))[..., None].astype(sums.dtype)
+    for axis in (1, 2):
+        features = functools.reduce(jnp.add, _neighbours(features, axis, stride=1))
+    return features * (1 / np.outer(rows, columns))[..., None].astype(features.dtype)
+
+
+def _neighbours(features: Features, axis: int, stride: int) -> list[Features]:
+    """Each cell and those on either side, zero off the grid. ONNX cannot batch JAX's own pools."""
+    edge = 0 * jax.lax.slice_in_dim(features, 0, 1, axis=axis)
+    padded, size = jnp.concatenate([edge, features, edge], axis), features.shape[axis]
+    return [jax.lax.slice_in_dim(padded, first, first + size, stride, axis) for first in range(3)]
 
 
 def count_blocks(stages: str) -> list[int]:

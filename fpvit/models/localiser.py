@@ -1,7 +1,9 @@
 """DeepPrint's localiser, which learns to turn and shift each print before it is embedded."""
 
+import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -70,8 +72,20 @@ def aligned(pixels: Float[Array, "size size 1"], pose: Pose) -> Float[Array, "si
     middle = (len(pixels) - 1) / 2
     y, x = np.indices(pixels.shape[:2], np.float32) - np.float32(middle)
     cos, sin = jnp.cos(pose.turn_rad), jnp.sin(pose.turn_rad)
-    places = [sin * x + cos * y + pose.down_px + middle, cos * x - sin * y + pose.right_px + middle]
-    return jax.scipy.ndimage.map_coordinates(pixels[..., 0], places, order=1)[..., None]
+    x, y = cos * x - sin * y + pose.right_px + middle, sin * x + cos * y + pose.down_px + middle
+    # Bilinear, by hand: ONNX refuses the indices off the canvas that map_coordinates leaves in.
+    corners = itertools.product(_neighbours(y, len(pixels)), _neighbours(x, len(pixels)))
+    flat = pixels.ravel()
+    parts = (a * b * flat[row * len(pixels) + column] for (row, a), (column, b) in corners)
+    return functools.reduce(jnp.add, parts)[..., None]
+
+
+def _neighbours(places: Array, size: int) -> Iterator[tuple[Array, Array]]:
+    """The pixels on either side, with weights that are zero off the canvas."""
+    below = jnp.floor(places)
+    for pixel, weight in ((below, 1 - (places - below)), (below + 1, places - below)):
+        inside = jnp.clip(pixel, 0, size - 1)
+        yield inside.astype(jnp.int32), jnp.where(inside == pixel, weight, 0)
 
 
 def aligned_minutiae(

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -36,3 +38,28 @@ def test_tuning_takes_the_member_that_fits(shards, run, other, tmp_path):
         after.network.project.kernel[...], before.network.project.kernel[...], atol=1e-5
     )
     assert after.training["before"] == before.training
+
+
+def test_a_fitted_bundle_scores_as_the_fusion_of_its_members_scores(shards, run, other, tmp_path):
+    both = fpvit.fuse([run, other], tmp_path / "both", fit=shards.path)
+    assert load_model(both).network.config.weights != (0.5, 0.5)
+    copy = shutil.copytree(shards.path, tmp_path / "copy")
+    found = fpvit.evaluate(copy, models=[run, other], fuse=True, fit=shards.path, out=tmp_path)
+    name, fusion = found["systems"].popitem()
+    assert name == f"run + {other.parent.name}"
+    bundle = fpvit.evaluate(copy, models=both, out=tmp_path)["systems"]["both"]
+    assert fusion["eer"] == pytest.approx(bundle["eer"], abs=2e-3)
+    with pytest.raises(fpvit.InputError, match="other fingers than those that are tested"):
+        fpvit.evaluate(copy, models=[run, other], fuse=True, fit=copy, out=tmp_path)
+
+
+def test_two_matchers_fitted_on_one_fvc_set_beat_both_on_another(real_data, tmp_path):
+    def files(name):
+        return [real_data / f"peers/{peer}_scores/{name}.csv" for peer in ("nbis", "sourceafis")]
+
+    for fit in ([], files("FVC2000_DB1_B")):
+        found = fpvit.evaluate(
+            scores=files("FVC2000_DB2_B"), fuse=True, fit_scores=fit, out=tmp_path
+        )
+        *members, fusion = (system["tar_at_far"]["0.001"] for system in found["systems"].values())
+        assert fusion > max(members)

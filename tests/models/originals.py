@@ -90,7 +90,10 @@ def hub_cases():
 
     for name in ("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"):
         yield name, output_of(timm.create_model(f"hf-hub:{name}", True, num_classes=0), 224)
-    yield "facebook/dinov2-small", output_of(AutoModel.from_pretrained("facebook/dinov2-small"), 518)
+    yield (
+        "facebook/dinov2-small",
+        output_of(AutoModel.from_pretrained("facebook/dinov2-small"), 518),
+    )
     name = "google/vit-base-patch16-224"
     yield name, output_of(AutoModel.from_pretrained(name), 224, [0.5] * 3, [0.5] * 3)
 

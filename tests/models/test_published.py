@@ -51,7 +51,6 @@ def output(network, image, heat=0):
 
 
 def assert_agrees(found, expected):
-    print("relative error", np.abs(found - expected).max() / np.abs(expected).max())
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 

@@ -1,0 +1,49 @@
+import jax
+import numpy as np
+import pytest
+
+import fpvit
+from fpvit.canvas.arrays import stack
+from fpvit.models.network import count_parameters
+from fpvit.parallel.mesh import make_mesh
+from fpvit.training.step import Trainer
+from tests.support import PLAIN_RUN, canvas_parts
+
+PARAMETERS = {
+    "deepprint": 67_308_297,
+    "resnet50": 24_288_576,
+    "vit_concat": 21_665_664,
+    "vit": 21_469_056,
+}
+NO_WARPS = {key: value for key, value in PLAIN_RUN.items() if key.startswith("augmentation")}
+
+
+@pytest.mark.parametrize("preset", PARAMETERS)
+def test_a_training_step_of_the_papers_network(preset):
+    config = fpvit.load_config(preset, NO_WARPS | {"batch_size": 2})
+    trainer = Trainer(config, fpvit.CanvasSettings(), 100, 10, make_mesh(jax.devices()[:1]))
+    batch = stack([canvas_parts(0), canvas_parts(1)], trainer.parts)
+    state = trainer.new_state()
+    before = jax.tree.map(np.array, state.params)
+    state, metrics = trainer.step(state, batch | {"finger": np.int32([3, 60])})
+    assert trainer.parameters == PARAMETERS[preset]
+    assert np.isfinite(list(metrics.values())).all()
+    changes = jax.tree.leaves(
+        jax.tree.map(lambda a, b: np.abs(a - np.asarray(b)).max(), before, state.params)
+    )
+    assert np.isfinite(changes).all()
+    # Layers behind a gain or a kernel that starts at zero have no gradient in the first step.
+    assert np.mean(np.array(changes) > 0) > 0.5
+
+    if preset != "deepprint":
+        assert metrics["loss"] == pytest.approx(np.log(100), abs=1.5)
+        return
+    identity = metrics["loss"] - 0.00125 * metrics["centre_loss"] - 0.095 * metrics["map_error"]
+    assert identity == pytest.approx(2 * np.log(100), abs=1.5)
+    full, network = trainer.network(state), state.params["network"]
+    # timm.create_model("inception_v4", num_classes=0, in_chans=1)
+    assert count_parameters(full.stem) + count_parameters(full.texture) == 41_142_240
+    assert (full.width, len(full.trunk.layers), full.uses_minutiae) == (192, 6, False)
+    assert np.any(network["localiser"]["pose"]["kernel"]), "gradients pass the resampling"
+    assert np.any(network["map_head"]["heat"]["kernel"])
+    assert np.flatnonzero(np.any(state.params["head"]["centres"]["centres"], 1)).tolist() == [3, 60]
