@@ -30,6 +30,9 @@ def paper() -> ConfigDict:
         "finetune": length
         | {"checkpoint_every": 500, "validation_share": 0.1, "test_share": 0.1, "folds": 5},
         "models": {name: preset.get_config().model.to_dict() for name, preset in NETWORKS.items()},
+        # Above 0, these take the place of the shared ones, for a network that does not fit in
+        # memory or diverges.
+        "own": {name: {"batch_size": 0, "learning_rate": 0.0} for name in NETWORKS},
         "report": {"fars": "0.001,0.0001", "saliency_prints": 64},
     }
     return ConfigDict(config)

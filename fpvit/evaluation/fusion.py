@@ -23,13 +23,17 @@ class Fusion:
     deviations: list[float]
 
     def __call__(self, scores: Sequence[np.ndarray]) -> np.ndarray:
-        """A system that failed on a pair has no say in it. If all failed, it is minus infinity."""
-        total = np.tensordot(self.weights, self.normalised(scores), 1)
-        return np.where(np.any([np.isfinite(one) for one in scores], axis=0), total, -np.inf)
+        """A pair that all systems failed on scores minus infinity."""
+        scored = np.any([np.isfinite(one) for one in scores], axis=0)
+        return np.where(scored, np.tensordot(self.weights, self.normalised(scores), 1), -np.inf)
 
     def normalised(self, scores: Sequence[np.ndarray]) -> np.ndarray:
+        """Where a system failed it has no say, and the others grow to keep the sum's deviation."""
         parts = zip(scores, self.means, self.deviations, strict=True)
-        return np.stack([np.where(np.isfinite(s), (s - np.float64(m)) / d, 0) for s, m, d in parts])
+        values = np.stack([(one - np.float64(mean)) / spread for one, mean, spread in parts])
+        squares, scored = np.square(self.weights), np.isfinite(values)
+        present = np.tensordot(squares / squares.sum(), scored, 1)
+        return np.where(scored, values, 0) / np.sqrt(np.where(present > 0, present, 1))
 
     @property
     def raw_weights(self) -> list[float]:

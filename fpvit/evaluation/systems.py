@@ -15,6 +15,7 @@ from fpvit.matching.ranking import search_embeddings, standing
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.parallel.mesh import make_mesh
 
+UPSIDE_DOWN = "Impostors outscore mates. Higher must mean more alike, so negate any distances."
 _RANKS = (1, 2, 3, 5, 10, 20, 50, 100)
 _UNIT_TOLERANCE = 1e-3
 
@@ -117,8 +118,7 @@ def evaluate_pairs(pairs: PairScores, fingers: ArrayLike, *, seed: int = 0) -> R
     labels = np.unique(fingers, return_inverse=True)[1]
     roc = roc_of_scores(pairs.scores, labels[pairs.first] == labels[pairs.second])
     failed = dict.fromkeys(pairs.unscored, "the score file does not name it")
-    hint = "Impostors outscore mates. Higher must mean more alike, so negate any distances."
-    count, notes = len(pairs.names), (*pairs.notes, *[hint] * (roc.eer > 0.5))
+    count, notes = len(pairs.names), (*pairs.notes, *[UPSIDE_DOWN] * (roc.eer > 0.5))
     if missing := count * (count - 1) // 2 - len(pairs.scores):
         note = f"{missing:,} pairs have no score and are left out, so there are no search figures."
         return Result(roc, None, failed, (*notes, note))

@@ -1,5 +1,6 @@
 """Evaluates models and other matchers' scores, and writes metrics.json and report.html."""
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -11,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from fpvit import __version__
-from fpvit.data.shards import holds_shards
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.errors import InputError
 from fpvit.evaluation.fusion import Fusion, equal_fusion
 from fpvit.evaluation.score_files import PairScores, finger_of, read_scores
 from fpvit.evaluation.systems import Result, evaluate_embeddings, evaluate_matrix, evaluate_pairs
 from fpvit.evaluation.verification import pair_counts, require_both_kinds
+from fpvit.experiments.fitting import Fitting, held_out_by
 from fpvit.experiments.fusion import file_matrices, fitted_on
 from fpvit.experiments.labelled import LabelledPrints
 from fpvit.experiments.naming import system_names
@@ -60,7 +61,8 @@ def evaluate(
     `data` is prepared shards, a labelled folder or a manifest. Score files can do without it.
     The default model is used when nothing else is given, or `rerank` or `minutiae_only` needs one.
     `fuse` adds the fusion of all systems, whose weights are equal unless they are fitted on other
-    prints: `fit`, with a file of `fit_scores` for each of `scores`.
+    prints: `fit`, with a file of `fit_scores` for each of `scores`, or the validation subjects of
+    the run `test_of`.
     """
     out, bundles, score_paths = local_path(out), model_paths(models), as_paths(scores)
     mode = scoring_mode(rerank, minutiae_only)
@@ -76,8 +78,9 @@ def evaluate(
         raise InputError("The seed must be at least 0.")
     if test_of is not None and data is None:
         raise InputError("--test-of needs DATA, which tells the subjects.")
-    fit_paths = as_paths(fit_scores)
-    _check_fusion(fuse, data, fit, bundles, score_paths, fit_paths)
+    fitting = Fitting(None if fit is None else local_path(fit), as_paths(fit_scores))
+    fitting.check(fuse, test_of, bundles, score_paths)
+    held = None if test_of is None else held_out_by(local_path(test_of))
     names = system_names(bundles, score_paths)
     loaded = {path: load_model(path) for path in bundles}
     if minutiae_only:
@@ -86,8 +89,9 @@ def evaluate(
     if data is not None:
         prints = LabelledPrints(local_path(data), options or ListingOptions())
         every_name = prints.names
-        if test_of is not None:
-            _keep_test_subjects(prints, local_path(test_of))
+        whole = copy.copy(prints)
+        if held:
+            prints.keep_subjects(held.fold.test, held.run)
         require_both_kinds(*pair_counts(np.array(prints.fingers)))
         counts = {"prints": len(prints.names), "fingers": len(set(prints.fingers))}
         about = {"name": local_path(data).resolve().name, **counts}
@@ -95,6 +99,9 @@ def evaluate(
             require_few_enough(len(prints.names))
         for path, model in loaded.items():
             loaded[path] = prints.fitted(model, names[path], mode)
+            if held:
+                harm = "it may have seen these subjects"
+                prints.warn_if_seen(model, f"The model {names[path]}", harm, held.number)
     out.mkdir(parents=True, exist_ok=True)
     if prints and save_matrix:
         remove_unfinished(out / "matrices")
@@ -105,10 +112,13 @@ def evaluate(
     files = {path: read_scores(path, every_name, tested) for path in score_paths}
     results = {names[path]: _evaluate_file(pairs, prints, seed) for path, pairs in files.items()}
     of_files, fingers = file_matrices(files, prints) if fuse else ([], [])
-    fusion, of_models = None, []
-    if fit is not None or fit_paths:
-        models_by_name = {names[path]: model for path, model in loaded.items()}
-        fusion = fitted_on(_prints_to_fit(fit, options), models_by_name, fit_paths, mode, workers)
+    by_name, of_models = {names[path]: model for path, model in loaded.items()}, []
+    if fuse and held:
+        whole.keep_subjects(held.fold.validation, held.run)
+        files = {path: read_scores(path, every_name, whole.names) for path in score_paths}
+        fusion: Fusion | None = fitted_on(whole, by_name, files, mode, workers, held.number)
+    else:
+        fusion = fitting.fusion(prints, by_name, options, mode, workers)
     for path, model in loaded.items():
         assert prints
         matrix_file = out / "matrices" / f"{names[path].lstrip('/')}.npy" if save_matrix else None
@@ -121,8 +131,8 @@ def evaluate(
         write_document(out / "matrices/prints.json", "fpvit matrix rows", 1, rows)
     results = {name: results[name] for name in names.values()}
     if fuse:
-        matrices = dict(zip(results, [*of_models, *of_files], strict=True))
-        results[" + ".join(matrices)] = _evaluate_fusion(matrices, fingers, fusion, seed)
+        fused = _evaluate_fusion(results, [*of_models, *of_files], fingers, fusion, seed)
+        results[" + ".join(results)] = fused
 
     systems = {name: result.metrics() for name, result in results.items()}
     metrics = {"fpvit": __version__, "data": about, "seed": seed, "systems": systems}
@@ -171,54 +181,20 @@ def _evaluate_file(pairs: PairScores, prints: LabelledPrints | None, seed: int) 
 
 
 def _evaluate_fusion(
-    matrices: Mapping[str, np.ndarray], fingers: list[str], fitted: Fusion | None, seed: int
+    members: Mapping[str, Result],
+    matrices: list[np.ndarray],
+    fingers: list[str],
+    fitted: Fusion | None,
+    seed: int,
 ) -> Result:
-    fusion = fitted or equal_fusion(list(matrices.values()))
-    result = evaluate_matrix(fusion(list(matrices.values())), fingers, seed=seed)
-    weights = ", ".join(f"{n} {w:.3f}" for n, w in zip(matrices, fusion.weights, strict=True))
+    fusion = fitted or equal_fusion(matrices)
+    result = evaluate_matrix(fusion(matrices), fingers, seed=seed)
+    weights = ", ".join(f"{n} {w:.3f}" for n, w in zip(members, fusion.weights, strict=True))
     how = f"fitted on other prints: {weights}" if fitted else "equal"
-    return dataclasses.replace(result, notes=(f"The weights of the normalised scores are {how}.",))
-
-
-def _check_fusion(
-    fuse: bool,
-    data: StrPath | None,
-    fit: StrPath | None,
-    models: list[Path],
-    scores: list[Path],
-    fit_scores: list[Path],
-) -> None:
-    if fuse and len(models) + len(scores) < 2:
-        raise InputError("--fuse needs two or more of --model and --scores.")
-    if fit is None and not fit_scores:
-        return
-    if not fuse:
-        raise InputError("--fit and --fit-scores are for --fuse.")
-    if len(fit_scores) != len(scores) or (models and fit is None):
-        raise InputError(
-            "To fit, give --fit for the models, and one --fit-scores for each --scores."
-        )
-    given = [path.resolve() for path in as_paths(filter(None, [data, fit, *scores, *fit_scores]))]
-    if len(set(given)) < len(given):
-        raise InputError("Weights must be fitted on other fingers than those that are tested.")
-
-
-def _prints_to_fit(fit: StrPath | None, options: ListingOptions | None) -> LabelledPrints | None:
-    if fit is None:
-        return None
-    path = local_path(fit)
-    return LabelledPrints(path, ListingOptions() if holds_shards(path) or not options else options)
-
-
-def _keep_test_subjects(prints: LabelledPrints, run: Path) -> None:
-    from fpvit.training.workdir import fold_of, holds_run  # It loads the training libraries.
-
-    if not holds_run(run) or (fold := fold_of(run)) is None:
-        raise InputError(f"--test-of takes the workdir of a run with --fold, and {run} is none.")
-    if missing := sorted(set(fold.test) - set(prints.subject_of.values())):
-        raise InputError(f"The data lacks test subjects of {run}, such as {missing[0]}.")
-    tested = set(fold.test)
-    prints.keep_only({name for name, subject in prints.subject_of.items() if subject in tested})
+    first, *others = (member.failed for member in members.values())
+    failed = {name: why for name, why in first.items() if all(name in one for one in others)}
+    notes = (f"The weights of the normalised scores are {how}.",)
+    return dataclasses.replace(result, failed=failed, notes=notes)
 
 
 def _require_space(out: Path, size: int) -> None:

@@ -10,11 +10,18 @@ import numpy as np
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.errors import InputError
 from fpvit.evaluation.fusion import Fusion, fit_fusion
-from fpvit.evaluation.score_files import PairScores, finger_of, read_scores
+from fpvit.evaluation.score_files import PairScores, finger_of
 from fpvit.experiments.labelled import LabelledPrints
 from fpvit.inference.fusion import fused
 from fpvit.inference.scoring import require_few_enough, with_failures
-from fpvit.models.bundle import Model, load_model, model_paths, require_no_other_files, save_model
+from fpvit.models.bundle import (
+    IN_WORKDIR,
+    Model,
+    load_model,
+    model_paths,
+    require_no_other_files,
+    save_model,
+)
 from fpvit.models.calibration import EMBEDDING
 from fpvit.storage import StrPath, local_path
 
@@ -48,7 +55,8 @@ def fuse(
     model = fused(loaded, weights)
     if fit is not None:
         prints = LabelledPrints(local_path(fit), options or ListingOptions())
-        model = fused(loaded, fitted_on(prints, loaded, [], EMBEDDING, workers).raw_weights)
+        fold = _keep_validation_subjects(prints, paths)
+        model = fused(loaded, fitted_on(prints, loaded, {}, EMBEDDING, workers, fold).raw_weights)
         model = dataclasses.replace(model, training=model.training | {"fitted_on": prints.origin})
     save_model(model, out)
     return out
@@ -57,16 +65,16 @@ def fuse(
 def fitted_on(
     prints: LabelledPrints | None,
     models: Mapping[str, Model],
-    files: Sequence[Path],
+    files: Mapping[Path, PairScores],
     mode: str,
     workers: int | None,
+    fold: int | None = None,
 ) -> Fusion:
     """For the models and then the score files, which can do without `prints`."""
-    read = {path: read_scores(path, prints.names if prints else None) for path in files}
-    matrices, fingers = file_matrices(read, prints)
+    matrices, fingers = file_matrices(files, prints)
     for index, (name, model) in enumerate(models.items()):
         assert prints
-        prints.warn_if_seen(model, f"The model {name}", "the weights may favour it")
+        prints.warn_if_seen(model, f"The model {name}", "the weights may favour it", fold)
         encoded, failed = prints.encode(prints.fitted(model, name, mode), mode, workers)
         matrices.insert(index, with_failures(encoded.scores(), prints.names, failed))
     return fit_fusion(matrices, fingers)
@@ -90,3 +98,17 @@ def file_matrices(
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
     return matrices, prints.fingers if prints else list(map(finger_of, names))
+
+
+def _keep_validation_subjects(prints: LabelledPrints, models: Sequence[Path]) -> int | None:
+    """If all the models are runs of one fold of these prints. Returns its number."""
+    from fpvit.training.workdir import fold_of, holds_run, read_run  # Slow to import.
+
+    runs = [path.parent if path.name == IN_WORKDIR else path for path in models]
+    if not all(holds_run(r) and read_run(r)["data"]["identity"] == prints.identity for r in runs):
+        return None
+    fold, *others = map(fold_of, runs)
+    if fold is None or any(other != fold for other in others):
+        return None
+    prints.keep_subjects(fold.validation, runs[0])
+    return read_run(runs[0])["fold"]

@@ -2,9 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.errors import InputError
 from fpvit.inference.embedding import encode_sources, warn_of_other_minutiae
 from fpvit.inference.scoring import Encoded, encode
-from fpvit.models.bundle import Model
+from fpvit.models.bundle import Model, history
 from fpvit.models.calibration import MINUTIAE
 from fpvit.terminal import progress
 
@@ -56,7 +55,7 @@ class LabelledPrints:
                     "skipped %d file(s), such as %s: %s", len(listing.skipped), file, reason
                 )
             _log.info("Read %s as layout %s.", path, listing.layout)
-        self.subject_of = {label.name: label.subject for label in labels}
+        self._subject_of = {label.name: label.subject for label in labels}
         self.names = [label.name for label in labels]
         self.fingers = [label.finger for label in labels]
 
@@ -64,9 +63,26 @@ class LabelledPrints:
         kept = [pair for pair in zip(self.names, self.fingers, strict=True) if pair[0] in names]
         self.names, self.fingers = [name for name, _ in kept], [finger for _, finger in kept]
 
-    def warn_if_seen(self, model: Model, name: str, harm: str) -> None:
-        if self.identity and self.identity in _data_seen(model.training):
-            _log.warning("%s was trained on %s, so %s.", name, self._path, harm)
+    def keep_subjects(self, subjects: Iterable[str], run: Path) -> None:
+        """Those of a part of the fold of `run`."""
+        wanted = set(subjects)
+        if missing := wanted - set(self._subject_of.values()):
+            raise InputError(f"{self._path} lacks subjects of {run}, such as {min(missing)}.")
+        self.keep_only({name for name, subject in self._subject_of.items() if subject in wanted})
+
+    def are_also(self, other: "LabelledPrints") -> bool:
+        """As far as can be told. Names alone cannot: sets reuse them for other fingers."""
+        if self.identity and other.identity:
+            return self.identity == other.identity
+        return self.origin == other.origin and self.names == other.names
+
+    def warn_if_seen(self, model: Model, name: str, harm: str, fold: int | None = None) -> None:
+        """A run on `fold` has not seen the prints that it kept out."""
+        for run in history(model.training):
+            same = self.identity and run.get("data_identity") == self.identity
+            if same and (fold is None or run.get("fold") != fold):
+                _log.warning("%s was trained on %s, so %s.", name, self._path, harm)
+                return
 
     def image_of(self, name: str, settings: CanvasSettings) -> np.ndarray:
         """That of its canvas."""
@@ -97,8 +113,3 @@ class LabelledPrints:
             label.name: why for label, why in self._shards.failed.items() if label.name in names
         }
         return encode(model, stored, mode), failed
-
-
-def _data_seen(training: dict[str, Any]) -> set[str | None]:
-    earlier = [*training.get("members", []), *filter(None, [training.get("before")])]
-    return {training.get("data_identity")}.union(*map(_data_seen, earlier))

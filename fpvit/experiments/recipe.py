@@ -117,7 +117,7 @@ def _run(recipe: ConfigDict, workdir: Path, real: dict[str, Listing], workers: i
     models = {}
     for name in MEMBERS:
         _log.info("Network: %s", name)
-        run = train(recipe[name].train, shards, workdir / name)
+        run = train(recipe[name].train, shards, workdir / name).parent
         if real and recipe[name].tune_steps:
             run = tune(
                 tuning_config(recipe[name]), workdir / "real/tuning", workdir / f"{name}_tuned", run

@@ -1,16 +1,19 @@
 """Stages that the long, resumable jobs share."""
 
 import contextlib
+import json
 import math
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from fpvit.data import schema
 from fpvit.deadline import time_limit
 from fpvit.errors import InputError
-from fpvit.models.bundle import load_model
+from fpvit.models.bundle import DOCUMENT, IN_WORKDIR, holds_model
 from fpvit.training.checkpoints import Checkpoints
+from fpvit.training.logs import read_metrics
 from fpvit.training.run import train
 from fpvit.training.workdir import CHECKPOINTS, read_run
 
@@ -29,9 +32,21 @@ def steps_done(run: Path) -> int:
     return Checkpoints.latest_in(run / CHECKPOINTS) or 0
 
 
+def is_finished(run: Path) -> bool:
+    """By its model and its log, so that its checkpoints may be deleted."""
+    if not holds_model(run) or not (logged := read_metrics(run)):
+        return False
+    return logged[-1]["step"] == read_training(run)["total_steps"]
+
+
+def read_training(run: Path) -> dict[str, Any]:
+    """What its model says of its training, without loading the weights."""
+    return json.loads((run / IN_WORKDIR / DOCUMENT).read_bytes())["training"]
+
+
 def require_tuned_from(run: Path, start: Path) -> None:
     """Knows its start by what that was trained on and not by path, so a workdir can be moved."""
-    if read_run(run)["before"] != load_model(start).training:
+    if read_run(run)["before"] != read_training(start):
         raise InputError(
             f"{run} was tuned from other weights than {start}. Delete it to tune anew."
         )

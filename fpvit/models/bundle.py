@@ -44,6 +44,12 @@ class Model:
     calibration: Calibration = field(default_factory=Calibration)
 
 
+def history(training: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The `training` of a model, of its members, and of all that they started from."""
+    earlier = [*training.get("members", []), *filter(None, [training.get("before")])]
+    return [training, *(run for one in earlier for run in history(one))]
+
+
 def holds_model(path: Path) -> bool:
     return (path / DOCUMENT).is_file() or (path / IN_WORKDIR / DOCUMENT).is_file()
 

@@ -30,6 +30,10 @@ from fpvit.training.step import State, Trainer
 _log = logging.getLogger(__name__)
 
 
+class Diverged(InputError):
+    """The loss or the weights are not finite."""
+
+
 @dataclass
 class Loop:
     config: ConfigDict
@@ -115,7 +119,7 @@ class Loop:
             if last
             else "No checkpoint had been saved. Start again with"
         )
-        raise InputError(
+        raise Diverged(
             f"Training stopped at step {step:,}: the loss or the weights are not finite. "
             f"{remedy} a lower --config.optimizer.learning_rate"
         )

@@ -40,5 +40,8 @@ def make_plan(
         folds = draw_folds([*labels, *failed], settings)
         used, held_out = (folds[fold].positions(part, labels) for part in ("train", "validation"))
         classes = max(fingers(other.positions("train", labels)) for other in folds)
-    total_steps = config.total_steps or math.ceil(config.epochs * len(used) / config.batch_size)
-    return Plan(used, held_out, fingers(used), classes, total_steps, folds)
+    return Plan(used, held_out, fingers(used), classes, steps_of(config, len(used)), folds)
+
+
+def steps_of(config: ConfigDict, prints: int) -> int:
+    return config.total_steps or math.ceil(config.epochs * prints / config.batch_size)

@@ -82,6 +82,17 @@ def require_no_model_to_lose(
 def require_same_run(
     workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None, fold: int | None
 ) -> None:
+    if changes := differences(workdir, config, shards, init_from, fold):
+        raise InputError(
+            f"{workdir} holds a run with {', '.join(changes)}. Restore that to resume, or choose "
+            f"a new --workdir; --init-from {workdir} carries the weights over."
+        )
+
+
+def differences(
+    workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None, fold: int | None
+) -> list[str]:
+    """What the run in `workdir` was begun with, where that is something else."""
     run = read_run(workdir)
     before, now = flatten(load_config(ConfigDict(run["config"]))), flatten(config)
     changes = [
@@ -95,8 +106,4 @@ def require_same_run(
         changes.append(f"--init-from {run['init_from']}" if run["init_from"] else "no --init-from")
     if fold != run.get("fold"):
         changes.append("no --fold" if run.get("fold") is None else f"--fold {run['fold']}")
-    if changes:
-        raise InputError(
-            f"{workdir} holds a run with {', '.join(changes)}. Restore that to resume, or choose "
-            f"a new --workdir; --init-from {workdir} carries the weights over."
-        )
+    return changes

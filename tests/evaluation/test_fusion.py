@@ -47,9 +47,6 @@ def test_a_pair_fails_only_if_every_system_fails_on_it():
     fusion = equal_fusion([first, second])
     fused = fusion([first, second])
     assert np.isneginf(fused[0]).all()
-    np.testing.assert_allclose(
-        fused[1, 2:], (second[1, 2:] - fusion.means[1]) / fusion.deviations[1] / 2
-    )
     assert fit_fusion([first, second], FINGERS).weights == pytest.approx([0.5, 0.5], abs=0.1)
 
 
@@ -65,3 +62,16 @@ def test_one_fold_has_no_spread_and_a_gap_no_mean():
     assert over_folds([1.0, 2.0, 3.0]) == {"mean": 2, "deviation": 1, "folds": [1, 2, 3]}
     assert over_folds([1.0, None])["mean"] is None
     assert paired_difference([3.0], [1.0], 0.1) == over_folds([2.0]) | {"interval": None}
+
+
+def test_where_one_system_fails_the_other_decides_as_it_would_alone():
+    first, second = system(4, 0), system(4, 1)
+    first[:30] = first[:, :30] = -np.inf
+    fused = equal_fusion([first, second])([first, second])
+    upper, half = np.triu(np.ones(SAME.shape, bool), 1), np.isneginf(first)
+    rates = []
+    for scores in (fused, second):
+        accepted = scores >= evaluate_matrix(scores, FINGERS).roc.threshold_at(0.01)
+        rates.append([accepted[upper & half & kind].mean() for kind in (SAME, ~SAME)])
+    assert rates[0][0] == pytest.approx(rates[1][0], abs=0.04)
+    assert rates[0][1] == pytest.approx(0.01, abs=0.005)

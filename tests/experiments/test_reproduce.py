@@ -89,7 +89,7 @@ def results(root, command):
 
 
 def scored_pairs(root, fold, part, systems):
-    """By brute force from the models' bundles: the labels of each pair, and each system's scores."""
+    """By brute force from the bundles: the labels of each pair, and each system's scores."""
     shards = Shards(root / "run/shards/finetune")
     subjects = json.loads((root / "run/folds.json").read_text())["folds"][fold][part]
     labels = [label for label in [*shards.labels, *shards.failed] if label.subject in subjects]
@@ -126,7 +126,9 @@ def test_every_system_and_file_is_there(results, root):
     for name, model in results["models"].items():
         assert min(model["embedding_ms"], model["comparisons_per_second"]) > 0
         assert 0 < model["share_of_print"]["mean"] <= 0.81, name
-    names = "cmc.png det.png open_set.png report.html results.json saliency.png tables.md tables.tex"
+    names = (
+        "cmc.png det.png open_set.png report.html results.json saliency.png tables.md tables.tex"
+    )
     assert sorted(file.name for file in (root / "first").iterdir()) == names.split()
     (row,) = (
         line
@@ -180,12 +182,22 @@ def test_checkpoints_and_weights_are_chosen_on_validation_subjects(results, root
     assert fusion["means"][0] == pytest.approx(scores["vit"][scores["vit"] > -9].mean(), abs=1e-5)
 
 
-def test_evaluate_gives_a_folds_figures(results, root, tmp_path):
+def test_evaluate_gives_a_folds_figures(results, root, tmp_path, caplog):
     run, shards = root / "run/runs/resnet50/fold1", root / "run/shards/finetune"
     file = root / "Verifinger.csv"
-    found = fpvit.evaluate(shards, models=run, scores=file, test_of=run, out=tmp_path)["systems"]
+    found = fpvit.evaluate(shards, models=run, scores=file, test_of=run, fuse=True, out=tmp_path)
+    found = found["systems"]
     for ours, theirs in (("fold1", "resnet50"), ("Verifinger", "Verifinger")):
         assert found[ours]["eer"] == pytest.approx(results["systems"][theirs]["eer"]["folds"][1])
+    assert found["fold1 + Verifinger"]["eer"] == pytest.approx(
+        results["systems"]["resnet50 + Verifinger"]["eer"]["folds"][1]
+    )
+    assert "was trained on" not in caplog.text
+    fpvit.evaluate(shards, models=run.with_name("fold0"), test_of=run, out=tmp_path)
+    assert "may have seen these subjects" in caplog.text
+    both = fpvit.fuse([root / "run/runs/vit/fold1", run], tmp_path / "both", fit=shards)
+    weights = results["systems"]["vit + resnet50"]["fusion"][1]["raw_weights"]
+    assert load_model(both).network.config.weights == pytest.approx(weights, abs=1e-4)
     with pytest.raises(fpvit.InputError, match="holds a run with --fold 1"):
         config = json.loads((run / "run.json").read_text())["config"]
         fpvit.train(ConfigDict(config), shards, run, fold=0)
@@ -196,7 +208,10 @@ def test_a_rerun_trains_nothing_and_can_add_distractors_and_prints(
 ):
     """A distractor that is a copy of a probe outranks its mate."""
     monkeypatch.setattr("fpvit.training.run.Loop", None)
-    moved = shutil.copytree(root / "run", root / "moved")
+    moved = shutil.copytree(
+        root / "run", root / "moved", ignore=shutil.ignore_patterns("checkpoints")
+    )
+    next((root / "sd302").rglob("*.png")).touch()
     more = ["--models", "vit", "vit_concat", "--show-prints", "--distractors", prints]
     assert command(*more, "--scores", root / "Verifinger.csv", workdir="moved") == 0
     again = json.loads((moved / "results/results.json").read_text())
@@ -219,7 +234,7 @@ def test_a_dry_run_writes_nothing_and_counts_what_is_left(results, root, command
     assert "4 runs, 1 left 8 2" in " ".join(capsys.readouterr().out.split())
     assert not (root / "run/runs/vit/fold2").exists()
     assert main(["info", str(root / "run")]) == 0
-    assert "deepprint/fold1: step 2" in capsys.readouterr().out
+    assert "deepprint/fold1: finished" in capsys.readouterr().out
 
 
 def test_the_papers_cost_is_that_of_its_matrix_products(root, tmp_path, capsys):
@@ -265,7 +280,30 @@ def test_a_score_file_must_cover_the_folds(root, command, tmp_path, capsys):
     (tmp_path / "part.csv").write_text("\n".join(lines[::2]))
     assert command("--scores", tmp_path / "part.csv", "--models", "vit", workdir="unborn") == 2
     assert "in the validation part of fold 0" in capsys.readouterr().err
+    (tmp_path / "far.csv").write_text(
+        "\n".join([lines[0], *(",-".join(x.rsplit(",", 1)) for x in lines[1:])])
+    )
+    assert command("--scores", tmp_path / "far.csv", "--models", "vit", workdir="unborn") == 2
+    assert "negate any distances" in capsys.readouterr().err
     assert not (root / "unborn").exists()
+
+
+def test_a_start_that_knows_the_tested_prints_is_refused(results, root, shards):
+    with pytest.raises(fpvit.InputError, match="was trained on the --finetune prints"):
+        fpvit.reproduce(
+            "small",
+            root / "run/shards/finetune",
+            root / "leaking",
+            models="vit",
+            pretrain=shards.path,
+            init_from={"vit": root / "run/runs/vit/fold1"},
+            overrides=MINIMAL,
+        )
+
+
+def test_one_network_can_have_its_own_batch():
+    config = load_reproduction("paper", {"own.deepprint.batch_size": 64})
+    assert [run_config(config, n, "finetune").batch_size for n in NETWORKS] == [256, 256, 256, 64]
 
 
 def test_the_paper_preset_has_the_full_networks_and_one_recipe():

@@ -40,17 +40,21 @@ def test_tuning_takes_the_member_that_fits(shards, run, other, tmp_path):
     assert after.training["before"] == before.training
 
 
-def test_a_fitted_bundle_scores_as_the_fusion_of_its_members_scores(shards, run, other, tmp_path):
+def test_a_fitted_bundle_scores_as_the_fusion_of_its_members_scores(
+    prints, shards, run, other, tmp_path
+):
     both = fpvit.fuse([run, other], tmp_path / "both", fit=shards.path)
     assert load_model(both).network.config.weights != (0.5, 0.5)
-    copy = shutil.copytree(shards.path, tmp_path / "copy")
-    found = fpvit.evaluate(copy, models=[run, other], fuse=True, fit=shards.path, out=tmp_path)
+    half = shutil.copytree(
+        prints, tmp_path / "half", ignore=shutil.ignore_patterns("00000*", "*.json")
+    )
+    found = fpvit.evaluate(half, models=[run, other], fuse=True, fit=shards.path, out=tmp_path)
     name, fusion = found["systems"].popitem()
     assert name == f"run + {other.parent.name}"
-    bundle = fpvit.evaluate(copy, models=both, out=tmp_path)["systems"]["both"]
+    bundle = fpvit.evaluate(half, models=both, out=tmp_path)["systems"]["both"]
     assert fusion["eer"] == pytest.approx(bundle["eer"], abs=2e-3)
     with pytest.raises(fpvit.InputError, match="other fingers than those that are tested"):
-        fpvit.evaluate(copy, models=[run, other], fuse=True, fit=copy, out=tmp_path)
+        fpvit.evaluate(shards.path, models=[run, other], fuse=True, fit=prints, out=tmp_path)
 
 
 def test_two_matchers_fitted_on_one_fvc_set_beat_both_on_another(real_data, tmp_path):

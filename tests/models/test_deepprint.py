@@ -5,12 +5,16 @@ import pytest
 from flax import nnx
 from scipy import ndimage
 
+import fpvit
 from fpvit.canvas.arrays import stack
+from fpvit.data.batches import Batches
 from fpvit.models.heads import Centres
 from fpvit.models.localiser import Localiser, Pose, aligned, aligned_minutiae
 from fpvit.models.network import ink
 from fpvit.models.runtime import Runtime
-from tests.support import NARROW, random_network
+from fpvit.parallel.mesh import make_mesh
+from fpvit.training.step import Trainer
+from tests.support import NARROW, PLAIN_RUN, random_network
 
 
 @pytest.fixture(scope="module")
@@ -102,3 +106,17 @@ def test_centres_move_by_the_rule_of_wen_et_al():
     assert centres(embeddings, fingers) == pytest.approx((5 + 41 + 16) / 3)
     np.testing.assert_allclose(centres.centres[...], [[1, 1], [0, 0], [1, 0]], rtol=1e-6)
     assert centres(embeddings, fingers) == pytest.approx((1 + 25 + 9) / 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_training_step_lowers_the_maps_error(precision, shards):
+    sizes = {"model.channels": 8, "optimizer.learning_rate": 3e-3, "precision": precision}
+    config = fpvit.load_config("deepprint", PLAIN_RUN | NARROW | sizes)
+    trainer = Trainer(config, shards.settings, 16, 150, make_mesh(jax.devices()[:1]))
+    state, batches = trainer.new_state(), Batches(shards, np.arange(48), 8, 0, trainer.parts)
+    errors = []
+    for step in range(150):
+        state, metrics = trainer.step(state, batches.at(step))
+        errors.append(float(metrics["map_error"]))
+    assert np.mean(errors[-6:]) < 0.7 * errors[0]

@@ -51,8 +51,10 @@ def folds_of(config: ConfigDict, stage: str) -> FoldSettings:
 def run_config(config: ConfigDict, model: str, stage: str) -> ConfigDict:
     own = {key: config[stage][key] for key in ("epochs", "total_steps", "checkpoint_every")}
     own |= {"model": config.models[model].to_dict(), "folds": vars(folds_of(config, stage))}
+    keys = {"batch_size": "batch_size", "learning_rate": "optimizer.learning_rate"}
+    exceptions = {keys[key]: value for key, value in config.own[model].items() if value}
     with in_our_keys(stage, model):
-        return load_config(ConfigDict(config.train.to_dict() | own))
+        return load_config(ConfigDict(config.train.to_dict() | own), exceptions)
 
 
 @contextlib.contextmanager

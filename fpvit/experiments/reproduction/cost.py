@@ -1,26 +1,32 @@
 """What a reproduction has left to do, and the arithmetic that it takes."""
 
-import datetime
+import dataclasses
+import os
 
 import jax
 import numpy as np
 
 from fpvit.canvas.arrays import MOST_MINUTIAE
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
+from fpvit.errors import InputError
 from fpvit.experiments.reproduction.config import PRETRAIN
 from fpvit.experiments.reproduction.study import Run, Study
 from fpvit.experiments.stages import is_prepared
 from fpvit.parallel.mesh import make_mesh
 from fpvit.terminal import aligned, columns
+from fpvit.training.config import load_config
 
+_BYTES_PER_PIXEL = 1.2  # Of a canvas, in a compressed record.
 _SUSTAINED_FLOPS = {"100 TFLOP/s, as from one large GPU": 1e14, "2 PFLOP/s": 2e15}
 
 
 def describe_cost(study: Study) -> str:
     facts: list[tuple[str, object]] = [("canvas", study.canvas)]
+    canvas_px = study.canvas.size_px**2
     for name, data in study.data.items():
         labels = data.labels()[0]
-        state = "to synthesise and prepare" if data.synthetic else "to prepare"
+        size_gb = len(labels) * canvas_px * _BYTES_PER_PIXEL / 1e9
+        state = f"to {'synthesise and ' * bool(data.synthetic)}prepare, into about {size_gb:.1f} GB"
         state = "prepared" if is_prepared(data.shards) else state
         fingers = len({label.finger for label in labels})
         facts.append((name, f"{len(labels):,} prints of {fingers:,} fingers, {state}"))
@@ -39,7 +45,7 @@ def describe_cost(study: Study) -> str:
     name = f"{len(runs)} runs, {np.count_nonzero(left)} left"
     rows.append([name, "", f"{whole:,}", f"{sum(left):,}", f"{sum(flops) / 1e12:,.1f}"])
     times = [
-        ("projection", f"{datetime.timedelta(seconds=round(sum(flops) / rate))} at {words}")
+        ("projection", f"{sum(flops) / rate / 3600:,.2f} hours of training at a sustained {words}")
         for words, rate in _SUSTAINED_FLOPS.items()
     ]
     return "\n\n".join([aligned(facts), columns(rows), aligned(times)])
@@ -47,7 +53,10 @@ def describe_cost(study: Study) -> str:
 
 def _step_flops(run: Run, canvas: CanvasSettings) -> float:
     """By XLA's count for a CPU, which sees inside attention. Nothing is compiled."""
-    trainer = run.trainer(canvas, make_mesh(jax.local_devices(backend="cpu")[:1]))
+    if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):
+        raise InputError("A dry run counts on the CPU. Add cpu to JAX_PLATFORMS.")
+    plain = dataclasses.replace(run, config=load_config(run.config, {"attention": "xla"}))
+    trainer = plain.trainer(canvas, make_mesh(jax.local_devices(backend="cpu")[:1]))
     size, cells = canvas.size_px, canvas.size_px // FIELD_CELL_PX
     slots = run.config.most_minutiae or MOST_MINUTIAE
     parts = {

@@ -1,8 +1,11 @@
 """The data sets of a reproduction. Their labels are known before anything is prepared."""
 
+import hashlib
 import itertools
+import json
 import logging
-from dataclasses import dataclass
+import os
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -14,11 +17,10 @@ from fpvit.data.shards import Shards, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.data_prep.listing import Entry, Listing
 from fpvit.data_prep.preparation import prepare, prepare_listing
-from fpvit.data_prep.shard_writer import input_digest
 from fpvit.errors import InputError
 from fpvit.experiments.labelled import require_no_options
 from fpvit.experiments.stages import is_prepared
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import StrPath, local_path, write_bytes
 from fpvit.synthesis.dataset import synthesize
 
 _log = logging.getLogger(__name__)
@@ -55,19 +57,34 @@ class DataSet:
         if self.given_as_shards:
             shards.settings.require_same(canvas, self.shards, "the other data or --config.canvas")
         elif shards.settings != canvas or (
-            self.listing
-            and shards.document["input_digest"] != input_digest(self.listing.entries, canvas)
+            self.listing and self._inputs.read_text() != self._digest()
         ):
             raise InputError(
-                f"{self.shards} was prepared from other files, labels or canvas settings. Give "
-                "those shards in place of the images to resume, or choose a new --workdir."
+                f"{self.shards} was prepared from other files, labels or canvas settings. Restore "
+                "those to resume, or delete it to prepare it anew."
             )
+
+    @property
+    def _inputs(self) -> Path:
+        return self.shards.with_suffix(".inputs")
+
+    def _digest(self) -> str:
+        """Without dates, since each leg of a long job may get a new copy of the images."""
+        assert self.listing is not None
+        digest = hashlib.sha256()
+        for entry in self.listing.entries:
+            source = entry.source
+            size = os.path.isfile(source.path) and os.path.getsize(source.path)
+            facts = [*astuple(entry.label), float(source.ppi or 0), source.minutiae_from, size]
+            digest.update(json.dumps(facts).encode())
+        return digest.hexdigest()
 
     def prepared(self, canvas: CanvasSettings, workers: int | None) -> Shards:
         if is_prepared(self.shards):
             return Shards(self.shards)
         _log.info("Preparing %s", self.shards)
         if self.listing is not None:
+            write_bytes(self._inputs, self._digest().encode())
             return prepare_listing(self.listing, self.shards, canvas, workers)
         assert self.synthetic is not None
         prints = synthesize(self.shards.parents[1] / "synthetic", **self.synthetic, workers=workers)
@@ -79,6 +96,17 @@ def labelled(source: StrPath, out: Path, options: ListingOptions) -> DataSet:
         return DataSet(out, list_prints(path, options))
     require_no_options(path, options)
     return DataSet(Shards(path).path)
+
+
+def for_pretraining(source: StrPath, out: Path, config: ConfigDict) -> DataSet:
+    try:
+        return labelled(source, out, ListingOptions())
+    except InputError as error:
+        window = f"--canvas.window_px={config.canvas.window_px}"
+        raise InputError(
+            f"{error}\nFor --pretrain, give any such options to 'fpvit prepare {window} "
+            f"--canvas.size_px={config.canvas.size_px}', and its shards to this command."
+        ) from error
 
 
 def unlabelled(source: StrPath, out: Path) -> DataSet:

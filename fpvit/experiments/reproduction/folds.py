@@ -65,7 +65,9 @@ def evaluate_fold(
     has_distractors = any("distractors" in vectors for vectors in networks.values())
 
     def system(matrix: np.ndarray, weights: Mapping[str, float]) -> System:
-        result = evaluate_matrix(matrix, own, seed=seed)
+        unscored = np.flatnonzero(np.isneginf(matrix).sum(1) >= len(matrix) - 1)
+        failed = {tested[index].name: "it has no score" for index in unscored}
+        result = dataclasses.replace(evaluate_matrix(matrix, own, seed=seed), failed=failed)
         if has_distractors:
             search = None  # A score file has no scores against them.
             if set(weights) <= set(networks):

@@ -1,10 +1,12 @@
 """Runs a reproduction's stages in turn, passing over those that are done."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from fpvit.configs.reproductions import NETWORKS
@@ -14,21 +16,25 @@ from fpvit.data_prep.layouts import ListingOptions
 from fpvit.deadline import OutOfTime, stop_if_due
 from fpvit.errors import InputError, unknown
 from fpvit.evaluation.score_files import PairScores, read_listed_scores
+from fpvit.evaluation.systems import UPSIDE_DOWN
 from fpvit.experiments.reproduction import data
 from fpvit.experiments.reproduction import study as studies
 from fpvit.experiments.reproduction.config import (
     FINETUNE,
     PRETRAIN,
+    STAGES,
     folds_of,
     in_our_keys,
     load_reproduction,
+    run_config,
 )
 from fpvit.experiments.reproduction.cost import describe_cost
 from fpvit.experiments.reproduction.folds import SCORED_PARTS
 from fpvit.experiments.reproduction.results import RESULTS, make_results
-from fpvit.experiments.reproduction.study import DISTRACTORS, Study
-from fpvit.experiments.stages import steps_done, tune, within
+from fpvit.experiments.reproduction.study import DISTRACTORS, Run, Study
+from fpvit.experiments.stages import is_finished, is_prepared, steps_done, tune, within
 from fpvit.models.architectures import from_training_config
+from fpvit.models.bundle import history
 from fpvit.parallel.mesh import make_mesh
 from fpvit.storage import (
     StrPath,
@@ -41,6 +47,7 @@ from fpvit.storage import (
 )
 from fpvit.terminal import aligned
 from fpvit.training.initial import initial_weights
+from fpvit.training.loop import Diverged
 from fpvit.training.run import train
 from fpvit.training.workdir import holds_run
 
@@ -78,7 +85,7 @@ def reproduce(
         study = Study(
             config,
             workdir,
-            studies.choose_canvas(config, overrides or {}, sets.values()),
+            studies.choose_canvas(config, overrides or {}, [sets[stage] for stage in STAGES]),
             sets,
             studies.choose_models([models] if isinstance(models, str) else models),
             studies.choose_folds(config, folds),
@@ -91,12 +98,13 @@ def reproduce(
         if dry_run:
             print(describe_cost(study))
             return None
-        with exclusive(workdir):
-            try:
-                _prepare_and_train(study, workers)
+        try:
+            _prepare(study, workers)
+            _train(study)  # Each run locks its own folder, so jobs can share the networks out.
+            with exclusive(workdir):
                 return make_results(study, files, show_prints)
-            except OutOfTime:
-                return None
+        except OutOfTime:
+            return None
 
 
 def holds_reproduction(path: Path) -> bool:
@@ -106,7 +114,9 @@ def holds_reproduction(path: Path) -> bool:
 def describe_reproduction(workdir: Path) -> str:
     runs = [run for run in sorted(workdir.glob("runs/*/*")) if holds_run(run)]
     facts = [("reproduction", str(workdir))]
-    facts += [("run", f"{run.parent.name}/{run.name}: step {steps_done(run):,}") for run in runs]
+    for run in runs:
+        state = "finished" if is_finished(run) else f"step {steps_done(run):,}"
+        facts.append(("run", f"{run.parent.name}/{run.name}: {state}"))
     report = workdir / RESULTS / "report.html"
     return aligned([*facts, ("report", report if report.exists() else "none yet")])
 
@@ -126,7 +136,7 @@ def _data_sets(
     sets = {
         PRETRAIN: data.DataSet(shards / "synthetic", synthetic=config.synthetic)
         if pretrain is None
-        else data.labelled(pretrain, shards / PRETRAIN, ListingOptions()),
+        else data.for_pretraining(pretrain, shards / PRETRAIN, config),
         FINETUNE: data.labelled(finetune, shards / FINETUNE, options or ListingOptions()),
     }
     if distractors is not None:
@@ -152,13 +162,21 @@ def _require_usable_starts(study: Study) -> None:
     for model in study.init_from:
         if model not in NETWORKS:
             raise unknown("model", model, NETWORKS)
-    for run in study.runs():
-        if run.stage == PRETRAIN and run.model in study.init_from and not steps_done(run.folder):
-            with in_our_keys(PRETRAIN, run.model):
-                architecture = from_training_config(run.config.model)
-                initial_weights(
-                    study.init_from[run.model], architecture, study.canvas, "to train on"
-                )
+    tested = study.data[FINETUNE]
+    identity = Shards(tested.shards).identity if is_prepared(tested.shards) else None
+    for model, start in study.init_from.items():
+        if is_finished(study.folder(model, PRETRAIN)):
+            continue
+        config = run_config(study.config, model, PRETRAIN)
+        with in_our_keys(PRETRAIN, model):
+            architecture = from_training_config(config.model)
+            earlier = history(initial_weights(start, architecture, study.canvas, "to train on")[1])
+        if identity and any(run.get("data_identity") == identity for run in earlier):
+            raise InputError(f"{start} was trained on the --finetune prints, which are to test it.")
+        if names := ", ".join(run["data"] for run in earlier if "data" in run):
+            _log.warning(
+                "%s was trained on %s. None of that may be of tested subjects.", start, names
+            )
 
 
 def _read_files(study: Study, paths: list[Path]) -> dict[str, PairScores]:
@@ -171,39 +189,58 @@ def _read_files(study: Study, paths: list[Path]) -> dict[str, PairScores]:
         if path.stem in (*NETWORKS, *files) or " + " in path.stem:
             raise InputError(f"{path} has the name of another system. Rename it.")
         files[path.stem] = read_listed_scores(path, [label.name for label in labels])
-        for number in study.folds:
-            for part in SCORED_PARTS:
-                try:
-                    files[path.stem].among(folds[number].positions(part, labels)).matrix()
-                except InputError as error:
-                    raise InputError(
-                        f"{path}, in the {part} part of fold {number}: {error} A run without "
-                        f"--scores writes the subjects of each part to {study.workdir / FOLDS}."
-                    ) from error
+        for number, part in itertools.product(study.folds, SCORED_PARTS):
+            pairs = files[path.stem].among(folds[number].positions(part, labels))
+            place = f"{path}, in the {part} part of fold {number}"
+            try:
+                matrix = pairs.matrix()
+            except InputError as error:
+                raise InputError(
+                    f"{place}: {error} A run without --scores writes the subjects of each part "
+                    f"to {study.workdir / FOLDS}."
+                ) from error
+            fingers = np.array([label.finger for label in folds[number].prints(part, labels)])
+            same, scored = fingers[:, None] == fingers, np.triu(np.isfinite(matrix), 1)
+            if pairs.unscored:
+                count, example = len(pairs.unscored), pairs.unscored[0]
+                _log.warning("%s: %d unnamed print(s), such as %s, fail.", place, count, example)
+            if (scored & same).any() and matrix[scored & same].mean() < matrix[scored].mean():
+                raise InputError(f"{place}: {UPSIDE_DOWN}")
     return files
 
 
-def _prepare_and_train(study: Study, workers: int | None) -> None:
+def _prepare(study: Study, workers: int | None) -> None:
     synthetic = study.data[PRETRAIN].synthetic
     if synthetic or not holds_reproduction(study.workdir):
         content = {"synthetic": synthetic and synthetic.to_dict()}
         write_document(study.workdir / _DOCUMENT, _KIND, _VERSION, content)
     folds = study.split(FINETUNE)[1]
     write_folds(study.workdir / FOLDS, folds_of(study.config, FINETUNE), folds)
-    shards: dict[str, Shards] = {
-        name: study.data[name].prepared(study.canvas, workers) for name in reversed(study.data)
-    }
-    if len({one.identity for one in shards.values()}) < len(shards):
+    shards = [one.prepared(study.canvas, workers) for one in reversed(study.data.values())]
+    if len({one.identity for one in shards}) < len(shards):
         raise InputError("Two of --finetune, --pretrain and --distractors hold the same prints.")
+    study.require_same_runs()
+
+
+def _train(study: Study) -> None:
     runs = study.runs()
     for number, run in enumerate(runs, start=1):
-        if not run.steps_left:
-            continue
-        _log.info("Run %d of %d: %s/%s", number, len(runs), run.model, run.folder.name)
-        path = shards[run.stage].path
-        if run.stage == PRETRAIN:
-            start = study.init_from.get(run.model)
-            train(run.config, path, run.folder, init_from=start, fold=run.fold)
-        else:
-            tune(run.config, path, run.folder, study.folder(run.model, PRETRAIN), run.fold)
-        stop_if_due()
+        if run.steps_left:
+            _log.info("Run %d of %d: %s/%s", number, len(runs), run.model, run.folder.name)
+            try:
+                _train_one(study, run)
+            except Diverged as error:
+                raise InputError(
+                    f"The loss of {run.folder} is no longer finite. Delete {run.folder.parent}, "
+                    f"and give a lower --config.own.{run.model}.learning_rate"
+                ) from error
+            stop_if_due()
+
+
+def _train_one(study: Study, run: Run) -> None:
+    shards = study.data[run.stage].shards
+    if run.stage == PRETRAIN:
+        start = study.init_from.get(run.model)
+        train(run.config, shards, run.folder, init_from=start, fold=run.fold)
+    else:
+        tune(run.config, shards, run.folder, study.folder(run.model, PRETRAIN), run.fold)

@@ -21,6 +21,7 @@ from fpvit.experiments.reproduction.config import FINETUNE, PRETRAIN, fars_of
 from fpvit.experiments.reproduction.folds import SCORED_PARTS, VITS, TestedFold, evaluate_fold
 from fpvit.experiments.reproduction.measures import Measures
 from fpvit.experiments.reproduction.study import DISTRACTORS, Study
+from fpvit.experiments.stages import read_training
 from fpvit.reports.paper.page import Pictures, write_results
 from fpvit.reports.paper.published import PUBLISHED
 from fpvit.storage import write_document
@@ -61,6 +62,7 @@ def make_results(
         shares["prints"] = shares.pop("folds")
         models[model] = measures.speed(sample[0]) | {
             "share_of_print": shares,
+            **_provenance(study, model),
             PRETRAIN: _pretrained(study, model, pretraining.prints("test", pretraining_labels)),
         }
         maps[model] = saliency["maps"]
@@ -105,6 +107,16 @@ def _vectors(
     if DISTRACTORS in shards:
         wanted[DISTRACTORS] = shards[DISTRACTORS], shards[DISTRACTORS].labels
     return {part: measures.embeddings(part, *prints) for part, prints in wanted.items()}
+
+
+def _provenance(study: Study, model: str) -> dict[str, Any]:
+    runs = [study.folder(model, PRETRAIN), *(study.folder(model, FINETUNE, k) for k in study.folds)]
+    chosen = {run.name: read_training(run) for run in runs}
+    keys = ("step", "total_steps", "validation_eer")
+    return {
+        "started_from": chosen[PRETRAIN]["before"],
+        "checkpoints": {name: {key: run[key] for key in keys} for name, run in chosen.items()},
+    }
 
 
 def _pretrained(study: Study, model: str, tested: Sequence[Label]) -> dict[str, Any]:

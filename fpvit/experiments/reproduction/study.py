@@ -1,6 +1,8 @@
 """What a reproduction consists of, checked in full before any of it runs."""
 
 import dataclasses
+import itertools
+import logging
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,16 +25,18 @@ from fpvit.experiments.reproduction.config import (
     run_config,
 )
 from fpvit.experiments.reproduction.data import DataSet
-from fpvit.experiments.stages import is_prepared, require_tuned_from, steps_done
+from fpvit.experiments.stages import is_finished, is_prepared, require_tuned_from, steps_done
 from fpvit.inference.scoring import MAX_PRINTS
 from fpvit.models.bundle import holds_model
 from fpvit.storage import StrPath
 from fpvit.training.initial import origin_of
-from fpvit.training.plan import Plan, make_plan
+from fpvit.training.plan import Plan, make_plan, steps_of
 from fpvit.training.step import Trainer
-from fpvit.training.workdir import require_same_run
+from fpvit.training.workdir import differences
 
 DISTRACTORS = "distractors"
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,11 @@ class Run:
 
     @property
     def steps_left(self) -> int:
-        return self.plan.total_steps - steps_done(self.folder)
+        return 0 if is_finished(self.folder) else self.plan.total_steps - steps_done(self.folder)
+
+    @property
+    def is_begun(self) -> bool:
+        return self.steps_left < self.plan.total_steps
 
     def trainer(self, canvas: CanvasSettings, mesh: Mesh) -> Trainer:
         with in_our_keys(self.stage, self.model):
@@ -74,21 +82,21 @@ class Study:
             return sorted(labels, key=lambda label: label.name), draw_folds(labels, settings)
 
     def runs(self) -> list[Run]:
-        """In the order that they are made in. Their lengths are final once the data is prepared."""
-        plans: dict[tuple[str, int], Plan] = {}
-        for stage in STAGES:
-            config, labels = (
-                run_config(self.config, self.models[0], stage),
-                self.data[stage].labels(),
-            )
-            with in_our_keys(stage):
-                for fold in self.folds if stage == FINETUNE else [0]:
-                    plans[stage, fold] = make_plan(config, *labels, fold)
-        return [
-            Run(model, *key, self.folder(model, *key), run_config(self.config, model, key[0]), plan)
-            for model in self.models
-            for key, plan in plans.items()
-        ]
+        """The largest network first, as it is the likeliest to fail.
+
+        Their lengths are final once the data is prepared.
+        """
+        runs, splits = [], {}
+        for model, stage in itertools.product(reversed(self.models), STAGES):
+            config = run_config(self.config, model, stage)
+            for fold in self.folds if stage == FINETUNE else [0]:
+                if (stage, fold) not in splits:
+                    with in_our_keys(stage):
+                        splits[stage, fold] = make_plan(config, *self.data[stage].labels(), fold)
+                split = splits[stage, fold]
+                plan = dataclasses.replace(split, total_steps=steps_of(config, len(split.used)))
+                runs.append(Run(model, stage, fold, self.folder(model, stage, fold), config, plan))
+        return runs
 
     def check(self, mesh: Mesh) -> None:
         for data in self.data.values():
@@ -97,7 +105,13 @@ class Study:
         for run in self.runs():
             if run.stage == PRETRAIN:
                 run.trainer(self.canvas, mesh)
-            if steps_done(run.folder):
+        self.require_same_runs()
+
+    def require_same_runs(self) -> None:
+        """Those whose images are to be prepared again can be checked only after that."""
+        for run in self.runs():
+            data = self.data[run.stage]
+            if run.is_begun and (is_prepared(data.shards) or data.listing is None):
                 self._require_same(run)
 
     def _require_small_tests(self) -> None:
@@ -118,7 +132,11 @@ class Study:
             )
         start = self.init_from.get(run.model) if run.stage == PRETRAIN else None
         parent = None if start is None else origin_of(start)
-        require_same_run(run.folder, run.config, Shards(shards), parent, run.fold)
+        if changes := differences(run.folder, run.config, Shards(shards), parent, run.fold):
+            raise InputError(
+                f"{run.folder} holds a run with {', '.join(changes)}. Restore that to resume, "
+                "delete that run to make it anew, or choose a new --workdir."
+            )
         if run.stage == FINETUNE:
             if not holds_model(pretrained := self.folder(run.model, PRETRAIN)):
                 raise InputError(f"{pretrained} is gone. Restore it, or delete {run.folder} too.")
@@ -150,4 +168,10 @@ def choose_canvas(
     if given is None:
         return CanvasSettings(**config.canvas)
     asked = {key: value for key, value in config.canvas.items() if f"canvas.{key}" in overridden}
-    return dataclasses.replace(given, **asked)
+    if (canvas := dataclasses.replace(given, **asked)) != CanvasSettings(**config.canvas):
+        _log.warning(
+            "All data gets the canvas of the given shards (%s), and not that of the config (%s).",
+            given,
+            CanvasSettings(**config.canvas),
+        )
+    return canvas

@@ -17,7 +17,15 @@ from fpvit.experiments.reproduction.folds import VITS, System, TestedFold
 
 _RANKS = 50
 _CURVE_RATES = [float(f"{rate:.2g}") for rate in np.geomspace(1e-6, 0.5, 58)]
-_WITH_MINUTIAE = (("vit_concat", "vit"), ("deepprint", "resnet50"))
+# What minutiae add; transformers against convolutions; and whether a ViT is the better partner.
+_COMPARED = (
+    ("vit_concat", "vit"),
+    ("deepprint", "resnet50"),
+    ("vit_concat", "resnet50"),
+    ("vit_concat", "deepprint"),
+    ("vit_concat + resnet50", "resnet50 + deepprint"),
+    ("vit_concat + deepprint", "resnet50 + deepprint"),
+)
 
 Entry = dict[str, Any]
 
@@ -48,6 +56,7 @@ def system_entry(name: str, folds: Sequence[TestedFold], fars: Sequence[float]) 
         "tar_at_far": {
             rate_key(far): over_folds([roc.tar_at(far) for roc in rocs]) for far in fars
         },
+        "failed": [name for system in systems for name in system.result.failed],
         "frr_curve": _miss_curve(rocs),
         "search": _search_entry(systems),
         "fusion": [
@@ -60,8 +69,8 @@ def system_entry(name: str, folds: Sequence[TestedFold], fars: Sequence[float]) 
 
 
 def difference_entries(systems: dict[str, Entry], tested_per_trained: float) -> list[Entry]:
-    """What minutiae add to each kind of network, and what fusion adds to each member."""
-    pairs = [pair for pair in _WITH_MINUTIAE if set(pair) <= set(systems)]
+    """The paper's comparisons, and what fusion adds to each member."""
+    pairs = [pair for pair in _COMPARED if set(pair) <= set(systems)]
     pairs += [(name, member) for name, entry in systems.items() for member in entry["members"]]
 
     def between(first: Entry, second: Entry) -> Entry:

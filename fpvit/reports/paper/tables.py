@@ -1,6 +1,6 @@
 """The tables of a reproduction."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fpvit.inference.saliency import USED
@@ -44,7 +44,24 @@ def verification(results: Results) -> Table:
         f"from {results['published']['source']}, with full-size networks."
     )
     note += " These prints are not SD 302, so the two do not compare." * (data["layout"] != "sd302")
-    return Table("Verification", rows, note)
+    return Table("Verification", rows, " ".join([note, *_caveats(results)]))
+
+
+def _caveats(results: Results) -> Iterator[str]:
+    failed: dict[int, list[str]] = {}
+    for name, system in results["systems"].items():
+        if system["failed"] and not system["members"]:
+            failed.setdefault(len(system["failed"]), []).append(title_of(name))
+    for count, names in failed.items():
+        yield f"{count:,} test print(s) have no score from {', '.join(names)}, and match nothing."
+    for name, model in results["models"].items():
+        if start := model["started_from"]:
+            yield f"{title_of(name)} started from {start.get('published', 'earlier weights')}."
+        own = results["config"]["own"][name]
+        if settings := [
+            f"{key.replace('_', ' ')} {value:g}" for key, value in own.items() if value
+        ]:
+            yield f"{title_of(name)} has its own {' and '.join(settings)}."
 
 
 def _differences(results: Results) -> Table:
@@ -60,7 +77,7 @@ def _differences(results: Results) -> Table:
         rows.append([name, *map(signed, [entry["eer"], *entry["tar_at_far"].values()])])
     note = (
         "In points, fold by fold, with a 95% t interval that is widened for the training data that "
-        "folds share. An interval that includes 0 shows no difference."
+        "folds share. An interval that includes 0 does not establish a difference."
     )
     return Table("Paired differences", rows, note)
 
@@ -144,11 +161,17 @@ def _models(results: Results) -> Table:
 
 
 def _weights(results: Results) -> Table:
+    def cell(fusion: Results) -> str:
+        return f"{fusion['weights'][0]:.2f} ({fusion['raw_weights'][0]:.3f})"
+
     rows = [["System", *(f"Fold {number}" for number in results["folds"])]]
     for name, system in results["systems"].items():
         if system["fusion"]:
-            rows.append([title_of(name), *(f"{f['weights'][0]:.2f}" for f in system["fusion"])])
-    note = "The first member's share of the normalised scores, fitted on the validation subjects."
+            rows.append([title_of(name), *map(cell, system["fusion"])])
+    note = (
+        "The first member's share of the normalised scores, fitted on the validation subjects; in "
+        "brackets, of the scores as they are, which is what 'fpvit fuse --weight' takes."
+    )
     return Table("Fusion weights", rows, note)
 
 
