@@ -63,7 +63,7 @@ setup(
             "ipykernel>=6",
             "nbclient>=0.10",
             "pytest>=8",
-            "pytest-xdist>=3.5",
+            "pytest-xdist>=3.8",
             *ONNX,
         ],
         "lint": ["import-linter>=2", "mypy>=1.10", "ruff>=0.6"],

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # OpenMP's threads spin while they wait for a core that the other test process has.
 os.environ["OMP_NUM_THREADS"] = ON_CPU["OMP_NUM_THREADS"] = "1"
+gc.set_threshold(
+    50_000
+)  # Tracing makes many objects, which the collector would walk again and again.
 
 
 def pytest_addoption(parser):
@@ -31,6 +35,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    # The longest files start first, so that neither process is left alone with one at the end.
+    items.sort(key=lambda item: item.path.stem not in ("test_reproduce", "test_full_size"))
     if not config.getoption("--slow"):
         for item in items:
             if "slow" in item.keywords:
@@ -52,6 +58,14 @@ def compile_once(shared):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     ON_CPU["JAX_COMPILATION_CACHE_DIR"] = folder
     ON_CPU["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
+@pytest.fixture(scope="module")
+def unoptimised():
+    """Halves the compiling again, for programs that run only a few times."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

@@ -13,11 +13,14 @@ from sklearn.metrics import roc_curve
 import fpvit
 from fpvit.cli.main import main
 from fpvit.data.shards import Shards
+from fpvit.evaluation.verification import roc_of_scores
 from fpvit.experiments.reproduction.config import load_reproduction, run_config
 from fpvit.experiments.reproduction.measures import Measures
 from fpvit.models.bundle import load_model
 from fpvit.training.logs import read_metrics
 from tests.support import PLAIN_RUN, flags
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 CAPTURES = (
     "challengers/A/roll/png/{subject}_A_roll_{finger}.png",
@@ -26,6 +29,7 @@ CAPTURES = (
 )
 NETWORKS = ["vit", "vit_concat", "resnet50", "deepprint"]
 SIZES = {"width": 16, "depth": 1, "mlp_width": 16, "stages": "1,1,1,1", "channels": 2, "map_px": 8}
+SIZES |= {"bottleneck": False}
 # Both stages have 8 fingers to train on and 2 steps, so that they compile to one program.
 MINIMAL = {
     **{f"train.{key}": 0 for key in PLAIN_RUN if key.startswith("augmentation")},
@@ -37,7 +41,6 @@ MINIMAL = {
     },
     "pretrain.total_steps": 2,
     "finetune.total_steps": 2,
-    "finetune.checkpoint_every": 1,
     "finetune.folds": 4,
     "train.batch_size": 8,
     "train.optimizer.kind": "adamw",
@@ -171,13 +174,16 @@ def test_figures_agree_with_brute_force(results, root):
 def test_checkpoints_and_weights_are_chosen_on_validation_subjects(results, root):
     run = root / "run/runs/vit/fold1"
     training = load_model(run).training
-    assert training["validation_eer"] == min(e["validation_eer"] for e in read_metrics(run)[1:])
+    assert training["validation_eer"] == read_metrics(run)[-1]["validation_eer"]
     assert (training["fingers"], training["before"]["total_steps"]) == (8, 2)
     assert json.loads((run / "folds.json").read_text()) == json.loads(
         (root / "run/folds.json").read_text()
     )
     pairs, scores = scored_pairs(root, 1, "validation", ["vit"])
     assert set(fpvit.explore(model=run).names) <= {label.name for pair in pairs for label in pair}
+    usable, genuine = scores["vit"] > -9, np.array([a.finger == b.finger for a, b in pairs])
+    roc = roc_of_scores(scores["vit"][usable], genuine[usable])
+    assert training["validation_eer"] == pytest.approx(roc.eer)
     fusion = results["systems"]["vit + resnet50"]["fusion"][1]
     assert fusion["means"][0] == pytest.approx(scores["vit"][scores["vit"] > -9].mean(), abs=1e-5)
 

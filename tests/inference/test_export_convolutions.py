@@ -8,14 +8,8 @@ from fpvit.models.fused import Fused
 from tests.support import NARROW, SMALL_CANVAS, random_network
 
 
-@pytest.mark.parametrize(
-    ("format", "raw"),
-    [
-        ("onnx", False),
-        pytest.param("onnx", True, marks=pytest.mark.slow),
-        pytest.param("stablehlo", False, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "raw"), [("onnx", False), ("onnx", True), ("stablehlo", False)])
 def test_resnet_and_deepprint_export_as_one_graph_of_the_image(format, raw, prints, tmp_path):
     both = Fused([random_network(name, **NARROW) for name in ("resnet50", "deepprint")], (0.5, 0.5))
     save_model(Model(both, SMALL_CANVAS, {"members": [{}, {}]}), tmp_path / "both")

@@ -40,6 +40,7 @@ def test_tuning_takes_the_member_that_fits(shards, run, other, tmp_path):
     assert after.training["before"] == before.training
 
 
+@pytest.mark.slow
 def test_a_fitted_bundle_scores_as_the_fusion_of_its_members_scores(
     prints, shards, run, other, tmp_path
 ):

@@ -34,7 +34,7 @@ def test_pools_agree_with_scipys_filters(size):
     np.testing.assert_allclose(jax.jit(average_pool)(values), sums / cells, rtol=1e-5)
 
 
-def test_batch_statistics_are_those_of_the_whole_batch_on_eight_devices(shards):
+def test_batch_statistics_are_those_of_the_whole_batch_on_eight_devices(shards, unoptimised):
     """Each device holds one print, so statistics of its own would be far off."""
     still = {"augmentation.contrast": 0, "augmentation.noise": 0, "model.bottleneck": False}
     config = fpvit.load_config("resnet50", PLAIN_RUN | NARROW | still)

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from fpvit.canvas.arrays import Parts
@@ -65,7 +64,9 @@ class Measures:
             vectors = np.random.default_rng(0).normal(size=(_TIMED_PRINTS, network.width))
             matrix = ScoreMatrix(vectors.astype(np.float32), mesh)
             scored = sum(tile.scores.size for tile in matrix.tiles())
-            matching_s = _median_s(lambda: jax.block_until_ready(list(matrix.tiles())))
+            matching_s = _median_s(
+                lambda: [t.scores.block_until_ready().size for t in matrix.tiles()]
+            )
             return {
                 "parameters": count_parameters(network),
                 "width": network.width,

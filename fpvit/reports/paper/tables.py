@@ -148,7 +148,7 @@ def _models(results: Results) -> Table:
     for name, model in results["models"].items():
         published = results["published"]["comparisons_per_second"].get(name)
         sizes = f"{model['parameters']:,}", str(model["width"])
-        speeds = f"{model['embedding_ms']:.2f}", f"{model['comparisons_per_second']:,.0f}"
+        speeds = f"{model['embedding_ms']:.2f}", _rounded(model["comparisons_per_second"])
         theirs = f"{published:,}" if published else ""
         rows.append([title_of(name), *sizes, *speeds, theirs, _spread(model["share_of_print"])])
     devices = ", ".join(sorted({model["device"] for model in results["models"].values()}))
@@ -212,6 +212,11 @@ def _spread(entry: Results) -> str:
         return "n/a"
     known = [value for value in (entry["mean"], entry.get("deviation")) if value is not None]
     return " ± ".join(f"{100 * value:.2f}" for value in known)
+
+
+def _rounded(rate: float) -> str:
+    """To two digits, which is all that a timing has."""
+    return f"{float(f'{rate:.2g}'):,.0f}"
 
 
 def _range(counts: list[int]) -> str:
