@@ -16,9 +16,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # OpenMP's threads spin while they wait for a core that the other test process has.
 os.environ["OMP_NUM_THREADS"] = ON_CPU["OMP_NUM_THREADS"] = "1"
-gc.set_threshold(
-    50_000
-)  # Tracing makes many objects, which the collector would walk again and again.
+# Tracing makes many objects, which the collector would walk again and again.
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
