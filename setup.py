@@ -30,6 +30,8 @@ setup(
         "filelock>=3.12",
         "flatbuffers>=24",  # For jax.export.
         "flax>=0.12",
+        "gcsfs>=2025.5",
+        "google-cloud-storage>=3",  # For Orbax on gs://.
         "grain>=0.2.12",
         "huggingface_hub>=0.30",
         "importlib_resources>=6",  # tensorflow-datasets needs it and does not say so.
@@ -53,6 +55,7 @@ setup(
         "tensorboardX>=2.6.4",
         "tensorflow-datasets>=4.9.10",
         "tqdm>=4.66",
+        "universal-pathlib>=0.3.8",
         "wsq>=0.8",
     ],
     extras_require={

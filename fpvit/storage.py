@@ -1,11 +1,13 @@
-"""Atomic writes, folder locks and versioned JSON documents."""
+"""Paths on disk or in a bucket, atomic writes, folder locks and versioned JSON documents."""
 
 import contextlib
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 
@@ -14,27 +16,60 @@ from fpvit.errors import InputError
 StrPath = str | os.PathLike[str]
 
 
+def is_remote(path: object) -> bool:
+    return is_path(path) and str(path).startswith("gs://")
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) or getattr(value, "protocol", None) == "gs"
+
+
 def local_path(path: StrPath) -> Path:
     """Refuses a URL, which `Path` would quietly turn into a local folder named after its scheme."""
-    if not isinstance(path, str | os.PathLike):
+    if not is_path(path):
         raise InputError(f"A path is needed here, not an object of type {type(path).__name__}.")
-    if "://" in os.fspath(path):
-        raise InputError(f"{path}: only local paths are supported. Copy or mount the data first.")
+    if "://" in str(path):
+        raise InputError(f"{path}: this must be a local path. Copy or mount it first.")
+    if str(path).startswith("gs:/"):
+        raise InputError(f"{path} has lost a slash, as pathlib does to a URL. Give gs:// as text.")
     return Path(path).expanduser()
+
+
+def any_path(path: StrPath) -> Path:
+    """A local path or a gs:// one. Use the result's own methods, and `str` to pass it on."""
+    if not is_remote(path):
+        return local_path(path)
+    from fpvit.buckets import bucket_path  # Slow to import.
+
+    return cast(Path, bucket_path(str(path)))
 
 
 def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
     """One path or many."""
-    return [
-        local_path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)
-    ]
+    return [any_path(path) for path in cast(Any, [paths] if is_path(paths) else paths)]
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Either may be in a bucket. The target appears whole or not at all."""
+    if is_remote(target) and not is_remote(source):
+        cast(Any, target).fs.put_file(str(source), str(target))
+        return
+    with atomic(target) as scratch:
+        if is_remote(source):
+            cast(Any, source).fs.get_file(str(source), str(scratch))
+        else:
+            shutil.copyfile(source, scratch)
 
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that takes the place of `path` when the block ends without error."""
+    """Yields a local scratch path that takes the place of `path` when the block ends well."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
+    if is_remote(path):
+        with delivered(path.parent) as folder:
+            yield folder / path.name
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -44,6 +79,24 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def delivered(folder: Path) -> Iterator[Path]:
+    """`folder` itself, or for a bucket a local stand-in whose files are uploaded at the end."""
+    if not is_remote(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch)
+        upload_folder(Path(scratch), folder)
+
+
+def upload_folder(local: Path, folder: Path) -> None:
+    """Oldest first, so that a file that vouches for others still comes after them."""
+    for file in sorted(local.rglob("*"), key=lambda file: file.stat().st_mtime_ns):
+        if file.is_file():
+            copy_file(file, folder / file.relative_to(local).as_posix())
 
 
 def remove_unfinished(folder: Path) -> None:
@@ -108,7 +161,13 @@ def require_empty(folder: Path, wanted: str) -> None:
 
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """Makes `folder` and keeps other fpvit processes out. The lock dies with its process."""
+    """Makes `folder` and keeps other fpvit processes out. The lock dies with its process.
+
+    A bucket has no such lock, and keeps nobody out.
+    """
+    if is_remote(folder):
+        yield
+        return
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / ".lock")
     try:

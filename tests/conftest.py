@@ -1,10 +1,13 @@
 import gc
 import os
+import uuid
 from pathlib import Path
 
+import fsspec
 import jax
 import numpy as np
 import pytest
+from fake_buckets import FakeBuckets, on_disk
 from filelock import FileLock
 
 import fpvit
@@ -16,6 +19,10 @@ jax.config.update("jax_num_cpu_devices", 8)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # OpenMP's threads spin while they wait for a core that the other test process has.
 os.environ["OMP_NUM_THREADS"] = ON_CPU["OMP_NUM_THREADS"] = "1"
+# Child processes get the fake of Cloud Storage too.
+os.environ["PYTHONPATH"] = ON_CPU["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).with_name("fake_cloud")), os.environ.get("PYTHONPATH")])
+)
 # Tracing makes many objects, which the collector would walk again and again.
 gc.set_threshold(50_000)
 
@@ -57,6 +64,20 @@ def compile_once(shared):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     ON_CPU["JAX_COMPILATION_CACHE_DIR"] = folder
     ON_CPU["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fake_buckets(shared):
+    os.environ["FAKE_BUCKETS"] = ON_CPU["FAKE_BUCKETS"] = str(shared / "buckets")
+    assert fsspec.get_filesystem_class("gs") is fsspec.get_filesystem_class("gcs") is FakeBuckets
+
+
+@pytest.fixture
+def bucket():
+    """The URL of an empty bucket. `fake_buckets.on_disk` gives the place of anything in it."""
+    url = f"gs://{uuid.uuid4().hex}"
+    on_disk(url).mkdir(parents=True)
+    return url
 
 
 @pytest.fixture(scope="module")

@@ -66,7 +66,7 @@ def test_the_main_job_on_real_prints(call, real_data):
         ("prepare {prints} --out x --workers 0", "--workers must be at least 1"),
         ("prepare {prints} --out x --canvas.window=1", "Did you mean 'window_px'"),
         ("prepare {shards} --out x", "holds shards already"),
-        ("prepare {prints} --out https://localhost/x", "only local paths"),
+        ("prepare {prints} --out https://localhost/x", "must be a local path"),
         ("synthesize --fingers 0 --impressions 1 --out x", "Ask for 1 to"),
         ("minutiae {prints} --out x --format ansi", "Unknown output format"),
         ("minutiae {prints} --out x --ppi 72", "not between 200 and 5000"),

@@ -1,0 +1,1 @@
+"""Starts a command on TPU VMs, GKE or Slurm."""

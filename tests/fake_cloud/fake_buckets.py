@@ -1,0 +1,74 @@
+"""Cloud Storage in a local folder, with only what an object store can do.
+
+With this folder on its path, a Python process gets it from fsspec for gs://, in place of gcsfs.
+"""
+
+import datetime
+import io
+import os
+import tempfile
+from pathlib import Path
+
+from fsspec import AbstractFileSystem
+
+
+def on_disk(url):
+    return Path(os.environ["FAKE_BUCKETS"], FakeBuckets._strip_protocol(str(url)))
+
+
+class _Upload(io.BytesIO):
+    """An object appears when it is closed, and whole."""
+
+    def __init__(self, target):
+        super().__init__()
+        self._target = target
+
+    def close(self):
+        if not self.closed:
+            handle, scratch = tempfile.mkstemp(dir=os.environ["FAKE_BUCKETS"])
+            with open(handle, "wb") as file:
+                file.write(self.getvalue())
+            self._target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(scratch, self._target)
+        super().close()
+
+
+class FakeBuckets(AbstractFileSystem):
+    protocol = ("gs", "gcs")
+
+    def info(self, path, **_):
+        name, place = self._strip_protocol(path), on_disk(path)
+        if place.is_file():
+            status = place.stat()
+            changed = datetime.datetime.fromtimestamp(status.st_mtime, datetime.UTC)
+            return {"name": name, "type": "file", "size": status.st_size, "mtime": changed}
+        # A folder exists only while an object has its prefix.
+        if place.is_dir() and ("/" not in name or any(f.is_file() for f in place.rglob("*"))):
+            return {"name": name, "type": "directory", "size": 0}
+        raise FileNotFoundError(name)
+
+    def ls(self, path, detail=False, **_):
+        entries = [self.info(path)]
+        if entries[0]["type"] == "directory":
+            names = (f"{entries[0]['name']}/{name}" for name in sorted(os.listdir(on_disk(path))))
+            entries = [self.info(name) for name in names if self.exists(name)]
+        return entries if detail else [entry["name"] for entry in entries]
+
+    def _open(self, path, mode="rb", **_):
+        assert mode in ("rb", "wb"), "an object cannot be appended to or changed"
+        self.info(self._strip_protocol(path).partition("/")[0])
+        if mode == "wb":
+            return _Upload(on_disk(path))
+        if self.info(path)["type"] != "file":
+            raise FileNotFoundError(path)
+        return on_disk(path).open("rb")
+
+    def cp_file(self, path1, path2, **_):
+        self.pipe_file(path2, self.cat_file(path1))
+
+    def _rm(self, path):
+        if self.info(path)["type"] == "file":
+            on_disk(path).unlink()
+
+    def mkdir(self, path, **_):
+        raise AssertionError("gcsfs's mkdir can create a bucket")
