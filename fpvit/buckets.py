@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import fsspec
-from upath.implementations.cloud import GCSPath
+from upath.extensions import ProxyUPath
 
 from fpvit.errors import InputError
 
@@ -12,7 +12,7 @@ from fpvit.errors import InputError
 fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
 
 
-class BucketPath(GCSPath):
+class BucketPath(ProxyUPath):
     """It has `Path`'s methods. `open()` and `os` refuse it, rather than look on the local disk."""
 
     __slots__ = ()
@@ -33,7 +33,7 @@ def bucket_path(url: str) -> BucketPath:
     if not bucket:
         raise InputError(f"{url} names no bucket. Write gs://BUCKET/FOLDER.")
     _require_bucket(bucket)
-    return BucketPath("/".join([f"gs://{bucket}", *filter(None, names)]), protocol="gs")
+    return BucketPath("/".join([f"gs://{bucket}", *filter(None, names)]))
 
 
 @functools.cache

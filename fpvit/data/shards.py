@@ -12,7 +12,7 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.data import schema
 from fpvit.data.schema import Label
 from fpvit.errors import InputError
-from fpvit.storage import StrPath, local_path, read_document
+from fpvit.storage import StrPath, any_path, read_document
 
 UNFINISHED = ".unfinished"  # The folder in which `prepare` works.
 _READ_AT_ONCE = 64
@@ -24,7 +24,7 @@ def holds_shards(path: Path) -> bool:
 
 class Shards:
     def __init__(self, path: StrPath) -> None:
-        self.path = local_path(path)
+        self.path = any_path(path)
         if not (self.path / schema.DOCUMENT).is_file():
             if holds_shards(self.path):
                 raise InputError(f"{self.path} is unfinished. Run its 'fpvit prepare' again.")
@@ -46,8 +46,8 @@ class Shards:
 
     @cached_property
     def labels(self) -> list[Label]:
-        with (self.path / schema.LABELS).open("rb") as lines:
-            return [Label(**json.loads(line)) for line in lines]
+        lines = (self.path / schema.LABELS).read_bytes().splitlines()
+        return [Label(**json.loads(line)) for line in lines]
 
     @cached_property
     def failed(self) -> dict[Label, str]:
@@ -63,7 +63,7 @@ class Shards:
     def _source(self) -> Any:
         import tensorflow_datasets as tfds  # Slow to import, and needed only for records.
 
-        return tfds.builder_from_directory(self.path).as_data_source(schema.SPLIT)
+        return tfds.builder_from_directory(str(self.path)).as_data_source(schema.SPLIT)
 
     def positions_of(self, names: Container[str]) -> np.ndarray:
         return np.flatnonzero([label.name in names for label in self.labels])
