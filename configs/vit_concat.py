@@ -17,6 +17,10 @@ def get_config() -> ConfigDict:
         "total_steps": 0,  # Takes the place of `epochs` when above 0.
         "precision": "auto",  # Or float32, bfloat16.
         "attention": "auto",  # Or xla, cudnn.
+        # Groups of `fsdp` devices share one copy of the weights: 1 is data parallel, 0 is all.
+        "mesh": {"fsdp": 1},
+        "accumulation_steps": 1,  # A batch is run in so many parts, to save memory.
+        "remat": False,  # Computes each block again in the backward pass, to save memory.
         "log_every": 50,
         "checkpoint_every": 1000,  # Each checkpoint is also validated.
         "keep_checkpoints": 3,

@@ -1,10 +1,14 @@
-"""A time limit for resumable work, which stops at the next point that it can resume from."""
+"""Resumable work stops, on a time limit or SIGTERM, at the next point that it can resume from."""
 
 import contextlib
 import math
+import signal
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+
+TERMINATED = 128 + signal.SIGTERM  # The status on which schedulers start a job again.
 
 _deadline = ContextVar("deadline", default=math.inf)
 
@@ -30,3 +34,31 @@ def stop_if_due() -> None:
     """Call it just after saving new work, so that even the shortest limit makes progress."""
     if is_due():
         raise OutOfTime
+
+
+class Terminated(SystemExit):
+    """Uncaught, it ends a program with the status that SIGTERM would have given it."""
+
+    def __init__(self, saved_step: int | None = None) -> None:
+        super().__init__(TERMINATED)
+        self._saved = "" if saved_step is None else f" after saving step {saved_step:,}"
+
+    def __str__(self) -> str:
+        return f"stopped by SIGTERM{self._saved}. The same command goes on from here."
+
+
+def terminate(*_: object) -> None:
+    raise Terminated
+
+
+@contextlib.contextmanager
+def noting_sigterm() -> Iterator[Callable[[], bool]]:
+    """Yields a way to ask whether it has come. A program's own handler is left in place."""
+    noted: list[int] = []
+    before = signal.getsignal(signal.SIGTERM)
+    ours = before in (signal.SIG_DFL, terminate)
+    with contextlib.ExitStack() as stack:
+        if ours and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda number, _: noted.append(number))
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield lambda: bool(noted)

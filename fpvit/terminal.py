@@ -1,5 +1,6 @@
 """What a person reads in a terminal: progress bars and lists of facts."""
 
+import logging
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,8 +13,16 @@ def progress(
 ) -> tqdm:
     """On standard error: a live bar on a terminal, an occasional update in a log file."""
     interval_s = 0.2 if sys.stderr.isatty() else 10.0
+    quiet = logging.getLogger("fpvit").level > logging.WARNING
     return tqdm(
-        items, desc=label, total=total, initial=done, unit=unit, mininterval=interval_s, delay=0.5
+        items,
+        desc=label,
+        total=total,
+        initial=done,
+        unit=unit,
+        mininterval=interval_s,
+        delay=0.5,
+        disable=quiet,
     )
 
 

@@ -102,6 +102,14 @@ def saved_state(workdir, step):
     return reader.restore(folder, restore_args=as_numpy)
 
 
+def logged(workdir):
+    """Without the timings."""
+    from fpvit.training.logs import read_metrics
+
+    timings = dict.fromkeys(("images_per_second", "peak_flops_share", "input_wait_share"))
+    return [entry | timings for entry in read_metrics(workdir)]
+
+
 def pixel_mask(print_):
     height, width = print_.grey.shape
     return print_.mask.repeat(2, 0).repeat(2, 1)[:height, :width]

@@ -40,6 +40,10 @@ def add_minutes(parser: ArgumentParser) -> None:
     )
 
 
+def add_stage(parser: ArgumentParser) -> None:
+    parser.add_argument("--stage", metavar="DIR", help="first copy the shards to this local folder")
+
+
 def paused() -> int:
     print("Paused. The same command goes on from here.")
     return 75  # EX_TEMPFAIL: try again.
@@ -85,9 +89,9 @@ def scoring_options(options: Namespace) -> dict[str, Any]:
 
 def output_file(name: str, suffix: str) -> Path:
     """Fails before the long part of a command, if it is going to."""
-    from fpvit.storage import local_path
+    from fpvit.storage import any_path
 
-    path = local_path(name)
+    path = any_path(name)
     if path.suffix.lower() != suffix or path.is_dir():
         raise InputError(f"--out must name a file that ends in {suffix}, and {name} does not.")
     path.parent.mkdir(parents=True, exist_ok=True)

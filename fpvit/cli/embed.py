@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import fpvit
 from fpvit.cli.arguments import add_image_options, add_model, add_paths, image_options, output_file
+from fpvit.cli.hosts import add_hosts
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -11,15 +12,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--out", required=True, metavar="FILE.npz")
     add_image_options(parser)
+    add_hosts(parser)
     parser.set_defaults(short=True)
 
 
 def run(options: Namespace) -> None:
+    from fpvit.parallel import hosts
+
     out = output_file(options.out, ".npz")
     result = fpvit.embed(
-        options.paths, options.model, workers=options.workers, **image_options(options)
+        options.paths,
+        options.model,
+        workers=options.workers,
+        distributed=True,
+        **image_options(options),
     )
-    result.save(out)
+    hosts.on_writer(lambda: result.save(out))
     count, width = result.embeddings.shape
     print(
         f"{count:,} embedding(s) of {width} values in {options.out}; {len(result.failed):,} failed"

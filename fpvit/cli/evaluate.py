@@ -10,6 +10,7 @@ from fpvit.cli.arguments import (
     listing_options,
     scoring_options,
 )
+from fpvit.cli.hosts import add_hosts
 from fpvit.reports.summary import summary_text
 
 
@@ -34,6 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_scoring_options(parser)
     add_listing_options(parser)
+    add_hosts(parser)
 
 
 def run(options: Namespace) -> None:

@@ -18,6 +18,7 @@ from fpvit.cli import (
     export,
     fuse,
     info,
+    launch,
     minutiae,
     prepare,
     quickstart,
@@ -30,7 +31,9 @@ from fpvit.cli import (
     train,
 )
 from fpvit.cli.arguments import split_settings
+from fpvit.cli.hosts import on_all_hosts
 from fpvit.cli.startup import start_quickly
+from fpvit.deadline import TERMINATED, Terminated
 from fpvit.errors import InputError
 
 _COMMANDS = (
@@ -52,6 +55,7 @@ _COMMANDS = (
     fuse,
     recipe,
     reproduce,
+    launch,
     info,
 )
 
@@ -84,14 +88,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that it cannot encode.
     try:
         parser = make_parser()
-        plain, settings = split_settings(sys.argv[1:] if arguments is None else arguments)
+        words = list(sys.argv[1:] if arguments is None else arguments)
+        # What follows "--" in a launch is another command's, with its own settings.
+        end = words.index("--") if words[:1] == ["launch"] and "--" in words else len(words)
+        plain, settings = split_settings(words[:end])
         options = parser.parse_args(plain)
+        options.command = words[end + 1 :]
         options.settings = settings.pop(getattr(options, "settings_group", ""), {})
         if settings:
             parser.error(f"this command takes no --{min(settings)}.KEY settings")
         if getattr(options, "short", False):
             start_quickly()
-        status = options.run(options) or 0
+        with on_all_hosts(options):
+            status = options.run(options) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -99,6 +108,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, OSError) as error:
         print(f"fpvit: error: {error}", file=sys.stderr)
         return 2
+    except Terminated as error:
+        print(f"fpvit: {error}", file=sys.stderr)
+        return TERMINATED
     except KeyboardInterrupt:
         print("\nfpvit: interrupted. The same command goes on from here.", file=sys.stderr)
         return 130

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.cli.arguments import add_listing_options, add_minutes, listing_options, paused
+from fpvit.cli.arguments import add_listing_options, add_minutes, add_stage, listing_options, paused
+from fpvit.cli.hosts import add_hosts
 from fpvit.errors import InputError
 from fpvit.options import convert
 
@@ -30,7 +31,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--show-prints", action="store_true", help="put real prints, personal data, in the report")
     add("--dry-run", action="store_true", help="check, and total the runs and their cost")
     add_minutes(parser)
+    add_stage(parser)
     add_listing_options(parser)
+    add_hosts(parser)
     parser.set_defaults(settings_group="config")
     parser.epilog = (
         "--layout to --minutiae-format describe the --finetune images. --config.KEY=VALUE "
@@ -56,6 +59,7 @@ def run(options: Namespace) -> int:
         overrides=options.settings,
         dry_run=options.dry_run,
         minutes=options.minutes,
+        stage=options.stage,
         workers=options.workers,
     )
     if results is None:

@@ -3,7 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.cli.arguments import print_model
+from fpvit.cli.arguments import add_stage, print_model
+from fpvit.cli.hosts import add_hosts
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,6 +21,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--fold", type=int, metavar="K", help="keep the test subjects of this fold out, from 0"
     )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check, and print parameters, FLOPs and memory"
+    )
+    parser.add_argument("--profile", action="store_true", help="record five steps for TensorBoard")
+    add_stage(parser)
+    add_hosts(parser)
     parser.set_defaults(settings_group="config")
     parser.epilog = (
         "--config.KEY=VALUE overrides a key, as in --config.total_steps=2000 or "
@@ -28,6 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    from fpvit.parallel.hosts import is_writer
+
     bundle = fpvit.train(
         options.config,
         options.data,
@@ -35,5 +44,9 @@ def run(options: Namespace) -> None:
         overrides=options.settings,
         init_from=options.init_from,
         fold=options.fold,
+        stage=options.stage,
+        profile=options.profile,
+        dry_run=options.dry_run,
     )
-    print_model(bundle)
+    if not options.dry_run and is_writer():
+        print_model(bundle)

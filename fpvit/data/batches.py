@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from fpvit.canvas.arrays import Arrays, stack
 from fpvit.data.shards import Shards
-from fpvit.parallel.mesh import by_rows, on_accelerator, round_up
+from fpvit.parallel.mesh import by_rows, on_accelerator, own_rows, round_up
 
 _PREFETCHED = 8
 
@@ -33,20 +33,23 @@ class Batches:
         most_minutiae: int = 0,
     ) -> None:
         self._shards, self._positions, self._seed = shards, positions, seed
-        self._parts, self._in_pairs = parts, in_pairs
+        self._parts, self._in_pairs, self._batch_size = parts, in_pairs, batch_size
         self._drawn = batch_size // 2 if in_pairs else batch_size
         self.fingers, self._classes = finger_classes(shards, positions)
         self._by_finger = np.argsort(self._classes, kind="stable")
         self._starts = np.searchsorted(self._classes[self._by_finger], range(len(self.fingers) + 1))
         self._order = grain.MapDataset.range(len(positions)).shuffle(seed).repeat()
-        self._slots = round_up(max(1, most_minutiae or shards.document["most_minutiae"]), 8)
+        self.slots = round_up(max(1, most_minutiae or shards.document["most_minutiae"]), 8)
 
-    def at(self, step: int) -> Arrays:
+    def at(self, step: int, rows: np.ndarray | None = None) -> Arrays:
+        """The whole batch, or these rows of it, in which case no others are read."""
         chosen = [self._order[i] for i in range(step * self._drawn, (step + 1) * self._drawn)]
         if self._in_pairs:
             rng = np.random.default_rng([self._seed, step])
             chosen = [index for one in chosen for index in (one, self._mate(one, rng))]
-        arrays = stack(self._shards.read(self._positions[chosen]), self._parts, self._slots)
+        if rows is not None:
+            chosen = [chosen[row] for row in rows]
+        arrays = stack(self._shards.read(self._positions[chosen]), self._parts, self.slots)
         return arrays | {"finger": self._classes[chosen].astype(np.int32)}
 
     def _mate(self, index: int, rng: np.random.Generator) -> int:
@@ -58,8 +61,9 @@ class Batches:
     def stream(self, start: int, stop: int, mesh: Mesh) -> Iterator[Iterator[Arrays]]:
         """The batches of steps [start, stop), read and put on the devices ahead of time."""
         self._shards.read(self._positions[:1])  # Opens the files before the threads race to.
+        own = own_rows(mesh, self._batch_size)
         placed = grain.MapDataset.range(start, stop).map(
-            lambda step: jax.device_put(self.at(step), by_rows(mesh))
+            lambda step: jax.make_array_from_process_local_data(by_rows(mesh), self.at(step, own))
         )
         threads = _PREFETCHED if on_accelerator(mesh) else 1
         batches = iter(placed.to_iter_dataset(grain.ReadOptions(threads, _PREFETCHED)))

@@ -13,6 +13,7 @@ from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 KIND, VERSION = "fpvit shards", 1
 DOCUMENT = "fpvit.json"  # Written last: a folder that has it is whole.
 LABELS = "labels.jsonl"  # The labels of all records in order, so that nobody reads images for them.
+TFDS_METADATA = ("dataset_info.json", "features.json")
 DATASET, SPLIT = "fpvit", "train"
 
 

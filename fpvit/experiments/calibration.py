@@ -15,7 +15,7 @@ from fpvit.inference.scoring import require_few_enough, reranked
 from fpvit.matching import local
 from fpvit.models.bundle import Model, load_model, require_no_other_files, save_model
 from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK, Calibration
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import StrPath, any_path
 
 _FEWEST_IMPOSTOR_PAIRS = 100
 # In a re-ranked score, the cosine varies this much among impostors, relative to the local score.
@@ -33,9 +33,9 @@ def calibrate(
     workers: int | None = None,
 ) -> Path:
     """Writes a copy of the model with thresholds for `data`, whose fingers must be new to it."""
-    out, loaded = local_path(out), load_model(model)
+    out, loaded = any_path(out), load_model(model)
     require_no_other_files(out)
-    save_model(calibrated(loaded, local_path(data), options or ListingOptions(), workers), out)
+    save_model(calibrated(loaded, any_path(data), options or ListingOptions(), workers), out)
     return out
 
 

@@ -15,7 +15,7 @@ from fpvit.prints.files import is_image
 from fpvit.prints.filters import CELL_PX
 from fpvit.prints.reading import UnusableImage
 from fpvit.prints.resolution import PPI
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import StrPath, any_path, local_path
 from fpvit.terminal import aligned
 
 
@@ -23,7 +23,7 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
     """With no path, the devices."""
     if path is None:
         return _devices()
-    given, path = path, local_path(path)
+    given, path = path, any_path(path)
     if holds_shards(path):
         return describe_shards(Shards(path))
     if path.is_file() and is_image(path.name):

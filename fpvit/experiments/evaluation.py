@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import logging
-import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 
 from fpvit import __version__
 from fpvit.data_prep.layouts import ListingOptions
+from fpvit.disk import free_bytes
 from fpvit.errors import InputError
 from fpvit.evaluation.fusion import Fusion, equal_fusion
 from fpvit.evaluation.score_files import PairScores, finger_of, read_scores
@@ -28,13 +29,23 @@ from fpvit.inference.scoring import (
     with_failed_rows,
     with_failures,
 )
+from fpvit.inference.sharing import require_same_model
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.models.bundle import DEFAULT, Model, load_model, model_paths
 from fpvit.models.calibration import EMBEDDING, RERANK
+from fpvit.parallel import hosts
 from fpvit.parallel.mesh import make_mesh
 from fpvit.reports.page import write_report
 from fpvit.reports.summary import note_lines
-from fpvit.storage import StrPath, as_paths, atomic, local_path, remove_unfinished, write_document
+from fpvit.storage import (
+    StrPath,
+    any_path,
+    as_paths,
+    atomic,
+    is_remote,
+    remove_unfinished,
+    write_document,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -64,7 +75,7 @@ def evaluate(
     prints: `fit`, with a file of `fit_scores` for each of `scores`, or the validation subjects of
     the run `test_of`.
     """
-    out, bundles, score_paths = local_path(out), model_paths(models), as_paths(scores)
+    out, bundles, score_paths = any_path(out), model_paths(models), as_paths(scores)
     mode = scoring_mode(rerank, minutiae_only)
     if not bundles and (mode != EMBEDDING or not score_paths):
         bundles = model_paths(DEFAULT)
@@ -78,23 +89,23 @@ def evaluate(
         raise InputError("The seed must be at least 0.")
     if test_of is not None and data is None:
         raise InputError("--test-of needs DATA, which tells the subjects.")
-    fitting = Fitting(None if fit is None else local_path(fit), as_paths(fit_scores))
+    fitting = Fitting(None if fit is None else any_path(fit), as_paths(fit_scores))
     fitting.check(fuse, test_of, bundles, score_paths)
-    held = None if test_of is None else held_out_by(local_path(test_of))
+    held = None if test_of is None else held_out_by(any_path(test_of))
     names = system_names(bundles, score_paths)
     loaded = {path: load_model(path) for path in bundles}
     if minutiae_only:
         names[bundles[0]] = "local matcher"
     prints, about, every_name = None, None, None
     if data is not None:
-        prints = LabelledPrints(local_path(data), options or ListingOptions())
+        prints = LabelledPrints(any_path(data), options or ListingOptions(), shared=True)
         every_name = prints.names
         whole = copy.copy(prints)
         if held:
             prints.keep_subjects(held.fold.test, held.run)
         require_both_kinds(*pair_counts(np.array(prints.fingers)))
         counts = {"prints": len(prints.names), "fingers": len(set(prints.fingers))}
-        about = {"name": local_path(data).resolve().name, **counts}
+        about = {"name": any_path(data).resolve().name, **counts}
         if mode != EMBEDDING or fuse:
             require_few_enough(len(prints.names))
         for path, model in loaded.items():
@@ -102,10 +113,12 @@ def evaluate(
             if held:
                 harm = "it may have seen these subjects"
                 prints.warn_if_seen(model, f"The model {names[path]}", harm, held.number)
-    out.mkdir(parents=True, exist_ok=True)
-    if prints and save_matrix:
-        remove_unfinished(out / "matrices")
-        _require_space(out, 4 * len(prints.names) ** 2 * len(loaded))
+    asked = [mode, seed, fuse, save_matrix, bool(fitting), bool(held), list(names.values())]
+    hosts.require_alike({"the options": asked})
+    for model in loaded.values():
+        require_same_model(model)
+    size = 4 * len(prints.names) ** 2 * len(loaded) if prints and save_matrix else 0
+    hosts.on_writer(lambda: _make_room(out, size))
 
     # Score files go first: a mistake in one should not wait for the models.
     tested = prints.names if prints else None
@@ -126,7 +139,7 @@ def evaluate(
         results[names[path]] = result
         if fuse:
             of_models.append(matrix())
-    if prints and save_matrix:
+    if prints and save_matrix and hosts.is_writer():
         rows = {"names": prints.names, "fingers": prints.fingers}
         write_document(out / "matrices/prints.json", "fpvit matrix rows", 1, rows)
     results = {name: results[name] for name in names.values()}
@@ -136,6 +149,10 @@ def evaluate(
 
     systems = {name: result.metrics() for name, result in results.items()}
     metrics = {"fpvit": __version__, "data": about, "seed": seed, "systems": systems}
+    return hosts.on_writer(lambda: _write(out, results, metrics))
+
+
+def _write(out: Path, results: dict[str, Result], metrics: dict[str, Any]) -> dict[str, Any]:
     metrics = write_document(out / "metrics.json", "fpvit metrics", 1, metrics)
     for note in note_lines(metrics):
         _log.info("%s", note)
@@ -168,7 +185,7 @@ def _evaluate_model(
             )
     else:
         result = evaluate_matrix(matrix(), prints.fingers, seed=seed)
-        if matrix_file:
+        if matrix_file and hosts.is_writer():
             with atomic(matrix_file) as scratch, scratch.open("wb") as file:
                 np.save(file, matrix())
     notes = ("Every pair is re-scored with the local matcher.",) * (mode == RERANK)
@@ -197,8 +214,12 @@ def _evaluate_fusion(
     return dataclasses.replace(result, failed=failed, notes=notes)
 
 
-def _require_space(out: Path, size: int) -> None:
-    if size > (free := shutil.disk_usage(out).free):
+def _make_room(out: Path, size: int) -> None:
+    """For matrices of so many bytes. Those for a bucket are written to a local disk first."""
+    out.mkdir(parents=True, exist_ok=True)
+    remove_unfinished(out / "matrices")
+    disk = Path(tempfile.gettempdir()) if is_remote(out) else out
+    if size > (free := free_bytes(disk)):
         raise InputError(
-            f"--save-matrix needs {size / 1e9:,.1f} GB in {out}; {free / 1e9:,.1f} GB is free."
+            f"--save-matrix needs {size / 1e9:,.1f} GB in {disk}; {free / 1e9:,.1f} GB is free."
         )

@@ -15,7 +15,7 @@ from fpvit.models.bundle import DEFAULT, Model, load_model, model_paths
 from fpvit.prints.files import EXPLAINED_SUFFIX
 from fpvit.reports.figures import as_png
 from fpvit.reports.print_plots import Explained, plot_explained
-from fpvit.storage import StrPath, local_path, write_bytes, write_document
+from fpvit.storage import StrPath, any_path, write_bytes, write_document
 from fpvit.terminal import progress
 
 MOST_PRINTS = 1000
@@ -31,7 +31,7 @@ def explain(
     minutiae_format: str | None = None,
 ) -> dict[str, Any]:
     """Writes a picture of each print, and returns the content of explanation.json."""
-    out, paths = local_path(out), model_paths(models) or model_paths(DEFAULT)
+    out, paths = any_path(out), model_paths(models) or model_paths(DEFAULT)
     sources = find_sources(prints, ppi, minutiae, minutiae_format)
     if len(sources) > MOST_PRINTS:
         raise InputError(

@@ -16,7 +16,7 @@ from fpvit.inference.scoring import MAX_PRINTS, with_failed_rows
 from fpvit.models.bundle import IN_WORKDIR, load_model, model_path
 from fpvit.models.calibration import EMBEDDING
 from fpvit.reports.exploration import Exploration
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import StrPath, any_path
 from fpvit.training.config import load_config
 from fpvit.training.plan import make_plan
 from fpvit.training.workdir import holds_run, read_run
@@ -43,7 +43,7 @@ def explore(
     if data is None:
         prints = _held_out(model_path(model))
     else:
-        prints = LabelledPrints(local_path(data), options or ListingOptions())
+        prints = LabelledPrints(any_path(data), options or ListingOptions())
     loaded = prints.fitted(loaded, model or "default", EMBEDDING)
     if len(prints.names) > max_prints:
         _log.warning("Exploring at most %d of the %d prints.", max_prints, len(prints.names))

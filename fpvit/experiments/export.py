@@ -8,7 +8,7 @@ from fpvit.inference.gallery.store import holds_gallery
 from fpvit.inference.gallery.summary import model_in
 from fpvit.models.bundle import Model, holds_model, load_model, model_path
 from fpvit.models.fused import Fused
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import StrPath, any_path
 
 
 def export(
@@ -24,7 +24,7 @@ def export(
     With `raw`, the graph takes a centred 500 ppi image and ISO minutiae instead of a canvas.
     `member` picks one network of a fused model, counting from 1.
     """
-    out, format = local_path(out), format.lower()
+    out, format = any_path(out), format.lower()
     check_request(format, out, raw)
     loaded = _open(model_path(model))
     write_export(loaded if member is None else _member(loaded, member), format, out, raw)

@@ -70,7 +70,7 @@ class Fitting:
         prints = None
         if self.data is not None:
             own = None if holds_shards(self.data) else options
-            prints = LabelledPrints(self.data, own or ListingOptions())
+            prints = LabelledPrints(self.data, own or ListingOptions(), shared=True)
             if tested and prints.are_also(tested):
                 raise InputError(_SAME)
         files = {path: read_scores(path, prints.names if prints else None) for path in self.scores}

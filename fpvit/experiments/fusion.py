@@ -23,7 +23,7 @@ from fpvit.models.bundle import (
     save_model,
 )
 from fpvit.models.calibration import EMBEDDING
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import StrPath, any_path
 
 
 def fuse(
@@ -40,7 +40,7 @@ def fuse(
     The weights are equal, given, or fitted on the labelled prints `fit`. The bundle has no
     thresholds until it is calibrated.
     """
-    paths, out = model_paths(models), local_path(out)
+    paths, out = model_paths(models), any_path(out)
     if fit is not None and weights is not None:
         raise InputError("Give --weight or --fit, not both.")
     weights = [1.0] * len(paths) if weights is None else list(weights)
@@ -54,7 +54,7 @@ def fuse(
     loaded = {str(path): load_model(path) for path in paths}
     model = fused(loaded, weights)
     if fit is not None:
-        prints = LabelledPrints(local_path(fit), options or ListingOptions())
+        prints = LabelledPrints(any_path(fit), options or ListingOptions())
         fold = _keep_validation_subjects(prints, paths)
         model = fused(loaded, fitted_on(prints, loaded, {}, EMBEDDING, workers, fold).raw_weights)
         model = dataclasses.replace(model, training=model.training | {"fitted_on": prints.origin})

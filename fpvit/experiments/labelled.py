@@ -14,8 +14,10 @@ from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.errors import InputError
 from fpvit.inference.embedding import encode_sources, warn_of_other_minutiae
 from fpvit.inference.scoring import Encoded, encode
+from fpvit.inference.sharing import own_sources
 from fpvit.models.bundle import Model, history
 from fpvit.models.calibration import MINUTIAE
+from fpvit.parallel import hosts
 from fpvit.terminal import progress
 
 _log = logging.getLogger(__name__)
@@ -32,8 +34,9 @@ def require_no_options(shards: Path, options: ListingOptions) -> None:
 class LabelledPrints:
     """`names` are sorted, and include the prints that failed; `fingers` goes with them."""
 
-    def __init__(self, path: Path, options: ListingOptions) -> None:
-        self._path = path
+    def __init__(self, path: Path, options: ListingOptions, shared: bool = False) -> None:
+        """If `shared`, all hosts have these prints, and each encodes its share."""
+        self._path, self._shared = path, shared
         self._shards = Shards(path) if holds_shards(path) else None
         if self._shards is not None:
             require_no_options(path, options)
@@ -102,14 +105,19 @@ class LabelledPrints:
         self, model: Model, mode: str, workers: int | None
     ) -> tuple[Encoded, dict[str, str]]:
         """The usable prints in order, and why each of the others failed."""
-        names = set(self.names)
+        names, shared = set(self.names), self._shared
         if self._shards is None:
             sources = [source for source in self._sources if source.name in names]
-            return encode_sources(model, sources, mode, workers)
+            return encode_sources(
+                model, own_sources(sources) if shared else sources, mode, workers, shared
+            )
         warn_of_other_minutiae(model, self.minutiae_from, mode)
         positions = self._shards.positions_of(names)
+        if shared:
+            hosts.require_alike({"the prints": [self.identity, len(positions)]})
+            positions = hosts.own_share(positions)
         stored = progress("embed", len(positions), "print", self._shards.records(positions))
         failed = {
             label.name: why for label, why in self._shards.failed.items() if label.name in names
         }
-        return encode(model, stored, mode), failed
+        return encode(model, stored, mode, shared), failed

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from fpvit.errors import InputError
 from fpvit.models.bundle import IN_WORKDIR
+from fpvit.storage import is_remote
 
 
 def system_names(models: list[Path], scores: list[Path]) -> dict[Path, str]:
     """The last part of each path, with as many of its folders as it takes to tell them apart."""
-    parts = {path: Path(os.path.abspath(path)).parts for path in models}
+    parts = {path: _parts(path) for path in models}
     parts = {path: p[:-1] if p[-1] == IN_WORKDIR else p for path, p in parts.items()}
-    parts |= {path: (*Path(os.path.abspath(path)).parts[:-1], path.stem) for path in scores}
+    parts |= {path: (*_parts(path)[:-1], path.stem) for path in scores}
     if len(set(parts.values())) < len(models) + len(scores):
         raise InputError("Two of the models and score files are the same, or have the same name.")
 
@@ -23,3 +24,7 @@ def system_names(models: list[Path], scores: list[Path]) -> dict[Path, str]:
         return "/".join(own[-depth:])
 
     return {path: shortest(own) for path, own in parts.items()}
+
+
+def _parts(path: Path) -> tuple[str, ...]:
+    return tuple(str(path).split("/")) if is_remote(path) else Path(os.path.abspath(path)).parts

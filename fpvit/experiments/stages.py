@@ -12,6 +12,8 @@ from fpvit.data import schema
 from fpvit.deadline import time_limit
 from fpvit.errors import InputError
 from fpvit.models.bundle import DOCUMENT, IN_WORKDIR, holds_model
+from fpvit.parallel import hosts
+from fpvit.storage import StrPath
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.logs import read_metrics
 from fpvit.training.run import train
@@ -52,8 +54,15 @@ def require_tuned_from(run: Path, start: Path) -> None:
         )
 
 
-def tune(config: ConfigDict, shards: Path, run: Path, start: Path, fold: int | None = None) -> Path:
-    if not steps_done(run):
-        return train(config, shards, run, init_from=start, fold=fold)
+def tune(
+    config: ConfigDict,
+    shards: Path,
+    run: Path,
+    start: Path,
+    fold: int | None = None,
+    stage: StrPath | None = None,
+) -> Path:
+    if not hosts.on_writer(lambda: steps_done(run)):
+        return train(config, shards, run, init_from=start, fold=fold, stage=stage)
     require_tuned_from(run, start)
-    return train(config, shards, run, fold=fold)
+    return train(config, shards, run, fold=fold, stage=stage)

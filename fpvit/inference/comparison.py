@@ -13,7 +13,7 @@ from fpvit.evaluation.systems import rate_key
 from fpvit.inference.embedding import encode_sources, warn_of_other_minutiae
 from fpvit.inference.scoring import Matrix, encode, require_few_enough, with_failures
 from fpvit.models.bundle import Model
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import StrPath, any_path
 
 USUAL_FAR = 0.001
 _log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Scores:
 
     def save(self, path: StrPath) -> None:
         """Writes probe,gallery,score, with each unordered pair once."""
-        write_scores(local_path(path), self.names, self.scores)
+        write_scores(any_path(path), self.names, self.scores)
 
 
 @dataclass(frozen=True)

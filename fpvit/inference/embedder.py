@@ -23,8 +23,10 @@ from fpvit.inference.comparison import Comparison, Scores, compare_sources, scor
 from fpvit.inference.embedding import Embeddings, embed_sources
 from fpvit.inference.forward import placed
 from fpvit.inference.scoring import scoring_mode
+from fpvit.inference.sharing import joined_lists, joined_tally, own_sources, require_same_model
 from fpvit.models.bundle import Model, load_model
 from fpvit.models.summary import describe_model
+from fpvit.parallel.hosts import joined_rows
 from fpvit.parallel.mesh import local_mesh
 from fpvit.storage import StrPath
 
@@ -94,10 +96,17 @@ class Embedder:
         ppi: float | None = None,
         minutiae: StrPath | None = None,
         minutiae_format: str | None = None,
+        distributed: bool = False,
     ) -> Embeddings:
-        """The vectors of the usable prints with their names, and why each of the others failed."""
+        """The vectors of the usable prints with their names, and why each of the others failed.
+
+        If `distributed`, every host gives the same prints, reads its share, and gets all vectors.
+        """
         sources = distinct(each_source(prints, ppi, minutiae, minutiae_format))
         listed, tally = listed_if_held(sources, prints), Tally()
+        if distributed:
+            require_same_model(self._model)
+            listed = own_sources(list(listed))
         names, paths = [], []
 
         def vectors() -> Iterator[np.ndarray]:
@@ -107,9 +116,13 @@ class Embedder:
                     names.append(source.name)
                     paths.append(source.path)
                     yield vector
-            tally.report()
 
-        return Embeddings(self._rows(vectors()), names, paths, tally.failed)
+        rows = self._rows(vectors())
+        if distributed:
+            rows, tally = joined_rows(rows), joined_tally(tally)
+            names, paths = joined_lists(names), joined_lists(paths)
+        tally.report()
+        return Embeddings(rows, names, paths, tally.failed)
 
     def stream(
         self,
@@ -176,10 +189,13 @@ def embed(
     minutiae: StrPath | None = None,
     minutiae_format: str | None = None,
     workers: int | None = None,
+    distributed: bool = False,
 ) -> Embeddings:
     """`Embedder.embed`, with a model that is loaded for this call."""
     embedder = load(model, workers=workers)
-    return embedder.embed(prints, ppi=ppi, minutiae=minutiae, minutiae_format=minutiae_format)
+    return embedder.embed(
+        prints, ppi=ppi, minutiae=minutiae, minutiae_format=minutiae_format, distributed=distributed
+    )
 
 
 def score(

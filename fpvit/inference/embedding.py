@@ -13,10 +13,11 @@ from fpvit.canvas.drawing import Canvas
 from fpvit.canvas.sources import Outcome, Source, Tally, canvases
 from fpvit.inference.forward import embed_each
 from fpvit.inference.scoring import Encoded, encode
+from fpvit.inference.sharing import joined_tally
 from fpvit.models.bundle import Model
 from fpvit.models.calibration import EMBEDDING, MINUTIAE
 from fpvit.parallel.mesh import local_mesh
-from fpvit.storage import StrPath, atomic, local_path
+from fpvit.storage import StrPath, any_path, atomic
 from fpvit.terminal import progress
 
 _log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Embeddings:
 
     def save(self, path: StrPath) -> None:
         """Writes an .npz file of plain arrays, which loads without pickle."""
-        with atomic(local_path(path)) as scratch, scratch.open("wb") as file:
+        with atomic(any_path(path)) as scratch, scratch.open("wb") as file:
             np.savez(
                 file,
                 format_version=1,
@@ -66,9 +67,9 @@ def embed_sources(
 
 
 def encode_sources(
-    model: Model, sources: Iterable[Source], mode: str, workers: int | None
+    model: Model, sources: Iterable[Source], mode: str, workers: int | None, shared: bool = False
 ) -> tuple[Encoded, dict[str, str]]:
-    """The usable prints in order, and why each of the others failed."""
+    """The usable prints in order, and why each of the others failed. `shared` as in `encode`."""
     tally = Tally()
 
     def usable() -> Iterator[Parts]:
@@ -76,9 +77,11 @@ def encode_sources(
             tally.add(outcome)
             if outcome.product:
                 yield parts_of(outcome.product)
-        tally.report()
 
-    return encode(model, usable(), mode), tally.failed
+    encoded = encode(model, usable(), mode, shared)
+    whole = joined_tally(tally) if shared else tally
+    whole.report()
+    return encoded, whole.failed
 
 
 def _outcomes(

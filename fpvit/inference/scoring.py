@@ -9,12 +9,14 @@ from jaxtyping import Float
 from fpvit.canvas.arrays import Parts
 from fpvit.errors import InputError
 from fpvit.inference.forward import embed_canvases
+from fpvit.inference.sharing import joined_arrays
 from fpvit.matching import templates
 from fpvit.matching.scores import cosine_scores
 from fpvit.matching.templates import Templates
 from fpvit.models.bundle import Model
 from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK
-from fpvit.parallel.mesh import local_mesh
+from fpvit.parallel import hosts
+from fpvit.parallel.mesh import local_mesh, make_mesh
 
 MAX_PRINTS = 10_000  # For a whole matrix in memory: 50 million pairs.
 
@@ -51,13 +53,16 @@ class Encoded:
     embeddings: Float[np.ndarray, "prints width"] | None
     templates: Templates | None
     cosine_share: float
+    on_all_hosts: bool = False  # Each holds all of it, and they match it together.
 
     def cosines(self) -> Matrix:
         return np.asarray(cosine_scores(self.embeddings, self.embeddings))
 
     def local_scores(self) -> Matrix:
         assert self.templates is not None
-        return templates.match_all(self.templates, local_mesh())
+        return templates.match_all(
+            self.templates, make_mesh() if self.on_all_hosts else local_mesh()
+        )
 
     def scores(self) -> Matrix:
         if self.templates is None:
@@ -67,8 +72,8 @@ class Encoded:
         return reranked(self.cosines(), self.local_scores(), self.cosine_share)
 
 
-def encode(model: Model, canvases: Iterable[Parts], mode: str) -> Encoded:
-    """Holds none of the canvases' images."""
+def encode(model: Model, canvases: Iterable[Parts], mode: str, shared: bool = False) -> Encoded:
+    """Holds none of the canvases' images. If `shared`, they are this host's share of the prints."""
     kept: list[Parts] = []
 
     def passing() -> Iterator[Parts]:
@@ -83,8 +88,12 @@ def encode(model: Model, canvases: Iterable[Parts], mode: str) -> Encoded:
             pass
     else:
         embeddings = embed_canvases(model.network, passing(), local_mesh())
-    made = None if mode == EMBEDDING else Templates.of(kept, model.canvas)
-    return Encoded(embeddings, made, model.calibration.cosine_share)
+    arrays = Templates.of(kept, model.canvas).arrays if kept else {}
+    if shared:
+        embeddings = None if embeddings is None else hosts.joined_rows(embeddings)
+        arrays = joined_arrays(arrays)
+    made = Templates(arrays, model.canvas.scale) if arrays else None
+    return Encoded(embeddings, made, model.calibration.cosine_share, shared)
 
 
 def with_failed_rows(

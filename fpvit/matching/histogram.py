@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from fpvit.matching.scores import ScoreMatrix
-from fpvit.parallel.mesh import ROWS, by_rows, pad_rows, replicated
+from fpvit.parallel.mesh import ROWS, by_rows, fetch, pad_rows, put, replicated
 
 BINS = 1 << 16
 _INT32_MAX = np.iinfo(np.int32).max
@@ -83,11 +83,11 @@ def _count(
     mesh = matrix.mesh
     padded = matrix.size + max(matrix.tile_rows, matrix.tile_columns)
     labels = pad_rows(np.asarray(fingers, np.int32), padded, _PADDING)
-    labels, parameters = jax.device_put((labels, parameters), replicated(mesh))
+    labels, parameters = put((labels, parameters), replicated(mesh))
     tiles_per_flush = _INT32_MAX // (matrix.tile_rows // mesh.size * matrix.tile_columns)
 
     def zeros() -> Array:
-        return jnp.zeros((mesh.size, 2 * bins), jnp.int32, device=by_rows(mesh))
+        return put(np.zeros((mesh.size, 2 * bins), np.int32), by_rows(mesh))
 
     total = np.zeros(2 * bins, np.int64)
     counts = zeros()
@@ -96,9 +96,9 @@ def _count(
         counts.block_until_ready()
         counts = _add_tile(counts, scores, labels, row, column, parameters, binning, mesh)
         if done % tiles_per_flush == 0:
-            total += np.asarray(counts).sum(0, dtype=np.int64)
+            total += fetch(counts).sum(0, dtype=np.int64)
             counts = zeros()
-    return (total + np.asarray(counts).sum(0, dtype=np.int64)).reshape(bins, 2)
+    return (total + fetch(counts).sum(0, dtype=np.int64)).reshape(bins, 2)
 
 
 @functools.partial(jax.jit, static_argnames=("binning", "mesh"), donate_argnames="counts")

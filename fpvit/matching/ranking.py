@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from fpvit.matching.scores import cosine_scores
-from fpvit.parallel.mesh import by_rows, pad_rows, replicated, round_up
+from fpvit.parallel.mesh import by_rows, fetch, pad_rows, put, replicated, round_up
 
 _SCORES_PER_DEVICE = 1 << 22
 
@@ -44,12 +44,12 @@ def search_embeddings(
     """Blocks of probes, split across the devices, each against the whole gallery."""
     per_device = max(8, _SCORES_PER_DEVICE // len(gallery))
     block = min(per_device * mesh.size, round_up(len(probes), mesh.size))
-    enrolled = jax.device_put((embeddings[gallery], on_watchlist), replicated(mesh))
+    enrolled = put((embeddings[gallery], on_watchlist), replicated(mesh))
     parts = []
     for start in range(0, len(probes), block):
         rows = (embeddings[probes[start : start + block]], mates[start : start + block])
-        padded = jax.device_put([pad_rows(array, block) for array in rows], by_rows(mesh))
-        parts.append(jax.device_get(_search_block(*padded, *enrolled)))
+        padded = put([pad_rows(array, block) for array in rows], by_rows(mesh))
+        parts.append(fetch(_search_block(*padded, *enrolled)))
     return Standing(*(np.concatenate(part)[: len(probes)] for part in zip(*parts, strict=True)))
 
 

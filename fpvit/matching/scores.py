@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from fpvit.parallel.mesh import by_rows, on_accelerator, pad_rows, replicated, round_up
+from fpvit.parallel import hosts
+from fpvit.parallel.mesh import by_rows, fetch, on_accelerator, pad_rows, put, replicated, round_up
 from fpvit.storage import atomic
 
 # A CPU does best when a tile stays in its cache, an accelerator when launches are few.
@@ -50,7 +51,7 @@ class ScoreMatrix:
         self.tile_rows = min(tile * mesh.size, round_up(max(self.size, 1), mesh.size))
         self.tile_columns = min(tile, max(self.size, 1))
         self._row_blocks = {
-            row: jax.device_put(self._block(row, self.tile_rows), by_rows(mesh))
+            row: put(self._block(row, self.tile_rows), by_rows(mesh))
             for row in range(0, self.size, self.tile_rows)
         }
 
@@ -60,7 +61,7 @@ class ScoreMatrix:
     def tiles(self) -> Iterator[Tile]:
         """The tiles that cover the diagonal and everything above it."""
         for column in range(0, self.size, self.tile_columns):
-            columns = jax.device_put(self._block(column, self.tile_columns), replicated(self.mesh))
+            columns = put(self._block(column, self.tile_columns), replicated(self.mesh))
             for row, rows in self._row_blocks.items():
                 if row < column + self.tile_columns:
                     yield Tile(row, column, cosine_scores(rows, columns))
@@ -70,13 +71,17 @@ class ScoreMatrix:
 
         The rows and columns left over belong to prints that failed, and hold minus infinity.
         """
+        if not hosts.is_writer():
+            for tile in self.tiles():
+                fetch(tile.scores)  # The writer needs this host's rows.
+            return
         absent = np.setdiff1d(np.arange(size), positions)
         with atomic(path) as scratch:
             np.lib.format.open_memmap(scratch, "w+", np.float32, (size, size))
-            for row, column, tile in self.tiles():
+            for row, column, block in self.tiles():
                 rows = positions[row : row + self.tile_rows]
                 columns = positions[column : column + self.tile_columns]
-                scores = np.asarray(tile)[: len(rows), : len(columns)]
+                scores = fetch(block)[: len(rows), : len(columns)]
                 # Mapped anew for each tile, so that written pages leave this process's memory.
                 matrix = np.load(scratch, "r+")
                 _write_mirrored(matrix, rows, columns, scores)

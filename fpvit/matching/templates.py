@@ -15,8 +15,10 @@ from fpvit.matching.local import Descriptors, candidates, descriptors, score_blo
 from fpvit.parallel.mesh import (
     ROWS,
     by_rows,
+    fetch,
     on_accelerator,
     pad_rows,
+    put,
     replicated,
     round_up,
     rows_at_once,
@@ -106,7 +108,7 @@ def _blocks(
             described = _described(probes[rows], height, by_rows(mesh))
             wanted = [start for start in starts if not triangle or start < top + height]
             blocks = [_score(described, held[start], mesh) for start in wanted]
-            for start, block in zip(wanted, jax.device_get(blocks), strict=True):
+            for start, block in zip(wanted, fetch(blocks), strict=True):
                 yield rows, groups[start], block[: len(rows), : len(groups[start])]
 
 
@@ -115,7 +117,7 @@ def _described(templates: Templates, rows: int, sharding: jax.NamedSharding) -> 
     slots = next(size for size in _SLOTS if size >= most)
     cut = {name: templates.arrays[name][:, :slots] for name in ("minutiae", "present")}
     arrays = {name: pad_rows(array, rows) for name, array in (templates.arrays | cut).items()}
-    return _describe(jax.device_put(arrays, sharding), templates.scale)
+    return _describe(put(arrays, sharding), templates.scale)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -2,11 +2,10 @@
 
 import dataclasses
 import hashlib
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import safetensors.numpy
@@ -21,9 +20,10 @@ from fpvit.models.network import Network
 from fpvit.models.runtime import Runtime
 from fpvit.storage import (
     StrPath,
+    any_path,
     decode_document,
     encode_json,
-    local_path,
+    is_path,
     make_document,
     require_empty,
     write_bytes,
@@ -56,11 +56,11 @@ def holds_model(path: Path) -> bool:
 
 def model_path(model: StrPath | None) -> Path:
     """The word "default" is always the packaged model; ./default is a folder."""
-    return _PACKAGED if model is None or model == DEFAULT else local_path(model)
+    return _PACKAGED if model is None or model == DEFAULT else any_path(model)
 
 
 def model_paths(models: StrPath | Iterable[StrPath]) -> list[Path]:
-    return list(map(model_path, [models] if isinstance(models, str | os.PathLike) else models))
+    return list(map(model_path, cast(Any, [models] if is_path(models) else models)))
 
 
 def require_no_other_files(folder: Path) -> None:

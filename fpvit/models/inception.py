@@ -1,5 +1,6 @@
 """The blocks of Inception-v4 (arXiv 1602.07261), as tables of layers, and what builds them."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fpvit.models.convolutions import Features, NormedConv, average_pool, max_pool
+from fpvit.models.network import through
 from fpvit.models.runtime import Runtime
 
 FULL_CHANNELS = 64  # The `model.channels` at which the tables hold as they stand.
@@ -80,13 +82,14 @@ class Path(nnx.Module):
         self, table: Sequence[Layer], inputs: int, channels: int, runtime: Runtime, rngs: nnx.Rngs
     ) -> None:
         layers: list[Any] = []
+        self.remat, inner = runtime.remat, dataclasses.replace(runtime, remat=False)
         for layer in table:
             if isinstance(layer, Conv):
                 outputs, kernel = narrowed(layer.channels, channels), (layer.rows, layer.columns)
                 layers.append(NormedConv(inputs, outputs, kernel, layer.stride, runtime, rngs))
                 inputs = outputs
             elif isinstance(layer, Fork):
-                layers.append(Join([Path(p, inputs, channels, runtime, rngs) for p in layer.paths]))
+                layers.append(Join([Path(p, inputs, channels, inner, rngs) for p in layer.paths]))
                 inputs = sum(path.outputs for path in layers[-1].paths)
             else:
                 layers.append(layer)
@@ -94,7 +97,7 @@ class Path(nnx.Module):
 
     def __call__(self, features: Features) -> Features:
         for layer in self.layers:
-            features = layer(features)
+            features = through([layer], features, self.remat and isinstance(layer, Join))
             if isinstance(layer, NormedConv):
                 features = nnx.relu(features)
         return features

@@ -18,7 +18,7 @@ from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
 from fpvit.matching.neighbourhoods import CELLS, Neighbourhoods, describe_batch
-from fpvit.models.network import Network, require_positive
+from fpvit.models.network import Network, require_positive, through
 from fpvit.models.runtime import Runtime
 
 _HARMONICS = 3
@@ -56,7 +56,7 @@ class MinutiaeNet(Network):
     ) -> None:
         self.config, self.width, self.canvas = config, config.width, canvas
         self.reads = ("mask", "ridge_field", "minutiae")
-        inner = config.token_width
+        inner, self.remat = config.token_width, runtime.remat
         self.project = nnx.Linear(_TOKEN_VALUES, inner, dtype=runtime.dtype, rngs=rngs)
         self.blocks = nnx.List([Residual(config, runtime, rngs) for _ in range(config.depth)])
         self.norm = nnx.LayerNorm(inner, rngs=rngs)
@@ -76,9 +76,7 @@ class MinutiaeNet(Network):
         place = jnp.stack([x, y, jnp.cos(angle), jnp.sin(angle)], axis=-1)
 
         tokens = self.project(_token_values(around, place, quality))
-        for block in self.blocks:
-            tokens = block(tokens)
-        tokens = self.norm(tokens)
+        tokens = self.norm(through(self.blocks, tokens, self.remat))
         real, imaginary = jnp.split(self.code(tokens), 2, axis=-1)
         phase = place @ self.waves[...]
         cos, sin = jnp.cos(phase), jnp.sin(phase)

@@ -1,5 +1,6 @@
 """What every network has in common."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -25,6 +26,13 @@ class Network(nnx.Module):
     @property
     def uses_minutiae(self) -> bool:
         return bool({"map", "minutiae"} & set(self.reads))
+
+
+def through(blocks: Iterable[Any], values: Array, remat: bool) -> Array:
+    """With `remat`, only each block's input is kept for the backward pass."""
+    for block in blocks:
+        values = nnx.remat(type(block).__call__)(block, values) if remat else block(values)
+    return values
 
 
 def require_positive(config: object, *names: str) -> None:

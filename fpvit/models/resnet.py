@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.models.convolutions import Features, NormedConv, count_blocks, draw_kernels, max_pool
-from fpvit.models.network import Network, ink, require_positive
+from fpvit.models.network import Network, ink, require_positive, through
 from fpvit.models.runtime import Runtime
 
 
@@ -62,7 +62,7 @@ class ResNet(Network):
                 inner, stride = config.channels << stage, 2 if stage and not index else 1
                 blocks.append(Block(inputs, inner, stride, config.bottleneck, runtime, rngs))
                 inputs = blocks[-1].outputs
-        self.blocks = nnx.List(blocks)
+        self.blocks, self.remat = nnx.List(blocks), runtime.remat
         self.project = nnx.Linear(inputs, config.width, rngs=rngs)
         draw_kernels(self, rngs)
 
@@ -71,6 +71,4 @@ class ResNet(Network):
 
     def pooled(self, canvases: Arrays) -> Float[Array, "batch channels"]:
         features = max_pool(nnx.relu(self.stem(ink(canvases["image"]))))
-        for block in self.blocks:
-            features = block(features)
-        return features.astype(jnp.float32).mean((1, 2))
+        return through(self.blocks, features, self.remat).astype(jnp.float32).mean((1, 2))

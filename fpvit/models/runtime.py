@@ -15,9 +15,12 @@ _ATTENTIONS = ("auto", "xla", "cudnn")
 class Runtime:
     dtype: str = "float32"  # Of matrix products. Weights, norms and losses are always float32.
     attention: Literal["xla", "cudnn"] = "xla"
+    remat: bool = False  # The backward pass computes each block again, and so keeps less.
 
 
-def choose_runtime(device: jax.Device, precision: str, attention: str, head_width: int) -> Runtime:
+def choose_runtime(
+    device: jax.Device, precision: str, attention: str, head_width: int, remat: bool = False
+) -> Runtime:
     """'auto' means bfloat16 and cuDNN's fused attention wherever the device has them."""
     if precision not in _PRECISIONS:
         raise unknown("precision", precision, _PRECISIONS)
@@ -34,4 +37,4 @@ def choose_runtime(device: jax.Device, precision: str, attention: str, head_widt
             "attention=cudnn needs an NVIDIA GPU from Ampere on, bfloat16, and heads whose width "
             "is a multiple of 8, up to 128. Use --config.attention=auto"
         )
-    return Runtime(precision, "cudnn" if can_fuse and attention != "xla" else "xla")
+    return Runtime(precision, "cudnn" if can_fuse and attention != "xla" else "xla", remat)

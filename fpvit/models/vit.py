@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError, unknown
-from fpvit.models.network import Network, ink, require_positive
+from fpvit.models.network import Network, ink, require_positive, through
 from fpvit.models.runtime import Runtime
 
 # A map is mostly zeros. This brings its energy near that of the image.
@@ -91,7 +91,7 @@ class ViT(Network):
                 f"The shards do not fit the model: model.patch_px={config.patch_px} must divide "
                 f"their size_px={canvas.size_px}{less}. Change either."
             )
-        self.config, self.width = config, config.width
+        self.config, self.width, self.remat = config, config.width, runtime.remat
         self.reads = ("image", "map") if config.use_map else ("image",)
         values = config.patch_px**2 * (1 + canvas.map_channels * config.use_map)
         self.project = nnx.Linear(values, config.width, dtype=runtime.dtype, rngs=rngs)
@@ -101,9 +101,7 @@ class ViT(Network):
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
 
     def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
-        tokens = self.tokens(canvases)
-        for block in self.blocks:
-            tokens = block(tokens)
+        tokens = through(self.blocks, self.tokens(canvases), self.remat)
         return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
 
     def tokens(self, canvases: Arrays) -> Float[Array, "batch tokens width"]:

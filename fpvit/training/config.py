@@ -29,6 +29,7 @@ PRESETS = {
 
 _POSITIVE = {
     "batch_size",
+    "accumulation_steps",
     "epochs",
     "log_every",
     "checkpoint_every",

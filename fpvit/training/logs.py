@@ -1,13 +1,17 @@
 """Writes each logged step to metrics.jsonl and to TensorBoard."""
 
+import contextlib
 import json
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from tensorboardX import SummaryWriter
 
-from fpvit.storage import write_bytes
+from fpvit.storage import delivered, upload_folder, write_bytes
 
-METRICS = "metrics.jsonl"
+METRICS, BOARD = "metrics.jsonl", "tensorboard"
+_UPLOAD_EVERY_S = 60
 
 
 def read_metrics(workdir: Path) -> list[dict[str, float]]:
@@ -19,21 +23,37 @@ def read_metrics(workdir: Path) -> list[dict[str, float]]:
 
 
 class Logs:
-    def __init__(self, workdir: Path, resumed_at: int | None) -> None:
+    """Nothing in a bucket can be appended to, so its logs grow in a `local` folder."""
+
+    def __init__(self, workdir: Path, local: Path, resumed_at: int | None) -> None:
         """Drops what was logged after the checkpoint, since those steps will be run again."""
         first_new = 0 if resumed_at is None else resumed_at + 1
-        kept = [entry for entry in read_metrics(workdir) if entry["step"] < first_new]
-        write_bytes(workdir / METRICS, "".join(json.dumps(e) + "\n" for e in kept).encode())
-        self._lines = (workdir / METRICS).open("a")
+        self.entries = [entry for entry in read_metrics(workdir) if entry["step"] < first_new]
+        self._workdir, self._local, self._published = workdir, local, time.monotonic()
+        write_bytes(local / METRICS, "".join(json.dumps(e) + "\n" for e in self.entries).encode())
         # An absolute path, because tensorboardX takes "s3:" or "gs:" at the start for a bucket.
-        self._board = SummaryWriter(str(workdir.absolute() / "tensorboard"), purge_step=first_new)
+        self._board = SummaryWriter(str(local.absolute() / BOARD), purge_step=first_new)
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        print(json.dumps({"step": step, **values}), file=self._lines, flush=True)
+        self.entries.append({"step": step, **values})
+        with (self._local / METRICS).open("a") as lines:
+            print(json.dumps(self.entries[-1]), file=lines)
         for name, value in values.items():
             self._board.add_scalar(name, value, step)
         self._board.flush()
+        if time.monotonic() - self._published > _UPLOAD_EVERY_S:
+            self.publish()
+
+    def publish(self) -> None:
+        if self._local != self._workdir:
+            upload_folder(self._local, self._workdir)
+        self._published = time.monotonic()
 
     def close(self) -> None:
-        self._lines.close()
         self._board.close()
+
+
+@contextlib.contextmanager
+def open_logs(workdir: Path, resumed_at: int | None) -> Iterator[Logs]:
+    with delivered(workdir) as local, contextlib.closing(Logs(workdir, local, resumed_at)) as logs:
+        yield logs

@@ -2,8 +2,7 @@
 
 import logging
 import math
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ml_collections import ConfigDict
+from tqdm import tqdm
 
 from fpvit import deadline
 from fpvit.canvas.arrays import Arrays
@@ -22,10 +21,20 @@ from fpvit.evaluation.verification import roc_of_matrix
 from fpvit.inference.forward import embed_canvases
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.models.bundle import IN_WORKDIR, Model, save_model
+from fpvit.models.heads import Metrics
+from fpvit.models.network import Network
+from fpvit.parallel import hosts
+from fpvit.parallel.mesh import greatest, local_mesh, make_mesh
 from fpvit.terminal import progress
-from fpvit.training.checkpoints import Checkpoints
-from fpvit.training.logs import Logs, read_metrics
+from fpvit.training.checkpoints import Checkpoints, naming_failed_writes
+from fpvit.training.logs import Logs
+from fpvit.training.pace import Pace
 from fpvit.training.step import State, Trainer
+
+_POSTFIX = (
+    "loss {loss:.3f}, {images_per_second:,.0f} images/s, {peak_flops_share:.0%} of peak, "
+    "{input_wait_share:.0%} waiting"
+)
 
 _log = logging.getLogger(__name__)
 
@@ -36,76 +45,108 @@ class Diverged(InputError):
 
 @dataclass
 class Loop:
-    config: ConfigDict
+    """Every host runs it, and all take each turn together."""
+
     trainer: Trainer
     shards: Shards
     held_out: np.ndarray  # Positions of the validation prints.
     workdir: Path
     checkpoints: Checkpoints
-    logs: Logs
+    logs: Logs | None  # The writer's.
+    pace: Pace
     origin: dict[str, Any]  # What the exported model says about its training.
 
     def run(self, state: State, batches: Iterator[Arrays]) -> None:
         start, total = int(state.step), self.trainer.total_steps
-        if start == 0:
-            self.logs.write(0, self._validate(state, 0))
-        recent: list[dict[str, jax.Array]] = []
-        since = time.perf_counter()
-        with progress("train", total, "step", done=start) as bar:
-            for step, batch in enumerate(batches, start=start + 1):
-                state, metrics = self.trainer.step(state, batch)
-                if recent:  # Checking one step behind keeps the devices busy meanwhile.
-                    self._require_finite(step - 1, float(recent[-1]["loss"]))
-                recent.append(metrics)
-                bar.update()
-                pausing = step < total and deadline.is_due()
-                saving = step % self.config.checkpoint_every == 0 or step == total or pausing
-                if saving or step % self.config.log_every == 0:
-                    values = self._summarise(step, recent, since)
-                    bar.set_postfix(loss=f"{values['loss']:.3f}", refresh=False)
-                    if saving:
-                        self._checkpoint(step, state, values)
-                    else:
-                        self.logs.write(step, values)
-                    recent, since = [], time.perf_counter()
-                if pausing:
-                    raise deadline.OutOfTime
+        with deadline.noting_sigterm() as sigterm:
+            if start == 0:
+                self._log(0, self._validate(self.trainer.network(state), 0))
+            with progress("train", total, "step", done=start) as bar:
+                last = self._advance(state, batches, sigterm, bar)
+            self.checkpoints.wait()
+            if any(hosts.exchange(sigterm())):
+                raise deadline.Terminated(last)
+        if last < total:
+            raise deadline.OutOfTime
 
-    def _summarise(self, step: int, recent: list[dict[str, Any]], since: float) -> dict[str, float]:
+    def _advance(
+        self, state: State, batches: Iterator[Arrays], sigterm: Callable[[], bool], bar: tqdm
+    ) -> int:
+        """Until the end, or until any host must stop. Returns the last step, which is saved."""
+        config, total, step = self.trainer.config, self.trainer.total_steps, int(state.step)
+        recent: list[Metrics] = []
+        self.pace.restart()
+        for batch in batches:
+            step += 1
+            news = greatest([sigterm(), deadline.is_due(), self.pace.waited_s], self.trainer.mesh)
+            state, metrics = self.trainer.step(state, batch)
+            # These wait for the step before only, so the devices stay busy meanwhile.
+            terminated, due, waited_s = np.asarray(news).tolist()
+            if recent:
+                self._require_finite(step - 1, float(recent[-1]["loss"]))
+            self.checkpoints.require_no_failure()
+            recent.append(metrics)
+            bar.update()
+            judged = step % config.checkpoint_every == 0 or step == total or bool(due)
+            if judged or terminated or step % config.log_every == 0:
+                values = self._summarise(step, recent) | self.pace.figures(len(recent), waited_s)
+                bar.set_postfix_str(_POSTFIX.format(**values), refresh=False)
+                if judged or terminated:
+                    self._checkpoint(step, state, values, judged)
+                else:
+                    self._log(step, values)
+                recent = []
+                self.pace.restart()
+            if terminated or due:
+                break
+        return step
+
+    def _summarise(self, step: int, recent: list[Metrics]) -> dict[str, float]:
         recent = jax.device_get(recent)
         values = {name: float(np.mean([one[name] for one in recent])) for name in recent[0]}
         self._require_finite(step, sum(values.values()))
-        speed = len(recent) * self.config.batch_size / (time.perf_counter() - since)
-        return values | {
-            "learning_rate": float(recent[-1]["learning_rate"]),
-            "images_per_second": speed,
-        }
+        return values | {"learning_rate": float(recent[-1]["learning_rate"])}
 
-    def _checkpoint(self, step: int, state: State, values: dict[str, float]) -> None:
-        """The checkpoint is saved last, so a run that resumes from it has all that came before."""
+    def _log(self, step: int, values: dict[str, float]) -> None:
+        if self.logs:
+            with naming_failed_writes(self.workdir):
+                self.logs.write(step, values)
+
+    def _checkpoint(self, step: int, state: State, values: dict[str, float], judged: bool) -> None:
+        """The checkpoint is saved last, so a run that resumes from it has all that came before.
+
+        One for SIGTERM alone is not `judged`: time is short, and the best model must not depend on
+        when a run was stopped.
+        """
         self._require_finite(step, float(_magnitude(state.params)))
-        values = values | self._validate(state, step)
-        eer = values.get("validation_eer")
-        earlier = [
-            entry.get("validation_eer") for entry in read_metrics(self.workdir) if entry["step"]
-        ]
-        beaten = eer is not None and any(other < eer for other in earlier if other is not None)
-        training = self.origin | {"step": step, "validation_eer": eer}
-        model = Model(self.trainer.network(state), self.shards.settings, training)
-        if not (beaten and self.config.validation.keep_best):
-            save_model(model, self.workdir / IN_WORKDIR)
-        self.logs.write(step, values)
+        network = self.trainer.network(state)
+        if judged:
+            values = values | self._validate(network, step)
+        training = self.origin | {"step": step, "validation_eer": values.get("validation_eer")}
+        model = Model(network, self.shards.settings, training)
+        hosts.on_writer(lambda: self._record(step, values, model if judged else None))
         self.checkpoints.save(step, state, model)
 
-    def _validate(self, state: State, step: int) -> dict[str, float]:
+    def _record(self, step: int, values: dict[str, float], model: Model | None) -> None:
+        assert self.logs
+        eer = values.get("validation_eer")
+        earlier = [entry.get("validation_eer") for entry in self.logs.entries if entry["step"]]
+        beaten = eer is not None and any(other < eer for other in earlier if other is not None)
+        with naming_failed_writes(self.workdir):
+            if model and not (beaten and self.trainer.config.validation.keep_best):
+                save_model(model, self.workdir / IN_WORKDIR)
+            self.logs.write(step, values)
+            self.logs.publish()
+
+    def _validate(self, network: Network, step: int) -> dict[str, float]:
         if not len(self.held_out):
             return {}
-        mesh, canvases = self.trainer.mesh, self.shards.records(self.held_out)
-        embeddings = embed_canvases(self.trainer.network(state), canvases, mesh)
+        canvases = self.shards.records(hosts.own_share(self.held_out))
+        embeddings = hosts.joined_rows(embed_canvases(network, canvases, local_mesh()))
         self._require_finite(step, float(embeddings.sum()))
         fingers = finger_classes(self.shards, self.held_out)[1]
         everyone = np.ones(len(fingers), bool)
-        eer = roc_of_matrix(ScoreMatrix(embeddings, mesh), fingers, everyone, fars=()).eer
+        eer = roc_of_matrix(ScoreMatrix(embeddings, make_mesh()), fingers, everyone, fars=()).eer
         _log.info("step %d: EER %.2f%% on %d unseen fingers", step, 100 * eer, fingers.max() + 1)
         return {"validation_eer": eer}
 

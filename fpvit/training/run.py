@@ -1,31 +1,29 @@
 """Sets a training run up: resumed if it can be, else from given weights, else from scratch."""
 
 import contextlib
-import functools
-import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jax.sharding import Mesh
+import jax
 from ml_collections import ConfigDict
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.data.batches import Batches
-from fpvit.data.folds import FOLDS, FoldSettings, write_folds
 from fpvit.data.shards import Shards
+from fpvit.data.staging import staged
+from fpvit.errors import InputError
 from fpvit.models.bundle import IN_WORKDIR
-from fpvit.parallel.mesh import make_mesh
-from fpvit.storage import StrPath, exclusive, local_path
-from fpvit.training import workdir as run_folder
+from fpvit.parallel import hosts
+from fpvit.storage import StrPath, any_path, exclusive, local_path
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.config import load_config
-from fpvit.training.initial import initial_weights, origin_of
-from fpvit.training.logs import Logs
+from fpvit.training.cost import peak_flops, step_flops
+from fpvit.training.dry_run import describe_job
+from fpvit.training.job import LESS_MEMORY, Job
+from fpvit.training.logs import BOARD, open_logs
 from fpvit.training.loop import Loop
-from fpvit.training.plan import make_plan
-from fpvit.training.step import Trainer
+from fpvit.training.pace import Pace, profiled
+from fpvit.training.workdir import CHECKPOINTS
 
 _log = logging.getLogger(__name__)
 
@@ -38,75 +36,68 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     init_from: StrPath | None = None,
     fold: int | None = None,
+    stage: StrPath | None = None,
+    profile: bool = False,
+    dry_run: bool = False,
 ) -> Path:
     """Trains on prepared shards, or resumes the run in `workdir`. Returns the model's folder.
 
     That model has the weights of the checkpoint with the lowest validation EER, unless
     `validation.keep_best` is off. With `fold`, the run never sees that fold's test subjects.
+    `stage` is a local folder to copy the shards to. A `dry_run` checks all this, and prints what
+    it would take. After `jax.distributed.initialize()`, every host must make this call.
     """
-    config, shards, workdir = load_config(config, overrides), Shards(data), local_path(workdir)
-    plan = make_plan(config, shards.labels, list(shards.failed), fold)
-    total_steps = plan.total_steps
-    settings = json.dumps(config.to_dict())
-    trainer = _trainer(settings, shards.settings, plan.classes, total_steps, make_mesh())
-    form = (trainer.parts, trainer.loss.in_pairs, config.most_minutiae)
-    batches = Batches(shards, plan.used, config.batch_size, config.seed, *form)
-    parent = None if init_from is None else origin_of(init_from)
-
-    run_folder.require_run_or_empty(workdir)
-    with exclusive(workdir), contextlib.ExitStack() as stack:
-        resumed_at = Checkpoints.latest_in(workdir / run_folder.CHECKPOINTS)
-        start_from, before = None, None
-        if resumed_at is not None:
-            run_folder.require_same_run(workdir, config, shards, parent, fold)
-            run = run_folder.read_run(workdir)
-            parent, before = run["init_from"], run["before"]
+    config, shards, workdir = load_config(config, overrides), Shards(data), any_path(workdir)
+    job = Job(config, shards, workdir, init_from, fold, local_path(stage) if stage else None)
+    with _naming_lack_of_memory():
+        if dry_run:
+            print(describe_job(job))
         else:
-            run_folder.require_no_model_to_lose(workdir, config, shards, parent, fold)
-        if resumed_at is None and init_from is not None:
-            start_from, before = initial_weights(
-                init_from, trainer.architecture, shards.settings, shards.path
-            )
-        run_folder.write_run(workdir, config, shards, parent, before, fold)
-        if plan.folds:
-            write_folds(workdir / FOLDS, FoldSettings(**config.folds), plan.folds)
-        checkpoints = Checkpoints(workdir / run_folder.CHECKPOINTS, config.keep_checkpoints)
+            _run(job, profile)
+    return workdir / IN_WORKDIR
+
+
+def _run(job: Job, profile: bool) -> None:
+    trainer, total = job.trainer, job.plan.total_steps
+    with contextlib.ExitStack() as stack:
+        hosts.on_writer(lambda: stack.enter_context(exclusive(job.workdir)))
+        resumed_at = hosts.on_writer(job.resumable_step)
+        start_from, before = job.initial_weights() if resumed_at is None else ({}, None)
+        origin = hosts.on_writer(lambda: job.claim(resumed_at is not None, before))
+        shards = staged(job.shards, job.stage) if job.stage else job.shards
+        hosts.exchange()  # One host's copy can take longer than Orbax waits.
+        checkpoints = Checkpoints(job.workdir / CHECKPOINTS, job.config.keep_checkpoints)
         stack.callback(checkpoints.close)
         if resumed_at is None:
             state = trainer.new_state(start_from)
         else:
-            state = checkpoints.restore(trainer.abstract_state())
-            _log.info("Resuming after step %d of %d.", resumed_at, total_steps)
-        counts = trainer.parameters, len(plan.used), plan.fingers, len(plan.held_out)
-        _log.info(
-            "Training %s parameters on %s prints of %s fingers, %s held out; %d %s device(s), %s.",
-            *(f"{count:,}" for count in counts),
-            trainer.mesh.size,
-            trainer.mesh.devices.flat[0].platform,
-            trainer.runtime.dtype,
+            state = checkpoints.restore(trainer.abstract_state(), resumed_at)
+            _log.info("Resuming after step %d of %d.", resumed_at, total)
+        words = f"{trainer.parameters:,}", job.data_in_words, job.devices_in_words
+        _log.info("Training %s parameters on %s; %s.", *words)
+
+        logs = (
+            stack.enter_context(open_logs(job.workdir, resumed_at)) if hosts.is_writer() else None
         )
-        logs = stack.enter_context(contextlib.closing(Logs(workdir, resumed_at)))
-        origin = {
-            "data": shards.document["source"],
-            "data_identity": shards.identity,
-            "fold": fold,
-            "prints": len(plan.used),
-            "fingers": plan.fingers,
-            "minutiae_from": shards.document["minutiae_from"],
-            "total_steps": total_steps,
-            "config_identity": run_folder.config_identity(config),
-            "before": before,
-        }
-        stream = stack.enter_context(batches.stream(resumed_at or 0, total_steps, trainer.mesh))
-        Loop(config, trainer, shards, plan.held_out, workdir, checkpoints, logs, origin).run(
-            state, stream
+        batches = job.batches(shards)
+        flops = step_flops(trainer, batches.slots), peak_flops(trainer.mesh, trainer.runtime.dtype)
+        pace = Pace(job.config.batch_size, *flops)
+        stream = pace.timed(
+            stack.enter_context(batches.stream(resumed_at or 0, total, trainer.mesh))
         )
-    return workdir / IN_WORKDIR
+        if profile and hosts.is_writer():
+            stream = stack.enter_context(contextlib.closing(profiled(stream, job.workdir / BOARD)))
+        held_out = job.plan.held_out
+        loop = Loop(trainer, shards, held_out, job.workdir, checkpoints, logs, pace, origin)
+        loop.run(state, stream)
 
 
-@functools.lru_cache(maxsize=1)
-def _trainer(
-    config: str, canvas: CanvasSettings, classes: int, total_steps: int, mesh: Mesh
-) -> Trainer:
-    """Folds that are run one after another compile once."""
-    return Trainer(ConfigDict(json.loads(config)), canvas, classes, total_steps, mesh)
+@contextlib.contextmanager
+def _naming_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        cause = str(error).splitlines()[0][:300]
+        raise InputError(f"A device has too little memory ({cause}). {LESS_MEMORY}") from error

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
+from flax import nnx, traverse_util
 from jax.sharding import Mesh
 from jaxtyping import Array
 from ml_collections import ConfigDict
@@ -21,8 +21,10 @@ from fpvit.models.bundle import dotted
 from fpvit.models.heads import LossConfig, Metrics, make_head
 from fpvit.models.network import Network, count_parameters
 from fpvit.models.runtime import choose_runtime
-from fpvit.parallel.mesh import by_rows, replicated, round_up
+from fpvit.parallel.mesh import by_rows, by_weights, fetch, make_mesh, replicated, round_up
 from fpvit.training.optimizer import make_optimizer, make_schedule
+
+Weights = dict[str, Any]
 
 
 class State(NamedTuple):
@@ -34,21 +36,19 @@ class State(NamedTuple):
 
 
 class Trainer:
-    """The batch is split across the mesh and the state is replicated; XLA sums the gradients."""
+    """The batch is split across all devices, and the state across each group of `mesh.fsdp`."""
 
     def __init__(
         self, config: ConfigDict, canvas: CanvasSettings, fingers: int, total_steps: int, mesh: Mesh
     ) -> None:
+        self.config, self.fingers = config, fingers
         self.loss, self.augmentation = (
             LossConfig(**config.loss),
             Augmentation(**config.augmentation),
         )
-        if config.batch_size % (multiple := math.lcm(mesh.size, 2 if self.loss.in_pairs else 1)):
-            raise InputError(
-                f"batch_size={config.batch_size} does not divide among {mesh.size} devices"
-                f"{' and into pairs' * self.loss.in_pairs}. "
-                f"Try --config.batch_size={round_up(config.batch_size, multiple)}"
-            )
+        mesh = make_mesh(list(mesh.devices.flat), config.mesh.fsdp)
+        self._together = 2 if self.loss.in_pairs else 1  # Rows that a part must not separate.
+        _require_divisible(config, mesh.size, self._together)
         if self.augmentation.reshape_fingers and not self.loss.in_pairs:
             raise InputError(
                 "augmentation.reshape_fingers makes fingers that a classifier has no class for. "
@@ -58,9 +58,8 @@ class Trainer:
         self.architecture = from_training_config(config.model)
         head_width = config.model.width // max(1, config.model.heads)
         self.runtime = choose_runtime(
-            mesh.devices.flat[0], config.precision, config.attention, head_width
+            mesh.devices.flat[0], config.precision, config.attention, head_width, config.remat
         )
-        self._seed, self._fingers = config.seed, fingers
         self._schedule = make_schedule(config.optimizer, total_steps)
         self._optimizer = make_optimizer(config.optimizer, self._schedule)
         modules = nnx.eval_shape(self._modules)
@@ -69,11 +68,16 @@ class Trainer:
         self.parameters = count_parameters(network)
         # What a batch must hold.
         self.parts = self.augmentation.needs(network.reads + network.learns_from)
-        self._create = jax.jit(self._new_state, out_shardings=replicated(mesh))
+        running = nnx.to_flat_state(nnx.state(modules, nnx.BatchStat))
+        self._running = {dotted(path) for path, _ in running}
+        layout = replicated(mesh)
+        if config.mesh.fsdp != 1:
+            layout = self._layout(jax.eval_shape(self._new_state, {}))
+        self._create = jax.jit(self._new_state, out_shardings=layout)
         self.step = jax.jit(
             self._step,
-            in_shardings=(replicated(mesh), by_rows(mesh)),
-            out_shardings=replicated(mesh),
+            in_shardings=(layout, by_rows(mesh)),
+            out_shardings=(layout, replicated(mesh)),
             donate_argnums=0,
         )
 
@@ -89,31 +93,24 @@ class Trainer:
         return self._create.eval_shape({})
 
     def network(self, state: State) -> Network:
-        return nnx.merge(self._graphs["network"], state.params["network"])
+        """With its weights in the memory of each host, however they were split."""
+        return nnx.merge(self._graphs["network"], fetch(state.params["network"]))
 
     def _modules(self) -> dict[str, Any]:
-        rngs = nnx.Rngs(self._seed)
+        rngs = nnx.Rngs(self.config.seed)
         network = build(self.architecture, self.canvas, self.runtime, rngs)
-        return {"network": network, "head": make_head(network, self._fingers, self.loss, rngs)}
+        return {"network": network, "head": make_head(network, self.fingers, self.loss, rngs)}
 
     def _new_state(self, network: dict[str, Any]) -> State:
         params = {name: _weights(module) for name, module in self._modules().items()}
         params["network"] = _replaced(params["network"], network)
         return State(jnp.int32(0), params, self._optimizer.init(params))
 
-    def _step(self, state: State, batch: Arrays) -> tuple[State, dict[str, Array]]:
-        key = jax.random.fold_in(jax.random.key(self._seed + 1), state.step)
+    def _step(self, state: State, batch: Arrays) -> tuple[State, Metrics]:
+        key = jax.random.fold_in(jax.random.key(self.config.seed + 1), state.step)
         canvases = augment(key, batch, self.augmentation, self.canvas)
-
-        def objective(params: dict[str, Any]) -> tuple[Array, tuple[Metrics, dict[str, Any]]]:
-            modules = {name: nnx.merge(self._graphs[name], params[name]) for name in params}
-            modules["network"].train()
-            metrics = modules["head"].judge(modules["network"], canvases)
-            running = nnx.to_flat_state(nnx.state(modules, nnx.BatchStat))
-            statistics = {dotted(path): value[...] for path, value in running}
-            return metrics["loss"], (metrics, statistics)
-
-        gradients, (metrics, statistics) = jax.grad(objective, has_aux=True)(state.params)
+        learn = self._gradients if self.config.accumulation_steps == 1 else self._accumulated
+        gradients, metrics, statistics = learn(state.params, canvases)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
         params = _replaced(optax.apply_updates(state.params, updates), statistics)
         metrics |= {
@@ -122,8 +119,66 @@ class Trainer:
         }
         return State(state.step + 1, params, optimizer), metrics
 
+    def _gradients(self, params: Weights, canvases: Arrays) -> tuple[Weights, Metrics, Weights]:
+        """And the running statistics after this pass, by dotted name."""
 
-def _replaced(weights: dict[str, Any], by_name: Mapping[str, Any]) -> dict[str, Any]:
+        def objective(params: Weights) -> tuple[Array, tuple[Metrics, Weights]]:
+            modules = {name: nnx.merge(self._graphs[name], params[name]) for name in params}
+            modules["network"].train()
+            metrics = modules["head"].judge(modules["network"], canvases)
+            running = nnx.to_flat_state(nnx.state(modules, nnx.BatchStat))
+            statistics = {dotted(path): value[...] for path, value in running}
+            return metrics["loss"], (metrics, statistics)
+
+        # Weights travel to the rows. Left to itself, XLA would send activations to the weights.
+        whole = jax.lax.with_sharding_constraint(params, replicated(self.mesh))
+        gradients, (metrics, statistics) = jax.grad(objective, has_aux=True)(whole)
+        return self._spread(gradients), metrics, statistics
+
+    def _accumulated(self, params: Weights, canvases: Arrays) -> tuple[Weights, Metrics, Weights]:
+        count = self.config.accumulation_steps
+
+        def deal(rows: Array) -> Array:
+            """In turn, so that no row leaves its device, however many of those there are."""
+            parts = rows.reshape(-1, count, self._together, *rows.shape[1:]).swapaxes(0, 1)
+            split = jax.NamedSharding(self.mesh, jax.P(None, self.mesh.axis_names))
+            parts = parts.reshape(count, -1, *rows.shape[1:])
+            return jax.lax.with_sharding_constraint(parts, split)
+
+        def add(sums: tuple[Weights, Weights], part: Arrays) -> tuple[Any, Metrics]:
+            total, statistics = sums
+            gradients, metrics, statistics = self._gradients(_replaced(params, statistics), part)
+            return (optax.tree.add_scale(total, 1 / count, gradients), statistics), metrics
+
+        running = {name: leaf for name, leaf in _by_name(params).items() if name in self._running}
+        start = self._spread(optax.tree.zeros_like(params)), running
+        (gradients, statistics), metrics = jax.lax.scan(add, start, jax.tree.map(deal, canvases))
+        return gradients, jax.tree.map(jnp.mean, metrics), statistics
+
+    def _layout(self, tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: by_weights(self.mesh, leaf.shape), tree)
+
+    def _spread(self, weights: Weights) -> Weights:
+        return jax.lax.with_sharding_constraint(weights, self._layout(weights))
+
+
+def _require_divisible(config: ConfigDict, devices: int, together: int) -> None:
+    parts = config.accumulation_steps
+    multiple = math.lcm(devices, together) if parts == 1 else devices * parts * together
+    if config.batch_size % multiple:
+        raise InputError(
+            f"batch_size={config.batch_size} does not divide among {devices} devices"
+            f"{f' and {parts} accumulation_steps' * (parts > 1)}"
+            f"{' and into pairs' * (together > 1)}. "
+            f"Try --config.batch_size={round_up(config.batch_size, multiple)}"
+        )
+
+
+def _by_name(weights: Weights) -> Weights:
+    return {dotted(path): leaf for path, leaf in traverse_util.flatten_dict(weights).items()}
+
+
+def _replaced(weights: Weights, by_name: Mapping[str, Any]) -> Weights:
     return jax.tree.map_with_path(
         lambda path, old: by_name.get(dotted(tuple(part.key for part in path)), old), weights
     )

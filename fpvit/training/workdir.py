@@ -20,7 +20,11 @@ DOCUMENT = "run.json"
 CHECKPOINTS = "checkpoints"
 _KIND, _VERSION = "fpvit run", 1
 # These leave what is learnt as it is, up to rounding.
-_FREE_TO_CHANGE = {"log_every", "checkpoint_every", "keep_checkpoints", "precision", "attention"}
+_FREE_TO_CHANGE = {
+    *("log_every", "checkpoint_every", "keep_checkpoints"),
+    *("precision", "attention", "mesh.fsdp", "remat"),
+}
+_PARTS = "accumulation_steps"
 
 
 def holds_run(path: Path) -> bool:
@@ -42,8 +46,15 @@ def require_run_or_empty(workdir: Path) -> None:
 
 def config_identity(config: ConfigDict) -> str:
     """The same for configs that learn the same."""
-    learnt = {key: value for key, value in flatten(config).items() if key not in _FREE_TO_CHANGE}
+    learnt = {key: value for key, value in _learnt(config).items() if (key, value) != (_PARTS, 1)}
     return hashlib.sha256(json.dumps(learnt, sort_keys=True).encode()).hexdigest()
+
+
+def _learnt(config: ConfigDict) -> dict[str, Any]:
+    """The keys that decide it. Batch statistics and the pair loss see one part at a time."""
+    rows_interact = config.loss.kind == "pairs" or config.model.name in ("resnet", "deepprint")
+    free = _FREE_TO_CHANGE if rows_interact else {*_FREE_TO_CHANGE, _PARTS}
+    return {key: value for key, value in flatten(config).items() if key not in free}
 
 
 def read_run(workdir: Path) -> dict[str, Any]:
@@ -94,12 +105,8 @@ def differences(
 ) -> list[str]:
     """What the run in `workdir` was begun with, where that is something else."""
     run = read_run(workdir)
-    before, now = flatten(load_config(ConfigDict(run["config"]))), flatten(config)
-    changes = [
-        f"{key}={before[key]} (now {now[key]})"
-        for key in now
-        if now[key] != before[key] and key not in _FREE_TO_CHANGE
-    ]
+    before, now = flatten(load_config(ConfigDict(run["config"]))), _learnt(config)
+    changes = [f"{key}={before[key]} (now {now[key]})" for key in now if now[key] != before[key]]
     if run["data"]["identity"] != shards.identity:
         changes.append(f"other data (it was in {run['data']['path']})")
     if init_from not in (None, run["init_from"]):

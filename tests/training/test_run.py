@@ -9,11 +9,16 @@ from fpvit.data.batches import Batches
 from fpvit.models.bundle import load_model
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.logs import read_metrics
-from tests.support import PLAIN_RUN, SMALL_CANVAS, SMALL_RUN, command, flags, kill_when, saved_state
-
-
-def logged(workdir):
-    return [entry | {"images_per_second": None} for entry in read_metrics(workdir)]
+from tests.support import (
+    PLAIN_RUN,
+    SMALL_CANVAS,
+    SMALL_RUN,
+    command,
+    flags,
+    kill_when,
+    logged,
+    saved_state,
+)
 
 
 def test_what_a_run_leaves(run):

@@ -56,7 +56,7 @@ def test_one_and_eight_devices_give_the_same_losses(options, shards, tmp_path):
 
     # What eight devices saved goes on alike on one.
     checkpoints.close()
-    restored = Checkpoints(tmp_path, keep=1).restore(one.abstract_state())
+    restored = Checkpoints(tmp_path, keep=1).restore(one.abstract_state(), 3)
     np.testing.assert_allclose(advance(one, restored, shards, 6)[1], expected[3:], rtol=1e-4)
 
 

@@ -1,20 +1,19 @@
 """What a reproduction has left to do, and the arithmetic that it takes."""
 
 import dataclasses
-import os
 
 import jax
 import numpy as np
 
 from fpvit.canvas.arrays import MOST_MINUTIAE
-from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
-from fpvit.errors import InputError
+from fpvit.canvas.settings import CanvasSettings
 from fpvit.experiments.reproduction.config import PRETRAIN
 from fpvit.experiments.reproduction.study import Run, Study
 from fpvit.experiments.stages import is_prepared
 from fpvit.parallel.mesh import make_mesh
 from fpvit.terminal import aligned, columns
 from fpvit.training.config import load_config
+from fpvit.training.cost import step_flops
 
 _BYTES_PER_PIXEL = 1.2  # Of a canvas, in a compressed record.
 _SUSTAINED_FLOPS = {"100 TFLOP/s, as from one large GPU": 1e14, "2 PFLOP/s": 2e15}
@@ -52,27 +51,8 @@ def describe_cost(study: Study) -> str:
 
 
 def _step_flops(run: Run, canvas: CanvasSettings) -> float:
-    """By XLA's count for a CPU, which sees inside attention. Nothing is compiled."""
-    if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):
-        raise InputError("A dry run counts on the CPU. Add cpu to JAX_PLATFORMS.")
-    plain = dataclasses.replace(run, config=load_config(run.config, {"attention": "xla"}))
-    trainer = plain.trainer(canvas, make_mesh(jax.local_devices(backend="cpu")[:1]))
-    size, cells = canvas.size_px, canvas.size_px // FIELD_CELL_PX
-    slots = run.config.most_minutiae or MOST_MINUTIAE
-    parts = {
-        "image": ((size, size), np.uint8),
-        "map": ((size, size, canvas.map_channels), np.uint8),
-        "mask": ((cells, cells), np.uint8),
-        "ridge_field": ((cells, cells, 3), np.uint8),
-        "minutiae": ((slots, 4), np.float32),
-        "present": ((slots,), np.bool_),
-        "finger": ((), np.int32),
-    }
-    batch = {
-        name: jax.ShapeDtypeStruct((run.config.batch_size, *shape), dtype)
-        for name, (shape, dtype) in parts.items()
-        if name in (*trainer.parts, "present", "finger")
-    }
-    cost = trainer.step.lower(trainer.abstract_state(), batch).cost_analysis()
-    assert cost is not None
-    return cost["flops"]
+    whole = load_config(run.config, {"mesh.fsdp": 1})
+    trainer = dataclasses.replace(run, config=whole).trainer(
+        canvas, make_mesh(jax.local_devices()[:1])
+    )
+    return step_flops(trainer, run.config.most_minutiae or MOST_MINUTIAE)

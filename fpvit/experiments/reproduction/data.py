@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import os
+import tempfile
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from fpvit.data_prep.preparation import prepare, prepare_listing
 from fpvit.errors import InputError
 from fpvit.experiments.labelled import require_no_options
 from fpvit.experiments.stages import is_prepared
-from fpvit.storage import StrPath, local_path, write_bytes
+from fpvit.storage import StrPath, any_path, is_remote, write_bytes
 from fpvit.synthesis.dataset import synthesize
 
 _log = logging.getLogger(__name__)
@@ -87,12 +88,14 @@ class DataSet:
             write_bytes(self._inputs, self._digest().encode())
             return prepare_listing(self.listing, self.shards, canvas, workers)
         assert self.synthetic is not None
-        prints = synthesize(self.shards.parents[1] / "synthetic", **self.synthetic, workers=workers)
-        return prepare(prints, self.shards, canvas=canvas, workers=workers)
+        with tempfile.TemporaryDirectory() as scratch:  # For a bucket, which gets the shards only.
+            parent = Path(scratch) if is_remote(self.shards) else self.shards.parents[1]
+            prints = synthesize(parent / "synthetic", **self.synthetic, workers=workers)
+            return prepare(prints, self.shards, canvas=canvas, workers=workers)
 
 
 def labelled(source: StrPath, out: Path, options: ListingOptions) -> DataSet:
-    if not holds_shards(path := local_path(source)):
+    if not holds_shards(path := any_path(source)):
         return DataSet(out, list_prints(path, options))
     require_no_options(path, options)
     return DataSet(Shards(path).path)
@@ -111,7 +114,7 @@ def for_pretraining(source: StrPath, out: Path, config: ConfigDict) -> DataSet:
 
 def unlabelled(source: StrPath, out: Path) -> DataSet:
     """Each image stands for a finger of its own."""
-    if holds_shards(path := local_path(source)):
+    if holds_shards(path := any_path(source)):
         return DataSet(Shards(path).path)
     entries = [Entry(one, Label(one.name, one.name, one.name, "")) for one in find_sources(path)]
     return DataSet(out, Listing("unlabelled", path, sorted(entries, key=lambda e: e.label.name)))

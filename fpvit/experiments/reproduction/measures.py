@@ -93,7 +93,7 @@ class Measures:
         weights = json.loads((self._run / IN_WORKDIR / DOCUMENT).read_bytes())["weights"]["sha256"]
         key = json.dumps([_VERSION, weights, depends_on])
         if path.exists():
-            with np.load(path) as stored:
+            with path.open("rb") as kept, np.load(kept) as stored:
                 if stored["key"] == key:
                     return {name: stored[name] for name in stored if name != "key"}
         found: Stored = {name: np.asarray(value) for name, value in measure().items()}

@@ -35,17 +35,19 @@ from fpvit.experiments.reproduction.study import DISTRACTORS, Run, Study
 from fpvit.experiments.stages import is_finished, is_prepared, steps_done, tune, within
 from fpvit.models.architectures import from_training_config
 from fpvit.models.bundle import history
+from fpvit.parallel import hosts
 from fpvit.parallel.mesh import make_mesh
 from fpvit.storage import (
     StrPath,
+    any_path,
     as_paths,
     exclusive,
-    local_path,
     read_document,
     require_empty,
     write_document,
 )
 from fpvit.terminal import aligned
+from fpvit.training.config import flatten
 from fpvit.training.initial import initial_weights
 from fpvit.training.loop import Diverged
 from fpvit.training.run import train
@@ -73,14 +75,16 @@ def reproduce(
     dry_run: bool = False,
     minutes: float | None = None,
     workers: int | None = None,
+    stage: StrPath | None = None,
 ) -> dict[str, Any] | None:
     """Returns the content of results.json, or None if `minutes` ran out first.
 
     `options` describe the `finetune` images. A `dry_run` checks all that it is given, writes
-    nothing, prints the runs that are left with their cost, and returns None.
+    nothing, prints the runs that are left with their cost, and returns None. With many hosts,
+    all train together, and one prepares and tests.
     """
     with within(minutes):
-        config, workdir = load_reproduction(config, overrides or {}), local_path(workdir)
+        config, workdir = load_reproduction(config, overrides or {}), any_path(workdir)
         sets = _data_sets(config, workdir, finetune, pretrain, distractors, options)
         study = Study(
             config,
@@ -91,18 +95,19 @@ def reproduce(
             studies.choose_folds(config, folds),
             init_from or {},
         )
-        _require_same_synthetic(study)
+        hosts.require_alike(flatten(config) | {"--models": study.models, "--folds": study.folds})
+        hosts.on_writer(lambda: _require_same_synthetic(study))
+        hosts.require_shared(workdir)
         study.check(make_mesh())
         _require_usable_starts(study)
         files = _read_files(study, as_paths(scores))
         if dry_run:
-            print(describe_cost(study))
+            print(hosts.on_writer(lambda: describe_cost(study)))
             return None
         try:
-            _prepare(study, workers)
-            _train(study)  # Each run locks its own folder, so jobs can share the networks out.
-            with exclusive(workdir):
-                return make_results(study, files, show_prints)
+            hosts.on_writer(lambda: _prepare(study, workers))
+            _train(study, stage)  # Each run locks its own folder, so jobs can share them out.
+            return hosts.on_writer(lambda: _test(study, files, show_prints))
         except OutOfTime:
             return None
 
@@ -129,7 +134,7 @@ def _data_sets(
     distractors: StrPath | None,
     options: ListingOptions | None,
 ) -> dict[str, data.DataSet]:
-    given = [local_path(one).resolve() for one in (finetune, pretrain, distractors) if one]
+    given = [any_path(one).resolve() for one in (finetune, pretrain, distractors) if one]
     if len(set(given)) < len(given):
         raise InputError("--finetune, --pretrain and --distractors must hold different fingers.")
     shards = workdir / "shards"
@@ -222,25 +227,30 @@ def _prepare(study: Study, workers: int | None) -> None:
     study.require_same_runs()
 
 
-def _train(study: Study) -> None:
+def _test(study: Study, files: dict[str, PairScores], show_prints: bool) -> dict[str, Any]:
+    with exclusive(study.workdir):
+        return make_results(study, files, show_prints)
+
+
+def _train(study: Study, stage: StrPath | None) -> None:
     runs = study.runs()
     for number, run in enumerate(runs, start=1):
-        if run.steps_left:
+        if hosts.exchange(run.steps_left)[0]:
             _log.info("Run %d of %d: %s/%s", number, len(runs), run.model, run.folder.name)
             try:
-                _train_one(study, run)
+                _train_one(study, run, stage)
             except Diverged as error:
                 raise InputError(
                     f"The loss of {run.folder} is no longer finite. Delete {run.folder.parent}, "
                     f"and give a lower --config.own.{run.model}.learning_rate"
                 ) from error
-            stop_if_due()
+            hosts.on_writer(stop_if_due)
 
 
-def _train_one(study: Study, run: Run) -> None:
+def _train_one(study: Study, run: Run, stage: StrPath | None) -> None:
     shards = study.data[run.stage].shards
     if run.stage == PRETRAIN:
         start = study.init_from.get(run.model)
-        train(run.config, shards, run.folder, init_from=start, fold=run.fold)
+        train(run.config, shards, run.folder, init_from=start, fold=run.fold, stage=stage)
     else:
-        tune(run.config, shards, run.folder, study.folder(run.model, PRETRAIN), run.fold)
+        tune(run.config, shards, run.folder, study.folder(run.model, PRETRAIN), run.fold, stage)

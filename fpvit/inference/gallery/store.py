@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from fpvit.canvas.arrays import Parts
 from fpvit.errors import InputError
+from fpvit.storage import is_remote
 
 _APPLICATION_ID = int.from_bytes(b"fpvt")
 _VERSION = 1
@@ -56,7 +57,7 @@ class State(NamedTuple):
 
 def holds_gallery(path: Path) -> bool:
     """Whether it is an SQLite database. A plain `open` would drop this process's locks."""
-    if not path.is_file() or not path.stat().st_size:
+    if is_remote(path) or not path.is_file() or not path.stat().st_size:
         return False
     try:
         with _connected(path) as link:

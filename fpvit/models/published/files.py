@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from fpvit.canvas.drawing import BACKGROUND, GREY_PER_DEVIATION
 from fpvit.errors import InputError
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import StrPath, any_path
 
 HUB = "hf:"
 _WEIGHTS, _CONFIG, _PREPROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
@@ -31,12 +31,12 @@ class Published:
 
 
 def is_published(source: StrPath) -> bool:
-    return _on_hub(source) or (local_path(source) / _WEIGHTS).is_file()
+    return _on_hub(source) or (any_path(source) / _WEIGHTS).is_file()
 
 
 def place_of(source: StrPath) -> str:
     """The same from any working directory."""
-    return os.fspath(source) if _on_hub(source) else str(local_path(source).resolve())
+    return os.fspath(source) if _on_hub(source) else str(any_path(source).resolve())
 
 
 def read_published(source: StrPath) -> Published:
@@ -47,7 +47,7 @@ def read_published(source: StrPath) -> Published:
         else:
             preprocessor = json.loads(_file(source, _PREPROCESSOR).read_bytes())
             mean, deviation = preprocessor["image_mean"], preprocessor["image_std"]
-        stored = safetensors.numpy.load_file(_file(source, _WEIGHTS))
+        stored = safetensors.numpy.load(_file(source, _WEIGHTS).read_bytes())
     except InputError:
         raise
     except (ValueError, KeyError, AttributeError, safetensors.SafetensorError) as error:
@@ -57,7 +57,7 @@ def read_published(source: StrPath) -> Published:
     tensors = {name: tensor.astype(np.float32) for name, tensor in stored.items()}
     gain = -GREY_PER_DEVIATION / 255 / np.array(deviation)
     offset = (BACKGROUND / 255 - np.array(mean)) / deviation
-    name = os.fspath(source) if _on_hub(source) else local_path(source).resolve().name
+    name = os.fspath(source) if _on_hub(source) else any_path(source).resolve().name
     return Published(name, tensors, config, gain, offset)
 
 
@@ -78,7 +78,7 @@ def _on_hub(source: StrPath) -> bool:
 
 def _file(source: StrPath, name: str) -> Path:
     if not _on_hub(source):
-        if not (path := local_path(source) / name).is_file():
+        if not (path := any_path(source) / name).is_file():
             raise InputError(f"{path} is missing. Copy the model's whole folder.")
         return path
     import huggingface_hub  # Slow to import.

@@ -1,0 +1,53 @@
+"""Copies shards to this host's disk, from which random reads are fastest."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import filelock
+
+from fpvit.data import schema
+from fpvit.data.shards import Shards
+from fpvit.disk import free_bytes
+from fpvit.errors import InputError
+from fpvit.storage import copy_file, encode_json, remove_unfinished
+from fpvit.terminal import progress
+
+_COPIES_AT_ONCE = 8
+
+
+def staged(shards: Shards, folder: Path) -> Shards:
+    """The copy is named by its content, so a later run finds it, or what there is of it."""
+    copy = _place_of(shards, folder)
+    copy.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(copy / ".lock"):  # The processes of one machine copy once.
+        remove_unfinished(copy)
+        missing = require_room(shards, folder)
+        if missing or not (copy / schema.DOCUMENT).exists():
+            names = [*missing, *schema.TFDS_METADATA]
+            with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+                copies = pool.map(lambda name: copy_file(shards.path / name, copy / name), names)
+                list(progress("stage", len(names), "file", copies))
+            copy_file(shards.path / schema.DOCUMENT, copy / schema.DOCUMENT)
+    return Shards(copy)
+
+
+def require_room(shards: Shards, folder: Path) -> list[str]:
+    """Returns the names of the files that are still to be copied."""
+    copy = _place_of(shards, folder)
+    missing = {
+        name: size
+        for name, size in shards.document["files"].items()
+        if not (copy / name).is_file() or (copy / name).stat().st_size != size
+    }
+    needed, free = sum(missing.values()), free_bytes(copy)
+    if needed > free:
+        raise InputError(
+            f"--stage needs {needed / 1e9:,.1f} GB more in {folder}, and {free / 1e9:,.1f} GB is "
+            "free. Choose a larger disk, or leave it out to read the shards where they are."
+        )
+    return list(missing)
+
+
+def _place_of(shards: Shards, folder: Path) -> Path:
+    return folder / hashlib.sha256(encode_json(shards.document)).hexdigest()[:16]

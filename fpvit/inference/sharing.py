@@ -1,0 +1,49 @@
+"""Divides prints among the hosts, and brings together what they made of them."""
+
+import hashlib
+import json
+
+import numpy as np
+
+from fpvit.canvas.arrays import Arrays
+from fpvit.canvas.sources import _NAMES_SHOWN, Source, Tally
+from fpvit.models.bundle import DOCUMENT, Model, model_files
+from fpvit.parallel import hosts
+
+
+def require_same_model(model: Model) -> None:
+    if hosts.count() > 1:
+        hosts.require_alike({"the model": _digest(model_files(model)[DOCUMENT])})
+
+
+def own_sources(sources: list[Source]) -> list[Source]:
+    hosts.require_alike({"the prints": _digest(json.dumps([s.name for s in sources]).encode())})
+    return hosts.own_share(sources)
+
+
+def joined_lists(items: list[str]) -> list[str]:
+    return [item for part in hosts.exchange(items) for item in part]
+
+
+def joined_arrays(arrays: Arrays) -> Arrays:
+    """A host with no prints has no arrays."""
+    own = {name: (array.shape[1:], array.dtype.name) for name, array in arrays.items()}
+    return {
+        name: hosts.joined_rows(arrays.get(name, np.empty((0, *shape), dtype)))
+        for name, (shape, dtype) in max(hosts.exchange(own), key=len).items()
+    }
+
+
+def joined_tally(tally: Tally) -> Tally:
+    whole = Tally()
+    for part in hosts.exchange(vars(tally)):
+        whole.failed |= part["failed"]
+        whole.resolutions.update(part["resolutions"])
+        whole.notices.update(part["notices"])
+        for notice, names in part["examples"].items():
+            whole.examples[notice] = [*whole.examples.get(notice, []), *names][:_NAMES_SHOWN]
+    return whole
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

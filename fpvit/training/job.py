@@ -1,0 +1,117 @@
+"""What a training run is made of, checked before anything is written."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from fpvit import __version__
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.data.batches import Batches
+from fpvit.data.folds import FOLDS, FoldSettings, write_folds
+from fpvit.data.shards import Shards
+from fpvit.parallel import hosts
+from fpvit.parallel.mesh import FSDP, make_mesh
+from fpvit.storage import StrPath
+from fpvit.training import workdir as run_folder
+from fpvit.training.checkpoints import Checkpoints
+from fpvit.training.config import flatten
+from fpvit.training.initial import initial_weights, origin_of
+from fpvit.training.plan import make_plan
+from fpvit.training.step import Trainer
+
+LESS_MEMORY = (
+    "Any of --config.accumulation_steps=2, --config.remat=true and --config.mesh.fsdp=0 takes less."
+)
+
+
+@dataclass
+class Job:
+    config: ConfigDict
+    shards: Shards
+    workdir: Path
+    init_from: StrPath | None
+    fold: int | None
+    stage: Path | None
+
+    def __post_init__(self) -> None:
+        facts: dict[str, Any] = {
+            "version": [__version__, jax.__version__],
+            "data": self.shards.identity,
+        }
+        facts |= {"--fold": self.fold, "--init-from": self.init_from is None}
+        hosts.require_alike(facts | flatten(self.config))
+        self.plan = make_plan(self.config, self.shards.labels, list(self.shards.failed), self.fold)
+        sizes = self.shards.settings, self.plan.classes, self.plan.total_steps
+        self.trainer = _trainer(json.dumps(self.config.to_dict()), *sizes, make_mesh())
+        self._parent = None if self.init_from is None else origin_of(self.init_from)
+        hosts.on_writer(lambda: run_folder.require_run_or_empty(self.workdir))
+        hosts.require_shared(self.workdir)
+
+    def batches(self, shards: Shards) -> Batches:
+        """`shards` are this job's, or a copy of them."""
+        config, trainer = self.config, self.trainer
+        form = (trainer.parts, trainer.loss.in_pairs, config.most_minutiae)
+        return Batches(shards, self.plan.used, config.batch_size, config.seed, *form)
+
+    def resumable_step(self) -> int | None:
+        """Refuses a workdir that holds another run."""
+        step = Checkpoints.latest_in(self.workdir / run_folder.CHECKPOINTS)
+        check = run_folder.require_no_model_to_lose if step is None else run_folder.require_same_run
+        check(self.workdir, self.config, self.shards, self._parent, self.fold)
+        return step
+
+    def initial_weights(self) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
+        """And what they were trained on."""
+        if self.init_from is None:
+            return {}, None
+        architecture, shards = self.trainer.architecture, self.shards
+        return initial_weights(self.init_from, architecture, shards.settings, shards.path)
+
+    def claim(self, resuming: bool, before: dict[str, Any] | None) -> dict[str, Any]:
+        """Records the run in its workdir. Returns what its models say about their training."""
+        parent, document = self._parent, self.shards.document
+        if resuming:
+            run = run_folder.read_run(self.workdir)
+            parent, before = run["init_from"], run["before"]
+        run_folder.write_run(self.workdir, self.config, self.shards, parent, before, self.fold)
+        if self.plan.folds:
+            write_folds(self.workdir / FOLDS, FoldSettings(**self.config.folds), self.plan.folds)
+        return {
+            "data": document["source"],
+            "data_identity": self.shards.identity,
+            "fold": self.fold,
+            "prints": len(self.plan.used),
+            "fingers": self.plan.fingers,
+            "minutiae_from": document["minutiae_from"],
+            "total_steps": self.plan.total_steps,
+            "config_identity": run_folder.config_identity(self.config),
+            "before": before,
+        }
+
+    @property
+    def data_in_words(self) -> str:
+        used, held_out = len(self.plan.used), len(self.plan.held_out)
+        return f"{used:,} prints of {self.plan.fingers:,} fingers, {held_out:,} held out"
+
+    @property
+    def devices_in_words(self) -> str:
+        mesh = self.trainer.mesh
+        words = f"{mesh.size} {mesh.local_devices[0].device_kind} device(s)"
+        words += f" on {hosts.count()} hosts" * (hosts.count() > 1)
+        words += f", weights split over {mesh.shape.get(FSDP)}" * (FSDP in mesh.shape)
+        return f"{words}, {self.trainer.runtime.dtype}"
+
+
+@functools.lru_cache(maxsize=1)
+def _trainer(
+    config: str, canvas: CanvasSettings, classes: int, total_steps: int, mesh: Mesh
+) -> Trainer:
+    """Folds that are run one after another compile once."""
+    return Trainer(ConfigDict(json.loads(config)), canvas, classes, total_steps, mesh)

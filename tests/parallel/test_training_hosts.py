@@ -1,0 +1,221 @@
+"""Training as real processes: what must match one device, and how each failure ends."""
+
+import shutil
+import signal
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from fpvit.models.bundle import load_model, weights_of
+from fpvit.training.checkpoints import Checkpoints
+from fpvit.training.logs import read_metrics
+from tests.processes import ended, finish, started, wait_until
+from tests.support import PLAIN_RUN, flags, logged, saved_state
+
+STEPS, EVERY = 60, 20
+SETTINGS = PLAIN_RUN | {
+    "total_steps": STEPS,
+    "checkpoint_every": EVERY,
+    "optimizer.learning_rate": 3e-4,
+}
+SPLIT = ["--config.mesh.fsdp=4"]
+
+
+@pytest.fixture(scope="module")
+def train(shards):
+    return ["train", "--config", "tiny", "--data", shards.path, *flags(SETTINGS), "--workdir"]
+
+
+@pytest.fixture(scope="module")
+def alone(train, tmp_path_factory):
+    """An unbroken run on one device."""
+    workdir = tmp_path_factory.mktemp("alone")
+    finish(*train, workdir, hosts=1, devices=1)
+    return workdir
+
+
+@pytest.fixture(scope="module")
+def together(train, tmp_path_factory):
+    """The same on two hosts of two devices, with the weights split over all four."""
+    workdir = tmp_path_factory.mktemp("together")
+    (out, err), other = finish(*train, workdir, *SPLIT)
+    assert "4 cpu device(s) on 2 hosts, weights split over 4" in err
+    assert "parameters" in out
+    assert other == ("", ""), "one host speaks"
+    return workdir
+
+
+def latest(workdir):
+    return Checkpoints.latest_in(workdir / "checkpoints")
+
+
+def past(workdir, step):
+    return lambda: len(read_metrics(workdir)) > step
+
+
+def assert_alike(workdir, reference):
+    ours, theirs = read_metrics(workdir), read_metrics(reference)
+    assert [entry["step"] for entry in ours] == list(range(STEPS + 1))
+    for name in ("loss", "accuracy", "gradient_norm", "validation_eer"):
+        values = [[entry[name] for entry in log if name in entry] for log in (ours, theirs)]
+        np.testing.assert_allclose(*values, rtol=1e-3, err_msg=name)
+    weights = [weights_of(load_model(run).network) for run in (workdir, reference)]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-3), *weights)
+
+
+def assert_identical(workdir, reference):
+    states = [saved_state(run, STEPS) for run in (workdir, reference)]
+    jax.tree.map(np.testing.assert_array_equal, *states)
+    assert logged(workdir) == logged(reference)
+    assert (workdir / "model/model.json").read_text() == (
+        reference / "model/model.json"
+    ).read_text()
+
+
+def cut_back(run, folder):
+    """A copy that has reached its first checkpoint only."""
+    return shutil.copytree(run, folder, ignore=shutil.ignore_patterns(str(2 * EVERY), str(STEPS)))
+
+
+def test_two_hosts_match_one_device(together, alone):
+    assert_alike(together, alone)
+    assert len(list((together / "tensorboard").iterdir())) == 1
+
+
+def test_sigterm_to_one_host_saves_and_the_run_goes_on_with_other_devices(train, alone, tmp_path):
+    with started(*train, tmp_path, *SPLIT) as hosts:
+        wait_until(past(tmp_path, 5), hosts)
+        hosts[1].send(signal.SIGTERM)
+        ended(hosts, 143, "stopped by SIGTERM after saving step")
+        step = latest(tmp_path)
+        assert all(f"saving step {step}." in host.stderr for host in hosts)
+    assert (
+        5
+        <= step
+        == read_metrics(tmp_path)[-1]["step"]
+        == saved_state(tmp_path, step)["step"]
+        < STEPS
+    )
+    ((_, err),) = finish(*train, tmp_path, hosts=1, devices=1)
+    assert f"Resuming after step {step} " in err
+    assert_alike(tmp_path, alone)
+
+
+def test_sigterm_to_a_lone_process(train, alone, tmp_path):
+    with started(*train, tmp_path, hosts=1, devices=1) as hosts:
+        wait_until(past(tmp_path, 5), hosts)
+        hosts[0].send(signal.SIGTERM)
+        ended(hosts, 143, "stopped by SIGTERM after saving step")
+    assert 5 <= latest(tmp_path) == read_metrics(tmp_path)[-1]["step"] < STEPS
+    finish(*train, tmp_path, hosts=1, devices=1)
+    assert_identical(tmp_path, alone)
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(8, marks=pytest.mark.slow)])
+def test_sigkill_at_random_moments_and_during_a_save(kills, train, together, tmp_path):
+    rng, line = np.random.default_rng(kills), [*train, tmp_path, *SPLIT]
+
+    def saving():
+        return any(tmp_path.glob(f"checkpoints/{2 * EVERY}.orbax-checkpoint-tmp*"))
+
+    moments = [
+        past(tmp_path, step) for step in np.sort(rng.integers(EVERY, 2 * EVERY - 5, kills - 1))
+    ]
+    for ready in (*moments, saving):
+        with started(*line) as hosts:
+            wait_until(lambda: "Training" in hosts[0].stderr, hosts)
+            wait_until(ready, hosts)
+            time.sleep(rng.uniform(0, 0.02))
+    assert saving()
+    assert latest(tmp_path) == EVERY
+    finish(*line)
+    assert_identical(tmp_path, together)
+
+
+@pytest.mark.slow
+def test_one_devices_checkpoint_goes_on_over_four_hosts(train, alone, tmp_path):
+    workdir = cut_back(alone, tmp_path / "run")
+    changes = flags({"mesh.fsdp": 2, "accumulation_steps": 2, "remat": True})
+    finish(*train, workdir, *changes, hosts=4, devices=1)
+    assert_alike(workdir, alone)
+
+
+@pytest.mark.parametrize(
+    ("victim", "blow", "message"),
+    [
+        (1, signal.SIGKILL, "The last checkpoint is intact"),
+        # As when a machine drops off the network, with its connections left open.
+        pytest.param(1, signal.SIGSTOP, "host 1 has not answered", marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGSTOP, "host 0 has not answered", marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGKILL, "", marks=pytest.mark.slow),
+    ],
+)
+def test_a_host_that_vanishes_ends_the_others(victim, blow, message, train, together, tmp_path):
+    workdir = cut_back(together, tmp_path / "run")
+    with started(*train, workdir, *SPLIT, "--peer-timeout", 6) as hosts:
+        wait_until(lambda: EVERY + 2 < len(read_metrics(workdir)) < STEPS, hosts)
+        hosts[victim].send(blow)
+        since = time.monotonic()
+        ended([hosts[1 - victim]], 143, message)
+        assert time.monotonic() - since < 40
+    assert saved_state(workdir, latest(workdir))["step"] == EVERY
+
+
+@pytest.mark.parametrize("absent", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_host_that_never_comes(absent, train, tmp_path):
+    with started(*train, tmp_path, "--peer-timeout", 5, absent=[absent]) as hosts:
+        ended(hosts, 2, "Not all hosts joined at 127.0.0.1:")
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_workdir_that_is_not_shared(train, tmp_path):
+    own = {index: {"cwd": tmp_path / str(index)} for index in range(2)}
+    for changes in own.values():
+        changes["cwd"].mkdir()
+    with started(*train, "run", own=own) as hosts:
+        ended(hosts, 2, "Host 1 does not see what host 0 writes")
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+@pytest.mark.parametrize(
+    ("for_all", "for_one", "message"),
+    [
+        (["--config.batch_size=6"], [], "batch_size=6 does not divide among 4 devices"),
+        (["--config.seed=1"], [], "holds a run with seed=0 (now 1)"),
+        ([], ["--config.log_every=2"], "Hosts 0 and 1 differ in log_every"),
+        ([], ["--data", "absent"], "error on host 1: absent holds no prepared shards"),
+    ],
+)
+def test_a_mistake_ends_every_host(for_all, for_one, message, train, together, tmp_path):
+    workdir = cut_back(together, tmp_path / "run")
+    before = {file: file.read_bytes() for file in workdir.rglob("*") if file.is_file()}
+    with started(*train, workdir, *for_all, own={1: {"arguments": for_one}}) as hosts:
+        ended(hosts, 2, message)
+    assert before == {file: file.read_bytes() for file in workdir.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("hosts", "room"),
+    [
+        (2, 1.1),
+        pytest.param(2, 0.5, marks=pytest.mark.slow),
+        pytest.param(1, 1.1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_full_disk(hosts, room, train, together, tmp_path):
+    """No file may grow past `room` times the model's, which leaves none for a checkpoint."""
+    workdir = cut_back(together, tmp_path / "run")
+    (weights,) = workdir.glob("model/*.safetensors")
+    line = [*train, workdir, "--config.mesh.fsdp=0", "--config.keep_checkpoints=1"]
+    with started(*line, hosts=hosts, largest_file=int(room * weights.stat().st_size)) as running:
+        for host in running:
+            assert host.status() == 2, host.stderr
+            assert "If the disk is full" in host.stderr.splitlines()[-1]
+            print(host.stderr)
+    assert latest(workdir) == EVERY
+    jax.tree.map(
+        np.testing.assert_array_equal, *(saved_state(run, EVERY) for run in (workdir, together))
+    )
+    load_model(workdir)
