@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 
 # Installed inside fpvit, so that no generic name lands in site-packages.
 NESTED = {"fpvit.configs": "configs", "fpvit.data_prep": "data_prep"}
+BEAM = ["apache-beam>=2.78"]
 ONNX = ["jax2onnx>=0.17", "onnxruntime>=1.20"]
 
 setup(
@@ -61,12 +62,14 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
+        "beam": BEAM,
         "onnx": ONNX,
         "test": [
             "ipykernel>=6",
             "nbclient>=0.10",
             "pytest>=8",
             "pytest-xdist>=3.8",
+            *BEAM,
             *ONNX,
         ],
         "lint": ["import-linter>=2", "mypy>=1.10", "ruff>=0.6"],

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,10 +16,10 @@ from fpvit.data import schema
 from fpvit.data.shards import UNFINISHED
 from fpvit.data_prep.listing import Listing
 from fpvit.data_prep.shard_writer import read_receipt
-from fpvit.storage import atomic, write_document, write_json
+from fpvit.storage import atomic, copy_file, write_document, write_json
 
 _STEM = f"{schema.DATASET}-{schema.SPLIT}.array_record"
-_MOVES = Path(UNFINISHED, "moves.json")
+_MOVES = f"{UNFINISHED}/moves.json"
 
 
 def assemble(
@@ -51,7 +52,7 @@ def assemble(
     files = [out / schema.LABELS, *_publish(out, lengths, settings)]
     document = {
         "canvas": dataclasses.asdict(settings),
-        "source": listing.root.resolve().name,
+        "source": listing.root.resolve().name or listing.root.drive,  # A bucket has no name.
         "layout": listing.layout,
         "prints": fingers.total(),
         "fingers": len(fingers),
@@ -74,9 +75,9 @@ def assemble(
 
 def take_back(out: Path) -> None:
     """Returns to their receipts the shards that a stopped `assemble` had moved."""
-    if (out / _MOVES).exists():
+    if (out / _MOVES).is_file():
         for shard, file in json.loads((out / _MOVES).read_bytes()).items():
-            if (out / file).exists():
+            if (out / file).is_file():
                 (out / file).replace(out / UNFINISHED / shard)
         (out / _MOVES).unlink()
 
@@ -84,19 +85,30 @@ def take_back(out: Path) -> None:
 def _publish(out: Path, lengths: dict[Path, int], settings: CanvasSettings) -> list[Path]:
     """Moves the shards that hold records to the names that TFDS expects, and describes them."""
     files = [out / f"{_STEM}-{index:05d}-of-{len(lengths):05d}" for index in range(len(lengths))]
-    for stale in set(out.glob(f"{_STEM}-*")) - set(files):
-        stale.unlink()
+    for stale in set(out.iterdir()) - set(files):
+        if stale.name.startswith(f"{_STEM}-"):
+            stale.unlink()
     moves = {shard.name: file.name for shard, file in zip(lengths, files, strict=True)}
     write_json(out / _MOVES, moves)
     for shard, file in moves.items():
         (out / UNFINISHED / shard).replace(out / file)
-    size = sum(file.stat().st_size for file in files)
-    tfds.folder_dataset.write_metadata(
-        data_dir=out,
-        features=schema.features(settings),
-        split_infos=[tfds.core.SplitInfo(schema.SPLIT, list(lengths.values()), size)],
-        version=f"{schema.VERSION}.0.0",
-        description="Fingerprint canvases with precomputed minutiae maps, prepared by fpvit.",
-        check_data=False,  # The check needs TensorFlow.
-    )
+    _describe(out, files, list(lengths.values()), settings)
     return files
+
+
+def _describe(out: Path, files: list[Path], lengths: list[int], settings: CanvasSettings) -> None:
+    """TFDS would reach a bucket in its own way, and wants only the names of the shards."""
+    size = sum(file.stat().st_size for file in files)
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in files:
+            Path(scratch, file.name).touch()
+        tfds.folder_dataset.write_metadata(
+            data_dir=scratch,
+            features=schema.features(settings),
+            split_infos=[tfds.core.SplitInfo(schema.SPLIT, lengths, size)],
+            version=f"{schema.VERSION}.0.0",
+            description="Fingerprint canvases with precomputed minutiae maps, prepared by fpvit.",
+            check_data=False,  # The check needs TensorFlow.
+        )
+        for metadata in Path(scratch).glob("*.json"):
+            copy_file(metadata, out / metadata.name)

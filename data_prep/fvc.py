@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from fpvit.data_prep.listing import Listing
+from fpvit.storage import joined
 
 EXPECTED = "FINGER_IMPRESSION.tif, such as 101_1.tif, or SUBJECT_POSITION_IMPRESSION.png"
 
@@ -32,7 +33,7 @@ def scan(listing: Listing, images: Iterable[str]) -> None:
             listing.skipped[image] = "its name is not FINGER_IMPRESSION"
             continue
         folder = "/".join(path.parent.parts)
-        year, database = (_DATABASE.findall((root / folder).as_posix()) or [("", "0")])[-1]
+        year, database = (_DATABASE.findall(joined(root, folder)) or [("", "0")])[-1]
         ppi = dict(enumerate(_PPI.get(year, ()), start=1)).get(int(database))
         if ppi not in (None, 500):
             unusual[f"FVC{year} DB{database}"] = ppi

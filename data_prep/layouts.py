@@ -11,7 +11,7 @@ from fpvit.errors import InputError, unknown
 from fpvit.minutiae.formats import FORMATS, MinutiaeFolder, format_named
 from fpvit.prints.files import OWN_PICTURES, is_image, same_name, walk
 from fpvit.prints.resolution import check_ppi
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import Stamp, StrPath, any_path
 
 LAYOUTS = {
     "sd302": sd302,
@@ -44,7 +44,7 @@ class ListingOptions:
 
 def list_prints(source: StrPath, options: ListingOptions) -> Listing:
     """The entries come sorted by name."""
-    source = local_path(source)
+    source = any_path(source)
     check_ppi(options.ppi)
     listing = _scan(source, options)
     if not listing.entries:
@@ -56,7 +56,7 @@ def list_prints(source: StrPath, options: ListingOptions) -> Listing:
                 raise InputError(f"{source} lists {first.label.name} twice. Keep one line.")
             raise same_name(first.label.name, first.source.path, second.source.path)
     if options.errata:
-        errata.apply(listing, local_path(options.errata))
+        errata.apply(listing, any_path(options.errata))
         if not listing.entries:
             raise InputError(f"{options.errata} excludes every image.")
     _apply_source_options(listing, options)
@@ -81,12 +81,13 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
         return listing
 
     images, others = [], {}
-    for file in walk(source):
+    stamps: dict[str, Stamp] = {}
+    for file in walk(source, stamps):
         if is_image(file):
             images.append(file)
         elif not file.lower().endswith(_COMPANIONS):
             others[file] = "not an image file"
-    listing = Listing(layout or _detect(source, images), source, skipped=others)
+    listing = Listing(layout or _detect(source, images), source, skipped=others, stamps=stamps)
     if options.pattern:
         pattern.scan(listing, images, options.pattern)
     else:
@@ -133,13 +134,13 @@ def _sessions(paths: list[PurePosixPath]) -> list[str]:
 
 def _apply_source_options(listing: Listing, options: ListingOptions) -> None:
     folder, format_name = options.minutiae, options.minutiae_format
-    own = MinutiaeFolder(local_path(folder), format_name) if folder else None
+    own = MinutiaeFolder(any_path(folder), format_name) if folder else None
     if any(entry.source.minutiae_path for entry in listing.entries):
         format_named(format_name)
     elif format_name and not own:
         raise InputError("--minutiae-format needs --minutiae, the folder that holds the files.")
     for index, entry in enumerate(listing.entries):
-        path = str(own.file_of(entry.label.name)) if own else entry.source.minutiae_path
+        path = own.file_of(entry.label.name) if own else entry.source.minutiae_path
         ppi = options.ppi or entry.source.ppi
         source = replace(entry.source, ppi=ppi, minutiae_path=path, minutiae_format=format_name)
         listing.entries[index] = Entry(source, entry.label)

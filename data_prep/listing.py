@@ -6,6 +6,7 @@ from pathlib import Path
 from fpvit.canvas.sources import Source
 from fpvit.data.schema import Label
 from fpvit.prints.files import as_text, without_image_suffix
+from fpvit.storage import Stamp, joined
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,12 +22,13 @@ class Listing:
     entries: list[Entry] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # File -> reason.
     used_instead: dict[str, str] = field(default_factory=dict)  # Skipped name -> its kept copy's.
+    stamps: dict[str, Stamp] = field(default_factory=dict, repr=False)  # Of a bucket, by URL.
 
     def add(
         self, file: str, finger: str, subject: str = "", sensor: str = "", ppi: float | None = None
     ) -> None:
         """`file` is relative to the root."""
         name = without_image_suffix(file)
-        source = Source(name, str(self.root / file), ppi)
+        source = Source(name, joined(self.root, file), ppi)
         label = Label(name, as_text(finger), as_text(subject or finger), as_text(sensor))
         self.entries.append(Entry(source, label))

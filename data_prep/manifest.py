@@ -1,5 +1,6 @@
 """A CSV file that lists the images and their labels."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from fpvit.data.schema import Label
 from fpvit.data_prep.listing import Entry, Listing
 from fpvit.prints.files import without_image_suffix
 from fpvit.prints.resolution import MAX_PPI, MIN_PPI
+from fpvit.storage import any_path, is_remote, joined
 from fpvit.tables import Row, read_table
 
 EXPECTED = (
@@ -31,14 +33,28 @@ def scan(listing: Listing, manifest: Path) -> None:
         found.append((path, ppi, minutiae or None, (finger, subject or finger, sensor)))
 
     # Images that are not all below the manifest are named from the folder that does hold them.
-    top = Path(os.path.abspath(listing.root))
-    folders = {os.path.dirname(os.path.abspath(path)) for path, *_ in found}
+    top = Path(_place(str(listing.root)))
+    folders = {os.path.dirname(_place(path)) for path, *_ in found}
     if not all(Path(folder).is_relative_to(top) for folder in folders):
         top = Path(os.path.commonpath(list(folders)))
     for path, ppi, own, labels in found:
-        name = without_image_suffix(Path(os.path.relpath(path, top)).as_posix())
+        name = without_image_suffix(Path(os.path.relpath(_place(path), top)).as_posix())
         listing.entries.append(Entry(Source(name, path, ppi, own), Label(name, *labels)))
 
 
 def _path(row: Row, column: str, root: Path) -> str:
-    return str(root / os.path.expanduser(row[column].replace("\\", "/"))) if row[column] else ""
+    text = os.path.expanduser(row[column].replace("\\", "/"))
+    if is_remote(text):
+        bucket, _, name = text.removeprefix("gs://").partition("/")
+        return joined(_bucket(bucket), name)
+    return str(Path(text)) if os.path.isabs(text) else text and joined(root, text)
+
+
+@functools.cache
+def _bucket(name: str) -> Path:
+    return any_path(f"gs://{name}")
+
+
+def _place(path: str) -> str:
+    """An absolute path to name a print from, as if the buckets were folders of the disk."""
+    return os.path.abspath(f"/{path}" if is_remote(path) else path)

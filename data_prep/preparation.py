@@ -1,9 +1,10 @@
-"""Prepares a data set on this machine: in parallel, and resumably."""
+"""Prepares a data set, on this machine or on Apache Beam: in parallel, and resumably."""
 
 import itertools
 import logging
-import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.canvas.sources import canvases
@@ -11,12 +12,16 @@ from fpvit.data import schema
 from fpvit.data.shards import UNFINISHED, Shards, holds_shards
 from fpvit.data_prep.assembly import assemble, take_back
 from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.data_prep.listing import Listing
-from fpvit.data_prep.shard_writer import input_digest, is_written, write_shard
+from fpvit.data_prep.listing import Entry, Listing
+from fpvit.data_prep.shard_writer import Part, input_digest, is_written, write_shard
+from fpvit.data_prep.stamps import Stamps
 from fpvit.deadline import stop_if_due
 from fpvit.errors import InputError
-from fpvit.storage import StrPath, exclusive, local_path, require_empty
+from fpvit.storage import StrPath, any_path, exclusive, remove_folder, require_empty
 from fpvit.terminal import progress
+
+if TYPE_CHECKING:
+    from fpvit.data_prep.beam_job import BeamJob
 
 _log = logging.getLogger(__name__)
 
@@ -28,28 +33,48 @@ def prepare(
     options: ListingOptions | None = None,
     canvas: CanvasSettings | None = None,
     workers: int | None = None,
+    beam: bool = False,
+    beam_options: Sequence[str] = (),
 ) -> Shards:
     """Writes the prints of a folder or a manifest to `out` as TFDS shards.
 
-    A rerun keeps every shard whose images, labels and settings are unchanged.
+    A rerun keeps every shard whose images, labels and settings are unchanged. With `beam`, or any
+    `beam_options` such as "runner=DataflowRunner", Apache Beam writes the same shards.
     """
-    if holds_shards(local_path(source)):
+    job = _beam_job(beam_options) if beam or beam_options else None
+    folder = any_path(out)
+    if holds_shards(any_path(source)):
         raise InputError(f"{source} holds shards already. Give the folder of the images.")
     listing = list_prints(source, options or ListingOptions())
-    return prepare_listing(listing, local_path(out), canvas or CanvasSettings(), workers)
+    if job:
+        job.require_reachable(listing, folder)
+    return prepare_listing(listing, folder, canvas or CanvasSettings(), workers, job)
 
 
 def prepare_listing(
-    listing: Listing, out: Path, settings: CanvasSettings, workers: int | None
+    listing: Listing,
+    out: Path,
+    settings: CanvasSettings,
+    workers: int | None,
+    job: "BeamJob | None" = None,
 ) -> Shards:
-    digest = input_digest(listing.entries, settings)
+    stamps = Stamps(listing)
+    digest = input_digest(listing.entries, settings, stamps)
     if not holds_shards(out):
         require_empty(out, "fpvit shards")
     with exclusive(out):
-        if not (out / schema.DOCUMENT).exists():
+        if not (out / schema.DOCUMENT).is_file():
             take_back(out)
-            shards = _write_shards(out / UNFINISHED, listing, settings, workers)
-            assemble(out, shards, listing, settings, digest)
+            (out / UNFINISHED).mkdir(exist_ok=True)
+            parts = _divide(out / UNFINISHED, listing.entries, settings, stamps)
+            pending = [part for part in parts if not is_written(part)]
+            if done := len(parts) - len(pending):
+                _log.info("Resuming: %d of %d shards are done.", done, len(parts))
+            if job and pending:
+                job.write(pending, settings, stamps, workers)
+            else:
+                _write_here(pending, settings, workers)
+            assemble(out, [part.shard for part in parts], listing, settings, digest)
         elif Shards(out).document["input_digest"] != digest:
             raise InputError(
                 f"{out} holds shards of other images, labels or settings. "
@@ -57,33 +82,46 @@ def prepare_listing(
             )
         else:
             _log.info("%s is finished already. To try any failed images again, delete it.", out)
-        shutil.rmtree(out / UNFINISHED, ignore_errors=True)
+        remove_folder(out / UNFINISHED)
     return Shards(out)
 
 
-def _write_shards(
-    work: Path, listing: Listing, settings: CanvasSettings, workers: int | None
-) -> list[Path]:
-    entries = listing.entries
+def _beam_job(options: Sequence[str]) -> "BeamJob":
+    # Importing Beam warns that its client for BigQuery is missing.
+    logging.root.addFilter(_not_about_bigquery)
+    try:
+        from fpvit.data_prep.beam_job import BeamJob
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"--beam needs Apache Beam ({error}). Install fpvit with its extra: "
+            'pip install ".[beam]"'
+        ) from error
+    return BeamJob(options)
+
+
+def _not_about_bigquery(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("apitools not found")
+
+
+def _divide(
+    work: Path, entries: Sequence[Entry], settings: CanvasSettings, stamps: Stamps
+) -> list[Part]:
     # A kill loses the shard in progress, and a reader keeps every shard open.
     size = min(max(len(entries) // 16, 32), 2048)
-    parts = {
-        work / f"{start // size:05d}.array_record": entries[start : start + size]
-        for start in range(0, len(entries), size)
-    }
-    work.mkdir(exist_ok=True)
-    digests = {shard: input_digest(part, settings) for shard, part in parts.items()}
-    pending = [shard for shard in parts if not is_written(shard, digests[shard])]
-    if len(pending) < len(parts):
-        _log.info("Resuming: %d of %d shards are done.", len(parts) - len(pending), len(parts))
-    sources = [entry.source for shard in pending for entry in parts[shard]]
+    shares = (entries[start : start + size] for start in range(0, len(entries), size))
+    return [
+        Part(work / f"{index:05d}.array_record", share, input_digest(share, settings, stamps))
+        for index, share in enumerate(shares)
+    ]
+
+
+def _write_here(parts: Sequence[Part], settings: CanvasSettings, workers: int | None) -> None:
+    sources = [entry.source for part in parts for entry in part.entries]
     outcomes = iter(
         progress("prepare", len(sources), "print", canvases(sources, settings, workers))
     )
-    for shard in pending:
-        share = itertools.islice(outcomes, len(parts[shard]))
-        write_shard(shard, parts[shard], share, settings, digests[shard])
-        if shard != pending[-1]:
+    for part in parts:
+        write_shard(part, itertools.islice(outcomes, len(part.entries)), settings)
+        if part is not parts[-1]:
             stop_if_due()
     next(outcomes, None)  # Lets the progress bar finish.
-    return list(parts)

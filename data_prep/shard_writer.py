@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,23 +15,26 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.canvas.sources import Outcome
 from fpvit.data import schema
 from fpvit.data_prep.listing import Entry
+from fpvit.data_prep.stamps import Stamps
 from fpvit.errors import InputError
 from fpvit.storage import atomic, write_json
 
 
-def input_digest(entries: Sequence[Entry], settings: CanvasSettings) -> str:
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The prints of one shard."""
+
+    shard: Path
+    entries: Sequence[Entry]
+    digest: str
+
+
+def input_digest(entries: Sequence[Entry], settings: CanvasSettings, stamps: Stamps) -> str:
     """Changes when the shard would: with its labels, its settings or its files."""
-
-    def stamp(path: str | None) -> tuple[int, int] | None:
-        if path is None or not os.path.isfile(path):
-            return None
-        status = os.stat(path)
-        return status.st_size, status.st_mtime_ns
-
     digest = hashlib.sha256(json.dumps([schema.VERSION, dataclasses.asdict(settings)]).encode())
     for entry in entries:
         source = entry.source
-        files = stamp(source.path), stamp(source.minutiae_path), source.minutiae_format
+        files = stamps.of(source.path), stamps.of(source.minutiae_path), source.minutiae_format
         ppi = source.ppi and float(source.ppi)
         digest.update(json.dumps([dataclasses.astuple(entry.label), ppi, files]).encode())
     return digest.hexdigest()
@@ -46,11 +48,11 @@ def read_receipt(shard: Path) -> dict[str, Any]:
     return json.loads(receipt_of(shard).read_bytes())
 
 
-def is_written(shard: Path, digest: str) -> bool:
-    if not (shard.exists() and receipt_of(shard).exists()):
+def is_written(part: Part) -> bool:
+    if not (part.shard.is_file() and receipt_of(part.shard).is_file()):
         return False
-    receipt = read_receipt(shard)
-    return receipt["input"] == digest and not any(
+    receipt = read_receipt(part.shard)
+    return receipt["input"] == part.digest and not any(
         i["outcome"]["may_pass"] for i in receipt["items"]
     )
 
@@ -69,20 +71,15 @@ def _record_writer(file: Path) -> Iterator[ArrayRecordWriter]:
         ) from error
 
 
-def write_shard(
-    shard: Path,
-    entries: Sequence[Entry],
-    outcomes: Iterable[Outcome[Canvas]],
-    settings: CanvasSettings,
-    digest: str,
-) -> None:
+def write_shard(part: Part, outcomes: Iterable[Outcome[Canvas]], settings: CanvasSettings) -> None:
     """Takes one outcome for each entry. The receipt comes last, so it vouches for the shard."""
+    # Before anything slow: a second worker on this shard may be about to write a good one.
+    receipt_of(part.shard).unlink(missing_ok=True)
     features = schema.features(settings)
     content = hashlib.sha256()
     items = []
-    receipt_of(shard).unlink(missing_ok=True)
-    with atomic(shard) as scratch, _record_writer(scratch) as writer:
-        for entry, outcome in zip(entries, outcomes, strict=True):
+    with atomic(part.shard) as scratch, _record_writer(scratch) as writer:
+        for entry, outcome in zip(part.entries, outcomes, strict=True):
             item = {"label": dataclasses.asdict(entry.label), "minutiae": 0}
             if canvas := outcome.product:
                 writer.write(features.serialize_example(schema.to_record(canvas, entry.label)))
@@ -91,4 +88,5 @@ def write_shard(
                 )
                 item["minutiae"] = len(canvas.minutiae)
             items.append(item | {"outcome": vars(dataclasses.replace(outcome, product=None))})
-    write_json(receipt_of(shard), {"input": digest, "content": content.hexdigest(), "items": items})
+    receipt = {"input": part.digest, "content": content.hexdigest(), "items": items}
+    write_json(receipt_of(part.shard), receipt)

@@ -1,6 +1,11 @@
 """Paths on Cloud Storage, through gcsfs."""
 
+import contextlib
+import errno
 import functools
+import io
+from collections.abc import Iterator
+from stat import S_ISREG
 from typing import Any
 
 import fsspec
@@ -27,11 +32,64 @@ class BucketPath(ProxyUPath):
             if not missing_ok:
                 raise
 
+    def replace(self, target: Any) -> Any:
+        """Within Cloud Storage. A kill can leave the object under both names."""
+        with _request(self):
+            self.fs.cp_file(self.path, target.path)
+            self.unlink()
+        return target
+
+    def stat(self, *, follow_symlinks: bool = True) -> Any:
+        with _request(self):
+            return super().stat()
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        """fsspec would answer no to a request that failed."""
+        try:
+            return S_ISREG(self.stat().st_mode)
+        except FileNotFoundError:
+            return False
+
+    def read_bytes(self) -> bytes:
+        with _request(self):
+            return self.fs.cat_file(self.path)
+
+    def open(self, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        """Text is fetched whole, so that no request fails in the middle of a parser."""
+        if mode == "r":
+            return io.TextIOWrapper(io.BytesIO(self.read_bytes()), *args[1:], **kwargs)
+        return super().open(mode, *args, **kwargs)
+
+    def objects(self) -> dict[str, tuple[int, int]]:
+        """The URL, size and time in nanoseconds of everything below, from one bulk listing."""
+        with _request(self):
+            found = self.fs.find(self.path, detail=True)
+        below = self.path.rstrip("/") + "/"
+        return {
+            f"gs://{name}": (facts["size"], round(facts["mtime"].timestamp() * 1e6) * 1000)
+            for name, facts in found.items()
+            # The console and gcsfuse mark a folder with an object whose name ends in a slash.
+            if name.startswith(below) and not name.endswith("/")
+        }
+
+
+@contextlib.contextmanager
+def _request(subject: object) -> Iterator[None]:
+    """Gives a failure an errno, by which callers tell the system's faults from a file's."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except Exception as error:  # gcsfs and google-auth have many of their own.
+        raise OSError(errno.EIO, f"{subject}: {type(error).__name__}: {error}") from error
+
 
 def bucket_path(url: str) -> BucketPath:
     bucket, *names = url.removeprefix("gs://").split("/")
     if not bucket:
         raise InputError(f"{url} names no bucket. Write gs://BUCKET/FOLDER.")
+    if "::" in url:  # fsspec would read only what comes before it.
+        raise InputError(f"{url}: a name in a bucket cannot hold '::'. Rename it.")
     _require_bucket(bucket)
     return BucketPath("/".join([f"gs://{bucket}", *filter(None, names)]))
 
@@ -40,10 +98,12 @@ def bucket_path(url: str) -> BucketPath:
 def _require_bucket(name: str) -> None:
     """Without this, a lack of credentials would look like an empty folder."""
     try:
-        fsspec.filesystem("gs").info(name)
-    except Exception as error:  # gcsfs and google-auth have many of their own.
+        with _request(name):
+            fsspec.filesystem("gs").info(name)
+    except OSError as error:
+        cause = error.__cause__ or error
         raise InputError(
-            f"The bucket gs://{name} cannot be opened ({type(error).__name__}: {error}). Check its "
+            f"The bucket gs://{name} cannot be opened ({type(cause).__name__}: {cause}). Check its "
             "name, and that this account may use it: 'gcloud auth application-default login' "
             "signs in."
         ) from error

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import posixpath
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,6 +16,7 @@ import filelock
 from fpvit.errors import InputError
 
 StrPath = str | os.PathLike[str]
+Stamp = tuple[int, int]  # A file's size, and the time of its last change in nanoseconds.
 
 
 def is_remote(path: object) -> bool:
@@ -49,6 +52,35 @@ def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
     return [any_path(path) for path in cast(Any, [paths] if is_path(paths) else paths)]
 
 
+def path_of(text: str) -> Path:
+    """The way back from `str` of a path, where a leading ~ is part of a file's name."""
+    return any_path(text) if is_remote(text) else Path(text)
+
+
+def joined(folder: Path, relative: str) -> str:
+    """`str(folder / relative)`. A bucket's is made as text, which is far faster."""
+    if not is_remote(folder):
+        return str(folder / relative)
+    return "gs://" + posixpath.normpath(f"{str(folder).removeprefix('gs://')}/{relative}")
+
+
+def absolute(text: str) -> str:
+    return text if is_remote(text) else os.path.abspath(text)
+
+
+def objects_below(folder: Path) -> dict[str, Stamp]:
+    """By URL, for a folder in a bucket, with a request for each page and not for each object."""
+    return cast(Any, folder).objects()
+
+
+def remove_folder(folder: Path) -> None:
+    if is_remote(folder):
+        for url in objects_below(folder):
+            any_path(url).unlink(missing_ok=True)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def copy_file(source: Path, target: Path) -> None:
     """Either may be in a bucket. The target appears whole or not at all."""
     if is_remote(target) and not is_remote(source):
@@ -71,7 +103,8 @@ def atomic(path: Path) -> Iterator[Path]:
             yield folder / path.name
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    # Not the process's number, which threads share and containers repeat.
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         yield scratch
         with scratch.open("rb+") as written:

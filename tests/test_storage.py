@@ -40,6 +40,7 @@ def test_a_failed_write_leaves_the_old_object(bucket):
     [
         ("gs://absent/run", "gs://absent cannot be opened"),
         ("gs://", "names no bucket"),
+        ("gs://bucket/a::b", "cannot hold '::'"),
         ("s3://bucket/run", "must be a local path"),
         (Path("gs://bucket/run"), "lost a slash"),
     ],

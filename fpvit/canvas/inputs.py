@@ -1,10 +1,9 @@
 """Turns what a caller gives as prints into sources: files, folders, Pillow images and arrays."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +16,7 @@ from fpvit.minutiae.rows import from_iso_rows
 from fpvit.prints.arrays import InMemory, is_one_image
 from fpvit.prints.files import as_text, named_images, same_name
 from fpvit.prints.resolution import check_ppi
-from fpvit.storage import StrPath, local_path
+from fpvit.storage import StrPath, any_path, is_path
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +60,7 @@ def one_source(
 ) -> Source:
     """`name` is for an image in memory that has none."""
     if not is_one_print(print_):
-        given = f"{print_} is a folder" if _is_path(print_) else f"{name} is not one image"
+        given = f"{print_} is a folder" if is_path(print_) else f"{name} is not one image"
         raise InputError(f"{given}. Give one image here; 'score' takes many.")
     (source,) = each_source(print_, ppi, minutiae, minutiae_format)
     return source if source.named else replace(source, name=name)
@@ -75,14 +74,14 @@ def each_source(
 ) -> Iterator[Source]:
     """Reads `prints` only as far as it is asked to. A nameless image is named by its position."""
     check_ppi(ppi)
-    if minutiae is not None and not _is_path(minutiae):
+    if minutiae is not None and not is_path(minutiae):
         raise InputError(
             "minutiae= names a folder of files. Give the rows of one print as "
             "fpvit.Fingerprint(image, minutiae=rows)."
         )
     if minutiae_format and not minutiae:
         raise InputError("--minutiae-format needs --minutiae, the folder that holds the files.")
-    own = MinutiaeFolder(local_path(minutiae), minutiae_format) if minutiae else None
+    own = MinutiaeFolder(any_path(minutiae), minutiae_format) if minutiae else None
     for position, source in enumerate(s for item in _items(prints) for s in _sources_of(item)):
         source = replace(source, name=source.name or str(position), ppi=source.ppi or ppi)
         if own and source.minutiae_from == "builtin":
@@ -91,7 +90,7 @@ def each_source(
                     "An image in memory needs a name to find its minutiae file by: "
                     "fpvit.Fingerprint(image, name=...)."
                 )
-            file = str(own.file_of(source.name))
+            file = own.file_of(source.name)
             source = replace(source, minutiae_path=file, minutiae_format=minutiae_format)
         yield source
 
@@ -119,13 +118,9 @@ def listed_if_held(sources: Iterable[Source], prints: Prints) -> Iterable[Source
 
 
 def is_one_print(prints: Any) -> bool:
-    if _is_path(prints):
-        return not local_path(prints).is_dir()
+    if is_path(prints):
+        return not any_path(prints).is_dir()
     return isinstance(prints, Fingerprint) or _in_memory(prints) is not None
-
-
-def _is_path(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike)
 
 
 def _in_memory(item: Any) -> InMemory | None:
@@ -150,8 +145,8 @@ def _items(prints: Any) -> Iterable[Any]:
 def _sources_of(item: Any) -> Iterator[Source]:
     if isinstance(item, Fingerprint):
         yield _described(item)
-    elif _is_path(item):
-        yield from (Source(name, str(path)) for name, path in named_images(local_path(item)))
+    elif is_path(item):
+        yield from (Source(name, path) for name, path in named_images(any_path(item)))
     elif (image := _in_memory(item)) is not None:
         yield Source("", "", image=image, named=False)
     else:
@@ -164,18 +159,18 @@ def _sources_of(item: Any) -> Iterator[Source]:
 
 def _described(given: Fingerprint) -> Source:
     check_ppi(given.ppi)
-    if _is_path(given.image) and not is_one_print(given.image):
+    if is_path(given.image) and not is_one_print(given.image):
         raise InputError(f"{given.image!s} is a folder, and a Fingerprint takes one image.")
     (source,) = _sources_of(given.image)
     source = replace(source, ppi=given.ppi)
     if given.name is not None and str(given.name):
         source = replace(source, name=as_text(str(given.name)), named=True)
-    if isinstance(given.minutiae, str | os.PathLike):
+    if is_path(given.minutiae):
         format_named(given.minutiae_format)
-        file = str(local_path(given.minutiae))
+        file = str(any_path(cast(StrPath, given.minutiae)))
         return replace(source, minutiae_path=file, minutiae_format=given.minutiae_format)
     if given.minutiae_format:
         raise InputError("minutiae_format is for a minutiae file. Rows are always as in ISO.")
     if given.minutiae is None:
         return source
-    return replace(source, minutiae=from_iso_rows(given.minutiae))
+    return replace(source, minutiae=from_iso_rows(cast(ArrayLike, given.minutiae)))

@@ -13,7 +13,7 @@ from fpvit.minutiae.overlay import draw_overlay
 from fpvit.minutiae.points import Minutiae
 from fpvit.prints.analysis import Print
 from fpvit.prints.files import OVERLAY_SUFFIX
-from fpvit.storage import StrPath, local_path, write_bytes
+from fpvit.storage import StrPath, any_path, is_remote, path_of, write_bytes
 from fpvit.terminal import progress
 
 
@@ -32,12 +32,12 @@ def write_minutiae(
 
     With `minutiae`, a folder of files in `minutiae_format`, those are converted and drawn instead.
     """
-    out, format = local_path(out), format.lower()
+    out, format = any_path(out), format.lower()
     writable = [name for name, known in FORMATS.items() if known.encode]
     if format not in writable:
         raise unknown("output format", format, writable)
     sources = find_sources(paths, ppi, minutiae, minutiae_format)
-    if minutiae and local_path(minutiae).resolve() == out.resolve():
+    if minutiae and str(any_path(minutiae).resolve()) == str(out.resolve()):
         raise InputError(f"Writing to {out} could overwrite your minutiae. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
     tally, written = Tally(), {}
@@ -49,7 +49,7 @@ def write_minutiae(
             for suffix, content in outcome.product.items():
                 file = out / (outcome.name + suffix)
                 if suffix != OVERLAY_SUFFIX:
-                    _require_not_the_users(file, content, Path(source.path))
+                    _require_not_the_users(file, content, path_of(source.path))
                 write_bytes(file, content)
             written[outcome.name] = out / (outcome.name + FORMATS[format].suffixes[0])
     tally.report()
@@ -57,7 +57,11 @@ def write_minutiae(
 
 
 def _require_not_the_users(file: Path, content: bytes, image: Path) -> None:
-    if file.exists() and file.parent.samefile(image.parent) and file.read_bytes() != content:
+    if is_remote(file) or is_remote(image):
+        beside = str(file.parent) == str(image.parent) and file.is_file()
+    else:
+        beside = file.exists() and file.parent.samefile(image.parent)
+    if beside and file.read_bytes() != content:
         raise InputError(
             f"{file} lies beside its image and holds other minutiae. Choose another --out, or "
             "delete it."

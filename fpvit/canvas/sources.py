@@ -2,11 +2,9 @@
 
 import functools
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -22,6 +20,7 @@ from fpvit.prints.analysis import Print, make_print
 from fpvit.prints.arrays import InMemory, scan_in_memory
 from fpvit.prints.checks import Notice
 from fpvit.prints.reading import Scan, UnusableImage, read_scan
+from fpvit.storage import absolute, path_of
 from fpvit.workers import ordered_map, with_workers
 
 Product = TypeVar("Product")
@@ -70,12 +69,12 @@ def load_print(source: Source) -> tuple[Print, Minutiae]:
     image = settled(source).image
     if isinstance(image, UnusableImage):
         raise image
-    scan = image if isinstance(image, Scan) else read_scan(Path(source.path))
+    scan = image if isinstance(image, Scan) else read_scan(path_of(source.path))
     print_ = make_print(scan, source.ppi)
     if source.minutiae is not None:
         own = require_inside(source.minutiae, print_.file_size, "the array")
     elif source.minutiae_path is not None:
-        own = read_minutiae(Path(source.minutiae_path), source.minutiae_format, print_.file_size)
+        own = read_minutiae(path_of(source.minutiae_path), source.minutiae_format, print_.file_size)
     else:
         return print_, extract(print_.ridges, print_.mask)
     return print_, own.scaled(*print_.scale)
@@ -96,7 +95,7 @@ def process(make: Callable[[Print, Minutiae], Product], source: Source) -> Outco
         print_, minutiae = load_print(source)
         product = make(print_, minutiae)
     except (InputError, OSError) as error:
-        may_pass = bool(getattr(error.__cause__ or error, "errno", None))
+        may_pass = any(getattr(cause, "errno", None) for cause in (error, error.__cause__))
         return Outcome(source.name, failure=str(error), may_pass=may_pass)
     return Outcome(source.name, product, "", str(print_.resolution), print_.notices)
 
@@ -106,10 +105,10 @@ def process_all(
 ) -> Iterator[Outcome[Product]]:
     """One outcome for each source, in order."""
     # Workers outlive a call, and would resolve relative paths against an earlier directory.
-    anchored, count = with_workers(map(_anchored, map(settled, sources)), workers)
+    ready, count = with_workers(map(anchored, map(settled, sources)), workers)
     return ordered_map(
         functools.partial(process, make),
-        anchored,
+        ready,
         count,
         lambda source: Outcome(source.name, failure="reading it crashed the image decoder"),
     )
@@ -141,9 +140,10 @@ def usable_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -
     return canvas
 
 
-def _anchored(source: Source) -> Source:
-    own = source.minutiae_path and os.path.abspath(source.minutiae_path)
-    return replace(source, path=source.path and os.path.abspath(source.path), minutiae_path=own)
+def anchored(source: Source) -> Source:
+    """With paths that mean the same in any working directory."""
+    own = source.minutiae_path and absolute(source.minutiae_path)
+    return replace(source, path=source.path and absolute(source.path), minutiae_path=own)
 
 
 @dataclass

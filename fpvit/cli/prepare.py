@@ -10,6 +10,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a folder of prints or a CSV manifest")
     parser.add_argument("--out", required=True, metavar="DIR")
     add_listing_options(parser)
+    parser.add_argument("--beam", action="store_true", help="write the shards with Apache Beam")
+    parser.add_argument(
+        "--beam-option",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a pipeline option, such as runner=DataflowRunner; repeatable, and implies --beam",
+    )
     parser.set_defaults(settings_group="canvas")
     parser.epilog = (
         "--canvas.KEY=VALUE sets window_px, size_px, image, centre, map_channels or map_sigma_px. "
@@ -26,5 +34,7 @@ def run(options: Namespace) -> None:
         options=fpvit.ListingOptions(**listing_options(options)),
         canvas=fpvit.CanvasSettings.from_dict(options.settings),
         workers=options.workers,
+        beam=options.beam,
+        beam_options=options.beam_option,
     )
     print(describe_shards(shards))

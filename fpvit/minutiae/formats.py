@@ -9,6 +9,7 @@ from fpvit.errors import InputError, unknown
 from fpvit.minutiae import templates, text_formats
 from fpvit.minutiae.points import Minutiae
 from fpvit.prints.files import walk
+from fpvit.storage import joined
 
 Size = tuple[int, int]  # Width, height.
 
@@ -69,5 +70,5 @@ class MinutiaeFolder:
         if not self._suffix_of:
             raise InputError(f"{folder} holds no {format_name} files ({' '.join(suffixes)}).")
 
-    def file_of(self, name: str) -> Path:
-        return self._folder / (name + self._suffix_of.get(name, self._suffix))
+    def file_of(self, name: str) -> str:
+        return joined(self._folder, name + self._suffix_of.get(name, self._suffix))

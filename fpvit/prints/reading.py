@@ -1,5 +1,6 @@
 """Decodes an image file to grey values, whatever its format, depth and colour mode."""
 
+import io
 import re
 import warnings
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from jaxtyping import Float
 from PIL import ExifTags, Image, ImageOps
 
 from fpvit.errors import InputError
+from fpvit.storage import is_remote
 
 MAX_MEGAPIXELS = 64
 MAX_FILE_BYTES = 512 << 20
@@ -35,10 +37,11 @@ def read_scan(path: Path) -> Scan:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UnusableImage(f"the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        file = io.BytesIO(path.read_bytes()) if is_remote(path) else path
         # Pillow warns of odd metadata and of sizes that our own, lower limit refuses.
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             if image.format == "WSQ":
-                image.info["dpi"] = (_wsq_ppi(path),) * 2
+                image.info["dpi"] = (_wsq_ppi(file),) * 2
             return scan_of(image)
     except UnusableImage:
         raise
@@ -52,10 +55,10 @@ def read_scan(path: Path) -> Scan:
         raise UnusableImage(f"the file is damaged or unreadable ({error})") from error
 
 
-def _wsq_ppi(path: Path) -> int:
+def _wsq_ppi(file: Path | io.BytesIO) -> int:
     """From the NIST_COM comment that follows the start marker; 0 where it is not stated."""
-    with path.open("rb") as file:
-        stated = re.search(rb"\nPPI (\d+)", file.read(1024))
+    content = file.getvalue() if isinstance(file, io.BytesIO) else file.read_bytes()
+    stated = re.search(rb"\nPPI (\d+)", content[:1024])
     return int(stated[1]) if stated else 0
 
 

@@ -18,14 +18,6 @@ from fpvit.storage import exclusive
 from tests.support import FPVIT, SMALL_CANVAS, command, flags, kill_when, save
 
 
-@pytest.fixture
-def few(prints, tmp_path):
-    (tmp_path / "few").mkdir()
-    for file in prints.glob("00000[12]_[12].png"):
-        shutil.copy(file, tmp_path / "few")
-    return tmp_path / "few"
-
-
 def test_tfds_reads_the_canvases_that_inference_makes(prints, shards):
     source = tfds.builder_from_directory(shards.path).as_data_source("train")
     assert len(source) == 48

@@ -3,6 +3,8 @@
 With this folder on its path, a Python process gets it from fsspec for gs://, in place of gcsfs.
 """
 
+import collections
+import contextlib
 import datetime
 import io
 import os
@@ -10,6 +12,9 @@ import tempfile
 from pathlib import Path
 
 from fsspec import AbstractFileSystem
+
+# What this process has asked for: "info", "list", "read" and "write".
+REQUESTS = collections.Counter()
 
 
 def on_disk(url):
@@ -37,6 +42,10 @@ class FakeBuckets(AbstractFileSystem):
     protocol = ("gs", "gcs")
 
     def info(self, path, **_):
+        REQUESTS["info"] += 1
+        return self._facts(path)
+
+    def _facts(self, path):
         name, place = self._strip_protocol(path), on_disk(path)
         if place.is_file():
             status = place.stat()
@@ -48,18 +57,35 @@ class FakeBuckets(AbstractFileSystem):
         raise FileNotFoundError(name)
 
     def ls(self, path, detail=False, **_):
-        entries = [self.info(path)]
+        REQUESTS["list"] += 1
+        entries = [self._facts(path)]
         if entries[0]["type"] == "directory":
-            names = (f"{entries[0]['name']}/{name}" for name in sorted(os.listdir(on_disk(path))))
-            entries = [self.info(name) for name in names if self.exists(name)]
+            entries = self._existing(on_disk(path).iterdir())
         return entries if detail else [entry["name"] for entry in entries]
+
+    def find(self, path, maxdepth=None, withdirs=False, detail=False, **_):
+        """As gcsfs does it: one listing by prefix, whatever the folders."""
+        if maxdepth or withdirs:
+            return super().find(path, maxdepth, withdirs, detail)
+        REQUESTS["list"] += 1
+        files = filter(Path.is_file, [on_disk(path), *on_disk(path).rglob("*")])
+        found = {entry["name"]: entry for entry in self._existing(files)}
+        return found if detail else list(found)
+
+    def _existing(self, places):
+        entries = []
+        for name in sorted(str(place.relative_to(on_disk(""))) for place in places):
+            with contextlib.suppress(FileNotFoundError):
+                entries.append(self._facts(name))
+        return entries
 
     def _open(self, path, mode="rb", **_):
         assert mode in ("rb", "wb"), "an object cannot be appended to or changed"
-        self.info(self._strip_protocol(path).partition("/")[0])
+        REQUESTS["read" if mode == "rb" else "write"] += 1
+        self._facts(self._strip_protocol(path).partition("/")[0])
         if mode == "wb":
             return _Upload(on_disk(path))
-        if self.info(path)["type"] != "file":
+        if self._facts(path)["type"] != "file":
             raise FileNotFoundError(path)
         return on_disk(path).open("rb")
 

@@ -1,0 +1,71 @@
+"""Has Apache Beam write the shards. The listing before and the assembly after stay here."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import DirectOptions, StandardOptions
+
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.data_prep.beam_options import pipeline_options, runner_kind
+from fpvit.data_prep.beam_tasks import list_tasks, run_task, write_tasks
+from fpvit.data_prep.listing import Listing
+from fpvit.data_prep.shard_writer import Part, is_written
+from fpvit.data_prep.stamps import Stamps
+from fpvit.errors import InputError
+from fpvit.storage import is_remote
+
+_RESUME = "Finished shards are kept, and the same command goes on from there."
+
+_log = logging.getLogger(__name__)
+
+
+class BeamJob:
+    def __init__(self, options: Sequence[str]) -> None:
+        self._options = pipeline_options(options)
+        self._runner = self._options.view_as(StandardOptions).runner
+
+    def require_reachable(self, listing: Listing, out: Path) -> None:
+        """Other clusters may share a disk with this machine, so there the workers check."""
+        if runner_kind(self._runner) != "dataflow":
+            return
+        files = (f for e in listing.entries for f in (e.source.path, e.source.minutiae_path) if f)
+        if local := next((path for path in (out, *files) if not is_remote(path)), None):
+            raise InputError(
+                f"Dataflow's workers cannot see {local}. Give gs:// paths for the prints, any "
+                "minutiae files and --out."
+            )
+
+    def write(
+        self, parts: Sequence[Part], settings: CanvasSettings, stamps: Stamps, workers: int | None
+    ) -> None:
+        """`workers` is the number of processes for each shard."""
+        if workers is None and not self._one_at_a_time():
+            workers = 1
+        try:
+            pipeline = beam.Pipeline(options=self._options)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"Beam cannot start {self._runner}: {error}") from error
+        (
+            pipeline
+            | "Start" >> beam.Create([write_tasks(parts, settings, stamps)])
+            | "List shards" >> beam.FlatMap(list_tasks)
+            # A runner would otherwise fuse the steps, and leave every shard to one worker.
+            | "Spread" >> beam.Reshuffle()
+            | "Write shards" >> beam.Map(run_task, workers)
+        )
+        _log.info("Writing %d shard(s) with Beam's %s.", len(parts), self._runner)
+        try:
+            state = pipeline.run().wait_until_finish()
+        except Exception as error:  # Each runner wraps a worker's error in its own.
+            raise InputError(f"The Beam job failed: {error}\n{_RESUME}") from error
+        if left := sum(not is_written(part) for part in parts):
+            raise InputError(
+                f"The Beam job ended as {state} with {left} shard(s) unwritten. {_RESUME}"
+            )
+
+    def _one_at_a_time(self) -> bool:
+        """Only then is a shard free to use every core."""
+        local = runner_kind(self._runner) == "fnapi"
+        return local and self._options.view_as(DirectOptions).direct_num_workers == 1

@@ -1,0 +1,101 @@
+"""The work of a Beam job as files, one for each shard, and what a worker does with one.
+
+The job's graph names only the list of them, so its size does not grow with the data.
+"""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from fpvit import __version__
+from fpvit.canvas.drawing import Canvas
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.canvas.sources import Outcome, Source, anchored, canvases
+from fpvit.data.schema import Label
+from fpvit.data_prep.listing import Entry
+from fpvit.data_prep.shard_writer import Part, is_written, write_shard
+from fpvit.data_prep.stamps import Stamps
+from fpvit.errors import InputError
+from fpvit.storage import absolute, is_remote, path_of, write_bytes, write_json
+
+
+def write_tasks(parts: Sequence[Part], settings: CanvasSettings, stamps: Stamps) -> str:
+    """Returns the file that lists them."""
+    tasks = []
+    for part in parts:
+        sources = [anchored(entry.source) for entry in part.entries]
+        task = {
+            "fpvit": __version__,
+            "shard": absolute(str(part.shard)),
+            "digest": part.digest,
+            "canvas": dataclasses.asdict(settings),
+            "sources": [
+                [s.name, s.path, s.ppi and float(s.ppi), s.minutiae_path, s.minutiae_format]
+                for s in sources
+            ],
+            "labels": [dataclasses.astuple(entry.label) for entry in part.entries],
+            "absent": [file for file in _local_files(sources) if stamps.of(file) is None],
+        }
+        file = part.shard.with_suffix(".task")
+        write_bytes(file, json.dumps(task).encode())
+        tasks.append(absolute(str(file)))
+    index = parts[0].shard.with_name("tasks.json")
+    write_json(index, tasks)
+    return absolute(str(index))
+
+
+def list_tasks(index: str) -> list[str]:
+    return _read(index)
+
+
+def run_task(file: str, workers: int | None) -> None:
+    """Any number of attempts may run, even at once: all that finish write the same records."""
+    task = _read(file)
+    if task["fpvit"] != __version__:
+        raise InputError(
+            f"A worker has fpvit {__version__}, and the job was started with {task['fpvit']}. "
+            "Build the workers' wheel or image anew."
+        )
+    settings = CanvasSettings.from_dict(task["canvas"])
+    sources = [Source(*fields) for fields in task["sources"]]
+    for image in _local_files(sources):
+        # It would otherwise be recorded as a missing file, and the shard kept.
+        if not os.path.isfile(image) and image not in task["absent"]:
+            raise _out_of_sight(image)
+    entries = list(map(Entry, sources, (Label(*fields) for fields in task["labels"])))
+    part = Part(path_of(task["shard"]), entries, task["digest"])
+    outcomes = _repeatable(canvases(sources, settings, workers))
+    if not is_written(part):
+        write_shard(part, outcomes, settings)
+
+
+def _repeatable(outcomes: Iterable[Outcome[Canvas]]) -> Iterator[Outcome[Canvas]]:
+    """Fails the attempt where another could do better, or one's receipt might meet its shard."""
+    for outcome in outcomes:
+        if outcome.may_pass:
+            raise InputError(
+                f"A worker could not read {outcome.name}: {outcome.failure}. Give the workers "
+                "access, or finish without --beam, which lists such a file as failed."
+            )
+        yield outcome
+
+
+def _local_files(sources: Iterable[Source]) -> Iterator[str]:
+    files = (file for source in sources for file in (source.path, source.minutiae_path))
+    return (file for file in files if file and not is_remote(file))
+
+
+def _read(file: str) -> Any:
+    try:
+        return json.loads(path_of(file).read_bytes())
+    except FileNotFoundError:
+        raise _out_of_sight(file) from None
+
+
+def _out_of_sight(file: str) -> InputError:
+    return InputError(
+        f"A worker cannot see {file}. Put the prints and --out in a bucket, or on a disk that "
+        "every worker mounts at the same path."
+    )
