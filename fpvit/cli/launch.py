@@ -1,0 +1,196 @@
+"""Start a command on TPU VMs, GKE or Slurm."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fpvit.cli.arguments import split_settings
+from fpvit.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from fpvit.launch.job import Batch, Job
+
+# The options of other commands that name what they read and write.
+_INPUTS = (
+    *("data", "paths", "source", "first", "second", "pretrain", "finetune", "distractors"),
+    *("fit", "model", "init_from", "test_of", "scores", "fit_scores", "minutiae", "errata"),
+)
+_OUTPUTS = ("workdir", "out", "gallery")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    routes = parser.add_subparsers(required=True, metavar="ROUTE")
+    for name, tool, summary, add_own, build in (
+        ("tpu-vm", "gcloud's create", "Run on a Cloud TPU VM or pod.", _add_tpu_vm, _tpu_vm),
+        ("gke", "xpk", "Run on a GKE cluster that exists, through xpk.", _add_gke, _gke),
+        ("slurm", "sbatch", "Submit a Slurm job, with a process a GPU.", _add_slurm, _slurm),
+    ):
+        route = routes.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        route.usage = "%(prog)s --name NAME [OPTIONS] -- COMMAND ARGUMENTS"
+        add = route.add_argument
+        add("--name", required=True, help="of the TPU, workload or job")
+        add("--dry-run", action="store_true", help="check, and print what would run")
+        add_own(add)
+        add("--extra", action="append", default=[], metavar="FLAG", help=f"--extra=--X=Y to {tool}")
+        route.set_defaults(build=build)
+
+
+def run(options: Namespace) -> int:
+    launch = options.build(options)
+    if options.dry_run:
+        print(launch.describe())
+        return 0
+    return launch.run()
+
+
+def _add_place(add: Any) -> None:
+    add("--zone", required=True)
+    add("--project", help="(default: gcloud's)")
+
+
+def _add_tpu_vm(add: Any) -> None:
+    _add_place(add)
+    add("--create", action="store_true", help="request the TPU unless it exists; it is billed")
+    add("--accelerator-type", metavar="TYPE", help="to create, such as v6e-16")
+    add("--runtime-version", metavar="IMAGE", help="to create (default: by the type)")
+    add("--spot", action="store_true", help="create a cheaper TPU that may be preempted")
+    add("--recreate", type=int, default=0, metavar="N", help="after preemption, up to N times")
+    add("--package", metavar="WHEEL|URL", help="what to install (default: this fpvit)")
+    add("--detach", action="store_true", help="return once the command has started")
+    add("--delete", action="store_true", help="delete the TPU once the job ends; alone: now")
+    add("--follow", action="store_true", help="with no command: show the latest job to its end")
+    add("--stop", action="store_true", help="with no command: have the job save and end")
+
+
+def _add_gke(add: Any) -> None:
+    _add_place(add)
+    add("--cluster", required=True)
+    add("--accelerator-type", required=True, metavar="TYPE", help="the cluster's, such as v6e-16")
+    add("--image", required=True, help="built from fpvit's Dockerfile, and pushed")
+    add("--max-restarts", type=int, default=0, metavar="N", help="after preemption (default: 0)")
+
+
+def _add_slurm(add: Any) -> None:
+    add("--time", required=True, metavar="LIMIT", help="minutes, H:MM:SS or D-H:MM:SS")
+    add("--nodes", type=int, default=1, metavar="N")
+    add("--gpus-per-node", type=int, required=True, metavar="N", help="0 for CPUs only")
+
+
+def _tpu_vm(options: Namespace) -> Any:
+    from fpvit.launch.gcloud import Gcloud, Request
+    from fpvit.launch.tpu_vm import Launch, Wishes
+
+    _check_tpu_flags(options)
+    job = _job(options.command) if options.command else None
+    if job and options.create and "--dry-run" in job.words:
+        raise InputError("--dry-run after -- would still create a billed TPU. Put it before --.")
+    request = Request(
+        options.accelerator_type, options.runtime_version, options.spot, options.extra
+    )
+    wishes = Wishes(
+        create=request if options.create else None,
+        recreate=options.recreate,
+        package=options.package,
+        follow=not options.detach if job else options.follow,
+        stop=options.stop,
+        delete=options.delete,
+    )
+    return Launch(Gcloud(options.name, options.zone, options.project), job, wishes)
+
+
+def _check_tpu_flags(options: Namespace) -> None:
+    def refuse(names: str, reason: str) -> None:
+        for name in names.split():
+            if getattr(options, name.replace("-", "_")):
+                raise InputError(f"--{name} {reason}.")
+
+    if options.recreate < 0:
+        raise InputError("--recreate must be at least 0.")
+    if not options.create:
+        refuse("accelerator-type runtime-version spot recreate extra", "needs --create")
+    elif not options.accelerator_type:
+        raise InputError("--create needs --accelerator-type, such as v6e-16.")
+    if options.detach:
+        refuse("delete recreate follow", "needs this command to keep running. Leave out --detach")
+    if options.command:
+        refuse("stop", "takes no command. Stop the old job, then launch the new one")
+        return
+    refuse("recreate package detach", "needs a command after --")
+    if options.create:
+        refuse("delete follow stop", "with --create needs a command after --")
+    elif not (options.follow or options.stop or options.delete):
+        raise InputError("Give a command after --, or --create, --follow, --stop or --delete.")
+
+
+def _gke(options: Namespace) -> Any:
+    from fpvit.launch.gke import Workload
+
+    names = "name cluster zone project accelerator_type image max_restarts extra"
+    return Workload(_job(options.command), **{n: getattr(options, n) for n in names.split()})
+
+
+def _slurm(options: Namespace) -> Any:
+    from fpvit.launch.slurm import BatchJob
+
+    names = "name time nodes gpus_per_node extra"
+    return BatchJob(_job(options.command), **{n: getattr(options, n) for n in names.split()})
+
+
+def _job(words: list[str]) -> "Job":
+    """Reads the command as the workers will, so that a mistake in it costs nothing."""
+    from fpvit.cli.main import make_parser
+    from fpvit.launch.job import DISTRIBUTED, Job
+
+    words = words[1:] if words[:1] == ["fpvit"] else words
+    if not words or words[0] == "launch":
+        raise InputError("Give the command to start after --, as in: -- train --config ...")
+    plain, settings = split_settings(words)
+    options = make_parser().parse_args(plain)
+    overrides = settings.pop(getattr(options, "settings_group", ""), {})
+    if settings:
+        raise InputError(f"'{words[0]}' takes no --{min(settings)}.KEY settings.")
+    given = vars(options)
+    if any(given.get(name) is not None for name in ("coordinator", "num_processes", "process_id")):
+        raise InputError(
+            "Every process gets the same command, and finds its own place. Leave out "
+            "--coordinator, --num-processes and --process-id."
+        )
+    if words[0] in DISTRIBUTED and not given.get("distributed"):
+        words = [words[0], "--distributed", *words[1:]]
+    if words[0] == "reproduce":
+        given["init_from"] = [start.partition("=")[2] for start in options.init_from]
+    config = given.get("config")
+    return Job(
+        words,
+        inputs=[p for p in _values(given, _INPUTS) if p != "default" and not p.startswith("hf:")],
+        outputs=_values(given, _OUTPUTS),
+        config_file=config if config and Path(config).expanduser().is_file() else None,
+        batches=_batches(words[0], given, overrides),
+    )
+
+
+def _values(given: dict[str, Any], names: tuple[str, ...]) -> list[str]:
+    found = [given[name] for name in names if given.get(name)]
+    return [item for value in found for item in (value if isinstance(value, list) else [value])]
+
+
+def _batches(command: str, given: dict[str, Any], overrides: dict[str, str]) -> list["Batch"]:
+    """Loads the config, which finds a mistyped key. That opens no device."""
+    from fpvit.launch.job import Batch
+
+    configs = []
+    if command == "train":
+        from fpvit.training.config import load_config
+
+        configs = [("batch_size", load_config(given["config"], overrides))]
+    elif command == "reproduce":
+        from fpvit.experiments.reproduction.config import PRETRAIN, load_reproduction, run_config
+
+        whole = load_reproduction(given["config"], overrides)
+        chosen = " ".join(given["models"] or whole.models).replace(",", " ").split()
+        for model in chosen:
+            if model not in whole.models:
+                raise unknown("model", model, whole.models)
+            key = f"own.{model}" if whole.own[model].batch_size else "train"
+            configs.append((f"{key}.batch_size", run_config(whole, model, PRETRAIN)))
+    return [Batch(key, c.batch_size, c.accumulation_steps, c.mesh.fsdp) for key, c in configs]

@@ -1,0 +1,120 @@
+"""Puts fakes of every tool that a launch calls first on the PATH."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from fpvit.cli.main import main
+from fpvit.launch import tpu
+
+_PYTHON = shlex.quote(sys.executable)
+_SCRIPTS = {
+    name: f'exec {_PYTHON} -IS {shlex.quote(str(Path(__file__).parent / "fakes" / name))}.py "$@"'
+    for name in ("gcloud", "uv", "xpk", "sbatch")
+} | {
+    "python3": f"""[ "$1" = -m ] || exec {_PYTHON} -IS "$@"
+        [ "$*" = "-m pip install --quiet --upgrade --target=.fpvit/uv uv" ] || exit 2
+        mkdir -p .fpvit/uv/bin && cp "$FAKES/bin/uv" .fpvit/uv/bin""",
+    "loginctl": '[ "$*" = enable-linger ]',
+    "ssh-add": '[ "$*" = -L ] && cat "$FAKES/agent"',
+    "fpvit": 'source "$FAKES/job"',
+    "srun": """[ "$1" = --kill-on-bad-exit=0 ] && shift || exit 2
+        for WORKER in $(seq 0 $((SLURM_NTASKS - 1))); do (source "$FAKES/job"); done""",
+}
+
+
+@dataclasses.dataclass
+class Done:
+    status: int
+    out: str
+    err: str
+
+
+class Fakes:
+    def __init__(self, root, capture):
+        self.root, self._capture = root, capture
+        (root / "bin").mkdir(parents=True)
+        for name, script in _SCRIPTS.items():
+            (root / "bin" / name).write_text(f"#!/bin/bash\n{script}\n")
+            (root / "bin" / name).chmod(0o755)
+        (root / "calls").touch()
+        (root / "cloud.json").write_text(json.dumps({"tpu": None, "workers": 2, "events": []}))
+        self.job("")
+
+    def job(self, script):
+        """What `fpvit` does on a worker, after noting its arguments."""
+        note = 'printf "%s\\0" "$@" > "$FAKES/words$WORKER"; echo >> "$FAKES/starts$WORKER"'
+        (self.root / "job").write_text(f"{note}\n{script}\n")
+
+    def words(self, worker=""):
+        return os.fsdecode((self.root / f"words{worker}").read_bytes()).split("\0")[:-1]
+
+    def starts(self, worker=0):
+        file = self.root / f"starts{worker}"
+        return len(file.read_text()) if file.exists() else 0
+
+    @property
+    def cloud(self):
+        return json.loads((self.root / "cloud.json").read_text())
+
+    def arrange(self, **changes):
+        (self.root / "cloud.json").write_text(json.dumps(self.cloud | changes))
+
+    def existing(self, **changes):
+        facts = {"name": "pod", "request": "pod", "type": "v4-16", "spot": False}
+        self.arrange(tpu=facts | {"queue": "ACTIVE", "node": "READY"} | changes)
+
+    def on(self, text, times=1, **effect):
+        """When a gcloud command holds `text`: fail="before"|"after", tpu={...} or signal=N."""
+        self.arrange(events=[*self.cloud["events"], {"on": text, "times": times, **effect}])
+
+    def calls(self, word=None):
+        calls = map(json.loads, (self.root / "calls").read_text().splitlines())
+        return [call for call in calls if word is None or word in call]
+
+    def launch(self, *words, status=0):
+        try:
+            found = main(["launch", *map(str, words)])
+        except SystemExit as stop:
+            found = stop.code
+        done = Done(found, *self._capture.readouterr())
+        assert done.status == status, done.err
+        return done
+
+
+@pytest.fixture
+def fakes(tmp_path, monkeypatch, capfd):
+    made = Fakes(tmp_path / "fakes", capfd)
+    monkeypatch.setenv("FAKES", str(made.root))
+    monkeypatch.setenv("PATH", f"{made.root}/bin:/usr/bin:/bin")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tpu, "POLL_S", 0.01)
+    yield made
+    for pid in made.root.glob("workers/*/.fpvit/*/pid"):
+        if not pid.with_name("status").exists():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(int(pid.read_text()), signal.SIGKILL)
+
+
+@pytest.fixture
+def awkward():
+    """Arguments that some shell, YAML or Kubernetes would change or run."""
+    texts = [
+        "two  spaces",
+        "it's",
+        'say "so"',
+        """both ' and " and \\ and !""",
+        "$(touch ran) `touch ran` ; touch ran & * ~ #",
+        "$HOME $(HOME) $$ {0} %j",
+        "a\nEND\n#SBATCH --nodes=9\n\tb",
+        "größe 指紋 \udcff",
+    ]
+    return ["embed", *(f"gs://b/{text}" for text in texts), "--out=gs://b/o.npz", "--minutiae", ""]

@@ -1,0 +1,109 @@
+import ast
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from fpvit.launch import package, shell, worker
+from fpvit.launch.accelerators import accelerator
+from fpvit.launch.gcloud import Gcloud, Phase
+from fpvit.launch.logs import Logs
+
+ROOT = Path(__file__).parents[2]
+
+
+def packed(folder):
+    package.put_wheel(None, folder)
+    return zipfile.ZipFile(folder / package.OWN_WHEEL)
+
+
+def docker_sources():
+    lines = (line.split() for line in (ROOT / "Dockerfile").read_text().splitlines())
+    return [n for w in lines if w[:1] == ["COPY"] and not w[1].startswith("--") for n in w[1:-1]]
+
+
+def test_the_packed_wheel_has_the_whole_package_and_its_extras(tmp_path):
+    with packed(tmp_path) as wheel:
+        names = wheel.namelist()
+        metadata = wheel.read(next(name for name in names if name.endswith("METADATA"))).decode()
+    assert {"fpvit/configs/tiny.py", "fpvit/data_prep/__init__.py", "fpvit/py.typed"} < {*names}
+    assert any(name.endswith(".safetensors") for name in names)
+    assert not any("__pycache__" in name or "tests/" in name for name in names)
+    assert "Provides-Extra: tpu" in metadata and "Requires-Dist: jax[tpu]" in metadata
+
+
+def test_a_given_wheel_is_sent_as_it_is(tmp_path):
+    packed(tmp_path).close()
+    given = (tmp_path / package.OWN_WHEEL).rename(tmp_path / "fpvit-9-py3-none-any.whl")
+    (tmp_path / "out").mkdir()
+    package.put_wheel(str(given), tmp_path / "out")
+    assert (tmp_path / "out" / given.name).read_bytes() == given.read_bytes()
+    assert package.requirement(str(given)) == f"./{given.name}[tpu]"
+
+
+def test_docker_is_sent_just_what_the_dockerfile_copies():
+    rules = (ROOT / ".dockerignore").read_text().splitlines()
+    assert "*" in rules
+    assert {rule[1:] for rule in rules if rule.startswith("!")} == {*docker_sources()}
+
+
+@pytest.mark.slow
+def test_what_the_dockerfile_copies_builds_the_same_package(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    for name in docker_sources():
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    build = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", "."]
+    subprocess.run(build, cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(source / "dist" / package.OWN_WHEEL) as built, packed(tmp_path) as ours:
+        first, second = ({n for n in w.namelist() if n.startswith("fpvit/")} for w in (built, ours))
+    assert first == second
+
+
+def test_the_launchers_import_no_numerical_library():
+    modules = ", ".join(f"fpvit.launch.{name}" for name in ("tpu_vm", "gke", "slurm"))
+    code = f"import sys, {modules}; print({{'jax', 'numpy'}} & {{*sys.modules}})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_the_worker_file_needs_only_an_old_python():
+    tree = ast.parse(Path(worker.__file__).read_text(), feature_version=(3, 8))
+    modules = {n.module for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)}
+    modules |= {n.names[0].name for n in ast.walk(tree) if isinstance(n, ast.Import)}
+    assert modules < sys.stdlib_module_names
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [("v3-32", 32), ("v4-32", 16), ("v5litepod-16", 16), ("v5p-8", 4), ("v6e-4x4", 16)],
+)
+def test_a_types_name_gives_its_devices(name, devices):
+    assert accelerator(name).devices == devices
+
+
+def test_a_queued_resource_with_other_tpus_is_not_ours_to_delete():
+    specs = [{"nodeId": "pod"}, {"nodeId": "other"}]
+    request = {"name": "q/pod", "state": {"state": "ACTIVE"}, "tpu": {"nodeSpec": specs}}
+    node = {"name": "n/pod", "state": "READY"}
+    state = Gcloud("pod", "us-east5-b", None).state([request], [node])
+    assert (state.phase, state.queued_resource) == (Phase.READY, None)
+
+
+def test_a_garbled_piece_of_a_log_is_asked_for_again(capsys):
+    first, second, third = (
+        worker.MARK + json.dumps({"log": "w.stdout", "host": "h", "at": at, "text": text})
+        for at, text in [(0, "a\n\xc3"), (3, "\xb6\n"), (5, "c\n")]
+    )
+    logs = Logs()
+    logs.read("\n".join([first, second[:30] + third, third]))
+    assert logs.places() == ["w.stdout=3"]
+    logs.read("\n".join([first, second, third]))
+    assert capsys.readouterr().out == "a\nö\nc\n"
+
+
+def test_a_tool_that_hangs_counts_as_failed():
+    done = shell.capture(["sleep", "30"], 0.05)
+    assert done.returncode and "No answer" in shell.complaint(done)

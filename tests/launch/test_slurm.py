@@ -1,0 +1,53 @@
+import subprocess
+import sys
+
+import pytest
+
+SLURM = ["slurm", "--name", "run", "--time", "1-0:00:00", "--nodes", "2", "--gpus-per-node", "2"]
+TRAIN = ["--", "train", "--config", "tiny", "--data", ".", "--workdir", "run"]
+
+
+def test_each_gpu_gets_a_task_with_the_arguments_as_the_dry_run_shows(fakes, awkward, tmp_path):
+    line = [*SLURM, "--extra=--cpus-per-task=8", "--extra=--partition=a b"]
+    fakes.job('echo "$WORKER:$SRUN_CPUS_PER_TASK"')
+    printed = fakes.launch(*line, "--dry-run", "--", *awkward[:-4], awkward[-3]).out
+    assert not fakes.calls()
+    assert fakes.launch(*line, "--", *awkward[:-4], awkward[-3]).out == "42\n"
+    assert (tmp_path / "run-42.log").read_text().split() == ["0:8", "1:8", "2:8", "3:8"]
+
+    script = (fakes.root / "script").read_text()
+    subprocess.run(["bash", "-c", printed], check=True)
+    assert (fakes.root / "script").read_text() == script
+    first, second = fakes.calls()
+    assert first == second
+    assert {"--gres=gpu:2", "--ntasks-per-node=2", "--signal=TERM@120", "--requeue"} < {*first}
+
+    fakes.launch(*line, "--", *awkward)
+    assert fakes.words(3) == [sys.executable, "-m", "fpvit", "embed", "--distributed", *awkward[1:]]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_another_command_runs_as_one_task(fakes):
+    line = ["prepare", ".", "--out", "/tmp/shards"]
+    done = fakes.launch(*SLURM[:5], "--gpus-per-node", 0, "--", *line)
+    assert fakes.words(0)[3:] == line and not fakes.starts(1)
+    assert not any(word.startswith("--gres") for word in fakes.calls()[0])
+    assert "its own /tmp/shards" in done.err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([*TRAIN, "--data", "absent"], "absent does not exist"),
+        ([*TRAIN, "--config.batch_size=6"], "--config.batch_size=8"),
+        (["--extra=--gpus-per-task=1", *TRAIN], "one task for each GPU"),
+        (["--time", "2h", *TRAIN], "--time must be"),
+        (["--name", "a%j", *TRAIN], "--name must be"),
+        (["--nodes", "0", *TRAIN], "at least 1"),
+        (["--", "prepare", ".", "--out", "shards"], "one process's work"),
+        (["--extra=--nonsense", *TRAIN], "sbatch refused"),
+    ],
+)
+def test_a_mistake_starts_nothing(fakes, words, message):
+    assert message in fakes.launch(*SLURM, *words, status=2).err
+    assert not fakes.starts()
