@@ -1,4 +1,7 @@
-"""The gcloud commands for one TPU, and the meaning of their answers. Checked against 588.0.0."""
+"""The gcloud commands for one TPU, and the meaning of their answers.
+
+Flags, states and exit statuses follow the source of Google Cloud CLI 588.0.0, which was not run.
+"""
 
 import dataclasses
 import enum

@@ -1,4 +1,7 @@
-"""A launch on a GKE cluster that exists, through xpk. Checked against xpk 1.16.0."""
+"""A launch on a GKE cluster that exists, through xpk.
+
+Flags and quoting follow the source of xpk 1.16.0, which was not run.
+"""
 
 import dataclasses
 import logging
@@ -74,7 +77,9 @@ class Workload:
             )
         if status:
             raise InputError(f"xpk ended with status {status}. Its message is above.")
-        log.info("Its logs:\n  kubectl logs -f --prefix -l xpk.google.com/workload=%s", self.name)
+        # Unless told otherwise, kubectl refuses to follow more than five pods.
+        logs = "kubectl logs -f --prefix --max-log-requests=1000 -l xpk.google.com/workload="
+        log.info("Its logs:\n  %s%s", logs, self.name)
         print(self.name)
         return 0
 

@@ -1,8 +1,12 @@
-"""A launch on Slurm, with one process for each GPU. Checked against Slurm 22.05."""
+"""A launch on Slurm, with one process for each GPU.
+
+Flags follow the manual pages of sbatch and srun 22.05.8, which were not run.
+"""
 
 import dataclasses
 import logging
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -16,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _TIME = r"(\d+-)?\d+(:\d+){0,2}"
 # JAX takes a task's number on its node for the number of its GPU.
-_OURS = ("--gpus", "--gpu-bind", "--gres=gpu", "--ntasks", "--nodes")
+_OURS = r"-[GNn]|--(gpus|gpu-bind|ntasks|nodes|gres$|gres=(.*,)?gpu\b)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +37,7 @@ class BatchJob:
         shell.require_form("--time", self.time, _TIME, "minutes, H:MM:SS or D-H:MM:SS")
         if self.nodes < 1 or self.gpus_per_node < 0:
             raise InputError("--nodes must be at least 1, and --gpus-per-node at least 0.")
-        if clash := [word for word in self.extra if word.startswith(_OURS)]:
+        if clash := [word for word in self.extra if re.match(_OURS, word)]:
             raise InputError(
                 f"--extra={clash[0]} would upset the one task for each GPU that JAX needs. Use "
                 "--nodes and --gpus-per-node, and a partition or constraint for the GPU's type."
@@ -49,6 +53,9 @@ class BatchJob:
 
     def command(self) -> list[str]:
         """Options go here and not into #SBATCH lines, which have quoting rules of their own."""
+        # A second --gres would take the place of the first, and leave the job without GPUs.
+        gres = [f"gpu:{self.gpus_per_node}"] * bool(self.gpus_per_node)
+        gres += [word.removeprefix("--gres=") for word in self.extra if word.startswith("--gres=")]
         return [
             "sbatch",
             "--parsable",
@@ -56,13 +63,13 @@ class BatchJob:
             f"--time={self.time}",
             f"--nodes={self.nodes}",
             f"--ntasks-per-node={self.gpus_per_node or 1}",
-            *[f"--gres=gpu:{self.gpus_per_node}"] * bool(self.gpus_per_node),
+            *[f"--gres={','.join(gres)}"] * bool(gres),
             "--signal=TERM@120",
             "--requeue",
             "--dependency=singleton",
             f"--output={self.name}-%j.log",
             "--open-mode=append",
-            *self.extra,
+            *(word for word in self.extra if not word.startswith("--gres=")),
         ]
 
     def script(self) -> str:

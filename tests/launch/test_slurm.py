@@ -35,12 +35,19 @@ def test_another_command_runs_as_one_task(fakes):
     assert "its own /tmp/shards" in done.err
 
 
+def test_a_further_resource_joins_the_gpus(fakes):
+    fakes.launch(*SLURM, "--extra=--gres=scratch:100", *TRAIN)
+    assert [word for word in fakes.calls()[0] if "gres" in word] == ["--gres=gpu:2,scratch:100"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ([*TRAIN, "--data", "absent"], "absent does not exist"),
         ([*TRAIN, "--config.batch_size=6"], "--config.batch_size=8"),
         (["--extra=--gpus-per-task=1", *TRAIN], "one task for each GPU"),
+        (["--extra=--gres=scratch:9,gpu:1", *TRAIN], "one task for each GPU"),
+        (["--extra=-N4", *TRAIN], "one task for each GPU"),
         (["--time", "2h", *TRAIN], "--time must be"),
         (["--name", "a%j", *TRAIN], "--name must be"),
         (["--nodes", "0", *TRAIN], "at least 1"),
