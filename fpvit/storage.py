@@ -68,6 +68,10 @@ def absolute(text: str) -> str:
     return text if is_remote(text) else os.path.abspath(text)
 
 
+def is_same_file(one: str, other: str) -> bool:
+    return one == other if is_remote(one) or is_remote(other) else os.path.samefile(one, other)
+
+
 def objects_below(folder: Path) -> dict[str, Stamp]:
     """By URL, for a folder in a bucket, with a request for each page and not for each object."""
     return cast(Any, folder).objects()

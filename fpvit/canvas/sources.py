@@ -26,7 +26,7 @@ from fpvit.workers import ordered_map, with_workers
 Product = TypeVar("Product")
 
 FEWEST_MINUTIAE = 3
-_NAMES_SHOWN = 3
+NAMES_SHOWN = 3
 _log = logging.getLogger(__name__)
 
 
@@ -162,13 +162,13 @@ class Tally:
         self.resolutions[outcome.resolution] += 1
         for notice in outcome.notices:
             self.notices[notice] += 1
-            if self.notices[notice] <= _NAMES_SHOWN:
+            if self.notices[notice] <= NAMES_SHOWN:
                 self.examples.setdefault(notice, []).append(outcome.name)
 
     def notice_lines(self) -> list[str]:
         lines = []
         for notice, count in self.notices.items():
-            more = f" and {count - _NAMES_SHOWN:,} more" if count > _NAMES_SHOWN else ""
+            more = f" and {count - NAMES_SHOWN:,} more" if count > NAMES_SHOWN else ""
             lines.append(f"{', '.join(self.examples[notice])}{more}: {notice}")
         return lines
 

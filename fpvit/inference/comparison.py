@@ -1,7 +1,6 @@
 """Sources to scores and decisions."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
 
@@ -13,7 +12,7 @@ from fpvit.evaluation.systems import rate_key
 from fpvit.inference.embedding import encode_sources, warn_of_other_minutiae
 from fpvit.inference.scoring import Matrix, encode, require_few_enough, with_failures
 from fpvit.models.bundle import Model
-from fpvit.storage import StrPath, any_path
+from fpvit.storage import StrPath, any_path, is_same_file
 
 USUAL_FAR = 0.001
 _log = logging.getLogger(__name__)
@@ -69,7 +68,7 @@ def compare_sources(
 ) -> Comparison:
     threshold = _threshold(model, mode, far)
     shared = first.minutiae_path and first.minutiae_path == second.minutiae_path
-    if shared and first.path and second.path and not os.path.samefile(first.path, second.path):
+    if shared and first.path and second.path and not is_same_file(first.path, second.path):
         raise InputError(
             f"Both images would get the minutiae in {first.minutiae_path}. Give them "
             "different names, or use 'fpvit score' on a folder that holds both."

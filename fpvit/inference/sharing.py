@@ -6,7 +6,7 @@ import json
 import numpy as np
 
 from fpvit.canvas.arrays import Arrays
-from fpvit.canvas.sources import _NAMES_SHOWN, Source, Tally
+from fpvit.canvas.sources import NAMES_SHOWN, Source, Tally
 from fpvit.models.bundle import DOCUMENT, Model, model_files
 from fpvit.parallel import hosts
 
@@ -41,7 +41,7 @@ def joined_tally(tally: Tally) -> Tally:
         whole.resolutions.update(part["resolutions"])
         whole.notices.update(part["notices"])
         for notice, names in part["examples"].items():
-            whole.examples[notice] = [*whole.examples.get(notice, []), *names][:_NAMES_SHOWN]
+            whole.examples[notice] = [*whole.examples.get(notice, []), *names][:NAMES_SHOWN]
     return whole
 
 

@@ -87,44 +87,52 @@ def joined(arguments: dict[str, Any], patience_s: int) -> Iterator[None]:
 
 def _initialise(arguments: dict[str, Any], patience_s: int) -> None:
     """JAX aborts when one of its own time limits passes, so ours come first."""
-
-    def give_up() -> None:
-        where = arguments.get("coordinator_address", "the detected coordinator")
-        _exit(
-            2,
-            f"error: Not all hosts joined at {where} within {patience_s} s. Start the command on "
-            "every host, each with its own process id, or raise --peer-timeout.",
-        )
-
-    timer = threading.Timer(patience_s, give_up)
-    timer.start()
+    where = arguments.get("coordinator_address", "the detected coordinator")
+    too_few = (
+        f"error: Not all hosts joined at {where} within {patience_s} s. Start the command on "
+        "every host, each with its own process id, or raise --peer-timeout."
+    )
     try:
-        jax.distributed.initialize(
-            **arguments,
-            initialization_timeout=patience_s + 60,
-            heartbeat_timeout_seconds=2 * patience_s + 60,
-        )
+        with _within(patience_s, 2, too_few):
+            jax.distributed.initialize(
+                **arguments,
+                initialization_timeout=patience_s + 60,
+                heartbeat_timeout_seconds=2 * patience_s + 60,
+            )
     except ValueError as error:
         raise InputError(
             f"--distributed found no TPU pod, GKE, Slurm or Open MPI job ({error}) Leave it out on "
             "one host, or give --coordinator, --num-processes and --process-id."
         ) from error
+
+
+@contextlib.contextmanager
+def _within(seconds: float, status: int, message: str) -> Iterator[None]:
+    """Ends the process if the block takes longer. Calls to the coordinator have no time limit."""
+    timer = threading.Timer(seconds, _exit, (status, message))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
     finally:
         timer.cancel()
 
 
 def _watch(patience_s: int, done: threading.Event) -> None:
     """The main thread may be stuck in a collective, so this one listens. Each watches the next."""
-    watched = (hosts.index() + 1) % hosts.count()
+    own, watched = f"fpvit/beat/{hosts.index()}", (hosts.index() + 1) % hosts.count()
+    silent = f"has not answered for {patience_s} s. {_LOST}"
     last_beat, heard = None, time.monotonic()
     for beat in itertools.count():
-        hosts.store().key_value_set(f"fpvit/beat/{hosts.index()}", str(beat), allow_overwrite=True)
-        if ending := _look_up(_ENDING):
+        with _within(patience_s, TERMINATED, f"the coordinator {silent}"):
+            hosts.store().key_value_set(own, str(beat), allow_overwrite=True)
+            ending, theirs = _look_up(_ENDING), _look_up(f"fpvit/beat/{watched}")
+        if ending:
             _end_all(*json.loads(ending))
-        if (theirs := _look_up(f"fpvit/beat/{watched}")) != last_beat:
+        if theirs != last_beat:
             last_beat, heard = theirs, time.monotonic()
         elif time.monotonic() - heard > patience_s:
-            _end_all(TERMINATED, f"host {watched} has not answered for {patience_s} s. {_LOST}")
+            _end_all(TERMINATED, f"host {watched} {silent}")
         if done.wait(_BEAT_S):
             return
 
@@ -139,14 +147,15 @@ def _look_up(key: str) -> str | None:
 def _end_all(status: int, message: str) -> NoReturn:
     """The first host's reason becomes that of all."""
     _ends_once.acquire()
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-        hosts.store().key_value_set(_ENDING, json.dumps([status, message]))
-    status, message = json.loads(_look_up(_ENDING) or "null") or (status, message)
-    try:
-        hosts.store().wait_at_barrier(_ENDING, _FAREWELL_MS)
-    except jax.errors.JaxRuntimeError:
-        if status == _BUG:  # A broken collective, then, and no fault of this host.
-            status, message = TERMINATED, f"another host has gone. {_LOST}"
+    with _within(3 * _FAREWELL_MS / 1000, status, message):
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            hosts.store().key_value_set(_ENDING, json.dumps([status, message]))
+        status, message = json.loads(_look_up(_ENDING) or "null") or (status, message)
+        try:
+            hosts.store().wait_at_barrier(_ENDING, _FAREWELL_MS)
+        except jax.errors.JaxRuntimeError:
+            if status == _BUG:  # A broken collective, then, and no fault of this host.
+                status, message = TERMINATED, f"another host has gone. {_LOST}"
     _exit(status, message, linger_s=2 * hosts.is_coordinator())
 
 

@@ -15,12 +15,15 @@ from flax import traverse_util
 
 from fpvit.errors import InputError
 from fpvit.models.bundle import Model, assemble, description_of
+from fpvit.parallel import hosts
 from fpvit.storage import check_document, make_document
 from fpvit.training.step import State
 from fpvit.training.workdir import CHECKPOINTS
 
 _KIND, _VERSION = "fpvit checkpoint", 1
 _METADATA = "_CHECKPOINT_METADATA"  # Orbax's file, in the folder of each step.
+_ITEM = "default"
+_STEP_FOLDER = re.compile(r"\d+(\.orbax-checkpoint-tmp.*)?")
 
 
 def for_orbax(folder: Path) -> epath.Path:
@@ -43,43 +46,57 @@ def naming_failed_writes(folder: Path) -> Iterator[None]:
 
 
 class Checkpoints:
-    """Saves run in the background, and a step's folder appears only once it is whole."""
+    """Saves run in the background, and a step counts only once its folder is whole.
+
+    Orbax's CheckpointManager is not used, since it holds back one host's failed write until the
+    other hosts have timed out.
+    """
 
     def __init__(self, folder: Path, keep: int) -> None:
-        self._folder = folder
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(for_orbax(folder), options=options)
+        self._folder, self._keep = folder, keep
+        self._orbax = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(),
+            async_options=ocp.AsyncOptions(create_directories_asynchronously=False),
+        )
 
     @staticmethod
     def latest_in(folder: Path) -> int | None:
         """Looks without making or changing anything."""
-        steps = ocp.utils.checkpoint_steps(for_orbax(folder)) if folder.is_dir() else []
-        return max(steps, default=None)
+        return max(_whole_steps(folder), default=None)
 
     @property
     def latest_step(self) -> int | None:
-        return self._manager.latest_step()
+        self.wait()
+        return self.latest_in(self._folder)
 
     def save(self, step: int, state: State, model: Model) -> None:
         """It says what `model` is, so that it can be exported with nothing else at hand."""
         described = make_document(_KIND, _VERSION, description_of(model))
-        arguments = ocp.args.StandardSave(state)
+        arguments = ocp.args.Composite(**{_ITEM: ocp.args.StandardSave(state)})
+        self.wait()
         with naming_failed_writes(self._folder):
-            self._manager.save(step, args=arguments, force=True, custom_metadata=described)
+            self._orbax.save(self._of(step), args=arguments, force=True, custom_metadata=described)
 
     def require_no_failure(self) -> None:
         """Of the save in the background."""
         with naming_failed_writes(self._folder):
-            self._manager.check_for_errors()
+            self._orbax.check_for_errors()
 
     def wait(self) -> None:
+        """For the save in progress. Then old checkpoints go, and any that a kill cut short."""
         with naming_failed_writes(self._folder):
-            self._manager.wait_until_finished()
+            self._orbax.wait_until_finished()
+            if hosts.is_writer() and self._folder.is_dir():
+                kept = {str(step) for step in _whole_steps(self._folder)[-self._keep :]}
+                for item in list(for_orbax(self._folder).iterdir()):
+                    if _STEP_FOLDER.fullmatch(item.name) and item.name not in kept:
+                        item.rmtree()
 
     def restore(self, like: State, step: int) -> State:
         """Laid out as `like` is, whatever devices wrote it."""
+        arguments = ocp.args.Composite(**{_ITEM: ocp.args.StandardRestore(like)})
         try:
-            return self._manager.restore(step, args=ocp.args.StandardRestore(like))
+            return self._orbax.restore(self._of(step), args=arguments)[_ITEM]
         except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
             raise InputError(
                 f"The checkpoint {self._folder / str(step)} cannot be read "
@@ -89,7 +106,14 @@ class Checkpoints:
     def close(self) -> None:
         """Waits for the save in progress."""
         with naming_failed_writes(self._folder):
-            self._manager.close()
+            self._orbax.close()
+
+    def _of(self, step: int) -> epath.Path:
+        return for_orbax(self._folder) / str(step)
+
+
+def _whole_steps(folder: Path) -> list[int]:
+    return sorted(ocp.utils.checkpoint_steps(for_orbax(folder))) if folder.is_dir() else []
 
 
 def find_checkpoint(path: Path) -> Path | None:
@@ -106,7 +130,7 @@ def load_checkpoint(folder: Path) -> Model:
     """Reads the network alone into this host's memory, whatever devices wrote it."""
 
     def read_weights() -> dict[str, np.ndarray]:
-        item = for_orbax(folder) / "default"
+        item = for_orbax(folder) / _ITEM
         with ocp.PyTreeCheckpointer() as reader:
             stored = reader.handler.metadata(item).tree["params"]["network"]
             wanted: Any = {"params": {"network": stored}}

@@ -64,3 +64,12 @@ def test_too_little_to_validate_on():
     with pytest.raises(InputError, match=r"validation\.share=0"):
         hold_out(labels, 0.1, 100, 0)
     assert len(hold_out(labels, 0, 100, 0)[0]) == 20
+
+
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_a_host_reads_its_own_rows_and_no_others(in_pairs, shards, monkeypatch):
+    batches, read = Batches(shards, np.arange(48), 16, 0, ["image"], in_pairs), []
+    whole, rows = batches.at(2), np.arange(4, 8)
+    monkeypatch.setattr(shards, "read", lambda at, f=shards.read: read.extend(at) or f(at))
+    np.testing.assert_equal(batches.at(2, rows), {k: v[rows] for k, v in whole.items()})
+    assert len(read) == 4

@@ -148,8 +148,7 @@ def test_one_devices_checkpoint_goes_on_over_four_hosts(train, alone, tmp_path):
         (1, signal.SIGKILL, "The last checkpoint is intact"),
         # As when a machine drops off the network, with its connections left open.
         pytest.param(1, signal.SIGSTOP, "host 1 has not answered", marks=pytest.mark.slow),
-        pytest.param(0, signal.SIGSTOP, "host 0 has not answered", marks=pytest.mark.slow),
-        pytest.param(0, signal.SIGKILL, "", marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGSTOP, "coordinator has not answered", marks=pytest.mark.slow),
     ],
 )
 def test_a_host_that_vanishes_ends_the_others(victim, blow, message, train, together, tmp_path):
@@ -160,6 +159,16 @@ def test_a_host_that_vanishes_ends_the_others(victim, blow, message, train, toge
         since = time.monotonic()
         ended([hosts[1 - victim]], 143, message)
         assert time.monotonic() - since < 40
+    assert saved_state(workdir, latest(workdir))["step"] == EVERY
+
+
+@pytest.mark.slow
+def test_jax_itself_ends_the_others_when_the_coordinator_dies(train, together, tmp_path):
+    workdir = cut_back(together, tmp_path / "run")
+    with started(*train, workdir, *SPLIT) as hosts:
+        wait_until(lambda: EVERY + 2 < len(read_metrics(workdir)) < STEPS, hosts)
+        hosts[0].send(signal.SIGKILL)
+        ended(hosts[1:], -signal.SIGABRT, "another task died")
     assert saved_state(workdir, latest(workdir))["step"] == EVERY
 
 
@@ -213,7 +222,6 @@ def test_a_full_disk(hosts, room, train, together, tmp_path):
         for host in running:
             assert host.status() == 2, host.stderr
             assert "If the disk is full" in host.stderr.splitlines()[-1]
-            print(host.stderr)
     assert latest(workdir) == EVERY
     jax.tree.map(
         np.testing.assert_array_equal, *(saved_state(run, EVERY) for run in (workdir, together))

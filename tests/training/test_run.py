@@ -9,6 +9,7 @@ from fpvit.data.batches import Batches
 from fpvit.models.bundle import load_model
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.logs import read_metrics
+from fpvit.training.workdir import config_identity
 from tests.support import (
     PLAIN_RUN,
     SMALL_CANVAS,
@@ -18,6 +19,7 @@ from tests.support import (
     kill_when,
     logged,
     saved_state,
+    touch,
 )
 
 
@@ -37,10 +39,9 @@ def test_what_a_run_leaves(run):
     assert (events.count(b"loss"), events.count(b"validation_eer")) == (6, 3)
 
 
-@pytest.mark.parametrize("base", [PLAIN_RUN, pytest.param(SMALL_RUN, marks=pytest.mark.slow)])
-def test_a_run_killed_with_sigkill_resumes_to_the_same_weights(base, shards, tmp_path):
-    """Even the plain run draws a random contrast for each print."""
-    settings = base | {"total_steps": 300, "checkpoint_every": 60, "log_every": 5}
+@pytest.mark.slow
+def test_an_augmented_run_killed_with_sigkill_resumes_to_the_same_weights(shards, tmp_path):
+    settings = SMALL_RUN | {"total_steps": 300, "checkpoint_every": 60, "log_every": 5}
     line = ["train", "--config", "tiny", "--data", shards.path, *flags(settings), "--workdir"]
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     command(*line, whole)
@@ -55,8 +56,8 @@ def test_a_run_killed_with_sigkill_resumes_to_the_same_weights(base, shards, tmp
 def test_a_non_finite_loss_stops_and_leaves_the_last_good_checkpoint(
     run, shards, tmp_path, monkeypatch
 ):
-    def poisoned(self, step, at=Batches.at):
-        batch = at(self, step)
+    def poisoned(self, step, rows, at=Batches.at):
+        batch = at(self, step, rows)
         return batch | {"minutiae": batch["minutiae"] * np.float32(np.nan if step == 4 else 1)}
 
     with monkeypatch.context() as patch:
@@ -103,6 +104,25 @@ def test_only_the_same_run_resumes(run, shards, other_shards, tmp_path):
     with pytest.raises(fpvit.InputError, match="other data"):
         fpvit.train("tiny", other_shards.path, copy, overrides=SMALL_RUN | {"validation.share": 0})
     assert logged(copy) == logged(run)
+
+
+def test_parts_of_a_batch_may_change_unless_its_rows_interact():
+    def identity(preset, **overrides):
+        return config_identity(fpvit.load_config(preset, overrides))
+
+    assert identity("vit", accumulation_steps=2, remat=True, **{"mesh.fsdp": 0}) == identity("vit")
+    for preset in ("resnet50", "deepprint", "vit_small"):
+        assert identity(preset, remat=True) == identity(preset)
+        assert identity(preset, accumulation_steps=2) != identity(preset)
+
+
+def test_old_and_unfinished_checkpoints_go_and_nothing_else(run, shards, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    (copy / "checkpoints/6").rename(copy / "checkpoints/6.mine")
+    touch(copy / "checkpoints", "5.orbax-checkpoint-tmp/default/part")
+    changes = {"keep_checkpoints": 2, "checkpoint_every": 1}
+    fpvit.train("tiny", shards.path, copy, overrides=SMALL_RUN | changes)
+    assert {item.name for item in (copy / "checkpoints").iterdir()} == {"5", "6", "6.mine"}
 
 
 def test_a_damaged_checkpoint_is_named(run, shards, tmp_path):

@@ -8,8 +8,12 @@ from fpvit.data.batches import Batches
 from fpvit.models.bundle import Model
 from fpvit.parallel.mesh import make_mesh
 from fpvit.training.checkpoints import Checkpoints
+from fpvit.training.cost import abstract_batch
 from fpvit.training.step import Trainer
-from tests.support import SMALL_RUN
+from tests.support import NARROW, PLAIN_RUN, SMALL_RUN
+
+PLAIN_16 = PLAIN_RUN | {"batch_size": 16}
+UNOPTIMISED = {"xla_backend_optimization_level": 0}
 
 
 def trainer_on(devices, shards, **overrides):
@@ -51,13 +55,64 @@ def test_one_and_eight_devices_give_the_same_losses(options, shards, tmp_path):
     losses += advance(eight, halfway, shards, 6)[1]
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
     assert len(set(expected)) == 6
-    assert halfway.params["network"]["norm"]["scale"].is_deleted(), "the state is donated"
+    assert jax.tree.leaves(halfway.optimizer)[-2].is_deleted(), "the state is donated"
     assert eight.step._cache_size() == 1, "the step compiles once"
 
     # What eight devices saved goes on alike on one.
     checkpoints.close()
     restored = Checkpoints(tmp_path, keep=1).restore(one.abstract_state(), 3)
     np.testing.assert_allclose(advance(one, restored, shards, 6)[1], expected[3:], rtol=1e-4)
+
+
+def assert_same_training(one, other, shards):
+    results = [advance(trainer, trainer.new_state(), shards, 3) for trainer in (one, other)]
+    (expected, expected_losses), (state, losses) = results
+    np.testing.assert_allclose(losses, expected_losses, rtol=2e-4)
+    # Adam's moments hold the gradients as they were, where its steps would blow up rounding.
+    for moments in zip(*(jax.tree.leaves(s.optimizer) for s in (state, expected)), strict=True):
+        np.testing.assert_allclose(*moments, rtol=0.02, atol=2e-5)
+    return state
+
+
+def test_fsdp_accumulation_and_remat_learn_what_one_device_learns(shards):
+    changes = {"mesh.fsdp": 4, "accumulation_steps": 2, "remat": True}
+    plain, thrifty = (
+        trainer_on(1, shards, **PLAIN_16),
+        trainer_on(8, shards, **PLAIN_16, **changes),
+    )
+    state = assert_same_training(plain, thrifty, shards)
+    assert state.params["head"]["centres"].shape == (16, 24)
+    for leaf in jax.tree.leaves(state):
+        share = 4 if leaf.ndim > 1 else 1
+        assert leaf.addressable_shards[0].data.size == leaf.size // share
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model.name": "resnet", **NARROW},
+        {"model.name": "deepprint", "loss.kind": "softmax", **NARROW},
+        {"model.name": "minutiae_net", "loss.kind": "pairs", "optimizer.kind": "muon"},
+    ],
+)
+def test_where_rows_interact_parts_do_not_depend_on_the_devices(options, shards):
+    options = PLAIN_16 | options | {"accumulation_steps": 2, "optimizer.learning_rate": 1e-6}
+    one = trainer_on(1, shards, **options)
+    four = trainer_on(4, shards, **options, **{"mesh.fsdp": 2, "remat": True})
+    assert_same_training(one, four, shards)
+
+
+def test_accumulation_and_remat_each_take_less_memory():
+    def working_bytes(**overrides):
+        config = fpvit.load_config("vit", {"batch_size": 16, "model.depth": 4} | overrides)
+        trainer = Trainer(config, fpvit.CanvasSettings(), 10, 10, make_mesh(jax.devices()[:1]))
+        lowered = trainer.step.lower(trainer.abstract_state(), abstract_batch(trainer, 8))
+        return lowered.compile(UNOPTIMISED).memory_analysis().temp_size_in_bytes
+
+    plain = working_bytes()
+    assert working_bytes(accumulation_steps=4) < 0.5 * plain
+    assert working_bytes(remat=True) < 0.7 * plain
 
 
 def test_the_loss_is_cross_entropy_on_the_stored_canvas(shards):

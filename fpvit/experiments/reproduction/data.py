@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import logging
-import os
 import tempfile
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from fpvit.data.shards import Shards, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.data_prep.listing import Entry, Listing
 from fpvit.data_prep.preparation import prepare, prepare_listing
+from fpvit.data_prep.stamps import Stamps
 from fpvit.errors import InputError
 from fpvit.experiments.labelled import require_no_options
 from fpvit.experiments.stages import is_prepared
@@ -72,10 +72,10 @@ class DataSet:
     def _digest(self) -> str:
         """Without dates, since each leg of a long job may get a new copy of the images."""
         assert self.listing is not None
-        digest = hashlib.sha256()
+        digest, stamps = hashlib.sha256(), Stamps(self.listing)
         for entry in self.listing.entries:
             source = entry.source
-            size = os.path.isfile(source.path) and os.path.getsize(source.path)
+            size = stamp[0] if (stamp := stamps.of(source.path)) else False
             facts = [*astuple(entry.label), float(source.ppi or 0), source.minutiae_from, size]
             digest.update(json.dumps(facts).encode())
         return digest.hexdigest()

@@ -13,6 +13,7 @@ from fpvit.evaluation.systems import require_unit
 from fpvit.inference.gallery.store import Store
 from fpvit.prints.files import as_text
 from fpvit.prints.reading import MAX_FILE_BYTES, Scan
+from fpvit.storage import path_of
 
 MAX_ID_LENGTH = 1000
 
@@ -51,10 +52,8 @@ def digest_of(source: Source) -> bytes:
         digest.update(source.minutiae.to_array().tobytes())
     for path in filter(None, [source.path, source.minutiae_path]):
         try:
-            with open(path, "rb") as file:
-                if file.seek(0, 2) <= MAX_FILE_BYTES:
-                    file.seek(0)
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            if (file := path_of(path)).stat().st_size <= MAX_FILE_BYTES:
+                digest.update(hashlib.sha256(file.read_bytes()).digest())
         except OSError:
             pass  # The print will fail with its reason when it is read, and is never stored.
     return digest.digest()

@@ -1,0 +1,103 @@
+"""Commands on gs:// paths give what they give on disk."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from etils import epath
+from fake_buckets import on_disk
+
+import fpvit
+from fpvit.cli.main import main
+from fpvit.storage import any_path
+from fpvit.training import checkpoints
+from tests.support import SMALL_RUN, flags, logged
+
+
+@pytest.fixture
+def cloud(bucket, prints, shards, run, tmp_path, monkeypatch):
+    """Orbax and TFDS have clients of their own, so they are sent to the fake's folder."""
+    handed = set()
+
+    def redirected(path):
+        if not str(path).startswith("gs:"):
+            return path
+        handed.add(str(path))
+        return on_disk(path)
+
+    for_orbax, builder = checkpoints.for_orbax, tfds.builder_from_directory
+    monkeypatch.setattr(checkpoints, "for_orbax", lambda path: for_orbax(redirected(path)))
+    monkeypatch.setattr(tfds, "builder_from_directory", lambda path: builder(redirected(path)))
+    for name, folder in {"prints": prints, "shards": shards.path, "run": run}.items():
+        shutil.copytree(folder, on_disk(f"{bucket}/{name}"))
+    (empty := tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(empty)
+
+    def command(line, *more):
+        assert main([*line.format(b=bucket, tmp=tmp_path).split(), *more]) == 0
+
+    command.handed = handed
+    yield command
+    assert not any(empty.iterdir()), "a URL was taken for a local path"
+
+
+def test_orbax_is_given_the_url(bucket):
+    assert checkpoints.for_orbax(any_path(f"{bucket}/a b")) == epath.Path(f"{bucket}/a b")
+
+
+@pytest.mark.parametrize("stage", ["", "--stage {tmp}/stage"])
+def test_train_and_resume(stage, cloud, bucket, run, capsys):
+    line = f"train --config tiny --data {{b}}/shards --workdir {{b}}/new {stage}"
+    new = on_disk(f"{bucket}/new")
+    cloud(line, "--dry-run", *flags(SMALL_RUN))
+    assert not any(file.is_file() for file in new.rglob("*"))
+    cloud.handed.clear()
+    cloud(line, *flags(SMALL_RUN))
+    assert cloud.handed == {f"{bucket}/new/checkpoints", *[f"{bucket}/shards"] * (not stage)}
+    shutil.rmtree(new / "checkpoints/6")
+    cloud(line, *flags(SMALL_RUN))
+    assert "Resuming after step 3" in capsys.readouterr().err
+    assert logged(new) == logged(run)
+    assert any((new / "tensorboard").iterdir())
+    assert (new / "model/model.json").read_text() == (run / "model/model.json").read_text()
+
+
+def test_evaluate_embed_and_export(cloud, bucket, prints, shards, run, tmp_path):
+    cloud("evaluate {b}/shards --model {b}/run --out {b}/report --save-matrix")
+    expected = fpvit.evaluate(shards.path, models=run, out=tmp_path / "report", save_matrix=True)
+    report = on_disk(f"{bucket}/report")
+    assert json.loads((report / "metrics.json").read_text())["systems"] == expected["systems"]
+    assert {file.name for file in report.rglob("*")} == {
+        file.name for file in (tmp_path / "report").rglob("*") if file.name != ".lock"
+    }
+
+    cloud("export --model {b}/run/checkpoints/6 --format bundle --out {b}/last")
+    cloud("export --model {b}/run --format stablehlo --out {b}/graph")
+    cloud("embed {b}/prints/000001_1.png --model {b}/last --out {b}/one.npz")
+    last = fpvit.export(tmp_path / "last", run / "checkpoints/6", format="bundle")
+    expected = fpvit.embed(prints / "000001_1.png", last).embeddings
+    np.testing.assert_array_equal(np.load(on_disk(f"{bucket}/one.npz"))["embeddings"], expected)
+    assert any(on_disk(bucket).glob("graph*"))
+
+
+def test_the_other_commands(cloud, bucket, capsys):
+    cloud("fuse --model {b}/run --model {b}/run/model --out {b}/fused")
+    cloud("calibrate {b}/shards --model {b}/run --out {b}/calibrated")
+    cloud("explain {b}/prints/000001_1.png --model {b}/run --out {b}/pictures")
+    assert any(on_disk(f"{bucket}/pictures").rglob("*.png"))
+    for name in ("shards", "run", "fused", "calibrated"):
+        cloud(f"info {{b}}/{name}")
+        assert "window_px=256 size_px=64" in capsys.readouterr().out
+    cloud("compare {b}/prints/000001_1.png {b}/prints/000001_1.png --model {b}/calibrated --json")
+    assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(1, abs=1e-5)
+
+
+def test_a_gallery_tells_images_in_a_bucket_apart(cloud, bucket, prints, tmp_path, capsys):
+    line = ["enroll", f"{tmp_path}/people.db", f"{bucket}/prints/000001_1.png"]
+    line += ["--model", f"{bucket}/run"]
+    assert main(line) == main(line) == 0
+    shutil.copy(prints / "000002_1.png", on_disk(f"{bucket}/prints/000001_1.png"))
+    assert main(line) == 2
+    assert "is taken by another image" in capsys.readouterr().err
