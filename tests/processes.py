@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import multiprocessing
 import os
+import pkgutil
 import resource
 import socket
 import sys
@@ -20,7 +21,7 @@ _CONTEXT.set_forkserver_preload(
 _LIMIT_S = 300
 
 
-def _main(arguments, devices, environment, folder, cwd, largest_file):
+def _main(arguments, devices, environment, folder, cwd, full_from):
     import jax
 
     from fpvit.cli.main import main
@@ -33,11 +34,22 @@ def _main(arguments, devices, environment, folder, cwd, largest_file):
     jax.config.update("jax_num_cpu_devices", devices)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_compilation_cache_dir", environment["JAX_COMPILATION_CACHE_DIR"])
-    if largest_file:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+    if full_from:
+        _fill_the_disk_at(*full_from.rsplit(".", 1))
     status = main(arguments)
     atexit._run_exitfuncs()  # multiprocessing would leave without JAX's farewell to its peers.
     sys.exit(status)
+
+
+def _fill_the_disk_at(owner, name):
+    """Once that function is called, the system refuses to let any file grow past 16 kB."""
+    function = getattr(owner := pkgutil.resolve_name(owner), name)
+
+    def call(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))
+        return function(*arguments)
+
+    setattr(owner, name, call)
 
 
 def free_port():
@@ -46,12 +58,12 @@ def free_port():
 
 
 class Host:
-    def __init__(self, arguments, devices, folder, cwd=None, largest_file=None):
+    def __init__(self, arguments, devices, folder, cwd=None, full_from=None):
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         for name in ("out", "err"):
             (self._folder / name).touch()
         settings = list(map(str, arguments)), devices, ON_CPU, self._folder, cwd or folder
-        self.process = _CONTEXT.Process(target=_main, args=(*settings, largest_file))
+        self.process = _CONTEXT.Process(target=_main, args=(*settings, full_from))
         self.process.start()
 
     @property
@@ -73,18 +85,18 @@ class Host:
 
 
 @contextlib.contextmanager
-def started(*arguments, hosts=2, devices=2, absent=(), own=None, largest_file=None):
-    """`own` gives some hosts further "arguments" or another "cwd". One host runs on its own."""
+def started(*arguments, hosts=2, devices=2, absent=(), own=None):
+    """`own` gives some hosts further "arguments", or a "cwd" or "full_from". One host runs alone."""
     address, running = f"127.0.0.1:{free_port()}", []
     with tempfile.TemporaryDirectory() as folder:
         try:
             for index in (index for index in range(hosts) if index not in absent):
-                changes = (own or {}).get(index, {})
-                line = [*arguments, *changes.get("arguments", [])]
+                changes = dict((own or {}).get(index, {}))
+                line = [*arguments, *changes.pop("arguments", [])]
                 if hosts > 1:
                     line += ["--coordinator", address, "--num-processes", hosts]
                     line += ["--process-id", index]
-                running.append(Host(line, devices, folder, changes.get("cwd"), largest_file))
+                running.append(Host(line, devices, folder, **changes))
             yield running
         finally:
             for host in running:

@@ -43,12 +43,13 @@ class Batches:
 
     def at(self, step: int, rows: np.ndarray | None = None) -> Arrays:
         """The whole batch, or these rows of it, in which case no others are read."""
-        chosen = [self._order[i] for i in range(step * self._drawn, (step + 1) * self._drawn)]
-        if self._in_pairs:
+        rows = np.arange(self._batch_size) if rows is None else rows
+        if self._in_pairs:  # A mate depends on the draws before it, so every host makes them all.
             rng = np.random.default_rng([self._seed, step])
-            chosen = [index for one in chosen for index in (one, self._mate(one, rng))]
-        if rows is not None:
-            chosen = [chosen[row] for row in rows]
+            drawn = [self._order[i] for i in range(step * self._drawn, (step + 1) * self._drawn)]
+            chosen = np.array([(one, self._mate(one, rng)) for one in drawn]).ravel()[rows]
+        else:
+            chosen = np.array([self._order[step * self._drawn + row] for row in rows.tolist()])
         arrays = stack(self._shards.read(self._positions[chosen]), self._parts, self.slots)
         return arrays | {"finger": self._classes[chosen].astype(np.int32)}
 

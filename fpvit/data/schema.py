@@ -1,6 +1,7 @@
 """The layout of a shard folder and of one record in it."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,25 +26,43 @@ class Label:
     sensor: str  # Empty where it is not known.
 
 
+def _tensors(settings: CanvasSettings) -> dict[str, tuple[type, tuple[int, ...]]]:
+    size, cells = settings.size_px, settings.size_px // FIELD_CELL_PX
+    return {
+        "image": (np.uint8, (size, size)),
+        "map": (np.uint8, (size, size, settings.map_channels)),
+        "mask": (np.uint8, (cells, cells)),
+        "ridge_field": (np.uint8, (cells, cells, 3)),
+        "pose": (np.float32, (3,)),
+        "minutiae": (np.float32, (-1, 5)),
+    }
+
+
 def features(settings: CanvasSettings) -> Any:
     import tensorflow_datasets as tfds  # Slow to import, and needed only for records.
 
-    def tensor(dtype: type, *shape: int | None) -> Any:
-        # Raw bytes decode five times as fast as PNG, and ArrayRecord compresses them as well.
-        return tfds.features.Tensor(shape=shape, dtype=dtype, encoding="bytes")
+    # Raw bytes decode five times as fast as PNG, and ArrayRecord compresses them as well.
+    tensors = {
+        name: tfds.features.Tensor(
+            shape=tuple(None if side < 0 else side for side in shape), dtype=dtype, encoding="bytes"
+        )
+        for name, (dtype, shape) in _tensors(settings).items()
+    }
+    texts = {field.name: tfds.features.Text() for field in dataclasses.fields(Label)}
+    return tfds.features.FeaturesDict(tensors | texts)
 
-    size, cells = settings.size_px, settings.size_px // FIELD_CELL_PX
-    return tfds.features.FeaturesDict(
-        {
-            "image": tensor(np.uint8, size, size),
-            "map": tensor(np.uint8, size, size, settings.map_channels),
-            "mask": tensor(np.uint8, cells, cells),
-            "ridge_field": tensor(np.uint8, cells, cells, 3),
-            "pose": tensor(np.float32, 3),
-            "minutiae": tensor(np.float32, None, 5),
-            **{field.name: tfds.features.Text() for field in dataclasses.fields(Label)},
-        }
-    )
+
+def decode(records: Iterable[bytes], settings: CanvasSettings) -> Iterator[dict[str, Any]]:
+    """As TFDS would. Its general decoder takes longer than reading, and holds the GIL."""
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    tensors = _tensors(settings)
+    for record in records:
+        stored = tf_example_pb2.Example.FromString(record).features.feature
+        values = {name: stored[name].bytes_list.value[0] for name in stored}
+        for name, (dtype, shape) in tensors.items():
+            values[name] = np.frombuffer(values[name], dtype).reshape(shape)
+        yield values
 
 
 def to_record(canvas: Canvas, label: Label) -> dict[str, Any]:

@@ -63,7 +63,8 @@ class Shards:
     def _source(self) -> Any:
         import tensorflow_datasets as tfds  # Slow to import, and needed only for records.
 
-        return tfds.builder_from_directory(str(self.path)).as_data_source(schema.SPLIT)
+        builder, raw = tfds.builder_from_directory(str(self.path)), tfds.decode.DeserializeMethod
+        return builder.as_data_source(schema.SPLIT, deserialize_method=raw.RAW_BYTES)
 
     def positions_of(self, names: Container[str]) -> np.ndarray:
         return np.flatnonzero([label.name in names for label in self.labels])
@@ -71,9 +72,10 @@ class Shards:
     def read(self, positions: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
         source = self._source
         try:
-            return source.__getitems__([int(position) for position in positions])
+            records = source.__getitems__([int(position) for position in positions])
         except RuntimeError as error:
             raise InputError(f"{self.path} is damaged ({error}). Prepare it anew.") from error
+        return list(schema.decode(records, self.settings))
 
     def records(self, positions: np.ndarray) -> Iterator[dict[str, Any]]:
         for start in range(0, len(positions), _READ_AT_ONCE):

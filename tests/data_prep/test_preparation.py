@@ -23,6 +23,7 @@ def test_tfds_reads_the_canvases_that_inference_makes(prints, shards):
     assert len(source) == 48
     for index in (0, 31, 32, 47):
         record = source[index]
+        np.testing.assert_equal(shards.read([index]), [record])
         name = record["name"].decode()
         assert (name, record["finger"].decode()) == (shards.labels[index].name, name[:6])
         (outcome,) = canvases(find_sources(prints / f"{name}.png"), SMALL_CANVAS)

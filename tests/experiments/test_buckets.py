@@ -13,6 +13,7 @@ import fpvit
 from fpvit.cli.main import main
 from fpvit.storage import any_path
 from fpvit.training import checkpoints
+from tests.experiments.test_reproduce import MINIMAL
 from tests.support import SMALL_RUN, flags, logged
 
 
@@ -92,6 +93,17 @@ def test_the_other_commands(cloud, bucket, capsys):
         assert "window_px=256 size_px=64" in capsys.readouterr().out
     cloud("compare {b}/prints/000001_1.png {b}/prints/000001_1.png --model {b}/calibrated --json")
     assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_reproduce(cloud, bucket, capsys):
+    line = "reproduce --config small --pretrain {b}/shards --finetune {b}/prints --workdir {b}/all"
+    settings = flags(MINIMAL | {"report.fars": "0.1"})
+    for _ in range(2):
+        cloud(line, "--models", "vit", "--folds", "0,1", *settings)
+    assert capsys.readouterr().err.count("Training ") == 3, "the second call trains nothing"
+    assert json.loads(on_disk(f"{bucket}/all/results/results.json").read_text())["format_version"]
+    assert on_disk(f"{bucket}/all/results/report.html").exists()
 
 
 def test_a_gallery_tells_images_in_a_bucket_apart(cloud, bucket, prints, tmp_path, capsys):

@@ -18,6 +18,7 @@ from fpvit.experiments.reproduction.config import load_reproduction, run_config
 from fpvit.experiments.reproduction.measures import Measures
 from fpvit.models.bundle import load_model
 from fpvit.training.logs import read_metrics
+from tests.processes import finish
 from tests.support import PLAIN_RUN, flags
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -318,3 +319,14 @@ def test_the_paper_preset_has_the_full_networks_and_one_recipe():
         stages = [run_config(config, name, stage) for stage in ("pretrain", "finetune")]
         for key in ("model", "optimizer", "loss", "augmentation", "epochs", "batch_size"):
             assert stages[0][key] == stages[1][key] == fpvit.load_config(name)[key]
+
+
+@pytest.mark.slow
+def test_two_hosts_reproduce_what_one_does(results, root, shards):
+    data = ["--pretrain", shards.path, "--finetune", root / "sd302", "--folds", "0,1"]
+    line = ["reproduce", "--config", "small", *data, "--workdir", root / "hosts"]
+    finish(*line, "--models", "vit", "resnet50", "--stage", root / "stage", *flags(MINIMAL))
+    assert (root / "hosts/results/report.html").exists()
+    for name in ("vit/fold1", "resnet50/fold0"):
+        logs = [read_metrics(root / workdir / "runs" / name) for workdir in ("hosts", "run")]
+        assert logs[0][-1]["loss"] == pytest.approx(logs[1][-1]["loss"], rel=0.02)

@@ -206,19 +206,19 @@ def test_a_mistake_ends_every_host(for_all, for_one, message, train, together, t
 
 
 @pytest.mark.parametrize(
-    ("hosts", "room"),
+    ("hosts", "victim", "moment"),
     [
-        (2, 1.1),
-        pytest.param(2, 0.5, marks=pytest.mark.slow),
-        pytest.param(1, 1.1, marks=pytest.mark.slow),
+        (2, 1, "checkpoints.Checkpoints.save"),
+        pytest.param(2, 0, "checkpoints.Checkpoints.save", marks=pytest.mark.slow),
+        pytest.param(1, 0, "checkpoints.Checkpoints.save", marks=pytest.mark.slow),
+        pytest.param(2, 0, "loop.save_model", marks=pytest.mark.slow),
     ],
 )
-def test_a_full_disk(hosts, room, train, together, tmp_path):
-    """No file may grow past `room` times the model's, which leaves none for a checkpoint."""
+def test_a_full_disk(hosts, victim, moment, train, together, tmp_path):
     workdir = cut_back(together, tmp_path / "run")
-    (weights,) = workdir.glob("model/*.safetensors")
-    line = [*train, workdir, "--config.mesh.fsdp=0", "--config.keep_checkpoints=1"]
-    with started(*line, hosts=hosts, largest_file=int(room * weights.stat().st_size)) as running:
+    line = [*train, workdir, *SPLIT * (hosts > 1), "--config.keep_checkpoints=1"]
+    own = {victim: {"full_from": f"fpvit.training.{moment}"}}
+    with started(*line, hosts=hosts, own=own) as running:
         for host in running:
             assert host.status() == 2, host.stderr
             assert "If the disk is full" in host.stderr.splitlines()[-1]
