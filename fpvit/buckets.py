@@ -5,7 +5,7 @@ import errno
 import functools
 import io
 from collections.abc import Iterator
-from stat import S_ISREG
+from stat import S_IFDIR, S_IFMT, S_IFREG
 from typing import Any
 
 import fsspec
@@ -43,12 +43,21 @@ class BucketPath(ProxyUPath):
         with _request(self):
             return super().stat()
 
+    def exists(self, *, follow_symlinks: bool = True) -> bool:
+        return bool(self._kind())
+
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return self._kind() == S_IFREG
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return self._kind() == S_IFDIR
+
+    def _kind(self) -> int:
         """fsspec would answer no to a request that failed."""
         try:
-            return S_ISREG(self.stat().st_mode)
+            return S_IFMT(self.stat().st_mode)
         except FileNotFoundError:
-            return False
+            return 0
 
     def read_bytes(self) -> bytes:
         with _request(self):

@@ -86,7 +86,7 @@ class Host:
 
 @contextlib.contextmanager
 def started(*arguments, hosts=2, devices=2, absent=(), own=None):
-    """`own` gives some hosts further "arguments", or a "cwd" or "full_from". One host runs alone."""
+    """`own` gives some hosts more "arguments", a "cwd" or a "full_from". One host runs alone."""
     address, running = f"127.0.0.1:{free_port()}", []
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -1,5 +1,6 @@
 """Start a command on TPU VMs, GKE or Slurm."""
 
+import functools
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from fpvit.cli.arguments import split_settings
 from fpvit.errors import InputError, unknown
 
 if TYPE_CHECKING:
-    from fpvit.launch.job import Batch, Job
+    from fpvit.launch.job import Job
 
 # The options of other commands that name what they read and write.
 _INPUTS = (
@@ -165,7 +166,7 @@ def _job(words: list[str]) -> "Job":
         inputs=[p for p in _values(given, _INPUTS) if p != "default" and not p.startswith("hf:")],
         outputs=_values(given, _OUTPUTS),
         config_file=config if config and Path(config).expanduser().is_file() else None,
-        batches=_batches(words[0], given, overrides),
+        checks=_batch_checks(words[0], given, overrides),
     )
 
 
@@ -174,14 +175,12 @@ def _values(given: dict[str, Any], names: tuple[str, ...]) -> list[str]:
     return [item for value in found for item in (value if isinstance(value, list) else [value])]
 
 
-def _batches(command: str, given: dict[str, Any], overrides: dict[str, str]) -> list["Batch"]:
+def _batch_checks(command: str, given: dict[str, Any], overrides: dict[str, str]) -> list[Any]:
     """Loads the config, which finds a mistyped key. That opens no device."""
-    from fpvit.launch.job import Batch
+    from fpvit.training.config import load_config, require_divisible
 
     configs = []
     if command == "train":
-        from fpvit.training.config import load_config
-
         configs = [("batch_size", load_config(given["config"], overrides))]
     elif command == "reproduce":
         from fpvit.experiments.reproduction.config import PRETRAIN, load_reproduction, run_config
@@ -193,4 +192,4 @@ def _batches(command: str, given: dict[str, Any], overrides: dict[str, str]) -> 
                 raise unknown("model", model, whole.models)
             key = f"own.{model}" if whole.own[model].batch_size else "train"
             configs.append((f"{key}.batch_size", run_config(whole, model, PRETRAIN)))
-    return [Batch(key, c.batch_size, c.accumulation_steps, c.mesh.fsdp) for key, c in configs]
+    return [functools.partial(require_divisible, config, key=key) for key, config in configs]

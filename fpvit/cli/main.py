@@ -84,6 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False  # absl, which JAX's libraries use, prints whatever reaches the root.
+    logging.getLogger("absl").addFilter(_is_news)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that it cannot encode.
     try:
@@ -118,6 +119,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         log.removeHandler(handler)
         log.propagate = True
     return status
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax logs a traceback from each thread of a failed save, whose cause we name once."""
+    return not (record.exc_info and "orbax" in record.pathname)
 
 
 class _Messages(logging.Handler):

@@ -1,6 +1,9 @@
 """Reads prepared shards."""
 
+import contextlib
 import json
+import resource
+import time
 from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +15,11 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.data import schema
 from fpvit.data.schema import Label
 from fpvit.errors import InputError
-from fpvit.storage import StrPath, any_path, read_document
+from fpvit.storage import StrPath, any_path, is_remote, read_document
 
 UNFINISHED = ".unfinished"  # The folder in which `prepare` works.
 _READ_AT_ONCE = 64
+_PAUSES_S = (1, 10, 60)  # Before each new try at a bucket.
 
 
 def holds_shards(path: Path) -> bool:
@@ -63,6 +67,10 @@ class Shards:
     def _source(self) -> Any:
         import tensorflow_datasets as tfds  # Slow to import, and needed only for records.
 
+        # Every file stays open, one in a bucket with three descriptors. 1,024 is a usual limit.
+        with contextlib.suppress(ValueError):
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         builder, raw = tfds.builder_from_directory(str(self.path)), tfds.decode.DeserializeMethod
         return builder.as_data_source(schema.SPLIT, deserialize_method=raw.RAW_BYTES)
 
@@ -70,12 +78,17 @@ class Shards:
         return np.flatnonzero([label.name in names for label in self.labels])
 
     def read(self, positions: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
-        source = self._source
+        wanted, source = [int(position) for position in positions], self._source
+        for pause_s in _PAUSES_S if is_remote(self.path) else ():
+            with contextlib.suppress(RuntimeError):
+                return list(schema.decode(source.__getitems__(wanted), self.settings))
+            time.sleep(pause_s)
         try:
-            records = source.__getitems__([int(position) for position in positions])
+            return list(schema.decode(source.__getitems__(wanted), self.settings))
         except RuntimeError as error:
-            raise InputError(f"{self.path} is damaged ({error}). Prepare it anew.") from error
-        return list(schema.decode(records, self.settings))
+            raise InputError(
+                f"{self.path} is damaged or out of reach ({error}). If that lasts, prepare it anew."
+            ) from error
 
     def records(self, positions: np.ndarray) -> Iterator[dict[str, Any]]:
         for start in range(0, len(positions), _READ_AT_ONCE):

@@ -2,8 +2,7 @@
 
 import dataclasses
 import hashlib
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from fpvit.errors import InputError
@@ -13,22 +12,12 @@ DISTRIBUTED = ("train", "evaluate", "embed", "reproduce")
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
-    """`key` sets `size`. The batch is cut into `pieces`, each spread over all devices."""
-
-    key: str
-    size: int
-    pieces: int = 1
-    fsdp: int = 1
-
-
-@dataclasses.dataclass(frozen=True)
 class Job:
     words: Sequence[str]  # What follows "fpvit".
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     config_file: str | None = None
-    batches: Sequence[Batch] = ()
+    checks: Sequence[Callable[[int], None]] = ()  # Of the number of devices.
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # For its folder.
 
     def portable(self) -> "Job":
@@ -51,19 +40,9 @@ class Job:
                 f"'{self.words[0]}' is one process's work, and this launch would start many. Run "
                 f"it here or on a single host. Only {', '.join(DISTRIBUTED)} share their work."
             )
-        if not devices:
-            return
-        for batch in self.batches:
-            if batch.fsdp and devices % batch.fsdp:
-                raise InputError(
-                    f"mesh.fsdp={batch.fsdp} does not divide {devices} devices. Choose a divisor."
-                )
-            if batch.size % (multiple := devices * batch.pieces):
-                raise InputError(
-                    f"A batch of {batch.size} does not divide among {devices} devices"
-                    f"{f' and {batch.pieces} accumulation steps' * (batch.pieces > 1)}. "
-                    f"Try --config.{batch.key}={math.ceil(batch.size / multiple) * multiple}"
-                )
+        if devices:
+            for check in self.checks:
+                check(devices)
 
 
 def on_disk(paths: Iterable[str]) -> list[str]:

@@ -12,6 +12,7 @@ from fpvit import __version__
 from fpvit.errors import InputError
 
 OWN_WHEEL = f"fpvit-{__version__}-py3-none-any.whl"
+_PINNED = ("jax", "flax", "optax", "orbax-checkpoint", "grain")
 
 
 def wheel_name(package: str | None) -> str | None:
@@ -29,9 +30,12 @@ def wheel_name(package: str | None) -> str | None:
     return path.name
 
 
-def requirement(package: str | None) -> str:
+def requirements(package: str | None) -> list[str]:
+    if package is None:  # What was tried here, and the same again after each preemption.
+        pins = [f"{name}=={importlib.metadata.version(name)}" for name in _PINNED]
+        return [f"./{OWN_WHEEL}[tpu]", *pins]
     name = wheel_name(package)
-    return f"./{name}[tpu]" if name else f"fpvit[tpu] @ {package}"
+    return [f"./{name}[tpu]" if name else f"fpvit[tpu] @ {package}"]
 
 
 def put_wheel(package: str | None, folder: Path) -> None:

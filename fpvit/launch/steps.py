@@ -66,7 +66,7 @@ class Steps:
         lines = [
             ["python3", "-m", "pip", "install", "--quiet", "--upgrade", f"--target={_UV}", "uv"],
             [*uv, "venv", "--no-project", "--allow-existing", "--python=>=3.11,<3.13", _VENV],
-            [*uv, "pip", "install", *into, package.requirement(self.source)],
+            [*uv, "pip", "install", *into, *package.requirements(self.source)],
         ]
         # Or systemd removes the job's shared memory whenever an ssh session ends.
         linger = "loginctl enable-linger; "

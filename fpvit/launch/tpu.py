@@ -26,6 +26,10 @@ class Refused(InputError):
     """A worker was reached, and what it ran failed."""
 
 
+class Busy(InputError):
+    """Another job has the TPU."""
+
+
 class Tpu:
     def __init__(self, gcloud: Gcloud) -> None:
         self.gcloud, self.name = gcloud, gcloud.name
@@ -101,7 +105,7 @@ class Tpu:
             if complete(done.stdout) and not done.returncode:
                 return
             if done.returncode == worker.BUSY:
-                raise InputError(f"Another job has just started on {self.name}. See it: --follow")
+                raise Busy(f"Another job has just started on {self.name}. See it: --follow")
             self._usable(tries)
             if done.returncode == worker.FAILED:
                 raise Refused(shell.complaint(done))

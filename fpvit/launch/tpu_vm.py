@@ -17,7 +17,7 @@ from fpvit.launch.gcloud import WORKER_FILE, Gcloud, Phase, Request, State, requ
 from fpvit.launch.job import Job, require_absolute, require_buckets
 from fpvit.launch.logs import Logs, Report
 from fpvit.launch.steps import Steps, put_worker_file
-from fpvit.launch.tpu import PATIENT_TRIES, Preempted, Refused, Tpu
+from fpvit.launch.tpu import PATIENT_TRIES, Busy, Preempted, Refused, Tpu
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ class Launch:
         self.gcloud, self.wishes, self.tpu = gcloud, wishes, Tpu(gcloud)
         self.steps = Steps(gcloud, job, wishes.package) if job else None
         self.files = [WORKER_FILE, *(self.steps.files if self.steps else [])]
+        self._unused = False  # Whether this launch made the TPU, and no job has run on it.
         self.uses_workers = bool(job or wishes.follow or wishes.stop)
         if wishes.create:
             kind = accelerator(wishes.create.accelerator_type)
@@ -96,7 +97,12 @@ class Launch:
             if self.steps:
                 self.steps.put_files(Path(folder))
             self._obtain()
-            status = self._outlast_preemptions(Path(folder))
+            try:
+                status = self._outlast_preemptions(Path(folder))
+            except InputError as error:
+                if self.wishes.delete and self._unused and not isinstance(error, Busy):
+                    self.tpu.delete()  # Nobody may be watching, and it was meant for this job.
+                raise
             if self.wishes.delete:
                 self.tpu.delete()
             return status
@@ -117,7 +123,11 @@ class Launch:
             for check in self.steps.bucket_checks() if self.steps else []:
                 if (done := shell.capture(check.command, 600)).returncode:
                     raise InputError(f"{check.problem}.\n{shell.complaint(done)}")
-            self.tpu.create(request)
+            self._create(request)
+
+    def _create(self, request: Request) -> None:
+        self.tpu.create(request)
+        self._unused = True
 
     def _require_alike(self, state: State, request: Request) -> None:
         if (state.accelerator_type, state.spot) != (request.accelerator_type, request.spot):
@@ -136,7 +146,7 @@ class Launch:
             if count and request:
                 log.info("Recreating it: %d of at most %d.", count, most)
                 self.tpu.delete()
-                self.tpu.create(request)
+                self._create(request)
             try:
                 state = self.tpu.wait_until_ready()
                 return self._use(state, folder, count < most) if self.uses_workers else 0
@@ -157,14 +167,14 @@ class Launch:
         if self.steps and running:
             self._require_same(running, self.steps)
         elif self.steps:
-            if not self._install(self.steps):
-                return 2
+            self._install(self.steps)
             job = self._start(self.steps)
         elif self.wishes.stop and running:
             log.info("Stopping the job, which first saves its state.")
             self.tpu.reach(self.gcloud.ask("stop", job))
         elif self.wishes.stop:
             log.info("No job is running.")
+        self._unused = False
         if not self.wishes.follow:
             return 0
         if not job:
@@ -173,13 +183,13 @@ class Launch:
 
     def _require_same(self, running: list[Report], steps: Steps) -> None:
         if others := [r.command for r in running if r.command != shlex.join(steps.command)]:
-            raise InputError(
+            raise Busy(
                 f"{self.tpu.name} is busy with: {others[0]}\n"
                 "Wait for that with --follow, or end it with --stop."
             )
         log.info("This command is running there already, and nothing new is installed.")
 
-    def _install(self, steps: Steps) -> bool:
+    def _install(self, steps: Steps) -> None:
         for check in steps.disk_checks():
             try:
                 self.tpu.reach(check.command)
@@ -189,12 +199,7 @@ class Launch:
         try:
             self.tpu.reach(steps.install(), timeout_s=1800)
         except Refused as error:
-            message = f"fpvit could not be installed on the workers:\n{error}"
-            if not (self.wishes.create and self.wishes.delete):
-                raise InputError(message) from None
-            log.error(message)  # Nobody may be watching, and the TPU was meant for this job alone.
-            return False
-        return True
+            raise InputError(f"fpvit could not be installed on the workers:\n{error}") from None
 
     def _start(self, steps: Steps) -> str:
         try:

@@ -89,11 +89,11 @@ def _initialise(arguments: dict[str, Any], patience_s: int) -> None:
     """JAX aborts when one of its own time limits passes, so ours come first."""
     where = arguments.get("coordinator_address", "the detected coordinator")
     too_few = (
-        f"error: Not all hosts joined at {where} within {patience_s} s. Start the command on "
+        f"Not all hosts joined at {where} within {patience_s} s. Start the command on "
         "every host, each with its own process id, or raise --peer-timeout."
     )
     try:
-        with _within(patience_s, 2, too_few):
+        with _within(patience_s, TERMINATED, too_few):
             jax.distributed.initialize(
                 **arguments,
                 initialization_timeout=patience_s + 60,
@@ -161,7 +161,7 @@ def _end_all(status: int, message: str) -> NoReturn:
 
 def _exit(status: int, message: str, linger_s: float = 0) -> NoReturn:
     """An orderly exit would wait for the other hosts."""
-    print(f"\nfpvit: {message}" if sys.stderr.isatty() else f"fpvit: {message}", file=sys.stderr)
+    print(f"\nfpvit: {message}", file=sys.stderr)  # A progress bar may be open.
     sys.stderr.flush()
     time.sleep(linger_s)  # JAX aborts any host that outlives the coordinator.
     os._exit(status)

@@ -9,7 +9,6 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from fpvit.errors import InputError
 from fpvit.parallel import hosts
 
 ROWS, FSDP = "rows", "fsdp"
@@ -18,11 +17,7 @@ ROWS, FSDP = "rows", "fsdp"
 def make_mesh(devices: Sequence[jax.Device] | None = None, fsdp: int = 1) -> Mesh:
     """Over the devices of all hosts. Groups of `fsdp` devices share one copy of the weights."""
     devices = list(devices or hosts.devices())
-    if len(devices) % (fsdp := fsdp or len(devices)):
-        raise InputError(
-            f"mesh.fsdp={fsdp} does not divide the {len(devices)} devices. "
-            "--config.mesh.fsdp=0 takes them all."
-        )
+    fsdp = fsdp or len(devices)
     shape = (len(devices),) if fsdp == 1 else (len(devices) // fsdp, fsdp)
     if devices[0].platform == "tpu" and len(set(map(_slice_of, devices))) == 1:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)

@@ -16,14 +16,14 @@ from flax import traverse_util
 from fpvit.errors import InputError
 from fpvit.models.bundle import Model, assemble, description_of
 from fpvit.parallel import hosts
-from fpvit.storage import check_document, make_document
+from fpvit.storage import check_document, is_remote, make_document, objects_below, remove_folder
 from fpvit.training.step import State
 from fpvit.training.workdir import CHECKPOINTS
 
 _KIND, _VERSION = "fpvit checkpoint", 1
 _METADATA = "_CHECKPOINT_METADATA"  # Orbax's file, in the folder of each step.
-_ITEM = "default"
-_STEP_FOLDER = re.compile(r"\d+(\.orbax-checkpoint-tmp.*)?")
+_ITEM, _COMMITTED = "default", "commit_timestamp_nsecs"
+_UNFINISHED = re.compile(r"\d+\.orbax-checkpoint-tmp.*")
 
 
 def for_orbax(folder: Path) -> epath.Path:
@@ -38,6 +38,8 @@ def naming_failed_writes(folder: Path) -> Iterator[None]:
     except (InputError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # TensorStore's are ValueErrors, and gcsfs has its own.
+        if isinstance(error.__cause__, jax.errors.JaxRuntimeError):  # Another host has gone.
+            raise error.__cause__ from None
         cause = re.sub(r" \[\w+='.*", "", str(error), flags=re.DOTALL)[-300:]
         raise InputError(
             f"Writing to {folder} failed ({cause}). If the disk is full, free some space. Earlier "
@@ -66,14 +68,13 @@ class Checkpoints:
 
     @property
     def latest_step(self) -> int | None:
-        self.wait()
+        self.tidy()
         return self.latest_in(self._folder)
 
     def save(self, step: int, state: State, model: Model) -> None:
         """It says what `model` is, so that it can be exported with nothing else at hand."""
         described = make_document(_KIND, _VERSION, description_of(model))
         arguments = ocp.args.Composite(**{_ITEM: ocp.args.StandardSave(state)})
-        self.wait()
         with naming_failed_writes(self._folder):
             self._orbax.save(self._of(step), args=arguments, force=True, custom_metadata=described)
 
@@ -82,25 +83,28 @@ class Checkpoints:
         with naming_failed_writes(self._folder):
             self._orbax.check_for_errors()
 
-    def wait(self) -> None:
-        """For the save in progress. Then old checkpoints go, and any that a kill cut short."""
+    def tidy(self) -> None:
+        """Waits for the save in progress. Then old steps go, and any that a kill cut short."""
         with naming_failed_writes(self._folder):
             self._orbax.wait_until_finished()
-            if hosts.is_writer() and self._folder.is_dir():
-                kept = {str(step) for step in _whole_steps(self._folder)[-self._keep :]}
-                for item in list(for_orbax(self._folder).iterdir()):
-                    if _STEP_FOLDER.fullmatch(item.name) and item.name not in kept:
-                        item.rmtree()
+        if hosts.is_writer():
+            oldest = min(_whole_steps(self._folder)[-self._keep :], default=0)
+            for name in _names_in(self._folder):
+                if _UNFINISHED.fullmatch(name) or (name.isdecimal() and int(name) < oldest):
+                    remove_folder(self._folder / name)
 
     def restore(self, like: State, step: int) -> State:
         """Laid out as `like` is, whatever devices wrote it."""
-        arguments = ocp.args.Composite(**{_ITEM: ocp.args.StandardRestore(like)})
+        arguments = ocp.args.StandardRestore(like)
         try:
-            return self._orbax.restore(self._of(step), args=arguments)[_ITEM]
+            with contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
+                return reader.restore(self._of(step) / _ITEM, args=arguments)
+        except jax.errors.JaxRuntimeError:
+            raise
         except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
             raise InputError(
-                f"The checkpoint {self._folder / str(step)} cannot be read "
-                f"({str(error)[:200]}). Move it away to resume from the one before."
+                f"The checkpoint {self._folder / str(step)} cannot be read ({str(error)[:200]}). "
+                "If that lasts, move it away to resume from the one before."
             ) from error
 
     def close(self) -> None:
@@ -112,8 +116,23 @@ class Checkpoints:
         return for_orbax(self._folder) / str(step)
 
 
+def _names_in(folder: Path) -> set[str]:
+    """A listing that fails raises. Orbax's own would take that for a lack of checkpoints."""
+    if is_remote(folder):
+        return {url.removeprefix(f"{folder}/").partition("/")[0] for url in objects_below(folder)}
+    return {item.name for item in folder.iterdir() if item.is_dir()} if folder.is_dir() else set()
+
+
 def _whole_steps(folder: Path) -> list[int]:
-    return sorted(ocp.utils.checkpoint_steps(for_orbax(folder))) if folder.is_dir() else []
+    return sorted(int(n) for n in _names_in(folder) if n.isdecimal() and _is_whole(folder / n))
+
+
+def _is_whole(step: Path) -> bool:
+    """On disk, a step gets its name last. In a bucket it gets its time, which a copy keeps too."""
+    if not is_remote(step):
+        return True
+    metadata = step / _METADATA
+    return metadata.is_file() and bool(json.loads(metadata.read_bytes()).get(_COMMITTED))
 
 
 def find_checkpoint(path: Path) -> Path | None:
@@ -131,8 +150,8 @@ def load_checkpoint(folder: Path) -> Model:
 
     def read_weights() -> dict[str, np.ndarray]:
         item = for_orbax(folder) / _ITEM
-        with ocp.PyTreeCheckpointer() as reader:
-            stored = reader.handler.metadata(item).tree["params"]["network"]
+        with contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+            stored = reader.metadata(item).tree["params"]["network"]
             wanted: Any = {"params": {"network": stored}}
             in_memory = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted)
             arguments = ocp.args.PyTreeRestore(wanted, in_memory, partial_restore=True)

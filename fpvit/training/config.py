@@ -110,3 +110,20 @@ def _checked(key: str, value: Any) -> Any:
         if value > _AT_MOST.get(key, math.inf):
             raise InputError(f"{key} must be at most {_AT_MOST[key]}.")
     return value
+
+
+def require_divisible(config: ConfigDict, devices: int, key: str = "batch_size") -> None:
+    """`key` is the one that sets the batch size."""
+    if devices % (config.mesh.fsdp or devices):
+        raise InputError(
+            f"mesh.fsdp={config.mesh.fsdp} does not divide {devices} devices. 0 takes them all."
+        )
+    parts, together = config.accumulation_steps, 2 if config.loss.kind == "pairs" else 1
+    multiple = math.lcm(devices, together) if parts == 1 else devices * parts * together
+    if config.batch_size % multiple:
+        raise InputError(
+            f"batch_size={config.batch_size} does not divide among {devices} devices"
+            f"{f' and {parts} accumulation_steps' * (parts > 1)}"
+            f"{' and into pairs' * (together > 1)}. "
+            f"Try --config.{key}={math.ceil(config.batch_size / multiple) * multiple}"
+        )

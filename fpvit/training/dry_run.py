@@ -26,7 +26,7 @@ def describe_job(job: Job) -> str:
     resumed_at = hosts.on_writer(job.resumable_step)
     if resumed_at is None:
         job.initial_weights()
-    copies = config.keep_checkpoints + 1 if resumed_at is None else 1
+    copies = config.keep_checkpoints + 2 if resumed_at is None else 2
     hosts.on_writer(lambda: _require_writable(job, copies * checkpoint))
 
     memory = trainer.step.lower(state, abstract_batch(trainer, batches.slots)).compile()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from fpvit.storage import delivered, upload_folder, write_bytes
 
 METRICS, BOARD = "metrics.jsonl", "tensorboard"
 _UPLOAD_EVERY_S = 60
+
+_log = logging.getLogger(__name__)
 
 
 def read_metrics(workdir: Path) -> list[dict[str, float]]:
@@ -46,7 +49,10 @@ class Logs:
 
     def publish(self) -> None:
         if self._local != self._workdir:
-            upload_folder(self._local, self._workdir)
+            try:
+                upload_folder(self._local, self._workdir)
+            except Exception as error:  # gcsfs has many of its own. None is worth a run.
+                _log.warning("The logs could not be uploaded, and will be later (%s).", error)
         self._published = time.monotonic()
 
     def close(self) -> None:

@@ -63,7 +63,7 @@ class Loop:
                 self._log(0, self._validate(self.trainer.network(state), 0))
             with progress("train", total, "step", done=start) as bar:
                 last = self._advance(state, batches, sigterm, bar)
-            self.checkpoints.wait()
+            self.checkpoints.tidy()
             if any(hosts.exchange(sigterm())):
                 raise deadline.Terminated(last)
         if last < total:
@@ -115,8 +115,8 @@ class Loop:
     def _checkpoint(self, step: int, state: State, values: dict[str, float], judged: bool) -> None:
         """The checkpoint is saved last, so a run that resumes from it has all that came before.
 
-        One for SIGTERM alone is not `judged`: time is short, and the best model must not depend on
-        when a run was stopped.
+        One for SIGTERM alone is not `judged`, and comes first: time is short, and the best model
+        must not depend on when a run was stopped.
         """
         self._require_finite(step, float(_magnitude(state.params)))
         network = self.trainer.network(state)
@@ -124,8 +124,12 @@ class Loop:
             values = values | self._validate(network, step)
         training = self.origin | {"step": step, "validation_eer": values.get("validation_eer")}
         model = Model(network, self.shards.settings, training)
-        hosts.on_writer(lambda: self._record(step, values, model if judged else None))
+        if judged:
+            hosts.on_writer(lambda: self._record(step, values, model))
+            self.checkpoints.tidy()
         self.checkpoints.save(step, state, model)
+        if not judged:
+            hosts.on_writer(lambda: self._record(step, values, None))
 
     def _record(self, step: int, values: dict[str, float], model: Model | None) -> None:
         assert self.logs

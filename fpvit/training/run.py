@@ -14,7 +14,7 @@ from fpvit.data.staging import staged
 from fpvit.errors import InputError
 from fpvit.models.bundle import IN_WORKDIR
 from fpvit.parallel import hosts
-from fpvit.storage import StrPath, any_path, exclusive, local_path
+from fpvit.storage import StrPath, any_path, exclusive, is_remote, local_path
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.config import load_config
 from fpvit.training.cost import peak_flops, step_flops
@@ -65,6 +65,8 @@ def _run(job: Job, profile: bool) -> None:
         start_from, before = job.initial_weights() if resumed_at is None else ({}, None)
         origin = hosts.on_writer(lambda: job.claim(resumed_at is not None, before))
         shards = staged(job.shards, job.stage) if job.stage else job.shards
+        if is_remote(shards.path):
+            _log.warning("Every print is a request to the bucket. --stage FOLDER is much faster.")
         hosts.exchange()  # One host's copy can take longer than Orbax waits.
         checkpoints = Checkpoints(job.workdir / CHECKPOINTS, job.config.keep_checkpoints)
         stack.callback(checkpoints.close)

@@ -1,6 +1,5 @@
 """The state of training, and the one jitted, sharded step that advances it."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -28,8 +27,8 @@ from fpvit.parallel.mesh import (
     make_mesh,
     on_accelerator,
     replicated,
-    round_up,
 )
+from fpvit.training.config import require_divisible
 from fpvit.training.optimizer import make_optimizer, make_schedule
 
 Weights = dict[str, Any]
@@ -57,9 +56,9 @@ class Trainer:
             LossConfig(**config.loss),
             Augmentation(**config.augmentation),
         )
+        require_divisible(config, mesh.size)
         mesh = make_mesh(list(mesh.devices.flat), config.mesh.fsdp)
         self._together = 2 if self.loss.in_pairs else 1  # Rows that a part must not separate.
-        _require_divisible(config, mesh.size, self._together)
         if self.augmentation.reshape_fingers and not self.loss.in_pairs:
             raise InputError(
                 "augmentation.reshape_fingers makes fingers that a classifier has no class for. "
@@ -172,18 +171,6 @@ class Trainer:
 
     def _spread(self, weights: Weights) -> Weights:
         return jax.lax.with_sharding_constraint(weights, self._layout(weights))
-
-
-def _require_divisible(config: ConfigDict, devices: int, together: int) -> None:
-    parts = config.accumulation_steps
-    multiple = math.lcm(devices, together) if parts == 1 else devices * parts * together
-    if config.batch_size % multiple:
-        raise InputError(
-            f"batch_size={config.batch_size} does not divide among {devices} devices"
-            f"{f' and {parts} accumulation_steps' * (parts > 1)}"
-            f"{' and into pairs' * (together > 1)}. "
-            f"Try --config.batch_size={round_up(config.batch_size, multiple)}"
-        )
 
 
 def _by_name(weights: Weights) -> Weights:

@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from etils import epath
-from fake_buckets import on_disk
+from fake_buckets import FakeBuckets, on_disk
 
 import fpvit
 from fpvit.cli.main import main
+from fpvit.data import shards as shards_module
 from fpvit.storage import any_path
 from fpvit.training import checkpoints
 from tests.experiments.test_reproduce import MINIMAL
@@ -65,6 +68,34 @@ def test_train_and_resume(stage, cloud, bucket, run, capsys):
     assert (new / "model/model.json").read_text() == (run / "model/model.json").read_text()
 
 
+def test_only_whole_steps_count_and_a_failed_request_is_no_answer(cloud, bucket, monkeypatch):
+    """The run was copied from a disk, so it has none of Orbax's commit files."""
+    folder = any_path(f"{bucket}/run/checkpoints")
+    (folder / "9/_CHECKPOINT_METADATA").write_text('{"commit_timestamp_nsecs": null}')
+    (folder / "12/default/part").write_text("")
+    assert checkpoints.Checkpoints.latest_in(folder) == 6
+
+    def fail(*_, **__):
+        raise OSError("502")
+
+    monkeypatch.setattr(FakeBuckets, "info", fail)
+    for ask in (checkpoints.Checkpoints(folder, 1).tidy, folder.is_dir, folder.exists):
+        with pytest.raises(OSError, match="502"):
+            ask()
+    assert {item.name for item in on_disk(folder).iterdir()} == {"3", "6", "9", "12"}
+
+
+def test_a_read_that_fails_is_tried_again(cloud, bucket, monkeypatch):
+    monkeypatch.setattr(shards_module, "_PAUSES_S", (0, 0))
+    remote = shards_module.Shards(f"{bucket}/shards")
+    raw = remote._source.__getitems__([5])
+    answers = [RuntimeError("503")] * 2 + [raw] + [RuntimeError("503")] * 3
+    remote._source = SimpleNamespace(__getitems__=Mock(side_effect=answers))
+    assert remote.read([5])[0]["name"].decode() == remote.labels[5].name
+    with pytest.raises(fpvit.InputError, match="out of reach"):
+        remote.read([5])
+
+
 def test_evaluate_embed_and_export(cloud, bucket, prints, shards, run, tmp_path):
     cloud("evaluate {b}/shards --model {b}/run --out {b}/report --save-matrix")
     expected = fpvit.evaluate(shards.path, models=run, out=tmp_path / "report", save_matrix=True)
@@ -97,8 +128,9 @@ def test_the_other_commands(cloud, bucket, capsys):
 
 @pytest.mark.slow
 def test_reproduce(cloud, bucket, capsys):
-    line = "reproduce --config small --pretrain {b}/shards --finetune {b}/prints --workdir {b}/all"
-    settings = flags(MINIMAL | {"report.fars": "0.1"})
+    line = "reproduce --config small --finetune {b}/shards --workdir {b}/all"
+    sizes = {"synthetic.fingers": 16, "synthetic.impressions": 2, "report.fars": "0.1"}
+    settings = flags(MINIMAL | sizes)
     for _ in range(2):
         cloud(line, "--models", "vit", "--folds", "0,1", *settings)
     assert capsys.readouterr().err.count("Training ") == 3, "the second call trains nothing"

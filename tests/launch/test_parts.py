@@ -42,7 +42,7 @@ def test_a_given_wheel_is_sent_as_it_is(tmp_path):
     (tmp_path / "out").mkdir()
     package.put_wheel(str(given), tmp_path / "out")
     assert (tmp_path / "out" / given.name).read_bytes() == given.read_bytes()
-    assert package.requirement(str(given)) == f"./{given.name}[tpu]"
+    assert package.requirements(str(given)) == [f"./{given.name}[tpu]"]
 
 
 def test_docker_is_sent_just_what_the_dockerfile_copies():

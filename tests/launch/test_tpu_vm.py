@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import pytest
 
 from fpvit.launch import tpu, tpu_vm
@@ -147,6 +148,17 @@ def test_unreachable_workers_are_never_deleted(fakes, step, monkeypatch):
     assert not fakes.calls("delete")
 
 
+@pytest.mark.parametrize("step", ["scp", "worker.py prepare", "worker.py start"])
+def test_a_tpu_made_for_a_job_that_cannot_start_is_deleted_as_asked(fakes, step):
+    fakes.on(step, 99, fail="before")
+    assert "cannot be reached" in fakes.launch(*CREATE, "--delete", *TRAIN, status=2).err
+    assert fakes.cloud["tpu"] is None
+
+
+def test_workers_get_the_libraries_that_the_launch_was_checked_with(fakes):
+    assert f" jax=={jax.__version__} " in fakes.launch(*POD, "--dry-run", *TRAIN).out
+
+
 @pytest.mark.parametrize(
     ("step", "number", "fact"),
     [
@@ -259,6 +271,7 @@ REPRODUCE = "-- reproduce --config paper --finetune gs://b/f --workdir gs://b/r"
         ("{create} {train} --config absent.py", "no such config file"),
         ("{create} {train} --config.batch_size=12", "--config.batch_size=16"),
         ("{create} {train} --config.batch_size=8 --config.accumulation_steps=2", "size=16"),
+        ("{create} {train} --config vit_small --config.accumulation_steps=32", "size=512"),
         ("{create} {train} --config.mesh.fsdp=3", "does not divide 8"),
         ("{create} {train} --workdir /mnt/run", "Give a gs:// path"),
         ("{create} {train} --dry-run", "Put it before --"),

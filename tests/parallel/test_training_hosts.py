@@ -175,7 +175,7 @@ def test_jax_itself_ends_the_others_when_the_coordinator_dies(train, together, t
 @pytest.mark.parametrize("absent", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_host_that_never_comes(absent, train, tmp_path):
     with started(*train, tmp_path, "--peer-timeout", 5, absent=[absent]) as hosts:
-        ended(hosts, 2, "Not all hosts joined at 127.0.0.1:")
+        ended(hosts, 143, "Not all hosts joined at 127.0.0.1:")
     assert not any(tmp_path.iterdir())
 
 
@@ -219,9 +219,7 @@ def test_a_full_disk(hosts, victim, moment, train, together, tmp_path):
     line = [*train, workdir, *SPLIT * (hosts > 1), "--config.keep_checkpoints=1"]
     own = {victim: {"full_from": f"fpvit.training.{moment}"}}
     with started(*line, hosts=hosts, own=own) as running:
-        for host in running:
-            assert host.status() == 2, host.stderr
-            assert "If the disk is full" in host.stderr.splitlines()[-1]
+        ended(running, 2, "If the disk is full")
     assert latest(workdir) == EVERY
     jax.tree.map(
         np.testing.assert_array_equal, *(saved_state(run, EVERY) for run in (workdir, together))

@@ -113,15 +113,18 @@ def test_the_pace_by_a_known_clock(monkeypatch):
 
 
 def test_slow_input_shows_in_the_logs_and_a_profile_is_recorded(run, shards, tmp_path, monkeypatch):
-    def slow(self, *arguments, at=Batches.at):
-        time.sleep(0.5)
-        return at(self, *arguments)
+    def slow(self, step, rows, at=Batches.at):
+        """The fifth batch comes two seconds after the fourth step is logged."""
+        while step == 4 and len(read_metrics(tmp_path)) < 5:
+            time.sleep(0.01)
+        time.sleep(2 * (step == 4))
+        return at(self, step, rows)
 
     monkeypatch.setattr(Batches, "at", slow)
     fpvit.train("tiny", shards.path, tmp_path, overrides=SMALL_RUN, profile=True)
     assert logged(tmp_path) == logged(run)
     entries = read_metrics(tmp_path)[1:]
-    assert max(entry["input_wait_share"] for entry in entries) > 0.5
+    assert entries[4]["input_wait_share"] > 0.5 > entries[1]["input_wait_share"]
     assert all(0 < entry["peak_flops_share"] < 1 for entry in entries)
     (trace,) = tmp_path.glob("tensorboard/plugins/profile/*/*.trace.json.gz")
     assert b"step_num" in gzip.decompress(trace.read_bytes())
