@@ -22,7 +22,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--far", type=float, metavar="F", help="false-accept rate (default: 0.001)")
     parser.add_argument("--json", action="store_true", help="print score, threshold, match and far")
     add_image_options(parser, workers=False)
-    parser.set_defaults(short=True)
 
 
 def run(options: Namespace) -> None:

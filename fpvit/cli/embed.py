@@ -13,7 +13,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="FILE.npz")
     add_image_options(parser)
     add_hosts(parser)
-    parser.set_defaults(short=True)
 
 
 def run(options: Namespace) -> None:

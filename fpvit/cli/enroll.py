@@ -14,7 +14,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--id", help="one id for all these prints (default: each print's name)")
     add_image_options(parser)
-    parser.set_defaults(short=True)
 
 
 def run(options: Namespace) -> None:

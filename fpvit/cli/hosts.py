@@ -21,13 +21,17 @@ def add_hosts(parser: ArgumentParser) -> None:
     )
 
 
+def has_many_hosts(options: Namespace) -> bool:
+    return "distributed" in options and (options.distributed or options.coordinator is not None)
+
+
 def on_all_hosts(options: Namespace) -> contextlib.AbstractContextManager[None]:
     if "distributed" not in options:
         return contextlib.nullcontext()
     given = options.coordinator, options.num_processes, options.process_id
     if given.count(None) not in (0, len(given)):
         raise InputError("--coordinator, --num-processes and --process-id go together.")
-    if options.coordinator is None and not options.distributed:
+    if not has_many_hosts(options):
         return contextlib.nullcontext()
     if options.peer_timeout < 5:
         raise InputError("--peer-timeout must be at least 5 seconds.")

@@ -31,7 +31,7 @@ from fpvit.cli import (
     train,
 )
 from fpvit.cli.arguments import split_settings
-from fpvit.cli.hosts import on_all_hosts
+from fpvit.cli.hosts import has_many_hosts, on_all_hosts
 from fpvit.cli.startup import start_quickly
 from fpvit.deadline import TERMINATED, Terminated
 from fpvit.errors import InputError
@@ -98,7 +98,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.settings = settings.pop(getattr(options, "settings_group", ""), {})
         if settings:
             parser.error(f"this command takes no --{min(settings)}.KEY settings")
-        if getattr(options, "short", False):
+        # Hosts with caches of their own can deadlock, and a launch hands its variables on.
+        if options.run is not launch.run and not has_many_hosts(options):
             start_quickly()
         with on_all_hosts(options):
             status = options.run(options) or 0

@@ -21,7 +21,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="FILE.csv")
     add_scoring_options(parser)
     add_image_options(parser)
-    parser.set_defaults(short=True)
 
 
 def run(options: Namespace) -> None:

@@ -37,7 +37,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--model", metavar="M", help="a calibrated copy of the gallery's model")
     parser.add_argument("--json", action="store_true", help="print a list with an object a print")
     add_image_options(parser)
-    parser.set_defaults(short=True)
 
 
 def run(options: Namespace) -> None:

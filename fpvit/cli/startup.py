@@ -1,4 +1,4 @@
-"""Speeds up the short commands, whose time is mostly importing and compiling."""
+"""Spares a command time in importing and compiling, which is most of a short one."""
 
 import atexit
 import gc

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float
 
 from fpvit.canvas.arrays import Arrays, Parts, stack
 from fpvit.models.network import Network, unit
+from fpvit.parallel.compiling import compiler_options
 from fpvit.parallel.mesh import by_rows, pad_rows, replicated, rows_at_once
 
 
@@ -38,7 +40,7 @@ def embed_each(
         if usable := [canvas for canvas in batch if canvas is not None]:
             arrays = {n: pad_rows(a, batch_size) for n, a in stack(usable, network.reads).items()}
             vectors = iter(
-                np.array(_forward(graph, weights, jax.device_put(arrays, by_rows(mesh))))
+                np.array(_forward_on(mesh)(graph, weights, jax.device_put(arrays, by_rows(mesh))))
             )
         yield from (None if canvas is None else next(vectors) for canvas in batch)
 
@@ -57,6 +59,10 @@ def unit_vectors(network: Network, canvases: Arrays) -> Float[Array, "batch widt
         return unit(network(canvases))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.cache
+def _forward_on(mesh: Mesh) -> Any:
+    return jax.jit(_forward, static_argnums=0, compiler_options=compiler_options(mesh))
+
+
 def _forward(graph: nnx.GraphDef[Network], weights: nnx.State, canvases: Arrays) -> Array:
     return unit_vectors(nnx.merge(graph, weights), canvases)

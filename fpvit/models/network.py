@@ -28,10 +28,11 @@ class Network(nnx.Module):
         return bool({"map", "minutiae"} & set(self.reads))
 
 
-def through(blocks: Iterable[Any], values: Array, remat: bool) -> Array:
+def through(blocks: Iterable[Any], values: Array, remat: bool, fenced: bool = False) -> Array:
     """With `remat`, only each block's input is kept for the backward pass."""
     for block in blocks:
         values = nnx.remat(type(block).__call__)(block, values) if remat else block(values)
+        values = jax.lax.optimization_barrier(values) if fenced else values
     return values
 
 

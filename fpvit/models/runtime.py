@@ -16,6 +16,9 @@ class Runtime:
     dtype: str = "float32"  # Of matrix products. Weights, norms and losses are always float32.
     attention: Literal["xla", "cudnn"] = "xla"
     remat: bool = False  # The backward pass computes each block again, and so keeps less.
+    # Barriers between blocks. Without, XLA's CPU back end adds up the whole residual stream anew
+    # wherever it is used.
+    fenced: bool = False
 
 
 def choose_runtime(
@@ -37,4 +40,5 @@ def choose_runtime(
             "attention=cudnn needs an NVIDIA GPU from Ampere on, bfloat16, and heads whose width "
             "is a multiple of 8, up to 128. Use --config.attention=auto"
         )
-    return Runtime(precision, "cudnn" if can_fuse and attention != "xla" else "xla", remat)
+    fused = can_fuse and attention != "xla"
+    return Runtime(precision, "cudnn" if fused else "xla", remat, device.platform == "cpu")

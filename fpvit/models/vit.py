@@ -1,5 +1,6 @@
 """The Vision Transformer, with the minutiae map joined to each patch of the image."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -48,12 +49,32 @@ def patchify(
     return patches.reshape(batch, side * side, patch_px * patch_px * channels)
 
 
+def attend(
+    query: Float[Array, "batch queries heads width"],
+    key: Float[Array, "batch tokens heads width"],
+    value: Float[Array, "batch tokens heads width"],
+) -> Float[Array, "batch queries heads width"]:
+    """As `jax.nn.dot_product_attention`, with fewer passes over the tokens x tokens weights.
+
+    They are never transposed, and the softmax's division waits for the smaller result.
+    """
+    query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
+    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+    logits = product(query * query.shape[-1] ** -0.5, key.swapaxes(2, 3))
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+    attended = product(weights.astype(value.dtype), value) / weights.sum(-1, keepdims=True)
+    return attended.astype(value.dtype).swapaxes(1, 2)
+
+
 class Block(nnx.Module):
-    def __init__(self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs, last: bool = False
+    ) -> None:
         def linear(inputs: int, outputs: int) -> nnx.Linear:
             return nnx.Linear(inputs, outputs, dtype=runtime.dtype, rngs=rngs)
 
         self.heads, self.attention = config.heads, runtime.attention
+        self.class_only = last and config.pool == "class"  # No other token is read afterwards.
         self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
         self.qkv = linear(config.width, 3 * config.width)
         self.mix = linear(config.width, config.width)
@@ -63,7 +84,13 @@ class Block(nnx.Module):
         self.gains = nnx.Param(jnp.ones((2, config.width))) if config.layer_scale else None
 
     def __call__(self, tokens: Float[Array, "batch tokens width"]) -> Array:
-        attended = jax.nn.dot_product_attention(*self._qkv(tokens), implementation=self.attention)
+        query, key, value = self._qkv(tokens)
+        if self.class_only:
+            query, tokens = query[:, :1], tokens[:, :1]
+        if self.attention == "cudnn" and not self.class_only:
+            attended = jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+        else:
+            attended = attend(query, key, value)
         tokens += self._scaled(0, self.mix(attended.reshape(tokens.shape)))
         return tokens + self._scaled(1, self.contract(nnx.gelu(self.expand(self.mlp_norm(tokens)))))
 
@@ -91,17 +118,19 @@ class ViT(Network):
                 f"The shards do not fit the model: model.patch_px={config.patch_px} must divide "
                 f"their size_px={canvas.size_px}{less}. Change either."
             )
-        self.config, self.width, self.remat = config, config.width, runtime.remat
+        self.config, self.width = config, config.width
+        self.remat, self.fenced = runtime.remat, runtime.fenced
         self.reads = ("image", "map") if config.use_map else ("image",)
         values = config.patch_px**2 * (1 + canvas.map_channels * config.use_map)
         self.project = nnx.Linear(values, config.width, dtype=runtime.dtype, rngs=rngs)
         self.class_token = nnx.Param(0.02 * jax.random.normal(rngs.params(), (config.width,)))
         self.positions = nnx.Param(_waves(rngs, seen_px // config.patch_px, config.width))
-        self.blocks = nnx.List([Block(config, runtime, rngs) for _ in range(config.depth)])
+        lasts = [index == config.depth - 1 for index in range(config.depth)]
+        self.blocks = nnx.List([Block(config, runtime, rngs, last) for last in lasts])
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
 
     def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
-        tokens = through(self.blocks, self.tokens(canvases), self.remat)
+        tokens = through(self.blocks, self.tokens(canvases), self.remat, self.fenced)
         return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
 
     def tokens(self, canvases: Arrays) -> Float[Array, "batch tokens width"]:

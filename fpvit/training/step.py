@@ -20,21 +20,18 @@ from fpvit.models.bundle import dotted
 from fpvit.models.heads import LossConfig, Metrics, make_head
 from fpvit.models.network import Network, count_parameters
 from fpvit.models.runtime import choose_runtime
+from fpvit.parallel.compiling import compiler_options
 from fpvit.parallel.mesh import (
     by_rows,
     by_weights,
     fetch,
     make_mesh,
-    on_accelerator,
     replicated,
 )
 from fpvit.training.config import require_divisible
 from fpvit.training.optimizer import make_optimizer, make_schedule
 
 Weights = dict[str, Any]
-
-# With this pass, XLA's CPU back end finds what `remat` repeats and computes it once after all.
-_KEEP_REMAT = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 class State(NamedTuple):
@@ -89,7 +86,7 @@ class Trainer:
             in_shardings=(layout, by_rows(mesh)),
             out_shardings=(layout, replicated(mesh)),
             donate_argnums=0,
-            compiler_options=_KEEP_REMAT if config.remat and not on_accelerator(mesh) else None,
+            compiler_options=compiler_options(mesh),
         )
 
     def new_state(self, start_from: Mapping[str, Any] | None = None) -> State:

@@ -15,12 +15,18 @@ def peak_mib():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
 
 
-def main(count, width=384):
+def clustered(count, width=384):
+    """Unit vectors, ten to a finger, and their fingers."""
     rng = np.random.default_rng(0)
     fingers = np.arange(count) // 10
     embeddings = 2.5 * rng.standard_normal((count, width), np.float32)
     embeddings += rng.standard_normal((count // 10 + 1, width), np.float32)[fingers]
     embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
+    return embeddings, fingers
+
+
+def main(count, width=384):
+    embeddings, fingers = clustered(count, width)
     started = time.perf_counter()
     metrics = fpvit.evaluate_embeddings(embeddings, fingers).metrics()
     print(

@@ -8,16 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from fpvit.canvas.arrays import Parts
+from fpvit.inference.gallery.resident import Resident
 from fpvit.inference.gallery.store import Label, Store
 from fpvit.inference.scoring import reranked
 from fpvit.matching import templates
+from fpvit.matching.shortlist import Shortlist, coded_block_size, make_coded_block, shortlists
 from fpvit.matching.templates import Templates
-from fpvit.matching.top_k import Block, block_size, make_block, top_k
+from fpvit.matching.top_k import block_size, make_block, top_k
 from fpvit.models.bundle import Model
 from fpvit.parallel.mesh import local_mesh, on_accelerator
 
 # Of vectors that stay in memory between searches: on each accelerator, or on all CPUs together.
 RESIDENT_BYTES = 1 << 30
+CODED_FROM = 50_000  # Prints.
+_BOUNDS_PER_ID = 32
 _RERANKED_PER_ID = 10
 
 
@@ -27,47 +31,76 @@ class Hit(NamedTuple):
 
 
 class Ranker:
-    """Streams the vectors from the file. From its second pass on it also keeps what fits."""
+    """Streams the vectors from the file. From its second pass on it also keeps what fits.
+
+    Of a large gallery it keeps an int8 copy, and reads only the likely entries from the file.
+    """
 
     def __init__(self, width: int) -> None:
-        self._width, self._mesh = width, local_mesh()
-        self._lock = threading.Lock()
-        self._revision: str | None = None
-        self._resident: list[Block] = []
-        self._last_resident_key = 0
+        self._mesh = mesh = local_mesh()
+        self._lock, self._has_searched = threading.Lock(), False
+        self._exact = Resident(make_block, block_size(mesh), width, mesh)
+        self._coded = Resident(make_coded_block, coded_block_size(mesh), width, mesh)
 
     def best(self, store: Store, probes: np.ndarray, ids: int) -> list[list[Hit]]:
         """For each probe, the best print of each of its best ids, in order."""
+        ids, state = store.count_ids(most=ids), store.state()
+        room = RESIDENT_BYTES * (self._mesh.size if on_accelerator(self._mesh) else 1)
         found: dict[int, list[Hit]] = {}
-        ids = store.count_ids(most=ids)
+        with self._lock:
+            self._exact.forget_unless(state.revision)
+            self._coded.forget_unless(state.revision)
+            room, self._has_searched = room * self._has_searched, True
+            if room and state.size >= CODED_FROM:
+                found, room = self._proven(store, probes, ids, room), 0
+            self._scan(store, probes, ids, room, found)
+        return [found[index] for index in range(len(probes))]
+
+    def _proven(
+        self, store: Store, probes: np.ndarray, ids: int, room: int
+    ) -> dict[int, list[Hit]]:
+        """Leaves out the probes that have too many scores too close to their best."""
+        found: dict[int, list[Hit]] = {}
+        parts = -(-store.state().size // self._coded.size) * self._mesh.size
+        usual = max(8, 1 << (_BOUNDS_PER_ID * ids // parts).bit_length())
+        for k in (usual, 16 * usual):
+            if waiting := [index for index in range(len(probes)) if index not in found]:
+                lists = shortlists(probes[waiting], self._coded.blocks(store, room), k, self._mesh)
+                for index, shortlist in zip(waiting, lists, strict=True):
+                    if hits := _scored_exactly(store, probes[index], shortlist, ids):
+                        found[index] = hits
+        return found
+
+    def _scan(
+        self, store: Store, probes: np.ndarray, ids: int, room: int, found: dict[int, list[Hit]]
+    ) -> None:
+        """Completes `found`."""
         size, k, label = store.state().size, 2 * ids, functools.cache(store.label)
         # An id can have any number of prints, so the best k prints may hold too few ids.
         while waiting := [index for index in range(len(probes)) if index not in found]:
             k = max(1, min(k, size))
-            with self._lock:
-                best = top_k(probes[waiting], self._blocks(store), k, self._mesh)
+            best = top_k(probes[waiting], self._exact.blocks(store, room // 4), k, self._mesh)
             for index, scores, keys in zip(waiting, *best, strict=True):
                 hits = (Hit(label(int(key)), float(s)) for key, s in zip(keys, scores, strict=True))
                 first = _first_of_each_id(hits, ids)
                 if len(first) == ids or k >= size:
                     found[index] = first
             k *= 8
-        return [found[index] for index in range(len(probes))]
 
-    def _blocks(self, store: Store) -> Iterator[Block]:
-        size, revision = block_size(self._mesh), store.state().revision
-        room = RESIDENT_BYTES * (self._mesh.size if on_accelerator(self._mesh) else 1)
-        most_resident = 0 if self._revision is None else room // (4 * size * self._width)
-        if revision != self._revision:
-            self._revision, self._resident, self._last_resident_key = revision, [], 0
-        yield from self._resident
-        after = self._last_resident_key
-        while len((read := store.vectors(after, size, self._width))[1]):
-            block, after = make_block(*read, self._mesh), int(read[1][-1])
-            if len(self._resident) < most_resident:
-                self._resident.append(block)
-                self._last_resident_key = after
-            yield block
+
+def _scored_exactly(store: Store, probe: np.ndarray, shortlist: Shortlist, ids: int) -> list[Hit]:
+    """Goes down the list until no other entry can be among the best. Empty if it ends first."""
+    bounds, step = np.append(shortlist.bounds, shortlist.rest), max(16, ids)
+    scored: list[tuple[float, int, Label]] = []
+    for start in range(0, len(shortlist.keys), step):
+        keys, labels, vectors = store.entries(shortlist.keys[start : start + step].tolist())
+        # Unlike a matrix product, this gives equal vectors equal scores.
+        scores = np.einsum("ij,j->i", vectors, probe)
+        scored = sorted([*scored, *zip((-scores).tolist(), keys, labels, strict=True)])
+        hits = _first_of_each_id((Hit(label, -score) for score, _, label in scored), ids)
+        if len(hits) == ids and hits[-1].score > bounds[start + len(keys)]:
+            return hits
+    return []
 
 
 def rerank(

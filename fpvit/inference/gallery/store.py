@@ -187,6 +187,13 @@ class Store:
         values = np.frombuffer(b"".join([row[1] for row in rows]), _VECTOR)
         return values.reshape(len(rows), width), np.array([row[0] for row in rows], np.int64)
 
+    def entries(self, keys: list[int]) -> tuple[list[int], list[Label], np.ndarray]:
+        """These keys in some order, with their labels and embeddings."""
+        query = "SELECT key, id, name, minutiae_from, embedding FROM prints WHERE key IN"
+        rows = self._run(f"{query} ({','.join('?' * len(keys))})", keys).fetchall()
+        vectors = np.frombuffer(b"".join([row[4] for row in rows]), _VECTOR).reshape(len(rows), -1)
+        return [row[0] for row in rows], [Label(*row[1:4]) for row in rows], vectors
+
     def label(self, key: int) -> Label:
         query = "SELECT id, name, minutiae_from FROM prints WHERE key = ?"
         return Label(*self._run(query, (key,)).fetchone())
