@@ -92,40 +92,42 @@ def _count(
     total = np.zeros(2 * bins, np.int64)
     counts = zeros()
     for done, (row, column, scores) in enumerate(matrix.tiles(), start=1):
+        slots = _slots_of(scores, labels, row, column, parameters, binning)
         # Waiting for the tile before keeps unfinished tiles from piling up in memory.
-        counts.block_until_ready()
-        counts = _add_tile(counts, scores, labels, row, column, parameters, binning, mesh)
+        counts = _add_tile(counts.block_until_ready(), slots, mesh)
         if done % tiles_per_flush == 0:
             total += fetch(counts).sum(0, dtype=np.int64)
             counts = zeros()
     return (total + fetch(counts).sum(0, dtype=np.int64)).reshape(bins, 2)
 
 
-@functools.partial(jax.jit, static_argnames=("binning", "mesh"), donate_argnames="counts")
-def _add_tile(
-    counts: Int[Array, "devices slots"],
+@functools.partial(jax.jit, static_argnames="binning")
+def _slots_of(
     scores: Float[Array, "rows columns"],
     labels: Int[Array, " prints"],
     row: int,
     column: int,
     parameters: Any,
     binning: Binning,
-    mesh: Mesh,
+) -> Int[Array, "rows columns"]:
+    """Where each pair counts, or below 0. In one program with the counting, a CPU takes thrice as
+    long over it."""
+    height, width = scores.shape
+    ours = jax.lax.dynamic_slice_in_dim(labels, row, height)[:, None]
+    theirs = jax.lax.dynamic_slice_in_dim(labels, column, width)
+    upper = row + jnp.arange(height)[:, None] < column + jnp.arange(width)
+    slots = 2 * binning(scores, parameters) + (ours == theirs)
+    return jnp.where(upper & (theirs != _PADDING), slots, -1)
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="counts")
+def _add_tile(
+    counts: Int[Array, "devices slots"], slots: Int[Array, "rows columns"], mesh: Mesh
 ) -> Int[Array, "devices slots"]:
     """Each device counts its own rows into its own histogram; nothing is communicated."""
 
-    def add(counts: Array, scores: Array, shared: tuple[Array, int, int, Any]) -> Array:
-        labels, row, column, parameters = shared
-        height, width = scores.shape
-        rows = row + jax.lax.axis_index(ROWS) * height + jnp.arange(height)
-        columns = column + jnp.arange(width)
-        bins = binning(scores, parameters)
-        counted = (rows[:, None] < columns) & (labels[columns] != _PADDING) & (bins >= 0)
-        slots = 2 * bins + (labels[rows][:, None] == labels[columns])
-        slots = jnp.where(counted, slots, counts.size)
+    def add(counts: Array, slots: Array) -> Array:
         return counts[0].at[slots.ravel()].add(1, mode="drop", wrap_negative_indices=False)[None]
 
     split = PartitionSpec(ROWS)
-    return jax.shard_map(add, mesh=mesh, in_specs=(split, split, PartitionSpec()), out_specs=split)(
-        counts, scores, (labels, row, column, parameters)
-    )
+    return jax.shard_map(add, mesh=mesh, in_specs=(split, split), out_specs=split)(counts, slots)

@@ -1,6 +1,6 @@
 """Upper bounds on the best scores in a gallery, from an int8 copy of a quarter of its size.
 
-Each vector keeps the length of its rounding error. By Cauchy and Schwarz, a product of two is off
+The length of the rounding errors is kept. By Cauchy and Schwarz, a product of two is off
 by no more than their two errors, so exact scores of a few entries can prove that they are the best.
 """
 
@@ -24,9 +24,11 @@ _PROBE_ROWS = (2, 16, MOST_PROBES)  # XLA's CPU product of a single int8 row is 
 
 
 class Codes(NamedTuple):
+    """A group of consecutive vectors shares one scale, and the greatest of their errors."""
+
     values: Int[Array, "vectors width"]
-    scales: Float[Array, " vectors"]
-    errors: Float[Array, " vectors"]
+    scales: Float[Array, " groups"]
+    errors: Float[Array, " groups"]
 
 
 class CodedBlock(NamedTuple):
@@ -53,7 +55,7 @@ def make_coded_block(vectors: np.ndarray, keys: np.ndarray, mesh: Mesh) -> Coded
     size = coded_block_size(mesh)
     padded = pad_rows(vectors, size), pad_rows(keys.astype(np.int32), size, -1)
     placed, placed_keys = jax.device_put(padded, by_rows(mesh))
-    return CodedBlock(jax.block_until_ready(_encode(placed)), placed_keys)
+    return CodedBlock(jax.block_until_ready(_encode(placed, _GROUP)), placed_keys)
 
 
 def shortlists(
@@ -62,7 +64,7 @@ def shortlists(
     """Of the `k` greatest bounds in each device's part of each block."""
     k = min(k, coded_block_size(mesh) // mesh.size)
     rows = next(rows for rows in _PROBE_ROWS if rows >= len(probes))
-    coded = _encode(jax.device_put(pad_rows(probes, rows), replicated(mesh)))
+    coded = _encode(jax.device_put(pad_rows(probes, rows), replicated(mesh)), 1)
     parts = []
     for block in blocks:
         parts.append(_greatest(coded, block, k, mesh))
@@ -74,36 +76,43 @@ def shortlists(
     found = []
     for own, own_keys in zip(bounds, keys, strict=True):
         rest = own[:, -1].max()
-        above = own > rest
+        above = (own > rest) & (own_keys >= 0)
         order = np.argsort(-own[above])
         found.append(Shortlist(own[above][order], own_keys[above][order], float(rest)))
     return found
 
 
-@jax.jit
-def _encode(vectors: Float[Array, "vectors width"]) -> Codes:
-    scales = jnp.maximum(jnp.abs(vectors).max(1, keepdims=True), 1e-9) / 127
-    values = jnp.rint(vectors / scales)
-    errors = jnp.linalg.norm(vectors - values * scales, axis=1)
-    return Codes(values.astype(jnp.int8), scales[:, 0], errors)
+@functools.partial(jax.jit, static_argnums=1)
+def _encode(vectors: Float[Array, "vectors width"], group: int) -> Codes:
+    groups = vectors.reshape(-1, group, vectors.shape[1])
+    scales = jnp.maximum(jnp.abs(groups).max((1, 2), keepdims=True), 1e-9) / 127
+    values = jnp.rint(groups / scales)
+    errors = jnp.linalg.norm(groups - values * scales, axis=2).max(1)
+    return Codes(values.astype(jnp.int8).reshape(vectors.shape), scales.ravel(), errors)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _greatest(probes: Codes, block: CodedBlock, k: int, mesh: Mesh) -> tuple[Array, Array]:
     def on_one_device(probes: Codes, block: CodedBlock) -> tuple[Array, Array]:
-        entries, scales, errors = block.codes, probes.scales[:, None], probes.errors[:, None]
+        entries = block.codes
+
+        def bounds_of(products: Array, groups: Array | slice) -> Array:
+            own, theirs = probes.errors[:, None], entries.errors[groups]
+            slack = _LONGEST * (own + theirs) + own * theirs + _FLOAT_ERROR
+            return products * entries.scales[groups] * probes.scales[:, None] + slack
+
+        rows = len(probes.values)
         products = jnp.einsum(
             "id,jd->ij", probes.values, entries.values, preferred_element_type=jnp.int32
-        )
-        slack = jnp.where(block.keys >= 0, entries.errors, -jnp.inf) * (_LONGEST + errors)
-        bounds = products * entries.scales * scales + slack
+        ).reshape(rows, -1, _GROUP)
         # The k greatest lie in the k groups with the greatest maxima, which are far quicker found.
-        groups = bounds.reshape(len(bounds), -1, _GROUP)
-        chosen = jax.lax.top_k(groups.max(2), min(k, groups.shape[1]))[1]
-        near = jnp.take_along_axis(groups, chosen[..., None], 1, mode="promise_in_bounds")
-        bounds, at = jax.lax.top_k(near.reshape(len(near), -1), k)
-        places = jnp.take_along_axis(chosen, at // _GROUP, 1) * _GROUP + at % _GROUP
-        return (bounds + _LONGEST * errors + _FLOAT_ERROR)[None], block.keys[places][None]
+        maxima = bounds_of(products.max(2), slice(None))
+        chosen = jax.lax.top_k(maxima, min(k, maxima.shape[1]))[1]
+        near = jnp.take_along_axis(products, chosen[..., None], 1, mode="promise_in_bounds")
+        groups = chosen.repeat(_GROUP, 1)
+        bounds, at = jax.lax.top_k(bounds_of(near.reshape(rows, -1), groups), k)
+        places = jnp.take_along_axis(groups, at, 1) * _GROUP + at % _GROUP
+        return bounds[None], block.keys[places][None]
 
     split = jax.P(ROWS)
     return jax.shard_map(on_one_device, mesh=mesh, in_specs=(jax.P(), split), out_specs=split)(

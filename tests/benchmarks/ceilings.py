@@ -23,8 +23,12 @@ class Ceilings:
 
 def _product(dtype, result):
     side = 2048 if jax.default_backend() == "cpu" else 8192
-    multiply = functools.partial(jnp.matmul, precision="highest", preferred_element_type=result)
-    return 2 * side**3 / _least_seconds(lambda m: multiply(m, m.T), jnp.ones((side, side), dtype))
+    precision = "highest" if dtype == jnp.float32 else None
+
+    def multiply(pair):
+        return jnp.einsum("id,jd->ij", *pair, precision=precision, preferred_element_type=result)
+
+    return 2 * side**3 / _least_seconds(multiply, [jnp.ones((side, side), dtype)] * 2)
 
 
 def _least_seconds(function, argument):

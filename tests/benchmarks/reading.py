@@ -13,7 +13,8 @@ from fpvit.data.shards import Shards
 
 if __name__ == "__main__":
     shards = Shards(sys.argv[1])
-    batches = Batches(shards, np.arange(len(shards)), 64, 0, ["image", "minutiae"])
+    positions = np.resize(np.arange(len(shards)), 100_000)  # Grain shuffles few prints slowly.
+    batches = Batches(shards, positions, 64, 0, ["image", "minutiae"])
     batches.at(0)
     start = time.perf_counter()
     for step in range(50):

@@ -71,16 +71,17 @@ def test_an_endless_stream_is_read_only_a_little_ahead(usable, run, grey):
 
 def test_one_program_on_all_devices_serves_every_count(embedder, files, monkeypatch):
     embedder(files[0])
-    compiled, outputs = forward._forward._cache_size(), []
+    program, outputs = forward._forward_on(local_mesh()), []
+    compiled = program._cache_size()
 
-    def watched(*arguments, real=forward._forward):
-        outputs.append(real(*arguments))
+    def watched(*arguments):
+        outputs.append(program(*arguments))
         return outputs[-1]
 
     with monkeypatch.context() as patch:
-        patch.setattr(forward, "_forward", watched)
+        patch.setattr(forward, "_forward_on", lambda _: watched)
         assert [len(embedder(files[:count])) for count in (0, 2, 9)] == [0, 2, 9]
-    assert forward._forward._cache_size() == compiled
+    assert program._cache_size() == compiled
     assert (
         len({str(shard.index) for shard in outputs[0].addressable_shards})
         == jax.local_device_count()

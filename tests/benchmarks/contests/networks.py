@@ -29,13 +29,14 @@ def _mesh():
 def train(scale, ceilings):
     mesh = _mesh()
     size = max(1, round((256 if on_accelerator(mesh) else 16) * scale))
-    config = fpvit.load_config("vit_concat", {"batch_size": size})
+    parts = 1 if on_accelerator(mesh) or size % 4 else size // 4  # The peer may do so too.
+    config = fpvit.load_config("vit_concat", {"batch_size": size, "accumulation_steps": parts})
     trainer = Trainer(config, fpvit.CanvasSettings(), FINGERS, 10_000, mesh)
     canvases, fingers = _canvases(size), {"finger": np.arange(size, dtype=np.int32)}
     batch = jax.device_put(stack(canvases, trainer.parts) | fingers, by_rows(mesh))
     state, stored = trainer.new_state(), stack(canvases, ("image", "map")) | fingers
     centres, network = np.array(state.params["head"]["centres"]), trainer.network(state)
-    peers = torch_vit.trainers(network, centres, stored, config.optimizer)
+    peers = torch_vit.trainers(network, centres, stored, config.optimizer, parts)
     # The peers do not augment, so they are held to our loss without that.
     logits = np.asarray(jax.jit(network.__call__)(stored), np.float32) @ centres.T
     expected = -jax.nn.log_softmax(logits)[np.arange(size), fingers["finger"]].mean()

@@ -90,13 +90,13 @@ def embedders(network, batch):
     return {f"PyTorch {name}": embedder(*setting) for name, setting in SETTINGS.items()}
 
 
-def trainers(network, centres, batch, config):
+def trainers(network, centres, batch, config, parts):
     """For each setting, a function that takes a step on the stored canvases and gives its loss."""
     start = nn.ModuleList([ViT(network), nn.Linear(*centres.shape[::-1], bias=False)])
     start[1].load_state_dict({"weight": _tensor(centres)})
     image, heat, fingers = (_tensor(batch[name]).to(DEVICE) for name in ("image", "map", "finger"))
 
-    def trainer(bfloat16, compiled):
+    def trainer(bfloat16, compiled, parts=1):
         vit, head = model = copy.deepcopy(start).to(DEVICE)
         optimizer = torch.optim.AdamW(
             model.parameters(), config.learning_rate, weight_decay=config.weight_decay, fused=True
@@ -104,14 +104,20 @@ def trainers(network, centres, batch, config):
         forward = torch.compile(vit) if compiled else vit
 
         def step():
-            with _autocast(bfloat16):
-                loss = functional.cross_entropy(head(forward(image, heat)), fingers.long())
             optimizer.zero_grad()
-            loss.backward()
+            total = 0
+            for *inputs, labels in zip(
+                *(t.chunk(parts) for t in (image, heat, fingers)), strict=True
+            ):
+                with _autocast(bfloat16):
+                    loss = functional.cross_entropy(head(forward(*inputs)), labels.long()) / parts
+                loss.backward()
+                total += loss.detach()
             nn.utils.clip_grad_norm_(model.parameters(), config.clip_norm, foreach=True)
             optimizer.step()
-            return loss.item()
+            return total.item()
 
         return step
 
-    return {f"PyTorch {name}": trainer(*setting) for name, setting in SETTINGS.items()}
+    settings = SETTINGS | ({"float32 in parts": (False, False, parts)} if parts > 1 else {})
+    return {f"PyTorch {name}": trainer(*setting) for name, setting in settings.items()}
