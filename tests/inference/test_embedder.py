@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 import fpvit
 from fpvit.inference import forward
+from fpvit.parallel.mesh import local_mesh
 
 
 @pytest.fixture(scope="module")

@@ -67,8 +67,11 @@ def test_only_the_shortlist_is_reranked(people, prints):
     assert (short.candidates[0].id, short.match) == (by_embedding[0], False)
 
 
-@pytest.mark.parametrize("resident_blocks", [0, 1, 9])
-def test_the_best_ids_are_exact_through_changes(resident_blocks, empty, monkeypatch):
+@pytest.mark.parametrize(
+    ("resident_blocks", "coded_from"), [(0, 10**9), (1, 10**9), (9, 10**9), (0.5, 1), (9, 6000)]
+)
+def test_the_best_ids_are_exact_through_changes(resident_blocks, coded_from, empty, monkeypatch):
+    monkeypatch.setattr(ranking, "CODED_FROM", coded_from)
     monkeypatch.setattr(ranking, "RESIDENT_BYTES", resident_blocks * 4096 * 24 * 4)
     vectors, probes = units(9000), units(5, seed=1)
     ids = np.array([f"id {n}" for n in np.random.default_rng(0).integers(0, 3000, 9000)], object)
@@ -88,6 +91,47 @@ def test_the_best_ids_are_exact_through_changes(resident_blocks, empty, monkeypa
     check(np.ones(9000, bool))
     assert empty.remove("crowd") == 300
     check(ids != "crowd")
+
+
+def test_the_int8_copy_gives_way_where_scores_are_too_close(empty, monkeypatch):
+    monkeypatch.setattr(ranking, "CODED_FROM", 1)
+    vectors, scanned = units(20_000), []
+    vectors[::2] = vectors[0]
+    empty.add([f"{n:05}" for n in range(20_000)], vectors)
+    probes = np.stack([vectors[0], -vectors[0], vectors[1]])
+    exact = empty.search_embeddings(probes, top=3)
+
+    def watched(probes, *others, real=ranking.top_k):
+        scanned.append(len(probes))
+        return real(probes, *others)
+
+    monkeypatch.setattr(ranking, "top_k", watched)
+    assert_same_candidates(empty.search_embeddings(probes, top=3), exact)
+    assert [c.id for c in exact[0].candidates] == ["00000", "00002", "00004"]
+    assert scanned == [1]
+
+
+def assert_same_candidates(results, expected):
+    for ours, theirs in zip(results, expected, strict=True):
+        assert [c.id for c in ours.candidates] == [c.id for c in theirs.candidates]
+        assert [c.score for c in ours.candidates] == pytest.approx(
+            [c.score for c in theirs.candidates], abs=1e-6
+        )
+
+
+@pytest.mark.parametrize(
+    "folders", [["fvc/FVC2002_DB1_B"], pytest.param(["fvc", "minex"], marks=pytest.mark.slow)]
+)
+def test_the_int8_copy_gives_the_same_top_ten_of_real_prints(
+    folders, real_data, tmp_path, monkeypatch
+):
+    vectors = np.concatenate([fpvit.embed(real_data / name).embeddings for name in folders])
+    gallery = fpvit.Gallery(tmp_path / "g.db")
+    gallery.add(list(map(str, range(len(vectors)))), vectors)
+    exact = gallery.search_embeddings(vectors, top=10, threshold=0.5)
+    monkeypatch.setattr(ranking, "CODED_FROM", 1)
+    monkeypatch.setattr(ranking, "top_k", None)
+    assert_same_candidates(gallery.search_embeddings(vectors, top=10, threshold=0.5), exact)
 
 
 def test_enrolling_again_adds_nothing_and_a_name_never_joins_an_id(empty, prints, grey, tmp_path):

@@ -10,7 +10,7 @@ import fpvit
 from fpvit.models.architectures import from_training_config
 from fpvit.models.network import count_parameters
 from fpvit.models.runtime import Runtime, choose_runtime
-from fpvit.models.vit import ViT, ViTConfig
+from fpvit.models.vit import ViT, ViTConfig, attend
 
 CANVAS = fpvit.CanvasSettings(window_px=64, size_px=32)
 
@@ -95,7 +95,7 @@ def test_the_border_is_not_seen():
 @pytest.mark.parametrize(
     ("platform", "capability", "precision", "expected"),
     [
-        ("cpu", "", "auto", Runtime("float32", "xla")),
+        ("cpu", "", "auto", Runtime(fenced=True)),
         ("tpu", "", "auto", Runtime("bfloat16", "xla")),
         ("gpu", "7.5", "auto", Runtime("float32", "xla")),
         ("gpu", "9.0", "auto", Runtime("bfloat16", "cudnn")),
@@ -106,3 +106,17 @@ def test_the_border_is_not_seen():
 def test_what_each_device_computes_with(platform, capability, precision, expected):
     device = SimpleNamespace(platform=platform, compute_capability=capability)
     assert choose_runtime(device, precision, "auto", 64) == expected
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.1)])
+def test_attention_and_its_gradients_are_those_of_jax(dtype, tolerance):
+    parts = jax.random.normal(jax.random.key(0), (3, 2, 7, 3, 16), dtype)
+
+    def with_gradients(function):
+        result, pull = jax.vjp(lambda parts: function(4 * parts[0], *parts[1:]), parts)
+        return result, *pull(parts[0])
+
+    both = map(jax.jit(with_gradients, static_argnums=0), (attend, jax.nn.dot_product_attention))
+    for ours, theirs in zip(*both, strict=True):
+        assert ours.dtype == dtype
+        np.testing.assert_allclose(*map(np.float32, (ours, theirs)), tolerance, tolerance)

@@ -12,7 +12,7 @@ import numpy as np
 
 import fpvit
 from fpvit.evaluation.verification import roc_of_matrix
-from fpvit.matching import histogram, ranking, scores, templates, top_k
+from fpvit.matching import histogram, ranking, scores, shortlist, templates, top_k
 from fpvit.parallel import mesh as meshes
 from tests.parallel.collectives import values_in
 from tests.support import ON_CPU, canvas_parts
@@ -61,6 +61,7 @@ def test_the_score_kernels_lower_for_tpu_and_cuda(monkeypatch):
 
     kernels = {"cosine_scores": scores, "_add_tile": histogram, "_search_block": ranking}
     kernels |= {"_merge": top_k, "_describe": templates, "_score": templates}
+    kernels |= {"_slots_of": histogram, "_encode": shortlist, "_greatest": shortlist}
     for name, module in kernels.items():
         spy_on(module, name)
     mesh, rows = meshes.make_mesh(), np.arange(16)
@@ -68,6 +69,7 @@ def test_the_score_kernels_lower_for_tpu_and_cuda(monkeypatch):
     roc_of_matrix(scores.ScoreMatrix(vectors, mesh), rows // 2, everyone, fars=())
     ranking.search_embeddings(vectors, rows, rows, rows, everyone, mesh)
     top_k.top_k(vectors, [top_k.make_block(vectors, rows, mesh)], 1, mesh)
+    shortlist.shortlists(vectors, [shortlist.make_coded_block(vectors, rows, mesh)], 8, mesh)
     canvases = [canvas_parts(0), canvas_parts(1)]
     templates.match_all(templates.Templates.of(canvases, fpvit.CanvasSettings()), mesh)
     assert set(lowered) == set(kernels)

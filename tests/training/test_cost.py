@@ -30,7 +30,11 @@ def flops_of(preset, **overrides):
 
 def test_flops_are_three_times_the_published_forward_pass():
     # Multiply-adds at 224 px: 4.6e9 for ViT-S/16 (Touvron et al., 2021), 4.1e9 for ResNet-50.
-    assert flops_of("vit_concat") == pytest.approx(3 * 2 * 4.6e9, rel=0.02)
+    whole = flops_of("vit_concat", **{"model.pool": "mean"})
+    assert whole == pytest.approx(3 * 2 * 4.6e9, rel=0.02)
+    # The last block's attention, its mixing and its MLP are for the class token alone.
+    spared = 3 * 2 * 196 * 384 * (2 * 197 + 384 + 2 * 1536)
+    assert flops_of("vit_concat") == pytest.approx(whole - spared, rel=1e-4)
     assert flops_of("resnet50") == pytest.approx(3 * 2 * 4.1e9, rel=0.04)
     assert flops_of("tiny", remat=True, accumulation_steps=2, **{"optimizer.kind": "adamw"}) == (
         flops_of("tiny", **{"optimizer.kind": "adamw"})

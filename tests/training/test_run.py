@@ -72,6 +72,22 @@ def test_a_non_finite_loss_stops_and_leaves_the_last_good_checkpoint(
     jax.tree.map(np.testing.assert_array_equal, saved_state(tmp_path, 3), saved_state(run, 3))
 
 
+def test_nothing_compiles_after_the_first_checkpoint(shards, tmp_path):
+    compiled_at = []
+
+    def note(event, *_, **__):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            compiled_at.append(len(read_metrics(tmp_path)))
+
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        fpvit.train("tiny", shards.path, tmp_path, overrides=SMALL_RUN | {"checkpoint_every": 2})
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert 0 < max(compiled_at) <= 3, "the entries of steps 0 to 2"
+
+
 def test_diverged_weights_are_never_saved(shards, tmp_path):
     wild = PLAIN_RUN | {"optimizer.learning_rate": 1e30, "checkpoint_every": 1}
     with pytest.raises(fpvit.InputError, match="No checkpoint had been saved"):
