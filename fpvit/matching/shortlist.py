@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from fpvit.matching.top_k import MOST_PROBES
-from fpvit.parallel.mesh import ROWS, by_rows, on_accelerator, pad_rows, replicated
+from fpvit.parallel.mesh import ROWS, by_rows, pad_rows, replicated, round_up, rows_at_once
 
 _GROUP = 64
 _LONGEST = 1.002  # Of a stored "unit" vector.
@@ -47,8 +47,7 @@ class Shortlist(NamedTuple):
 
 
 def coded_block_size(mesh: Mesh) -> int:
-    each = 65_536 if on_accelerator(mesh) else 16_384 // mesh.size // _GROUP * _GROUP
-    return mesh.size * max(each, _GROUP)
+    return round_up(rows_at_once(mesh, 16_384, 16_384), _GROUP * mesh.size)
 
 
 def make_coded_block(vectors: np.ndarray, keys: np.ndarray, mesh: Mesh) -> CodedBlock:

@@ -1,6 +1,5 @@
 """The Vision Transformer, with the minutiae map joined to each patch of the image."""
 
-import functools
 from dataclasses import dataclass
 
 import jax
@@ -59,10 +58,10 @@ def attend(
     They are never transposed, and the softmax's division waits for the smaller result.
     """
     query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
-    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
-    logits = product(query * query.shape[-1] ** -0.5, key.swapaxes(2, 3))
+    query *= query.shape[-1] ** -0.5
+    logits = jnp.matmul(query, key.swapaxes(2, 3), preferred_element_type=jnp.float32)
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
-    attended = product(weights.astype(value.dtype), value) / weights.sum(-1, keepdims=True)
+    attended = weights.astype(value.dtype) @ value / weights.sum(-1, keepdims=True)
     return attended.astype(value.dtype).swapaxes(1, 2)
 
 

@@ -34,7 +34,7 @@ def measure(name, scale, rounds):
     ours, peer = rates["fpvit"], max(rates[setting] for setting in contest.peers)
     print(f"{name}: {ours / peer:.2f}x, in {contest.unit} a second")
     for who, rate in rates.items():
-        print(f"  {who:28}{rate:10,.2f}")
+        print(f"  {who:36}{rate:10,.2f}")
     limits = ", ".join(f"{kind} {value / 1e9:,.0f} G/s" for kind, value in vars(ceilings).items())
     print(f"  {ours / contest.ceiling:.0%} of the ceiling ({limits})", flush=True)
     return {"ours": ours, "peer": peer, "ratio": ours / peer}

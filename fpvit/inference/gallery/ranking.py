@@ -21,7 +21,8 @@ from fpvit.parallel.mesh import local_mesh, on_accelerator
 # Of vectors that stay in memory between searches: on each accelerator, or on all CPUs together.
 RESIDENT_BYTES = 1 << 30
 CODED_FROM = 50_000  # Prints.
-_BOUNDS_PER_ID = 32
+_BOUNDS_PER_ID, _MOST_BOUNDS = 32, 1 << 16  # For each probe.
+_MOST_KEYS = 999  # In one query of an old SQLite.
 _RERANKED_PER_ID = 10
 
 
@@ -52,7 +53,8 @@ class Ranker:
             self._coded.forget_unless(state.revision)
             room, self._has_searched = room * self._has_searched, True
             if room and state.size >= CODED_FROM:
-                found, room = self._proven(store, probes, ids, room), 0
+                found = self._proven(store, probes, ids, room)
+                room = max(0, room - state.size * probes.shape[1])
             self._scan(store, probes, ids, room, found)
         return [found[index] for index in range(len(probes))]
 
@@ -62,9 +64,10 @@ class Ranker:
         """Leaves out the probes that have too many scores too close to their best."""
         found: dict[int, list[Hit]] = {}
         parts = -(-store.state().size // self._coded.size) * self._mesh.size
-        usual = max(8, 1 << (_BOUNDS_PER_ID * ids // parts).bit_length())
-        for k in (usual, 16 * usual):
-            if waiting := [index for index in range(len(probes)) if index not in found]:
+        usual = max(16, 1 << (_BOUNDS_PER_ID * ids // parts).bit_length())
+        for k in (usual, 8 * usual):
+            waiting = [index for index in range(len(probes)) if index not in found]
+            if waiting and k * parts <= _MOST_BOUNDS:
                 lists = shortlists(probes[waiting], self._coded.blocks(store, room), k, self._mesh)
                 for index, shortlist in zip(waiting, lists, strict=True):
                     if hits := _scored_exactly(store, probes[index], shortlist, ids):
@@ -90,15 +93,16 @@ class Ranker:
 
 def _scored_exactly(store: Store, probe: np.ndarray, shortlist: Shortlist, ids: int) -> list[Hit]:
     """Goes down the list until no other entry can be among the best. Empty if it ends first."""
-    bounds, step = np.append(shortlist.bounds, shortlist.rest), max(16, ids)
+    bounds = np.append(shortlist.bounds, shortlist.rest)
     scored: list[tuple[float, int, Label]] = []
-    for start in range(0, len(shortlist.keys), step):
+    while (start := len(scored)) < len(shortlist.keys):
+        step = min(max(16, ids, start // 2), _MOST_KEYS)
         keys, labels, vectors = store.entries(shortlist.keys[start : start + step].tolist())
         # Unlike a matrix product, this gives equal vectors equal scores.
         scores = np.einsum("ij,j->i", vectors, probe)
         scored = sorted([*scored, *zip((-scores).tolist(), keys, labels, strict=True)])
         hits = _first_of_each_id((Hit(label, -score) for score, _, label in scored), ids)
-        if len(hits) == ids and hits[-1].score > bounds[start + len(keys)]:
+        if len(hits) == ids and hits[-1].score > bounds[len(scored)]:
             return hits
     return []
 

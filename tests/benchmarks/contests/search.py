@@ -5,6 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import threadpoolctl
 
@@ -39,7 +40,8 @@ def _galleries(scale):
         gallery.add(list(map(str, range(chunk * CHUNK, (chunk + 1) * CHUNK))), vectors)
         flat.add(vectors)
         coarse.add(vectors)
-    if getattr(faiss, "get_num_gpus", int)():
+    if jax.default_backend() != "cpu":
+        assert faiss.get_num_gpus(), "both must have the same device: install FAISS for GPUs"
         flat = faiss.index_cpu_to_all_gpus(flat)
     return faiss, gallery, flat, coarse, folder
 

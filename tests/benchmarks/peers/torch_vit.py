@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ SETTINGS = {
     "bfloat16": (True, False),
     "bfloat16 compiled": (True, True),
 }
+if DEVICE == "cpu" and "bf16" not in Path("/proc/cpuinfo").read_text():
+    del SETTINGS["bfloat16 compiled"]  # It would be emulated, and take minutes to compile.
 torch.set_float32_matmul_precision("high" if DEVICE == "cuda" else "highest")
 
 
@@ -40,15 +43,16 @@ def _norm(ours):
 class Block(nn.Module):
     def __init__(self, ours):
         super().__init__()
-        self.heads = ours.heads
+        self.heads, self.rows = ours.heads, 1 if ours.class_only else None
         self.attention_norm, self.mlp_norm = _norm(ours.attention_norm), _norm(ours.mlp_norm)
         self.qkv, self.mix = _linear(ours.qkv), _linear(ours.mix)
         self.mlp = nn.Sequential(_linear(ours.expand), nn.GELU("tanh"), _linear(ours.contract))
 
     def forward(self, tokens):
         qkv = self.qkv(self.attention_norm(tokens)).unflatten(-1, (3, self.heads, -1))
-        attended = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
-        tokens = tokens + self.mix(attended.transpose(1, 2).flatten(2))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query[:, :, : self.rows], key, value)
+        tokens = tokens[:, : self.rows] + self.mix(attended.transpose(1, 2).flatten(2))
         return tokens + self.mlp(self.mlp_norm(tokens))
 
 
@@ -96,19 +100,17 @@ def trainers(network, centres, batch, config, parts):
     start[1].load_state_dict({"weight": _tensor(centres)})
     image, heat, fingers = (_tensor(batch[name]).to(DEVICE) for name in ("image", "map", "finger"))
 
-    def trainer(bfloat16, compiled, parts=1):
+    def trainer(bfloat16, compiled, parts):
         vit, head = model = copy.deepcopy(start).to(DEVICE)
         optimizer = torch.optim.AdamW(
             model.parameters(), config.learning_rate, weight_decay=config.weight_decay, fused=True
         )
-        forward = torch.compile(vit) if compiled else vit
+        forward = torch.compile(vit, dynamic=False) if compiled else vit
 
         def step():
             optimizer.zero_grad()
-            total = 0
-            for *inputs, labels in zip(
-                *(t.chunk(parts) for t in (image, heat, fingers)), strict=True
-            ):
+            total, chunks = 0, (tensor.chunk(parts) for tensor in (image, heat, fingers))
+            for *inputs, labels in zip(*chunks, strict=True):
                 with _autocast(bfloat16):
                     loss = functional.cross_entropy(head(forward(*inputs)), labels.long()) / parts
                 loss.backward()
@@ -119,5 +121,8 @@ def trainers(network, centres, batch, config, parts):
 
         return step
 
-    settings = SETTINGS | ({"float32 in parts": (False, False, parts)} if parts > 1 else {})
-    return {f"PyTorch {name}": trainer(*setting) for name, setting in settings.items()}
+    return {
+        f"PyTorch {name}{' in parts' * (count > 1)}": trainer(*setting, count)
+        for name, setting in SETTINGS.items()
+        for count in sorted({1, parts})
+    }
