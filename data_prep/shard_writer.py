@@ -60,8 +60,8 @@ def is_written(part: Part) -> bool:
 @contextlib.contextmanager
 def _record_writer(file: Path) -> Iterator[ArrayRecordWriter]:
     try:
-        # Groups of one record keep random access cheap.
-        writer = ArrayRecordWriter(str(file), "group_size:1")
+        # Groups of one record keep random access cheap. Brotli is 5% smaller, and far slower.
+        writer = ArrayRecordWriter(str(file), "group_size:1,zstd:3")
         yield writer
         writer.close()
     except RuntimeError as error:  # How ArrayRecord reports a full disk.

@@ -52,9 +52,8 @@ def main(count, folder):
     result = {"add_s": timed(fill)[0], "file_mib": gallery.path.stat().st_size >> 20}
     probes, result["before_mib"] = vectors_of(chunks - 1)[:256], peak_mib()
     result["first_s"], result["first_peak_mib"] = search(probes[:1])[0], peak_mib()
-    search(probes)
-    result["one_probe_s"] = search(probes[:1])[0]
-    result["256_probes_s"], found = search(probes)
+    result["second_s"] = search(probes)[0]
+    result["later_s"], found = search(probes)
     result["found"] = np.mean([r.id == f"{chunks - 1}/{row}" for row, r in enumerate(found)])
     print(json.dumps(result | {"peak_mib": peak_mib()}))
 

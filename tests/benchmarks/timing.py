@@ -42,6 +42,7 @@ def race(contest, rounds):
         result = peer()
         if name in contest.peers:
             contest.check(first, result, name)
+        peer()  # torch.compile may compile again at a second call.
         trials[name] = seconds(peer)
     best = min(trials[name] for name in contest.peers)
     running = {"fpvit": contest.ours} | contest.peers | contest.beside

@@ -14,6 +14,7 @@ from tests.benchmarks.timing import Contest
 from tests.support import canvas_parts, random_network
 
 FINGERS = 1000
+BATCHES = 4  # In one call that embeds.
 
 
 def _canvases(count):
@@ -61,15 +62,18 @@ def embed(scale, ceilings):
     canvases, on_device = _canvases(batch_size_on(mesh)), placed(network, mesh)
     batch = stack(canvases, network.reads)
 
+    def repeated(peer):
+        return lambda: np.concatenate([peer() for _ in range(BATCHES)])
+
     def check(ours, theirs, name):
         assert (ours * theirs).sum(1).min() > (0.9999 if "float32" in name else 0.99)
 
     flops = count_flops(jax.make_jaxpr(on_device.__call__)(batch).jaxpr)
     return Contest(
-        len(canvases),
+        BATCHES * len(canvases),
         "prints",
-        lambda: embed_canvases(on_device, canvases, mesh),
-        torch_vit.embedders(network, batch),
+        lambda: embed_canvases(on_device, BATCHES * canvases, mesh),
+        {name: repeated(peer) for name, peer in torch_vit.embedders(network, batch).items()},
         check,
         ceiling=len(canvases) * ceilings.float32 / flops,
     )
