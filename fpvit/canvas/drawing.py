@@ -1,6 +1,5 @@
 """Makes the canvas of a print, for shards and for inference alike."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, UInt8
 from PIL import Image
-from scipy import ndimage
+from scipy import sparse
 
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 from fpvit.minutiae.maps import draw_map
 from fpvit.minutiae.points import Minutiae
-from fpvit.prints import filters
+from fpvit.prints import filters, separable
 from fpvit.prints.analysis import Print
 from fpvit.prints.pose import Pose
 from fpvit.prints.ridges import ridge_frequency
@@ -45,7 +44,8 @@ def make_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> 
         ridges = filters.to_pixels(print_.ridges.wave.real, *print_.grey.shape)
         ink = np.tanh(1.5 * window.of_pixels(ridges, size)) * 1.5
     else:
-        ink = -even_out(window.of_pixels(print_.grey, size), cover, smoothing_of(settings))
+        grey, near = window.of_pixels(print_.grey, size), smoothing_of(settings)
+        ink = -even_out(grey, cover, lambda values: separable.apply(values, near, near))
     image = _to_bytes(BACKGROUND - GREY_PER_DEVIATION * ink * cover)
 
     mask = window.of_grid(print_.mask, cells) > 0.5
@@ -87,22 +87,24 @@ class _Window:
     def of_pixels(self, values: np.ndarray, size: int) -> np.ndarray:
         rows = (self.top + np.arange(self.side)).clip(0, values.shape[0] - 1)
         columns = (self.left + np.arange(self.side)).clip(0, values.shape[1] - 1)
-        cut = Image.fromarray(values.take(rows, 0).take(columns, 1))
-        return np.asarray(cut.resize((size, size), Image.Resampling.LANCZOS))
+        matrix = separable.resampling(self.side, size, Image.Resampling.LANCZOS)
+        return separable.apply(values.take(rows, 0).take(columns, 1), matrix, matrix)
 
     def of_grid(self, values: np.ndarray, size: int) -> np.ndarray:
         """For smooth fields on the working grid; zero beyond it."""
-        left, top = ((edge - 0.5) / filters.CELL_PX + 0.5 for edge in (self.left, self.top))
         side = self.side / filters.CELL_PX
-        x, y, reach = int(np.floor(left)), int(np.floor(top)), int(side) + 2
-        cut = Image.fromarray(values.astype(np.float32)).crop((x, y, x + reach, y + reach))
-        box = (left - x, top - y, left - x + side, top - y + side)
-        return np.asarray(cut.resize((size, size), Image.Resampling.BILINEAR, box))
+        reach, matrices, places = int(side) + 2, [], []
+        for edge, length in zip((self.top, self.left), values.shape, strict=True):
+            first, rest = divmod((edge - 0.5) / filters.CELL_PX + 0.5, 1)
+            span, cells = (rest, rest + side), int(first) + np.arange(reach)
+            matrices.append(separable.resampling(reach, size, Image.Resampling.BILINEAR, span))
+            places.append(np.where((cells >= 0) & (cells < length), cells, -1))
+        return separable.apply(np.pad(values, (0, 1))[places[0]].take(places[1], 1), *matrices)
 
 
-def smoothing_of(settings: CanvasSettings) -> Callable[..., np.ndarray]:
-    """The neighbourhood in which contrast is evened out."""
-    return functools.partial(ndimage.gaussian_filter, sigma=12 * settings.scale, truncate=2.5)
+def smoothing_of(settings: CanvasSettings) -> sparse.csr_array:
+    """The neighbourhood in which contrast is evened out, along either axis."""
+    return separable.smoothing(settings.size_px, 12 * settings.scale, 2.5, "reflect")
 
 
 def even_out(grey: Any, cover: Any, smooth: Callable[[Any], Any]) -> Any:

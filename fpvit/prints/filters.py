@@ -9,7 +9,9 @@ import functools
 import numpy as np
 from jaxtyping import Complex, Float
 from PIL import Image
-from scipy import fft, ndimage
+from scipy import fft
+
+from fpvit.prints import separable
 
 CELL_PX = 2
 _DIRECTIONS = 12
@@ -46,10 +48,8 @@ def to_pixels(grid: RealGrid, height_px: int, width_px: int) -> Float[np.ndarray
 
 def resize(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Bilinear, for smooth fields."""
-    if np.iscomplexobj(values):
-        return resize(values.real, shape) + 1j * resize(values.imag, shape)
-    image = Image.fromarray(np.ascontiguousarray(values, np.float32))
-    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR))
+    bilinear = functools.partial(separable.resampling, method=Image.Resampling.BILINEAR)
+    return separable.apply(values, *map(bilinear, values.shape, shape))
 
 
 def shrink(grid: np.ndarray, factor: int) -> np.ndarray:
@@ -63,9 +63,9 @@ def blur(grid: np.ndarray, sigma_px: float) -> np.ndarray:
     sigma = sigma_px / CELL_PX
     factor = 4 if sigma >= 5 else 2 if sigma >= 2.5 else 1
     if factor == 1:
-        return ndimage.gaussian_filter(grid, sigma, truncate=3, mode="nearest")
+        return separable.gaussian(grid, sigma, truncate=3, mode="nearest")
     remaining = np.sqrt((sigma / factor) ** 2 - 0.25)  # Shrinking and enlarging blur a little too.
-    coarse = ndimage.gaussian_filter(shrink(grid, factor), remaining, truncate=3, mode="nearest")
+    coarse = separable.gaussian(shrink(grid, factor), remaining, truncate=3, mode="nearest")
     return resize(coarse, grid.shape)
 
 
@@ -87,6 +87,7 @@ def _gaussian(deviations_squared: np.ndarray) -> np.ndarray:
     return np.exp(-0.5 * np.minimum(deviations_squared, 40))
 
 
+@functools.lru_cache(maxsize=4)
 def _band(shape: tuple[int, ...], period_px: float, width: float) -> RealGrid:
     return _gaussian((np.log(np.abs(_frequencies(shape)) * period_px) / width) ** 2)
 
@@ -102,8 +103,12 @@ def doubled_normal(grid: RealGrid) -> ComplexGrid:
 
     Doubling makes opposite directions equal, so that values can be averaged.
     """
-    frequencies = _frequencies(grid.shape)
-    return fft.ifft2(fft.fft2(grid) * (1j * frequencies / np.abs(frequencies))) ** 2
+    return fft.ifft2(fft.fft2(grid) * _riesz(grid.shape), overwrite_x=True) ** 2
+
+
+@functools.lru_cache(maxsize=2)
+def _riesz(shape: tuple[int, ...]) -> ComplexGrid:
+    return 1j * _frequencies(shape) / np.abs(_frequencies(shape))
 
 
 @functools.lru_cache(maxsize=4)
@@ -125,12 +130,15 @@ def follow_ridges(
 
     The real part is the smoothed image. The phase grows along `normal_rad`, which is in [0, pi].
     """
-    spectra = fft.fft2(grid) * _bank(grid.shape, length_px, period_px, width)
-    waves = fft.ifft2(spectra, overwrite_x=True).ravel()
-    position = normal_rad * np.float32(_DIRECTIONS / np.pi)
+    spectrum, position = fft.fft2(grid), normal_rad * np.float32(_DIRECTIONS / np.pi)
     lower = np.minimum(np.floor(position), _DIRECTIONS - 1)
-    index = lower.astype(np.intp) * grid.size + np.arange(grid.size).reshape(grid.shape)
-    first, second = waves[index], waves.take(index + grid.size, mode="wrap")
+    cells = [np.flatnonzero(lower == index) for index in range(_DIRECTIONS)]
+    first, second = np.zeros_like(spectrum), np.zeros_like(spectrum)
+    # One direction at a time, which stays in the processor's cache.
+    for index, response in enumerate(_bank(grid.shape, length_px, period_px, width)):
+        wave = fft.ifft2(spectrum * response, overwrite_x=True).ravel()
+        first.ravel()[cells[index]] = wave[cells[index]]
+        second.ravel()[cells[index - 1]] = wave[cells[index - 1]]
     # The direction after the last one is the first one reversed, whose wave is the conjugate.
     np.conjugate(second, out=second, where=lower == _DIRECTIONS - 1)
     return first + (position - lower) * (second - first)

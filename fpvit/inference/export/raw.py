@@ -10,10 +10,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 from PIL import Image
-from scipy import ndimage
+from scipy import sparse
 
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.drawing import (
@@ -29,6 +28,7 @@ from fpvit.errors import InputError
 from fpvit.models.bundle import Model
 from fpvit.models.fused import Fused
 from fpvit.models.network import Network
+from fpvit.prints import separable
 from fpvit.prints.foreground import SMALLEST_AREA_PX
 
 _MAKES = {"image", "map"}
@@ -87,7 +87,7 @@ def draw_image(
 ) -> Float[Array, "size size"]:
     size = canvas.size_px
     small = _resize(canvas.window_px, size, Image.Resampling.LANCZOS)(grey)
-    smooth = _separable(smoothing_of(canvas)(np.eye(size), axes=0))
+    smooth = _separable(smoothing_of(canvas))
     shades = BACKGROUND + GREY_PER_DEVIATION * even_out(small, cover, smooth) * cover
     return jnp.clip(jnp.round(shades), 0, 255)
 
@@ -97,9 +97,7 @@ def find_cover(grey: Float[Array, "window window"], size: int) -> Float[Array, "
     cells = len(grey) // _CELL_PX
 
     def blur(values: Array, sigma_px: float) -> Array:
-        return _separable(ndimage.gaussian_filter(np.eye(cells), sigma_px / _CELL_PX, axes=0))(
-            values
-        )
+        return _separable(separable.smoothing(cells, sigma_px / _CELL_PX, 4, "reflect"))(values)
 
     small = _resize(len(grey), cells, Image.Resampling.LANCZOS)(grey)
     contrast = blur(jnp.abs(small - blur(small, 3.0)), 4.0)
@@ -110,11 +108,9 @@ def find_cover(grey: Float[Array, "window window"], size: int) -> Float[Array, "
 
 
 def _resize(side: int, size: int, method: Image.Resampling) -> Filter:
-    identity = Image.fromarray(np.eye(side, dtype=np.float32))
-    return _separable(np.asarray(identity.resize((side, size), method)))
+    return _separable(separable.resampling(side, size, method))
 
 
-def _separable(response: np.ndarray) -> Filter:
-    """A linear filter of both axes, from what it makes of the identity along one."""
-    matrix = response.astype(np.float32)
+def _separable(response: sparse.csr_array) -> Filter:
+    matrix = response.toarray()
     return lambda values: jnp.matmul(matrix, values) @ matrix.T

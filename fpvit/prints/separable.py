@@ -1,0 +1,47 @@
+"""Linear filters that treat each axis alike, as sparse matrices.
+
+A matrix is what SciPy's or Pillow's filter makes of the identity. Multiplying by it gives their
+result to float32's precision, several times as fast, and on one thread.
+"""
+
+import functools
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage, sparse
+
+_KEPT = 1024  # Matrices of each kind. A size of image needs some twenty, of a few kB each.
+
+
+def apply(values: np.ndarray, down: sparse.csr_array, across: sparse.csr_array) -> np.ndarray:
+    """Filters the columns by `down` and the rows by `across`. The values may be complex."""
+    kind = np.complex64 if np.iscomplexobj(values) else np.float32
+
+    def product(matrix: sparse.csr_array, values: np.ndarray) -> np.ndarray:
+        return (matrix @ np.ascontiguousarray(values, kind).view(np.float32)).view(kind)
+
+    return product(down, product(across, values.T).T)
+
+
+def gaussian(values: np.ndarray, sigma: float, truncate: float, mode: str) -> np.ndarray:
+    """As `scipy.ndimage.gaussian_filter`."""
+    return apply(values, *(smoothing(side, sigma, truncate, mode) for side in values.shape))
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def smoothing(side: int, sigma: float, truncate: float, mode: str) -> sparse.csr_array:
+    identity = np.eye(side, dtype=np.float32)
+    return sparse.csr_array(
+        ndimage.gaussian_filter1d(identity, sigma, axis=0, truncate=truncate, mode=mode)
+    )
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def resampling(
+    side: int, size: int, method: Image.Resampling, span: tuple[float, float] | None = None
+) -> sparse.csr_array:
+    """From `side` values, or that span of them, to `size`."""
+    start, stop = span or (0, side)
+    identity = Image.fromarray(np.eye(side, dtype=np.float32))
+    resized = identity.resize((side, size), method, (0, start, side, stop))
+    return sparse.csr_array(np.asarray(resized))
