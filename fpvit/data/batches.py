@@ -50,7 +50,9 @@ class Batches:
             chosen = np.array([(one, self._mate(one, rng)) for one in drawn]).ravel()[rows]
         else:
             chosen = np.array([self._order[step * self._drawn + row] for row in rows.tolist()])
-        arrays = stack(self._shards.read(self._positions[chosen]), self._parts, self.slots)
+        # `stack` finds the canvas's middle from the mask.
+        records = self._shards.read(self._positions[chosen], [*self._parts, "mask"])
+        arrays = stack(records, self._parts, self.slots)
         return arrays | {"finger": self._classes[chosen].astype(np.int32)}
 
     def _mate(self, index: int, rng: np.random.Generator) -> int:

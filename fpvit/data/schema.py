@@ -1,7 +1,7 @@
 """The layout of a shard folder and of one record in it."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,17 +52,18 @@ def features(settings: CanvasSettings) -> Any:
     return tfds.features.FeaturesDict(tensors | texts)
 
 
-def decode(records: Iterable[bytes], settings: CanvasSettings) -> Iterator[dict[str, Any]]:
+def decode(
+    record: bytes, settings: CanvasSettings, parts: Iterable[str] | None = None
+) -> dict[str, Any]:
     """As TFDS would. Its general decoder takes longer than reading, and holds the GIL."""
     from tensorflow_datasets.proto import tf_example_pb2
 
-    tensors = _tensors(settings)
-    for record in records:
-        stored = tf_example_pb2.Example.FromString(record).features.feature
-        values = {name: stored[name].bytes_list.value[0] for name in stored}
-        for name, (dtype, shape) in tensors.items():
+    stored = tf_example_pb2.Example.FromString(record).features.feature
+    values = {name: stored[name].bytes_list.value[0] for name in parts or stored}
+    for name, (dtype, shape) in _tensors(settings).items():
+        if name in values:
             values[name] = np.frombuffer(values[name], dtype).reshape(shape)
-        yield values
+    return values
 
 
 def to_record(canvas: Canvas, label: Label) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Reads prepared shards."""
 
 import contextlib
+import functools
 import json
+import os
 import resource
 import time
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +22,14 @@ from fpvit.storage import StrPath, any_path, is_remote, read_document
 
 UNFINISHED = ".unfinished"  # The folder in which `prepare` works.
 _READ_AT_ONCE = 64
+_RECORDS_A_THREAD, _MOST_THREADS = 16, 512
 _PAUSES_S = (1, 10, 60)  # Before each new try at a bucket.
+
+
+@functools.cache
+def _readers(process: int) -> ThreadPoolExecutor:
+    """Threads hide the delays of a bucket or a network disk. A forked process needs its own."""
+    return ThreadPoolExecutor(_MOST_THREADS)
 
 
 def holds_shards(path: Path) -> bool:
@@ -77,14 +87,25 @@ class Shards:
     def positions_of(self, names: Container[str]) -> np.ndarray:
         return np.flatnonzero([label.name in names for label in self.labels])
 
-    def read(self, positions: Sequence[int] | np.ndarray) -> list[dict[str, Any]]:
-        wanted, source = [int(position) for position in positions], self._source
+    def read(
+        self, positions: Sequence[int] | np.ndarray, parts: Sequence[str] | None = None
+    ) -> list[dict[str, Any]]:
+        """Whole records, or only these parts of them."""
+        read_some = functools.partial(self._read, self._source, parts)
+        step = 1 if is_remote(self.path) else _RECORDS_A_THREAD
+        shares = (positions[start : start + step] for start in range(0, len(positions), step))
+        return [record for some in _readers(os.getpid()).map(read_some, shares) for record in some]
+
+    def _read(
+        self, source: Any, parts: Sequence[str] | None, positions: Iterable[int]
+    ) -> list[dict[str, Any]]:
+        # Decoded one by one, so that the memory of each serves the next without page faults.
         for pause_s in _PAUSES_S if is_remote(self.path) else ():
             with contextlib.suppress(RuntimeError):
-                return list(schema.decode(source.__getitems__(wanted), self.settings))
+                return [schema.decode(source[at], self.settings, parts) for at in positions]
             time.sleep(pause_s)
         try:
-            return list(schema.decode(source.__getitems__(wanted), self.settings))
+            return [schema.decode(source[at], self.settings, parts) for at in positions]
         except RuntimeError as error:
             raise InputError(
                 f"{self.path} is damaged or out of reach ({error}). If that lasts, prepare it anew."

@@ -70,6 +70,17 @@ def test_too_little_to_validate_on():
 def test_a_host_reads_its_own_rows_and_no_others(in_pairs, shards, monkeypatch):
     batches, read = Batches(shards, np.arange(48), 16, 0, ["image"], in_pairs), []
     whole, rows = batches.at(2), np.arange(4, 8)
-    monkeypatch.setattr(shards, "read", lambda at, f=shards.read: read.extend(at) or f(at))
+    monkeypatch.setattr(
+        shards, "read", lambda at, parts, f=shards.read: read.extend(at) or f(at, parts)
+    )
     np.testing.assert_equal(batches.at(2, rows), {k: v[rows] for k, v in whole.items()})
     assert len(read) == 4
+
+
+def test_parts_of_many_records_come_in_the_order_asked_for(shards):
+    positions = np.random.default_rng(0).integers(len(shards), size=50)
+    records = shards.read(positions, ["name", "pose"])
+    assert [one["name"].decode() for one in records] == [shards.labels[i].name for i in positions]
+    whole = shards.read(positions[-1:])[0]
+    np.testing.assert_equal(records[-1], {"name": whole["name"], "pose": whole["pose"]})
+    assert shards.read([]) == []

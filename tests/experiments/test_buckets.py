@@ -2,8 +2,7 @@
 
 import json
 import shutil
-from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -88,9 +87,9 @@ def test_only_whole_steps_count_and_a_failed_request_is_no_answer(cloud, bucket,
 def test_a_read_that_fails_is_tried_again(cloud, bucket, monkeypatch):
     monkeypatch.setattr(shards_module, "_PAUSES_S", (0, 0))
     remote = shards_module.Shards(f"{bucket}/shards")
-    raw = remote._source.__getitems__([5])
+    raw = remote._source[5]
     answers = [RuntimeError("503")] * 2 + [raw] + [RuntimeError("503")] * 3
-    remote._source = SimpleNamespace(__getitems__=Mock(side_effect=answers))
+    remote._source = MagicMock(**{"__getitem__.side_effect": answers})
     assert remote.read([5])[0]["name"].decode() == remote.labels[5].name
     with pytest.raises(fpvit.InputError, match="out of reach"):
         remote.read([5])
