@@ -101,13 +101,13 @@ def _greatest(probes: Codes, block: CodedBlock, k: int, mesh: Mesh) -> tuple[Arr
             return products * entries.scales[groups] * probes.scales[:, None] + slack
 
         rows = len(probes.values)
-        products = jnp.einsum(
-            "id,jd->ij", probes.values, entries.values, preferred_element_type=jnp.int32
-        ).reshape(rows, -1, _GROUP)
+        # A CPU repacks the second factor, so that is the small one.
+        products = jnp.inner(entries.values, probes.values, preferred_element_type=jnp.int32)
+        products = products.reshape(-1, _GROUP, rows)
         # The k greatest lie in the k groups with the greatest maxima, which are far quicker found.
-        maxima = bounds_of(products.max(2), slice(None))
+        maxima = bounds_of(products.max(1).T, slice(None))
         chosen = jax.lax.top_k(maxima, min(k, maxima.shape[1]))[1]
-        near = jnp.take_along_axis(products, chosen[..., None], 1, mode="promise_in_bounds")
+        near = products.at[chosen, :, jnp.arange(rows)[:, None]].get(mode="promise_in_bounds")
         groups = chosen.repeat(_GROUP, 1)
         bounds, at = jax.lax.top_k(bounds_of(near.reshape(rows, -1), groups), k)
         places = jnp.take_along_axis(groups, at, 1) * _GROUP + at % _GROUP
