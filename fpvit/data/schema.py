@@ -59,7 +59,8 @@ def decode(
     from tensorflow_datasets.proto import tf_example_pb2
 
     stored = tf_example_pb2.Example.FromString(record).features.feature
-    values = {name: stored[name].bytes_list.value[0] for name in parts or stored}
+    names = stored if parts is None else parts
+    values = {name: stored[name].bytes_list.value[0] for name in names}
     for name, (dtype, shape) in _tensors(settings).items():
         if name in values:
             values[name] = np.frombuffer(values[name], dtype).reshape(shape)

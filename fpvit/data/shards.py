@@ -1,7 +1,6 @@
 """Reads prepared shards."""
 
 import contextlib
-import functools
 import json
 import os
 import resource
@@ -24,12 +23,8 @@ UNFINISHED = ".unfinished"  # The folder in which `prepare` works.
 _READ_AT_ONCE = 64
 _RECORDS_A_THREAD, _MOST_THREADS = 16, 512
 _PAUSES_S = (1, 10, 60)  # Before each new try at a bucket.
-
-
-@functools.cache
-def _readers(process: int) -> ThreadPoolExecutor:
-    """Threads hide the delays of a bucket or a network disk. A forked process needs its own."""
-    return ThreadPoolExecutor(_MOST_THREADS)
+_READERS = ThreadPoolExecutor(_MOST_THREADS)  # They hide the delays of a bucket.
+_PROCESS = os.getpid()
 
 
 def holds_shards(path: Path) -> bool:
@@ -88,24 +83,29 @@ class Shards:
         return np.flatnonzero([label.name in names for label in self.labels])
 
     def read(
-        self, positions: Sequence[int] | np.ndarray, parts: Sequence[str] | None = None
+        self, positions: Iterable[int], parts: Sequence[str] | None = None
     ) -> list[dict[str, Any]]:
         """Whole records, or only these parts of them."""
-        read_some = functools.partial(self._read, self._source, parts)
+        wanted, source = [int(position) for position in positions], self._source
         step = 1 if is_remote(self.path) else _RECORDS_A_THREAD
-        shares = (positions[start : start + step] for start in range(0, len(positions), step))
-        return [record for some in _readers(os.getpid()).map(read_some, shares) for record in some]
+        shares = [wanted[start : start + step] for start in range(0, len(wanted), step)]
 
-    def _read(
-        self, source: Any, parts: Sequence[str] | None, positions: Iterable[int]
-    ) -> list[dict[str, Any]]:
-        # Decoded one by one, so that the memory of each serves the next without page faults.
+        def read_share(share: list[int]) -> list[dict[str, Any]]:
+            # Decoded one by one, so that the memory of each serves the next without page faults.
+            return [schema.decode(source[at], self.settings, parts) for at in share]
+
+        def read_all() -> list[dict[str, Any]]:
+            # After a fork, ArrayRecord crashes on a new thread.
+            done = (_READERS.map if os.getpid() == _PROCESS else map)(read_share, shares)
+            return [record for share in done for record in share]
+
+        # The pauses are on the caller's thread, where Ctrl-C ends them.
         for pause_s in _PAUSES_S if is_remote(self.path) else ():
             with contextlib.suppress(RuntimeError):
-                return [schema.decode(source[at], self.settings, parts) for at in positions]
+                return read_all()
             time.sleep(pause_s)
         try:
-            return [schema.decode(source[at], self.settings, parts) for at in positions]
+            return read_all()
         except RuntimeError as error:
             raise InputError(
                 f"{self.path} is damaged or out of reach ({error}). If that lasts, prepare it anew."

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage, sparse
 
-_KEPT = 1024  # Matrices of each kind. A size of image needs some twenty, of a few kB each.
+_KEPT = 1024  # Matrices of each kind. A size of image needs some twenty, mostly under 100 kB.
 
 
 def apply(values: np.ndarray, down: sparse.csr_array, across: sparse.csr_array) -> np.ndarray:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -84,3 +87,25 @@ def test_parts_of_many_records_come_in_the_order_asked_for(shards):
     whole = shards.read(positions[-1:])[0]
     np.testing.assert_equal(records[-1], {"name": whole["name"], "pose": whole["pose"]})
     assert shards.read([]) == []
+
+
+def test_positions_may_be_any_numbers_in_any_container(shards):
+    for positions in ({3}, iter([3]), np.array([3.0])):
+        assert shards.read(positions, ["name"]) == [{"name": shards.labels[3].name.encode()}]
+    assert shards.read([3], []) == [{}]
+
+
+def test_a_forked_process_reads_after_its_parent_did(shards):
+    program = """
+import multiprocessing, sys
+from fpvit.data.shards import Shards
+
+def names(_):
+    return [record["name"] for record in shards.read([0, 1] * 40)]
+
+shards = Shards(sys.argv[1])
+expected = names(0)
+with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+    assert pool.map_async(names, range(8), 1).get(60) == [expected] * 8
+"""
+    subprocess.run([sys.executable, "-c", program, shards.path], check=True)

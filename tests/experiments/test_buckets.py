@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -82,6 +83,20 @@ def test_only_whole_steps_count_and_a_failed_request_is_no_answer(cloud, bucket,
         with pytest.raises(OSError, match="502"):
             ask()
     assert {item.name for item in on_disk(folder).iterdir()} == {"3", "6", "9", "12"}
+
+
+def test_ctrl_c_ends_the_wait_for_a_bucket(cloud, bucket, monkeypatch):
+    remote, sleepers = shards_module.Shards(f"{bucket}/shards"), []
+    remote._source = MagicMock(**{"__getitem__.side_effect": RuntimeError("503")})
+
+    def sleep(seconds):
+        sleepers.append(threading.current_thread())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(shards_module, "time", MagicMock(sleep=sleep))
+    with pytest.raises(KeyboardInterrupt):
+        remote.read(range(8))
+    assert sleepers == [threading.current_thread()]
 
 
 def test_a_read_that_fails_is_tried_again(cloud, bucket, monkeypatch):
