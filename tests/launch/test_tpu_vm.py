@@ -38,6 +38,7 @@ def start_long_job(fakes):
     return done
 
 
+@pytest.mark.slow
 def test_two_workers_really_train_with_the_wheel_that_was_sent(fakes, shards, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -31,6 +31,7 @@ def test_data_parallel_devices_exchange_the_gradients_and_two_numbers():
     assert values_in(exchanged["all-reduce"]) == values_in(weights) + 2  # Loss and accuracy.
 
 
+@pytest.mark.slow
 def test_fsdp_gathers_each_matrix_once_and_no_activation():
     changes = {"mesh.fsdp": 8, "accumulation_steps": 2, "remat": True}
     weights, exchanged = compiled_for_64(batch_size=896, **changes)

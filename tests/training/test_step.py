@@ -103,6 +103,7 @@ def test_where_rows_interact_parts_do_not_depend_on_the_devices(options, shards)
     assert_same_training(one, four, shards)
 
 
+@pytest.mark.slow
 def test_accumulation_and_remat_each_take_less_memory():
     def working_bytes(**overrides):
         config = fpvit.load_config("vit", {"batch_size": 16, "model.depth": 4} | overrides)
