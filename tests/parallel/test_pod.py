@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import pytest
 
 import fpvit
 from fpvit.evaluation.verification import roc_of_matrix
