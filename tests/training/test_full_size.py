@@ -18,13 +18,7 @@ PARAMETERS = {
 NO_WARPS = {key: value for key, value in PLAIN_RUN.items() if key.startswith("augmentation")}
 
 
-@pytest.mark.parametrize(
-    "preset",
-    [
-        "vit_concat",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("deepprint", "resnet50", "vit")),
-    ],
-)
+@pytest.mark.parametrize("preset", PARAMETERS)
 def test_a_training_step_of_the_papers_network(preset):
     config = fpvit.load_config(preset, NO_WARPS | {"batch_size": 2})
     trainer = Trainer(config, fpvit.CanvasSettings(), 100, 10, make_mesh(jax.devices()[:1]))
