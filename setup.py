@@ -1,13 +1,28 @@
-"""Packaging. pyproject.toml holds the build system and the settings of the tools."""
+"""Describes the package and what it requires. Run .ci/lock after you change a requirement.
+
+pyproject.toml holds the build system and the settings of the tools.
+"""
 
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
-# Installed inside fpvit, so that no generic name lands in site-packages.
+# These two folders are installed inside fpvit, so that no generic name lands in site-packages.
 NESTED = {"fpvit.configs": "configs", "fpvit.data_prep": "data_prep"}
 BEAM = ["apache-beam>=2.78"]
-ONNX = ["jax2onnx>=0.17", "onnxruntime>=1.20"]
+ONNX = ["jax2onnx==0.17.1", "onnxruntime>=1.20"]
+# These libraries break their interfaces, and one another, even in small releases. Each range runs
+# from the oldest to the newest version that CI runs: see fpvit/constraints.txt and .ci/colab.
+TESTED = [
+    "array-record>=0.8.6,<=0.10.0",  # Keep this above 0.8.2, which cannot read gs://.
+    "flax>=0.12.8,<=0.12.12",
+    "grain>=0.2.18,<=0.2.19",
+    "jax>=0.10.2,<=0.11.1",
+    "jaxlib>=0.10.2,<=0.11.1",
+    "optax>=0.2.8,<=0.2.9",
+    "orbax-checkpoint>=0.11.36,<=0.12.8",
+    "tensorflow-datasets==4.9.10",
+]
 
 setup(
     name="fpvit",
@@ -16,36 +31,33 @@ setup(
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    python_requires=">=3.11",
+    # The versions of Grain and ArrayRecord above have no wheels for Python 3.15.
+    python_requires=">=3.11,<3.15",
     packages=[*find_packages(include=["fpvit", "fpvit.*"]), *NESTED],
     package_dir={"fpvit": "fpvit", **NESTED},
     package_data={
-        "fpvit": ["py.typed"],
+        "fpvit": ["constraints.txt", "py.typed"],
         "fpvit.models": ["default/*"],
         "fpvit.reports": ["*.jinja"],
     },
     entry_points={"console_scripts": ["fpvit = fpvit.cli.main:main"]},
     install_requires=[
-        "array-record>=0.8",
+        *TESTED,
         "etils[epath]>=1.9",
         "filelock>=3.12",
-        "flatbuffers>=24",  # For jax.export.
-        "flax>=0.12",
+        "flatbuffers>=24",  # jax.export needs it.
         "gcsfs>=2025.5",
-        "google-cloud-storage>=3",  # For Orbax on gs://.
-        "grain>=0.2.12",
+        "google-cloud-storage>=3",  # Orbax needs it to reach gs://.
         "huggingface_hub>=0.30",
         "importlib_resources>=6",  # tensorflow-datasets needs it and does not say so.
-        "jax>=0.10",
         "jaxtyping>=0.3",
         "jinja2>=3.1",
+        "lazy_loader>=0.4",
         "loky>=3.5",
         "matplotlib>=3.8",
         "ml-collections>=1.0",
-        "ml-dtypes!=0.7.0",  # JAX's. That release takes seconds to import.
+        "ml-dtypes!=0.7.0",  # JAX needs this package, and that release takes seconds to import.
         "numpy>=2.0",
-        "optax>=0.2.7",
-        "orbax-checkpoint>=0.11.30",
         "pillow>=10.1",
         "platformdirs>=4",
         "protobuf>=6.31",
@@ -54,9 +66,9 @@ setup(
         "scikit-learn>=1.5",
         "scipy>=1.13",
         "tensorboardX>=2.6.4",
-        "tensorflow-datasets>=4.9.10",
         "tqdm>=4.66",
         "universal-pathlib>=0.3.8",
+        "wheel>=0.43",
         "wsq>=0.8",
     ],
     extras_require={
@@ -73,6 +85,6 @@ setup(
             *BEAM,
             *ONNX,
         ],
-        "lint": ["import-linter>=2", "mypy>=1.10", "ruff>=0.6"],
+        "lint": ["import-linter>=2", "mypy>=1.10", "ruff>=0.6", "uv>=0.9"],
     },
 )
