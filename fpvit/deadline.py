@@ -1,4 +1,4 @@
-"""Resumable work stops, on a time limit or SIGTERM, at the next point that it can resume from."""
+"""Stops resumable work, on a time limit or SIGTERM, at the next point that it can resume from."""
 
 import contextlib
 import math
@@ -8,17 +8,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-TERMINATED = 128 + signal.SIGTERM  # The status on which schedulers start a job again.
+TERMINATED = 128 + signal.SIGTERM  # On this status, schedulers start a job again.
 
 _deadline = ContextVar("deadline", default=math.inf)
 
 
 class OutOfTime(Exception):
-    """The work so far is saved, and the same call goes on from there."""
+    """The time limit has passed. The work so far is saved, and the same call goes on from there."""
 
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
+    """Gives the work in the block so many `seconds`, after which `is_due` is true."""
     token = _deadline.set(time.monotonic() + seconds)
     try:
         yield
@@ -27,17 +28,21 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 
 def is_due() -> bool:
+    """Tells whether the time limit has passed."""
     return time.monotonic() >= _deadline.get()
 
 
 def stop_if_due() -> None:
-    """Call it just after saving new work, so that even the shortest limit makes progress."""
+    """Raises `OutOfTime` if the time limit has passed.
+
+    Call it just after saving new work, so that even the shortest limit makes progress.
+    """
     if is_due():
         raise OutOfTime
 
 
 class Terminated(SystemExit):
-    """Uncaught, it ends a program with the status that SIGTERM would have given it."""
+    """SIGTERM has come. If nothing catches this, the program ends with SIGTERM's own status."""
 
     def __init__(self, saved_step: int | None = None) -> None:
         super().__init__(TERMINATED)
@@ -48,12 +53,16 @@ class Terminated(SystemExit):
 
 
 def terminate(*_: object) -> None:
+    """Handles SIGTERM by raising `Terminated`."""
     raise Terminated
 
 
 @contextlib.contextmanager
 def noting_sigterm() -> Iterator[Callable[[], bool]]:
-    """Yields a way to ask whether it has come. A program's own handler is left in place."""
+    """Defers SIGTERM within the block, and yields a function that tells whether it has come.
+
+    If the program has a handler of its own, that handler is left in place.
+    """
     noted: list[int] = []
     before = signal.getsignal(signal.SIGTERM)
     ours = before in (signal.SIG_DFL, terminate)

@@ -1,4 +1,4 @@
-"""The flags that spread a command over many hosts."""
+"""Defines the flags that spread a command over many hosts."""
 
 import contextlib
 from argparse import ArgumentParser, Namespace
@@ -7,11 +7,17 @@ from fpvit.errors import InputError
 
 
 def add_hosts(parser: ArgumentParser) -> None:
+    """Adds the flags to the parser of a command."""
     add = parser.add_argument_group("many hosts, each of which runs this command").add_argument
     add("--distributed", action="store_true", help="detect the TPU pod, GKE, Slurm or MPI job")
     add("--coordinator", metavar="HOST:PORT", help="or give the address of process 0")
     add("--num-processes", type=int, metavar="N")
     add("--process-id", type=int, metavar="I", help="counting from 0")
+    add(
+        "--local-device-ids",
+        metavar="I,J",
+        help="the GPUs of this process (default: a machine's processes divide them evenly)",
+    )
     add(
         "--peer-timeout",
         type=int,
@@ -22,19 +28,36 @@ def add_hosts(parser: ArgumentParser) -> None:
 
 
 def has_many_hosts(options: Namespace) -> bool:
+    """Tells whether the command line asks to join a job."""
     return "distributed" in options and (options.distributed or options.coordinator is not None)
 
 
 def on_all_hosts(options: Namespace) -> contextlib.AbstractContextManager[None]:
+    """Checks the flags, and returns a context in which the command runs as one host of a job."""
     if "distributed" not in options:
         return contextlib.nullcontext()
     given = options.coordinator, options.num_processes, options.process_id
     if given.count(None) not in (0, len(given)):
         raise InputError("--coordinator, --num-processes and --process-id go together.")
     if not has_many_hosts(options):
+        if options.local_device_ids is not None:
+            raise InputError(
+                "--local-device-ids needs --coordinator or --distributed. A lone process takes the "
+                "GPUs that CUDA_VISIBLE_DEVICES names."
+            )
         return contextlib.nullcontext()
     if options.peer_timeout < 5:
         raise InputError("--peer-timeout must be at least 5 seconds.")
     from fpvit.parallel.cluster import explicit, joined
 
-    return joined({} if options.coordinator is None else explicit(*given), options.peer_timeout)
+    arguments = {} if options.coordinator is None else explicit(*given)
+    if options.local_device_ids is not None:
+        arguments["local_device_ids"] = _device_ids(options.local_device_ids)
+    return joined(arguments, options.peer_timeout)
+
+
+def _device_ids(text: str) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() for word in words):
+        raise InputError(f"--local-device-ids must be numbers such as 0 or 2,3, not '{text}'.")
+    return sorted({int(word) for word in words})

@@ -35,6 +35,7 @@ from fpvit.cli.hosts import has_many_hosts, on_all_hosts
 from fpvit.cli.startup import start_quickly
 from fpvit.deadline import TERMINATED, Terminated
 from fpvit.errors import InputError
+from fpvit.parallel.gpus import allocate_on_demand
 
 _COMMANDS = (
     compare,
@@ -58,16 +59,18 @@ _COMMANDS = (
     launch,
     info,
 )
+_TRAINING = (train.run, reproduce.run, recipe.run, quickstart.run)
 
 
 def make_parser() -> argparse.ArgumentParser:
+    """Builds the parser of the `fpvit` command and all its subcommands."""
     parser = argparse.ArgumentParser(
         prog="fpvit", description="Minutiae-guided fingerprint embeddings.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"fpvit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMANDS:
-        # No abbreviations: one that works today would break when a flag is added.
+        # Abbreviations are off, since one that works today would break when a flag is added.
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],
             help=module.__doc__,
@@ -80,13 +83,14 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command that `arguments` or else `sys.argv` give, and returns its exit status."""
     log, handler = logging.getLogger("fpvit"), _Messages()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False  # absl, which JAX's libraries use, prints whatever reaches the root.
     logging.getLogger("absl").addFilter(_is_news)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # For names that it cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")  # It may not encode every name.
     try:
         parser = make_parser()
         words = list(sys.argv[1:] if arguments is None else arguments)
@@ -98,9 +102,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.settings = settings.pop(getattr(options, "settings_group", ""), {})
         if settings:
             parser.error(f"this command takes no --{min(settings)}.KEY settings")
-        # Hosts with caches of their own can deadlock, and a launch hands its variables on.
-        if options.run is not launch.run and not has_many_hosts(options):
-            start_quickly()
+        if options.run is not launch.run:  # A launch hands its environment on to the job.
+            if options.run not in _TRAINING or getattr(options, "dry_run", False):
+                allocate_on_demand()
+            if not has_many_hosts(options):  # Hosts with caches of their own can deadlock.
+                start_quickly()
         with on_all_hosts(options):
             status = options.run(options) or 0
         sys.stdout.flush()
@@ -123,13 +129,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax logs a traceback from each thread of a failed save, whose cause we name once."""
+    """Drops the traceback that Orbax logs from each thread of a failed save. We name the cause."""
     return not (record.exc_info and "orbax" in record.pathname)
 
 
 class _Messages(logging.Handler):
+    """Writes log messages to standard error without breaking a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)  # Steps around a progress bar.
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Spares a command time in importing and compiling, which is most of a short one."""
+"""Shortens importing and compiling, which take most of the time of a short command."""
 
 import atexit
 import gc
@@ -9,6 +9,7 @@ _MAX_BYTES = 256 << 20
 
 
 def start_quickly() -> None:
+    """Tunes the garbage collector and turns on JAX's cache of compiled programs."""
     if "jax" in sys.modules:
         return  # This process is somebody else's program.
     # Imports make many lasting objects, which the collector would walk again and again.
@@ -18,7 +19,7 @@ def start_quickly() -> None:
 
 
 def _cache_programs() -> None:
-    """JAX reads these settings when it is imported. The user's own take their place."""
+    """JAX reads these settings when it is imported. Settings of the user take their place."""
     import platformdirs
 
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:

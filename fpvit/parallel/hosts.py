@@ -1,4 +1,4 @@
-"""What the processes of one job tell each other. With a single process, all of it is free.
+"""Lets the processes of one job tell each other things. With one process, it costs nothing.
 
 A host is a process here: a TPU VM, or one GPU of a Slurm node. Every host must make the same calls
 in the same order.
@@ -7,16 +7,17 @@ in the same order.
 import contextlib
 import itertools
 import json
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src import distributed  # JAX has no public way to its coordinator's store.
 from jax.experimental import multihost_utils
 
 from fpvit.deadline import OutOfTime
@@ -26,7 +27,7 @@ from fpvit.storage import write_bytes
 Value = TypeVar("Value")
 Items = TypeVar("Items", list[Any], np.ndarray)
 
-_WAIT_MS = 5_000  # At a time, so that Python gets to run its signal handlers.
+_LONGEST_WAIT_MS = 2**31 - 1  # This is 24 days.
 _VISIBLE_WITHIN_S = 10
 _BYTES_AT_ONCE = 256 << 20
 
@@ -35,34 +36,28 @@ _turns = itertools.count()
 
 
 def count() -> int:
+    """Returns the number of hosts."""
     return 1 if _alone.get() else jax.process_count()
 
 
 def index() -> int:
+    """Returns the number of this host, from 0."""
     return 0 if _alone.get() else jax.process_index()
 
 
 def is_writer() -> bool:
+    """Tells whether this is the one host that prints, and writes logs, models and reports."""
     return index() == 0
 
 
-def is_coordinator() -> bool:
-    """On a TPU pod it need not be the writer, since the devices number the hosts."""
-    return distributed.global_state.service is not None
-
-
 def devices() -> list[Any]:
+    """Returns the devices of all hosts."""
     return jax.local_devices() if _alone.get() else jax.devices()
-
-
-def store() -> Any:
-    """The coordinator's keys and values, or None where `jax.distributed` is not in use."""
-    return distributed.global_state.client
 
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Inside, this host behaves as if there were no other."""
+    """Makes this host behave, within the block, as if there were no other."""
     token = _alone.set(True)
     try:
         yield
@@ -70,32 +65,42 @@ def alone() -> Iterator[None]:
         _alone.reset(token)
 
 
+def wait_for_all() -> None:
+    """Waits until every host has come this far, even if that takes hours.
+
+    `multihost_utils` waits in a collective, which times out and keeps Python from running signal
+    handlers (tests/parallel/test_libraries.py). Orbax offers the coordinator's barrier instead.
+    """
+    if count() == 1:
+        return
+    from orbax.checkpoint import multihost  # It is slow to import.
+
+    barrier, key = multihost.get_barrier_sync_fn(), f"fpvit/{next(_turns)}"
+    passed: Future[None] = Future()
+
+    def wait() -> None:
+        try:
+            passed.set_result(barrier(key=key, timeout_ms=_LONGEST_WAIT_MS))
+        except Exception as error:
+            passed.set_exception(error)
+
+    threading.Thread(target=wait, daemon=True).start()  # An executor's thread would delay the exit.
+    passed.result()
+
+
 def exchange(value: Any = None) -> list[Any]:
-    """Every host's value, through JSON. It waits for the slowest, however long that takes."""
+    """Returns every host's value, passed through JSON. It waits for the slowest host."""
     if count() == 1:
         return [value]
-    key = f"fpvit/{next(_turns)}"
-    store().key_value_set(f"{key}/{index()}", json.dumps(value))
-    if is_writer():
-        values = ",".join(_await(f"{key}/{host}") for host in range(count()))
-        store().key_value_set(f"{key}/all", f"[{values}]")
-    return json.loads(_await(f"{key}/all"))
-
-
-def _await(key: str) -> str:
-    while True:
-        try:
-            return store().blocking_key_value_get(key, _WAIT_MS)
-        except jax.errors.JaxRuntimeError as error:
-            if "DEADLINE_EXCEEDED" not in str(error):
-                raise
+    texts = _gathered(np.frombuffer(json.dumps(value).encode(), np.uint8))[1]
+    return [json.loads(text.tobytes()) for text in texts]
 
 
 def on_writer(work: Callable[[], Value]) -> Value:
-    """One host does `work` alone, once all have come this far. All get its result or its error."""
+    """Has the writer do `work` once all hosts are here. All get its result or its error."""
     if count() == 1:
         return work()
-    exchange()
+    wait_for_all()
     if not is_writer():
         result, error, paused = exchange()[0]
         if paused:
@@ -116,28 +121,36 @@ def on_writer(work: Callable[[], Value]) -> Value:
 
 
 def own_share(items: Items) -> Items:
-    """In the order of the hosts, the shares make up `items`. Some may be empty."""
+    """Returns this host's part of `items`, which may be empty. The parts are in order of host."""
     return items[len(items) * index() // count() : len(items) * (index() + 1) // count()]
 
 
 def joined_rows(rows: np.ndarray) -> np.ndarray:
-    """Every host's rows, in the order of the hosts. Their numbers may differ."""
-    if count() == 1:
-        return rows
-    lengths = exchange(len(rows))
-    joined = np.empty((sum(lengths), *rows.shape[1:]), rows.dtype)
-    parts = np.split(joined, np.cumsum(lengths)[:-1])
-    at_once = max(1, min(max(lengths), _BYTES_AT_ONCE // count() // max(1, joined[:1].nbytes)))
-    for start in range(0, max(lengths), at_once):
+    """Returns every host's rows, in the order of the hosts. Their numbers may differ."""
+    return rows if count() == 1 else _gathered(rows)[0]
+
+
+def _gathered(rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Returns the rows of all hosts as one array, and a view of it for each host."""
+    wait_for_all()
+    senders, lengths = multihost_utils.process_allgather(np.int32([index(), len(rows)])).T
+    order = np.argsort(senders)  # A gather is in the order of the devices.
+    joined = np.empty((lengths.sum(), *rows.shape[1:]), rows.dtype)
+    parts, longest = np.split(joined, np.cumsum(lengths[order])[:-1]), int(lengths.max())
+    # Each size of block is compiled, so there are only a few sizes.
+    most = max(1, _BYTES_AT_ONCE // count() // max(1, joined[:1].nbytes))
+    at_once = min(most, 1 << max(longest - 1, 255).bit_length())
+    for start in range(0, longest, at_once):
         padded, own = np.zeros((at_once, *rows.shape[1:]), rows.dtype), rows[start:][:at_once]
         padded[: len(own)] = own
-        for part, block in zip(parts, multihost_utils.process_allgather(padded), strict=True):
-            part[start:][:at_once] = block[: len(part[start:])]
-    return joined
+        blocks = multihost_utils.process_allgather(padded)
+        for part, sender in zip(parts, order, strict=True):
+            part[start:][:at_once] = blocks[sender, : len(part[start:])]
+    return joined, parts
 
 
 def require_alike(facts: Mapping[str, Any]) -> None:
-    """Hosts that differ would hang, or mix up their work without a word."""
+    """Checks that all hosts have the same `facts`. Otherwise they would hang or mix their work."""
     first, *others = exchange(dict(facts))
     for host, theirs in enumerate(others, start=1):
         if names := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
@@ -148,7 +161,7 @@ def require_alike(facts: Mapping[str, Any]) -> None:
 
 
 def require_shared(folder: Path) -> None:
-    """Each host writes its own part of a checkpoint, so all must see one folder."""
+    """Checks that all hosts see one `folder`, since each writes its own part of a checkpoint."""
     if count() == 1:
         return
     mark = folder / exchange(f".{uuid.uuid4().hex}.partial")[0]
