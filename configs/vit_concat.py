@@ -17,13 +17,20 @@ def get_config() -> ConfigDict:
         "total_steps": 0,  # Takes the place of `epochs` when above 0.
         "precision": "auto",  # Or float32, bfloat16.
         "attention": "auto",  # Or xla, cudnn.
+        "resampling": "auto",  # Or gather, matmul.
         # Groups of `fsdp` devices share one copy of the weights: 1 is data parallel, 0 is all.
         "mesh": {"fsdp": 1},
         "accumulation_steps": 1,  # A batch is run in so many parts, to save memory.
         "remat": False,  # Computes each block again in the backward pass, to save memory.
         "log_every": 50,
         "checkpoint_every": 1000,  # Each checkpoint is also validated.
+        "checkpoint_minutes": 10.0,  # A run also saves after so long without a save. 0 is never.
         "keep_checkpoints": 3,
+        # These two change how fast batches come, and never what they hold.
+        "input": {
+            "workers": -1,  # Processes that read for each host. -1 is automatic, and 0 is none.
+            "cache": "auto",  # Or memory, none. "auto" keeps the prints in memory if they fit.
+        },
         "most_minutiae": 0,  # Above 0, only so many of each print's best are augmented.
         "model": {
             "name": "vit",  # Or resnet, deepprint, minutiae_net.

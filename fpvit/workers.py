@@ -1,4 +1,4 @@
-"""An ordered map over worker processes, in bounded memory."""
+"""Maps a function over items in worker processes, in order and in bounded memory."""
 
 import collections
 import itertools
@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 _QUEUED_PER_WORKER = 4
 # A worker takes about as long to start as this many prints take to process.
 _ITEMS_PER_WORKER = 12
-_WORKER_ENVIRONMENT = {
+WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     # glibc otherwise returns every freed image to the kernel and faults it in again.
@@ -26,7 +26,7 @@ _WORKER_ENVIRONMENT = {
 
 
 def worker_count(requested: int | None, items: int) -> int:
-    """What the user asked for, or else as many cores as the job can keep busy."""
+    """Returns the number that the user asked for, or else as many as the job can keep busy."""
     if requested is None:
         return max(1, min(loky.cpu_count(), items // _ITEMS_PER_WORKER))
     if requested < 1:
@@ -35,7 +35,7 @@ def worker_count(requested: int | None, items: int) -> int:
 
 
 def with_workers(items: Iterable[Item], requested: int | None) -> tuple[Iterator[Item], int]:
-    """The same items, and `worker_count` for them, found by looking a little way ahead."""
+    """Returns the same items and their `worker_count`, for which it reads only the first few."""
     waiting = iter(items)
     enough = loky.cpu_count() * _ITEMS_PER_WORKER if requested is None else max(requested, 0)
     first = list(itertools.islice(waiting, enough))
@@ -50,15 +50,15 @@ def ordered_map(
 ) -> Iterator[Result]:
     """Yields `function(item)` in order, never far ahead of the consumer.
 
-    Image decoders are C code, so an item can kill its worker; it then yields `on_crash(item)`.
-    A single worker is this process itself.
+    Image decoders are C code, so an item can kill its worker. The result for such an item is
+    `on_crash(item)`. If `workers` is 1, this process does the work itself.
     """
     if workers == 1:
         yield from map(function, items)
         return
 
     def submit(item: Item) -> Future[Result]:
-        return loky.get_reusable_executor(workers, env=_WORKER_ENVIRONMENT).submit(function, item)
+        return loky.get_reusable_executor(workers, env=WORKER_ENVIRONMENT).submit(function, item)
 
     waiting = iter(items)
     started: collections.deque[Item] = collections.deque()

@@ -1,4 +1,4 @@
-"""The layout of a shard folder and of one record in it."""
+"""Defines the layout of a shard folder and of one record in it."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -12,18 +12,21 @@ from fpvit.canvas.drawing import Canvas
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 
 KIND, VERSION = "fpvit shards", 1
-DOCUMENT = "fpvit.json"  # Written last: a folder that has it is whole.
-LABELS = "labels.jsonl"  # The labels of all records in order, so that nobody reads images for them.
-TFDS_METADATA = ("dataset_info.json", "features.json")
+DOCUMENT = "fpvit.json"  # This file is written last, so a folder that has it is whole.
+LABELS = "labels.jsonl"  # This file repeats the records' labels, which spares reading the images.
+TFDS_INFO = "dataset_info.json"  # This file says how many records each shard holds.
+TFDS_METADATA = (TFDS_INFO, "features.json")
 DATASET, SPLIT = "fpvit", "train"
 
 
 @dataclass(frozen=True, slots=True)
 class Label:
+    """Says which print a record holds, and whose it is."""
+
     name: str
     finger: str
-    subject: str  # The finger, where its owner is not known.
-    sensor: str  # Empty where it is not known.
+    subject: str  # This repeats `finger` if the owner is not known.
+    sensor: str  # This is empty if the sensor is not known.
 
 
 def _tensors(settings: CanvasSettings) -> dict[str, tuple[type, tuple[int, ...]]]:
@@ -39,7 +42,8 @@ def _tensors(settings: CanvasSettings) -> dict[str, tuple[type, tuple[int, ...]]
 
 
 def features(settings: CanvasSettings) -> Any:
-    import tensorflow_datasets as tfds  # Slow to import, and needed only for records.
+    """Returns the TFDS features of a record, for canvases with these settings."""
+    import tensorflow_datasets as tfds  # It is slow to import, and only records need it.
 
     # Raw bytes decode five times as fast as PNG, and ArrayRecord compresses them as well.
     tensors = {
@@ -55,7 +59,10 @@ def features(settings: CanvasSettings) -> Any:
 def decode(
     record: bytes, settings: CanvasSettings, parts: Iterable[str] | None = None
 ) -> dict[str, Any]:
-    """As TFDS would. Its general decoder takes longer than reading, and holds the GIL."""
+    """Decodes a stored record, or only the given `parts`, to the values that TFDS would give.
+
+    TFDS's general decoder takes longer than reading the record does, and it holds the GIL.
+    """
     from tensorflow_datasets.proto import tf_example_pb2
 
     stored = tf_example_pb2.Example.FromString(record).features.feature
@@ -68,6 +75,7 @@ def decode(
 
 
 def to_record(canvas: Canvas, label: Label) -> dict[str, Any]:
+    """Returns the values that are stored for one print."""
     return {
         **parts_of(canvas),
         "pose": np.array(dataclasses.astuple(canvas.pose), np.float32),

@@ -7,7 +7,7 @@ from pathlib import Path
 import filelock
 
 from fpvit.data import schema
-from fpvit.data.shards import Shards
+from fpvit.data.shards import Shards, incomplete
 from fpvit.disk import free_bytes
 from fpvit.errors import InputError
 from fpvit.storage import copy_file, encode_json, remove_unfinished
@@ -17,7 +17,10 @@ _COPIES_AT_ONCE = 8
 
 
 def staged(shards: Shards, folder: Path) -> Shards:
-    """The copy is named by its content, so a later run finds it, or what there is of it."""
+    """Copies `shards` into `folder`, and opens the copy.
+
+    The copy is named after its content, so a later run finds it and copies only what is missing.
+    """
     copy = _place_of(shards, folder)
     copy.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(copy / ".lock"):  # The processes of one machine copy once.
@@ -33,20 +36,16 @@ def staged(shards: Shards, folder: Path) -> Shards:
 
 
 def require_room(shards: Shards, folder: Path) -> list[str]:
-    """Returns the names of the files that are still to be copied."""
-    copy = _place_of(shards, folder)
-    missing = {
-        name: size
-        for name, size in shards.document["files"].items()
-        if not (copy / name).is_file() or (copy / name).stat().st_size != size
-    }
-    needed, free = sum(missing.values()), free_bytes(copy)
+    """Checks that the files still to be copied fit in `folder`, and returns their names."""
+    copy, sizes = _place_of(shards, folder), shards.document["files"]
+    missing = incomplete(copy, sizes)
+    needed, free = sum(sizes[name] for name in missing), free_bytes(copy)
     if needed > free:
         raise InputError(
             f"--stage needs {needed / 1e9:,.1f} GB more in {folder}, and {free / 1e9:,.1f} GB is "
             "free. Choose a larger disk, or leave it out to read the shards where they are."
         )
-    return list(missing)
+    return missing
 
 
 def _place_of(shards: Shards, folder: Path) -> Path:

@@ -1,7 +1,6 @@
-"""Orbax checkpoints of the whole training state."""
+"""Saves and restores the whole training state with Orbax."""
 
 import contextlib
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,23 +20,24 @@ from fpvit.training.step import State
 from fpvit.training.workdir import CHECKPOINTS
 
 _KIND, _VERSION = "fpvit checkpoint", 1
-_METADATA = "_CHECKPOINT_METADATA"  # Orbax's file, in the folder of each step.
-_ITEM, _COMMITTED = "default", "commit_timestamp_nsecs"
-_UNFINISHED = re.compile(r"\d+\.orbax-checkpoint-tmp.*")
+_METADATA = "_CHECKPOINT_METADATA"  # This file marks a step's folder. Only Orbax reads it.
+_ITEM = "default"
+_UNFINISHED = re.compile(rf"\d+{re.escape(ocp.utils.TMP_DIR_SUFFIX)}.*")
 
 
 def for_orbax(folder: Path) -> epath.Path:
-    """Orbax reaches a bucket with clients of its own."""
+    """Returns a path as Orbax takes it. Orbax reaches a bucket with clients of its own."""
     return epath.Path(str(folder.absolute()))
 
 
 @contextlib.contextmanager
 def naming_failed_writes(folder: Path) -> Iterator[None]:
+    """Turns a failure to write in `folder` into a message that says what to do."""
     try:
         yield
     except (InputError, jax.errors.JaxRuntimeError):
         raise
-    except Exception as error:  # TensorStore's are ValueErrors, and gcsfs has its own.
+    except Exception as error:  # TensorStore raises ValueError, and gcsfs has its own kinds.
         if isinstance(error.__cause__, jax.errors.JaxRuntimeError):  # Another host has gone.
             raise error.__cause__ from None
         cause = re.sub(r" \[\w+='.*", "", str(error), flags=re.DOTALL)[-300:]
@@ -48,10 +48,10 @@ def naming_failed_writes(folder: Path) -> Iterator[None]:
 
 
 class Checkpoints:
-    """Saves run in the background, and a step counts only once its folder is whole.
+    """Keeps a run's checkpoints. Saves run in the background, and only a whole step counts.
 
-    Orbax's CheckpointManager is not used, since it holds back one host's failed write until the
-    other hosts have timed out.
+    Orbax's CheckpointManager is not used, because it holds back one host's failed write until the
+    other hosts have timed out. tests/parallel/test_libraries.py shows that.
     """
 
     def __init__(self, folder: Path, keep: int) -> None:
@@ -63,28 +63,29 @@ class Checkpoints:
 
     @staticmethod
     def latest_in(folder: Path) -> int | None:
-        """Looks without making or changing anything."""
+        """Returns the last whole step in `folder`, or None. It makes and changes nothing."""
         return max(_whole_steps(folder), default=None)
 
     @property
     def latest_step(self) -> int | None:
+        """Is the last whole step, once the save in progress has ended."""
         self.tidy()
         return self.latest_in(self._folder)
 
     def save(self, step: int, state: State, model: Model) -> None:
-        """It says what `model` is, so that it can be exported with nothing else at hand."""
+        """Begins a save. The checkpoint describes `model`, so that it can be exported by itself."""
         described = make_document(_KIND, _VERSION, description_of(model))
         arguments = ocp.args.Composite(**{_ITEM: ocp.args.StandardSave(state)})
         with naming_failed_writes(self._folder):
             self._orbax.save(self._of(step), args=arguments, force=True, custom_metadata=described)
 
     def require_no_failure(self) -> None:
-        """Of the save in the background."""
+        """Raises an error if the save in the background has failed."""
         with naming_failed_writes(self._folder):
             self._orbax.check_for_errors()
 
     def tidy(self) -> None:
-        """Waits for the save in progress. Then old steps go, and any that a kill cut short."""
+        """Waits for the save in progress, and removes old steps and any that a kill cut short."""
         with naming_failed_writes(self._folder):
             self._orbax.wait_until_finished()
         if hosts.is_writer():
@@ -94,7 +95,7 @@ class Checkpoints:
                     remove_folder(self._folder / name)
 
     def restore(self, like: State, step: int) -> State:
-        """Laid out as `like` is, whatever devices wrote it."""
+        """Returns the state of a step, laid out as `like` is, whatever devices wrote it."""
         arguments = ocp.args.StandardRestore(like)
         try:
             with contextlib.closing(ocp.StandardCheckpointHandler()) as reader:
@@ -117,7 +118,7 @@ class Checkpoints:
 
 
 def _names_in(folder: Path) -> set[str]:
-    """A listing that fails raises. Orbax's own would take that for a lack of checkpoints."""
+    """Raises if the listing fails. Orbax's own listing would then report no checkpoints."""
     if is_remote(folder):
         return {url.removeprefix(f"{folder}/").partition("/")[0] for url in objects_below(folder)}
     return {item.name for item in folder.iterdir() if item.is_dir()} if folder.is_dir() else set()
@@ -128,15 +129,28 @@ def _whole_steps(folder: Path) -> list[int]:
 
 
 def _is_whole(step: Path) -> bool:
-    """On disk, a step gets its name last. In a bucket it gets its time, which a copy keeps too."""
+    """Tells whether the save of a step was finished.
+
+    On disk, a step's folder gets its name last. In a bucket, Orbax marks a step with a commit file,
+    which a copy from a disk lacks. Both kinds of step have the time of their commit.
+    """
     if not is_remote(step):
         return True
-    metadata = step / _METADATA
-    return metadata.is_file() and bool(json.loads(metadata.read_bytes()).get(_COMMITTED))
+    return (step / _METADATA).is_file() and bool(_metadata_of(step).commit_timestamp_nsecs)
+
+
+def _metadata_of(step: Path) -> ocp.metadata.StepMetadata:
+    try:
+        return ocp.metadata.get_step_metadata(for_orbax(step))
+    except ValueError as error:  # Orbax reports a failed request as it does a damaged file.
+        raise InputError(
+            f"The checkpoint {step} cannot be read ({error}). If that lasts, copy it again or move "
+            "it away."
+        ) from error
 
 
 def find_checkpoint(path: Path) -> Path | None:
-    """The folder of one step: `path` itself, or the latest in it or in its checkpoints."""
+    """Returns `path` if it is a step's folder, or else the latest step in it or its checkpoints."""
     if (path / _METADATA).is_file():
         return path
     for folder in (path / CHECKPOINTS, path):
@@ -159,7 +173,7 @@ def load_checkpoint(folder: Path) -> Model:
         return traverse_util.flatten_dict(weights, sep=".")
 
     try:
-        described = json.loads((folder / _METADATA).read_bytes()).get("custom_metadata")
+        described = _metadata_of(folder).custom_metadata
         return assemble(check_document(described, folder, _KIND, _VERSION), read_weights, folder)
     except InputError:
         raise

@@ -1,8 +1,12 @@
 """Loads a preset or a config file, applies overrides, and checks the result."""
 
+import contextlib
+import importlib
 import math
+import os
 import runpy
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from flax import traverse_util
@@ -18,6 +22,7 @@ from fpvit.configs import (
     vit_full,
     vit_small,
 )
+from fpvit.data.route import AUTOMATIC, CACHES
 from fpvit.errors import InputError, unknown
 from fpvit.options import convert
 from fpvit.storage import StrPath, local_path
@@ -51,25 +56,32 @@ _AT_MOST = {
     "augmentation.drop_minutiae": 1,
     "augmentation.contrast": 1,
     "validation.share": 0.9,
+    "input.workers": 256,
 }
 
 
 def load_config(
     source: StrPath | ConfigDict, overrides: Mapping[str, Any] | None = None
 ) -> ConfigDict:
-    """`source` is a preset's name, a Python file with `get_config()`, or a config.
+    """Loads a training config, and checks its keys and the range of each value.
 
-    `overrides` maps dotted keys, such as "model.depth", to values or their text. A key that a
-    file leaves out has the value of `vit_concat`.
+    Args:
+        source: The name of a preset, a Python file with `get_config()`, or a config. A key that it
+            leaves out has the value of `vit_concat`. A file can import modules that lie beside it
+            or in the working directory.
+        overrides: Values, or their text, for dotted keys such as "model.depth".
+
+    Returns:
+        A locked config that has every key.
     """
     changes = flatten(read_config(source, PRESETS)) | dict(overrides or {})
     if overrides and "epochs" in overrides and "total_steps" not in overrides:
-        changes["total_steps"] = 0  # Or a preset's own count would overrule what was asked for.
+        changes["total_steps"] = 0  # A preset's own count would overrule the epochs.
     return overridden(vit_concat.get_config(), changes)
 
 
 def overridden(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
-    """A locked copy. Each change must have a key of the config, and takes that key's type."""
+    """Returns a locked copy with the `changes`, each of which takes the type of its key."""
     values = flatten(config)
     for key, value in changes.items():
         if key not in values:
@@ -79,12 +91,14 @@ def overridden(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
 
 
 def flatten(config: ConfigDict) -> dict[str, Any]:
+    """Returns the values of a config by their dotted keys."""
     return traverse_util.flatten_dict(config.to_dict(), sep=".")
 
 
 def read_config(
     source: StrPath | ConfigDict, presets: Mapping[str, Callable[[], ConfigDict]]
 ) -> ConfigDict:
+    """Returns the config that `source` is, names among the `presets`, or makes as a file."""
     if isinstance(source, ConfigDict):
         return source
     if isinstance(source, str) and source in presets:
@@ -95,15 +109,35 @@ def read_config(
             raise InputError(f"{path}: no such config file.")
         raise unknown("preset", source, presets)
     try:
-        return ConfigDict(runpy.run_path(str(path))["get_config"]())
-    except Exception as error:  # The user's own code.
+        with _importing_from(str(path.resolve().parent), os.getcwd()):
+            return ConfigDict(runpy.run_path(str(path))["get_config"]())
+    except Exception as error:  # The user's own code can raise anything.
         raise InputError(
             f"{path} must be a Python file whose get_config() returns a config, but it raised "
             f"{type(error).__name__}: {error}"
         ) from error
 
 
+@contextlib.contextmanager
+def _importing_from(*folders: str) -> Iterator[None]:
+    """The folders leave the path again, so that their files cannot shadow a later import."""
+    sys.path[:0] = folders
+    importlib.invalidate_caches()  # A notebook may have written a module a moment ago.
+    try:
+        yield
+    finally:
+        for folder in folders:
+            with contextlib.suppress(ValueError):
+                sys.path.remove(folder)
+
+
 def _checked(key: str, value: Any) -> Any:
+    if key == "input.cache" and value not in CACHES:
+        raise unknown(key, value, CACHES)
+    if key == "input.workers" and value < 0:
+        if value != AUTOMATIC:
+            raise InputError(f"{key} must be at least 0, or {AUTOMATIC} for an automatic choice.")
+        return value
     if isinstance(value, int | float):
         if not math.isfinite(value) or value < 0 or (value == 0 and key in _POSITIVE):
             raise InputError(f"{key} must be {'above' if key in _POSITIVE else 'at least'} 0.")
@@ -113,7 +147,7 @@ def _checked(key: str, value: Any) -> Any:
 
 
 def require_divisible(config: ConfigDict, devices: int, key: str = "batch_size") -> None:
-    """`key` is the one that sets the batch size."""
+    """Checks that the mesh and the batch divide among the devices. `key` sets the batch size."""
     if devices % (config.mesh.fsdp or devices):
         raise InputError(
             f"mesh.fsdp={config.mesh.fsdp} does not divide {devices} devices. 0 takes them all."

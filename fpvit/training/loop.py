@@ -1,7 +1,8 @@
-"""The training loop: steps, logs, and at each checkpoint validation and the model's export."""
+"""Runs the training steps, logs them, and at each checkpoint validates and exports the model."""
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from fpvit.errors import InputError
 from fpvit.evaluation.verification import roc_of_matrix
 from fpvit.inference.forward import embed_canvases
 from fpvit.matching.scores import ScoreMatrix
-from fpvit.models.bundle import IN_WORKDIR, Model, save_model
+from fpvit.models.bundle import IN_WORKDIR, Model, holds_model, save_model
 from fpvit.models.heads import Metrics
 from fpvit.models.network import Network
 from fpvit.parallel import hosts
@@ -28,7 +29,7 @@ from fpvit.parallel.mesh import greatest, local_mesh, make_mesh
 from fpvit.terminal import progress
 from fpvit.training.checkpoints import Checkpoints, naming_failed_writes
 from fpvit.training.logs import Logs
-from fpvit.training.pace import Pace
+from fpvit.training.pace import InputWarning, Pace
 from fpvit.training.step import State, Trainer
 
 _POSTFIX = (
@@ -45,18 +46,20 @@ class Diverged(InputError):
 
 @dataclass
 class Loop:
-    """Every host runs it, and all take each turn together."""
+    """Is the training loop. Every host runs it, and all hosts take each step together."""
 
     trainer: Trainer
     shards: Shards
-    held_out: np.ndarray  # Positions of the validation prints.
+    held_out: np.ndarray  # These are the positions of the validation prints.
     workdir: Path
     checkpoints: Checkpoints
-    logs: Logs | None  # The writer's.
+    logs: Logs | None  # Only the writer has them.
     pace: Pace
-    origin: dict[str, Any]  # What the exported model says about its training.
+    input_warning: InputWarning
+    origin: dict[str, Any]  # The exported model says this about its training.
 
     def run(self, state: State, batches: Iterator[Arrays]) -> None:
+        """Trains to the last step, or saves and raises on SIGTERM or at the time limit."""
         start, total = int(state.step), self.trainer.total_steps
         with deadline.noting_sigterm() as sigterm:
             if start == 0:
@@ -72,16 +75,20 @@ class Loop:
     def _advance(
         self, state: State, batches: Iterator[Arrays], sigterm: Callable[[], bool], bar: tqdm
     ) -> int:
-        """Until the end, or until any host must stop. Returns the last step, which is saved."""
+        """Trains until the end or until any host must stop, and returns the last step, as saved."""
         config, total, step = self.trainer.config, self.trainer.total_steps, int(state.step)
         recent: list[Metrics] = []
+        saved_at, interval_s = time.monotonic(), 60 * config.checkpoint_minutes or math.inf
         self.pace.restart()
         for batch in batches:
             step += 1
-            news = greatest([sigterm(), deadline.is_due(), self.pace.waited_s], self.trainer.mesh)
+            # The hosts agree on all of these in one small collective. JAX's preemption point knows
+            # only SIGTERM, and not even that in a lone process (tests/parallel/test_libraries.py).
+            own = [sigterm(), deadline.is_due(), time.monotonic() - saved_at > interval_s]
+            news = greatest([*own, self.pace.waited_s], self.trainer.mesh)
             state, metrics = self.trainer.step(state, batch)
             # These wait for the step before only, so the devices stay busy meanwhile.
-            terminated, due, waited_s = np.asarray(news).tolist()
+            terminated, due, overdue, waited_s = np.asarray(news).tolist()
             if recent:
                 self._require_finite(step - 1, float(recent[-1]["loss"]))
             self.checkpoints.require_no_failure()
@@ -90,6 +97,7 @@ class Loop:
             judged = step % config.checkpoint_every == 0 or step == total or bool(due)
             if judged or terminated or step % config.log_every == 0:
                 values = self._summarise(step, recent) | self.pace.figures(len(recent), waited_s)
+                self.input_warning.note(self.pace.spent_s, waited_s)
                 bar.set_postfix_str(_POSTFIX.format(**values), refresh=False)
                 if judged or terminated:
                     self._checkpoint(step, state, values, judged)
@@ -99,6 +107,12 @@ class Loop:
                 self.pace.restart()
             if terminated or due:
                 break
+            if overdue and not judged:
+                self._require_finite(step, float(metrics["loss"]))
+                with self.pace.paused():
+                    self._timed_checkpoint(step, state)
+            if overdue or judged:
+                saved_at = time.monotonic()
         return step
 
     def _summarise(self, step: int, recent: list[Metrics]) -> dict[str, float]:
@@ -113,17 +127,17 @@ class Loop:
                 self.logs.write(step, values)
 
     def _checkpoint(self, step: int, state: State, values: dict[str, float], judged: bool) -> None:
-        """The checkpoint is saved last, so a run that resumes from it has all that came before.
+        """Saves a checkpoint and logs its step. A `judged` one is validated, and may be exported.
 
-        One for SIGTERM alone is not `judged`, and comes first: time is short, and the best model
-        must not depend on when a run was stopped.
+        A judged checkpoint is saved last, so a run that resumes from it has all that came before.
+        One for SIGTERM alone is saved first, because time is short. It is not judged, because the
+        best model must not depend on when a run was stopped.
         """
         self._require_finite(step, float(_magnitude(state.params)))
         network = self.trainer.network(state)
         if judged:
             values = values | self._validate(network, step)
-        training = self.origin | {"step": step, "validation_eer": values.get("validation_eer")}
-        model = Model(network, self.shards.settings, training)
+        model = self._model(network, step, values.get("validation_eer"))
         if judged:
             hosts.on_writer(lambda: self._record(step, values, model))
             self.checkpoints.tidy()
@@ -131,7 +145,22 @@ class Loop:
         if not judged:
             hosts.on_writer(lambda: self._record(step, values, None))
 
+    def _timed_checkpoint(self, step: int, state: State) -> None:
+        """Saves without validating or logging, so that the clock affects nothing but resuming."""
+        self._require_finite(step, float(_magnitude(state.params)))
+        model = self._model(self.trainer.network(state), step, None)
+        if self.logs:
+            self.logs.publish()
+        self.checkpoints.tidy()
+        hosts.wait_for_all()  # The writer's uploads can take longer than Orbax waits.
+        self.checkpoints.save(step, state, model)
+
+    def _model(self, network: Network, step: int, eer: float | None) -> Model:
+        training = self.origin | {"step": step, "validation_eer": eer}
+        return Model(network, self.shards.settings, training)
+
     def _record(self, step: int, values: dict[str, float], model: Model | None) -> None:
+        """Logs a checkpoint's step, and exports `model` unless an earlier one is to be kept."""
         assert self.logs
         eer = values.get("validation_eer")
         earlier = [entry.get("validation_eer") for entry in self.logs.entries if entry["step"]]
@@ -158,12 +187,15 @@ class Loop:
         if math.isfinite(value):
             return
         last = self.checkpoints.latest_step
-        remedy = (
-            f"The checkpoint of step {last:,} is intact. Go on in a new --workdir, with "
-            f"--init-from {self.workdir} and"
-            if last
-            else "No checkpoint had been saved. Start again with"
-        )
+        if not last:
+            remedy = "No checkpoint had been saved. Start again with"
+        elif holds_model(self.workdir):
+            remedy = (
+                f"The checkpoint of step {last:,} is intact. Go on in a new --workdir, with "
+                f"--init-from {self.workdir} and"
+            )
+        else:  # Only the timer or SIGTERM has saved, and neither exports a model.
+            remedy = "No model had been exported. Start again in a new --workdir, with"
         raise Diverged(
             f"Training stopped at step {step:,}: the loss or the weights are not finite. "
             f"{remedy} a lower --config.optimizer.learning_rate"
@@ -172,5 +204,5 @@ class Loop:
 
 @jax.jit
 def _magnitude(params: Any) -> jax.Array:
-    """Not finite if any weight is not."""
+    """Returns a number that is finite only if every weight is."""
     return jnp.stack([jnp.abs(leaf).mean() for leaf in jax.tree.leaves(params)]).sum()

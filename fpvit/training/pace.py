@@ -1,6 +1,7 @@
-"""How fast training goes, and where its time is spent."""
+"""Measures how fast training goes, and warns when it waits for its input."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -8,20 +9,41 @@ from pathlib import Path
 import jax
 
 from fpvit.canvas.arrays import Arrays
+from fpvit.data.route import Route
+from fpvit.parallel.machine import Share
 from fpvit.storage import delivered
 
-_UNPROFILED, _PROFILED = 2, 5  # Steps. The first compiles.
+_UNPROFILED, _PROFILED = 2, 5  # These count steps. The first step compiles, so it is left out.
+_JUDGED_OVER_S, _TOO_MUCH_WAITING, _FIRST_SILENCE_S = 20, 0.1, 600
+
+_log = logging.getLogger(__name__)
 
 
 class Pace:
+    """Times the steps between two log entries, and how long they waited for their input."""
+
     def __init__(self, batch_size: int, step_flops: float, peak_flops: float) -> None:
         self._batch_size, self._least_step_s = batch_size, step_flops / peak_flops
         self.restart()
 
     def restart(self) -> None:
+        """Begins a new stretch of steps."""
         self._since, self.waited_s = time.perf_counter(), 0.0
 
+    @property
+    def spent_s(self) -> float:
+        """Is the time since the restart."""
+        return time.perf_counter() - self._since
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves the time that the block takes out of the figures."""
+        began = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - began
+
     def timed(self, batches: Iterator[Arrays]) -> Iterator[Arrays]:
+        """Yields the batches, and adds the wait for each to `waited_s`."""
         asked = time.perf_counter()
         for batch in batches:
             self.waited_s += time.perf_counter() - asked
@@ -29,13 +51,61 @@ class Pace:
             asked = time.perf_counter()
 
     def figures(self, steps: int, waited_s: float) -> dict[str, float]:
-        """Since the restart. `waited_s` is that of the slowest host."""
-        spent_s = time.perf_counter() - self._since
+        """Returns the figures since the restart. `waited_s` is the wait of the slowest host."""
+        spent_s = self.spent_s
         return {
             "images_per_second": steps * self._batch_size / spent_s,
             "peak_flops_share": steps * self._least_step_s / spent_s,
             "input_wait_share": min(1.0, waited_s / spent_s),
         }
+
+
+class InputWarning:
+    """Warns when a run waits for its input. After each warning it stays silent twice as long."""
+
+    def __init__(self, remedy: str) -> None:
+        self._remedy, self._started = remedy, False
+        self._spent_s = self._waited_s = 0.0
+        self._silent_for_s, self._next_silence_s = 0.0, _FIRST_SILENCE_S
+
+    def note(self, spent_s: float, waited_s: float) -> None:
+        """Takes the times of one stretch of steps."""
+        if not self._started:  # The first stretch includes the start of the workers.
+            self._started = True
+            return
+        self._spent_s, self._waited_s = self._spent_s + spent_s, self._waited_s + waited_s
+        self._silent_for_s -= spent_s
+        if self._spent_s < _JUDGED_OVER_S:
+            return
+        share = min(1.0, self._waited_s / self._spent_s)
+        if share > _TOO_MUCH_WAITING and self._silent_for_s <= 0:
+            _log.warning(
+                "Training waits for its input %.0f%% of the time. %s", 100 * share, self._remedy
+            )
+            self._silent_for_s, self._next_silence_s = (
+                self._next_silence_s,
+                2 * self._next_silence_s,
+            )
+        self._spent_s = self._waited_s = 0.0
+
+
+def remedy_for_waiting(route: Route, share: Share, remote: bool, size_bytes: int) -> str:
+    """Says what would make the input faster. `size_bytes` is the size of all decoded prints."""
+    if remote:
+        remedies = ["Copy the shards to a local disk with --stage FOLDER."]
+    elif route.workers < share.cores - 1:
+        more = min(share.cores - 1, max(4, 2 * route.workers))
+        remedies = [f"Read in more processes with --config.input.workers={more}."]
+    else:
+        remedies = [f"Give each host more than its {share.cores} core(s), or a faster disk."]
+    if route.in_memory:
+        remedies.append("Reading ends once every print has been drawn, as they are kept in memory.")
+    elif size_bytes < share.memory_bytes:
+        remedies.append(
+            f"Or keep the prints in memory with --config.input.cache=memory, which takes "
+            f"{size_bytes / 1e9:,.1f} GB for each host."
+        )
+    return " ".join(remedies)
 
 
 def profiled(batches: Iterator[Arrays], folder: Path) -> Generator[Arrays]:

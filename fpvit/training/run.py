@@ -1,4 +1,4 @@
-"""Sets a training run up: resumed if it can be, else from given weights, else from scratch."""
+"""Sets a training run up. It resumes if it can, or else starts from given or random weights."""
 
 import contextlib
 import logging
@@ -9,20 +9,22 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from fpvit.data.route import choose_route
 from fpvit.data.shards import Shards
 from fpvit.data.staging import staged
 from fpvit.errors import InputError
 from fpvit.models.bundle import IN_WORKDIR
 from fpvit.parallel import hosts
+from fpvit.parallel.machine import own_share
 from fpvit.storage import StrPath, any_path, exclusive, is_remote, local_path
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.config import load_config
 from fpvit.training.cost import peak_flops, step_flops
-from fpvit.training.dry_run import describe_job
+from fpvit.training.dry_run import check_job
 from fpvit.training.job import LESS_MEMORY, Job
 from fpvit.training.logs import BOARD, open_logs
 from fpvit.training.loop import Loop
-from fpvit.training.pace import Pace, profiled
+from fpvit.training.pace import InputWarning, Pace, profiled, remedy_for_waiting
 from fpvit.training.workdir import CHECKPOINTS
 
 _log = logging.getLogger(__name__)
@@ -39,19 +41,38 @@ def train(
     stage: StrPath | None = None,
     profile: bool = False,
     dry_run: bool = False,
+    for_device: str | None = None,
+    save_program: StrPath | None = None,
 ) -> Path:
-    """Trains on prepared shards, or resumes the run in `workdir`. Returns the model's folder.
+    """Trains a network on prepared shards, or resumes the run that `workdir` holds.
 
-    That model has the weights of the checkpoint with the lowest validation EER, unless
-    `validation.keep_best` is off. With `fold`, the run never sees that fold's test subjects.
-    `stage` is a local folder to copy the shards to. A `dry_run` checks all this, and prints what
-    it would take. After `jax.distributed.initialize()`, every host must make this call.
+    After `jax.distributed.initialize()`, every host must make this call.
+
+    Args:
+        config: The name of a preset, a Python file with `get_config()`, or a config.
+        data: The folder of shards that `prepare` wrote.
+        workdir: The folder for checkpoints, logs and the trained model.
+        overrides: Values for config keys, such as `{"model.depth": 6}`.
+        init_from: A model or published weights to start from.
+        fold: The number of a fold, from 0. The run never sees that fold's test subjects.
+        stage: A local folder to which the shards are copied first.
+        profile: Whether to record five steps for TensorBoard's profiler.
+        dry_run: Whether only to check the run, and print what it would take.
+        for_device: With `dry_run`, the hardware to check the run for, such as "h100" or
+            "v6e-16". By default the run is checked for the devices of this machine.
+        save_program: With `dry_run`, a file that gets the StableHLO text of the training step.
+
+    Returns:
+        The folder of the trained model. It has the weights of the checkpoint with the lowest
+        validation EER, unless `validation.keep_best` is off.
     """
+    if not dry_run and (for_device is not None or save_program is not None):
+        raise InputError("--for and --save-program only check a run, so they need --dry-run.")
     config, shards, workdir = load_config(config, overrides), Shards(data), any_path(workdir)
     job = Job(config, shards, workdir, init_from, fold, local_path(stage) if stage else None)
     with _naming_lack_of_memory():
         if dry_run:
-            print(describe_job(job))
+            check_job(job, for_device, save_program)
         else:
             _run(job, profile)
     return workdir / IN_WORKDIR
@@ -65,9 +86,13 @@ def _run(job: Job, profile: bool) -> None:
         start_from, before = job.initial_weights() if resumed_at is None else ({}, None)
         origin = hosts.on_writer(lambda: job.claim(resumed_at is not None, before))
         shards = staged(job.shards, job.stage) if job.stage else job.shards
-        if is_remote(shards.path):
+        batches, start = job.batches(shards), resumed_at or 0
+        demand = batches.demand(total - start, trainer.mesh)
+        share = own_share()  # This waits for all hosts, whose copies may outlast Orbax's patience.
+        route = choose_route(demand, share, **job.config.input)
+        size_bytes, remote = demand.size_bytes, is_remote(shards.path)
+        if remote:
             _log.warning("Every print is a request to the bucket. --stage FOLDER is much faster.")
-        hosts.exchange()  # One host's copy can take longer than Orbax waits.
         checkpoints = Checkpoints(job.workdir / CHECKPOINTS, job.config.keep_checkpoints)
         stack.callback(checkpoints.close)
         if resumed_at is None:
@@ -77,20 +102,21 @@ def _run(job: Job, profile: bool) -> None:
             _log.info("Resuming after step %d of %d.", resumed_at, total)
         words = f"{trainer.parameters:,}", job.data_in_words, job.devices_in_words
         _log.info("Training %s parameters on %s; %s.", *words)
+        _log.info("The prints, %.2f GB when decoded, are %s.", size_bytes / 1e9, route)
 
         logs = (
             stack.enter_context(open_logs(job.workdir, resumed_at)) if hosts.is_writer() else None
         )
-        batches = job.batches(shards)
         flops = step_flops(trainer, batches.slots), peak_flops(trainer.mesh, trainer.runtime.dtype)
         pace = Pace(job.config.batch_size, *flops)
-        stream = pace.timed(
-            stack.enter_context(batches.stream(resumed_at or 0, total, trainer.mesh))
-        )
+        stream = pace.timed(stack.enter_context(batches.stream(start, total, trainer.mesh, route)))
         if profile and hosts.is_writer():
             stream = stack.enter_context(contextlib.closing(profiled(stream, job.workdir / BOARD)))
         held_out = job.plan.held_out
-        loop = Loop(trainer, shards, held_out, job.workdir, checkpoints, logs, pace, origin)
+        warning = InputWarning(remedy_for_waiting(route, share, remote, size_bytes))
+        loop = Loop(
+            trainer, shards, held_out, job.workdir, checkpoints, logs, pace, warning, origin
+        )
         loop.run(state, stream)
 
 

@@ -1,4 +1,4 @@
-"""A run's folder remembers its config and data, so that only the same run can resume in it."""
+"""Records a run's config and data in its folder, so that only the same run can resume there."""
 
 import hashlib
 import json
@@ -19,19 +19,22 @@ from fpvit.training.logs import read_metrics
 DOCUMENT = "run.json"
 CHECKPOINTS = "checkpoints"
 _KIND, _VERSION = "fpvit run", 1
-# These leave what is learnt as it is, up to rounding.
+# These keys do not change what a run learns, except by rounding.
 _FREE_TO_CHANGE = {
-    *("log_every", "checkpoint_every", "keep_checkpoints"),
-    *("precision", "attention", "mesh.fsdp", "remat"),
+    *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+    *("input.workers", "input.cache"),
+    *("precision", "attention", "resampling", "mesh.fsdp", "remat"),
 }
 _PARTS = "accumulation_steps"
 
 
 def holds_run(path: Path) -> bool:
+    """Tells whether `path` is the workdir of a training run."""
     return (path / DOCUMENT).is_file()
 
 
 def describe_run(workdir: Path) -> str:
+    """Returns a few lines that name the run's data and its last logged figures."""
     run, logged = read_run(workdir), read_metrics(workdir)
     facts = [("run", f"{workdir}, on the shards {run['data']['path']}")]
     if logged:
@@ -40,28 +43,32 @@ def describe_run(workdir: Path) -> str:
 
 
 def require_run_or_empty(workdir: Path) -> None:
+    """Refuses a workdir that holds files of some other kind."""
     if not holds_run(workdir):
         require_empty(workdir, "a training run")
 
 
 def config_identity(config: ConfigDict) -> str:
-    """The same for configs that learn the same."""
+    """Returns a digest that is the same for all configs that learn the same model."""
     learnt = {key: value for key, value in _learnt(config).items() if (key, value) != (_PARTS, 1)}
     return hashlib.sha256(json.dumps(learnt, sort_keys=True).encode()).hexdigest()
 
 
 def _learnt(config: ConfigDict) -> dict[str, Any]:
-    """The keys that decide it. Batch statistics and the pair loss see one part at a time."""
+    """Returns the keys that decide what a run learns, with their values."""
+    # Batch statistics and the pair loss see one part of a batch at a time.
     rows_interact = config.loss.kind == "pairs" or config.model.name in ("resnet", "deepprint")
     free = _FREE_TO_CHANGE if rows_interact else {*_FREE_TO_CHANGE, _PARTS}
     return {key: value for key, value in flatten(config).items() if key not in free}
 
 
 def read_run(workdir: Path) -> dict[str, Any]:
+    """Reads the record that `write_run` wrote."""
     return read_document(workdir / DOCUMENT, _KIND, _VERSION)
 
 
 def fold_of(workdir: Path) -> Fold | None:
+    """Returns the fold that the run was trained for, or None if it had no `--fold`."""
     fold = read_run(workdir).get("fold")
     return None if fold is None else read_folds(workdir / FOLDS)[fold]
 
@@ -74,7 +81,7 @@ def write_run(
     before: dict[str, Any] | None,
     fold: int | None,
 ) -> None:
-    """`before` is what the initial weights were trained on."""
+    """Records a run in its workdir. `before` says what the initial weights were trained on."""
     data = {"path": str(shards.path.absolute()), "identity": shards.identity}
     content = {"config": config.to_dict(), "data": data, "init_from": init_from, "before": before}
     write_document(workdir / DOCUMENT, _KIND, _VERSION, content | {"fold": fold})
@@ -83,7 +90,7 @@ def write_run(
 def require_no_model_to_lose(
     workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None, fold: int | None
 ) -> None:
-    """For a workdir whose checkpoints are gone. Only the same run may replace its model."""
+    """Checks a workdir that has no checkpoints. Only the same run may replace a model in it."""
     if holds_run(workdir) and holds_model(workdir):
         require_same_run(workdir, config, shards, init_from, fold)
         if read_run(workdir)["init_from"] and not init_from:
@@ -93,6 +100,7 @@ def require_no_model_to_lose(
 def require_same_run(
     workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None, fold: int | None
 ) -> None:
+    """Refuses to resume the run in `workdir` with another config, data set, parent or fold."""
     if changes := differences(workdir, config, shards, init_from, fold):
         raise InputError(
             f"{workdir} holds a run with {', '.join(changes)}. Restore that to resume, or choose "
@@ -103,7 +111,7 @@ def require_same_run(
 def differences(
     workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None, fold: int | None
 ) -> list[str]:
-    """What the run in `workdir` was begun with, where that is something else."""
+    """Describes each way in which the run in `workdir` was begun differently from this one."""
     run = read_run(workdir)
     before, now = flatten(load_config(ConfigDict(run["config"]))), _learnt(config)
     changes = [f"{key}={before[key]} (now {now[key]})" for key in now if now[key] != before[key]]

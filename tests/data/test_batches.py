@@ -74,7 +74,7 @@ def test_a_host_reads_its_own_rows_and_no_others(in_pairs, shards, monkeypatch):
     batches, read = Batches(shards, np.arange(48), 16, 0, ["image"], in_pairs), []
     whole, rows = batches.at(2), np.arange(4, 8)
     monkeypatch.setattr(
-        shards, "read", lambda at, parts, f=shards.read: read.extend(at) or f(at, parts)
+        shards.files, "read", lambda at, *more, f=shards.files.read: read.extend(at) or f(at, *more)
     )
     np.testing.assert_equal(batches.at(2, rows), {k: v[rows] for k, v in whole.items()})
     assert len(read) == 4

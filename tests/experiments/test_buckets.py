@@ -7,13 +7,13 @@ from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
-import tensorflow_datasets as tfds
 from etils import epath
 from fake_buckets import FakeBuckets, on_disk
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.data import shards as shards_module
+from fpvit.data import record_files
+from fpvit.data.shards import Shards
 from fpvit.storage import any_path
 from fpvit.training import checkpoints
 from tests.experiments.test_reproduce import MINIMAL
@@ -22,7 +22,7 @@ from tests.support import SMALL_RUN, flags, logged
 
 @pytest.fixture
 def cloud(bucket, prints, shards, run, tmp_path, monkeypatch):
-    """Orbax and TFDS have clients of their own, so they are sent to the fake's folder."""
+    """Orbax and ArrayRecord have clients of their own, so they are sent to the fake's folder."""
     handed = set()
 
     def redirected(path):
@@ -31,9 +31,13 @@ def cloud(bucket, prints, shards, run, tmp_path, monkeypatch):
         handed.add(str(path))
         return on_disk(path)
 
-    for_orbax, builder = checkpoints.for_orbax, tfds.builder_from_directory
+    for_orbax, for_array_record = checkpoints.for_orbax, record_files.for_array_record
     monkeypatch.setattr(checkpoints, "for_orbax", lambda path: for_orbax(redirected(path)))
-    monkeypatch.setattr(tfds, "builder_from_directory", lambda path: builder(redirected(path)))
+    monkeypatch.setattr(
+        record_files,
+        "for_array_record",
+        lambda path, name: for_array_record(redirected(path), name),
+    )
     for name, folder in {"prints": prints, "shards": shards.path, "run": run}.items():
         shutil.copytree(folder, on_disk(f"{bucket}/{name}"))
     (empty := tmp_path / "cwd").mkdir()
@@ -47,7 +51,8 @@ def cloud(bucket, prints, shards, run, tmp_path, monkeypatch):
     assert not any(empty.iterdir()), "a URL was taken for a local path"
 
 
-def test_orbax_is_given_the_url(bucket):
+def test_orbax_and_array_record_are_given_the_url(bucket):
+    assert record_files.for_array_record(any_path(f"{bucket}/a b"), "c") == f"{bucket}/a b/c"
     assert checkpoints.for_orbax(any_path(f"{bucket}/a b")) == epath.Path(f"{bucket}/a b")
 
 
@@ -59,7 +64,11 @@ def test_train_and_resume(stage, cloud, bucket, run, capsys):
     assert not any(file.is_file() for file in new.rglob("*"))
     cloud.handed.clear()
     cloud(line, *flags(SMALL_RUN))
-    assert cloud.handed == {f"{bucket}/new/checkpoints", *[f"{bucket}/shards"] * (not stage)}
+    folders = {url.rstrip("0123456789").rstrip("/") for url in cloud.handed if "/new/" in url}
+    assert folders == {f"{bucket}/new/checkpoints"}
+    assert {url for url in cloud.handed if "/new/" not in url} == {
+        *[f"{bucket}/shards"] * (not stage)
+    }
     shutil.rmtree(new / "checkpoints/6")
     cloud(line, *flags(SMALL_RUN))
     assert "Resuming after step 3" in capsys.readouterr().err
@@ -86,25 +95,25 @@ def test_only_whole_steps_count_and_a_failed_request_is_no_answer(cloud, bucket,
 
 
 def test_ctrl_c_ends_the_wait_for_a_bucket(cloud, bucket, monkeypatch):
-    remote, sleepers = shards_module.Shards(f"{bucket}/shards"), []
-    remote._source = MagicMock(**{"__getitem__.side_effect": RuntimeError("503")})
+    remote, sleepers = Shards(f"{bucket}/shards"), []
+    remote.files._source = MagicMock(**{"__getitem__.side_effect": RuntimeError("503")})
 
     def sleep(seconds):
         sleepers.append(threading.current_thread())
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(shards_module, "time", MagicMock(sleep=sleep))
+    monkeypatch.setattr(record_files, "time", MagicMock(sleep=sleep))
     with pytest.raises(KeyboardInterrupt):
         remote.read(range(8))
     assert sleepers == [threading.current_thread()]
 
 
 def test_a_read_that_fails_is_tried_again(cloud, bucket, monkeypatch):
-    monkeypatch.setattr(shards_module, "_PAUSES_S", (0, 0))
-    remote = shards_module.Shards(f"{bucket}/shards")
-    raw = remote._source[5]
+    monkeypatch.setattr(record_files, "_PAUSES_S", (0, 0))
+    remote = Shards(f"{bucket}/shards")
+    raw = remote.files._source[5]
     answers = [RuntimeError("503")] * 2 + [raw] + [RuntimeError("503")] * 3
-    remote._source = MagicMock(**{"__getitem__.side_effect": answers})
+    remote.files._source = MagicMock(**{"__getitem__.side_effect": answers})
     assert remote.read([5])[0]["name"].decode() == remote.labels[5].name
     with pytest.raises(fpvit.InputError, match="out of reach"):
         remote.read([5])
