@@ -3,6 +3,10 @@ import os
 import uuid
 from pathlib import Path
 
+from fpvit.training.rehearsal import stand_in_for_cudnn
+
+stand_in_for_cudnn()  # JAX looks for cuDNN when it is imported.
+
 import fsspec
 import jax
 import numpy as np

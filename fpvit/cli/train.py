@@ -24,6 +24,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--dry-run", action="store_true", help="check, and print parameters, FLOPs and memory"
     )
+    parser.add_argument(
+        "--for",
+        dest="for_device",
+        metavar="DEVICE",
+        help="with --dry-run: check for other hardware, such as h100, t4, a100-8 or v6e-16",
+    )
+    parser.add_argument(
+        "--save-program", metavar="FILE", help="with --dry-run: write the step as StableHLO text"
+    )
     parser.add_argument("--profile", action="store_true", help="record five steps for TensorBoard")
     add_stage(parser)
     add_hosts(parser)
@@ -47,6 +56,8 @@ def run(options: Namespace) -> None:
         stage=options.stage,
         profile=options.profile,
         dry_run=options.dry_run,
+        for_device=options.for_device,
+        save_program=options.save_program,
     )
     if not options.dry_run and is_writer():
         print_model(bundle)

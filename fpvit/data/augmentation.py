@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from fpvit import resampling
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.drawing import BACKGROUND, GREY_PER_DEVIATION, canvas_map
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
@@ -51,14 +52,22 @@ class Augmentation:
 
 
 def augment(
-    key: Array, batch: Arrays, augmentation: Augmentation, settings: CanvasSettings
+    key: Array,
+    batch: Arrays,
+    augmentation: Augmentation,
+    settings: CanvasSettings,
+    method: resampling.Method = "gather",
 ) -> Arrays:
     """Changes whichever parts the batch has, and keeps their scale. jit drops the unused."""
     keys, shared = jax.random.split(key)
     geometry, tone = jax.random.split(keys, (2, len(batch["finger"])))
     if augmentation.redraws_map:
-        move = functools.partial(_move, shared, augmentation=augmentation, settings=settings)
-        batch = jax.vmap(move)(geometry, batch)
+        move = functools.partial(
+            _move, shared, augmentation=augmentation, settings=settings, method=method
+        )
+        # In bfloat16, a redrawn map would differ from the stored one that inference uses.
+        with jax.default_matmul_precision("highest"):
+            batch = jax.vmap(move)(geometry, batch)
     if "image" in batch:
         shade = functools.partial(_tone, augmentation=augmentation)
         batch = batch | {"image": jax.vmap(shade)(tone, batch["image"].astype(jnp.float32))}
@@ -66,7 +75,12 @@ def augment(
 
 
 def _move(
-    shared: Array, key: Array, canvas: Arrays, augmentation: Augmentation, settings: CanvasSettings
+    shared: Array,
+    key: Array,
+    canvas: Arrays,
+    augmentation: Augmentation,
+    settings: CanvasSettings,
+    method: resampling.Method,
 ) -> Arrays:
     warp_key, crop_key, minutiae_key = jax.random.split(key, 3)
     warp = _draw_warp(warp_key, jax.random.fold_in(shared, canvas["finger"]), augmentation)
@@ -80,12 +94,15 @@ def _move(
     moved = dict(canvas)
     if "image" in canvas:
         pixels = _grid(settings, 1)
-        x, y = _to_canvas(warp.origin(pixels), settings)
         ink = canvas["image"].astype(jnp.float32) - BACKGROUND
-        ink = jax.scipy.ndimage.map_coordinates(ink, [y, x], order=1)
+        if method == "matmul":
+            ink = resampling.warp(ink[..., None], _origin_in_cells(warp, settings, 1))[..., 0]
+        else:
+            x, y = _to_canvas(warp.origin(pixels), settings)
+            ink = jax.scipy.ndimage.map_coordinates(ink, [y, x], order=1)
         moved["image"] = BACKGROUND + ink * kept(pixels)
     if "ridge_field" in canvas:
-        moved |= _move_field(canvas, warp, kept, settings)
+        moved |= _move_field(canvas, warp, kept, settings, method)
     if "minutiae" in canvas:
         moved |= _move_minutiae(minutiae_key, canvas, warp, kept, augmentation, settings)
     return moved
@@ -107,11 +124,18 @@ def _draw_warp(key: Array, finger_key: Array, augmentation: Augmentation) -> War
 
 
 def _move_field(
-    canvas: Arrays, warp: Warp, kept: Callable[[Array], Array], settings: CanvasSettings
+    canvas: Arrays,
+    warp: Warp,
+    kept: Callable[[Array], Array],
+    settings: CanvasSettings,
+    method: resampling.Method,
 ) -> Arrays:
     cells = _grid(settings, FIELD_CELL_PX)
     field = unpack_field(canvas["mask"], canvas["ridge_field"])
-    sampled = sample_field(field, *_to_canvas(warp.origin(cells), settings))
+    if method == "matmul":
+        sampled = resampling.warp(field, _origin_in_cells(warp, settings, FIELD_CELL_PX))
+    else:
+        sampled = sample_field(field, *_to_canvas(warp.origin(cells), settings))
     mask = (sampled[..., 0] > 0.5) & kept(cells)
     _, cos, sin, clarity, frequency = jnp.unstack(sampled / (sampled[..., :1] + 1e-6), axis=-1)
     doubled, closer = warp.ridges((cos + 1j * sin) * jax.lax.rsqrt(cos**2 + sin**2 + 1e-9), cells)
@@ -153,6 +177,17 @@ def _grid(settings: CanvasSettings, cell_px: int) -> Array:
     cells = settings.size_px // cell_px
     axis = (jnp.arange(cells) - (cells - 1) / 2) * cell_px / settings.scale
     return axis + 1j * axis[:, None]
+
+
+def _origin_in_cells(warp: Warp, settings: CanvasSettings, cell_px: int) -> resampling.Origin:
+    """Expresses `warp.origin` in the columns and rows of cells of `cell_px` canvas pixels."""
+    middle, pitch = (settings.size_px // cell_px - 1) / 2, cell_px / settings.scale
+
+    def origin(x: Array, y: Array) -> tuple[Array, Array]:
+        points = warp.origin(pitch * (x - middle + 1j * (y - middle))) / pitch
+        return points.real + middle, points.imag + middle
+
+    return origin
 
 
 def _to_canvas(points: Array, settings: CanvasSettings) -> tuple[Array, Array]:

@@ -14,7 +14,8 @@ from jaxtyping import Array, Float
 from fpvit.canvas.arrays import Arrays, Parts, stack
 from fpvit.models.network import Network, unit
 from fpvit.parallel.compiling import compiler_options
-from fpvit.parallel.mesh import by_rows, pad_rows, replicated, rows_at_once
+from fpvit.parallel.mesh import by_rows, pad_rows, platform_of, replicated, rows_at_once
+from fpvit.resampling import method_for
 
 
 def placed(network: Network, mesh: Mesh) -> Network:
@@ -61,8 +62,9 @@ def unit_vectors(network: Network, canvases: Arrays) -> Float[Array, "batch widt
 
 @functools.cache
 def _forward_on(mesh: Mesh) -> Any:
+    def _forward(graph: nnx.GraphDef[Network], weights: nnx.State, canvases: Arrays) -> Array:
+        network = nnx.merge(graph, weights)
+        network.set_attributes(resampling=method_for(platform_of(mesh)), raise_if_not_found=False)
+        return unit_vectors(network, canvases)
+
     return jax.jit(_forward, static_argnums=0, compiler_options=compiler_options(mesh))
-
-
-def _forward(graph: nnx.GraphDef[Network], weights: nnx.State, canvases: Arrays) -> Array:
-    return unit_vectors(nnx.merge(graph, weights), canvases)

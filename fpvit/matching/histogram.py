@@ -11,11 +11,13 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from fpvit.matching.scores import ScoreMatrix
-from fpvit.parallel.mesh import ROWS, by_rows, fetch, pad_rows, put, replicated
+from fpvit.parallel.mesh import ROWS, by_rows, fetch, pad_rows, platform_of, put, replicated
 
 BINS = 1 << 16
 _INT32_MAX = np.iinfo(np.int32).max
 _PADDING = -1
+_PAIRS_A_PRODUCT = 1 << 15  # Their one-hot codes take about 50 MB.
+_LOW_SLOTS = 256
 
 # (scores, parameters) -> the bin of each score, or -1 to leave it out.
 Binning = Callable[[Array, Any], Array]
@@ -86,6 +88,8 @@ def _count(
     labels, parameters = put((labels, parameters), replicated(mesh))
     tiles_per_flush = _INT32_MAX // (matrix.tile_rows // mesh.size * matrix.tile_columns)
 
+    by_matmul = platform_of(mesh) == "tpu"
+
     def zeros() -> Array:
         return put(np.zeros((mesh.size, 2 * bins), np.int32), by_rows(mesh))
 
@@ -94,7 +98,7 @@ def _count(
     for done, (row, column, scores) in enumerate(matrix.tiles(), start=1):
         slots = _slots_of(scores, labels, row, column, parameters, binning)
         # Waiting for the tile before keeps unfinished tiles from piling up in memory.
-        counts = _add_tile(counts.block_until_ready(), slots, mesh)
+        counts = _add_tile(counts.block_until_ready(), slots, mesh, by_matmul)
         if done % tiles_per_flush == 0:
             total += fetch(counts).sum(0, dtype=np.int64)
             counts = zeros()
@@ -120,14 +124,37 @@ def _slots_of(
     return jnp.where(upper & (theirs != _PADDING), slots, -1)
 
 
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="counts")
+@functools.partial(jax.jit, static_argnames=("mesh", "by_matmul"), donate_argnames="counts")
 def _add_tile(
-    counts: Int[Array, "devices slots"], slots: Int[Array, "rows columns"], mesh: Mesh
+    counts: Int[Array, "devices slots"],
+    slots: Int[Array, "rows columns"],
+    mesh: Mesh,
+    by_matmul: bool = False,
 ) -> Int[Array, "devices slots"]:
     """Each device counts its own rows into its own histogram; nothing is communicated."""
 
     def add(counts: Array, slots: Array) -> Array:
+        if by_matmul:
+            return _add_by_matmul(counts[0], slots.ravel())[None]
         return counts[0].at[slots.ravel()].add(1, mode="drop", wrap_negative_indices=False)[None]
 
     split = PartitionSpec(ROWS)
     return jax.shard_map(add, mesh=mesh, in_specs=(split, split), out_specs=split)(counts, slots)
+
+
+def _add_by_matmul(counts: Int[Array, " slots"], slots: Int[Array, " pairs"]) -> Array:
+    """Counts without a scatter, which a TPU would work through one pair at a time.
+
+    A slot is split into a high and a low digit. The product of the two digits' one-hot codes is
+    the table of counts. It is exact, since the codes are 0 or 1 and the sums are float32.
+    """
+
+    def add(counts: Array, part: Array) -> tuple[Array, None]:
+        high = jax.nn.one_hot(part // _LOW_SLOTS, len(counts) // _LOW_SLOTS, dtype=jnp.bfloat16)
+        low = jax.nn.one_hot(part % _LOW_SLOTS, _LOW_SLOTS, dtype=jnp.bfloat16)
+        table = jnp.einsum("ph,pl->hl", high, low, preferred_element_type=jnp.float32)
+        return counts + table.ravel().astype(counts.dtype), None
+
+    at_once = min(len(slots), _PAIRS_A_PRODUCT)
+    parts = jnp.pad(slots, (0, -len(slots) % at_once), constant_values=-1).reshape(-1, at_once)
+    return jax.lax.scan(add, counts, parts)[0]

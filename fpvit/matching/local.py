@@ -16,11 +16,13 @@ from jaxtyping import Array, Float
 
 from fpvit.canvas.arrays import Arrays
 from fpvit.matching.neighbourhoods import AHEAD_PX, ASIDE_PX, describe
+from fpvit.resampling import Method
 
 VERSION = 1
 
 # The constants were chosen on MINEX III prints cut to the size of a small sensor.
 _CANDIDATES = 64
+_HARMONICS = 3
 _DISTANCE_PX = np.hypot(AHEAD_PX, ASIDE_PX)
 _CELLS = np.flatnonzero(_DISTANCE_PX <= 66)
 # Near cells count more, as skin stretches. Each print brings the root of a cell's weight.
@@ -40,12 +42,14 @@ class Descriptors(NamedTuple):
     found: Float[Array, "..."]  # How many minutiae there are.
 
 
-def descriptors(canvas: Arrays, scale: float) -> Descriptors:
+def descriptors(canvas: Arrays, scale: float, resampling: Method = "gather") -> Descriptors:
     """For one canvas, without a batch axis."""
     minutiae, present = canvas["minutiae"], canvas["present"]
     x, y, angle, quality = minutiae.T
     trust = present * jnp.sqrt(jnp.maximum(quality, 0.25))
-    around = describe(canvas["mask"], canvas["ridge_field"], minutiae, trust, scale, harmonics=3)
+    around = describe(
+        canvas["mask"], canvas["ridge_field"], minutiae, trust, scale, _HARMONICS, resampling
+    )
     around = jax.tree.map(lambda values: values[:, _CELLS], around)
     cover = around.cover * present[:, None] * _CELL_WEIGHTS
     flow = around.flow / (jnp.linalg.norm(around.flow, axis=-1, keepdims=True) + 1e-3)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Real
 
 from fpvit.canvas.settings import FIELD_CELL_PX
+from fpvit.resampling import Method, bilinear
 
 _STEP_PX = 16.0  # Lengths are at 500 ppi.
 _RADIUS_PX = 78.0
@@ -42,13 +43,14 @@ def describe(
     weight: Float[Array, " slots"] | Bool[Array, " slots"],
     scale: float,
     harmonics: int,
+    resampling: Method = "gather",
 ) -> Neighbourhoods:
     """Takes the parts of one canvas, which has `scale` pixels for each at 500 ppi."""
     x, y, angle = minutiae[:, 0:1], minutiae[:, 1:2], minutiae[:, 2:3]
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     at_x = x + scale * (cos * AHEAD_PX - sin * ASIDE_PX)
     at_y = y + scale * (sin * AHEAD_PX + cos * ASIDE_PX)
-    sampled = sample_field(unpack_field(mask, ridge_field), at_x, at_y)
+    sampled = sample_field(unpack_field(mask, ridge_field), at_x, at_y, resampling)
     cover, across_cos, across_sin, clarity, frequency = jnp.unstack(sampled, axis=-1)
     cos2, sin2 = cos**2 - sin**2, 2 * sin * cos
     # The field holds the direction across the ridges; doubled, that is minus the one along them.
@@ -66,12 +68,14 @@ def describe(
     return Neighbourhoods(cover, flow, clarity, frequency, grid[:, _ROWS, _COLUMNS])
 
 
-def describe_batch(parts: tuple[Array, ...], scale: float, harmonics: int) -> Neighbourhoods:
+def describe_batch(
+    parts: tuple[Array, ...], scale: float, harmonics: int, resampling: Method = "gather"
+) -> Neighbourhoods:
     """`parts` are the arrays that `describe` takes, each with a batch axis."""
 
     def one(canvas: tuple[Array, ...]) -> Neighbourhoods:
         mask, ridge_field, minutiae, weight = canvas
-        return describe(mask, ridge_field, minutiae, weight, scale, harmonics)
+        return describe(mask, ridge_field, minutiae, weight, scale, harmonics, resampling)
 
     if parts[0].shape[0] == 1:  # With no loop or branch, which the ONNX export relies on.
         return jax.vmap(one)(parts)
@@ -97,8 +101,13 @@ def unpack_field(
     return jnp.stack([*values, frequency / USUAL_FREQUENCY - 1], axis=-1) * mask[..., None]
 
 
-def sample_field(field: Float[Array, "side side values"], x_px: Array, y_px: Array) -> Array:
-    """Bilinear at canvas pixels, and zero beyond the canvas."""
+def sample_field(
+    field: Float[Array, "side side values"], x_px: Array, y_px: Array, resampling: Method = "gather"
+) -> Array:
+    """Interpolates a field bilinearly at canvas pixels, with zeros beyond the canvas."""
+    if resampling == "matmul":
+        with jax.default_matmul_precision("highest"):  # Stored thresholds depend on these values.
+            return bilinear(field, *((px + 0.5) / FIELD_CELL_PX - 0.5 for px in (x_px, y_px)))
     side = len(field)
     padded = field
     for axis in (0, 1):  # Not jnp.pad, which has no ONNX form for a free batch size.

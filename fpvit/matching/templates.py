@@ -18,11 +18,13 @@ from fpvit.parallel.mesh import (
     fetch,
     on_accelerator,
     pad_rows,
+    platform_of,
     put,
     replicated,
     round_up,
     rows_at_once,
 )
+from fpvit.resampling import Method, method_for
 from fpvit.terminal import progress
 
 READS = ("mask", "ridge_field", "minutiae")
@@ -117,12 +119,13 @@ def _described(templates: Templates, rows: int, sharding: jax.NamedSharding) -> 
     slots = next(size for size in _SLOTS if size >= most)
     cut = {name: templates.arrays[name][:, :slots] for name in ("minutiae", "present")}
     arrays = {name: pad_rows(array, rows) for name, array in (templates.arrays | cut).items()}
-    return _describe(put(arrays, sharding), templates.scale)
+    resampling = method_for(platform_of(sharding.mesh))
+    return _describe(put(arrays, sharding), templates.scale, resampling)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _describe(arrays: Arrays, scale: float) -> Descriptors:
-    return jax.vmap(functools.partial(descriptors, scale=scale))(arrays)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _describe(arrays: Arrays, scale: float, resampling: Method = "gather") -> Descriptors:
+    return jax.vmap(functools.partial(descriptors, scale=scale, resampling=resampling))(arrays)
 
 
 @functools.partial(jax.jit, static_argnums=2)

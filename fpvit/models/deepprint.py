@@ -84,6 +84,7 @@ class DeepPrint(Network):
     ) -> None:
         self.config, self.width, self.canvas = config, config.width, canvas
         self.reads, self.learns_from = ("image",), ("minutiae",)
+        self.resampling = runtime.resampling
         a, b, c, minutiae_a = count_blocks(config.stages)
         texture = [inception.A] * a + [inception.REDUCTION_A] + [inception.B] * b
         texture += [inception.REDUCTION_B] + [inception.C] * c
@@ -105,7 +106,7 @@ class DeepPrint(Network):
     def branches(self, canvases: Arrays) -> Branches:
         pixels = ink(canvases["image"])
         pose = self.localiser(pixels)
-        shared = self.stem(aligned(pixels, pose))
+        shared = self.stem(aligned(pixels, pose, self.resampling))
         trunk = self.trunk(shared)
         texture, minutiae = (
             features.astype(jnp.float32).mean((1, 2))

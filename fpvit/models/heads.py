@@ -57,9 +57,9 @@ class Classifier(Head):
         """The loss and the accuracy."""
         own = jax.nn.one_hot(fingers, len(self.centres[...]))
         if self.loss.kind == "softmax":
-            logits = scores = embeddings @ self.centres[...].T
+            logits = scores = _products(embeddings, self.centres[...])
         else:
-            scores = unit(embeddings) @ unit(self.centres[...]).T
+            scores = _products(unit(embeddings), unit(self.centres[...]))
             logits = self.loss.scale * (scores - self.loss.margin * own)
         losses = jax.nn.logsumexp(logits, axis=1) - (logits * own).sum(1)
         return losses.mean(), (scores.argmax(1) == fingers).mean()
@@ -81,7 +81,7 @@ class Pairs(Head):
         """The loss, and the share of prints that are nearer their mate than any impostor."""
         vectors = unit(embeddings.astype(jnp.float32))
         genuine = vectors.reshape(-1, 2, vectors.shape[1]).prod(1).sum(1).repeat(2)
-        impostor = jnp.where(fingers[:, None] != fingers, vectors @ vectors.T, -2)
+        impostor = jnp.where(fingers[:, None] != fingers, _products(vectors, vectors), -2)
         rivals = jax.nn.logsumexp(self.loss.scale * impostor) - jnp.log(len(vectors))
         losses = jax.nn.softplus(rivals - self.loss.scale * (genuine - self.loss.margin))
         return losses.mean(), (genuine > impostor.max(1)).mean()
@@ -126,6 +126,11 @@ class DeepPrintHead(nnx.Module):
             "centre_loss": centre,
             "map_error": map_error,
         }
+
+
+def _products(rows: Array, columns: Array) -> Array:
+    """Multiplies in float32 even where the network uses bfloat16, since logits are scaled up."""
+    return jnp.inner(rows, columns, precision="highest")
 
 
 def make_head(

@@ -16,6 +16,7 @@ from PIL import Image
 from fpvit.models.convolutions import Features, convolution
 from fpvit.models.inception import narrowed
 from fpvit.models.runtime import Runtime
+from fpvit.resampling import Method, bilinear
 
 _SEEN_PX = 128
 _STAGES = (24, 32, 48, 64)
@@ -67,12 +68,19 @@ def resized(features: Features, size: int) -> Features:
     return jnp.einsum("xc,bycn->byxn", along, jnp.einsum("yr,brcn->bycn", along, features))
 
 
-@jax.vmap
-def aligned(pixels: Float[Array, "size size 1"], pose: Pose) -> Float[Array, "size size 1"]:
+def aligned(pixels: Features, pose: Pose, resampling: Method = "gather") -> Features:
+    """Turns and shifts each print of a batch by its pose, with bilinear interpolation."""
+    return jax.vmap(functools.partial(_aligned_print, resampling=resampling))(pixels, pose)
+
+
+def _aligned_print(pixels: Float[Array, "size size 1"], pose: Pose, resampling: Method) -> Array:
     middle = (len(pixels) - 1) / 2
     y, x = np.indices(pixels.shape[:2], np.float32) - np.float32(middle)
     cos, sin = jnp.cos(pose.turn_rad), jnp.sin(pose.turn_rad)
     x, y = cos * x - sin * y + pose.right_px + middle, sin * x + cos * y + pose.down_px + middle
+    if resampling == "matmul":
+        # The weights of all points take 45 MB a print, so the backward pass makes them again.
+        return jax.checkpoint(bilinear)(pixels, x, y)
     # Bilinear, by hand: ONNX refuses the indices off the canvas that map_coordinates leaves in.
     corners = itertools.product(_neighbours(y, len(pixels)), _neighbours(x, len(pixels)))
     flat = pixels.ravel()

@@ -56,6 +56,7 @@ class MinutiaeNet(Network):
     ) -> None:
         self.config, self.width, self.canvas = config, config.width, canvas
         self.reads = ("mask", "ridge_field", "minutiae")
+        self.resampling = runtime.resampling
         inner, self.remat = config.token_width, runtime.remat
         self.project = nnx.Linear(_TOKEN_VALUES, inner, dtype=runtime.dtype, rngs=rngs)
         self.blocks = nnx.List([Residual(config, runtime, rngs) for _ in range(config.depth)])
@@ -71,7 +72,7 @@ class MinutiaeNet(Network):
         x, y, angle, quality = jnp.unstack(minutiae, axis=-1)
         quality = jnp.maximum(quality, 0.25)  # The extractor's least; files may say 0 for unknown.
         parts = canvases["mask"], canvases["ridge_field"], minutiae, present * quality
-        around = describe_batch(parts, scale, _HARMONICS)
+        around = describe_batch(parts, scale, _HARMONICS, self.resampling)
         x, y = ((px - (self.canvas.size_px - 1) / 2) / (scale * _PLACE_UNIT_PX) for px in (x, y))
         place = jnp.stack([x, y, jnp.cos(angle), jnp.sin(angle)], axis=-1)
 

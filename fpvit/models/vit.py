@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError, unknown
+from fpvit.models.attention_kernels import attend, attend_with_cudnn
 from fpvit.models.network import Network, ink, require_positive, through
 from fpvit.models.runtime import Runtime
 
@@ -37,6 +38,11 @@ class ViTConfig:
         if self.pool not in _POOLS:
             raise unknown("model.pool", self.pool, _POOLS)
 
+    @property
+    def head_width(self) -> int:
+        """The width of one attention head, which decides whether cuDNN's kernel can be used."""
+        return self.width // self.heads
+
 
 def patchify(
     pixels: Float[Array, "batch size size channels"], patch_px: int
@@ -48,23 +54,6 @@ def patchify(
     return patches.reshape(batch, side * side, patch_px * patch_px * channels)
 
 
-def attend(
-    query: Float[Array, "batch queries heads width"],
-    key: Float[Array, "batch tokens heads width"],
-    value: Float[Array, "batch tokens heads width"],
-) -> Float[Array, "batch queries heads width"]:
-    """As `jax.nn.dot_product_attention`, with fewer passes over the tokens x tokens weights.
-
-    They are never transposed, and the softmax's division waits for the smaller result.
-    """
-    query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
-    query *= query.shape[-1] ** -0.5
-    logits = jnp.matmul(query, key.swapaxes(2, 3), preferred_element_type=jnp.float32)
-    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
-    attended = weights.astype(value.dtype) @ value / weights.sum(-1, keepdims=True)
-    return attended.astype(value.dtype).swapaxes(1, 2)
-
-
 class Block(nnx.Module):
     def __init__(
         self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs, last: bool = False
@@ -72,7 +61,7 @@ class Block(nnx.Module):
         def linear(inputs: int, outputs: int) -> nnx.Linear:
             return nnx.Linear(inputs, outputs, dtype=runtime.dtype, rngs=rngs)
 
-        self.heads, self.attention = config.heads, runtime.attention
+        self.heads, self.runtime = config.heads, runtime
         self.class_only = last and config.pool == "class"  # No other token is read afterwards.
         self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
         self.qkv = linear(config.width, 3 * config.width)
@@ -86,8 +75,8 @@ class Block(nnx.Module):
         query, key, value = self._qkv(tokens)
         if self.class_only:
             query, tokens = query[:, :1], tokens[:, :1]
-        if self.attention == "cudnn" and not self.class_only:
-            attended = jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+        if self.runtime.attention == "cudnn" and not self.class_only:
+            attended = attend_with_cudnn(query, key, value, self.runtime.mesh)
         else:
             attended = attend(query, key, value)
         tokens += self._scaled(0, self.mix(attended.reshape(tokens.shape)))

@@ -93,8 +93,13 @@ def own_rows(mesh: Mesh, rows: int) -> np.ndarray:
     return np.sort(np.concatenate([np.arange(rows)[part] for part in parts]))
 
 
+def platform_of(mesh: Any) -> str:
+    """Returns "cpu", "gpu" or "tpu". Every choice between kernels for scoring depends on it."""
+    return mesh.devices.flat[0].platform
+
+
 def on_accelerator(mesh: Mesh) -> bool:
-    return mesh.devices.flat[0].platform != "cpu"
+    return platform_of(mesh) != "cpu"
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -1,8 +1,9 @@
-"""The arithmetic of a training step, and how much of it the devices could do."""
+"""Counts the arithmetic of a training step, and finds how much of it the devices could do."""
 
 import functools
 import math
 import timeit
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,31 +13,13 @@ from jax.sharding import Mesh
 
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import FIELD_CELL_PX
+from fpvit.hardware import kind_of_device
 from fpvit.parallel.mesh import by_rows, on_accelerator
-from fpvit.training.config import load_config
 from fpvit.training.step import Trainer
-
-# The makers' dense bfloat16 figures. A chip of TPU v2, v3 or 7x is two devices.
-PEAK_TFLOPS = {
-    "TPU v2": 22.5,
-    "TPU v3": 61.5,
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5e": 197,
-    "TPU v5": 459,
-    "TPU v5p": 459,
-    "TPU v6 lite": 918,
-    "TPU v6e": 918,
-    "TPU7x": 1153.5,
-    "NVIDIA A100-SXM4-40GB": 312,
-    "NVIDIA A100-SXM4-80GB": 312,
-    "NVIDIA H100 80GB HBM3": 989,
-    "NVIDIA H200": 989,
-    "NVIDIA L4": 121,
-}
 
 
 def abstract_batch(trainer: Trainer, slots: int) -> Arrays:
+    """Describes a batch with room for `slots` minutiae a print, without reading one."""
     size, cells = trainer.canvas.size_px, trainer.canvas.size_px // FIELD_CELL_PX
     parts = {
         "image": ((size, size), np.uint8),
@@ -54,16 +37,20 @@ def abstract_batch(trainer: Trainer, slots: int) -> Arrays:
     }
 
 
+def traced_step(trainer: Trainer, slots: int) -> Any:
+    """Traces the step, which can then be inspected or lowered for any platform."""
+    return trainer.step.trace(trainer.abstract_state(), abstract_batch(trainer, slots))
+
+
 def step_flops(trainer: Trainer, slots: int) -> float:
-    """Of its matrix products and convolutions, on all devices. What `remat` repeats is left out."""
+    """Counts the FLOPs of a step on all devices together, without those that `remat` repeats."""
     if trainer.runtime.remat or trainer.runtime.attention != "xla":
-        plain = load_config(trainer.config, {"remat": False, "attention": "xla"})
-        trainer = Trainer(plain, trainer.canvas, trainer.fingers, trainer.total_steps, trainer.mesh)
-    traced = trainer.step.trace(trainer.abstract_state(), abstract_batch(trainer, slots))
-    return count_flops(traced.jaxpr.jaxpr)
+        trainer = trainer.changed({"remat": False, "attention": "xla"})
+    return count_flops(traced_step(trainer, slots).jaxpr.jaxpr)
 
 
 def count_flops(program: core.Jaxpr) -> float:
+    """Counts the FLOPs of a program's matrix products and convolutions."""
     total = 0.0
     for operation in program.eqns:
         settings, name = operation.params, operation.primitive.name
@@ -75,23 +62,27 @@ def count_flops(program: core.Jaxpr) -> float:
                 outputs = right[settings["dimension_numbers"].rhs_spec[0]]
                 terms = math.prod(right) / outputs / math.prod(settings["lhs_dilation"])
             total += 2 * math.prod(out) * terms
-        inner = sum(map(count_flops, core.jaxprs_in_params(settings)))
-        total += inner * (settings["length"] if name == "scan" else 1)
+        inner = list(map(count_flops, core.jaxprs_in_params(settings)))
+        repeats = settings["length"] if name == "scan" else 1
+        total += max(inner) if name == "cond" else repeats * sum(inner)
     return total
 
 
 def peak_flops(mesh: Mesh, dtype: str) -> float:
-    """A second, of all devices: the maker's figure, or else the speed of a large product."""
+    """Returns the FLOPs a second of all devices: the maker's figure, or else a measured one."""
     device = mesh.local_devices[0]
-    if dtype == "bfloat16" and device.device_kind in PEAK_TFLOPS:
-        return 1e12 * PEAK_TFLOPS[device.device_kind] * mesh.size
+    kind = kind_of_device(device.device_kind)
+    if dtype == "bfloat16" and kind and kind.peak_tflops:
+        return 1e12 * kind.peak_tflops * mesh.size
     if on_accelerator(mesh):
         return _measured(device, dtype, 8192) * mesh.size
-    return _measured(device, dtype, 1024) * mesh.size / len(mesh.local_devices)  # Shared cores.
+    # The simulated CPU devices of one host share its cores.
+    return _measured(device, dtype, 1024) * mesh.size / len(mesh.local_devices)
 
 
 @functools.cache
 def _measured(device: jax.Device, dtype: str, side: int) -> float:
     matrix = jax.device_put(np.ones((side, side), jnp.dtype(dtype)), device)
-    times = timeit.repeat(lambda: (matrix @ matrix).block_until_ready(), number=1, repeat=4)
+    product = functools.partial(jnp.matmul, precision="highest" if dtype == "float32" else None)
+    times = timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1, repeat=4)
     return 2 * side**3 / min(times)

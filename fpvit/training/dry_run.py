@@ -1,79 +1,67 @@
-"""Says what a run would take, having compiled its step for the devices at hand."""
+"""Checks everything that a training run needs, and says what the run would take."""
 
-import math
-from typing import Any
-
-import jax
+from pathlib import Path
 
 from fpvit.data.staging import require_room
 from fpvit.disk import free_bytes
 from fpvit.errors import InputError
+from fpvit.hardware import find_hardware
 from fpvit.parallel import hosts
-from fpvit.storage import is_remote, write_bytes
+from fpvit.storage import StrPath, any_path, is_remote, write_bytes
 from fpvit.terminal import aligned
-from fpvit.training.cost import abstract_batch, step_flops
-from fpvit.training.job import LESS_MEMORY, Job
+from fpvit.training.inspection import inspect_here
+from fpvit.training.job import Job
+from fpvit.training.rehearsal import lower_for
+from fpvit.training.step_report import in_bytes
 
 
-def describe_job(job: Job) -> str:
-    trainer, plan, config = job.trainer, job.plan, job.trainer.config
-    batches = job.batches(job.shards)
-    batches.at(0)
-    if job.stage:
-        require_room(job.shards, job.stage)
-    state = trainer.abstract_state()
-    checkpoint = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+def check_job(job: Job, for_device: str | None, save_program: StrPath | None) -> None:
+    """Checks a run for the named hardware, or for the devices at hand, and prints the findings."""
+    config, plan, shards = job.config, job.plan, job.shards
+    hardware = None if for_device is None else find_hardware(for_device)
+    program = None if save_program is None else any_path(save_program)
+    if program and not is_remote(program):
+        free_bytes(program.parent)
     resumed_at = hosts.on_writer(job.resumable_step)
     if resumed_at is None:
         job.initial_weights()
+    if hardware:
+        most = shards.document["most_minutiae"]
+        report = lower_for(hardware, config, shards.settings, plan.classes, plan.total_steps, most)
+        shards.read(plan.used[: config.batch_size], report.parts)
+        devices = hardware.devices
+        in_words = f"{devices} device(s) of {hardware.name}, simulated"
+    else:
+        batches = job.batches(shards)
+        batches.at(0)
+        report = inspect_here(job.trainer, batches.slots)
+        devices, in_words = job.trainer.mesh.size, job.devices_in_words
+        if job.stage:  # With other hardware, the copy goes to that machine's disk.
+            require_room(shards, job.stage)
+    if program:
+        hosts.on_writer(lambda: write_bytes(program, report.program.encode()))
     copies = config.keep_checkpoints + 2 if resumed_at is None else 2
-    hosts.on_writer(lambda: _require_writable(job, copies * checkpoint))
+    hosts.on_writer(lambda: _require_writable(job.workdir, copies * report.checkpoint_bytes))
 
-    memory = trainer.step.lower(state, abstract_batch(trainer, batches.slots)).compile()
-    held, working = _bytes_held(state), memory.memory_analysis()
-    assert working is not None
-    total = working.argument_size_in_bytes + working.temp_size_in_bytes
-    limit = (trainer.mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
-    if limit and total > limit:
-        raise InputError(f"A device needs {_size(total)} and has {_size(limit)}. {LESS_MEMORY}")
-
-    flops, left = step_flops(trainer, batches.slots), plan.total_steps - (resumed_at or 0)
-    classifier = sum(leaf.size for leaf in jax.tree.leaves(state.params["head"]))
-    rows = config.batch_size // trainer.mesh.size
+    left, rows = plan.total_steps - (resumed_at or 0), config.batch_size // devices
     start = "a new run" if resumed_at is None else f"resumes after step {resumed_at:,}"
-    return aligned(
-        [
-            ("data", job.data_in_words),
-            ("workdir", f"{job.workdir}: {start}; {_size(checkpoint)} a checkpoint"),
-            ("devices", job.devices_in_words),
-            ("parameters", f"{trainer.parameters:,}, and {classifier:,} in the classifier"),
-            ("steps", f"{left:,} left, of {config.batch_size:,} prints: {rows:,} a device"),
-            ("FLOPs", f"{flops:.3g} a step, {flops * left:.3g} left"),
-            (
-                "memory",
-                f"{_size(total)} a device{f' of {_size(limit)}' if limit else ''}, of which "
-                f"{_size(held)} is weights and optimiser state",
-            ),
-        ]
-    )
+    facts = {
+        "data": job.data_in_words,
+        "workdir": f"{job.workdir}: {start}; {in_bytes(report.checkpoint_bytes)} a checkpoint",
+        "steps": f"{left:,} left, of {config.batch_size:,} prints: {rows:,} a device",
+        "devices": in_words,
+        **dict(report.facts()),
+    }
+    facts["FLOPs"] += f", {report.flops * left:.3g} left"
+    print(aligned(facts.items()))
+    report.require_fit()
 
 
-def _require_writable(job: Job, size: int) -> None:
-    if is_remote(job.workdir):  # Only a write shows whether this account may.
-        write_bytes(trial := job.workdir / ".trial.partial", b"")
+def _require_writable(workdir: Path, size: int) -> None:
+    if is_remote(workdir):  # Only a write shows whether this account may use the bucket.
+        write_bytes(trial := workdir / ".trial.partial", b"")
         trial.unlink()
-    elif size > (free := free_bytes(job.workdir)):
+    elif size > (free := free_bytes(workdir)):
         raise InputError(
-            f"Checkpoints need {_size(size)} in {job.workdir}, and {_size(free)} is free."
+            f"Checkpoints need {in_bytes(size)} in {workdir}, and {in_bytes(free)} is free."
         )
-
-
-def _bytes_held(state: Any) -> int:
-    return sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(state)
-    )
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

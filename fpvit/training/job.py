@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.data.batches import Batches
 from fpvit.data.folds import FOLDS, FoldSettings, write_folds
 from fpvit.data.shards import Shards
+from fpvit.errors import InputError
+from fpvit.models.architectures import from_training_config
+from fpvit.models.attention_kernels import cudnn_fault
 from fpvit.parallel import hosts
 from fpvit.parallel.mesh import FSDP, make_mesh
 from fpvit.storage import StrPath
@@ -29,6 +33,8 @@ from fpvit.training.step import Trainer
 LESS_MEMORY = (
     "Any of --config.accumulation_steps=2, --config.remat=true and --config.mesh.fsdp=0 takes less."
 )
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -48,11 +54,15 @@ class Job:
         facts |= {"--fold": self.fold, "--init-from": self.init_from is None}
         hosts.require_alike(facts | flatten(self.config))
         self.plan = make_plan(self.config, self.shards.labels, list(self.shards.failed), self.fold)
-        sizes = self.shards.settings, self.plan.classes, self.plan.total_steps
-        self.trainer = _trainer(json.dumps(self.config.to_dict()), *sizes, make_mesh())
         self._parent = None if self.init_from is None else origin_of(self.init_from)
         hosts.on_writer(lambda: run_folder.require_run_or_empty(self.workdir))
         hosts.require_shared(self.workdir)
+
+    @functools.cached_property
+    def trainer(self) -> Trainer:
+        """The step for this job's devices. A dry run for other hardware never builds it."""
+        sizes = self.shards.settings, self.plan.classes, self.plan.total_steps
+        return _trainer(json.dumps(self.config.to_dict()), *sizes, make_mesh())
 
     def batches(self, shards: Shards) -> Batches:
         """`shards` are this job's, or a copy of them."""
@@ -71,7 +81,7 @@ class Job:
         """And what they were trained on."""
         if self.init_from is None:
             return {}, None
-        architecture, shards = self.trainer.architecture, self.shards
+        architecture, shards = from_training_config(self.config.model), self.shards
         return initial_weights(self.init_from, architecture, shards.settings, shards.path)
 
     def claim(self, resuming: bool, before: dict[str, Any] | None) -> dict[str, Any]:
@@ -113,5 +123,15 @@ class Job:
 def _trainer(
     config: str, canvas: CanvasSettings, classes: int, total_steps: int, mesh: Mesh
 ) -> Trainer:
-    """Folds that are run one after another compile once."""
-    return Trainer(ConfigDict(json.loads(config)), canvas, classes, total_steps, mesh)
+    """Keeps the last trainer, so that folds that are run one after another compile once."""
+    trainer = Trainer(ConfigDict(json.loads(config)), canvas, classes, total_steps, mesh)
+    if trainer.runtime.attention != "cudnn":
+        return trainer
+    fault = next(filter(None, hosts.exchange(cudnn_fault(trainer.head_width))), None)
+    if fault is None:
+        return trainer
+    problem = f"cuDNN's attention does not work on this GPU ({fault})."
+    if trainer.config.attention == "cudnn":
+        raise InputError(f"{problem} Use --config.attention=xla")
+    _log.warning("%s Training uses XLA's, which is slower and takes more memory.", problem)
+    return trainer.changed({"attention": "xla"})

@@ -1,5 +1,6 @@
 """The state of training, and the one jitted, sharded step that advances it."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.data.augmentation import Augmentation, augment
 from fpvit.errors import InputError
+from fpvit.hardware import DeviceKind
 from fpvit.models.architectures import build, from_training_config
 from fpvit.models.bundle import dotted
 from fpvit.models.heads import LossConfig, Metrics, make_head
@@ -28,7 +30,7 @@ from fpvit.parallel.mesh import (
     make_mesh,
     replicated,
 )
-from fpvit.training.config import require_divisible
+from fpvit.training.config import load_config, require_divisible
 from fpvit.training.optimizer import make_optimizer, make_schedule
 
 Weights = dict[str, Any]
@@ -46,9 +48,16 @@ class Trainer:
     """The batch is split across all devices, and the state across each group of `mesh.fsdp`."""
 
     def __init__(
-        self, config: ConfigDict, canvas: CanvasSettings, fingers: int, total_steps: int, mesh: Mesh
+        self,
+        config: ConfigDict,
+        canvas: CanvasSettings,
+        fingers: int,
+        total_steps: int,
+        mesh: Mesh,
+        device: DeviceKind | None = None,
     ) -> None:
-        self.config, self.fingers = config, fingers
+        """With `device`, the step is built for that kind of device instead of the mesh's own."""
+        self.config, self.fingers, self._device = config, fingers, device
         self.loss, self.augmentation = (
             LossConfig(**config.loss),
             Augmentation(**config.augmentation),
@@ -63,9 +72,15 @@ class Trainer:
             )
         self.mesh, self.canvas, self.total_steps = mesh, canvas, total_steps
         self.architecture = from_training_config(config.model)
-        head_width = config.model.width // max(1, config.model.heads)
+        self.head_width: Any = getattr(self.architecture, "head_width", None)
         self.runtime = choose_runtime(
-            mesh.devices.flat[0], config.precision, config.attention, head_width, config.remat
+            device or mesh.devices.flat[0],
+            config.precision,
+            config.attention,
+            self.head_width,
+            config.remat,
+            config.resampling,
+            mesh,
         )
         self._schedule = make_schedule(config.optimizer, total_steps)
         self._optimizer = make_optimizer(config.optimizer, self._schedule)
@@ -89,6 +104,11 @@ class Trainer:
             compiler_options=compiler_options(mesh),
         )
 
+    def changed(self, overrides: Mapping[str, Any], mesh: Mesh | None = None) -> "Trainer":
+        """Builds the same trainer with other values for some config keys."""
+        sizes = self.canvas, self.fingers, self.total_steps
+        return Trainer(load_config(self.config, overrides), *sizes, mesh or self.mesh, self._device)
+
     def new_state(self, start_from: Mapping[str, Any] | None = None) -> State:
         """`start_from` is some or all of the network's weights, by dotted name.
 
@@ -101,8 +121,14 @@ class Trainer:
         return self._create.eval_shape({})
 
     def network(self, state: State) -> Network:
-        """With its weights in the memory of each host, however they were split."""
-        return nnx.merge(self._graphs["network"], fetch(state.params["network"]))
+        """Returns the network for one host to run alone, with all its weights in host memory."""
+        return nnx.merge(self._graph_for_one_host, fetch(state.params["network"]))
+
+    @functools.cached_property
+    def _graph_for_one_host(self) -> nnx.GraphDef[Network]:
+        # The cuDNN kernel is bound to the mesh of all hosts.
+        plain = self if self.runtime.mesh is None else self.changed({"attention": "xla"})
+        return plain._graphs["network"]
 
     def _modules(self) -> dict[str, Any]:
         rngs = nnx.Rngs(self.config.seed)
@@ -115,8 +141,14 @@ class Trainer:
         return State(jnp.int32(0), params, self._optimizer.init(params))
 
     def _step(self, state: State, batch: Arrays) -> tuple[State, Metrics]:
+        # By default, TPUs multiply float32 matrices in bfloat16, and recent GPUs in TF32.
+        exact = self.runtime.dtype == "float32"
+        with jax.default_matmul_precision("highest" if exact else "default"):
+            return self._advance(state, batch)
+
+    def _advance(self, state: State, batch: Arrays) -> tuple[State, Metrics]:
         key = jax.random.fold_in(jax.random.key(self.config.seed + 1), state.step)
-        canvases = augment(key, batch, self.augmentation, self.canvas)
+        canvases = augment(key, batch, self.augmentation, self.canvas, self.runtime.resampling)
         learn = self._gradients if self.config.accumulation_steps == 1 else self._accumulated
         gradients, metrics, statistics = learn(state.params, canvases)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)

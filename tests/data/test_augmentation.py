@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+import fpvit
 from fpvit import CanvasSettings
 from fpvit.canvas.arrays import parts_of, stack
 from fpvit.canvas.drawing import make_canvas
@@ -9,7 +10,7 @@ from fpvit.data import augmentation
 from fpvit.data.augmentation import Augmentation
 from fpvit.data.batches import Batches
 from fpvit.prints.ridges import ridge_frequency
-from tests.support import impression, minutiae_of, print_of
+from tests.support import canvas_parts, impression, minutiae_of, print_of
 
 
 def batch_of(shards, stored_map):
@@ -17,13 +18,19 @@ def batch_of(shards, stored_map):
     return Batches(shards, np.arange(48), 16, 0, parts).at(0)
 
 
-def augmented(key, batch, changes, settings):
-    jitted = jax.jit(lambda key, batch: augmentation.augment(key, batch, changes, settings))
+@pytest.fixture(params=["gather", "matmul"])
+def method(request):
+    """CPUs and GPUs resample by the first, and TPUs by the second."""
+    return request.param
+
+
+def augmented(key, batch, changes, settings, method="gather"):
+    jitted = jax.jit(lambda key, batch: augmentation.augment(key, batch, changes, settings, method))
     return jax.device_get(jitted(key, batch))
 
 
-def augment(key, batch, changes, settings):
-    changed = augmented(key, batch, changes, settings)
+def augment(key, batch, changes, settings, method="gather"):
+    changed = augmented(key, batch, changes, settings, method)
     return changed["image"], changed["map"]
 
 
@@ -38,9 +45,11 @@ def test_without_geometry_the_stored_map_is_used(shards):
     )
 
 
-def test_the_redrawn_map_is_the_stored_one(shards):
+def test_the_redrawn_map_is_the_stored_one(shards, method):
     still = Augmentation(shift_px=1e-9)
-    images, maps = augment(jax.random.key(0), batch_of(shards, False), still, shards.settings)
+    images, maps = augment(
+        jax.random.key(0), batch_of(shards, False), still, shards.settings, method
+    )
     stored = batch_of(shards, True)
     np.testing.assert_allclose(images, stored["image"], atol=1e-3)
     assert stored["map"].max() > 200
@@ -48,7 +57,7 @@ def test_the_redrawn_map_is_the_stored_one(shards):
     assert (maps != stored["map"]).mean() < 1e-4
 
 
-def test_minutiae_move_and_turn_with_the_image():
+def test_minutiae_move_and_turn_with_the_image(method):
     """The image is a dark dot at a minutia, and a light dot in the direction that it points."""
     settings = CanvasSettings(window_px=192, size_px=96, map_channels=12, map_sigma_px=3.5)
     y, x = np.indices((96, 96))
@@ -71,7 +80,7 @@ def test_minutiae_move_and_turn_with_the_image():
     )
     directions = []
     for image, heat in zip(
-        *jax.device_get(augment(jax.random.key(1), batch, moves, settings)), strict=True
+        *jax.device_get(augment(jax.random.key(1), batch, moves, settings, method)), strict=True
     ):
         dark, light = centre((127.9 - image).clip(0)), centre((image - 128.1).clip(0))
         assert abs(centre(heat.sum(-1)) - dark) < 0.1
@@ -81,10 +90,14 @@ def test_minutiae_move_and_turn_with_the_image():
     assert np.std(directions) > 1
 
 
-def test_cropping_takes_ridges_and_minutiae_together(shards):
+def test_cropping_takes_ridges_and_minutiae_together(shards, method):
     stored = batch_of(shards, True)
     images, maps = augment(
-        jax.random.key(0), batch_of(shards, False), Augmentation(crop_chance=1), shards.settings
+        jax.random.key(0),
+        batch_of(shards, False),
+        Augmentation(crop_chance=1),
+        shards.settings,
+        method,
     )
     cut = np.abs(images - stored["image"]) > 1
     assert 0.05 < cut.mean() < 0.7
@@ -92,13 +105,13 @@ def test_cropping_takes_ridges_and_minutiae_together(shards):
     assert maps[~cut].sum() > 0.85 * stored["map"][~cut].sum()
 
 
-def test_the_ridge_field_moves_as_the_front_end_says_it_should():
+def test_the_ridge_field_moves_as_the_front_end_says_it_should(method):
     """The field of a warped canvas, against the field that is found anew in the warped image."""
     settings, image = CanvasSettings(window_px=448, size_px=448), impression(3).image
     canvas = parts_of(make_canvas(print_of(image), minutiae_of(image), settings))
     batch = stack([canvas] * 6, ("image", "mask", "ridge_field")) | {"finger": np.arange(6)}
     moves = Augmentation(rotation_deg=90, scale=0.1, distortion_px=14, reshape_fingers=0.1)
-    moved = augmented(jax.random.key(2), batch, moves, settings)
+    moved = augmented(jax.random.key(2), batch, moves, settings, method)
     for image, mask, field in zip(moved["image"], moved["mask"], moved["ridge_field"], strict=True):
         print_ = print_of(image)
         cells = np.s_[1:224:2, 1:224:2]
@@ -116,3 +129,20 @@ def test_the_prints_of_one_finger_are_reshaped_alike(shards):
     images = np.asarray(augment(jax.random.key(0), batch, changes, shards.settings)[0])
     np.testing.assert_array_equal(images[::2], images[1::2])
     assert len(np.unique(images, axis=0)) == 8
+
+
+@pytest.mark.parametrize("preset", ["vit_concat", "vit_small"])
+def test_a_tpu_augments_as_other_devices_do(preset):
+    changes = Augmentation(**fpvit.load_config(preset).augmentation)
+    batch = stack([canvas_parts(0)] * 4, ("image", "mask", "ridge_field", "minutiae"))
+    batch["finger"] = np.arange(4)
+    ours, theirs = (
+        augmented(jax.random.key(3), batch, changes, CanvasSettings(), method)
+        for method in ("matmul", "gather")
+    )
+    for part in ("minutiae", "present", "map"):
+        np.testing.assert_allclose(ours[part], theirs[part], atol=1e-4)
+    assert (ours["mask"] != theirs["mask"]).mean() < 0.002
+    for one, other, stored in zip(ours["image"], theirs["image"], batch["image"], strict=True):
+        assert np.corrcoef(one.ravel(), other.ravel())[0, 1] > 0.99
+        assert np.corrcoef(one.ravel(), stored.ravel())[0, 1] < 0.5

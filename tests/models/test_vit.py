@@ -8,9 +8,10 @@ from scipy import special
 
 import fpvit
 from fpvit.models.architectures import from_training_config
+from fpvit.models.attention_kernels import attend
 from fpvit.models.network import count_parameters
 from fpvit.models.runtime import Runtime, choose_runtime
-from fpvit.models.vit import ViT, ViTConfig, attend
+from fpvit.models.vit import ViT, ViTConfig
 
 CANVAS = fpvit.CanvasSettings(window_px=64, size_px=32)
 
@@ -96,7 +97,7 @@ def test_the_border_is_not_seen():
     ("platform", "capability", "precision", "expected"),
     [
         ("cpu", "", "auto", Runtime(fenced=True)),
-        ("tpu", "", "auto", Runtime("bfloat16", "xla")),
+        ("tpu", "", "auto", Runtime("bfloat16", "xla", resampling="matmul")),
         ("gpu", "7.5", "auto", Runtime("float32", "xla")),
         ("gpu", "9.0", "auto", Runtime("bfloat16", "cudnn")),
         ("gpu", "10.0", "auto", Runtime("bfloat16", "cudnn")),

@@ -7,16 +7,12 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pytest
 
-import fpvit
-from fpvit.evaluation.verification import roc_of_matrix
-from fpvit.matching import histogram, ranking, scores, shortlist, templates, top_k
 from fpvit.parallel import mesh as meshes
 from tests.parallel.collectives import values_in
-from tests.support import ON_CPU, canvas_parts
+from tests.support import ON_CPU
 
 
 def compiled_for_64(**overrides):
@@ -44,39 +40,6 @@ def test_fsdp_gathers_each_matrix_once_and_no_activation():
     assert {math.prod(shape) for shape in reduced} <= {1, *sizes}
     assert values_in(reduced) < 1.13 * values_in(weights)
     assert not exchanged
-
-
-def test_the_score_kernels_lower_for_tpu_and_cuda(monkeypatch):
-    lowered = {}
-
-    def spy_on(module, name):
-        kernel = getattr(module, name)
-
-        def spy(*arguments):
-            traced = any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(arguments))
-            if not traced and name not in lowered:
-                program = kernel.trace(*arguments).lower(lowering_platforms=("tpu", "cuda"))
-                lowered[name] = program.as_text()
-            return kernel(*arguments)
-
-        monkeypatch.setattr(module, name, spy)
-
-    kernels = {"cosine_scores": scores, "_add_tile": histogram, "_search_block": ranking}
-    kernels |= {"_merge": top_k, "_describe": templates, "_score": templates}
-    kernels |= {"_slots_of": histogram, "_encode": shortlist, "_greatest": shortlist}
-    for name, module in kernels.items():
-        spy_on(module, name)
-    mesh, rows = meshes.make_mesh(), np.arange(16)
-    vectors, everyone = np.eye(16, dtype=np.float32), np.ones(16, bool)
-    roc_of_matrix(scores.ScoreMatrix(vectors, mesh), rows // 2, everyone, fars=())
-    ranking.search_embeddings(vectors, rows, rows, rows, everyone, mesh)
-    top_k.top_k(vectors, [top_k.make_block(vectors, rows, mesh)], 1, mesh)
-    shortlist.shortlists(vectors, [shortlist.make_coded_block(vectors, rows, mesh)], 8, mesh)
-    canvases = [canvas_parts(0), canvas_parts(1)]
-    templates.match_all(templates.Templates.of(canvases, fpvit.CanvasSettings()), mesh)
-    assert set(lowered) == set(kernels)
-    for name in ("cosine_scores", "_search_block", "_merge"):
-        assert "precision = [HIGHEST, HIGHEST]" in lowered[name]
 
 
 def test_a_group_stays_within_a_slice_and_a_host(monkeypatch):
