@@ -1,0 +1,1 @@
+"""JAX imports this module when it finds itself in Colab."""
