@@ -9,6 +9,8 @@ from typing import Any
 from fpvit.errors import InputError
 
 _SETTING = re.compile(r"--(?P<group>config|canvas)\.(?P<key>[^=]*)(=(?P<value>.*))?", re.DOTALL)
+MODELS = "v1, latest, a bundle or a workdir"
+NO_MODEL = "(default: $FPVIT_MODEL, or else v1)"
 _IMAGE_OPTIONS = ("ppi", "minutiae", "minutiae_format")
 
 
@@ -54,9 +56,7 @@ def add_paths(parser: ArgumentParser) -> None:
 
 
 def add_model(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", metavar="M", help="a bundle or workdir (default: the built-in one)"
-    )
+    parser.add_argument("--model", metavar="M", help=f"{MODELS} {NO_MODEL}")
 
 
 def add_models(parser: ArgumentParser) -> None:
@@ -65,7 +65,7 @@ def add_models(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="M",
-        help="a bundle, a workdir or 'default'; repeatable",
+        help=f"{MODELS}; repeatable {NO_MODEL}",
     )
 
 

@@ -3,15 +3,13 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.cli.arguments import add_image_options, add_paths, image_options
+from fpvit.cli.arguments import MODELS, NO_MODEL, add_image_options, add_paths, image_options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("gallery", metavar="GALLERY", help="a file, made if it is not there")
     add_paths(parser)
-    parser.add_argument(
-        "--model", metavar="M", help="for a new gallery (default: the built-in one)"
-    )
+    parser.add_argument("--model", metavar="M", help=f"for a new gallery: {MODELS} {NO_MODEL}")
     parser.add_argument("--id", help="one id for all these prints (default: each print's name)")
     add_image_options(parser)
 

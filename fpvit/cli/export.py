@@ -3,13 +3,14 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
+from fpvit.cli.arguments import MODELS, NO_MODEL
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="M",
-        help="a bundle, a workdir, WORKDIR/checkpoints/STEP or a gallery (default: built in)",
+        help=f"WORKDIR/checkpoints/STEP, a gallery, {MODELS} {NO_MODEL}",
     )
     parser.add_argument("--format", required=True, metavar="F", help="bundle, stablehlo or onnx")
     parser.add_argument(

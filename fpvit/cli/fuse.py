@@ -3,12 +3,12 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.cli.arguments import add_listing_options, listing_options, print_model
+from fpvit.cli.arguments import MODELS, add_listing_options, listing_options, print_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--model", action="append", required=True, metavar="M", help="twice or more"
+        "--model", action="append", required=True, metavar="M", help=f"{MODELS}; twice or more"
     )
     parser.add_argument(
         "--weight", action="append", type=float, metavar="W", help="one a model (default: equal)"

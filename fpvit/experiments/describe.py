@@ -38,7 +38,8 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
 
     from fpvit.experiments.recipe import describe_recipe, holds_recipe
     from fpvit.experiments.reproduction.reproduce import describe_reproduction, holds_reproduction
-    from fpvit.models.bundle import holds_model, load_model, model_path
+    from fpvit.models.bundle import holds_model, load_model
+    from fpvit.models.names import model_path
     from fpvit.models.summary import describe_model
     from fpvit.training.workdir import describe_run, holds_run
 

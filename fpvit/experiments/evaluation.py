@@ -31,8 +31,9 @@ from fpvit.inference.scoring import (
 )
 from fpvit.inference.sharing import require_same_model
 from fpvit.matching.scores import ScoreMatrix
-from fpvit.models.bundle import DEFAULT, Model, load_model, model_paths
+from fpvit.models.bundle import Model, load_model
 from fpvit.models.calibration import EMBEDDING, RERANK
+from fpvit.models.names import choose_models
 from fpvit.parallel import hosts
 from fpvit.parallel.mesh import make_mesh
 from fpvit.reports.page import write_report
@@ -75,10 +76,11 @@ def evaluate(
     prints: `fit`, with a file of `fit_scores` for each of `scores`, or the validation subjects of
     the run `test_of`.
     """
-    out, bundles, score_paths = any_path(out), model_paths(models), as_paths(scores)
+    out, chosen, score_paths = any_path(out), choose_models(models), as_paths(scores)
     mode = scoring_mode(rerank, minutiae_only)
-    if not bundles and (mode != EMBEDDING or not score_paths):
-        bundles = model_paths(DEFAULT)
+    if not chosen and (mode != EMBEDDING or not score_paths):
+        chosen = choose_models(None)
+    bundles = [model.path for model in chosen]
     if data is None and bundles:
         raise InputError("Give DATA, the labelled prints; only --scores can do without them.")
     if minutiae_only and len(bundles) > 1:
@@ -92,7 +94,7 @@ def evaluate(
     fitting = Fitting(None if fit is None else any_path(fit), as_paths(fit_scores))
     fitting.check(fuse, test_of, bundles, score_paths)
     held = None if test_of is None else held_out_by(any_path(test_of))
-    names = system_names(bundles, score_paths)
+    names = system_names(chosen, score_paths)
     loaded = {path: load_model(path) for path in bundles}
     if minutiae_only:
         names[bundles[0]] = "local matcher"

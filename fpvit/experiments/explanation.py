@@ -11,7 +11,8 @@ from fpvit.errors import InputError
 from fpvit.experiments.naming import system_names
 from fpvit.inference.attention import attention_map, vit_in
 from fpvit.inference.saliency import occlusion_saliency, share_used
-from fpvit.models.bundle import DEFAULT, Model, load_model, model_paths
+from fpvit.models.bundle import Model, load_model
+from fpvit.models.names import choose_models
 from fpvit.prints.files import EXPLAINED_SUFFIX
 from fpvit.reports.figures import as_png
 from fpvit.reports.print_plots import Explained, plot_explained
@@ -24,21 +25,21 @@ MOST_PRINTS = 1000
 def explain(
     prints: Prints,
     out: StrPath,
-    models: StrPath | Iterable[StrPath] = DEFAULT,
+    models: StrPath | Iterable[StrPath] | None = None,
     *,
     ppi: float | None = None,
     minutiae: StrPath | None = None,
     minutiae_format: str | None = None,
 ) -> dict[str, Any]:
     """Writes a picture of each print, and returns the content of explanation.json."""
-    out, paths = any_path(out), model_paths(models) or model_paths(DEFAULT)
+    out, chosen = any_path(out), choose_models(models) or choose_models(None)
     sources = find_sources(prints, ppi, minutiae, minutiae_format)
     if len(sources) > MOST_PRINTS:
         raise InputError(
             f"There are {len(sources):,} prints, and this takes at most {MOST_PRINTS:,}."
         )
     files = {source.name: _file_of(source.name) for source in sources}
-    loaded = {name: load_model(path) for path, name in system_names(paths, []).items()}
+    loaded = {name: load_model(path) for path, name in system_names(chosen, []).items()}
     settings = list(dict.fromkeys(model.canvas for model in loaded.values()))
     tally, entries = Tally(), {}
     for source in progress("explain", len(sources), "print", sources):

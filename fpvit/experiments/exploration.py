@@ -13,8 +13,9 @@ from fpvit.errors import InputError
 from fpvit.evaluation.systems import evaluate_embeddings
 from fpvit.experiments.labelled import LabelledPrints
 from fpvit.inference.scoring import MAX_PRINTS, with_failed_rows
-from fpvit.models.bundle import IN_WORKDIR, load_model, model_path
+from fpvit.models.bundle import IN_WORKDIR, load_model
 from fpvit.models.calibration import EMBEDDING
+from fpvit.models.names import choose_model
 from fpvit.reports.exploration import Exploration
 from fpvit.storage import StrPath, any_path
 from fpvit.training.config import load_config
@@ -39,12 +40,13 @@ def explore(
     """
     if not 4 <= max_prints <= MAX_PRINTS:
         raise InputError(f"max_prints must be from 4 to {MAX_PRINTS:,}.")
+    path, label = choose_model(model)
     loaded = load_model(model)
     if data is None:
-        prints = _held_out(model_path(model))
+        prints = _held_out(path)
     else:
         prints = LabelledPrints(any_path(data), options or ListingOptions())
-    loaded = prints.fitted(loaded, model or "default", EMBEDDING)
+    loaded = prints.fitted(loaded, label or path, EMBEDDING)
     if len(prints.names) > max_prints:
         _log.warning("Exploring at most %d of the %d prints.", max_prints, len(prints.names))
         prints.keep_only(_sample(prints, max_prints, seed))

@@ -6,8 +6,9 @@ from fpvit.errors import InputError
 from fpvit.inference.export.writing import check_request, write_export
 from fpvit.inference.gallery.store import holds_gallery
 from fpvit.inference.gallery.summary import model_in
-from fpvit.models.bundle import Model, holds_model, load_model, model_path
+from fpvit.models.bundle import Model, holds_model, load_model
 from fpvit.models.fused import Fused
+from fpvit.models.names import model_path
 from fpvit.storage import StrPath, any_path
 
 
@@ -26,12 +27,13 @@ def export(
     """
     out, format = any_path(out), format.lower()
     check_request(format, out, raw)
-    loaded = _open(model_path(model))
+    loaded = _open(model)
     write_export(loaded if member is None else _member(loaded, member), format, out, raw)
     return out
 
 
-def _open(path: Path) -> Model:
+def _open(model: StrPath | None) -> Model:
+    path = model_path(model)
     if holds_gallery(path):
         return model_in(path)
     if not holds_model(path):
@@ -39,7 +41,7 @@ def _open(path: Path) -> Model:
 
         if checkpoint := find_checkpoint(path):
             return load_checkpoint(checkpoint)
-    return load_model(path)
+    return load_model(model)
 
 
 def _member(model: Model, number: int) -> Model:

@@ -18,11 +18,11 @@ from fpvit.models.bundle import (
     IN_WORKDIR,
     Model,
     load_model,
-    model_paths,
     require_no_other_files,
     save_model,
 )
 from fpvit.models.calibration import EMBEDDING
+from fpvit.models.names import choose_models
 from fpvit.storage import StrPath, any_path
 
 
@@ -40,7 +40,7 @@ def fuse(
     The weights are equal, given, or fitted on the labelled prints `fit`. The bundle has no
     thresholds until it is calibrated.
     """
-    paths, out = model_paths(models), any_path(out)
+    paths, out = [model.path for model in choose_models(models)], any_path(out)
     if fit is not None and weights is not None:
         raise InputError("Give --weight or --fit, not both.")
     weights = [1.0] * len(paths) if weights is None else list(weights)

@@ -1,16 +1,20 @@
-"""Names models and score files after their paths."""
+"""Chooses the names that models and score files have in a report."""
 
 import os
 from pathlib import Path
 
 from fpvit.errors import InputError
 from fpvit.models.bundle import IN_WORKDIR
+from fpvit.models.names import ModelChoice
 from fpvit.storage import is_remote
 
 
-def system_names(models: list[Path], scores: list[Path]) -> dict[Path, str]:
-    """The last part of each path, with as many of its folders as it takes to tell them apart."""
-    parts = {path: _parts(path) for path in models}
+def system_names(models: list[ModelChoice], scores: list[Path]) -> dict[Path, str]:
+    """Names each system by the end of its path, with as many folders as tell it from the others.
+
+    A packaged model goes by its name.
+    """
+    parts = {path: (*_parts(path)[:-1], label) if label else _parts(path) for path, label in models}
     parts = {path: p[:-1] if p[-1] == IN_WORKDIR else p for path, p in parts.items()}
     parts |= {path: (*_parts(path)[:-1], path.stem) for path in scores}
     if len(set(parts.values())) < len(models) + len(scores):

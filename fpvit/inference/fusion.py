@@ -1,6 +1,7 @@
 """Joins models into one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from fpvit.errors import InputError
 from fpvit.models.bundle import Model
@@ -8,6 +9,7 @@ from fpvit.models.fused import Fused
 
 
 def fused(models: dict[str, Model], weights: Sequence[float]) -> Model:
+    """Returns a model whose score is the weighted mean of the models' scores."""
     (name, first), *others = models.items()
     if len(models) < len(weights):
         raise InputError("A model is given twice. Give it once, with a larger --weight.")
@@ -25,6 +27,11 @@ def fused(models: dict[str, Model], weights: Sequence[float]) -> Model:
         "minutiae_from": sorted(
             {code for m in users for code in m.training.get("minutiae_from", [])}
         ),
-        "members": [model.training for model in models.values()],
+        "members": [_training_of(model) for model in models.values()],
     }
     return Model(network, first.canvas, training)
+
+
+def _training_of(model: Model) -> dict[str, Any]:
+    name = model.identity.name
+    return {"model": name, **model.training} if name else model.training

@@ -1,11 +1,13 @@
-"""A model on disk: a folder with model.json and safetensors weights."""
+"""Reads and writes a bundle, which is a folder with model.json and safetensors weights."""
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -16,14 +18,14 @@ from fpvit.errors import InputError
 from fpvit.matching import local
 from fpvit.models.architectures import build, from_description, to_description
 from fpvit.models.calibration import Calibration
+from fpvit.models.identity import ModelIdentity
+from fpvit.models.names import VARIABLE, model_path
 from fpvit.models.network import Network
 from fpvit.models.runtime import Runtime
 from fpvit.storage import (
     StrPath,
-    any_path,
     decode_document,
     encode_json,
-    is_path,
     make_document,
     require_empty,
     write_bytes,
@@ -31,40 +33,41 @@ from fpvit.storage import (
 
 DOCUMENT = "model.json"
 IN_WORKDIR = "model"
-DEFAULT = "default"  # The name of the model in the package.
-_PACKAGED = Path(__file__).with_name("default")
 _KIND, _VERSION = "fpvit model", 1
 
 
 @dataclass(frozen=True)
 class Model:
+    """A trained network, with the canvas that it reads and the thresholds for its scores."""
+
     network: Network
     canvas: CanvasSettings
     training: dict[str, Any] = field(default_factory=dict)  # Where the weights come from.
     calibration: Calibration = field(default_factory=Calibration)
 
+    @functools.cached_property
+    def identity(self) -> ModelIdentity:
+        """The identity of the model. It reads every weight, so it is computed only once."""
+        settings = to_description(self.network.config), dataclasses.asdict(self.canvas)
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        for name, values in sorted(weights_of(self.network).items()):
+            digest.update(name.encode() + values.tobytes())
+        return ModelIdentity(digest.hexdigest(), self.network.width, self.canvas)
+
 
 def history(training: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The `training` of a model, of its members, and of all that they started from."""
+    """Lists the training records of a model, its members and all that they started from."""
     earlier = [*training.get("members", []), *filter(None, [training.get("before")])]
     return [training, *(run for one in earlier for run in history(one))]
 
 
 def holds_model(path: Path) -> bool:
+    """Tells whether a folder is a bundle, or a workdir with a bundle in it."""
     return (path / DOCUMENT).is_file() or (path / IN_WORKDIR / DOCUMENT).is_file()
 
 
-def model_path(model: StrPath | None) -> Path:
-    """The word "default" is always the packaged model; ./default is a folder."""
-    return _PACKAGED if model is None or model == DEFAULT else any_path(model)
-
-
-def model_paths(models: StrPath | Iterable[StrPath]) -> list[Path]:
-    return list(map(model_path, cast(Any, [models] if is_path(models) else models)))
-
-
 def require_no_other_files(folder: Path) -> None:
-    """Before a bundle is written there. Weights alone are what a killed write leaves."""
+    """Refuses to write a bundle among other files, unless they are what a killed write left."""
     if (folder / DOCUMENT).exists():
         raise InputError(f"{folder} holds a model already. Choose another --out, or delete it.")
     if not any(folder.glob("weights-*.safetensors")):
@@ -72,7 +75,7 @@ def require_no_other_files(folder: Path) -> None:
 
 
 def description_of(model: Model) -> dict[str, Any]:
-    """All but the weights."""
+    """Returns all of a model except its weights, as JSON values."""
     return {
         "architecture": to_description(model.network.config),
         "canvas": dataclasses.asdict(model.canvas),
@@ -82,24 +85,20 @@ def description_of(model: Model) -> dict[str, Any]:
 
 
 def model_files(model: Model) -> dict[str, bytes]:
-    """The files of a bundle, weights first. Those are named by content, and the JSON names them."""
+    """Returns the files of a bundle by name, in the order in which they must be written.
+
+    The weights come first and are named after their content. The JSON then refers to them.
+    """
     content = safetensors.numpy.save(weights_of(model.network))
     digest = hashlib.sha256(content).hexdigest()
     weights = {"file": f"weights-{digest[:12]}.safetensors", "sha256": digest}
-    document = make_document(_KIND, _VERSION, description_of(model) | {"weights": weights})
+    described = {"name": model.identity.name, **description_of(model), "weights": weights}
+    document = make_document(_KIND, _VERSION, described)
     return {weights["file"]: content, DOCUMENT: encode_json(document)}
 
 
-def same_embeddings(first: Model, second: Model) -> bool:
-    """Whether two models differ in nothing but thresholds and history."""
-    if (first.network.config, first.canvas) != (second.network.config, second.canvas):
-        return False
-    ours, theirs = weights_of(first.network), weights_of(second.network)
-    return all(np.array_equal(ours[name], theirs[name]) for name in ours)
-
-
 def save_model(model: Model, folder: Path) -> None:
-    """Replaces a bundle in one step, which is the writing of its JSON."""
+    """Writes a bundle. An older one stays valid until the new JSON takes the place of its own."""
     files = model_files(model)
     for name, content in files.items():
         write_bytes(folder / name, content)
@@ -109,12 +108,13 @@ def save_model(model: Model, folder: Path) -> None:
 
 
 def load_model(path: StrPath | None) -> Model:
-    """Opens a bundle, the bundle in a training workdir, or with no path the default model."""
+    """Opens a bundle, a workdir or a packaged model. `choose_model` says what None stands for."""
     folder = model_path(path)
     if not holds_model(folder):
+        origin = f" (from {VARIABLE})" if path is None else ""
         raise InputError(
-            f"{folder} holds no model weights. Give a bundle (a folder with {DOCUMENT}), or the "
-            "workdir of a training run that has reached its first checkpoint. 'fpvit export "
+            f"{folder}{origin} holds no model weights. Give a bundle (a folder with {DOCUMENT}), "
+            "or the workdir of a training run that has reached its first checkpoint. 'fpvit export "
             "--format bundle' makes one from a checkpoint or a gallery."
         )
     if not (folder / DOCUMENT).is_file():
@@ -123,14 +123,14 @@ def load_model(path: StrPath | None) -> Model:
 
 
 def model_from_files(files: Mapping[str, bytes], place: Path) -> Model:
-    """From what `model_files` gave. `place` is for messages."""
+    """Rebuilds a model from the result of `model_files`. Error messages name `place`."""
     return _decode(files.__getitem__, place)
 
 
 def assemble(
     description: Mapping[str, Any], read_weights: Callable[[], Mapping[str, Any]], place: Path
 ) -> Model:
-    """A model from `description_of` and arrays by dotted name, every one of which must fit."""
+    """Builds a model from its description and its weights, which must all fit the network."""
     try:
         config = from_description(description["architecture"])
         canvas = CanvasSettings.from_dict(description["canvas"])
@@ -175,6 +175,7 @@ def _decode(read: Callable[[str], bytes], place: Path) -> Model:
 
 
 def weights_of(network: Network) -> dict[str, np.ndarray]:
+    """Returns the arrays of a network by dotted name."""
     flat = nnx.to_flat_state(nnx.state(network))
     return {dotted(path): np.asarray(value[...], order="C") for path, value in flat}
 

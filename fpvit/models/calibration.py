@@ -1,4 +1,4 @@
-"""What a model's scores mean on real prints."""
+"""The thresholds that turn a model's scores into decisions."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +8,8 @@ EMBEDDING, RERANK, MINUTIAE = "embedding", "rerank", "minutiae"  # The ways to s
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
+    """The settings that `fpvit calibrate` measures on labelled prints."""
+
     # The share of the cosine in a re-ranked score. Until that is measured it is small, so that
     # a weak model cannot spoil the local matcher's score.
     cosine_share: float = 0.1

@@ -1,4 +1,4 @@
-"""Says in words what a model is."""
+"""Describes a model for `fpvit info`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +10,9 @@ from fpvit.terminal import aligned, listed_thresholds
 
 
 def describe_model(model: Model) -> str:
+    """Lists a model's networks, their training and its thresholds, with one fact a line."""
     facts = [
+        *([("model", model.identity.name)] if model.identity.name else []),
         *_networks(to_description(model.network.config), model.training),
         ("parameters", f"{count_parameters(model.network):,}"),
         ("embedding", f"{model.network.width} values"),

@@ -20,8 +20,9 @@ from fpvit.inference.saliency import occlusion_saliency
 from fpvit.inference.scoring import encode
 from fpvit.matching.templates import partners
 from fpvit.minutiae.overlay import ZOOM, draw_overlay
-from fpvit.models.bundle import Model, load_model, model_paths
+from fpvit.models.bundle import Model, load_model
 from fpvit.models.calibration import EMBEDDING, RERANK
+from fpvit.models.names import choose_models
 from fpvit.models.vit import ViT
 from fpvit.reports.figures import heat_over, panels, picture, shortened
 from fpvit.storage import StrPath
@@ -94,7 +95,7 @@ def plot_match(
 
 
 def plot_saliency(
-    prints: Prints, models: StrPath | Iterable[StrPath] = "default", *, ppi: float | None = None
+    prints: Prints, models: StrPath | Iterable[StrPath] | None = None, *, ppi: float | None = None
 ) -> Figure:
     """Where hiding the print moves the embedding most: a column a print, and a row a model."""
     sources: list[Source] = []
@@ -102,15 +103,15 @@ def plot_saliency(
         if len(sources) == _MOST_PRINTS:
             raise InputError(f"A saliency figure takes at most {_MOST_PRINTS} prints.")
         sources.append(source)
-    paths = model_paths(models)
-    if not sources or not paths:
+    chosen = choose_models(models)
+    if not sources or not chosen:
         raise InputError("Give at least one print and one model.")
-    figure, rows = panels(len(paths), len(sources), 2.8, 3.0)
-    for row, path in zip(rows, paths, strict=True):
+    figure, rows = panels(len(chosen), len(sources), 2.8, 3.0)
+    for row, (path, label) in zip(rows, chosen, strict=True):
         model = load_model(path)
         for axes, source in zip(row, sources, strict=True):
             parts = _parts(source, model)
-            title = f"{shortened(source.name)}\n{shortened(path.name)}"
+            title = f"{shortened(source.name)}\n{shortened(label or path.name)}"
             heat_over(axes, parts["image"], occlusion_saliency(model, parts), title)
     return figure
 

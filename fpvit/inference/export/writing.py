@@ -69,6 +69,7 @@ def write_export(model: Model, format: str, out: Path, raw: bool) -> None:
         "input_kind": manifest.RAW if raw else manifest.CANVAS,
         "inputs": list(map(dataclasses.asdict, tensors)),
         "output": dataclasses.asdict(manifest.output_tensor(model.network.width, raw)),
+        "name": model.identity.name,
         **description,
         "thresholds": thresholds,
         "thresholds_set_on": calibration["source"] if thresholds else {},

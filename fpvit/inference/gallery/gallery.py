@@ -19,7 +19,7 @@ from fpvit.inference.gallery.enrolment import Enrolment, checked_id, checked_vec
 from fpvit.inference.gallery.removal import remove
 from fpvit.inference.gallery.search import Query, Searcher, SearchResult, template_of
 from fpvit.inference.gallery.store import Entry, Label, Store, transaction
-from fpvit.models.bundle import Model, load_model, model_files, model_from_files, same_embeddings
+from fpvit.models.bundle import Model, load_model, model_files, model_from_files
 from fpvit.parallel.mesh import local_mesh
 from fpvit.storage import StrPath, local_path
 
@@ -171,7 +171,7 @@ class Gallery:
 
     def _check_model(self, store: Store, given: Model | None) -> Model:
         stored = model_from_files(store.model_files(), self.path)
-        if given and not same_embeddings(given, stored):
+        if given and given.identity != stored.identity:
             raise InputError(
                 f"{self.path} was made with another model, and embeddings of two models cannot be "
                 "compared. Leave out --model, or enrol the prints in a new gallery."

@@ -1,0 +1,125 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fpvit
+from fpvit.cli.main import main
+from fpvit.models import names
+from fpvit.models.bundle import load_model, save_model
+from tests.support import ON_CPU, changed_copy
+
+STORED = Path(__file__).parents[1] / "stored/v1"
+OTHER, PRINT = STORED / "run/model", STORED / "prints/000001_1.png"
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FPVIT_MODEL", raising=False)
+
+
+def name_in(file):
+    return json.loads(Path(file).read_text())["name"]
+
+
+@pytest.mark.parametrize("name", names.PACKAGED)
+def test_a_name_keeps_its_identity(name):
+    """Stored files rely on the digest. If this fails, restore the digest and do not pin another."""
+    assert load_model(name).identity.digest == names.PACKAGED[name].digest
+
+
+@pytest.mark.parametrize("text", ["v1", "default", "latest"])
+def test_every_name_means_v1_today(text):
+    assert names.names_packaged_model(text)
+    assert load_model(text).identity.name == names.recorded_name(text) == "v1"
+    assert not names.names_packaged_model(f"./{text}")
+    assert names.model_path(Path(text)) == Path(text)
+
+
+def test_a_name_of_the_future_says_what_there_is():
+    assert not names.names_packaged_model("v2")
+    with pytest.raises(fpvit.InputError, match=r"no model v2.* It has v1"):
+        fpvit.load("v2")
+
+
+def test_a_folder_wins_over_a_new_name_but_not_over_default_or_no_name():
+    for text in ("v1", "v2", "latest", "default"):
+        shutil.copytree(OTHER, text)
+    widths = {text: fpvit.load(text).width for text in ("v1", "v2", "latest", "default", None)}
+    assert widths == {"v1": 8, "v2": 8, "latest": 8, "default": 768, None: 768}
+    assert not names.names_packaged_model("v1")
+    assert names.recorded_name("v1") == str(Path("v1").resolve())
+
+
+def test_the_hint_comes_once_and_only_when_nothing_names_a_model(caplog, monkeypatch):
+    names._hint_once.cache_clear()
+    names.choose_model("default")
+    monkeypatch.setenv("FPVIT_MODEL", "latest")
+    assert names.choose_model(None).label == "v1"
+    assert not caplog.text
+    monkeypatch.setenv("FPVIT_MODEL", "")
+    assert names.choose_model(None) == names.choose_model(None) == names.choose_model("default")
+    assert caplog.text.count("FPVIT_MODEL") == len(caplog.text.splitlines()) == 1
+
+
+def test_the_names_need_no_jax_and_the_hint_goes_to_standard_error():
+    script = "import sys, fpvit.models.names as n; n.model_path(None); print('jax' in sys.modules)"
+    environment = ON_CPU | {"FPVIT_MODEL": ""}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert done.stdout == b"False\n" and b"FPVIT_MODEL" in done.stderr
+
+
+def test_the_variable_stands_in_only_for_a_missing_name(monkeypatch):
+    monkeypatch.setenv("FPVIT_MODEL", str(OTHER))
+    assert (fpvit.load().width, fpvit.load("default").width) == (8, 768)
+    assert list(fpvit.explain(PRINT, "out")["prints"][PRINT.stem]["share_of_print"]) == ["run"]
+    monkeypatch.setenv("FPVIT_MODEL", "absent")
+    with pytest.raises(fpvit.InputError, match=r"absent \(from FPVIT_MODEL\) holds no model"):
+        fpvit.load()
+
+
+def test_a_gallery_keeps_its_model_whatever_the_variable_says(monkeypatch, caplog):
+    monkeypatch.setenv("FPVIT_MODEL", str(OTHER))
+    fpvit.Gallery("people.db").enroll(PRINT)
+    names._hint_once.cache_clear()
+    for value in ("v1", "absent", ""):
+        monkeypatch.setenv("FPVIT_MODEL", value)
+        (result,) = fpvit.Gallery("people.db").search(PRINT, threshold=0.999)
+        assert result.id == PRINT.stem
+    assert "FPVIT_MODEL" not in caplog.text
+    with pytest.raises(fpvit.InputError, match="another model"):
+        fpvit.Gallery("people.db", "latest")
+
+
+def test_files_record_the_real_name(capsys):
+    save_model(load_model("latest"), Path("copy"))
+    assert name_in("copy/model.json") == "v1"
+    fpvit.Gallery("people.db", "latest").add(["a"], np.eye(768)[:1])
+    for path in ("latest", "copy", "people.db"):
+        assert main(["info", path]) == 0
+        assert "model           v1\n" in capsys.readouterr().out
+    fused = fpvit.fuse(["latest", "copy"], "fused")
+    assert [member["model"] for member in load_model(fused).training["members"]] == ["v1"] * 2
+    assert name_in("fused/model.json") is None
+
+
+def test_a_report_has_the_real_name_but_keeps_the_released_word():
+    prints = STORED.parents[1] / "released/data/prints"
+    for model, name in [("latest", "v1"), ("v1", "v1"), ("default", "default"), ((), "default")]:
+        metrics = fpvit.evaluate(
+            STORED.parents[1] / "released/data/prints", out="out", models=model
+        )
+        assert list(metrics["systems"]) == [name]
+
+
+def test_an_identity_follows_the_weights_and_the_canvas_alone():
+    identity = load_model(OTHER).identity
+    assert load_model(changed_copy(OTHER, Path("a"), training={"step": 0})).identity == identity
+    assert load_model(changed_copy(OTHER, Path("b"), nudge=1e-3)).identity != identity
+    canvas = fpvit.CanvasSettings(window_px=300, size_px=64)
+    assert load_model(changed_copy(OTHER, Path("c"), canvas=canvas)).identity != identity
