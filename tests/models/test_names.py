@@ -111,9 +111,7 @@ def test_files_record_the_real_name(capsys):
 def test_a_report_has_the_real_name_but_keeps_the_released_word():
     prints = STORED.parents[1] / "released/data/prints"
     for model, name in [("latest", "v1"), ("v1", "v1"), ("default", "default"), ((), "default")]:
-        metrics = fpvit.evaluate(
-            STORED.parents[1] / "released/data/prints", out="out", models=model
-        )
+        metrics = fpvit.evaluate(prints, out="out", models=model)
         assert list(metrics["systems"]) == [name]
 
 
