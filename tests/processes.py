@@ -21,7 +21,7 @@ _CONTEXT.set_forkserver_preload(
 _LIMIT_S = 300
 
 
-def _main(arguments, devices, environment, folder, cwd, full_from):
+def _main(arguments, devices, environment, folder, cwd, full_from, slow_at):
     import jax
 
     from fpvit.cli.main import main
@@ -35,18 +35,22 @@ def _main(arguments, devices, environment, folder, cwd, full_from):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_compilation_cache_dir", environment["JAX_COMPILATION_CACHE_DIR"])
     if full_from:
-        _fill_the_disk_at(*full_from.rsplit(".", 1))
+        # The system then refuses to let any file grow past 16 kB.
+        _before(full_from, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000)))
+    if slow_at:
+        _before(slow_at, lambda: time.sleep(40))
     status = main(arguments)
     atexit._run_exitfuncs()  # multiprocessing would leave without JAX's farewell to its peers.
     sys.exit(status)
 
 
-def _fill_the_disk_at(owner, name):
-    """Once that function is called, the system refuses to let any file grow past 16 kB."""
+def _before(dotted_name, action):
+    """Makes `action` run before each call of the named function."""
+    owner, name = dotted_name.rsplit(".", 1)
     function = getattr(owner := pkgutil.resolve_name(owner), name)
 
     def call(*arguments):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (16_000, 16_000))
+        action()
         return function(*arguments)
 
     setattr(owner, name, call)
@@ -58,12 +62,12 @@ def free_port():
 
 
 class Host:
-    def __init__(self, arguments, devices, folder, cwd=None, full_from=None):
+    def __init__(self, arguments, devices, folder, cwd=None, full_from=None, slow_at=None):
         self._folder = Path(tempfile.mkdtemp(dir=folder))
         for name in ("out", "err"):
             (self._folder / name).touch()
         settings = list(map(str, arguments)), devices, ON_CPU, self._folder, cwd or folder
-        self.process = _CONTEXT.Process(target=_main, args=(*settings, full_from))
+        self.process = _CONTEXT.Process(target=_main, args=(*settings, full_from, slow_at))
         self.process.start()
 
     @property
@@ -86,7 +90,7 @@ class Host:
 
 @contextlib.contextmanager
 def started(*arguments, hosts=2, devices=2, absent=(), own=None):
-    """`own` gives some hosts more "arguments", a "cwd" or a "full_from". One host runs alone."""
+    """`own` gives some hosts more "arguments", a "cwd", a "full_from" or a "slow_at"."""
     address, running = f"127.0.0.1:{free_port()}", []
     with tempfile.TemporaryDirectory() as folder:
         try:

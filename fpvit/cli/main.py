@@ -59,7 +59,7 @@ _COMMANDS = (
     launch,
     info,
 )
-_TRAINING = (train.run, reproduce.run, recipe.run, quickstart.run)
+_TRAINING = (train, reproduce, recipe, quickstart)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -103,7 +103,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if settings:
             parser.error(f"this command takes no --{min(settings)}.KEY settings")
         if options.run is not launch.run:  # A launch hands its environment on to the job.
-            if options.run not in _TRAINING or getattr(options, "dry_run", False):
+            trains = any(options.run is module.run for module in _TRAINING)
+            if not trains or getattr(options, "dry_run", False):
                 allocate_on_demand()
             if not has_many_hosts(options):  # Hosts with caches of their own can deadlock.
                 start_quickly()

@@ -35,7 +35,10 @@ class Cache:
                 with self._changed:
                     self._state[absent] = outcome
                     self._changed.notify_all()
-        return {name: array.take(rows, axis=0) for name, array in self._arrays.items()}
+        taken = empty_rows(self._arrays, len(rows))
+        for name, array in self._arrays.items():
+            array.take(rows, axis=0, out=taken[name], mode="clip")  # The default mode copies twice.
+        return taken
 
     def _claim(self, rows: np.ndarray) -> np.ndarray:
         """Returns the rows that this thread must read, or none once all of `rows` are here."""

@@ -9,6 +9,7 @@ A worker imports this module, so the module must not import JAX or TensorFlow.
 """
 
 import contextlib
+import math
 import mmap
 import os
 import queue
@@ -34,6 +35,7 @@ from fpvit.workers import WORKER_ENVIRONMENT
 Read = Callable[[np.ndarray], Arrays]
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 128  # A worker is asked for so many rows at a time.
+_ALIGNMENT = 64
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[4:]; from fpvit.data.readers import serve; "
     "serve(*map(int, sys.argv[1:4]))"
@@ -56,7 +58,14 @@ class Decoder:
 
 def empty_rows(like: Arrays, rows: int) -> Arrays:
     """Returns unfilled arrays of so many `rows`, which otherwise have the form of `like`."""
-    return {name: np.empty((rows, *one.shape[1:]), one.dtype) for name, one in like.items()}
+    return {name: _aligned((rows, *one.shape[1:]), one.dtype) for name, one in like.items()}
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """JAX hands an aligned array to a CPU device without copying it."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 @contextlib.contextmanager

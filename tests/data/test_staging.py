@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import fake_buckets
@@ -36,3 +37,31 @@ def test_too_small_a_disk_is_refused_before_copying(remote, tmp_path, monkeypatc
     with pytest.raises(fpvit.InputError, match="--stage needs"):
         staging.staged(remote, tmp_path)
     assert [file.name for file in tmp_path.rglob("*") if file.is_file()] in ([], [".lock"])
+
+
+def test_opening_takes_one_listing_and_no_request_for_each_file(remote, tmp_path):
+    def requests(work):
+        before = fake_buckets.REQUESTS.copy()
+        work()
+        return fake_buckets.REQUESTS - before
+
+    folder = fake_buckets.on_disk(remote.path)
+    few = requests(lambda: Shards(remote.path).files)
+    document = json.loads((folder / "fpvit.json").read_text())
+    info = json.loads((folder / "dataset_info.json").read_text())
+    for index in range(50):
+        (folder / f"more-{index}").write_text("x")
+        document["files"][f"more-{index}"] = 1
+        info["splits"][0]["shardLengths"].append("1")
+    (folder / "fpvit.json").write_text(json.dumps(document))
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    assert requests(lambda: Shards(remote.path).files) == few
+    assert (few["list"], few["read"]) == (1, 2)
+    assert few.total() <= 6
+
+    many = Shards(remote.path)
+    staging.staged(many, tmp_path)
+    assert not requests(lambda: staging.staged(many, tmp_path))
+    (folder / "more-7").write_text("")
+    with pytest.raises(fpvit.InputError, match="more-7 is missing or cut short"):
+        Shards(remote.path)

@@ -1,7 +1,9 @@
 """Joining a job. JAX's own joining is mocked, since detection would ask a cloud."""
 
+import re
 import signal
 import socket
+from pathlib import Path
 
 import jax
 import pytest
@@ -61,6 +63,8 @@ def test_a_given_place_turns_detection_off(embed):
         ("--coordinator 127.0.0.1 --num-processes 2 --process-id 0", "must be HOST:PORT"),
         ("--coordinator 127.0.0.1:{port} --num-processes 2 --process-id 2", "counts from 0"),
         ("--coordinator 127.0.0.1:{port} --num-processes 2 --process-id 0", "cannot listen on"),
+        ("--local-device-ids 0", "needs --coordinator or --distributed"),
+        ("--distributed --local-device-ids 0-3", "must be numbers"),
         ("--distributed --peer-timeout 1", "at least 5"),
     ],
 )
@@ -68,3 +72,18 @@ def test_a_mistake_is_found_before_joining(embed, line, message):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert message in embed(*line.format(port=taken.getsockname()[1]).split())
     assert not embed.calls
+
+
+def test_a_process_can_be_given_its_gpus(embed):
+    embed("--distributed", "--local-device-ids=2,3", status=0)
+    assert embed.calls[0]["local_device_ids"] == [2, 3]
+
+
+def test_no_source_file_imports_the_private_parts_of_jax_or_orbax():
+    root = Path(__file__).parents[2]
+    files = [
+        file for name in ("fpvit", "configs", "data_prep") for file in (root / name).rglob("*.py")
+    ]
+    private = re.compile(r"^\s*(from|import) (jax|jaxlib|orbax)\b.*[. ]_[a-z]", re.MULTILINE)
+    assert len(files) > 100
+    assert [file.name for file in files if private.search(file.read_text())] == []

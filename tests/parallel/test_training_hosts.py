@@ -6,6 +6,7 @@ import time
 
 import jax
 import numpy as np
+import psutil
 import pytest
 
 from fpvit.models.bundle import load_model, weights_of
@@ -225,3 +226,27 @@ def test_a_full_disk(hosts, victim, moment, train, together, tmp_path):
         np.testing.assert_array_equal, *(saved_state(run, EVERY) for run in (workdir, together))
     )
     load_model(workdir)
+
+
+@pytest.mark.slow
+def test_hosts_agree_on_timed_saves_and_workers_outlast_sigterm(train, together, tmp_path):
+    line = [*train, tmp_path, *SPLIT, "--config.input.workers=1", "--config.input.cache=none"]
+    with started(*line, "--config.checkpoint_minutes=0.0005") as hosts:
+        wait_until(lambda: (latest(tmp_path) or 0) % EVERY, hosts)
+        for host in hosts:
+            (worker,) = psutil.Process(host.process.pid).children()
+            worker.terminate()
+            host.send(signal.SIGTERM)
+        ended(hosts, 143, "stopped by SIGTERM after saving step")
+    finish(*line, "--config.checkpoint_minutes=0.01")
+    assert_identical(tmp_path, together)
+
+
+@pytest.mark.slow
+def test_the_others_wait_while_one_host_works_alone(train, together, tmp_path):
+    """The wait is longer than --peer-timeout, and than the 30 s after which a collective fails."""
+    workdir = cut_back(together, tmp_path / "run")
+    own = {0: {"slow_at": "fpvit.training.job.Job.claim"}}
+    with started(*train, workdir, *SPLIT, "--peer-timeout", 10, own=own) as hosts:
+        ended(hosts, 0)
+    assert_identical(workdir, together)

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -25,6 +27,9 @@ def test_overrides_take_the_type_of_their_key():
         ("tiny", {"model.use_map": "maybe"}, "true or false"),
         ("tiny", {"optimizer.learning_rate": "nan"}, "above 0"),
         ("tiny", {"validation.share": 10}, "at most"),
+        ("tiny", {"input.cache": "memry"}, "Did you mean 'memory'"),
+        ("tiny", {"input.workers": -2}, "or -1 for an automatic choice"),
+        ("tiny", {"checkpoint_minutes": -1}, "at least 0"),
         ("vit-concat", {}, "Did you mean 'vit_concat'"),
         ("absent.py", {}, "no such config file"),
     ],
@@ -55,3 +60,21 @@ def test_the_schedule_warms_up_and_decays_cubically():
     np.testing.assert_allclose(
         rates[np.array([20, 510, 1000])], [1e-4, 1e-5 + 9e-5 / 8, 1e-5], rtol=1e-4
     )
+
+
+def test_a_config_file_imports_from_its_folder_and_the_working_directory(tmp_path, monkeypatch):
+    (folder := tmp_path / "lab").mkdir()
+    (folder / "beside_it.py").write_text("DEPTH = 5")
+    (tmp_path / "in_the_cwd.py").write_text("SEED = 7")
+    (folder / "mine.py").write_text(
+        "from beside_it import DEPTH\n"
+        "def get_config():\n"
+        "    from in_the_cwd import SEED\n"
+        "    return {'seed': SEED, 'model': {'depth': DEPTH}}\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    # The path of a console script does not hold the working directory.
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
+    before, config = list(sys.path), load_config("lab/mine.py")
+    assert (config.seed, config.model.depth) == (7, 5)
+    assert sys.path == before

@@ -4,10 +4,14 @@ import gzip
 import itertools
 import time
 
+import pytest
+
 import fpvit
 from fpvit.data.batches import Batches
+from fpvit.data.route import Route
+from fpvit.parallel.machine import Share
 from fpvit.training.logs import read_metrics
-from fpvit.training.pace import Pace
+from fpvit.training.pace import InputWarning, Pace, remedy_for_waiting
 from tests.support import SMALL_RUN, logged
 
 
@@ -46,3 +50,35 @@ def test_slow_input_shows_in_the_logs_and_a_profile_is_recorded(run, shards, tmp
     assert all(0 < entry["peak_flops_share"] < 1 for entry in entries)
     (trace,) = tmp_path.glob("tensorboard/plugins/profile/*/*.trace.json.gz")
     assert b"step_num" in gzip.decompress(trace.read_bytes())
+
+
+def test_a_run_that_waits_is_warned_more_and_more_rarely(caplog):
+    def warned_at(share):
+        warning, minutes = InputWarning("Do this."), []
+        warning.note(100, 100)  # The workers start.
+        for second in range(5, 3 * 3600, 5):
+            caplog.clear()
+            warning.note(5, 5 * share)
+            minutes += [second // 60] * len(caplog.messages)
+            assert set(caplog.messages) <= {
+                "Training waits for its input 40% of the time. Do this."
+            }
+        return minutes
+
+    assert warned_at(0.05) == []
+    assert warned_at(0.4) == [0, 10, 30, 70, 150]
+
+
+@pytest.mark.parametrize(
+    ("route", "remote", "size_gb", "named"),
+    [
+        (Route(4), True, 99, ["--stage"]),
+        (Route(4), False, 99, ["input.workers=8"]),
+        (Route(11), False, 27, ["its 12 core(s)", "input.cache=memory"]),
+        (Route(0, in_memory=True), False, 1, ["input.workers=4", "Reading ends"]),
+    ],
+)
+def test_the_remedy_fits_the_route(route, remote, size_gb, named):
+    remedy = remedy_for_waiting(route, Share(12, 85 * 10**9), remote, size_gb * 10**9)
+    assert all(words in remedy for words in named)
+    assert remedy.count(". ") == len(named) - 1

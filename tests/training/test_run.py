@@ -1,4 +1,5 @@
 import shutil
+import types
 
 import jax
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 import fpvit
 from fpvit.data.batches import Batches
 from fpvit.models.bundle import load_model
+from fpvit.training import loop
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.logs import read_metrics
+from fpvit.training.pace import Pace
 from fpvit.training.workdir import config_identity
 from tests.support import (
     PLAIN_RUN,
@@ -171,3 +174,41 @@ def test_a_model_outlives_its_checkpoints(run, shards, tmp_path):
     with pytest.raises(fpvit.InputError, match="total_steps=6"):
         fpvit.train("tiny", shards.path, copy, overrides=SMALL_RUN | {"total_steps": 1})
     assert (copy / "model/model.json").read_bytes() == (run / "model/model.json").read_bytes()
+
+
+def test_timed_saves_and_the_route_of_the_input_change_nothing_else(run, shards, tmp_path):
+    free = {"checkpoint_minutes": 1e-9, "keep_checkpoints": 9}
+    free |= {"input.workers": 1, "input.cache": "none"}
+    fpvit.train("tiny", shards.path, tmp_path, overrides=SMALL_RUN | free)
+    assert {item.name for item in (tmp_path / "checkpoints").iterdir()} == set("123456")
+    for step in "56":
+        shutil.rmtree(tmp_path / "checkpoints" / step)
+    fpvit.train("tiny", shards.path, tmp_path, overrides=SMALL_RUN | {"checkpoint_minutes": 0})
+    assert not (tmp_path / "checkpoints/5").exists()
+    jax.tree.map(np.testing.assert_array_equal, saved_state(tmp_path, 6), saved_state(run, 6))
+    assert logged(tmp_path) == logged(run)
+    assert (tmp_path / "model/model.json").read_text() == (run / "model/model.json").read_text()
+
+
+def test_the_timer_starts_again_at_each_save(shards, tmp_path, monkeypatch):
+    """Each step takes four minutes by the loop's clock."""
+    now = [0]
+
+    def timed(pace, batches):
+        for batch in batches:
+            now[0] += 240
+            yield batch
+
+    monkeypatch.setattr(Pace, "timed", timed)
+    monkeypatch.setattr(loop, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    rarely = {"checkpoint_every": 5, "log_every": 50, "keep_checkpoints": 9}
+    fpvit.train(
+        "tiny", shards.path, tmp_path, overrides=SMALL_RUN | rarely | {"checkpoint_minutes": 7}
+    )
+    assert {item.name for item in (tmp_path / "checkpoints").iterdir()} == set("2456")
+    assert [entry["step"] for entry in read_metrics(tmp_path)] == [0, 5, 6]
+
+
+def test_the_identity_of_a_config_is_that_of_the_first_release():
+    free = {"checkpoint_minutes": 1, "input.workers": 3, "input.cache": "none"}
+    assert config_identity(fpvit.load_config("vit_concat", free)).startswith("b7fa13417ce6d958")
