@@ -133,7 +133,7 @@ def joined_rows(rows: np.ndarray) -> np.ndarray:
 def _gathered(rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """Returns the rows of all hosts as one array, and a view of it for each host."""
     wait_for_all()
-    senders, lengths = multihost_utils.process_allgather(np.int32([index(), len(rows)])).T
+    senders, lengths = multihost_utils.process_allgather(np.array([index(), len(rows)], np.int32)).T
     order = np.argsort(senders)  # A gather is in the order of the devices.
     joined = np.empty((lengths.sum(), *rows.shape[1:]), rows.dtype)
     parts, longest = np.split(joined, np.cumsum(lengths[order])[:-1]), int(lengths.max())
