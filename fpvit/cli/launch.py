@@ -1,35 +1,36 @@
 """Start a command on TPU VMs, GKE or Slurm."""
 
-import functools
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fpvit.cli.arguments import split_settings
-from fpvit.errors import InputError, unknown
+from fpvit.errors import InputError
 
 if TYPE_CHECKING:
     from fpvit.launch.job import Job
+    from fpvit.launch.preflight import Preflight
 
-# The options of other commands that name what they read and write.
+# These options of the other commands name what those commands read and write.
 _INPUTS = (
     *("data", "paths", "source", "first", "second", "pretrain", "finetune", "distractors"),
     *("fit", "model", "init_from", "test_of", "scores", "fit_scores", "minutiae", "errata"),
+    "real",
 )
 _OUTPUTS = ("workdir", "out", "gallery")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Adds the three routes, each with its own flags."""
     routes = parser.add_subparsers(required=True, metavar="ROUTE")
     for name, tool, summary, add_own, build in (
         ("tpu-vm", "gcloud's create", "Run on a Cloud TPU VM or pod.", _add_tpu_vm, _tpu_vm),
         ("gke", "xpk", "Run on a GKE cluster that exists, through xpk.", _add_gke, _gke),
-        ("slurm", "sbatch", "Submit a Slurm job, with a process a GPU.", _add_slurm, _slurm),
+        ("slurm", "sbatch", "Submit a Slurm job, with a task for each GPU.", _add_slurm, _slurm),
     ):
         route = routes.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         route.usage = "%(prog)s --name NAME [OPTIONS] -- COMMAND ARGUMENTS"
         add = route.add_argument
-        add("--name", required=True, help="of the TPU, workload or job")
+        add("--name", required=True, help="the name of the TPU, workload or job")
         add("--dry-run", action="store_true", help="check, and print what would run")
         add_own(add)
         add("--extra", action="append", default=[], metavar="FLAG", help=f"--extra=--X=Y to {tool}")
@@ -37,8 +38,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
+    """Runs the launch, or with --dry-run checks it and prints its commands."""
     launch = options.build(options)
     if options.dry_run:
+        launch.check_offline()
         print(launch.describe())
         return 0
     return launch.run()
@@ -47,6 +50,22 @@ def run(options: Namespace) -> int:
 def _add_place(add: Any) -> None:
     add("--zone", required=True)
     add("--project", help="(default: gcloud's)")
+    add(
+        "--allow-unlisted",
+        action="store_true",
+        help="accept a zone or TPU that fpvit's table lacks",
+    )
+
+
+def _add_requirement(add: Any, meaning: str) -> None:
+    add(
+        "--requirement",
+        dest="requirements",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help=f"a library that the config imports, {meaning}; repeatable",
+    )
 
 
 def _add_tpu_vm(add: Any) -> None:
@@ -55,8 +74,9 @@ def _add_tpu_vm(add: Any) -> None:
     add("--accelerator-type", metavar="TYPE", help="to create, such as v6e-16")
     add("--runtime-version", metavar="IMAGE", help="to create (default: by the type)")
     add("--spot", action="store_true", help="create a cheaper TPU that may be preempted")
-    add("--recreate", type=int, default=0, metavar="N", help="after preemption, up to N times")
+    add("--recreate", type=int, default=0, metavar="N", help="resume after N interruptions at most")
     add("--package", metavar="WHEEL|URL", help="what to install (default: this fpvit)")
+    _add_requirement(add, "to install on the workers")
     add("--detach", action="store_true", help="return once the command has started")
     add("--delete", action="store_true", help="delete the TPU once the job ends; alone: now")
     add("--follow", action="store_true", help="with no command: show the latest job to its end")
@@ -68,6 +88,7 @@ def _add_gke(add: Any) -> None:
     add("--cluster", required=True)
     add("--accelerator-type", required=True, metavar="TYPE", help="the cluster's, such as v6e-16")
     add("--image", required=True, help="built from fpvit's Dockerfile, and pushed")
+    _add_requirement(add, "which the image has")
     add("--max-restarts", type=int, default=0, metavar="N", help="after preemption (default: 0)")
 
 
@@ -75,6 +96,7 @@ def _add_slurm(add: Any) -> None:
     add("--time", required=True, metavar="LIMIT", help="minutes, H:MM:SS or D-H:MM:SS")
     add("--nodes", type=int, default=1, metavar="N")
     add("--gpus-per-node", type=int, required=True, metavar="N", help="0 for CPUs only")
+    add("--gpu-type", metavar="GPU", help="such as h100, to check that the training step fits")
 
 
 def _tpu_vm(options: Namespace) -> Any:
@@ -95,11 +117,15 @@ def _tpu_vm(options: Namespace) -> Any:
         follow=not options.detach if job else options.follow,
         stop=options.stop,
         delete=options.delete,
+        requirements=options.requirements,
+        allow_unlisted=options.allow_unlisted,
     )
     return Launch(Gcloud(options.name, options.zone, options.project), job, wishes)
 
 
 def _check_tpu_flags(options: Namespace) -> None:
+    """Refuses flags of tpu-vm that contradict one another or would have no effect."""
+
     def refuse(names: str, reason: str) -> None:
         for name in names.split():
             if getattr(options, name.replace("-", "_")):
@@ -117,6 +143,8 @@ def _check_tpu_flags(options: Namespace) -> None:
         refuse("stop", "takes no command. Stop the old job, then launch the new one")
         return
     refuse("recreate package detach", "needs a command after --")
+    if options.requirements:
+        raise InputError("--requirement needs a command after --.")
     if options.create:
         refuse("delete follow stop", "with --create needs a command after --")
     elif not (options.follow or options.stop or options.delete):
@@ -127,13 +155,14 @@ def _gke(options: Namespace) -> Any:
     from fpvit.launch.gke import Workload
 
     names = "name cluster zone project accelerator_type image max_restarts extra"
+    names += " requirements allow_unlisted"
     return Workload(_job(options.command), **{n: getattr(options, n) for n in names.split()})
 
 
 def _slurm(options: Namespace) -> Any:
     from fpvit.launch.slurm import BatchJob
 
-    names = "name time nodes gpus_per_node extra"
+    names = "name time nodes gpus_per_node extra gpu_type"
     return BatchJob(_job(options.command), **{n: getattr(options, n) for n in names.split()})
 
 
@@ -158,15 +187,15 @@ def _job(words: list[str]) -> "Job":
         )
     if words[0] in DISTRIBUTED and not given.get("distributed"):
         words = [words[0], "--distributed", *words[1:]]
+    preflight = _preflight(words[0], given, overrides)
     if words[0] == "reproduce":
         given["init_from"] = [start.partition("=")[2] for start in options.init_from]
-    config = given.get("config")
     return Job(
         words,
         inputs=[p for p in _values(given, _INPUTS) if p != "default" and not p.startswith("hf:")],
         outputs=_values(given, _OUTPUTS),
-        config_file=config if config and Path(config).expanduser().is_file() else None,
-        checks=_batch_checks(words[0], given, overrides),
+        config_file=preflight.config_file if preflight else None,
+        preflight=preflight,
     )
 
 
@@ -175,21 +204,13 @@ def _values(given: dict[str, Any], names: tuple[str, ...]) -> list[str]:
     return [item for value in found for item in (value if isinstance(value, list) else [value])]
 
 
-def _batch_checks(command: str, given: dict[str, Any], overrides: dict[str, str]) -> list[Any]:
-    """Loads the config, which finds a mistyped key. That opens no device."""
-    from fpvit.training.config import load_config, require_divisible
+def _preflight(
+    command: str, given: dict[str, Any], overrides: dict[str, str]
+) -> "Preflight | None":
+    """Loads the config of a command that trains, which already finds a mistyped key."""
+    if command not in ("train", "reproduce", "recipe"):
+        return None
+    from fpvit.launch.preflight import for_recipe, for_reproduce, for_train
 
-    configs = []
-    if command == "train":
-        configs = [("batch_size", load_config(given["config"], overrides))]
-    elif command == "reproduce":
-        from fpvit.experiments.reproduction.config import PRETRAIN, load_reproduction, run_config
-
-        whole = load_reproduction(given["config"], overrides)
-        chosen = " ".join(given["models"] or whole.models).replace(",", " ").split()
-        for model in chosen:
-            if model not in whole.models:
-                raise unknown("model", model, whole.models)
-            key = f"own.{model}" if whole.own[model].batch_size else "train"
-            configs.append((f"{key}.batch_size", run_config(whole, model, PRETRAIN)))
-    return [functools.partial(require_divisible, config, key=key) for key, config in configs]
+    load = {"train": for_train, "reproduce": for_reproduce, "recipe": for_recipe}[command]
+    return load(given, overrides)

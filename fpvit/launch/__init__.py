@@ -1,1 +1,1 @@
-"""Starts a command on TPU VMs, GKE or Slurm."""
+"""Starts an fpvit command on TPU VMs, on GKE or on Slurm, after checking it on this machine."""

@@ -1,10 +1,12 @@
-"""The gcloud commands for one TPU, and the meaning of their answers.
+"""Builds the gcloud commands for one TPU, and interprets their answers.
 
 Flags, states and exit statuses follow the source of Google Cloud CLI 588.0.0, which was not run.
 """
 
 import dataclasses
 import enum
+import logging
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +14,16 @@ from typing import Any
 
 from fpvit.errors import InputError
 from fpvit.launch import shell
-from fpvit.launch.accelerators import accelerator
+from fpvit.launch.accelerators import GENERATIONS, accelerator
+
+log = logging.getLogger(__name__)
 
 WORKER_FILE = "fpvit_worker.py"
 
 
 class Phase(enum.Enum):
+    """Sums up Google's many states of a TPU by what a launch can do with it."""
+
     ABSENT = enum.auto()
     COMING = enum.auto()
     READY = enum.auto()
@@ -27,7 +33,7 @@ class Phase(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What to create."""
+    """Describes the TPU to create."""
 
     accelerator_type: str
     runtime_version: str | None = None
@@ -37,57 +43,87 @@ class Request:
 
 @dataclasses.dataclass(frozen=True)
 class State:
+    """Holds what one look at a TPU and its queued resource showed."""
+
     phase: Phase
-    words: str = ""  # Google's own.
+    words: str = ""  # This is the state in Google's own words.
     queued_resource: str | None = None
     accelerator_type: str = ""
     spot: bool = False
     workers: int = 0
-    changing: bool = False  # Such a queued resource cannot be deleted yet.
+    changing: bool = False  # A queued resource cannot be deleted while it changes.
 
 
 class Gcloud:
+    """Builds the command lines for the TPU of one name, zone and project. It runs none."""
+
     def __init__(self, name: str, zone: str, project: str | None) -> None:
         shell.require_name("--name", name)
-        self.name, self.place = name, shell.place_flags(zone, project)
+        self.name, self.zone, self.place = name, zone, shell.place_flags(zone, project)
 
     def listings(self) -> list[list[str]]:
-        """Unlike `describe`, a list tells a TPU that is absent from a call that failed."""
+        """Returns the commands that list the zone's queued resources and its TPUs.
+
+        Unlike `describe`, `list` tells a TPU that is absent from a call that failed.
+        """
         return [self._line(g, "list", "--format=json") for g in ("queued-resources", "tpu-vm")]
 
-    def create(self, request: Request) -> list[str]:
-        kind = request.accelerator_type
-        if not (version := request.runtime_version or accelerator(kind).runtime_version):
+    def offers(self) -> list[str]:
+        """Returns the command that lists the TPU types of the zone."""
+        return self._line("tpu-vm", "accelerator-types", "list", "--format=json")
+
+    def creations(self, request: Request) -> list[list[str]]:
+        """Returns the commands that request the TPU. Each is tried only if the one before fails.
+
+        The first asks for Autocheckpoint, with which Google sends SIGTERM before maintenance. That
+        is a preview, which only gcloud's alpha component offers, so the second goes without it.
+        """
+        kind = accelerator(request.accelerator_type)
+        usual_version = kind.listed and kind.listed.runtime_version
+        if not (version := request.runtime_version or usual_version):
+            if kind.listed:
+                raise InputError(f"Only GKE has {kind.generation}. Use 'fpvit launch gke'.")
             raise InputError(
-                f"No TPU VM image is known for {kind}. Give --runtime-version, or use GKE."
+                f"There is no TPU generation {kind.generation} in fpvit's table. Choose from "
+                f"{', '.join(GENERATIONS)}. For a newer one, give --runtime-version and "
+                "--allow-unlisted."
             )
+        if "x" in kind.shape:
+            raise InputError(f"gcloud calls {kind} {kind.generation}-{kind.size}. Give that name.")
         flags = [f"--node-id={self.name}", f"--accelerator-type={kind}"]
         flags += [f"--runtime-version={version}", *["--spot"] * request.spot, *request.extra]
-        return self._line("queued-resources", "create", self.name, *flags)
+        plain = self._line("queued-resources", "create", self.name, *flags)
+        if not usual_version:
+            return [plain]
+        return [["gcloud", "alpha", *plain[1:], "--autocheckpoint-enabled"], plain]
 
     def delete(self, queued_resource: str | None) -> list[str]:
+        """Returns the command that deletes the TPU, through its queued resource if it has one."""
         if queued_resource:
             return self._line("queued-resources", "delete", queued_resource, "--force")
         return self._line("tpu-vm", "delete", self.name)
 
     def copy(self, files: Sequence[str]) -> list[str]:
+        """Returns the command that copies files to the home folder of every worker."""
         return self._line("tpu-vm", "scp", *files, f"{self.name}:", "--worker=all")
 
     def ask(self, *words: str, worker: str = "all") -> list[str]:
-        """Calls an action of `fpvit.launch.worker`."""
+        """Returns the command that runs an action of `fpvit.launch.worker` on the workers."""
         line = shell.join(["python3", WORKER_FILE, *words])
         return self._line("tpu-vm", "ssh", self.name, f"--worker={worker}", f"--command={line}")
 
     def state(self, requests: list[dict[str, Any]], nodes: list[dict[str, Any]]) -> State:
-        """From the answers to `listings`."""
+        """Works out the TPU's state from the answers to `listings`."""
         node = next((node for node in nodes if _short(node) == self.name), {})
-        # Never one that holds other TPUs too, which deleting it would take along.
+        # A queued resource that holds other TPUs too is not ours: deleting it would delete them.
         own = (r for r in requests if [s.get("nodeId") for s in _specs(r)] == [self.name])
         request = next(own, {})
         if not node and not request:
             return State(Phase.ABSENT)
         status = request.get("state", {})
         queue, machine = status.get("state"), node.get("state")
+        if machine == "READY" and node.get("health") == "UNHEALTHY_MAINTENANCE":
+            machine = "UNHEALTHY_MAINTENANCE"
         reason = status.get("failedData", {}).get("error", {}).get("message")
         scheduling = node.get("schedulingConfig", {})
         networks = len(node.get("networkConfigs", [])) or 1
@@ -106,11 +142,38 @@ class Gcloud:
 
 
 def list_objects(url: str) -> list[str]:
+    """Returns the command that lists a bucket's folder."""
     return ["gcloud", "storage", "ls", url]
 
 
+def print_object(url: str) -> list[str]:
+    """Returns the command that prints an object of a bucket."""
+    return ["gcloud", "storage", "cat", url]
+
+
+def is_pattern(url: str) -> bool:
+    """Says whether gcloud would take a bucket's URL for a pattern, and not for one name."""
+    return bool(set(url) & set("*?[#"))
+
+
+def read_object(url: str) -> bytes | None:
+    """Reads a small text object of a bucket. Raises FileNotFoundError if there is none.
+
+    Any other failure gives None, because the workers may have access that the user lacks.
+    """
+    if is_pattern(url) or not shutil.which("gcloud"):
+        return None
+    done = shell.capture(print_object(url), 120)
+    if not done.returncode:
+        return done.stdout.encode()
+    if re.search(r"matched no objects|not found: 404", done.stderr):
+        raise FileNotFoundError(url)
+    log.warning("gcloud could not read %s: %s", url, shell.complaint(done))
+    return None
+
+
 def require_key_in_agent() -> None:
-    """gcloud refuses to copy to many workers if ssh-agent has keys and not its own."""
+    """Refuses an ssh-agent that has keys but not gcloud's, as gcloud would on many workers."""
     if not shutil.which("ssh-add") or (keys := shell.capture(["ssh-add", "-L"], 30)).returncode:
         return
     key = "~/.ssh/google_compute_engine"

@@ -1,26 +1,35 @@
-"""A launch on a GKE cluster that exists, through xpk.
+"""Starts a job on an existing GKE cluster, as a workload of Google's xpk.
 
 Flags and quoting follow the source of xpk 1.16.0, which was not run.
 """
 
+import base64
 import dataclasses
 import logging
-import os
 import re
 import subprocess
 import sys
 from collections.abc import Sequence
 
 from fpvit.errors import InputError
+from fpvit.hardware import Hardware
 from fpvit.launch import shell
-from fpvit.launch.accelerators import accelerator
-from fpvit.launch.job import Job, require_absolute, require_buckets
+from fpvit.launch.accelerators import accelerator, objection
+from fpvit.launch.gcloud import read_object
+from fpvit.launch.job import Access, Job, require_absolute, require_buckets
 
 log = logging.getLogger(__name__)
 
+# The archive travels inside the command, and Linux allows one argument 128 KiB.
+MOST_ARCHIVE_BYTES = 64_000
+GRACE_S = 120  # A pod gets this long after SIGTERM, unless its node is shutting down.
+SPOT_GRACE_S = 15  # GKE gives a pod this long on a spot node that is preempted.
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass
 class Workload:
+    """Carries out one `fpvit launch gke`. Making one runs the checks that need no tool."""
+
     job: Job
     name: str
     cluster: str
@@ -30,6 +39,8 @@ class Workload:
     image: str
     max_restarts: int = 0
     extra: Sequence[str] = ()
+    requirements: Sequence[str] = ()
+    allow_unlisted: bool = False
 
     def __post_init__(self) -> None:
         # xpk puts these into YAML and shell lines as they are.
@@ -38,36 +49,64 @@ class Workload:
         shell.require_form("--image", self.image, r"[a-z0-9][-\w./:@]*", "the name of an image")
         if self.max_restarts < 0:
             raise InputError("--max-restarts must be at least 0.")
+        shell.place_flags(self.zone, self.project)
         kind = accelerator(self.accelerator_type)
-        self.job.check_size((kind.chips or kind.size) > 4, kind.devices)
+        if not self.allow_unlisted and (problem := objection(self.zone, kind, on_gke=True)):
+            raise InputError(problem)
+        devices = self.hardware().devices
+        self.job.check_size(kind.chips > 4 or devices > kind.hardware.devices, devices)
         paths = [*self.job.outputs, *self.job.inputs]
         if not any(word.startswith("--storage") for word in self.extra):
             require_buckets(paths, "a container's disk starts empty and ends with it")
         require_absolute(paths)
+        self.job = self.job.portable(self.requirements)
+        if self.job.sent and (size := len(self.job.sent.archive)) > MOST_ARCHIVE_BYTES:
+            raise InputError(
+                f"The config and its modules take {size // 1000:,} kB when compressed, and a "
+                f"launch on GKE sends at most {MOST_ARCHIVE_BYTES // 1000} kB. Install the large "
+                "package here and in the image, and name it with --requirement."
+            )
+
+    def hardware(self) -> Hardware:
+        """Returns the devices of all slices, of which xpk's --num-slices gives the number."""
+        counts = re.findall(r"--num-slices[= ](\d+)", " ".join(self.extra))
+        one = accelerator(self.accelerator_type).hardware
+        return dataclasses.replace(one, devices=one.devices * int(counts[-1] if counts else 1))
+
+    def check_offline(self) -> None:
+        """Makes the remaining checks for a dry run, which reaches no bucket."""
+        self._check(Access())
 
     def command(self) -> list[str]:
-        job = self.job.portable()
-        lines = [f"printf %s {_quote(content)} > {name}" for name, content in job.files.items()]
+        """Returns the xpk command that creates the workload."""
+        lines = []
+        if sent := self.job.sent:
+            text = base64.b64encode(sent.archive).decode()
+            lines.append(f"printf %s {text} | base64 -d > {sent.archive_name}")
+            lines += [" ".join(sent.unpacking), f"export PYTHONPATH={sent.folder}:$PYTHONPATH"]
         # With exec, the SIGTERM that xpk passes on reaches fpvit and not a shell.
-        lines.append(" ".join(["exec fpvit", *(_quote(os.fsencode(word)) for word in job.words)]))
+        lines.append(" ".join(["exec fpvit", *map(_quote, self.job.words)]))
         return [
             *self._line("create"),
             f"--tpu-type={self.accelerator_type}",
             f"--docker-image={self.image}",
             f"--max-restarts={self.max_restarts}",
-            "--termination-grace-period-seconds=120",
+            f"--termination-grace-period-seconds={GRACE_S}",
             *self.extra,
             f"--command={' && '.join(lines)}",
         ]
 
     def describe(self) -> str:
+        """Returns the command that `run` would run."""
         return shell.join(self.command())
 
     def run(self) -> int:
+        """Checks the job, submits the workload and prints its name."""
         command = self.command()
         shell.require_tool("xpk")
+        self._check(Access(read_object))
         try:
-            # It keeps the terminal, to ask before it replaces a workload of the same name.
+            # xpk keeps the terminal, to ask before it replaces a workload of the same name.
             status = subprocess.call(command, stdout=sys.__stderr__)
         finally:
             log.warning(
@@ -79,22 +118,35 @@ class Workload:
             raise InputError(f"xpk ended with status {status}. Its message is above.")
         # Unless told otherwise, kubectl refuses to follow more than five pods.
         logs = "kubectl logs -f --prefix --max-log-requests=1000 -l xpk.google.com/workload="
-        log.info("Its logs:\n  %s%s", logs, self.name)
+        log.info("To follow its logs:\n  %s%s", logs, self.name)
         print(self.name)
         return 0
+
+    def _check(self, access: Access) -> None:
+        """Checks the training step, and says what a preemption of a spot node would cost."""
+        self.job.rehearse(self.hardware(), access)
+        if self.job.preflight:
+            minutes = [one.config.checkpoint_minutes for one in self.job.preflight.trainings]
+            log.info(
+                "By default, GKE gives a pod on a preempted spot node at most %d seconds, which "
+                "may be too short for a last checkpoint. %s",
+                SPOT_GRACE_S,
+                f"The run also saves every {max(minutes):g} minutes (checkpoint_minutes)."
+                if all(minutes)
+                else "This run has no timed saves. Set checkpoint_minutes to limit what it loses.",
+            )
+        if not self.max_restarts:
+            log.info("Without --max-restarts, the first preemption ends this workload.")
 
     def _line(self, verb: str) -> list[str]:
         names = [f"--workload={self.name}", f"--cluster={self.cluster}"]
         return ["xpk", "workload", verb, *names, *shell.place_flags(self.zone, self.project)]
 
 
-def _quote(word: bytes) -> str:
-    """For bash, on one line of ASCII.
+def _quote(word: str) -> str:
+    """Quotes a word for bash, on one line of ASCII.
 
     xpk pastes the command into a YAML block, which a line break would end, and Kubernetes then
     rewrites $$ and $(NAME) in it, whatever the quotes.
     """
-    if re.fullmatch(rb"[-\w./:=,+@%]+", word):
-        return word.decode()
-    escaped = re.sub(rb"[^-\w./:=,+@% ()\[\]]", lambda byte: b"\\x%02x" % byte[0][0], word)
-    return f"$'{escaped.decode()}'"
+    return word if re.fullmatch(r"[-\w./:=,+@%]+", word, re.ASCII) else shell.escaped(word)

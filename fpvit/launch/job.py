@@ -1,60 +1,89 @@
-"""The fpvit command that a launch starts, and what can be checked about it beforehand."""
+"""Describes the fpvit command that a launch starts, and checks what the workers need for it."""
 
 import dataclasses
-import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fpvit.errors import InputError
+from fpvit.hardware import Hardware
+from fpvit.launch.config_files import ConfigFiles, pack_config
 from fpvit.storage import is_remote
+
+if TYPE_CHECKING:
+    from fpvit.launch.preflight import Preflight
+
+log = logging.getLogger(__name__)
 
 DISTRIBUTED = ("train", "evaluate", "embed", "reproduce")
 
 
 @dataclasses.dataclass(frozen=True)
+class Access:
+    """Says how much of a job's data a check may look at."""
+
+    # This returns a bucket's object, or None if it is out of reach. A dry run has no such function.
+    read_object: Callable[[str], bytes | None] | None = None
+    same_disk: bool = False  # The job sees the disks of the launching machine, as on Slurm.
+
+
+@dataclasses.dataclass(frozen=True)
 class Job:
-    words: Sequence[str]  # What follows "fpvit".
+    """Holds a command, with the paths that it reads and writes."""
+
+    words: Sequence[str]  # These follow "fpvit" on the command line.
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
-    config_file: str | None = None
-    checks: Sequence[Callable[[int], None]] = ()  # Of the number of devices.
-    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # For its folder.
+    config_file: str | None = None  # This is a path on the launching machine.
+    preflight: "Preflight | None" = None  # Only a command that trains has one.
+    sent: ConfigFiles | None = None
 
-    def portable(self) -> "Job":
-        """With its config file among `files`, under a name that changes with the content."""
+    def portable(self, requirements: Sequence[str] = ()) -> "Job":
+        """Returns a copy whose config file travels in `sent`, with the modules that it imports."""
         if self.config_file is None:
             return self
-        content = Path(self.config_file).expanduser().read_bytes()
-        name = f"fpvit-config-{hashlib.sha256(content).hexdigest()[:12]}.py"
+        sent = pack_config(Path(self.config_file).expanduser(), requirements)
+        if sent.names:
+            tops = dict.fromkeys(name.partition("/")[0] for name in sent.names)
+            log.info("The config is sent with %s.", ", ".join(tops))
         words = list(self.words)
         for index, word in enumerate(words):
             if word == f"--config={self.config_file}":
-                words[index] = f"--config={name}"
+                words[index] = f"--config={sent.config}"
             elif word == self.config_file and words[index - 1] == "--config":
-                words[index] = name
-        return dataclasses.replace(self, words=words, config_file=None, files={name: content})
+                words[index] = sent.config
+        return dataclasses.replace(self, words=words, config_file=None, sent=sent)
 
     def check_size(self, many_processes: bool, devices: int | None) -> None:
+        """Refuses a command or a batch that cannot be shared out. This takes no time."""
         if many_processes and self.words[0] not in DISTRIBUTED:
             raise InputError(
                 f"'{self.words[0]}' is one process's work, and this launch would start many. Run "
                 f"it here or on a single host. Only {', '.join(DISTRIBUTED)} share their work."
             )
-        if devices:
-            for check in self.checks:
-                check(devices)
+        if self.preflight and devices:
+            self.preflight.require_divisible(devices)
+
+    def rehearse(self, hardware: Hardware | None, access: Access) -> None:
+        """Builds each training step of the command for `hardware`, which takes seconds."""
+        if self.preflight:
+            self.preflight.run(hardware, access)
 
 
 def on_disk(paths: Iterable[str]) -> list[str]:
+    """Returns the paths that are not in a bucket."""
     return [path for path in paths if not is_remote(path)]
 
 
 def require_buckets(paths: Iterable[str], reason: str) -> None:
+    """Refuses any path that is not in a bucket, and gives the `reason`."""
     if local := on_disk(paths):
         raise InputError(f"{local[0]} is not in a bucket, and {reason}. Give a gs:// path.")
 
 
 def require_absolute(paths: Iterable[str]) -> None:
+    """Refuses a relative path, which would mean another place on the workers."""
     if relative := [path for path in on_disk(paths) if not path.startswith("/")]:
         raise InputError(
             f"The workers cannot see this machine's {relative[0]}. Give a gs:// path, or the "

@@ -1,9 +1,11 @@
 """Quotes words for a shell, and runs the tools that a launch needs."""
 
+import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,25 +20,42 @@ _SOURCES = {
 
 
 def join(words: Iterable[str]) -> str:
-    """Like `shlex.join`, but easier to read where a word is itself a quoted command."""
-    return " ".join(
-        f'"{word}"' if "'" in word and not re.search(r'["$`\\!]', word) else shlex.quote(word)
-        for word in words
-    )
+    """Quotes words for bash, in a form that can be printed, copied and run unchanged."""
+    return " ".join(map(_quote, words))
+
+
+def escaped(word: str) -> str:
+    """Quotes a word for bash in ASCII alone, with a hexadecimal escape for each special byte."""
+    special = rb"[^-\w./:=,+@% ()\[\]]"
+    text = re.sub(special, lambda byte: b"\\x%02x" % byte[0][0], os.fsencode(word))
+    return f"$'{text.decode()}'"
+
+
+def _quote(word: str) -> str:
+    # Printing would turn a byte that is not text in the output's encoding into other characters.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    garbled = not word.isascii() and word.encode(encoding, "replace") != os.fsencode(word)
+    if garbled or not word.isprintable():
+        return escaped(word)
+    if "'" in word and not re.search(r'["$`\\!]', word):
+        return f'"{word}"'  # This is easier to read where the word is itself a quoted command.
+    return shlex.quote(word)
 
 
 def require_form(flag: str, value: str, pattern: str, form: str) -> None:
+    """Refuses a flag's value unless it matches `pattern`, which `form` puts into words."""
     if not re.fullmatch(pattern, value):
         raise InputError(f"{flag} must be {form}, not {value!r}.")
 
 
 def require_name(flag: str, value: str) -> None:
+    """Refuses a value that Google Cloud would not take as the name of a resource."""
     form = "up to 40 lower-case letters, digits and inner hyphens, starting with a letter"
     require_form(flag, value, r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", form)
 
 
 def place_flags(zone: str, project: str | None) -> list[str]:
-    """gcloud and xpk spell these alike."""
+    """Returns the flags for a zone and a project, which gcloud and xpk spell alike."""
     require_form("--zone", zone, r"[a-z]+-[a-z0-9]+-[a-z0-9]+", "a zone such as us-east5-b")
     if project is None:
         return [f"--zone={zone}"]
@@ -45,6 +64,7 @@ def place_flags(zone: str, project: str | None) -> list[str]:
 
 
 def require_tool(name: str) -> None:
+    """Refuses to go on if a program is not on the PATH, and says where to get it."""
     if not shutil.which(name):
         raise InputError(f"{name} is not on the PATH. {_SOURCES[name]}.")
 
@@ -52,8 +72,8 @@ def require_tool(name: str) -> None:
 def capture(
     command: Sequence[str], timeout_s: float, folder: Path | None = None
 ) -> subprocess.CompletedProcess[str]:
-    """Runs a command that gets no input. Running out of time is one more way to fail."""
-    # Files, because an ssh that outlives its gcloud would hold a pipe open.
+    """Runs a command without input and returns its output. A timeout gives status 124."""
+    # The output goes to files, because an ssh that outlives its gcloud would hold a pipe open.
     with tempfile.TemporaryFile("a+b") as out, tempfile.TemporaryFile("a+b") as err:
         try:
             status = subprocess.call(
@@ -74,5 +94,5 @@ def capture(
 
 
 def complaint(done: subprocess.CompletedProcess[str]) -> str:
-    """The end of what a failed command said."""
+    """Returns the last lines that a failed command wrote to standard error."""
     return "\n".join(done.stderr.strip().splitlines()[-20:]) or f"Status {done.returncode}."

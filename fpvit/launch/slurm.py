@@ -1,4 +1,4 @@
-"""A launch on Slurm, with one process for each GPU.
+"""Submits a job to Slurm, with one process for each GPU.
 
 Flags follow the manual pages of sbatch and srun 22.05.8, which were not run.
 """
@@ -13,8 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fpvit.errors import InputError
+from fpvit.hardware import Hardware, find_hardware
 from fpvit.launch import shell
-from fpvit.launch.job import Job, on_disk
+from fpvit.launch.job import Access, Job, on_disk
+from fpvit.storage import any_path
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +27,15 @@ _OURS = r"-[GNn]|--(gpus|gpu-bind|ntasks|nodes|gres$|gres=(.*,)?gpu\b)"
 
 @dataclasses.dataclass(frozen=True)
 class BatchJob:
+    """Carries out one `fpvit launch slurm`. Making one runs the checks that take no time."""
+
     job: Job
     name: str
     time: str
     nodes: int = 1
     gpus_per_node: int = 0
     extra: Sequence[str] = ()
+    gpu_type: str | None = None  # Only the check uses it.
 
     def __post_init__(self) -> None:
         shell.require_form("--name", self.name, r"\w[-\w.]*", "letters, digits, '.', '-' and '_'")
@@ -42,7 +47,7 @@ class BatchJob:
                 f"--extra={clash[0]} would upset the one task for each GPU that JAX needs. Use "
                 "--nodes and --gpus-per-node, and a partition or constraint for the GPU's type."
             )
-        tasks = self.nodes * (self.gpus_per_node or 1)
+        tasks = self.hardware().devices
         self.job.check_size(tasks > 1, tasks)
         for path in on_disk(self.job.inputs):
             if not Path(path).expanduser().exists():
@@ -51,8 +56,27 @@ class BatchJob:
             if os.path.abspath(path).startswith(("/tmp/", "/var/tmp/", "/dev/shm/")):
                 log.warning("Each node usually has its own %s. Choose a shared folder.", path)
 
+    def hardware(self) -> Hardware:
+        """Returns the job's devices, of which each task has one."""
+        kind = "gpu" if self.gpus_per_node else "cpu"
+        if self.gpu_type is not None:
+            one = find_hardware(self.gpu_type)
+            if not self.gpus_per_node:
+                raise InputError("--gpu-type needs --gpus-per-node of at least 1.")
+            if one.kind.platform != "gpu" or one.devices > 1:
+                raise InputError(f"--gpu-type must name one GPU, such as h100, not {one.name}.")
+            kind = one.name.removesuffix("-1")
+        return find_hardware(f"{kind}-{self.nodes * (self.gpus_per_node or 1)}")
+
+    def check_offline(self) -> None:
+        """Makes the remaining checks for a dry run, which reaches no bucket."""
+        self._check(Access(same_disk=True))
+
     def command(self) -> list[str]:
-        """Options go here and not into #SBATCH lines, which have quoting rules of their own."""
+        """Returns the sbatch command, which reads the script from standard input.
+
+        The options go here and not into #SBATCH lines, which have quoting rules of their own.
+        """
         # A second --gres would take the place of the first, and leave the job without GPUs.
         gres = [f"gpu:{self.gpus_per_node}"] * bool(self.gpus_per_node)
         gres += [word.removeprefix("--gres=") for word in self.extra if word.startswith("--gres=")]
@@ -73,7 +97,8 @@ class BatchJob:
         ]
 
     def script(self) -> str:
-        # A task that ends first must not get those killed that are still saving.
+        """Returns the batch script, which starts one task for each GPU."""
+        # When the first task ends, Slurm must not kill those that are still saving.
         words = ["srun", "--kill-on-bad-exit=0", sys.executable, "-m", "fpvit", *self.job.words]
         return (
             "#!/bin/bash\n"
@@ -84,13 +109,13 @@ class BatchJob:
         )
 
     def describe(self) -> str:
-        end = "END"
-        while end in self.script().split("\n"):
-            end += "_"
-        return f"{shell.join(self.command())} <<'{end}'\n{self.script()}{end}"
+        """Returns the command and the script that `run` would submit, as one shell command."""
+        return f"{shell.join(self.command())} <<'END'\n{self.script()}END"
 
     def run(self) -> int:
+        """Checks the job, submits it and prints its number."""
         shell.require_tool("sbatch")
+        self._check(Access(_read_object, same_disk=True))
         done = subprocess.run(self.command(), input=os.fsencode(self.script()), capture_output=True)
         said = done.stderr.decode(errors="replace").strip()
         if done.returncode:
@@ -101,3 +126,19 @@ class BatchJob:
         log.info("Its log will be %s-%s.log. To end it: scancel %s", self.name, number, number)
         print(number)
         return 0
+
+    def _check(self, access: Access) -> None:
+        self.job.rehearse(self.hardware(), access)
+        if self.job.preflight and self.gpus_per_node and self.gpu_type is None:
+            log.info("Give --gpu-type, such as h100, to check that the step fits in its memory.")
+
+
+def _read_object(url: str) -> bytes | None:
+    """Reads from a bucket as the job will, since a cluster need not have gcloud."""
+    try:
+        return any_path(url).read_bytes()
+    except FileNotFoundError:
+        raise
+    except OSError as error:  # The compute nodes may have access that this one lacks.
+        log.warning("%s could not be read: %s", url, error)
+        return None

@@ -1,7 +1,7 @@
 """Runs on each TPU worker: starts a job that outlives ssh, reports on it and stops it.
 
-It is copied there before anything is installed, so it keeps to Python 3.8's standard library.
-gcloud repeats a command whose connection broke, so each action is safe to repeat.
+This file is copied there before anything is installed, so it uses only Python 3.8's own library.
+gcloud repeats a command whose connection broke, so each action must be safe to repeat.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import IO, Any
 
 MARK = "fpvit-worker "
-FAILED, BUSY = 90, 91  # Statuses that neither gcloud nor ssh gives.
-LOST = 143  # Of a job that left no status, as after a reboot.
+FAILED, BUSY = 90, 91  # Neither gcloud nor ssh exits with these statuses.
+LOST = 143  # This is reported for a job that left no status, as after a reboot.
 STREAMS = ("stdout", "stderr")
 HOME = Path(".fpvit")  # ssh starts in the home folder.
 _PIECE, _PIECES = 2000, 100
@@ -34,10 +34,11 @@ def prepare(line: str) -> int:
     with _lock("turn"):
         if _busy():
             return BUSY
-        return FAILED if subprocess.call(line, shell=True, stdout=sys.stderr) else 0
+        return FAILED if subprocess.call(["bash", "-c", line], stdout=sys.stderr) else 0
 
 
 def start(job: str, *command: str) -> int:
+    """Starts the job in a session of its own, unless it was started before or another runs."""
     with _lock("turn"):
         if (HOME / job).exists():
             return 0
@@ -59,7 +60,10 @@ def start(job: str, *command: str) -> int:
 
 
 def supervise(job: str, lock: str, *command: str) -> int:
-    """The job shares the lock, so the worker stays busy even if this process is killed."""
+    """Runs the job and records its exit status.
+
+    The job inherits the lock, so the worker stays busy even if this process is killed.
+    """
     signal.signal(signal.SIGTERM, lambda *_: None)  # A shutdown signals the job itself.
     status = 127
     try:
@@ -72,17 +76,21 @@ def supervise(job: str, lock: str, *command: str) -> int:
         _write(HOME / job / "pid", str(child.pid))
         status = child.wait()
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)  # Whatever it left behind.
+            os.killpg(child.pid, signal.SIGKILL)  # This ends any process that it left behind.
     finally:
         _write(HOME / job / "status", str(status if status >= 0 else 128 - status))
     return 0
 
 
-def stop(job: str) -> int:
+def stop(job: str, reason: str = "stopped") -> int:
+    """Sends the job SIGTERM, and kills it if it has not ended in time.
+
+    Reports call the job stopped, so that no launch restarts it, unless another `reason` is given.
+    """
     with _lock("turn"):
         if _read(HOME / "latest") != job:
             return 0
-        _write(HOME / job / "stopped", "yes")
+        _write(HOME / job / reason, "yes")
         deadline, asked = time.monotonic() + _SAVING_S, False
         while _busy():
             pid = int(_read(HOME / job / "pid") or 0)
@@ -97,9 +105,10 @@ def stop(job: str) -> int:
 
 
 def report(job: str = "", *places: str) -> int:
-    """Prints the state of the latest job, or of `job` with its logs from each WORKER.STREAM=BYTE.
+    """Prints the state of the latest job, or the state and the new log text of `job`.
 
-    All workers print to one stream at once, so each short line stands alone.
+    Each of `places` has the form WORKER.STREAM=BYTE, and says how far a log has been read. All
+    workers print to one stream at once, so each line is short and can be read alone.
     """
     worker = f"{zlib.crc32(f'{socket.gethostname()}{Path.cwd()}'.encode()):08x}"
     busy, latest = _busy(), _read(HOME / "latest")

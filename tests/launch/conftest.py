@@ -5,22 +5,28 @@ import dataclasses
 import json
 import os
 import shlex
+import shutil
 import signal
 import sys
+import types
 from pathlib import Path
 
 import pytest
 
 from fpvit.cli.main import main
-from fpvit.launch import tpu
+from fpvit.data import schema
+from fpvit.launch import package, tpu
+from fpvit.training import rehearsal
+
+_REHEARSE = rehearsal.rehearse
 
 _PYTHON = shlex.quote(sys.executable)
 _SCRIPTS = {
     name: f'exec {_PYTHON} -IS {shlex.quote(str(Path(__file__).parent / "fakes" / name))}.py "$@"'
     for name in ("gcloud", "uv", "xpk", "sbatch")
 } | {
-    "python3": f"""[ "$1" = -m ] || exec {_PYTHON} -IS "$@"
-        [ "$*" = "-m pip install --quiet --upgrade --target=.fpvit/uv uv" ] || exit 2
+    "python3": f"""[ "$1 $2" = "-m pip" ] || exec {_PYTHON} -IS "$@"
+        [[ "$*" = "-m pip install -q --upgrade --target=.fpvit/uv uv=="[0-9]* ]] || exit 2
         mkdir -p .fpvit/uv/bin && cp "$FAKES/bin/uv" .fpvit/uv/bin""",
     "loginctl": '[ "$*" = enable-linger ]',
     "ssh-add": '[ "$*" = -L ] && cat "$FAKES/agent"',
@@ -40,18 +46,29 @@ class Done:
 class Fakes:
     def __init__(self, root, capture):
         self.root, self._capture = root, capture
+        self.rehearsed = []
         (root / "bin").mkdir(parents=True)
         for name, script in _SCRIPTS.items():
             (root / "bin" / name).write_text(f"#!/bin/bash\n{script}\n")
             (root / "bin" / name).chmod(0o755)
         (root / "calls").touch()
         (root / "cloud.json").write_text(json.dumps({"tpu": None, "workers": 2, "events": []}))
+        document = {"format": schema.KIND, "format_version": 1, "canvas": {"size_px": 96}}
+        (root / "fpvit.json").write_text(
+            json.dumps(document | {"fingers": 77, "most_minutiae": 33})
+        )
         self.job("")
 
     def job(self, script):
         """What `fpvit` does on a worker, after noting its arguments."""
         note = 'printf "%s\\0" "$@" > "$FAKES/words$WORKER"; echo >> "$FAKES/starts$WORKER"'
         (self.root / "job").write_text(f"{note}\n{script}\n")
+
+    def rehearse(self, config, hardware, **sizes):
+        """Stands in for the check of the training step, which takes seconds."""
+        created = bool(self.calls("create") or self.calls("sbatch"))
+        self.rehearsed.append({"config": config, "hardware": hardware, "late": created, **sizes})
+        return types.SimpleNamespace(facts=lambda: [("memory", "enough")])
 
     def words(self, worker=""):
         return os.fsdecode((self.root / f"words{worker}").read_bytes()).split("\0")[:-1]
@@ -89,14 +106,29 @@ class Fakes:
         return done
 
 
+@pytest.fixture(scope="session")
+def own_wheel(tmp_path_factory):
+    """The wheel of this fpvit, which is packed only once."""
+    folder = tmp_path_factory.mktemp("wheel")
+    package.Package(None).put_files(folder)
+    return folder / package.OWN_WHEEL
+
+
 @pytest.fixture
-def fakes(tmp_path, monkeypatch, capfd):
+def real_check(fakes, monkeypatch):
+    monkeypatch.setattr(rehearsal, "rehearse", _REHEARSE)
+
+
+@pytest.fixture
+def fakes(tmp_path, monkeypatch, capfd, own_wheel):
     made = Fakes(tmp_path / "fakes", capfd)
     monkeypatch.setenv("FAKES", str(made.root))
     monkeypatch.setenv("PATH", f"{made.root}/bin:/usr/bin:/bin")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tpu, "POLL_S", 0.01)
+    monkeypatch.setattr(rehearsal, "rehearse", made.rehearse)
+    monkeypatch.setattr(package, "_pack", lambda folder: shutil.copy(own_wheel, folder))
     yield made
     for pid in made.root.glob("workers/*/.fpvit/*/pid"):
         if not pid.with_name("status").exists():

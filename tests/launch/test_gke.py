@@ -29,6 +29,14 @@ def test_a_config_file_travels_and_fpvit_is_the_process_that_xpk_signals(fakes, 
     assert (container / "own").read_text() == (container / "pid").read_text()
 
 
+def test_a_launch_says_what_the_preemption_of_a_spot_node_costs(fakes):
+    said = fakes.launch(*GKE, "--dry-run", *TRAIN, "--config.checkpoint_minutes=4").err
+    assert "at most 15 seconds" in said and "saves every 4 minutes" in said
+    assert "Without --max-restarts" in said
+    said = fakes.launch(*GKE, "--max-restarts=2", *TRAIN, "--config.checkpoint_minutes=0").err
+    assert "no timed saves" in said and "--max-restarts" not in said
+
+
 def test_mounted_storage_allows_disk_paths(fakes):
     fakes.launch(*GKE, "--extra=--storage=disk", *TRAIN, "--workdir=/mnt/run", "--distributed")
     assert fakes.words() == [*TRAIN[1:], "--workdir=/mnt/run", "--distributed"]
@@ -38,7 +46,16 @@ def test_mounted_storage_allows_disk_paths(fakes):
     ("words", "message"),
     [
         ([*TRAIN, "--workdir=/run"], "Give a gs:// path"),
-        (["--accelerator-type=tpu7x-2x2x2", *TRAIN, "--config.batch_size=8"], "among 16 devices"),
+        (
+            [
+                "--accelerator-type=tpu7x-2x2x2",
+                "--zone=us-central1-c",
+                *TRAIN,
+                "--config.batch_size=8",
+            ],
+            "among 16 devices",
+        ),
+        (["--extra=--num-slices=3", *TRAIN, "--config.batch_size=32"], "among 48 devices"),
         (["--image=x; touch ran", *TRAIN], "--image must be"),
         (["--name=Run_1", *TRAIN], "--name must be"),
         (["--", "export", "--format=bundle", "--out=gs://b/m"], "one process's work"),

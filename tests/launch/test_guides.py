@@ -1,37 +1,57 @@
 import re
 import shlex
+import shutil
 from pathlib import Path
 from string import Template
 
 import pytest
 
-DOCS = Path(__file__).parents[2] / "docs"
+from fpvit.launch.accelerators import accelerator, objection
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def launches(guide):
-    """The words after each `fpvit launch` in the guide's code, with its variables put in."""
-    code = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)).replace("\\\n", "")
+def commands(page):
+    """Yields the words of each command in the page's code, with its variables put in."""
+    code = "".join(re.findall(r"```\w*\n(.*?)```", page, re.DOTALL)).replace("\\\n", "")
     variables = {}
-    for line in code.splitlines():
-        if re.match(r"[A-Z]+=", line) and "$(" not in line:
+    for line in map(str.strip, code.splitlines()):
+        if re.match(r"[A-Z]+=", line) and "$(" not in line and "fpvit " not in line:
             for word in shlex.split(line, comments=True):
                 name, _, value = word.partition("=")
                 variables[name] = Template(value).safe_substitute(variables)
-        elif line.startswith("fpvit launch "):
-            yield shlex.split(Template(line).substitute(variables), comments=True)[2:]
+        elif found := re.search(r"(fpvit launch|xpk cluster create) .*", line):
+            yield shlex.split(Template(found[0]).substitute(variables, PWD="."), comments=True)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(commands(page.read_text()))], ids=lambda page: page.name
+)
+def test_every_launch_in_the_manual_is_accepted(fakes, shards, page, monkeypatch):
+    Path("my_prints").mkdir()
+    Path("my_config.py").write_text("def get_config(): return {}")
+    Path("equinox-1.dist-info").mkdir()  # The manual names this library as an example.
+    Path("equinox-1.dist-info/METADATA").write_text("Name: equinox\nVersion: 1\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    shutil.copytree(shards.path, "shards")
+    for words in commands(page.read_text()):
+        if words[0] == "xpk":
+            zone, kind = (words[words.index(flag) + 1] for flag in ("--zone", "--tpu-type"))
+            assert objection(zone, accelerator(kind), on_gke=True) is None
+        else:
+            assert fakes.launch(words[2], "--dry-run", *words[3:]).out
+    assert not fakes.calls()
+
+
+def test_the_readme_has_a_launch_to_check():
+    assert ["fpvit", "launch", "tpu-vm"] in [words[:3] for words in commands(PAGES[0].read_text())]
 
 
 @pytest.mark.parametrize("route", ["tpu-vm", "gke", "slurm"])
-def test_a_guides_launches_are_accepted_and_it_has_every_flag(fakes, route):
-    guide = (DOCS / f"{route}.md").read_text()
-    for folder in ("my_prints", "shards"):
-        Path(folder).mkdir()
-    lines = list(launches(guide))
-    assert lines and {words[0] for words in lines} == {route}
-    for words in lines:
-        assert fakes.launch(route, "--dry-run", *words[1:]).out
-    assert not fakes.calls()
-
+def test_a_guide_launches_on_its_route_and_has_every_flag(fakes, route):
+    guide = (ROOT / "docs" / f"{route}.md").read_text()
+    assert {words[2] for words in commands(guide) if words[0] == "fpvit"} == {route}
     flags = re.findall(r"^  (--[-a-z]+)", fakes.launch(route, "--help").out, re.MULTILINE)
-    table = " ".join(re.findall(r"^\| (`--.*?) \|", guide, re.MULTILINE))
+    table = " ".join(re.findall(r"^\| (`--.*?) \|", guide.partition("## Flags")[2], re.MULTILINE))
     assert {*flags} == {*re.findall(r"`(--[-a-z]+)", table)}

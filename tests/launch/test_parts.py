@@ -1,5 +1,7 @@
 import ast
+import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -16,33 +18,19 @@ from fpvit.launch.logs import Logs
 ROOT = Path(__file__).parents[2]
 
 
-def packed(folder):
-    package.put_wheel(None, folder)
-    return zipfile.ZipFile(folder / package.OWN_WHEEL)
-
-
 def docker_sources():
     lines = (line.split() for line in (ROOT / "Dockerfile").read_text().splitlines())
     return [n for w in lines if w[:1] == ["COPY"] and not w[1].startswith("--") for n in w[1:-1]]
 
 
-def test_the_packed_wheel_has_the_whole_package_and_its_extras(tmp_path):
-    with packed(tmp_path) as wheel:
+def test_the_packed_wheel_has_the_whole_package_and_its_extras(own_wheel):
+    with zipfile.ZipFile(own_wheel) as wheel:
         names = wheel.namelist()
         metadata = wheel.read(next(name for name in names if name.endswith("METADATA"))).decode()
     assert {"fpvit/configs/tiny.py", "fpvit/data_prep/__init__.py", "fpvit/py.typed"} < {*names}
     assert any(name.endswith(".safetensors") for name in names)
     assert not any("__pycache__" in name or "tests/" in name for name in names)
     assert "Provides-Extra: tpu" in metadata and "Requires-Dist: jax[tpu]" in metadata
-
-
-def test_a_given_wheel_is_sent_as_it_is(tmp_path):
-    packed(tmp_path).close()
-    given = (tmp_path / package.OWN_WHEEL).rename(tmp_path / "fpvit-9-py3-none-any.whl")
-    (tmp_path / "out").mkdir()
-    package.put_wheel(str(given), tmp_path / "out")
-    assert (tmp_path / "out" / given.name).read_bytes() == given.read_bytes()
-    assert package.requirements(str(given)) == [f"./{given.name}[tpu]"]
 
 
 def test_docker_is_sent_just_what_the_dockerfile_copies():
@@ -52,13 +40,16 @@ def test_docker_is_sent_just_what_the_dockerfile_copies():
 
 
 @pytest.mark.slow
-def test_what_the_dockerfile_copies_builds_the_same_package(tmp_path):
+def test_what_the_dockerfile_copies_builds_the_same_package(tmp_path, own_wheel):
     (source := tmp_path / "source").mkdir()
     for name in docker_sources():
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     build = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", "."]
     subprocess.run(build, cwd=source, check=True, capture_output=True)
-    with zipfile.ZipFile(source / "dist" / package.OWN_WHEEL) as built, packed(tmp_path) as ours:
+    with (
+        zipfile.ZipFile(source / "dist" / package.OWN_WHEEL) as built,
+        zipfile.ZipFile(own_wheel) as ours,
+    ):
         first, second = ({n for n in w.namelist() if n.startswith("fpvit/")} for w in (built, ours))
     assert first == second
 
@@ -81,7 +72,7 @@ def test_the_worker_file_needs_only_an_old_python():
     [("v3-32", 32), ("v4-32", 16), ("v5litepod-16", 16), ("v5p-8", 4), ("v6e-4x4", 16)],
 )
 def test_a_types_name_gives_its_devices(name, devices):
-    assert accelerator(name).devices == devices
+    assert accelerator(name).hardware.devices == devices
 
 
 def test_a_queued_resource_with_other_tpus_is_not_ours_to_delete():
@@ -102,6 +93,16 @@ def test_a_garbled_piece_of_a_log_is_asked_for_again(capsys):
     assert logs.places() == ["w.stdout=3"]
     logs.read("\n".join([first, second, third]))
     assert capsys.readouterr().out == "a\nö\nc\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "ascii"])
+def test_printed_words_are_the_same_bytes_to_bash(awkward, encoding, monkeypatch):
+    printed = io.TextIOWrapper(io.BytesIO(), encoding, errors="backslashreplace")
+    monkeypatch.setattr(sys, "stdout", printed)
+    words = [*awkward, "größe", "a\rb\x1b[2J"]
+    print(shell.join(["printf", "%s\\0", *words]), flush=True)
+    echoed = subprocess.check_output(["bash"], input=printed.buffer.getvalue())
+    assert echoed.split(b"\0")[:-1] == list(map(os.fsencode, words))
 
 
 def test_a_tool_that_hangs_counts_as_failed():

@@ -4,15 +4,15 @@ import sys
 import pytest
 
 SLURM = ["slurm", "--name", "run", "--time", "1-0:00:00", "--nodes", "2", "--gpus-per-node", "2"]
-TRAIN = ["--", "train", "--config", "tiny", "--data", ".", "--workdir", "run"]
+TRAIN = ["--", "train", "--config", "tiny", "--data", "gs://b/d", "--workdir", "run"]
 
 
 def test_each_gpu_gets_a_task_with_the_arguments_as_the_dry_run_shows(fakes, awkward, tmp_path):
     line = [*SLURM, "--extra=--cpus-per-task=8", "--extra=--partition=a b"]
     fakes.job('echo "$WORKER:$SRUN_CPUS_PER_TASK"')
-    printed = fakes.launch(*line, "--dry-run", "--", *awkward[:-4], awkward[-3]).out
+    printed = fakes.launch(*line, "--dry-run", "--", *awkward).out
     assert not fakes.calls()
-    assert fakes.launch(*line, "--", *awkward[:-4], awkward[-3]).out == "42\n"
+    assert fakes.launch(*line, "--", *awkward).out == "42\n"
     assert (tmp_path / "run-42.log").read_text().split() == ["0:8", "1:8", "2:8", "3:8"]
 
     script = (fakes.root / "script").read_text()
@@ -21,8 +21,6 @@ def test_each_gpu_gets_a_task_with_the_arguments_as_the_dry_run_shows(fakes, awk
     first, second = fakes.calls()
     assert first == second
     assert {"--gres=gpu:2", "--ntasks-per-node=2", "--signal=TERM@120", "--requeue"} < {*first}
-
-    fakes.launch(*line, "--", *awkward)
     assert fakes.words(3) == [sys.executable, "-m", "fpvit", "embed", "--distributed", *awkward[1:]]
     assert not (tmp_path / "ran").exists()
 
@@ -35,8 +33,8 @@ def test_another_command_runs_as_one_task(fakes):
     assert "its own /tmp/shards" in done.err
 
 
-def test_a_further_resource_joins_the_gpus(fakes):
-    fakes.launch(*SLURM, "--extra=--gres=scratch:100", *TRAIN)
+def test_a_further_resource_joins_the_gpus(fakes, shards):
+    fakes.launch(*SLURM, "--extra=--gres=scratch:100", *TRAIN, "--data", shards.path)
     assert [word for word in fakes.calls()[0] if "gres" in word] == ["--gres=gpu:2,scratch:100"]
 
 
@@ -52,7 +50,12 @@ def test_a_further_resource_joins_the_gpus(fakes):
         (["--name", "a%j", *TRAIN], "--name must be"),
         (["--nodes", "0", *TRAIN], "at least 1"),
         (["--", "prepare", ".", "--out", "shards"], "one process's work"),
-        (["--extra=--nonsense", *TRAIN], "sbatch refused"),
+        (["--extra=--nonsense", "--", "embed", ".", "--out=o.npz"], "sbatch refused"),
+        ([*TRAIN, "--data", "."], "holds no prepared shards"),
+        (["--gpu-type=h1000", *TRAIN], "Did you mean 'h100'"),
+        (["--gpu-type=h100-8", *TRAIN], "must name one GPU"),
+        (["--gpu-type=v6e", *TRAIN], "must name one GPU"),
+        (["--gpu-type=h100", "--gpus-per-node=0", *TRAIN], "needs --gpus-per-node"),
     ],
 )
 def test_a_mistake_starts_nothing(fakes, words, message):

@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 import signal
@@ -6,7 +7,6 @@ import subprocess
 import sys
 import time
 
-import jax
 import pytest
 
 from fpvit.launch import tpu, tpu_vm
@@ -65,7 +65,7 @@ def test_two_workers_really_train_with_the_wheel_that_was_sent(fakes, shards, tm
 
 
 def test_a_dry_run_runs_nothing_and_prints_what_a_launch_runs(fakes, awkward):
-    line = [*CREATE, "--extra=--reserved", "--delete", "--", "fpvit", *awkward[:5], awkward[-3]]
+    line = [*CREATE, "--extra=--reserved", "--delete", "--", "fpvit", *awkward]
     printed = fakes.launch(line[0], "--dry-run", *line[1:]).out
     assert not fakes.calls()
     done = fakes.launch(*line)
@@ -76,7 +76,7 @@ def test_a_dry_run_runs_nothing_and_prints_what_a_launch_runs(fakes, awkward):
 
     real = distinct(fakes.calls())
     (fakes.root / "bin/gcloud").write_text("#!/bin/bash\nprintf '%s\\0' gcloud \"$@\" $'\\n'")
-    replayed = subprocess.check_output(["bash", "-c", printed], text=True).split("\0\n\0")[:-1]
+    replayed = os.fsdecode(subprocess.check_output(["bash", "-c", printed])).split("\0\n\0")[:-1]
     planned = distinct(call.split("\0") for call in replayed)
     assert [call for call in planned if "fpvit_worker.py stop" not in call] == real
     assert {"--spot", "--reserved", "--runtime-version=tpu-ubuntu2204-base"} < {
@@ -156,10 +156,6 @@ def test_a_tpu_made_for_a_job_that_cannot_start_is_deleted_as_asked(fakes, step)
     assert fakes.cloud["tpu"] is None
 
 
-def test_workers_get_the_libraries_that_the_launch_was_checked_with(fakes):
-    assert f" jax=={jax.__version__} " in fakes.launch(*POD, "--dry-run", *TRAIN).out
-
-
 @pytest.mark.parametrize(
     ("step", "number", "fact"),
     [
@@ -182,6 +178,76 @@ def test_a_preemption_that_the_job_hears_of_first_is_followed_by_a_new_tpu(fakes
     fakes.on(FOLLOWING, tpu={"next": [{}, {}, PREEMPTED]})
     fakes.launch(*CREATE, "--recreate", 2, *TRAIN)
     assert (fakes.starts(), len(fakes.calls("create")), len(fakes.calls("delete"))) == (2, 2, 1)
+
+
+FIRST_TIME = '[ $(wc -l < "$FAKES/starts$WORKER") = 1 ] || exit 0; '
+MAINTENANCE = {"next": [{}, {"node": "REPAIRING"}, {"node": "RESTARTING"}, {"node": "READY"}]}
+
+
+@pytest.fixture
+def brief_notice(monkeypatch):
+    monkeypatch.setattr(tpu_vm, "NOTICE_POLLS", 2)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        pytest.param("exit 143", id="saved on SIGTERM"),
+        pytest.param("kill -9 $PPID", id="rebooted without notice"),
+        pytest.param("kill -9 $PPID; rm -rf ~/.fpvit ~/fpvit*", id="given a new disk"),
+        pytest.param(f"[ $WORKER = 0 ] || exit 143; {UNTIL_STOPPED}", id="the other worker hangs"),
+    ],
+)
+def test_a_job_is_restarted_on_its_tpu_after_maintenance(fakes, brief_notice, monkeypatch, ending):
+    monkeypatch.setattr(tpu_vm, "STRAGGLER_POLLS", 2)
+    fakes.job(FIRST_TIME + ending)
+    fakes.on(FOLLOWING, tpu=MAINTENANCE)
+    done = fakes.launch(*CREATE, "--recreate", 2, *TRAIN)
+    assert "same TPU: 1 of at most 2" in done.err and fakes.starts(0) == fakes.starts(1) == 2
+    assert (len(fakes.calls("create")), len(fakes.calls("delete"))) == (1, 0)
+
+
+@pytest.mark.parametrize("state", [{"node": "REPAIRING"}, {"health": "UNHEALTHY_MAINTENANCE"}])
+def test_following_outlasts_a_long_maintenance(fakes, monkeypatch, state):
+    monkeypatch.setattr(tpu_vm, "PATIENT_TRIES", 2)
+    fakes.existing()
+    back = {"node": "READY", "health": "HEALTHY"}
+    fakes.on(FOLLOWING, tpu=state | {"next": [{}, {}, {}, back]}, fail="before")
+    assert fakes.launch(*POD, *TRAIN).err.count("Waiting for pod") == 1
+
+
+@pytest.mark.parametrize("most", [0, 2])
+def test_restarts_are_bounded(fakes, brief_notice, most):
+    fakes.job("exit 143")
+    fakes.launch(*CREATE, "--recreate", most, "--delete", *TRAIN, status=143)
+    assert fakes.starts() == most + 1 and fakes.cloud["tpu"] is None
+
+
+def test_a_job_that_the_user_stops_while_the_launch_waits_is_not_restarted(
+    fakes, brief_notice, monkeypatch
+):
+    def stop_from_another_terminal(record):
+        if record.getMessage().startswith("Waiting to see"):
+            subprocess.run([sys.executable, "-m", "fpvit", "launch", *POD, "--stop"], check=True)
+        return True
+
+    monkeypatch.setattr(tpu_vm.log, "filters", [stop_from_another_terminal])
+    fakes.job("exit 143")
+    fakes.launch(*CREATE, "--recreate", 2, *TRAIN, status=143)
+    assert fakes.starts() == 1
+
+
+@pytest.mark.parametrize("alpha", [True, False])
+def test_autocheckpoint_is_requested_if_gcloud_can(fakes, alpha):
+    fakes.arrange(alpha=alpha)
+    done = fakes.launch(*CREATE)
+    assert fakes.cloud["tpu"]["autocheckpoint"] == alpha != ("no Autocheckpoint" in done.err)
+
+
+def test_a_refused_request_leaves_nothing_to_pay_for(fakes):
+    fakes.on("queued-resources create", 2, fail="before")
+    done = fakes.launch(*CREATE, status=2)
+    assert "could not create" in done.err and DELETE not in done.err
 
 
 @pytest.mark.parametrize("most", [0, 2])
@@ -283,6 +349,8 @@ REPRODUCE = "-- reproduce --config paper --finetune gs://b/f --workdir gs://b/r"
         ("{create} -- prepare gs://b/prints --out gs://b/data", "one process's work"),
         ("{create} --accelerator-type v5e-16 {train}", "v5litepod-16"),
         ("{create} --accelerator-type v9-16 {train}", "--runtime-version"),
+        ("{create} --accelerator-type v4-2x2x2 {train}", "gcloud calls v4-2x2x2 v4-16"),
+        ("{create} --accelerator-type tpu7x-16 {train}", "Only GKE"),
         ("{create} --package absent.whl {train}", "neither a wheel"),
         ("{create} --detach --delete {train}", "Leave out --detach"),
         ("{create} --recreate -1 {train}", "at least 0"),

@@ -16,9 +16,14 @@ from pathlib import Path
 ROOT = Path(os.environ["FAKES"])
 cloud = json.loads((ROOT / "cloud.json").read_text())
 PLACE = "projects/p/locations/z"
+OFFERS = {
+    "us-central2-b": ["v4-8", "v4-16", "v4-32"],
+    "us-east5-b": ["v6e-8", "v6e-16", "v6e-32"],
+    "us-new9-a": ["v6e-16", "v9-16"],
+}
 
 
-def parse(verb, words):
+def parse(verb, words, alpha):
     parser = argparse.ArgumentParser(allow_abbrev=False)
     add = parser.add_argument
     add("--zone", required=True)
@@ -36,6 +41,8 @@ def parse(verb, words):
             add(flag, required=True)
         add("--spot", action="store_true")
         add("--reserved", action="store_true")
+        if alpha:
+            add("--autocheckpoint-enabled", action="store_true")
     if verb == "queued-resources delete":
         add("--force", action="store_true")
     if verb in ("tpu-vm ssh", "tpu-vm scp"):
@@ -69,9 +76,28 @@ def list_nodes(_):
     nodes = [{"name": f"{PLACE}/nodes/someone-elses", "state": "READY"}]
     if (tpu := cloud["tpu"]) and tpu["node"]:
         facts = {"name": f"{PLACE}/nodes/{tpu['name']}", "state": tpu["node"]}
+        facts["health"] = tpu.get("health", "HEALTHY")
         endpoints = [{"port": 8470}] * cloud["workers"]
         nodes.append(facts | {"acceleratorType": tpu["type"], "networkEndpoints": endpoints})
     print(json.dumps(nodes))
+
+
+def list_types(options):
+    if options.zone not in OFFERS:
+        sys.exit(f"ERROR: PERMISSION_DENIED: Location {options.zone} is not found")
+    kinds = OFFERS[options.zone]
+    print(
+        json.dumps([{"name": f"{PLACE}/acceleratorTypes/{kind}", "type": kind} for kind in kinds])
+    )
+
+
+def cat(url):
+    """Shards are everywhere, except where the URL says otherwise."""
+    if "missing" in url or "images" in url:
+        return f"ERROR: The following URLs matched no objects or files:\n{url}"
+    if "private" in url:
+        return "ERROR: HTTPError 403: Permission 'storage.objects.get' denied."
+    return print((ROOT / "fpvit.json").read_text())
 
 
 def create(options):
@@ -82,6 +108,7 @@ def create(options):
         "name": options.node_id,
         "type": options.accelerator_type,
         "spot": options.spot,
+        "autocheckpoint": getattr(options, "autocheckpoint_enabled", False),
         "queue": "ACCEPTED",
         "node": None,
         "next": [{"queue": "WAITING_FOR_RESOURCES"}, {"queue": "ACTIVE", "node": "READY"}],
@@ -140,6 +167,7 @@ VERBS = {
     "queued-resources create": create,
     "queued-resources delete": delete,
     "tpu-vm list": list_nodes,
+    "tpu-vm accelerator-types list": list_types,
     "tpu-vm delete": delete,
     "tpu-vm scp": scp,
     "tpu-vm ssh": ssh,
@@ -151,9 +179,16 @@ def main(words):
         print(json.dumps(["gcloud", *words]), file=calls)
     if words[:2] == ["storage", "ls"] and len(words) == 3:
         return "ERROR: One or more URLs matched no objects." if "missing" in words[2] else 0
+    if words[:2] == ["storage", "cat"] and len(words) == 3:
+        return cat(words[2])
+    if alpha := words[0] == "alpha":
+        if not cloud.get("alpha", True):
+            return "You do not currently have this command group installed."
+        words = words[1:]
     assert words[:2] == ["compute", "tpus"], words
-    verb = " ".join(words[2:4])
-    options = parse(verb, words[4:])
+    end = 5 if words[3] == "accelerator-types" else 4
+    verb = " ".join(words[2:end])
+    options = parse(verb, words[end:], alpha)
     event = next((e for e in cloud["events"] if e["times"] and e["on"] in " ".join(words)), {})
     if event:
         event["times"] -= 1

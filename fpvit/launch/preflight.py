@@ -1,0 +1,253 @@
+"""Runs the checks of `train` on every network that a launched command would train.
+
+This is the only module of the launchers that imports JAX. It opens no GPU or TPU.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, cast
+
+import jax
+from ml_collections import ConfigDict
+
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.configs.recipes import RECIPES
+from fpvit.configs.reproductions import REPRODUCTIONS
+from fpvit.data import schema
+from fpvit.data.folds import FoldSettings
+from fpvit.data.shards import Shards, holds_shards
+from fpvit.errors import InputError, unknown
+from fpvit.experiments.recipe_config import MEMBERS, tuning_config
+from fpvit.experiments.reproduction import config as reproductions
+from fpvit.experiments.reproduction.study import choose_folds, choose_models
+from fpvit.hardware import Hardware, find_hardware
+from fpvit.launch.job import Access
+from fpvit.models.architectures import from_training_config
+from fpvit.models.bundle import load_model, model_path
+from fpvit.models.published.files import HUB, is_published
+from fpvit.options import convert
+from fpvit.storage import decode_document, is_remote, local_path
+from fpvit.synthesis.dataset import check_set
+from fpvit.terminal import aligned
+from fpvit.training import rehearsal
+from fpvit.training.config import PRESETS, load_config, overridden, require_divisible
+from fpvit.training.initial import initial_weights
+from fpvit.training.plan import make_plan
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """Holds the facts about a data set that shape a training step."""
+
+    canvas: CanvasSettings = dataclasses.field(default_factory=CanvasSettings)
+    fingers: int = 1000
+    most_minutiae: int = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """Describes one network that the command trains."""
+
+    name: str
+    config: ConfigDict
+    key: str = "batch_size"  # This key of the command's config sets the batch size.
+    init_from: str | None = None
+    fold: int | None = None
+    # Inside this context, a message about the run's config names the command's own keys.
+    wording: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+
+
+@dataclasses.dataclass(frozen=True)
+class Preflight:
+    """Holds the networks that a command trains, and the data that it trains them on."""
+
+    trainings: Sequence[Training]
+    data: Sequence[str] = ()
+    only_shards: bool = False  # Otherwise the data may also be images.
+    assumed: Sizes = dataclasses.field(default_factory=Sizes)  # These stand in for unread data.
+    config_file: str | None = None  # This is None for a preset.
+
+    @property
+    def bucket_documents(self) -> list[str]:
+        """Returns the objects that `run` reads if it may reach buckets."""
+        return [_document_url(path) for path in self.data if is_remote(path)]
+
+    def require_divisible(self, devices: int) -> None:
+        """Refuses a batch or a mesh that does not divide among so many devices."""
+        for training in self.trainings:
+            require_divisible(training.config, devices, key=training.key)
+
+    def run(self, hardware: Hardware | None, access: Access) -> None:
+        """Checks every network for `hardware`, and logs what each step takes.
+
+        None stands for a TPU whose type is not known.
+        """
+        if hardware is None:
+            devices = math.lcm(*(training.config.mesh.fsdp or 1 for training in self.trainings))
+            hardware = find_hardware(f"tpu-{devices}")
+            log.info("The TPU's type is not known, so its memory and size are not checked.")
+        sizes, are_known = self._sizes(access)
+        for training in self.trainings:
+            log.info("Checking the training step of %s for %s.", training.name, hardware.name)
+            with training.wording():
+                _check_start(training, sizes.canvas if are_known else None, access)
+                report = rehearsal.rehearse(
+                    training.config, hardware, **vars(sizes), key=training.key
+                )
+            log.info(aligned(report.facts()))
+
+    def _sizes(self, access: Access) -> tuple[Sizes, bool]:
+        """Returns the sizes of the data, and whether they were read and not assumed."""
+        documents = {path: self._document(path, access) for path in self.data}
+        known = [document for document in documents.values() if document]
+        sizes = self.assumed
+        if known:
+            sizes = Sizes(
+                CanvasSettings.from_dict(known[0]["canvas"]),
+                max(document["fingers"] for document in known),
+                max(document["most_minutiae"] for document in known),
+            )
+        if not self.only_shards:  # Prints that are yet to be prepared may have more fingers.
+            sizes = dataclasses.replace(sizes, fingers=max(sizes.fingers, self.assumed.fingers))
+        if not known:
+            log.info(
+                "%s, so the check assumes a canvas of %d px, %s fingers and at most %d minutiae.",
+                f"No shards were read from {' or '.join(self.data)}"
+                if self.data
+                else "The shards do not exist yet",
+                *(sizes.canvas.size_px, f"{sizes.fingers:,}", sizes.most_minutiae),
+            )
+        return sizes, bool(known)
+
+    def _document(self, path: str, access: Access) -> dict[str, Any] | None:
+        """Returns the fpvit.json of shards, or None if there is none within reach."""
+        if is_remote(path):
+            return self._bucket_document(_document_url(path), access)
+        if not (holds_shards(local_path(path)) or (access.same_disk and self.only_shards)):
+            return None
+        shards = Shards(path)
+        for training in self.trainings if self.only_shards else ():
+            make_plan(training.config, shards.labels, list(shards.failed), training.fold)
+        return shards.document
+
+    def _bucket_document(self, url: str, access: Access) -> dict[str, Any] | None:
+        try:
+            content = access.read_object(url) if access.read_object else None
+        except FileNotFoundError:
+            if not self.only_shards:
+                return None
+            raise InputError(
+                f"{url.rpartition('/')[0]} holds no prepared shards. Make them with: "
+                "fpvit prepare IMAGES --out DIR"
+            ) from None
+        if content is None:
+            return None
+        return decode_document(content, cast(Path, url), schema.KIND, schema.VERSION)
+
+
+def for_train(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:
+    """Loads the config of a `train` command, whose parsed options are `given`."""
+    config = load_config(given["config"], overrides)
+    if given["fold"] is not None:
+        FoldSettings(**config.folds).require(given["fold"])
+    training = Training(given["config"], config, init_from=given["init_from"], fold=given["fold"])
+    file = None if given["config"] in PRESETS else given["config"]
+    return Preflight([training], [given["data"]], only_shards=True, config_file=file)
+
+
+def for_reproduce(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:
+    """Loads the config of a `reproduce` command, whose parsed options are `given`."""
+    whole = reproductions.load_reproduction(given["config"], overrides)
+    choose_folds(whole, [convert("--folds", fold, int) for fold in _items(given["folds"])])
+    if not all("=" in start for start in given["init_from"]):
+        raise InputError("--init-from takes NAME=M, as in resnet50=hf:timm/resnet50.a1_in1k")
+    starts = dict(start.split("=", 1) for start in given["init_from"])
+    for model in starts.keys() - set(whole.models):
+        raise unknown("model", model, whole.models)
+    trainings = []
+    for model in choose_models(_items(given["models"])):
+        # The two stages differ only in their length, so one step stands for both.
+        config, _ = (reproductions.run_config(whole, model, one) for one in reproductions.STAGES)
+        key = f"own.{model}.batch_size" if whole.own[model].batch_size else "train.batch_size"
+        wording = functools.partial(_in_keys_of_reproduce, model, key)
+        trainings.append(Training(model, config, key, starts.get(model), wording=wording))
+    assumed = Sizes(CanvasSettings(**whole.canvas))
+    if given["pretrain"] is None:
+        assumed = dataclasses.replace(assumed, fingers=whole.synthetic.fingers)
+    data = [path for path in (given["pretrain"], given["finetune"]) if path]
+    file = None if given["config"] in REPRODUCTIONS else given["config"]
+    return Preflight(trainings, data, assumed=assumed, config_file=file)
+
+
+def for_recipe(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:
+    """Loads the config of a `recipe` command, whose parsed options are `given`."""
+    for path in filter(None, (given["workdir"], given["real"])):
+        local_path(path)
+    # `load_recipe` would check the networks against the devices of the launching machine.
+    if given["config"] not in RECIPES:
+        raise unknown("recipe", given["config"], RECIPES)
+    recipe = overridden(RECIPES[given["config"]](), overrides)
+    check_set(**recipe.synthetic)
+    if not 0 < recipe.held_out_share < 1:
+        raise InputError("held_out_share must be between 0 and 1.")
+    trainings = []
+    for member in MEMBERS:
+        if not (recipe[member].weight and recipe[member].tune_learning_rate):
+            raise InputError(f"{member}.weight and {member}.tune_learning_rate must be above 0.")
+        key = f"{member}.train.batch_size"
+        wording = functools.partial(_in_keys_of_recipe, member, key)
+        with wording():
+            config = load_config(recipe[member].train)
+            tuning_config(recipe[member])
+        trainings.append(Training(member, config, key, wording=wording))
+    return Preflight(trainings, assumed=Sizes(fingers=recipe.synthetic.fingers))
+
+
+def _document_url(shards: str) -> str:
+    return f"{shards.rstrip('/')}/{schema.DOCUMENT}"
+
+
+def _check_start(training: Training, canvas: CanvasSettings | None, access: Access) -> None:
+    """Checks that the weights of --init-from fit the network, if they are on this machine."""
+    if (start := training.init_from) is None:
+        return
+    elsewhere = is_remote(start) or start.startswith(HUB)
+    if elsewhere or not (access.same_disk or model_path(start).exists()):
+        log.info("%s is not on this machine, so the workers will check it.", start)
+        return
+    # The variable JAX_PLATFORMS would do the same, but sbatch would hand it on to the job.
+    jax.config.update("jax_platforms", "cpu")
+    if canvas is None:  # An assumed canvas must not get the weights refused.
+        canvas = CanvasSettings() if is_published(start) else load_model(start).canvas
+    initial_weights(start, from_training_config(training.config.model), canvas, "to train on")
+
+
+@contextlib.contextmanager
+def _in_keys_of_reproduce(model: str, key: str) -> Iterator[None]:
+    try:
+        with reproductions.in_our_keys(reproductions.PRETRAIN, model):
+            yield
+    except InputError as error:  # The key of the batch size was whole already.
+        raise InputError(str(error).replace(f"train.{key}", key)) from error
+
+
+@contextlib.contextmanager
+def _in_keys_of_recipe(member: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        text = str(error).replace(f"--config.{key}", "--config.batch_size")
+        text = text.replace("--config.", f"--config.{member}.train.")
+        raise InputError(f"In {member}.train: {text}") from error
+
+
+def _items(words: Sequence[str] | None) -> list[str]:
+    return " ".join(words or []).replace(",", " ").split()
