@@ -72,7 +72,7 @@ def _held_out(path: Path) -> LabelledPrints:
     if not holds_run(workdir):
         raise InputError("Give the labelled prints to explore. Only a workdir has its own.")
     run = read_run(workdir)
-    place, config = Path(run["data"]["path"]), load_config(ConfigDict(run["config"]))
+    place, config = any_path(run["data"]["path"]), load_config(ConfigDict(run["config"]))
     if not holds_shards(place) or (shards := Shards(place)).identity != run["data"]["identity"]:
         raise InputError(f"The shards of {workdir} are no longer at {place}. Give other prints.")
     positions = make_plan(config, shards.labels, list(shards.failed), run.get("fold")).held_out

@@ -1,6 +1,7 @@
 """Tests fpvit.colab by itself, mostly with input that a user can get wrong."""
 
 import importlib
+import json
 import shutil
 import sys
 import zipfile
@@ -11,6 +12,7 @@ from fake_buckets import on_disk
 
 import fpvit
 from fpvit import colab
+from fpvit.experiments.exploration import _held_out
 from tests.notebooks.running import FAKE_COLAB
 from tests.support import SMALL_CANVAS
 
@@ -110,3 +112,12 @@ def test_recover_sets_aside_only_a_checkpoint_that_lacks_a_file(lost, in_colab, 
     older, newer = sorted(step.name for step in (workdir / "checkpoints").iterdir())
     assert older == "3"
     assert newer.endswith(".incomplete") if lost else newer == "6"
+
+
+def test_a_run_in_a_bucket_finds_its_held_out_prints(run, shards, bucket, tmp_path):
+    """Only the labels are read, since ArrayRecord would take a gs:// path to the real service."""
+    shutil.copytree(shards.path, on_disk(f"{bucket}/shards"))
+    document = json.loads((run / "run.json").read_text())
+    document["data"]["path"] = f"{bucket}/shards"
+    (tmp_path / "run.json").write_text(json.dumps(document))
+    assert _held_out(tmp_path).names == _held_out(run).names != []
