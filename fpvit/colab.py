@@ -56,8 +56,8 @@ def connect(place: str) -> str:
     """
     if is_remote(place) and _in_colab():
         _colab("auth").authenticate_user()
-    elif (mount := _mount_point(place)) and not (mount / _DRIVE_ROOTS[0]).is_dir():
-        _colab("drive").mount(str(mount))
+    elif mount := _mount_point(place):
+        _colab("drive").mount(str(mount))  # This does nothing if Drive is mounted already.
     return place
 
 

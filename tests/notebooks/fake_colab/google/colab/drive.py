@@ -12,6 +12,8 @@ _mounts = []
 
 
 def mount(mountpoint):
+    if mountpoint in _mounts:
+        return
     note("mount")
     if os.path.lexists(mountpoint):
         raise ValueError("Something was written below the mount point while it was not mounted.")
