@@ -32,13 +32,23 @@ _COMPANIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class ListingOptions:
-    """What the user says about a data set."""
+    """What you know about a data set of images.
 
-    layout: str | None = None  # Detected when None.
+    Attributes:
+        layout: How paths give labels: sd302, printsgan, fvc, folders, pattern or manifest. By
+            default, the layout is detected.
+        pattern: A regular expression over names, with the groups finger, subject and sensor.
+        errata: A CSV file of prints to relabel or exclude, with the columns name and finger.
+        ppi: The resolution of the images. It overrules their headers.
+        minutiae: A folder of your own minutiae files, named as the prints are.
+        minutiae_format: The format of those files: xyt, xyt-m1, iso, ansi, mnt or min.
+    """
+
+    layout: str | None = None
     pattern: str | None = None
     errata: StrPath | None = None
     ppi: float | None = None
-    minutiae: StrPath | None = None  # A folder of the user's own minutiae files.
+    minutiae: StrPath | None = None
     minutiae_format: str | None = None
 
 

@@ -19,6 +19,8 @@ from fpvit.data_prep.stamps import Stamps
 from fpvit.errors import InputError
 from fpvit.storage import atomic, write_json
 
+_IN_RECEIPT = ("name", "failure", "resolution", "notices", "may_pass")  # Fields of an outcome.
+
 
 @dataclasses.dataclass(frozen=True)
 class Part:
@@ -87,6 +89,6 @@ def write_shard(part: Part, outcomes: Iterable[Outcome[Canvas]], settings: Canva
                     json.dumps(item).encode() + canvas.image.tobytes() + canvas.map.tobytes()
                 )
                 item["minutiae"] = len(canvas.minutiae)
-            items.append(item | {"outcome": vars(dataclasses.replace(outcome, product=None))})
+            items.append(item | {"outcome": {key: getattr(outcome, key) for key in _IN_RECEIPT}})
     receipt = {"input": part.digest, "content": content.hexdigest(), "items": items}
     write_json(receipt_of(part.shard), receipt)

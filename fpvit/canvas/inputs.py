@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from fpvit.canvas.options import PrintOptions
 from fpvit.canvas.sources import Source
 from fpvit.errors import InputError
 from fpvit.minutiae.formats import MinutiaeFolder, format_named
@@ -16,15 +17,23 @@ from fpvit.minutiae.rows import from_iso_rows
 from fpvit.prints.arrays import InMemory, is_one_image
 from fpvit.prints.files import as_text, named_images, same_name
 from fpvit.prints.resolution import check_ppi
-from fpvit.storage import StrPath, any_path, is_path
+from fpvit.storage import StrPath, any_path, is_path, is_same_file
 
 
 @dataclass(frozen=True, eq=False)
 class Fingerprint:
-    """An image, with what you know about it.
+    """An image, together with what you know about it.
 
-    `minutiae` is a file in `minutiae_format`, or rows of x, y, angle and optionally quality, as in
-    ISO 19794-2: pixels of this image from its top left, degrees counter-clockwise, and 0 to 100.
+    What it states overrules the keywords of the call that it is given to.
+
+    Attributes:
+        image: The path of an image, a Pillow image or an array.
+        name: The name of the print in results. The default is the name of its file.
+        ppi: The resolution of the image. It overrules the image's header.
+        minutiae: Your own minutiae, as a file or as rows of x, y, angle and optionally quality.
+            Rows follow ISO 19794-2: pixels of this image from its top left, degrees
+            counter-clockwise, and a quality from 0 to 100.
+        minutiae_format: The format of that file: xyt, xyt-m1, iso, ansi, mnt or min.
     """
 
     image: StrPath | Image.Image | ArrayLike
@@ -41,38 +50,40 @@ Prints = OnePrint | Iterable[OnePrint]
 _log = logging.getLogger(__name__)
 
 
-def find_sources(
-    prints: Prints,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
-) -> list[Source]:
-    """All at once, with distinct names. `minutiae` is a folder of the user's own files."""
-    return list(distinct(each_source(prints, ppi, minutiae, minutiae_format)))
+def find_sources(prints: Prints, options: PrintOptions | None = None) -> list[Source]:
+    """Lists all the prints at once, and requires their names to differ."""
+    return list(distinct(each_source(prints, options)))
 
 
-def one_source(
-    print_: OnePrint,
-    name: str,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
-) -> Source:
-    """`name` is for an image in memory that has none."""
+def one_source(print_: OnePrint, name: str, options: PrintOptions | None = None) -> Source:
+    """Returns the source of exactly one print. An image in memory that has no name gets `name`."""
     if not is_one_print(print_):
         given = f"{print_} is a folder" if is_path(print_) else f"{name} is not one image"
         raise InputError(f"{given}. Give one image here; 'score' takes many.")
-    (source,) = each_source(print_, ppi, minutiae, minutiae_format)
+    (source,) = each_source(print_, options)
     return source if source.named else replace(source, name=name)
 
 
-def each_source(
-    prints: Prints,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
-) -> Iterator[Source]:
-    """Reads `prints` only as far as it is asked to. A nameless image is named by its position."""
+def pair_of_sources(first: OnePrint, second: OnePrint, options: PrintOptions) -> list[Source]:
+    """Returns the sources of two prints to compare. Their files may have the same name."""
+    one, other = one_source(first, "first", options), one_source(second, "second", options)
+    shared = one.minutiae_path and one.minutiae_path == other.minutiae_path
+    if shared and one.path and other.path and not is_same_file(one.path, other.path):
+        raise InputError(
+            f"Both images would get the minutiae in {one.minutiae_path}. Give them "
+            "different names, or use 'fpvit score' on a folder that holds both."
+        )
+    return [one, other]
+
+
+def each_source(prints: Prints, options: PrintOptions | None = None) -> Iterator[Source]:
+    """Yields a source for each print, and reads `prints` only as far as it is asked to.
+
+    An image in memory that has no name is named by its position.
+    """
+    options = options or {}
+    ppi, minutiae = options.get("ppi"), options.get("minutiae")
+    minutiae_format = options.get("minutiae_format")
     check_ppi(ppi)
     if minutiae is not None and not is_path(minutiae):
         raise InputError(
@@ -96,7 +107,7 @@ def each_source(
 
 
 def distinct(sources: Iterable[Source]) -> Iterator[Source]:
-    """Refuses a name that comes twice, and no print at all."""
+    """Passes sources on, but refuses a name that comes twice, and an empty input."""
     seen: dict[str, str] = {}
     for source in sources:
         where = source.path or "an image in memory"
@@ -109,22 +120,24 @@ def distinct(sources: Iterable[Source]) -> Iterator[Source]:
 
 
 def listed_if_held(sources: Iterable[Source], prints: Prints) -> Iterable[Source]:
-    """A list shows its mistakes before any work, and gives progress an end.
+    """Lists the sources at once if the caller holds all the prints already.
 
-    Any other iterable may make its images on demand, or in one buffer, whatever length it states.
+    Mistakes then show before any work is done, and the progress bar knows its end. Any other
+    iterable stays a stream, because it may make its images on demand or in one reused buffer.
     """
     held = isinstance(prints, list | tuple | set | str | np.ndarray)
     return list(sources) if held or not isinstance(prints, Iterable) else sources
 
 
 def is_one_print(prints: Any) -> bool:
+    """Tells a single print from a folder, a stack or a list of prints."""
     if is_path(prints):
         return not any_path(prints).is_dir()
     return isinstance(prints, Fingerprint) or _in_memory(prints) is not None
 
 
 def _in_memory(item: Any) -> InMemory | None:
-    """One image. The arrays of other libraries count, but not a column of file names."""
+    """Returns the item as one image, or None. Arrays of numbers from any library count."""
     if isinstance(item, Image.Image):
         return item
     # The shape comes first, since a stack may be a lazy view of a file.

@@ -4,8 +4,10 @@ import functools
 import io
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Unpack
 
 from fpvit.canvas.inputs import find_sources
+from fpvit.canvas.options import PrintOptions, takes_options
 from fpvit.canvas.sources import Tally, process_all
 from fpvit.errors import InputError, unknown
 from fpvit.minutiae.formats import FORMATS
@@ -17,39 +19,48 @@ from fpvit.storage import StrPath, any_path, is_remote, path_of, write_bytes
 from fpvit.terminal import progress
 
 
+@takes_options
 def write_minutiae(
     paths: StrPath | Iterable[StrPath],
     out: StrPath,
     *,
     format: str = "xyt",
     overlay: bool = False,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
     workers: int | None = None,
+    **options: Unpack[PrintOptions],
 ) -> dict[str, Path]:
-    """Writes a minutiae file for each print, in the pixels of its image. Returns name -> file.
+    """Writes a minutiae file for each print, in the pixels of its image.
 
-    With `minutiae`, a folder of files in `minutiae_format`, those are converted and drawn instead.
+    If your own `minutiae` are given, they are converted and drawn instead.
+
+    Args:
+        paths: One or more images, or folders of images.
+        out: The folder for the files.
+        format: The format to write: xyt, xyt-m1 or iso.
+        overlay: Whether to draw the minutiae on each print as well, in NAME.overlay.png.
+        workers: The number of processes. The default is as many as the cores and the job can use.
+
+    Returns:
+        The file that was written for each usable print, by name.
     """
     out, format = any_path(out), format.lower()
     writable = [name for name, known in FORMATS.items() if known.encode]
     if format not in writable:
         raise unknown("output format", format, writable)
-    sources = find_sources(paths, ppi, minutiae, minutiae_format)
+    sources = find_sources(paths, options)
+    minutiae = options.get("minutiae")
     if minutiae and str(any_path(minutiae).resolve()) == str(out.resolve()):
         raise InputError(f"Writing to {out} could overwrite your minutiae. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
     tally, written = Tally(), {}
     outcomes = process_all(functools.partial(_encode, format, overlay), sources, workers)
-    shown = progress("minutiae", len(sources), "print", outcomes)
-    for outcome, source in zip(shown, sources, strict=True):
+    for outcome in progress("minutiae", len(sources), "print", outcomes):
         tally.add(outcome)
         if outcome.product:
             for suffix, content in outcome.product.items():
                 file = out / (outcome.name + suffix)
                 if suffix != OVERLAY_SUFFIX:
-                    _require_not_the_users(file, content, path_of(source.path))
+                    _require_not_the_users(file, content, path_of(outcome.path))
                 write_bytes(file, content)
             written[outcome.name] = out / (outcome.name + FORMATS[format].suffixes[0])
     tally.report()

@@ -1,15 +1,16 @@
-"""From images to canvases, many at a time, where one bad image stops nothing."""
+"""Turns sources into canvases, many at a time. An unusable image does not stop the others."""
 
 import functools
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from scipy import ndimage
 
+from fpvit.canvas.arrays import Parts, parts_of
 from fpvit.canvas.drawing import Canvas, make_canvas
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 from fpvit.errors import InputError
@@ -24,6 +25,7 @@ from fpvit.storage import absolute, path_of
 from fpvit.workers import ordered_map, with_workers
 
 Product = TypeVar("Product")
+Next = TypeVar("Next")
 
 FEWEST_MINUTIAE = 3
 NAMES_SHOWN = 3
@@ -32,23 +34,23 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """An image, and what the user says about it."""
+    """An image that is still to be read, together with what the user says about it."""
 
     name: str
     path: str  # Empty for an image in memory.
     ppi: float | None = None
     minutiae_path: str | None = None
     minutiae_format: str | None = None
-    image: InMemory | Scan | UnusableImage | None = None  # The last two once it is `settled`.
+    image: InMemory | Scan | UnusableImage | None = None  # `settled` gives the last two.
     minutiae: Minutiae | None = None  # In the pixels of the image.
     named: bool = True  # False where the name is only a position among the caller's images.
 
     def __str__(self) -> str:
-        return self.path or f"image '{self.name}'"
+        return _shown(self.name, self.path)
 
     @property
     def minutiae_from(self) -> str:
-        """The format of the user's file, "rows" or "builtin". Shards and bundles store this."""
+        """The origin of the minutiae, as files store it: "builtin", "rows" or a file format."""
         if self.minutiae is not None:
             return "rows"
         return str(self.minutiae_format).lower() if self.minutiae_path else "builtin"
@@ -56,16 +58,32 @@ class Source:
 
 @dataclass(frozen=True)
 class Outcome(Generic[Product]):
+    """What became of one print: either a product, such as a canvas or a template, or a failure."""
+
     name: str
     product: Product | None = None
     failure: str = ""  # Why there is no product.
     resolution: str = ""
     notices: tuple[Notice, ...] = ()
     may_pass: bool = False  # The failure is the system's, such as a denied read, not the file's.
+    path: str = ""  # This and the next are those of the source.
+    minutiae_from: str = ""
+
+    def __str__(self) -> str:
+        return _shown(self.name, self.path)
+
+    def map(self, make: Callable[[Product], Next]) -> "Outcome[Next]":
+        """Takes the product one stage further. A failure stays as it is."""
+        product = None if self.product is None else make(self.product)
+        return replace(cast(Outcome[Any], self), product=product)
+
+
+def _shown(name: str, path: str) -> str:
+    return path or f"image '{name}'"
 
 
 def load_print(source: Source) -> tuple[Print, Minutiae]:
-    """The print and its minutiae, both at 500 ppi."""
+    """Reads and analyses an image. It returns the print and its minutiae, both at 500 ppi."""
     image = settled(source).image
     if isinstance(image, UnusableImage):
         raise image
@@ -81,7 +99,7 @@ def load_print(source: Source) -> tuple[Print, Minutiae]:
 
 
 def settled(source: Source) -> Source:
-    """A source that another process can take, and that the caller's later changes cannot reach."""
+    """Copies an image in memory, so that a worker can take it and its owner can reuse it."""
     if not isinstance(source.image, InMemory):
         return source
     try:
@@ -91,6 +109,7 @@ def settled(source: Source) -> Source:
 
 
 def process(make: Callable[[Print, Minutiae], Product], source: Source) -> Outcome[Product]:
+    """Reads one source and applies `make` to it. An error becomes the outcome's failure."""
     try:
         print_, minutiae = load_print(source)
         product = make(print_, minutiae)
@@ -103,33 +122,60 @@ def process(make: Callable[[Print, Minutiae], Product], source: Source) -> Outco
 def process_all(
     make: Callable[[Print, Minutiae], Product], sources: Iterable[Source], workers: int | None
 ) -> Iterator[Outcome[Product]]:
-    """One outcome for each source, in order."""
-    # Workers outlive a call, and would resolve relative paths against an earlier directory.
-    ready, count = with_workers(map(anchored, map(settled, sources)), workers)
-    return ordered_map(
+    """Applies `process` to each source in worker processes, and yields the outcomes in order."""
+    origins: deque[tuple[str, str]] = deque()
+
+    def for_worker(source: Source) -> Source:
+        origins.append((source.path, source.minutiae_from))
+        # Workers outlive a call, and would resolve relative paths against an earlier directory.
+        return anchored(settled(source))
+
+    def with_origin(outcome: Outcome[Product]) -> Outcome[Product]:
+        path, minutiae_from = origins.popleft()
+        return replace(outcome, path=path, minutiae_from=minutiae_from)
+
+    ready, count = with_workers(map(for_worker, sources), workers)
+    outcomes = ordered_map(
         functools.partial(process, make),
         ready,
         count,
         lambda source: Outcome(source.name, failure="reading it crashed the image decoder"),
     )
+    return map(with_origin, outcomes)
 
 
 def canvases(
     sources: Iterable[Source], settings: CanvasSettings, workers: int | None = None
 ) -> Iterator[Outcome[Canvas]]:
+    """Makes the canvas of each source, for shards and for inference alike."""
     return process_all(functools.partial(usable_canvas, settings=settings), sources, workers)
 
 
-def canvas_of(source: Source, settings: CanvasSettings) -> tuple[Outcome[Canvas], Canvas]:
-    """For a print that the caller cannot do without."""
-    outcome = process(functools.partial(usable_canvas, settings=settings), source)
-    if outcome.product is None:
-        raise InputError(f"{source}: {outcome.failure}")
-    return outcome, outcome.product
+def canvas_parts(
+    sources: Iterable[Source], settings: CanvasSettings, workers: int | None = None
+) -> Iterator[Outcome[Parts]]:
+    """Makes the canvas of each source, as the arrays that a record of a shard would hold."""
+    return (outcome.map(parts_of) for outcome in canvases(sources, settings, workers))
+
+
+def canvas_of(source: Source, settings: CanvasSettings) -> Parts:
+    """Makes the arrays of one canvas, and raises an error if the print cannot be used."""
+    return next(required(canvas_parts([source], settings, workers=1)))
+
+
+def required(outcomes: Iterable[Outcome[Product]]) -> Iterator[Product]:
+    """Yields each product, and raises an error at the first failure. It ends with the notices."""
+    tally = Tally()
+    for outcome in outcomes:
+        if outcome.product is None:
+            raise InputError(f"{outcome}: {outcome.failure}")
+        tally.add(replace(outcome, name=str(outcome)))
+        yield outcome.product
+    tally.report_notices()
 
 
 def usable_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
-    """Refuses stripes and scraps, which would have nothing to tell them apart, and so match."""
+    """Makes a canvas. It refuses one with too few minutiae, since such prints match each other."""
     canvas = make_canvas(print_, minutiae, settings)
     cells = (np.array([canvas.minutiae.y_px, canvas.minutiae.x_px]) + 0.5) / FIELD_CELL_PX - 0.5
     found = int(ndimage.map_coordinates(canvas.mask, cells, order=0).sum())
@@ -141,14 +187,14 @@ def usable_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -
 
 
 def anchored(source: Source) -> Source:
-    """With paths that mean the same in any working directory."""
+    """Makes the paths of a source absolute, so that they hold in any working directory."""
     own = source.minutiae_path and absolute(source.minutiae_path)
     return replace(source, path=source.path and absolute(source.path), minutiae_path=own)
 
 
 @dataclass
 class Tally:
-    """What became of many images. Each kind of notice is given once, not once an image."""
+    """Counts the outcomes of many images, so that each kind of notice is shown only once."""
 
     failed: dict[str, str] = field(default_factory=dict)
     resolutions: Counter[str] = field(default_factory=Counter)
@@ -186,7 +232,7 @@ class Tally:
         self.report_failures()
 
     def report_failures(self) -> None:
-        """And the notices."""
+        """Warns of every failure and notice."""
         for name, reason in self.failed.items():
             _log.warning("skipped %s: %s", name, reason)
         self.report_notices()

@@ -11,7 +11,6 @@ from fpvit.errors import InputError
 _SETTING = re.compile(r"--(?P<group>config|canvas)\.(?P<key>[^=]*)(=(?P<value>.*))?", re.DOTALL)
 MODELS = "v1, latest, a bundle or a workdir"
 NO_MODEL = "(default: $FPVIT_MODEL, or else v1)"
-_IMAGE_OPTIONS = ("ppi", "minutiae", "minutiae_format")
 
 
 def split_settings(arguments: Sequence[str]) -> tuple[list[str], dict[str, dict[str, str]]]:
@@ -111,7 +110,9 @@ def add_image_options(parser: ArgumentParser, workers: bool = True) -> None:
 
 
 def image_options(options: Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in _IMAGE_OPTIONS}
+    from fpvit.canvas.options import PrintOptions
+
+    return {name: getattr(options, name) for name in PrintOptions.__annotations__}
 
 
 def add_listing_options(parser: ArgumentParser) -> None:

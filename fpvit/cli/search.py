@@ -40,11 +40,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    results = fpvit.Gallery(options.gallery, options.model, workers=options.workers).search(
-        options.paths,
-        **{n: getattr(options, n) for n in ("top", "rerank", "shortlist", "fpir", "threshold")},
-        **image_options(options),
-    )
+    from fpvit.inference.gallery.search import Query
+    from fpvit.inference.gallery.store import no_gallery
+    from fpvit.storage import local_path
+
+    query = Query(options.top, options.rerank, options.shortlist, options.fpir, options.threshold)
+    # A mistyped path must not look like a new gallery in which nobody was found.
+    if not (path := local_path(options.gallery)).exists():
+        raise no_gallery(path)
+    gallery = fpvit.Gallery(path, options.model, workers=options.workers)
+    results = gallery.search(options.paths, **vars(query), **image_options(options))
     if options.json:
         print(json.dumps([dataclasses.asdict(result) for result in results]))
     else:

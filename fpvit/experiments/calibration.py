@@ -11,7 +11,7 @@ from fpvit.errors import InputError
 from fpvit.evaluation.systems import rate_key
 from fpvit.evaluation.verification import FARS, pair_counts, roc_of_scores
 from fpvit.experiments.labelled import LabelledPrints
-from fpvit.inference.scoring import require_few_enough, reranked
+from fpvit.inference.scoring import match, require_few_enough, reranked
 from fpvit.matching import local
 from fpvit.models.bundle import Model, load_model, require_no_other_files, save_model
 from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK, Calibration
@@ -32,7 +32,18 @@ def calibrate(
     options: ListingOptions | None = None,
     workers: int | None = None,
 ) -> Path:
-    """Writes a copy of the model with thresholds for `data`, whose fingers must be new to it."""
+    """Writes a copy of a model whose thresholds are set on your own prints.
+
+    Args:
+        data: Shards, a labelled folder or a manifest, of fingers that the model has not seen.
+        out: The folder for the new bundle.
+        model: A model, as for `fpvit.load`.
+        options: What you know about the images in `data`.
+        workers: The number of processes that extract minutiae.
+
+    Returns:
+        The folder of the new bundle.
+    """
     out, loaded = any_path(out), load_model(model)
     require_no_other_files(out)
     save_model(calibrated(loaded, any_path(data), options or ListingOptions(), workers), out)
@@ -40,33 +51,37 @@ def calibrate(
 
 
 def calibrated(model: Model, data: Path, options: ListingOptions, workers: int | None) -> Model:
+    """Returns the model with thresholds for each way of scoring, as measured on `data`."""
     prints = LabelledPrints(data, options)
     model = prints.fitted(model, "to calibrate", RERANK)
     require_few_enough(len(prints.names))
     require_enough_pairs(prints.fingers, data)
     prints.warn_if_seen(model, "The model", "these thresholds may be too low")
-    encoded, failed = prints.encode(model, RERANK, workers)
+    templates = prints.templates(model, RERANK, workers)
     # A print that fails is never accepted, so its pairs would only flatter the rate.
-    kept = [f for name, f in zip(prints.names, prints.fingers, strict=True) if name not in failed]
+    kept = templates.of_usable(prints.fingers)
     require_enough_pairs(kept, data)
-    fingers = np.unique(kept, return_inverse=True)[1]
-    upper = np.triu(np.ones((len(fingers), len(fingers)), bool), 1)
-    genuine = (fingers[:, None] == fingers)[upper]
-    scores = {EMBEDDING: encoded.cosines()[upper], MINUTIAE: encoded.local_scores()[upper]}
+    fingers, usable = np.unique(prints.fingers, return_inverse=True)[1], templates.usable
+    pairs = np.triu(usable[:, None] & usable, 1)
+    genuine = (fingers[:, None] == fingers)[pairs]
+    scores = {
+        scoring: match(templates, scoring=scoring, calibration=model.calibration)[pairs]
+        for scoring in (EMBEDDING, MINUTIAE)
+    }
     wanted = _COSINE_SPREAD * float(scores[MINUTIAE][~genuine].std())
     share = round(wanted / (wanted + float(scores[EMBEDDING][~genuine].std()) + 1e-9), 3)
     scores[RERANK] = reranked(scores[EMBEDDING], scores[MINUTIAE], share)
 
     thresholds = {}
-    for mode, values in scores.items():
+    for scoring, values in scores.items():
         roc = roc_of_scores(values, genuine)
         found = {rate_key(far): roc.threshold_at(far) for far in FARS}
-        thresholds[mode] = {far: value for far, value in found.items() if value is not None}
-        _log.info("%s: EER %.2f%%", mode, 100 * roc.eer)
+        thresholds[scoring] = {far: value for far, value in found.items() if value is not None}
+        _log.info("%s: EER %.2f%%", scoring, 100 * roc.eer)
     source = {
         "data": prints.origin,
         "minutiae_from": sorted(prints.minutiae_from),
-        "prints": len(fingers),
+        "prints": len(kept),
         "fingers": len(set(kept)),
         "impostor_pairs": roc.impostor_pairs,
     }

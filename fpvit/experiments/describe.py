@@ -1,9 +1,11 @@
 """Says what a path holds. Each kind imports its own libraries, since some take seconds."""
 
 from pathlib import Path
+from typing import cast
 
 from fpvit import __version__
 from fpvit.canvas.inputs import find_sources
+from fpvit.canvas.options import PrintOptions
 from fpvit.canvas.sources import load_print
 from fpvit.data.shards import Shards, holds_shards
 from fpvit.data.summary import describe_shards
@@ -20,7 +22,7 @@ from fpvit.terminal import aligned
 
 
 def describe(path: StrPath | None, options: ListingOptions) -> str:
-    """With no path, the devices."""
+    """Describes whatever is stored at `path`, or the devices if there is no path."""
     if path is None:
         return _devices()
     given, path = path, any_path(path)
@@ -69,7 +71,7 @@ def _devices() -> str:
 
 
 def _image(path: Path, options: ListingOptions) -> str:
-    (source,) = find_sources(path, options.ppi, options.minutiae, options.minutiae_format)
+    (source,) = find_sources(path, cast(PrintOptions, vars(options)))
     try:
         print_, minutiae = load_print(source)
     except UnusableImage as error:

@@ -7,11 +7,12 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from fpvit import __version__
+from fpvit.canvas.options import takes_options
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.disk import free_bytes
 from fpvit.errors import InputError
@@ -23,16 +24,11 @@ from fpvit.experiments.fitting import Fitting, held_out_by
 from fpvit.experiments.fusion import file_matrices, fitted_on
 from fpvit.experiments.labelled import LabelledPrints
 from fpvit.experiments.naming import system_names
-from fpvit.inference.scoring import (
-    require_few_enough,
-    scoring_mode,
-    with_failed_rows,
-    with_failures,
-)
+from fpvit.inference.scoring import ScoringOptions, match, require_few_enough, scoring_of
 from fpvit.inference.sharing import require_same_model
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.models.bundle import Model, load_model
-from fpvit.models.calibration import EMBEDDING, RERANK
+from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK
 from fpvit.models.names import choose_models
 from fpvit.parallel import hosts
 from fpvit.parallel.mesh import make_mesh
@@ -51,14 +47,13 @@ from fpvit.storage import (
 _log = logging.getLogger(__name__)
 
 
+@takes_options
 def evaluate(
     data: StrPath | None = None,
     *,
     out: StrPath,
     models: StrPath | Iterable[StrPath] = (),
     scores: StrPath | Iterable[StrPath] = (),
-    rerank: bool = False,
-    minutiae_only: bool = False,
     options: ListingOptions | None = None,
     save_matrix: bool = False,
     seed: int = 0,
@@ -67,23 +62,37 @@ def evaluate(
     fit: StrPath | None = None,
     fit_scores: StrPath | Iterable[StrPath] = (),
     workers: int | None = None,
+    **scoring_options: Unpack[ScoringOptions],
 ) -> dict[str, Any]:
-    """Returns the content of metrics.json.
+    """Measures models and other matchers on every pair of labelled prints.
 
-    `data` is prepared shards, a labelled folder or a manifest. Score files can do without it.
-    The default model is used when nothing else is given, or `rerank` or `minutiae_only` needs one.
-    `fuse` adds the fusion of all systems, whose weights are equal unless they are fitted on other
-    prints: `fit`, with a file of `fit_scores` for each of `scores`, or the validation subjects of
-    the run `test_of`.
+    Args:
+        data: Shards, a labelled folder or a manifest. Score files can be evaluated without it.
+        out: The folder for metrics.json and report.html.
+        models: One or more models, each as for `fpvit.load`. If there is none, the default model
+            is measured, unless only score files are asked for.
+        scores: One or more CSV files of another matcher, with the columns probe, gallery and score.
+        options: What you know about the images in `data`.
+        save_matrix: Whether to write all the scores of each model as an .npy file.
+        seed: The seed that chooses which prints are enrolled for the search figures.
+        test_of: The workdir of a run with a fold. Only its test subjects are then evaluated.
+        fuse: Whether to add the fusion of all the systems. Its weights are equal, unless they are
+            fitted on `fit` or on the validation subjects of `test_of`.
+        fit: Other labelled prints, on which the weights of the fusion are fitted.
+        fit_scores: For each file in `scores`, the same matcher's scores on the prints in `fit`.
+        workers: The number of processes that extract minutiae.
+
+    Returns:
+        The content of metrics.json.
     """
     out, chosen, score_paths = any_path(out), choose_models(models), as_paths(scores)
-    mode = scoring_mode(rerank, minutiae_only)
+    mode = scoring_of(scoring_options)
     if not chosen and (mode != EMBEDDING or not score_paths):
         chosen = choose_models(None)
     bundles = [model.path for model in chosen]
     if data is None and bundles:
         raise InputError("Give DATA, the labelled prints; only --scores can do without them.")
-    if minutiae_only and len(bundles) > 1:
+    if mode == MINUTIAE and len(bundles) > 1:
         raise InputError("--minutiae-only uses no network, so give one --model at most.")
     if save_matrix and not bundles:
         raise InputError("--save-matrix saves the scores of a --model, and none is given.")
@@ -96,7 +105,7 @@ def evaluate(
     held = None if test_of is None else held_out_by(any_path(test_of))
     names = system_names(chosen, score_paths)
     loaded = {path: load_model(path) for path in bundles}
-    if minutiae_only:
+    if mode == MINUTIAE:
         names[bundles[0]] = "local matcher"
     prints, about, every_name = None, None, None
     if data is not None:
@@ -170,28 +179,27 @@ def _evaluate_model(
     seed: int,
     workers: int | None,
 ) -> tuple[Result, Callable[[], np.ndarray]]:
-    """And a way to its whole matrix."""
-    encoded, failed = prints.encode(model, mode, workers)
+    """Returns a model's result, and a function that gives its whole matrix of scores."""
+    templates = prints.templates(model, mode, workers)
 
     @functools.cache
     def matrix() -> np.ndarray:
-        return with_failures(encoded.scores(), prints.names, failed)
+        return match(templates, scoring=mode, calibration=model.calibration)
 
     if mode == EMBEDDING:
-        assert encoded.embeddings is not None
-        rows, usable = with_failed_rows(encoded.embeddings, prints.names, failed)
-        result = evaluate_embeddings(rows, prints.fingers, seed=seed)
+        # The matrix may be too large to hold, so the cosines are counted one tile at a time.
+        assert templates.embeddings is not None
+        result = evaluate_embeddings(templates.all_embeddings(), prints.fingers, seed=seed)
         if matrix_file:
-            ScoreMatrix(encoded.embeddings, make_mesh()).save(
-                matrix_file, np.array(usable), len(rows)
-            )
+            tiles = ScoreMatrix(templates.embeddings, make_mesh())
+            tiles.save(matrix_file, np.flatnonzero(templates.usable), len(templates.names))
     else:
         result = evaluate_matrix(matrix(), prints.fingers, seed=seed)
         if matrix_file and hosts.is_writer():
             with atomic(matrix_file) as scratch, scratch.open("wb") as file:
                 np.save(file, matrix())
     notes = ("Every pair is re-scored with the local matcher.",) * (mode == RERANK)
-    return dataclasses.replace(result, failed=failed, notes=notes, scoring=mode), matrix
+    return dataclasses.replace(result, failed=templates.failed, notes=notes, scoring=mode), matrix
 
 
 def _evaluate_file(pairs: PairScores, prints: LabelledPrints | None, seed: int) -> Result:
@@ -217,7 +225,7 @@ def _evaluate_fusion(
 
 
 def _make_room(out: Path, size: int) -> None:
-    """For matrices of so many bytes. Those for a bucket are written to a local disk first."""
+    """Checks that `size` bytes of matrices fit on the disk, which a bucket's pass through too."""
     out.mkdir(parents=True, exist_ok=True)
     remove_unfinished(out / "matrices")
     disk = Path(tempfile.gettempdir()) if is_remote(out) else out

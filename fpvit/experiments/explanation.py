@@ -1,12 +1,13 @@
-"""Pictures of what each model's embedding of a print rests on."""
+"""Draws which parts of a print each model's embedding depends on."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from fpvit.canvas.arrays import Parts, parts_of
+from fpvit.canvas.arrays import Parts
 from fpvit.canvas.inputs import Prints, find_sources
-from fpvit.canvas.sources import Tally, canvases
+from fpvit.canvas.options import PrintOptions, takes_options
+from fpvit.canvas.sources import Tally, canvas_parts
 from fpvit.errors import InputError
 from fpvit.experiments.naming import system_names
 from fpvit.inference.attention import attention_map, vit_in
@@ -22,18 +23,25 @@ from fpvit.terminal import progress
 MOST_PRINTS = 1000
 
 
+@takes_options
 def explain(
     prints: Prints,
     out: StrPath,
     models: StrPath | Iterable[StrPath] | None = None,
-    *,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
+    **options: Unpack[PrintOptions],
 ) -> dict[str, Any]:
-    """Writes a picture of each print, and returns the content of explanation.json."""
+    """Draws for each print where each model looks: its saliency, and the attention of a ViT.
+
+    Args:
+        prints: One print, a folder of images, or any iterable of those.
+        out: The folder for the pictures and explanation.json.
+        models: One or more models, each as for `fpvit.load`.
+
+    Returns:
+        The content of explanation.json.
+    """
     out, chosen = any_path(out), choose_models(models) or choose_models(None)
-    sources = find_sources(prints, ppi, minutiae, minutiae_format)
+    sources = find_sources(prints, options)
     if len(sources) > MOST_PRINTS:
         raise InputError(
             f"There are {len(sources):,} prints, and this takes at most {MOST_PRINTS:,}."
@@ -43,12 +51,12 @@ def explain(
     settings = list(dict.fromkeys(model.canvas for model in loaded.values()))
     tally, entries = Tally(), {}
     for source in progress("explain", len(sources), "print", sources):
-        outcomes = [one for canvas in settings for one in canvases([source], canvas, workers=1)]
+        outcomes = [one for canvas in settings for one in canvas_parts([source], canvas, workers=1)]
         tally.add(next((outcome for outcome in outcomes if outcome.failure), outcomes[0]))
         if source.name in tally.failed:
             continue
         made = zip(settings, outcomes, strict=True)
-        parts = {canvas: parts_of(outcome.product) for canvas, outcome in made if outcome.product}
+        parts = {canvas: outcome.product for canvas, outcome in made if outcome.product}
         found = {name: _explained(model, parts[model.canvas]) for name, model in loaded.items()}
         write_bytes(out / files[source.name], as_png(plot_explained(source.name, found)))
         shares = {name: one.share for name, one in found.items()}

@@ -12,7 +12,7 @@ from fpvit.data_prep.layouts import ListingOptions
 from fpvit.errors import InputError
 from fpvit.evaluation.systems import evaluate_embeddings
 from fpvit.experiments.labelled import LabelledPrints
-from fpvit.inference.scoring import MAX_PRINTS, with_failed_rows
+from fpvit.inference.scoring import MAX_PRINTS
 from fpvit.models.bundle import IN_WORKDIR, load_model
 from fpvit.models.calibration import EMBEDDING
 from fpvit.models.names import choose_model
@@ -34,9 +34,19 @@ def explore(
     seed: int = 0,
     workers: int | None = None,
 ) -> Exploration:
-    """`data` is shards, a labelled folder or a manifest, of which whole fingers are sampled.
+    """Embeds labelled prints, for the figures in `fpvit.plots`.
 
-    Without it, `model` is a workdir, and the prints are those that its run held out.
+    Args:
+        data: Shards, a labelled folder or a manifest. If it is left out, `model` must be a
+            workdir, and the prints are those that its run held out.
+        model: A model, as for `fpvit.load`.
+        options: What you know about the images in `data`.
+        max_prints: The most prints to embed. Whole fingers are sampled from a larger set.
+        seed: The seed of that sample, and of who is enrolled for the search figures.
+        workers: The number of processes that extract minutiae.
+
+    Returns:
+        The error rates, with the names, fingers, embeddings and scores of the usable prints.
     """
     if not 4 <= max_prints <= MAX_PRINTS:
         raise InputError(f"max_prints must be from 4 to {MAX_PRINTS:,}.")
@@ -50,19 +60,18 @@ def explore(
     if len(prints.names) > max_prints:
         _log.warning("Exploring at most %d of the %d prints.", max_prints, len(prints.names))
         prints.keep_only(_sample(prints, max_prints, seed))
-    encoded, failed = prints.encode(loaded, EMBEDDING, workers)
-    assert encoded.embeddings is not None
-    rows, usable = with_failed_rows(encoded.embeddings, prints.names, failed)
-    result = evaluate_embeddings(rows, prints.fingers, seed=seed)
-    names = [prints.names[index] for index in usable]
+    templates = prints.templates(loaded, EMBEDDING, workers)
+    assert templates.embeddings is not None
+    result = evaluate_embeddings(templates.all_embeddings(), prints.fingers, seed=seed)
+    names = templates.of_usable(prints.names)
     return Exploration(
         result.roc,
         result.search,
-        failed,
+        templates.failed,
         scoring=EMBEDDING,
         names=names,
-        fingers=[prints.fingers[index] for index in usable],
-        embeddings=encoded.embeddings,
+        fingers=templates.of_usable(prints.fingers),
+        embeddings=templates.embeddings,
         image_of=lambda row: prints.image_of(names[row], loaded.canvas),
     )
 

@@ -20,10 +20,17 @@ def export(
     raw: bool = False,
     member: int | None = None,
 ) -> Path:
-    """Writes a "bundle", "stablehlo" or "onnx" model that agrees with the live one.
+    """Writes a model for other programs, after checking that it agrees with the live one.
 
-    With `raw`, the graph takes a centred 500 ppi image and ISO minutiae instead of a canvas.
-    `member` picks one network of a fused model, counting from 1.
+    Args:
+        out: The file to write, or the folder for a bundle.
+        model: A model as for `fpvit.load`, a checkpoint or a gallery.
+        format: "bundle", "stablehlo" or "onnx".
+        raw: Whether the graph takes a centred 500 ppi image and ISO minutiae instead of a canvas.
+        member: The one network of a fused model to export, counting from 1.
+
+    Returns:
+        The path of the export.
     """
     out, format = any_path(out), format.lower()
     check_request(format, out, raw)
@@ -45,7 +52,7 @@ def _open(model: StrPath | None) -> Model:
 
 
 def _member(model: Model, number: int) -> Model:
-    """It has no thresholds: those were for the whole."""
+    """Returns one network of a fused model, without the thresholds that held for the whole."""
     if not isinstance(model.network, Fused):
         raise InputError("--member is for fused models, and this one has a single network.")
     if number not in range(1, len(model.network.members) + 1):

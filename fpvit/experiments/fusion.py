@@ -13,7 +13,7 @@ from fpvit.evaluation.fusion import Fusion, fit_fusion
 from fpvit.evaluation.score_files import PairScores, finger_of
 from fpvit.experiments.labelled import LabelledPrints
 from fpvit.inference.fusion import fused
-from fpvit.inference.scoring import require_few_enough, with_failures
+from fpvit.inference.scoring import match, require_few_enough
 from fpvit.models.bundle import (
     IN_WORKDIR,
     Model,
@@ -35,10 +35,20 @@ def fuse(
     options: ListingOptions | None = None,
     workers: int | None = None,
 ) -> Path:
-    """Writes a bundle whose score is the weighted mean of the models' cosines.
+    """Joins models into one, whose score is the weighted mean of their cosines.
 
-    The weights are equal, given, or fitted on the labelled prints `fit`. The bundle has no
-    thresholds until it is calibrated.
+    The new bundle has no thresholds until it is calibrated.
+
+    Args:
+        models: Two or more models with the same canvas, each as for `fpvit.load`.
+        out: The folder for the new bundle.
+        weights: A weight for each model. By default, the weights are equal.
+        fit: Labelled prints on which to fit the weights, in place of `weights`.
+        options: What you know about the images in `fit`.
+        workers: The number of processes that extract minutiae.
+
+    Returns:
+        The folder of the new bundle.
     """
     paths, out = [model.path for model in choose_models(models)], any_path(out)
     if fit is not None and weights is not None:
@@ -70,20 +80,20 @@ def fitted_on(
     workers: int | None,
     fold: int | None = None,
 ) -> Fusion:
-    """For the models and then the score files, which can do without `prints`."""
+    """Fits weights for the models and then the score files. Files alone need no `prints`."""
     matrices, fingers = file_matrices(files, prints)
     for index, (name, model) in enumerate(models.items()):
         assert prints
         prints.warn_if_seen(model, f"The model {name}", "the weights may favour it", fold)
-        encoded, failed = prints.encode(prints.fitted(model, name, mode), mode, workers)
-        matrices.insert(index, with_failures(encoded.scores(), prints.names, failed))
+        templates = prints.templates(prints.fitted(model, name, mode), mode, workers)
+        matrices.insert(index, match(templates, scoring=mode, calibration=model.calibration))
     return fit_fusion(matrices, fingers)
 
 
 def file_matrices(
     files: Mapping[Path, PairScores], prints: LabelledPrints | None
 ) -> tuple[list[np.ndarray], list[str]]:
-    """Their whole matrices, and the fingers of the rows."""
+    """Returns the whole matrix of each score file, and the fingers of the rows."""
     names = prints.names if prints else next(iter(files.values())).names
     require_few_enough(len(names))
     matrices = []
@@ -101,7 +111,7 @@ def file_matrices(
 
 
 def _keep_validation_subjects(prints: LabelledPrints, models: Sequence[Path]) -> int | None:
-    """If all the models are runs of one fold of these prints. Returns its number."""
+    """If all the models are runs of one fold, keeps its validation subjects and returns it."""
     from fpvit.training.workdir import fold_of, holds_run, read_run  # Slow to import.
 
     runs = [path.parent if path.name == IN_WORKDIR else path for path in models]

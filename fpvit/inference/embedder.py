@@ -1,11 +1,10 @@
-"""A loaded model, and the functions that load one for a single call."""
+"""Embeds, compares and scores prints. Each call is a thin layer over `extract` and `match`."""
 
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sized
+from typing import Unpack
 
 import numpy as np
-from jaxtyping import Float
 
 from fpvit.canvas.inputs import (
     OnePrint,
@@ -14,232 +13,266 @@ from fpvit.canvas.inputs import (
     each_source,
     is_one_print,
     listed_if_held,
-    one_source,
+    pair_of_sources,
 )
+from fpvit.canvas.options import PrintOptions, takes_options
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.canvas.sources import Tally
+from fpvit.canvas.sources import Source, Tally, required
 from fpvit.errors import InputError
-from fpvit.inference.comparison import Comparison, Scores, compare_sources, score_sources
-from fpvit.inference.embedding import Embeddings, embed_sources
-from fpvit.inference.forward import placed
-from fpvit.inference.scoring import scoring_mode
-from fpvit.inference.sharing import joined_lists, joined_tally, own_sources, require_same_model
+from fpvit.inference.extraction import extract, on_devices
+from fpvit.inference.results import Comparison, Embedded, Embeddings, Scores
+from fpvit.inference.scoring import ScoringOptions, match, require_few_enough, scoring_of
+from fpvit.inference.sharing import own_sources, require_same_model
+from fpvit.inference.template_set import collect, stacked
+from fpvit.inference.thresholds import USUAL_FAR, threshold_at, warn_of_other_threshold
 from fpvit.models.bundle import Model, load_model
+from fpvit.models.calibration import EMBEDDING
 from fpvit.models.summary import describe_model
-from fpvit.parallel.hosts import joined_rows
-from fpvit.parallel.mesh import local_mesh
 from fpvit.storage import StrPath
 
 
-@dataclass(frozen=True)
-class Embedded:
-    name: str
-    embedding: Float[np.ndarray, " width"] | None
-    failure: str | None  # Why there is no embedding.
+class MatchOptions(ScoringOptions, PrintOptions, total=False):
+    """The keywords of the calls that both read prints and score them."""
 
 
 class Embedder:
-    """A model on this machine's devices, from `fpvit.load`.
+    """A model that is ready on this machine's devices. `fpvit.load` makes one.
 
-    Prints are paths of images and folders, Pillow images, arrays and `Fingerprint`s: one, or any
-    iterable of them. `ppi` overrules an image's header. `minutiae` is a folder of files in
-    `minutiae_format`, named as the prints are, which take the place of the built-in extractor.
+    A print is the path of an image, a Pillow image, an array or a `Fingerprint`. Where a method
+    takes `prints`, it takes one print, a folder of images, or any iterable of those.
     """
 
     def __init__(self, model: Model, workers: int | None = None) -> None:
-        self._model = replace(model, network=placed(model.network, local_mesh()))
-        self._workers = workers
+        self._model, self._workers = on_devices(model), workers
 
     @property
     def width(self) -> int:
+        """The number of values in an embedding."""
         return self._model.network.width
 
     @property
     def canvas(self) -> CanvasSettings:
+        """The settings of the canvas that the model reads."""
         return self._model.canvas
 
     @property
     def thresholds(self) -> dict[str, dict[str, float]]:
-        """Way of scoring -> false-accept rate, as in "0.001" -> the lowest score of a match."""
+        """The lowest score of a match, by way of scoring and false-accept rate, as in "0.001"."""
         return copy.deepcopy(self._model.calibration.thresholds)
 
     def __repr__(self) -> str:
         return describe_model(self._model)
 
-    def __call__(
-        self,
-        prints: Prints,
-        *,
-        ppi: float | None = None,
-        minutiae: StrPath | None = None,
-        minutiae_format: str | None = None,
-    ) -> np.ndarray:
-        """A unit vector for one print, or a row for each of many. An unusable print is an error."""
-        sources = listed_if_held(each_source(prints, ppi, minutiae, minutiae_format), prints)
+    @takes_options
+    def __call__(self, prints: Prints, **options: Unpack[PrintOptions]) -> np.ndarray:
+        """Embeds prints, all of which must be usable.
 
-        def vectors() -> Iterator[np.ndarray]:
-            tally = Tally()
-            for source, outcome, vector in embed_sources(self._model, sources, self._workers):
-                if vector is None:
-                    raise InputError(f"{source}: {outcome.failure}")
-                tally.add(outcome)
-                yield vector
-            tally.report_notices()
+        Args:
+            prints: One print or many.
 
-        rows = self._rows(vectors())
+        Returns:
+            A unit vector for one print, or a matrix with a row for each of many.
+
+        Raises:
+            InputError: A print cannot be used. `embed` lists such prints and goes on.
+        """
+        sources = listed_if_held(each_source(prints, options), prints)
+        templates = required(extract(self._model, sources, EMBEDDING, self._workers))
+        rows = stacked(templates, self._model.identity, EMBEDDING).all_embeddings()
         return rows[0] if is_one_print(prints) else rows
 
+    @takes_options
     def embed(
-        self,
-        prints: Prints,
-        *,
-        ppi: float | None = None,
-        minutiae: StrPath | None = None,
-        minutiae_format: str | None = None,
-        distributed: bool = False,
+        self, prints: Prints, *, distributed: bool = False, **options: Unpack[PrintOptions]
     ) -> Embeddings:
-        """The vectors of the usable prints with their names, and why each of the others failed.
+        """Embeds the usable prints, and lists the others.
 
-        If `distributed`, every host gives the same prints, reads its share, and gets all vectors.
+        Args:
+            prints: One print or many. No two may have the same name.
+            distributed: Whether all the hosts of a job make this call with the same prints. Each
+                host then reads only its share, and gets all the vectors.
+
+        Returns:
+            The vectors with their names, and the reason why each other print failed.
         """
-        sources = distinct(each_source(prints, ppi, minutiae, minutiae_format))
-        listed, tally = listed_if_held(sources, prints), Tally()
+        paths: list[str] = []
+
+        def noted() -> Iterator[Source]:
+            for source in distinct(each_source(prints, options)):
+                paths.append(source.path)
+                yield source
+
+        sources, identity = listed_if_held(noted(), prints), self._model.identity
         if distributed:
             require_same_model(self._model)
-            listed = own_sources(list(listed))
-        names, paths = [], []
+            sources = own_sources(list(sources))
+        outcomes = extract(self._model, sources, EMBEDDING, self._workers)
+        found = collect(outcomes, identity, EMBEDDING, shared=distributed)
+        assert found.embeddings is not None
+        names, paths = found.of_usable(found.names), found.of_usable(paths)
+        return Embeddings(found.embeddings, names, paths, found.failed, str(identity))
 
-        def vectors() -> Iterator[np.ndarray]:
-            for source, outcome, vector in embed_sources(self._model, listed, self._workers):
+    @takes_options
+    def stream(self, prints: Prints, **options: Unpack[PrintOptions]) -> Iterator[Embedded]:
+        """Embeds any number of prints, in memory that does not grow.
+
+        It reads a batch ahead, so call the embedder itself for a live sensor.
+
+        Args:
+            prints: One print or many.
+
+        Returns:
+            A result for each print, in order.
+        """
+        tally = Tally()
+        for outcome in extract(self._model, each_source(prints, options), EMBEDDING, self._workers):
+            if template := outcome.product:
                 tally.add(outcome)
-                if vector is not None:
-                    names.append(source.name)
-                    paths.append(source.path)
-                    yield vector
-
-        rows = self._rows(vectors())
-        if distributed:
-            rows, tally = joined_rows(rows), joined_tally(tally)
-            names, paths = joined_lists(names), joined_lists(paths)
-        tally.report()
-        return Embeddings(rows, names, paths, tally.failed)
-
-    def stream(
-        self,
-        prints: Prints,
-        *,
-        ppi: float | None = None,
-        minutiae: StrPath | None = None,
-        minutiae_format: str | None = None,
-    ) -> Iterator[Embedded]:
-        """One result for each print, in order, in memory that does not grow with their number."""
-        sources, tally = each_source(prints, ppi, minutiae, minutiae_format), Tally()
-        for source, outcome, vector in embed_sources(self._model, sources, self._workers):
-            if vector is not None:
-                tally.add(outcome)
-            yield Embedded(source.name, vector, outcome.failure or None)
+                yield Embedded(outcome.name, template.embedding, None)
+            else:
+                yield Embedded(outcome.name, None, outcome.failure)
         tally.report_notices()
 
+    @takes_options
     def compare(
         self,
         first: OnePrint,
         second: OnePrint,
         *,
-        rerank: bool = False,
-        minutiae_only: bool = False,
         far: float | None = None,
-        ppi: float | None = None,
-        minutiae: StrPath | None = None,
-        minutiae_format: str | None = None,
+        **options: Unpack[MatchOptions],
     ) -> Comparison:
-        """Decides whether two prints show one finger, at a false-accept rate of 0.001 or `far`."""
-        mode, options = scoring_mode(rerank, minutiae_only), (ppi, minutiae, minutiae_format)
-        pair = one_source(first, "first", *options), one_source(second, "second", *options)
-        return compare_sources(self._model, *pair, mode, far)
+        """Decides whether two prints show the same finger.
 
-    def score(
-        self,
-        prints: Prints,
-        *,
-        rerank: bool = False,
-        minutiae_only: bool = False,
-        ppi: float | None = None,
-        minutiae: StrPath | None = None,
-        minutiae_format: str | None = None,
-    ) -> Scores:
-        """Scores every pair."""
-        mode = scoring_mode(rerank, minutiae_only)
-        sources = distinct(each_source(prints, ppi, minutiae, minutiae_format))
-        return score_sources(self._model, listed_if_held(sources, prints), mode, self._workers)
+        Args:
+            first: A print.
+            second: The print to compare it with.
+            far: The share of impostor pairs that may match. The default is 0.001.
 
-    def _rows(self, vectors: Iterator[np.ndarray]) -> Float[np.ndarray, "prints width"]:
-        return np.fromiter(vectors, np.dtype((np.float32, (self.width,))))
+        Returns:
+            The score, the threshold and the decision.
+
+        Raises:
+            InputError: A print cannot be used, or the model has no threshold for `far`.
+        """
+        model, scoring = self._model, scoring_of(options)
+        sources = pair_of_sources(first, second, options)
+        threshold = threshold_at(model.calibration, scoring, far)
+        templates = required(extract(model, sources, scoring, workers=1, label=None))
+        pair = stacked(templates, model.identity, scoring)
+        value = float(match(pair, scoring=scoring, calibration=model.calibration)[0, 1])
+        warn_of_other_threshold(model.calibration, [source.minutiae_from for source in sources])
+        if threshold is None:
+            return Comparison(value, None, None, None)
+        return Comparison(value, threshold, value >= threshold, far or USUAL_FAR)
+
+    @takes_options
+    def score(self, prints: Prints, **options: Unpack[MatchOptions]) -> Scores:
+        """Scores every pair of prints.
+
+        Args:
+            prints: From 2 to 10,000 prints. No two may have the same name.
+
+        Returns:
+            The matrix of scores with the names of its rows, and the prints that failed.
+        """
+        model, scoring = self._model, scoring_of(options)
+        sources = _counted(listed_if_held(distinct(each_source(prints, options)), prints))
+        outcomes = extract(model, listed_if_held(sources, prints), scoring, self._workers)
+        found = collect(outcomes, model.identity, scoring)
+        scores = match(found, scoring=scoring, calibration=model.calibration)
+        return Scores(scores, found.names, found.failed)
+
+
+def _counted(sources: Iterable[Source]) -> Iterator[Source]:
+    """Refuses too few or too many prints for a matrix, as soon as their number shows."""
+    if isinstance(sources, Sized):
+        require_few_enough(len(sources))
+    count = 0
+    for count, source in enumerate(sources, start=1):
+        require_few_enough(count)
+        yield source
+    if count == 1:
+        raise InputError(f"A score takes two prints, and {source} is the only one given.")
 
 
 def load(model: StrPath | None = None, *, workers: int | None = None) -> Embedder:
-    """Opens a bundle, a training workdir, or the default model. `workers` extract minutiae."""
+    """Loads a model for many calls.
+
+    Args:
+        model: The name of a packaged model ("v1", "latest"), a bundle or a training workdir. The
+            default is the model in the environment variable FPVIT_MODEL, or else v1.
+        workers: The number of processes that extract minutiae. The default is as many as the
+            cores and the job can use.
+
+    Returns:
+        An `Embedder`, which runs the network on all the devices of this machine.
+    """
     return Embedder(load_model(model), workers)
 
 
+@takes_options
 def embed(
     prints: Prints,
     model: StrPath | None = None,
     *,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
     workers: int | None = None,
     distributed: bool = False,
+    **options: Unpack[PrintOptions],
 ) -> Embeddings:
-    """`Embedder.embed`, with a model that is loaded for this call."""
-    embedder = load(model, workers=workers)
-    return embedder.embed(
-        prints, ppi=ppi, minutiae=minutiae, minutiae_format=minutiae_format, distributed=distributed
-    )
+    """Loads a model and embeds prints with it.
+
+    Args:
+        prints: One print, a folder of images, or any iterable of those.
+        model: A model, as for `load`.
+        workers: The number of processes, as for `load`.
+        distributed: Whether all the hosts of a job share the work, as for `Embedder.embed`.
+
+    Returns:
+        The vectors with their names, and the reason why each other print failed.
+    """
+    return load(model, workers=workers).embed(prints, distributed=distributed, **options)
 
 
+@takes_options
 def score(
     prints: Prints,
     model: StrPath | None = None,
     *,
-    rerank: bool = False,
-    minutiae_only: bool = False,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
     workers: int | None = None,
+    **options: Unpack[MatchOptions],
 ) -> Scores:
-    """`Embedder.score`, with a model that is loaded for this call."""
-    return load(model, workers=workers).score(
-        prints,
-        rerank=rerank,
-        minutiae_only=minutiae_only,
-        ppi=ppi,
-        minutiae=minutiae,
-        minutiae_format=minutiae_format,
-    )
+    """Loads a model and scores every pair of prints with it.
+
+    Args:
+        prints: A folder of images, or any iterable of prints and folders.
+        model: A model, as for `load`.
+        workers: The number of processes, as for `load`.
+
+    Returns:
+        The matrix of scores with the names of its rows, and the prints that failed.
+    """
+    return load(model, workers=workers).score(prints, **options)
 
 
+@takes_options
 def compare(
     first: OnePrint,
     second: OnePrint,
     model: StrPath | None = None,
     *,
-    rerank: bool = False,
-    minutiae_only: bool = False,
     far: float | None = None,
-    ppi: float | None = None,
-    minutiae: StrPath | None = None,
-    minutiae_format: str | None = None,
+    **options: Unpack[MatchOptions],
 ) -> Comparison:
-    """`Embedder.compare`, with a model that is loaded for this call."""
-    return load(model).compare(
-        first,
-        second,
-        rerank=rerank,
-        minutiae_only=minutiae_only,
-        far=far,
-        ppi=ppi,
-        minutiae=minutiae,
-        minutiae_format=minutiae_format,
-    )
+    """Loads a model and decides whether two prints show the same finger.
+
+    Args:
+        first: The path of an image, a Pillow image, an array or a `Fingerprint`.
+        second: The print to compare it with.
+        model: A model, as for `load`.
+        far: The share of impostor pairs that may match. The default is 0.001.
+
+    Returns:
+        The score, the threshold and the decision. The result is true only for a match.
+    """
+    return load(model).compare(first, second, far=far, **options)

@@ -1,4 +1,4 @@
-"""Which parts of a print an embedding rests on."""
+"""Measures which parts of a print its embedding depends on."""
 
 import itertools
 
@@ -8,16 +8,18 @@ from jaxtyping import Float
 from fpvit.canvas.arrays import Parts
 from fpvit.canvas.drawing import BACKGROUND, canvas_map
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
-from fpvit.inference.forward import embed_canvases
+from fpvit.canvas.sources import Outcome
+from fpvit.inference.extraction import extract_from_canvases
+from fpvit.inference.template_set import collect
 from fpvit.models.bundle import Model
-from fpvit.parallel.mesh import local_mesh
+from fpvit.models.calibration import EMBEDDING
 
 _STEPS = 14  # Along a side of the canvas. The hidden square is two steps wide.
 USED = 0.8  # The part of the saliency that `share_used` looks for.
 
 
 def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size size"]:
-    """For each pixel, the mean fall of the cosine when a square around it is hidden.
+    """Returns for each pixel the mean fall of the cosine when a square around it is hidden.
 
     Unlike a gradient, this means the same for pixels, maps and lists of minutiae.
     """
@@ -26,7 +28,9 @@ def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size s
     spans = [slice(*FIELD_CELL_PX * edges[[i, i + 2]]) for i in range(len(edges) - 2)]
     squares = list(itertools.product(spans, spans))
     hidden = (_hide(canvas, *square, model.canvas) for square in squares)
-    whole, *others = embed_canvases(model.network, itertools.chain([canvas], hidden), local_mesh())
+    variants = (Outcome("", parts) for parts in itertools.chain([canvas], hidden))
+    templates = extract_from_canvases(model, variants)
+    whole, *others = collect(templates, model.identity, EMBEDDING).all_embeddings()
     total, count = np.zeros((size, size)), np.zeros((size, size))
     for square, vector in zip(squares, others, strict=True):
         total[square] += ((vector - whole) ** 2).sum() / 2
@@ -35,7 +39,7 @@ def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size s
 
 
 def share_used(saliency: Float[np.ndarray, "size size"], canvas: Parts) -> float:
-    """The smallest share of the print's area that holds `USED` of its saliency.
+    """Returns the smallest share of the print's area that holds `USED` of its saliency.
 
     That is `USED` itself for a model that rests on all of the print evenly.
     """
@@ -45,7 +49,7 @@ def share_used(saliency: Float[np.ndarray, "size size"], canvas: Parts) -> float
 
 
 def _hide(canvas: Parts, rows: slice, columns: slice, settings: CanvasSettings) -> Parts:
-    """As if that part of the finger had not touched the sensor."""
+    """Changes a canvas as if one square of the finger had not touched the sensor."""
     parts = {name: np.array(canvas[name]) for name in ("image", "mask", "ridge_field")}
     parts["image"][rows, columns] = BACKGROUND
     cells = tuple(slice(s.start // FIELD_CELL_PX, s.stop // FIELD_CELL_PX) for s in (rows, columns))

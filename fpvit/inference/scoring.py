@@ -1,35 +1,82 @@
-"""Scores pairs of prints by their embeddings, by the local matcher, or by both."""
+"""The one route from templates to scores.
 
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+There are three ways to score a pair: by the cosine of the embeddings, by the local minutiae
+matcher, or by a weighted mean of the two, which is called re-ranking.
+"""
+
+from typing import Annotated, TypedDict
 
 import numpy as np
 from jaxtyping import Float
 
-from fpvit.canvas.arrays import Parts
 from fpvit.errors import InputError
-from fpvit.inference.forward import embed_canvases
-from fpvit.inference.sharing import joined_arrays
-from fpvit.matching import templates
-from fpvit.matching.scores import cosine_scores
-from fpvit.matching.templates import Templates
-from fpvit.models.bundle import Model
-from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK
-from fpvit.parallel import hosts
+from fpvit.inference.template_set import TemplateSet, require_one_model
+from fpvit.matching import templates as local_matcher
+from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK, Calibration
 from fpvit.parallel.mesh import local_mesh, make_mesh
 
-MAX_PRINTS = 10_000  # For a whole matrix in memory: 50 million pairs.
+MAX_PRINTS = 10_000  # The whole matrix of so many prints, 50 million pairs, fits in memory.
 
-Matrix = Float[np.ndarray, "prints prints"]
+Matrix = Float[np.ndarray, "probes gallery"]
 
 
-def scoring_mode(rerank: bool, minutiae_only: bool) -> str:
+class ScoringOptions(TypedDict, total=False):
+    """The keywords that choose a way of scoring."""
+
+    rerank: Annotated[bool, "Whether to add the local minutiae matcher. It is slower and better."]
+    minutiae_only: Annotated[bool, "Whether to use that matcher alone, without the embedding."]
+
+
+def scoring_of(options: ScoringOptions) -> str:
+    """Returns the way of scoring that the keywords choose."""
+    rerank, minutiae_only = options.get("rerank"), options.get("minutiae_only")
     if rerank and minutiae_only:
         raise InputError("Choose --rerank or --minutiae-only, not both.")
     return RERANK if rerank else MINUTIAE if minutiae_only else EMBEDDING
 
 
+def match(
+    probes: TemplateSet,
+    gallery: TemplateSet | None = None,
+    *,
+    scoring: str,
+    calibration: Calibration,
+) -> Matrix:
+    """Scores each probe against each print of a gallery.
+
+    Args:
+        probes: The templates of the rows.
+        gallery: The templates of the columns. With None, the probes are scored against each other,
+            and the matrix is symmetric.
+        scoring: `EMBEDDING`, `RERANK` or `MINUTIAE`.
+        calibration: The model's calibration, which weights the two parts of a re-ranked score.
+
+    Returns:
+        The scores, where higher means more alike. A print that failed scores minus infinity.
+    """
+    columns = gallery or probes
+    require_one_model(probes.model, columns.model)
+    if scoring == EMBEDDING:
+        scores = _cosines(probes, columns)
+    elif scoring == MINUTIAE:
+        scores = _local_scores(probes, gallery)
+    else:
+        local = _local_scores(probes, gallery)
+        scores = reranked(_cosines(probes, columns), local, calibration.cosine_share)
+    if probes.usable.all() and columns.usable.all():
+        return scores
+    whole = np.full((len(probes.names), len(columns.names)), -np.inf, np.float32)
+    whole[np.ix_(probes.usable, columns.usable)] = scores
+    return whole
+
+
+def reranked(cosines: np.ndarray, local: np.ndarray, cosine_share: float) -> np.ndarray:
+    """Returns the weighted mean of the cosines and the local matcher's scores."""
+    return cosine_share * cosines + (1 - cosine_share) * local
+
+
 def require_few_enough(count: int) -> None:
+    """Refuses more prints than a whole matrix of scores has room for."""
     if count > MAX_PRINTS:
         raise InputError(
             f"There are {count:,} prints, and this scores every pair of at most {MAX_PRINTS:,}. "
@@ -37,82 +84,16 @@ def require_few_enough(count: int) -> None:
         )
 
 
-def cosine_matrix(rows: Float[np.ndarray, "prints width"]) -> Matrix:
-    """A row of NaN is a print that failed."""
-    return np.nan_to_num(np.asarray(cosine_scores(rows, rows)), nan=-np.inf)
+def _cosines(probes: TemplateSet, gallery: TemplateSet) -> Matrix:
+    assert probes.embeddings is not None and gallery.embeddings is not None
+    # JAX would compile a program for each new number of prints, which takes longer than this.
+    return probes.embeddings @ gallery.embeddings.T
 
 
-def reranked(cosines: np.ndarray, local: np.ndarray, cosine_share: float) -> np.ndarray:
-    return cosine_share * cosines + (1 - cosine_share) * local
-
-
-@dataclass(frozen=True)
-class Encoded:
-    """Prints as a way of scoring needs them. The part that it does not need is None."""
-
-    embeddings: Float[np.ndarray, "prints width"] | None
-    templates: Templates | None
-    cosine_share: float
-    on_all_hosts: bool = False  # Each holds all of it, and they match it together.
-
-    def cosines(self) -> Matrix:
-        return np.asarray(cosine_scores(self.embeddings, self.embeddings))
-
-    def local_scores(self) -> Matrix:
-        assert self.templates is not None
-        return templates.match_all(
-            self.templates, make_mesh() if self.on_all_hosts else local_mesh()
-        )
-
-    def scores(self) -> Matrix:
-        if self.templates is None:
-            return self.cosines()
-        if self.embeddings is None:
-            return self.local_scores()
-        return reranked(self.cosines(), self.local_scores(), self.cosine_share)
-
-
-def encode(model: Model, canvases: Iterable[Parts], mode: str, shared: bool = False) -> Encoded:
-    """Holds none of the canvases' images. If `shared`, they are this host's share of the prints."""
-    kept: list[Parts] = []
-
-    def passing() -> Iterator[Parts]:
-        for canvas in canvases:
-            if mode != EMBEDDING:
-                kept.append({name: canvas[name] for name in templates.READS})
-            yield canvas
-
-    embeddings = None
-    if mode == MINUTIAE:
-        for _ in passing():
-            pass
-    else:
-        embeddings = embed_canvases(model.network, passing(), local_mesh())
-    arrays = Templates.of(kept, model.canvas).arrays if kept else {}
-    if shared:
-        embeddings = None if embeddings is None else hosts.joined_rows(embeddings)
-        arrays = joined_arrays(arrays)
-    made = Templates(arrays, model.canvas.scale) if arrays else None
-    return Encoded(embeddings, made, model.calibration.cosine_share, shared)
-
-
-def with_failed_rows(
-    embeddings: np.ndarray, names: Sequence[str], failed: Container[str]
-) -> tuple[np.ndarray, list[int]]:
-    """Adds a row of NaN for each of the names that failed, and says where the others are."""
-    usable = [index for index, name in enumerate(names) if name not in failed]
-    if len(usable) == len(names):
-        return embeddings, usable
-    rows = np.full((len(names), embeddings.shape[1]), np.nan, np.float32)
-    rows[usable] = embeddings
-    return rows, usable
-
-
-def with_failures(scores: Matrix, names: Sequence[str], failed: Iterable[str]) -> Matrix:
-    """Adds a row and a column of minus infinity for each of the names that failed."""
-    usable = ~np.isin(names, list(failed))
-    if usable.all():
-        return scores
-    whole = np.full((len(names), len(names)), -np.inf, np.float32)
-    whole[np.ix_(usable, usable)] = scores
-    return whole
+def _local_scores(probes: TemplateSet, gallery: TemplateSet | None) -> Matrix:
+    assert probes.local is not None
+    mesh = make_mesh() if probes.on_all_hosts else local_mesh()
+    if gallery is None:
+        return local_matcher.match_all(probes.local, mesh)
+    assert gallery.local is not None
+    return local_matcher.match(probes.local, gallery.local, mesh)

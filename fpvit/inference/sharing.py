@@ -12,21 +12,24 @@ from fpvit.parallel import hosts
 
 
 def require_same_model(model: Model) -> None:
+    """Refuses to go on unless every host has the same weights and thresholds."""
     if hosts.count() > 1:
         hosts.require_alike({"the model": _digest(model_files(model)[DOCUMENT])})
 
 
 def own_sources(sources: list[Source]) -> list[Source]:
+    """Returns this host's share of the prints, which every host must have listed alike."""
     hosts.require_alike({"the prints": _digest(json.dumps([s.name for s in sources]).encode())})
     return hosts.own_share(sources)
 
 
 def joined_lists(items: list[str]) -> list[str]:
+    """Joins the lists of all hosts, in the order of the hosts."""
     return [item for part in hosts.exchange(items) for item in part]
 
 
 def joined_arrays(arrays: Arrays) -> Arrays:
-    """A host with no prints has no arrays."""
+    """Joins the rows of all hosts, by name. A host with no prints may give no arrays."""
     own = {name: (array.shape[1:], array.dtype.name) for name, array in arrays.items()}
     return {
         name: hosts.joined_rows(arrays.get(name, np.empty((0, *shape), dtype)))
@@ -35,6 +38,7 @@ def joined_arrays(arrays: Arrays) -> Arrays:
 
 
 def joined_tally(tally: Tally) -> Tally:
+    """Adds up the tallies of all hosts."""
     whole = Tally()
     for part in hosts.exchange(vars(tally)):
         whole.failed |= part["failed"]

@@ -1,4 +1,4 @@
-"""Figures of single prints on their way through a model."""
+"""Draws single prints on their way through a model."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,14 +10,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from fpvit.canvas.arrays import Parts, parts_of
+from fpvit.canvas.arrays import Parts
 from fpvit.canvas.drawing import window_corner
 from fpvit.canvas.inputs import OnePrint, Prints, each_source, one_source
-from fpvit.canvas.sources import Source, canvas_of, load_print
+from fpvit.canvas.sources import Outcome, Source, canvas_of, load_print
 from fpvit.errors import InputError
 from fpvit.inference.attention import vit_in
+from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.saliency import occlusion_saliency
-from fpvit.inference.scoring import encode
+from fpvit.inference.scoring import match
+from fpvit.inference.template_set import TemplateSet, collect
 from fpvit.matching.templates import partners
 from fpvit.minutiae.overlay import ZOOM, draw_overlay
 from fpvit.models.bundle import Model, load_model
@@ -41,9 +43,18 @@ class Explained(NamedTuple):
 def plot_pipeline(
     print_: OnePrint, /, model: StrPath | None = None, *, ppi: float | None = None
 ) -> Figure:
-    """Minutiae, canvas, map, tokens and embedding. A model with no ViT has no tokens to show."""
-    loaded, source = load_model(model), one_source(print_, "print", ppi)
-    parts, vit = _parts(source, loaded), vit_in(loaded.network)
+    """Draws each stage from a print to its embedding: minutiae, canvas, map and a ViT's tokens.
+
+    Args:
+        print_: One print.
+        model: A model, as for `fpvit.load`.
+        ppi: The resolution of the image. It overrules the image's header.
+
+    Returns:
+        The figure.
+    """
+    loaded, source = load_model(model), one_source(print_, "print", {"ppi": ppi})
+    parts, vit = canvas_of(source, loaded.canvas), vit_in(loaded.network)
     figure, (row,) = panels(1, 5 if vit else 4, 2.6, 3.1)
     analysed, minutiae = load_print(source)
     overlay = np.asarray(draw_overlay(analysed, minutiae))
@@ -62,7 +73,7 @@ def plot_pipeline(
     )
     if vit:
         _draw_tokens(row[3], parts["image"], heat, vit, channels)
-    (vector,) = _embeddings(loaded, [parts])
+    (vector,) = _templates(loaded, [parts]).all_embeddings()
     columns = next(n for n in range(math.isqrt(len(vector)), 0, -1) if len(vector) % n == 0)
     limit = np.abs(vector).max()
     row[-1].imshow(vector.reshape(columns, -1), cmap="RdBu_r", vmin=-limit, vmax=limit)
@@ -75,19 +86,33 @@ def plot_pipeline(
 def plot_match(
     first: OnePrint, second: OnePrint, model: StrPath | None = None, *, ppi: float | None = None
 ) -> Figure:
-    """Two canvases and their scores, with lines between the minutiae that the matcher pairs."""
+    """Draws two prints with their scores, and joins the minutiae that the local matcher pairs.
+
+    Args:
+        first: A print.
+        second: The print to compare it with.
+        model: A model, as for `fpvit.load`.
+        ppi: The resolution of the images. It overrules their headers.
+
+    Returns:
+        The figure.
+    """
     loaded = load_model(model)
-    sources = one_source(first, "first", ppi), one_source(second, "second", ppi)
-    parts = [_parts(source, loaded) for source in sources]
-    encoded = encode(loaded, parts, RERANK)
-    assert encoded.templates is not None
+    sources = one_source(first, "first", {"ppi": ppi}), one_source(second, "second", {"ppi": ppi})
+    parts = [canvas_of(source, loaded.canvas) for source in sources]
+    pair = _templates(loaded, parts)
+    assert pair.local is not None
+    plain, reranked = (
+        match(pair, scoring=scoring, calibration=loaded.calibration)[0, 1]
+        for scoring in (EMBEDDING, RERANK)
+    )
     figure, ((axes,),) = panels(1, 1, 8.0, 4.6)
     size = loaded.canvas.size_px
     image = np.hstack([parts[0]["image"], np.full((size, _GAP_PX), 255), parts[1]["image"]])
     names = " and ".join(shortened(source.name) for source in sources)
-    scores = f"score {encoded.cosines()[0, 1]:.3f}, re-ranked {encoded.scores()[0, 1]:.3f}"
+    scores = f"score {plain:.3f}, re-ranked {reranked:.3f}"
     picture(axes, image, f"{names}: {scores}")
-    ours, theirs = partners(encoded.templates[:1], encoded.templates[1:])
+    ours, theirs = partners(pair.local[:1], pair.local[1:])
     for index, (a, b) in enumerate(zip(ours, theirs, strict=True)):
         ends = [a[0], b[0] + size + _GAP_PX], [a[1], b[1]]
         axes.plot(*ends, "o-", c=colormaps["turbo"](index / len(ours)), ms=5, lw=0.8)
@@ -97,9 +122,18 @@ def plot_match(
 def plot_saliency(
     prints: Prints, models: StrPath | Iterable[StrPath] | None = None, *, ppi: float | None = None
 ) -> Figure:
-    """Where hiding the print moves the embedding most: a column a print, and a row a model."""
+    """Draws where hiding a part of a print moves its embedding most.
+
+    Args:
+        prints: Up to 12 prints, each of which gets a column.
+        models: One or more models, each as for `fpvit.load`. Each gets a row.
+        ppi: The resolution of the images. It overrules their headers.
+
+    Returns:
+        The figure.
+    """
     sources: list[Source] = []
-    for source in each_source(prints, ppi):
+    for source in each_source(prints, {"ppi": ppi}):
         if len(sources) == _MOST_PRINTS:
             raise InputError(f"A saliency figure takes at most {_MOST_PRINTS} prints.")
         sources.append(source)
@@ -110,14 +144,14 @@ def plot_saliency(
     for row, (path, label) in zip(rows, chosen, strict=True):
         model = load_model(path)
         for axes, source in zip(row, sources, strict=True):
-            parts = _parts(source, model)
+            parts = canvas_of(source, model.canvas)
             title = f"{shortened(source.name)}\n{shortened(label or path.name)}"
             heat_over(axes, parts["image"], occlusion_saliency(model, parts), title)
     return figure
 
 
 def plot_explained(name: str, models: Mapping[str, Explained]) -> Figure:
-    """The canvas, then a column for each model: its saliency, and below that any attention."""
+    """Draws the canvas, and beside it each model's saliency above any attention."""
     any_vit = any(model.attention is not None for model in models.values())
     figure, rows = panels(1 + any_vit, 1 + len(models), 2.6, 3.0)
     for axes in rows.flat:
@@ -131,16 +165,13 @@ def plot_explained(name: str, models: Mapping[str, Explained]) -> Figure:
     return figure
 
 
-def _parts(source: Source, model: Model) -> Parts:
-    return parts_of(canvas_of(source, model.canvas)[1])
-
-
-def _embeddings(model: Model, parts: list[Parts]) -> np.ndarray:
-    return np.asarray(encode(model, parts, EMBEDDING).embeddings)
+def _templates(model: Model, canvases: list[Parts]) -> TemplateSet:
+    outcomes = extract_from_canvases(model, (Outcome("", parts) for parts in canvases))
+    return collect(outcomes, model.identity, RERANK)
 
 
 def _coloured(heat: np.ndarray) -> np.ndarray:
-    """Each channel has a hue."""
+    """Gives each channel of a minutiae map its own hue."""
     channels = heat.shape[-1]
     hues = colormaps["hsv"]((0.07 + np.arange(channels) / channels) % 1)[:, :3]
     return (1.3 * heat @ hues).clip(0, 255)

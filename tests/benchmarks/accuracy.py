@@ -10,11 +10,13 @@ import numpy as np
 
 from fpvit.canvas.arrays import parts_of
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.canvas.sources import canvases
+from fpvit.canvas.sources import Outcome, canvases
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.evaluation.score_files import read_scores
 from fpvit.evaluation.verification import roc_of_scores
-from fpvit.inference.scoring import encode, reranked, with_failures
+from fpvit.inference.extraction import extract_from_canvases
+from fpvit.inference.scoring import match, reranked
+from fpvit.inference.template_set import collect
 from fpvit.models.bundle import load_model
 from tests.support import FVC_SETS
 
@@ -33,14 +35,24 @@ def canvases_of(sources):
     return [made.product and parts_of(made.product) for made in canvases(sources, CanvasSettings())]
 
 
+def templates_of(model, parts):
+    """Takes canvases, with None for a print that failed."""
+    made = (Outcome(str(n), one, "" if one else "unusable") for n, one in enumerate(parts))
+    return collect(extract_from_canvases(model, made), model.identity, "rerank", warn=False)
+
+
+def matched(model, *templates):
+    """Returns all scores, in each of the three ways."""
+    cosines, local = (
+        match(*templates, scoring=scoring, calibration=model.calibration)
+        for scoring in ("embedding", "minutiae")
+    )
+    mixed = reranked(cosines, local, model.calibration.cosine_share)
+    return {"embedding": cosines, "rerank": mixed, "minutiae": local}
+
+
 def matrices(model, parts):
-    """All scores, in each of the three ways."""
-    encoded = encode(model, filter(None, parts), "rerank")
-    cosines, local = encoded.cosines(), encoded.local_scores()
-    mixed = reranked(cosines, local, encoded.cosine_share)
-    failed = [index for index, canvas in enumerate(parts) if canvas is None]
-    found = {"embedding": cosines, "rerank": mixed, "minutiae": local}
-    return {mode: with_failures(one, range(len(parts)), failed) for mode, one in found.items()}
+    return matched(model, templates_of(model, parts))
 
 
 def figures(scores, genuine=GENUINE):
@@ -105,7 +117,8 @@ def main(real_data, paths):
         row("NBIS minutiae", mode, *mean.round(2))
 
     for path, other in zip(paths[1:], others, strict=True):
-        cosines = [encode(other, parts[name], "embedding").cosines() for name in FVC_SETS]
+        sets = (templates_of(other, parts[name]) for name in FVC_SETS)
+        cosines = [match(one, scoring="embedding", calibration=other.calibration) for one in sets]
         row(path, *list(with_intervals([scores[FIRST, SECOND] for scores in cosines]))[-1])
 
 

@@ -10,12 +10,17 @@ import numpy as np
 from PIL import Image
 
 from fpvit.canvas.sources import load_print
-from fpvit.inference.scoring import encode, reranked
-from fpvit.matching.templates import match
 from fpvit.models.bundle import load_model
-from fpvit.parallel.mesh import make_mesh
 from fpvit.prints.reading import UnusableImage
-from tests.benchmarks.accuracy import FINGER, canvases_of, figures, row, sources_of
+from tests.benchmarks.accuracy import (
+    FINGER,
+    canvases_of,
+    figures,
+    matched,
+    row,
+    sources_of,
+    templates_of,
+)
 from tests.support import FVC_SETS, parts_of_image
 
 
@@ -59,22 +64,18 @@ def main(real_data, path=None):
     genuine = (FINGER[is_probe, None] == FINGER[~is_probe]).ravel()
     for name in FVC_SETS:
         sources = np.array(sources_of(real_data, name))
-        gallery = encode(model, canvases_of(list(sources[~is_probe])), "rerank")
+        gallery = templates_of(model, canvases_of(list(sources[~is_probe])))
         prints = [load_print(source)[0] for source in sources[is_probe]]
         for change, amount in CHANGES:
-            parts = {}
+            parts = [None] * len(prints)
             for index, print_ in enumerate(prints):
                 image = Image.fromarray(np.rint(255 * print_.grey.clip(0, 1)).astype(np.uint8))
                 try:
                     parts[index] = parts_of_image(change(image, print_.mask, amount, rng))
                 except UnusableImage:
                     continue
-            probes = encode(model, parts.values(), "rerank")
-            scores = np.full((2, 40, 40), -np.inf)
-            cosines = probes.embeddings @ gallery.embeddings.T
-            local = match(probes.templates, gallery.templates, make_mesh())
-            scores[:, list(parts)] = cosines, reranked(cosines, local, probes.cosine_share)
-            found = [figures(one.ravel(), genuine) for one in scores]
+            scores = matched(model, templates_of(model, parts), gallery)
+            found = [figures(scores[way].ravel(), genuine) for way in ("embedding", "rerank")]
             results.setdefault((change.__name__, amount), []).append(found)
     row("change", "amount", "embedding: EER / TAR", "rerank: EER / TAR")
     for key, found in results.items():

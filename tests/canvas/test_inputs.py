@@ -36,7 +36,7 @@ def test_stacks_folders_and_mixed_lists_are_named_in_order(grey, tmp_path):
     file = save(grey, tmp_path / "in/a.png")
     save(grey, tmp_path / "in/deep/b.png")
     given = [grey, tmp_path / "in", Fingerprint(file, name="mine", ppi=600), Image.open(file)]
-    found = [(source.name, source.ppi) for source in find_sources(given, ppi=500)]
+    found = [(source.name, source.ppi) for source in find_sources(given, {"ppi": 500})]
     assert found == [("0", 500), ("a", 500), ("deep/b", 500), ("mine", 600), ("4", 500)]
     assert [s.name for s in find_sources(np.stack([grey] * 3))] == ["0", "1", "2"]
     assert [s.name for s in find_sources(np.array([str(file)]))] == ["a"]

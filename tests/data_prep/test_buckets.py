@@ -134,7 +134,7 @@ def test_a_folder_named_after_an_fvc_set_gives_its_resolution(bucket):
 @pytest.mark.parametrize("format_name", ["xyt", "iso"])
 def test_images_and_minutiae_are_read_and_written_in_a_bucket(format_name, few, bucket, tmp_path):
     def canvas(prints, minutiae, **options):
-        (outcome,) = canvases(find_sources(prints, None, minutiae, **options), SMALL_CANVAS)
+        (outcome,) = canvases(find_sources(prints, options | {"minutiae": minutiae}), SMALL_CANVAS)
         return outcome.product.image, outcome.product.map
 
     image = f"{upload(few, f'{bucket}/few')}/000001_1.png"

@@ -58,6 +58,37 @@ def test_a_search_gives_the_scores_of_score_and_rejects_strangers(
     assert (mate.threshold, mate.fpir) == (thresholds["0.001"], pytest.approx(1 - 0.999**4))
 
 
+def test_a_list_of_results_is_true_only_if_it_holds_a_match(people, prints):
+    mate, stranger = prints / "000002_2.png", prints / "000009_1.png"
+    results = people.search(stranger)
+    assert not results and isinstance(results, list) and len(results) == 1
+    assert people.search(mate) and people.search([stranger, mate])
+    vectors = fpvit.load("default")([mate, stranger])
+    assert people.search_embeddings(vectors[0]) and not people.search_embeddings(vectors[1])
+
+
+@pytest.mark.parametrize("killed_enrolment", [False, True])
+def test_a_new_gallery_finds_nobody_and_writes_nothing(killed_enrolment, grey, tmp_path):
+    if killed_enrolment:
+        (tmp_path / "new.db").touch()
+    gallery = fpvit.Gallery(tmp_path / "new.db", "default")
+    searches = gallery.search(grey, rerank=True), gallery.search_embeddings(units(1, 768))
+    for (result,) in searches:
+        assert (result.match, result.id, result.candidates) == (False, None, [])
+    assert [file.stat().st_size for file in tmp_path.iterdir()] == [0] * killed_enrolment
+
+
+def test_unusable_probes_are_listed_when_a_gallery_has_an_int8_copy(empty, grey, monkeypatch):
+    monkeypatch.setattr(ranking, "CODED_FROM", 1)
+    monkeypatch.setattr("fpvit.inference.gallery.search.MOST_PROBES", 1)
+    empty.add(list("abc"), units(3))
+    assert len(empty.search(grey)[0].candidates) == 3  # Only later searches use the copy.
+    blank, usable = empty.search([0 * grey, grey])
+    assert (blank.failure, len(usable.candidates)) == ("the image is blank", 3)
+    (alone,) = empty.search(0 * grey)
+    assert (alone.failure, alone.match, alone.candidates) == ("the image is blank", None, [])
+
+
 def test_only_the_shortlist_is_reranked(people, prints):
     turned = np.rot90(np.asarray(Image.open(prints / "000002_2.png")), 2)
     by_embedding = [c.id for c in people.search(turned)[0].candidates]

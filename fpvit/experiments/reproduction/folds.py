@@ -12,9 +12,10 @@ from fpvit.data.schema import Label
 from fpvit.evaluation.fusion import Fusion, fit_fusion
 from fpvit.evaluation.score_files import PairScores
 from fpvit.evaluation.systems import Result, evaluate_matrix, search_vectors
-from fpvit.inference.scoring import cosine_matrix
+from fpvit.matching.scores import cosine_scores
 
 VITS = ("vit", "vit_concat")
+
 SCORED_PARTS = ("validation", "test")
 
 Vectors = Mapping[str, np.ndarray]  # By part of the fold, and any "distractors".
@@ -57,7 +58,7 @@ def evaluate_fold(
     matrices, fingers = {}, {}
     for part in SCORED_PARTS:
         fingers[part] = [label.finger for label in fold.prints(part, labels)]
-        matrices[part] = {name: cosine_matrix(vectors[part]) for name, vectors in networks.items()}
+        matrices[part] = {name: _cosines(vectors[part]) for name, vectors in networks.items()}
         for name, pairs in files.items():
             matrices[part][name] = pairs.among(fold.positions(part, labels)).matrix()
     tested, own = fold.prints("test", labels), np.unique(fingers["test"], return_inverse=True)[1]
@@ -87,3 +88,8 @@ def evaluate_fold(
         systems[" + ".join(members)] = dataclasses.replace(fused, members=members, fusion=fusion)
     pairs_of_prints = [(tested[a], tested[b]) for a, b in zip(*genuine, strict=True)]
     return TestedFold(number, pairs_of_prints, systems)
+
+
+def _cosines(rows: np.ndarray) -> np.ndarray:
+    """Scores every pair of stored embeddings. A row of NaN is a print that failed."""
+    return np.nan_to_num(np.asarray(cosine_scores(rows, rows)), nan=-np.inf)

@@ -14,11 +14,14 @@ from fpvit.canvas.arrays import Parts
 from fpvit.data.schema import Label
 from fpvit.data.shards import Shards
 from fpvit.deadline import stop_if_due
+from fpvit.experiments.labelled import canvases_in
+from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.forward import batch_size_on, embed_canvases, placed
 from fpvit.inference.saliency import occlusion_saliency, share_used
-from fpvit.inference.scoring import with_failed_rows
+from fpvit.inference.template_set import collect
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.models.bundle import DOCUMENT, IN_WORKDIR, Model, load_model
+from fpvit.models.calibration import EMBEDDING
 from fpvit.models.network import count_parameters
 from fpvit.parallel.mesh import local_mesh
 from fpvit.storage import atomic
@@ -32,7 +35,7 @@ Stored = dict[str, Any]
 
 
 class Measures:
-    """Of the model of one finished run."""
+    """Measures the model of one finished run, and keeps the results in its workdir."""
 
     def __init__(self, run: Path) -> None:
         self._run = run
@@ -42,20 +45,18 @@ class Measures:
         return load_model(self._run)
 
     def embeddings(self, name: str, shards: Shards, labels: Sequence[Label]) -> np.ndarray:
-        """A row for each of `labels`, which are in the order of the shards. NaN where it failed."""
+        """Embeds `labels`, which are in the order of the shards. A failed print gets NaN."""
         names = [label.name for label in labels]
 
         def embed() -> Stored:
-            positions = shards.positions_of(set(names))
-            records = progress("embed", len(positions), "print", shards.records(positions))
-            vectors = embed_canvases(self._model.network, records, local_mesh())
-            failed = {label.name for label in shards.failed}
-            return {"rows": with_failed_rows(vectors, names, failed)[0]}
+            outcomes = extract_from_canvases(self._model, canvases_in(shards, names))
+            templates = collect(outcomes, self._model.identity, EMBEDDING, warn=False)
+            return {"rows": templates.all_embeddings()}
 
         return self._kept(name, [shards.identity, len(names)], embed)["rows"]
 
     def speed(self, canvas: Parts) -> Stored:
-        """On this host's devices, from the canvas on: the front end is not included."""
+        """Times the network and the cosines on this host's devices, without the front end."""
 
         def measure() -> Stored:
             mesh = local_mesh()
@@ -78,7 +79,7 @@ class Measures:
         return {name: value.item() for name, value in self._kept("speed", [], measure).items()}
 
     def saliency(self, name: str, identity: object, canvases: Sequence[Parts]) -> Stored:
-        """The `maps` of the canvases, and the `shares` of their prints that those cover."""
+        """Returns the saliency `maps`, and the `shares` of their prints that those cover."""
 
         def measure() -> Stored:
             listed = progress("saliency", len(canvases), "print", canvases)

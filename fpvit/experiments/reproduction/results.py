@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fpvit import __version__
-from fpvit.canvas.arrays import Parts, parts_of
+from fpvit.canvas.arrays import Parts
 from fpvit.canvas.sources import Source, canvas_of
 from fpvit.data.folds import Fold
 from fpvit.data.schema import Label
@@ -155,7 +155,7 @@ def _synthetic_pictures(study: Study) -> Pictures:
     for number in range(_SHOWN):
         print_ = synthetic_impression(synthetic_finger(_SHOWN_SEED, number), _SHOWN_SEED, number, 1)
         source = Source(str(number), "", 500.0, image=print_.image)
-        canvases.append(parts_of(canvas_of(source, study.canvas)[1]))
+        canvases.append(canvas_of(source, study.canvas))
     runs = {model: study.folder(model, FINETUNE, study.folds[0]) for model in study.models}
     maps = {
         model: Measures(run).saliency("synthetic_saliency", [_SHOWN_SEED, _SHOWN], canvases)["maps"]

@@ -1,15 +1,17 @@
-"""Prints to the named inputs of an exported model. It needs no JAX."""
+"""Turns prints into the named inputs of an exported model. It needs no JAX."""
 
 import functools
 from collections.abc import Sequence
+from typing import Unpack
 
 import numpy as np
 
 from fpvit.canvas.arrays import Arrays, parts_of, stack
 from fpvit.canvas.drawing import window_corner
 from fpvit.canvas.inputs import Prints, each_source
+from fpvit.canvas.options import PrintOptions, takes_options
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.canvas.sources import Tally, process_all, usable_canvas
+from fpvit.canvas.sources import process_all, required, usable_canvas
 from fpvit.errors import InputError
 from fpvit.inference.export.manifest import RAW, RAW_SLOTS, WHITE, read_manifest
 from fpvit.minutiae.points import Minutiae
@@ -19,7 +21,15 @@ from fpvit.storage import StrPath, local_path
 
 
 class Preprocessor:
-    """Makes the inputs of the model that `fpvit export` wrote at `export`."""
+    """Makes the inputs of an exported model from prints.
+
+    Args:
+        export: The file or folder that `fpvit export` wrote.
+        workers: The number of processes that extract minutiae, as for `fpvit.load`.
+
+    Attributes:
+        manifest: The export's description of its inputs, its output and its thresholds.
+    """
 
     def __init__(self, export: StrPath, *, workers: int | None = None) -> None:
         self.manifest, self._workers = read_manifest(local_path(export)), workers
@@ -29,23 +39,19 @@ class Preprocessor:
             raw=self.manifest["input_kind"] == RAW,
         )
 
-    def __call__(
-        self,
-        prints: Prints,
-        *,
-        ppi: float | None = None,
-        minutiae: StrPath | None = None,
-        minutiae_format: str | None = None,
-    ) -> dict[str, np.ndarray]:
-        """Arrays by name, with a row for each print. An unusable print is an error."""
-        sources = each_source(prints, ppi, minutiae, minutiae_format)
-        tally, rows = Tally(), []
-        for outcome in process_all(self._make, sources, self._workers):
-            if outcome.product is None:
-                raise InputError(f"image '{outcome.name}': {outcome.failure}")
-            tally.add(outcome)
-            rows.append(outcome.product)
-        tally.report()
+    @takes_options
+    def __call__(self, prints: Prints, **options: Unpack[PrintOptions]) -> dict[str, np.ndarray]:
+        """Makes the inputs for some prints, all of which must be usable.
+
+        Args:
+            prints: One print, a folder of images, or any iterable of those.
+
+        Returns:
+            The export's input arrays by name, each with a row for every print.
+        """
+        rows = list(required(process_all(self._make, each_source(prints, options), self._workers)))
+        if not rows:
+            raise InputError("No images were given.")
         return joined(rows, [tensor["name"] for tensor in self.manifest["inputs"]])
 
 
@@ -54,7 +60,7 @@ def joined(rows: Sequence[Arrays], names: Sequence[str]) -> Arrays:
 
 
 def raw_inputs(grey: np.ndarray, minutiae: Minutiae, left: int, top: int, side: int) -> Arrays:
-    """A batch of one: the window at (left, top) of a print at 500 ppi, and its minutiae there."""
+    """Cuts the window at (left, top) from a print at 500 ppi, as a batch of one."""
     image = np.full((side, side), WHITE, np.uint8)
     inside = grey[max(top, 0) : max(top + side, 0), max(left, 0) : max(left + side, 0)]
     y, x = max(-top, 0), max(-left, 0)

@@ -1,11 +1,11 @@
-"""The threshold of a search. Every enrolled print is one more chance of a false match."""
+"""Chooses the threshold of a search. Every enrolled print is one more chance of a false match."""
 
 import logging
 import math
 from dataclasses import dataclass
 
 from fpvit.errors import InputError
-from fpvit.inference.comparison import USUAL_FAR
+from fpvit.inference.thresholds import USUAL_FAR
 from fpvit.models.calibration import Calibration
 
 USUAL_FPIR = 0.01
@@ -29,13 +29,14 @@ def check_request(fpir: float | None, threshold: float | None) -> None:
         raise InputError(f"--threshold must be a number, not {threshold}.")
 
 
-def choose_rule(calibration: Calibration, mode: str, prints: int, fpir: float | None) -> Rule:
-    """The loosest stored threshold that keeps to `fpir`, taking the comparisons as independent.
+def choose_rule(calibration: Calibration, scoring: str, prints: int, fpir: float | None) -> Rule:
+    """Chooses the loosest stored threshold that keeps to `fpir` on so many prints.
 
-    With no `fpir` asked for, it is no looser than that of `compare`; and where none keeps to the
-    usual rate it is the strictest, unless a tenth of strangers would pass even that.
+    The comparisons are taken to be independent. If the user asked for no `fpir`, the threshold is
+    no looser than that of `compare`. If none keeps to the usual rate then, the strictest is chosen,
+    unless a tenth of all strangers would pass even that one.
     """
-    stored = {float(far): value for far, value in calibration.thresholds.get(mode, {}).items()}
+    stored = {float(far): value for far, value in calibration.thresholds.get(scoring, {}).items()}
     rules = {far: Rule(stored[far], _fpir(far, prints)) for far in sorted(stored, reverse=True)}
     for far, rule in rules.items():
         if _fpir(far, prints) <= (fpir or USUAL_FPIR) * (1 + 1e-9) and (fpir or far <= USUAL_FAR):

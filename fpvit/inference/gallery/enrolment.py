@@ -1,4 +1,4 @@
-"""Which prints go into a gallery under which ids."""
+"""Decides which prints go into a gallery, and under which ids."""
 
 import hashlib
 import json
@@ -20,9 +20,17 @@ MAX_ID_LENGTH = 1000
 
 @dataclass
 class Enrolment:
+    """The result of adding prints to a gallery.
+
+    Attributes:
+        added: The number of prints that were stored.
+        present: The number of prints that the gallery had already.
+        failed: The reason for each print that could not be used, by name.
+    """
+
     added: int = 0
-    present: int = 0  # Prints that the gallery had already.
-    failed: dict[str, str] = field(default_factory=dict)  # Name -> reason.
+    present: int = 0
+    failed: dict[str, str] = field(default_factory=dict)
 
 
 def checked_id(id: object) -> str:
@@ -42,7 +50,7 @@ def id_of(source: Source, shared: str | None) -> str:
 
 
 def digest_of(source: Source) -> bytes:
-    """Stands for all that decides the embedding, and takes far less time to find."""
+    """Hashes all that decides a print's embedding, which is far quicker than embedding it."""
     digest = hashlib.sha256(
         json.dumps([source.ppi and float(source.ppi), source.minutiae_from]).encode()
     )
@@ -60,7 +68,11 @@ def digest_of(source: Source) -> bytes:
 
 
 def is_enrolled(store: Store, id: str, digest: bytes, may_share: bool) -> bool:
-    """Two people's files are often both called 1.png, so a name alone never joins an id."""
+    """Tells whether an id has this print already.
+
+    Two people's files are often both called 1.png. Another print may therefore join an id only if
+    `may_share` says that the user chose the id.
+    """
     digests = set() if store.is_new else store.digests(id)
     if digests and digest not in digests and not may_share:
         raise InputError(

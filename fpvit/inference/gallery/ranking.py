@@ -1,4 +1,4 @@
-"""A gallery's best ids for each probe, by embedding and then by the local matcher."""
+"""Finds a gallery's best ids for each probe, by embedding and then by the local matcher."""
 
 import functools
 import threading
@@ -7,26 +7,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpvit.canvas.arrays import Parts
 from fpvit.inference.gallery.resident import Resident
 from fpvit.inference.gallery.store import Label, Store
-from fpvit.inference.scoring import reranked
-from fpvit.matching import templates
+from fpvit.inference.scoring import match
+from fpvit.inference.template import Template
+from fpvit.inference.template_set import stacked
 from fpvit.matching.shortlist import Shortlist, coded_block_size, make_coded_block, shortlists
-from fpvit.matching.templates import Templates
 from fpvit.matching.top_k import block_size, make_block, top_k
-from fpvit.models.bundle import Model
+from fpvit.models.calibration import RERANK, Calibration
 from fpvit.parallel.mesh import local_mesh, on_accelerator
 
-# Of vectors that stay in memory between searches: on each accelerator, or on all CPUs together.
+# So many bytes of vectors stay in memory between searches, on each accelerator or on all CPUs.
 RESIDENT_BYTES = 1 << 30
-CODED_FROM = 50_000  # Prints.
+CODED_FROM = 50_000  # A gallery of so many prints gets an int8 copy in memory.
 _BOUNDS_PER_ID, _MOST_BOUNDS = 32, 1 << 16  # For each probe.
 _MOST_KEYS = 999  # In one query of an old SQLite.
 _RERANKED_PER_ID = 10
 
 
 class Hit(NamedTuple):
+    """An enrolled print and its score against a probe."""
+
     label: Label
     score: float
 
@@ -44,7 +45,7 @@ class Ranker:
         self._coded = Resident(make_coded_block, coded_block_size(mesh), width, mesh)
 
     def best(self, store: Store, probes: np.ndarray, ids: int) -> list[list[Hit]]:
-        """For each probe, the best print of each of its best ids, in order."""
+        """Returns for each probe the best print of each of its best `ids` ids, in order."""
         ids, state = store.count_ids(most=ids), store.state()
         room = RESIDENT_BYTES * (self._mesh.size if on_accelerator(self._mesh) else 1)
         found: dict[int, list[Hit]] = {}
@@ -61,7 +62,7 @@ class Ranker:
     def _proven(
         self, store: Store, probes: np.ndarray, ids: int, room: int
     ) -> dict[int, list[Hit]]:
-        """Leaves out the probes that have too many scores too close to their best."""
+        """Ranks by the int8 copy, and leaves out the probes whose order that cannot prove."""
         found: dict[int, list[Hit]] = {}
         parts = -(-store.state().size // self._coded.size) * self._mesh.size
         usual = max(16, 1 << (_BOUNDS_PER_ID * ids // parts).bit_length())
@@ -77,7 +78,7 @@ class Ranker:
     def _scan(
         self, store: Store, probes: np.ndarray, ids: int, room: int, found: dict[int, list[Hit]]
     ) -> None:
-        """Completes `found`."""
+        """Ranks by the exact vectors, for the probes that `found` does not have yet."""
         size, k, label = store.state().size, 2 * ids, functools.cache(store.label)
         # An id can have any number of prints, so the best k prints may hold too few ids.
         while waiting := [index for index in range(len(probes)) if index not in found]:
@@ -92,7 +93,7 @@ class Ranker:
 
 
 def _scored_exactly(store: Store, probe: np.ndarray, shortlist: Shortlist, ids: int) -> list[Hit]:
-    """Goes down the list until no other entry can be among the best. Empty if it ends first."""
+    """Scores a shortlist until no other entry can be among the best. It gives [] if that fails."""
     bounds = np.append(shortlist.bounds, shortlist.rest)
     scored: list[tuple[float, int, Label]] = []
     while (start := len(scored)) < len(shortlist.keys):
@@ -108,22 +109,20 @@ def _scored_exactly(store: Store, probe: np.ndarray, shortlist: Shortlist, ids: 
 
 
 def rerank(
-    model: Model, store: Store, probe: Parts, vector: np.ndarray, shortlist: Sequence[Hit]
+    store: Store, probe: Template, shortlist: Sequence[Hit], calibration: Calibration
 ) -> list[Hit]:
-    """Each id is scored again by its prints that are most like the probe."""
+    """Orders a shortlist by re-ranked scores, using each id's prints most like the probe."""
     if not shortlist:
         return []
-    labels, cosines, stored = [], [], []
+    labels, enrolled = [], []
     for hit in shortlist:
-        keys, vectors = store.with_templates(hit.label.id)
-        scores = vectors @ vector
-        for index in np.argsort(-scores, kind="stable")[:_RERANKED_PER_ID]:
+        keys, vectors = store.with_local_parts(hit.label.id)
+        for index in np.argsort(-(vectors @ probe.embedding), kind="stable")[:_RERANKED_PER_ID]:
             labels.append(store.label(keys[index]))
-            cosines.append(scores[index])
-            stored.append(store.template(keys[index]))
-    ours, theirs = Templates.of([probe], model.canvas), Templates.of(stored, model.canvas)
-    (local,) = templates.match(ours, theirs, local_mesh())
-    scores = reranked(np.array(cosines), local, model.calibration.cosine_share)
+            local = store.local_parts(keys[index])
+            enrolled.append(Template(labels[-1].name, probe.model, vectors[index], local))
+    sets = (stacked(templates, probe.model, RERANK) for templates in ([probe], enrolled))
+    (scores,) = match(*sets, scoring=RERANK, calibration=calibration)
     hits = (Hit(labels[i], float(scores[i])) for i in np.argsort(-scores, kind="stable"))
     return _first_of_each_id(hits, len(shortlist))
 

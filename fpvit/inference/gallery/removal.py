@@ -9,7 +9,7 @@ from fpvit.storage import StrPath, local_path
 
 
 def remove(gallery: StrPath, ids: str | Iterable[str]) -> int:
-    """All of the ids or none. Returns the number of prints that they had."""
+    """Erases either all of the ids or none, and returns the number of prints that they had."""
     many = isinstance(ids, Iterable) and not isinstance(ids, str)
     wanted = dict.fromkeys(as_text(str(id)) for id in (ids if many else [ids]))
     path = local_path(gallery)
@@ -17,7 +17,7 @@ def remove(gallery: StrPath, ids: str | Iterable[str]) -> int:
         store.state()
         absent = [id for id in wanted if not store.digests(id)]
         count = 0 if absent else sum(map(store.remove, wanted))
-    sweep(path)  # Even so, for an earlier removal that was killed before it got here.
+    sweep(path)  # This also finishes an earlier removal that was killed before it got here.
     if absent:
         raise InputError(
             f"{gallery} has no id {', '.join(map(repr, absent[:10]))}, so nothing was removed. "

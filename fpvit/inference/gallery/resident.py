@@ -1,4 +1,4 @@
-"""A gallery's vectors as blocks on the devices, of which as many as fit stay between searches."""
+"""Puts a gallery's vectors on the devices in blocks, and keeps those that fit between searches."""
 
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
@@ -29,7 +29,7 @@ class Resident(Generic[Block]):
             self._revision, self._kept, self._last_kept_key = revision, [], 0
 
     def blocks(self, store: Store, most_values: int) -> Iterator[Block]:
-        """All of them. The first are kept, up to so many values."""
+        """Yields all the blocks, and keeps the first ones until they hold `most_values`."""
         self.forget_unless(store.state().revision)
         yield from self._kept
         after = self._last_kept_key

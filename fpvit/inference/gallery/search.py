@@ -1,55 +1,84 @@
-"""One-to-many search: probes in, candidates and a decision out."""
+"""Searches a gallery for probes, and decides whether each has a match."""
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 
-from fpvit.canvas.arrays import Parts, parts_of
-from fpvit.canvas.drawing import Canvas
-from fpvit.canvas.sources import Source, Tally
+from fpvit.canvas.sources import Outcome, Tally
 from fpvit.errors import InputError
-from fpvit.inference.comparison import warn_of_other_threshold
-from fpvit.inference.embedding import embed_sources
 from fpvit.inference.gallery import ranking
 from fpvit.inference.gallery.decision import Rule, check_request, choose_rule
 from fpvit.inference.gallery.store import Store
-from fpvit.matching import templates
+from fpvit.inference.template import Template
+from fpvit.inference.thresholds import warn_of_other_threshold
 from fpvit.matching.top_k import MOST_PROBES
 from fpvit.models.bundle import Model
 from fpvit.models.calibration import EMBEDDING, RERANK
 
 MAX_TOP = 1000
-Opener = Callable[[], AbstractContextManager[Store]]
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """An enrolled id that is like the probe.
+
+    Attributes:
+        id: The id.
+        score: The score of the id's best print.
+        name: The name of that print.
+    """
+
     id: str
-    score: float  # Of its best print.
-    name: str  # Of that print.
+    score: float
+    name: str
 
 
 @dataclass(frozen=True)
 class SearchResult:
+    """What a search found for one probe. It is true only for a match.
+
+    Attributes:
+        probe: The name of the probe.
+        match: Whether the first candidate reaches the threshold. It is None if there is no
+            threshold, or if the probe failed.
+        id: The id of the first candidate if it matches, and otherwise None.
+        candidates: The most similar ids, best first.
+        threshold: The lowest score that counts as a match.
+        fpir: The estimated share of strangers who would match somebody at that threshold.
+        failure: The reason why the probe could not be used, or None.
+    """
+
     probe: str
-    match: bool | None  # None with no threshold, and for a probe that failed.
-    id: str | None  # That of the first candidate, if it matches.
+    match: bool | None
+    id: str | None
     candidates: list[Candidate]
     threshold: float | None
-    fpir: float | None  # The estimated share of strangers who would match somebody.
+    fpir: float | None
     failure: str | None = None
 
     def __bool__(self) -> bool:
         return bool(self.match)
 
 
+class SearchResults(list[SearchResult]):
+    """A list with a result for each probe. It is true only if it holds a match.
+
+    A plain list would make `if gallery.search(stranger):` let everybody in.
+    """
+
+    def __bool__(self) -> bool:
+        return any(self)
+
+
 @dataclass(frozen=True)
 class Query:
+    """The settings of one search, which `Gallery.search` describes."""
+
     top: int
     rerank: bool
     shortlist: int
@@ -63,43 +92,36 @@ class Query:
         check_request(self.fpir, self.threshold)
 
 
-def template_of(canvas: Canvas) -> Parts:
-    parts = parts_of(canvas)
-    return {name: parts[name] for name in templates.READS}
-
-
 class Searcher:
-    """The file is open for one pass at a time, so that enrolments get their turn."""
+    """Searches one gallery. It opens the file for one batch at a time, so enrolments get a turn.
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._ranker = model, ranking.Ranker(model.network.width)
+    `opened` gives the store, or None while nothing has been enrolled.
+    """
 
-    def prints(
-        self, opened: Opener, query: Query, sources: Iterable[Source], workers: int | None
-    ) -> list[SearchResult]:
-        rule, tally, results = self._rule(opened, query), Tally(), []
+    def __init__(
+        self, model: Model, opened: Callable[[], AbstractContextManager[Store | None]]
+    ) -> None:
+        self._model, self._opened = model, opened
+        self._ranker = ranking.Ranker(model.network.width)
+
+    def templates(self, query: Query, probes: Iterable[Outcome[Template]]) -> SearchResults:
+        """Searches for what `extract` gives. A probe that failed gets a result that says so."""
+        rule, tally, results = self._rule(query), Tally(), SearchResults()
         origins: set[str] = set()
         enrolled_origins: set[str] = set()
-
-        def probes() -> Iterator[tuple[str, str, np.ndarray | None, Parts]]:
-            for source, outcome, vector in embed_sources(self._model, sources, workers, "search"):
-                tally.add(outcome)
-                origins.add(source.minutiae_from)
-                template = template_of(outcome.product) if outcome.product else {}
-                yield source.name, outcome.failure, vector, template
-
-        waiting = probes()
+        waiting = iter(probes)
         while batch := list(itertools.islice(waiting, MOST_PROBES)):
-            usable = [(vector, parts) for _, _, vector, parts in batch if vector is not None]
-            vectors = np.array([vector for vector, _ in usable])
-            ranked = iter(self._rank(opened, query, vectors, [parts for _, parts in usable]))
-            for name, failure, _, _ in batch:
-                hits = [] if failure else next(ranked)
+            usable = [probe.product for probe in batch if probe.product]
+            ranked = iter(self._rank(query, np.array([one.embedding for one in usable]), usable))
+            for probe in batch:
+                tally.add(probe)
+                origins.add(probe.minutiae_from)
+                hits = [] if probe.failure else next(ranked)
                 enrolled_origins.update(filter(None, (hit.label.minutiae_from for hit in hits)))
-                results.append(_result(name, hits, rule, failure))
+                results.append(_result(probe.name, hits, rule, probe.failure))
         tally.report()
         if rule.fpir is not None:
-            warn_of_other_threshold(self._model, origins)
+            warn_of_other_threshold(self._model.calibration, origins)
         if enrolled_origins - origins and (query.rerank or self._model.network.uses_minutiae):
             _log.warning(
                 "Candidates were enrolled with other minutiae (%s) than the probes have (%s).",
@@ -107,29 +129,32 @@ class Searcher:
             )
         return results
 
-    def vectors(self, opened: Opener, query: Query, vectors: np.ndarray) -> list[SearchResult]:
-        rule, starts = self._rule(opened, query), range(0, len(vectors), MOST_PROBES)
-        ranked = (self._rank(opened, query, vectors[s : s + MOST_PROBES], []) for s in starts)
-        hits = itertools.chain.from_iterable(ranked)
-        return [_result(str(index), found, rule, "") for index, found in enumerate(hits)]
+    def vectors(self, query: Query, vectors: np.ndarray) -> SearchResults:
+        """Searches for bare embeddings, which are named by their position."""
+        rule, starts = self._rule(query), range(0, len(vectors), MOST_PROBES)
+        ranked = (self._rank(query, vectors[start : start + MOST_PROBES], []) for start in starts)
+        hits = enumerate(itertools.chain.from_iterable(ranked))
+        return SearchResults(_result(str(index), found, rule, "") for index, found in hits)
 
-    def _rule(self, opened: Opener, query: Query) -> Rule:
-        with opened() as store:
-            size = store.state().size
+    def _rule(self, query: Query) -> Rule:
         if query.threshold is not None:
             return Rule(float(query.threshold), None)
-        mode = RERANK if query.rerank else EMBEDDING
-        return choose_rule(self._model.calibration, mode, size, query.fpir)
+        with self._opened() as store:
+            size = store.state().size if store else 0
+        scoring = RERANK if query.rerank else EMBEDDING
+        return choose_rule(self._model.calibration, scoring, size, query.fpir)
 
     def _rank(
-        self, opened: Opener, query: Query, vectors: np.ndarray, probes: Sequence[Parts]
+        self, query: Query, vectors: np.ndarray, probes: Sequence[Template]
     ) -> list[list[ranking.Hit]]:
         depth = max(query.top, query.shortlist) if query.rerank else query.top
-        with opened() as store:
+        with self._opened() as store:
+            if store is None or not len(vectors):
+                return [[] for _ in vectors]
             ranked = self._ranker.best(store, vectors, int(depth))
             if query.rerank:
-                pairs = zip(probes, vectors, ranked, strict=True)
-                ranked = [ranking.rerank(self._model, store, *pair) for pair in pairs]
+                pairs = zip(probes, ranked, strict=True)
+                ranked = [ranking.rerank(store, *pair, self._model.calibration) for pair in pairs]
         return [hits[: int(query.top)] for hits in ranked]
 
 

@@ -19,7 +19,7 @@ _APPLICATION_ID = int.from_bytes(b"fpvt")
 _VERSION = 1
 _WAIT_S = 300
 _VECTOR = np.dtype("<f4")
-# Templates have their own table, so that a search reads past none of them.
+# The local matcher's data has the table `templates` to itself, so a plain search never reads it.
 _SCHEMA = (
     """CREATE TABLE gallery (
         identity TEXT NOT NULL, revision TEXT NOT NULL, size INTEGER NOT NULL,
@@ -44,19 +44,19 @@ class Label(NamedTuple):
 
 class Entry(NamedTuple):
     label: Label
-    digest: bytes  # Of what it was made from. The same print is stored once under an id.
+    digest: bytes  # It stands for the input, so that an id holds each print only once.
     embedding: np.ndarray
-    template: Parts | None
+    local: Parts | None  # As in a `Template`. A bare embedding has none.
 
 
 class State(NamedTuple):
-    identity: str  # Drawn when the file is made, so it stands for its model too.
-    revision: str  # Another after every change.
-    size: int  # Prints.
+    identity: str  # It is drawn at random when the file is made, so it also stands for the model.
+    revision: str  # It is different after every change.
+    size: int  # The number of prints.
 
 
 def holds_gallery(path: Path) -> bool:
-    """Whether it is an SQLite database. A plain `open` would drop this process's locks."""
+    """Tells whether a file is an SQLite database, without `open`, which would drop its locks."""
     if is_remote(path) or not path.is_file() or not path.stat().st_size:
         return False
     try:
@@ -69,7 +69,7 @@ def holds_gallery(path: Path) -> bool:
 
 @contextlib.contextmanager
 def transaction(path: Path, *, write: bool = False) -> Iterator["Store"]:
-    """Others see all of its changes or none, and it sees none of theirs."""
+    """Opens a gallery for one transaction, whose changes others see either whole or not at all."""
     with _connected(path) as link:
         link.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         yield Store(link, path)
@@ -121,6 +121,8 @@ def _explained(error: sqlite3.DatabaseError) -> str:
 
 
 class Store:
+    """The queries on a gallery, within one transaction."""
+
     def __init__(self, link: sqlite3.Connection, path: Path) -> None:
         self._run, self._path = link.execute, path
         # SQLite takes an empty file for an empty database. A killed first enrolment leaves one.
@@ -153,7 +155,7 @@ class Store:
         return dict(self._run("SELECT name, content FROM model"))
 
     def ids(self) -> Iterator[tuple[str, int]]:
-        """In order, with the number of prints of each."""
+        """Yields the ids in order, each with its number of prints."""
         return self._run("SELECT id, count(*) FROM prints GROUP BY id ORDER BY id")
 
     def count_ids(self, most: int) -> int:
@@ -167,8 +169,8 @@ class Store:
         for entry in entries:
             values = *entry.label, entry.digest, entry.embedding.astype(_VECTOR).tobytes()
             key = self._run("INSERT INTO prints VALUES (NULL, ?, ?, ?, ?, ?)", values).lastrowid
-            if entry.template is not None:
-                parts = {name: np.ascontiguousarray(a) for name, a in entry.template.items()}
+            if entry.local is not None:
+                parts = {name: np.ascontiguousarray(a) for name, a in entry.local.items()}
                 content = zlib.compress(safetensors.numpy.save(parts))
                 self._run("INSERT INTO templates VALUES (?, ?)", (key, content))
             count += 1
@@ -181,14 +183,14 @@ class Store:
         return count
 
     def vectors(self, after: int, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The next embeddings and their keys, which ascend from 1."""
+        """Returns the next embeddings and their keys, which ascend from 1."""
         query = "SELECT key, embedding FROM prints WHERE key > ? ORDER BY key LIMIT ?"
         rows = self._run(query, (after, count)).fetchall()
         values = np.frombuffer(b"".join([row[1] for row in rows]), _VECTOR)
         return values.reshape(len(rows), width), np.array([row[0] for row in rows], np.int64)
 
     def entries(self, keys: list[int]) -> tuple[list[int], list[Label], np.ndarray]:
-        """These keys in some order, with their labels and embeddings."""
+        """Returns these keys in some order, with their labels and embeddings."""
         query = "SELECT key, id, name, minutiae_from, embedding FROM prints WHERE key IN"
         rows = self._run(f"{query} ({','.join('?' * len(keys))})", keys).fetchall()
         vectors = np.frombuffer(b"".join([row[4] for row in rows]), _VECTOR).reshape(len(rows), -1)
@@ -198,8 +200,8 @@ class Store:
         query = "SELECT id, name, minutiae_from FROM prints WHERE key = ?"
         return Label(*self._run(query, (key,)).fetchone())
 
-    def with_templates(self, id: str) -> tuple[list[int], np.ndarray]:
-        """The keys and embeddings of those prints of an id that can be re-ranked."""
+    def with_local_parts(self, id: str) -> tuple[list[int], np.ndarray]:
+        """Returns the keys and embeddings of those prints of an id that can be re-ranked."""
         query = "SELECT key, embedding FROM prints JOIN templates USING (key) WHERE id = ?"
         if not (rows := self._run(f"{query} ORDER BY key", (id,)).fetchall()):
             raise InputError(
@@ -208,7 +210,8 @@ class Store:
             )
         return [row[0] for row in rows], np.stack([np.frombuffer(row[1], _VECTOR) for row in rows])
 
-    def template(self, key: int) -> Parts:
+    def local_parts(self, key: int) -> Parts:
+        """Returns what the local matcher needs of one print."""
         content = self._one("SELECT content FROM templates WHERE key = ?", key)
         try:
             return safetensors.numpy.load(zlib.decompress(content))

@@ -1,0 +1,37 @@
+from . import plots as plots
+from .canvas.inputs import Fingerprint as Fingerprint
+from .canvas.minutiae_files import write_minutiae as write_minutiae
+from .canvas.settings import CanvasSettings as CanvasSettings
+from .data_prep.layouts import ListingOptions as ListingOptions
+from .data_prep.preparation import prepare as prepare
+from .errors import InputError as InputError
+from .evaluation.systems import evaluate_embeddings as evaluate_embeddings
+from .experiments.calibration import calibrate as calibrate
+from .experiments.evaluation import evaluate as evaluate
+from .experiments.explanation import explain as explain
+from .experiments.exploration import explore as explore
+from .experiments.export import export as export
+from .experiments.fusion import fuse as fuse
+from .experiments.quickstart import quickstart as quickstart
+from .experiments.recipe import run_recipe as run_recipe
+from .experiments.reproduction.reproduce import reproduce as reproduce
+from .inference.embedder import Embedder as Embedder
+from .inference.embedder import compare as compare
+from .inference.embedder import embed as embed
+from .inference.embedder import load as load
+from .inference.embedder import score as score
+from .inference.export.preprocessing import Preprocessor as Preprocessor
+from .inference.gallery.enrolment import Enrolment as Enrolment
+from .inference.gallery.gallery import Gallery as Gallery
+from .inference.gallery.search import Candidate as Candidate
+from .inference.gallery.search import SearchResult as SearchResult
+from .inference.results import Comparison as Comparison
+from .inference.results import Embedded as Embedded
+from .inference.results import Embeddings as Embeddings
+from .inference.results import Scores as Scores
+from .reports.exploration import Exploration as Exploration
+from .synthesis.dataset import synthesize as synthesize
+from .training.config import load_config as load_config
+from .training.run import train as train
+
+__version__: str

@@ -1,0 +1,104 @@
+"""The one route from an input to a template.
+
+    source -> print -> canvas -> network -> template
+
+`extract` takes the whole route. Prepared shards hold canvases already, so they join it at
+`extract_from_canvases`. Both are streams, whose memory does not grow with the number of prints.
+"""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
+
+import numpy as np
+
+from fpvit.canvas.arrays import Parts
+from fpvit.canvas.sources import Outcome, Source, canvas_parts
+from fpvit.inference.forward import embed_each, placed
+from fpvit.inference.template import Template
+from fpvit.matching.templates import READS
+from fpvit.models.bundle import Model
+from fpvit.models.calibration import EMBEDDING, MINUTIAE
+from fpvit.parallel.mesh import local_mesh
+from fpvit.terminal import progress
+
+_log = logging.getLogger(__name__)
+
+
+def extract(
+    model: Model,
+    sources: Iterable[Source],
+    scoring: str = EMBEDDING,
+    workers: int | None = None,
+    label: str | None = "embed",
+) -> Iterator[Outcome[Template]]:
+    """Makes a template of each print. It reads about one batch ahead of its caller.
+
+    Args:
+        model: The model whose canvas settings and network are used.
+        sources: The prints.
+        scoring: How the templates will be scored. With `MINUTIAE`, the network is not run.
+        workers: The number of processes that make canvases. None chooses by cores and prints.
+        label: The title of the progress bar, or None for no bar.
+
+    Returns:
+        One outcome for each source, in order. It holds the template, or the reason for a failure.
+    """
+    canvases = canvas_parts(_checked(model, sources, scoring), model.canvas, workers)
+    if label:
+        count = len(sources) if isinstance(sources, Sized) else None
+        canvases = iter(progress(label, count, "print", canvases))
+    return extract_from_canvases(model, canvases, scoring)
+
+
+def extract_from_canvases(
+    model: Model, canvases: Iterable[Outcome[Parts]], scoring: str = EMBEDDING
+) -> Iterator[Outcome[Template]]:
+    """Takes the second half of the route. A failure passes through and keeps its place."""
+    if scoring == MINUTIAE:
+        return (_with_template(model, canvas, None) for canvas in canvases)
+    waiting, ahead = itertools.tee(canvases)
+    embeddings = embed_each(model.network, (canvas.product for canvas in ahead), local_mesh())
+    return (_with_template(model, *pair) for pair in zip(waiting, embeddings, strict=True))
+
+
+def on_devices(model: Model) -> Model:
+    """Moves a model's weights to this host's devices, so that each extraction finds them there."""
+    return replace(model, network=placed(model.network, local_mesh()))
+
+
+def warn_of_other_minutiae(model: Model, origins: Iterable[str], scoring: str) -> None:
+    """Warns if the network learnt from another minutiae extractor than these prints come from."""
+    trained, given = model.training.get("minutiae_from", []), sorted(origins)
+    matters = trained and model.network.uses_minutiae and scoring != MINUTIAE
+    if matters and not set(given) <= set(trained):
+        _log.warning(
+            "The model was trained on other minutiae (%s) than these (%s).",
+            ", ".join(trained),
+            ", ".join(given),
+        )
+
+
+def _checked(model: Model, sources: Iterable[Source], scoring: str) -> Iterator[Source]:
+    origins = set()
+    for source in sources:
+        if source.minutiae_from not in origins:
+            origins.add(source.minutiae_from)
+            warn_of_other_minutiae(model, [source.minutiae_from], scoring)
+        yield source
+
+
+def _with_template(
+    model: Model, canvas: Outcome[Parts], embedding: np.ndarray | None
+) -> Outcome[Template]:
+    return canvas.map(
+        lambda parts: Template(
+            canvas.name,
+            model.identity,
+            embedding,
+            local={name: parts[name] for name in READS},
+            minutiae_from=canvas.minutiae_from,
+            notices=canvas.notices,
+        )
+    )

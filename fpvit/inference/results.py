@@ -1,0 +1,105 @@
+"""The results that an `Embedder` returns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from fpvit.evaluation.score_files import write_scores
+from fpvit.storage import StrPath, any_path, atomic
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """The result of `Embedder.stream` for one print.
+
+    Attributes:
+        name: The name of the print.
+        embedding: Its unit vector, or None if the print could not be used.
+        failure: The reason why it could not be used, or None.
+    """
+
+    name: str
+    embedding: Float[np.ndarray, " width"] | None
+    failure: str | None
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """The embeddings of many prints.
+
+    Attributes:
+        embeddings: A unit vector for each usable print. The dot product of two is their score.
+        names: The name of each row.
+        paths: The file of each row, or empty text for an image in memory.
+        failed: The reason for each print that has no row, by name.
+        model: The model that made the vectors: its permanent name, or else the start of its digest.
+    """
+
+    embeddings: Float[np.ndarray, "prints width"]
+    names: list[str]
+    paths: list[str]
+    failed: dict[str, str]
+    model: str = ""
+
+    def save(self, path: StrPath) -> None:
+        """Writes the attributes to an .npz file of plain arrays, which loads without pickle.
+
+        Args:
+            path: The file to write.
+        """
+        with atomic(any_path(path)) as scratch, scratch.open("wb") as file:
+            np.savez(
+                file,
+                format_version=1,
+                embeddings=self.embeddings,
+                paths=np.array(self.paths, str),
+                names=np.array(self.names, str),
+                failed=np.array(list(self.failed.items()), str).reshape(-1, 2),
+                model=self.model,
+            )
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The scores of every pair of some prints.
+
+    Attributes:
+        scores: A symmetric matrix. The row and column of a print that failed hold minus infinity.
+        names: The name of each row.
+        failed: The reason for each print that failed, by name.
+    """
+
+    scores: Float[np.ndarray, "prints prints"]
+    names: list[str]
+    failed: dict[str, str]
+
+    def save(self, path: StrPath) -> None:
+        """Writes a CSV file with the columns probe, gallery and score, and a line for each pair.
+
+        Args:
+            path: The file to write.
+        """
+        write_scores(any_path(path), self.names, self.scores)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The decision on two prints. It is true only for a match, so `if compare(a, b):` is safe.
+
+    If the model has no thresholds, every attribute but the score is None.
+
+    Attributes:
+        score: How alike the prints are.
+        threshold: The lowest score that counts as a match.
+        match: Whether the score reaches the threshold.
+        far: The false-accept rate that the threshold was set for.
+    """
+
+    score: float
+    threshold: float | None
+    match: bool | None
+    far: float | None
+
+    def __bool__(self) -> bool:
+        return bool(self.match)

@@ -1,0 +1,117 @@
+"""Gathers the templates of many prints into arrays, on one host or from all of them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from fpvit.canvas.arrays import Parts
+from fpvit.canvas.sources import Outcome, Tally
+from fpvit.errors import InputError
+from fpvit.inference.sharing import joined_arrays, joined_lists, joined_tally
+from fpvit.inference.template import Template
+from fpvit.matching.templates import Templates as LocalFeatures
+from fpvit.models.calibration import EMBEDDING, MINUTIAE
+from fpvit.models.identity import ModelIdentity
+from fpvit.parallel import hosts
+
+
+@dataclass(frozen=True)
+class TemplateSet:
+    """The templates of many prints, as arrays with a row for each usable print.
+
+    A print that failed has no row. It keeps its place in `names` and `usable`, since every error
+    rate must count it. The part that the way of scoring does not need is None.
+    """
+
+    model: ModelIdentity
+    embeddings: Float[np.ndarray, "usable width"] | None
+    local: LocalFeatures | None
+    names: list[str]
+    usable: Bool[np.ndarray, " prints"]
+    failed: dict[str, str] = field(default_factory=dict)  # The reason for each name that failed.
+    on_all_hosts: bool = False  # Every host holds this same set, and they match it together.
+
+    def all_embeddings(self) -> Float[np.ndarray, "prints width"]:
+        """Returns a row for every print. That of a print that failed is NaN."""
+        assert self.embeddings is not None
+        if self.usable.all():
+            return self.embeddings
+        rows = np.full((len(self.names), self.model.width), np.nan, np.float32)
+        rows[self.usable] = self.embeddings
+        return rows
+
+    def of_usable(self, values: Iterable[str]) -> list[str]:
+        """Takes one value for each print, and keeps those of the prints that have a row."""
+        return [value for value, usable in zip(values, self.usable, strict=True) if usable]
+
+
+def stacked(templates: Iterable[Template], model: ModelIdentity, scoring: str) -> TemplateSet:
+    """Puts a stream of templates of one model into arrays, keeping only what `scoring` needs."""
+    names: list[str] = []
+    kept: list[Parts] = []
+
+    def embeddings() -> Iterator[np.ndarray | None]:
+        for template in templates:
+            require_one_model(model, template.model)
+            names.append(template.name)
+            if scoring != EMBEDDING:
+                kept.append(template.local)
+            if scoring != MINUTIAE:
+                yield template.embedding
+
+    rows = np.fromiter(embeddings(), np.dtype((np.float32, (model.width,))))
+    local = LocalFeatures.of(kept, model.canvas) if kept else None
+    usable = np.ones(len(names), bool)
+    return TemplateSet(model, None if scoring == MINUTIAE else rows, local, names, usable)
+
+
+def collect(
+    outcomes: Iterable[Outcome[Template]],
+    model: ModelIdentity,
+    scoring: str,
+    *,
+    shared: bool = False,
+    warn: bool = True,
+) -> TemplateSet:
+    """Gathers what `extract` gives. It is an error if no print is usable.
+
+    If `shared`, the outcomes are this host's share of the prints, and every host gets the whole
+    set. With `warn`, each failure and notice is logged.
+    """
+    tally, names = Tally(), []
+
+    def templates() -> Iterator[Template]:
+        for outcome in outcomes:
+            tally.add(outcome)
+            names.append(outcome.name)
+            if outcome.product:
+                yield outcome.product
+
+    found = stacked(templates(), model, scoring)
+    if shared:
+        found, tally, names = _joined(found), joined_tally(tally), joined_lists(names)
+    tally.require_some()
+    if warn:
+        tally.report_failures()
+    usable = np.array([name not in tally.failed for name in names])
+    return replace(found, names=names, usable=usable, failed=tally.failed, on_all_hosts=shared)
+
+
+def require_one_model(first: ModelIdentity, second: ModelIdentity) -> None:
+    """Refuses templates of two models, whose scores would mean nothing."""
+    if first != second:
+        raise InputError(
+            f"Templates of the models {first} and {second} cannot be compared. Make them all with "
+            "one model."
+        )
+
+
+def _joined(own: TemplateSet) -> TemplateSet:
+    arrays = joined_arrays(own.local.arrays if own.local else {})
+    return replace(
+        own,
+        embeddings=None if own.embeddings is None else hosts.joined_rows(own.embeddings),
+        local=LocalFeatures(arrays, own.model.canvas.scale) if arrays else None,
+    )
