@@ -97,7 +97,7 @@ def _publish(out: Path, lengths: dict[Path, int], settings: CanvasSettings) -> l
 
 
 def _describe(out: Path, files: list[Path], lengths: list[int], settings: CanvasSettings) -> None:
-    """TFDS would reach a bucket in its own way, and wants only the names of the shards."""
+    """Writes TFDS's metadata. TFDS gets only the shards' names, so that it never opens a bucket."""
     size = sum(file.stat().st_size for file in files)
     with tempfile.TemporaryDirectory() as scratch:
         for file in files:

@@ -27,7 +27,10 @@ class BeamJob:
         self._runner = self._options.view_as(StandardOptions).runner
 
     def require_reachable(self, listing: Listing, out: Path) -> None:
-        """Other clusters may share a disk with this machine, so there the workers check."""
+        """Refuses files that the workers are known not to reach.
+
+        Some clusters share a disk with this machine, so on those the workers check for themselves.
+        """
         if runner_kind(self._runner) != "dataflow":
             return
         files = (f for e in listing.entries for f in (e.source.path, e.source.minutiae_path) if f)
@@ -40,7 +43,7 @@ class BeamJob:
     def write(
         self, parts: Sequence[Part], settings: CanvasSettings, stamps: Stamps, workers: int | None
     ) -> None:
-        """`workers` is the number of processes for each shard."""
+        """Writes the shards with Beam. `workers` is the number of processes for each shard."""
         if workers is None and not self._one_at_a_time():
             workers = 1
         try:
@@ -66,6 +69,6 @@ class BeamJob:
             )
 
     def _one_at_a_time(self) -> bool:
-        """Only then is a shard free to use every core."""
+        """Tells whether the runner writes one shard at a time, which may then use every core."""
         local = runner_kind(self._runner) == "fnapi"
         return local and self._options.view_as(DirectOptions).direct_num_workers == 1

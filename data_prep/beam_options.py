@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def pipeline_options(given: Sequence[str]) -> PipelineOptions:
-    """Each is NAME=VALUE or NAME, with or without Beam's leading dashes."""
+    """Parses options that are NAME=VALUE or NAME, with or without Beam's leading dashes."""
     if isinstance(given, str):
         raise InputError('beam_options takes a list, such as ["runner=FlinkRunner"].')
     # The workers need nothing from the caller's script or notebook, which may not pickle.
@@ -53,7 +53,7 @@ def pipeline_options(given: Sequence[str]) -> PipelineOptions:
 
 
 def runner_kind(name: str) -> str:
-    """Beam takes DataflowRunner, dataflow and the full name of the class alike."""
+    """Normalises a runner's name, which Beam takes as dataflow, DataflowRunner or a class."""
     return name.rpartition(".")[2].lower().removesuffix("runner")
 
 

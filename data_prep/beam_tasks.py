@@ -51,7 +51,7 @@ def list_tasks(index: str) -> list[str]:
 
 
 def run_task(file: str, workers: int | None) -> None:
-    """Any number of attempts may run, even at once: all that finish write the same records."""
+    """Writes one shard. Attempts may overlap, since all that finish write the same records."""
     task = _read(file)
     if task["fpvit"] != __version__:
         raise InputError(

@@ -12,7 +12,11 @@ _log = logging.getLogger(__name__)
 
 
 def apply(listing: Listing, errata: Path) -> None:
-    """`name` is a print's name or just its file name; `finger` its true finger, or "exclude"."""
+    """Relabels or excludes the prints that a CSV file lists.
+
+    The column `name` holds a print's name or its file name. The column `finger` holds its true
+    finger, or the word "exclude".
+    """
     known: dict[str, list[str]] = {}
     for name in [e.label.name for e in listing.entries] + [
         *map(without_image_suffix, listing.skipped)

@@ -1,4 +1,4 @@
-"""One folder for each finger."""
+"""Lists a data set that has one folder for each finger."""
 
 from collections.abc import Iterable
 

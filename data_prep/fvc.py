@@ -1,4 +1,4 @@
-"""FVC, Neurotechnology and similar sets: the stem up to its last underscore names the finger."""
+"""Lists FVC and similar sets, where a file's name up to its last underscore is the finger."""
 
 import logging
 import re

@@ -53,7 +53,7 @@ class ListingOptions:
 
 
 def list_prints(source: StrPath, options: ListingOptions) -> Listing:
-    """The entries come sorted by name."""
+    """Lists the labelled images of a folder or a manifest, sorted by name."""
     source = any_path(source)
     check_ppi(options.ppi)
     listing = _scan(source, options)

@@ -1,4 +1,4 @@
-"""What a layout makes of a data set: labelled images, and the files that it passed over."""
+"""A listing holds the labelled images of a data set, and the files that were passed over."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,7 +27,7 @@ class Listing:
     def add(
         self, file: str, finger: str, subject: str = "", sensor: str = "", ppi: float | None = None
     ) -> None:
-        """`file` is relative to the root."""
+        """Adds one image. `file` is relative to the root."""
         name = without_image_suffix(file)
         source = Source(name, joined(self.root, file), ppi)
         label = Label(name, as_text(finger), as_text(subject or finger), as_text(sensor))

@@ -1,4 +1,4 @@
-"""A CSV file that lists the images and their labels."""
+"""Reads a manifest, which is a CSV file that lists the images and their labels."""
 
 import functools
 import os
@@ -56,5 +56,5 @@ def _bucket(name: str) -> Path:
 
 
 def _place(path: str) -> str:
-    """An absolute path to name a print from, as if the buckets were folders of the disk."""
+    """Returns an absolute path to name a print from, as if buckets were folders on the disk."""
     return os.path.abspath(f"/{path}" if is_remote(path) else path)

@@ -36,10 +36,21 @@ def prepare(
     beam: bool = False,
     beam_options: Sequence[str] = (),
 ) -> Shards:
-    """Writes the prints of a folder or a manifest to `out` as TFDS shards.
+    """Turns labelled images into TFDS shards for training and evaluation.
 
-    A rerun keeps every shard whose images, labels and settings are unchanged. With `beam`, or any
-    `beam_options` such as "runner=DataflowRunner", Apache Beam writes the same shards.
+    A second call keeps every shard whose images, labels and settings are unchanged.
+
+    Args:
+        source: A folder of prints, or a CSV manifest.
+        out: The folder for the shards.
+        options: What you know about the images.
+        canvas: The settings of the canvases. A model must have those of its shards.
+        workers: The number of processes. The default is as many as the cores and the job can use.
+        beam: Whether Apache Beam writes the shards. They are the same either way.
+        beam_options: Options for the pipeline, such as "runner=DataflowRunner". They imply `beam`.
+
+    Returns:
+        The shards, which have a `path` and a length.
     """
     job = _beam_job(beam_options) if beam or beam_options else None
     folder = any_path(out)

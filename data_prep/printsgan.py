@@ -1,4 +1,4 @@
-"""PrintsGAN, as public loaders read it. A copy with other names needs the `pattern` layout."""
+"""Lists PrintsGAN as public loaders do. A copy with other names needs the `pattern` layout."""
 
 from collections.abc import Iterable
 

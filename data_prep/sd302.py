@@ -1,4 +1,4 @@
-"""NIST Special Database 302, with its parts merged or side by side."""
+"""Lists NIST Special Database 302, with its parts merged or side by side."""
 
 import re
 from collections.abc import Iterable

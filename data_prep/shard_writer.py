@@ -24,7 +24,7 @@ _IN_RECEIPT = ("name", "failure", "resolution", "notices", "may_pass")  # Fields
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """The prints of one shard."""
+    """A part holds the prints that go into one shard."""
 
     shard: Path
     entries: Sequence[Entry]

@@ -1,4 +1,4 @@
-"""The size and date of each file of a listing, by which a rerun sees what has changed."""
+"""Finds the size and date of each listed file, by which a rerun sees what has changed."""
 
 import os
 import posixpath
@@ -17,7 +17,7 @@ class Stamps:
         self._list(entry.source.minutiae_path or "" for entry in listing.entries)
 
     def of(self, path: str | None) -> Stamp | None:
-        """None for a file that is not there."""
+        """Returns the size and date of a file, or None if it is not there."""
         if path is None:
             return None
         if is_remote(path):
@@ -28,7 +28,7 @@ class Stamps:
         return status.st_size, status.st_mtime_ns
 
     def _list(self, paths: Iterable[str]) -> None:
-        """In each bucket, the folder that holds all of `paths` that are not known yet."""
+        """Lists, in each bucket, the folder that holds all the `paths` that are not known yet."""
         folders: dict[str, set[str]] = {}
         for path in paths:
             if path not in self._listed and is_remote(path):

@@ -1,1 +1,1 @@
-"""Scores and labels in, error rates out."""
+"""Turns scores and labels into error rates."""

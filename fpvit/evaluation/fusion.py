@@ -1,4 +1,4 @@
-"""Score-level fusion of systems whose scores lie on any scales."""
+"""Fuses the scores of several systems, whatever their scales."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,12 +23,15 @@ class Fusion:
     deviations: list[float]
 
     def __call__(self, scores: Sequence[np.ndarray]) -> np.ndarray:
-        """A pair that all systems failed on scores minus infinity."""
+        """Fuses the systems' scores. A pair on which all systems failed scores minus infinity."""
         scored = np.any([np.isfinite(one) for one in scores], axis=0)
         return np.where(scored, np.tensordot(self.weights, self.normalised(scores), 1), -np.inf)
 
     def normalised(self, scores: Sequence[np.ndarray]) -> np.ndarray:
-        """Where a system failed it has no say, and the others grow to keep the sum's deviation."""
+        """Brings each system's scores to mean 0 and deviation 1.
+
+        Where a system failed it counts as 0, and the others grow to keep the deviation of the sum.
+        """
         parts = zip(scores, self.means, self.deviations, strict=True)
         values = np.stack([(one - np.float64(mean)) / spread for one, mean, spread in parts])
         squares, scored = np.square(self.weights), np.isfinite(values)
@@ -43,7 +46,7 @@ class Fusion:
 
 
 def equal_fusion(matrices: Sequence[Float[np.ndarray, "prints prints"]]) -> Fusion:
-    """It takes the scale of each system from all its pairs, and uses no label."""
+    """Weights all systems alike. It takes their scales from all pairs, and needs no labels."""
     scored = [pairs[np.isfinite(pairs)].astype(np.float64) for pairs in map(_pairs, matrices)]
     means = [float(one.mean()) if one.size else 0.0 for one in scored]
     deviations = [(float(one.std()) if one.size else 0.0) or 1.0 for one in scored]
@@ -53,7 +56,7 @@ def equal_fusion(matrices: Sequence[Float[np.ndarray, "prints prints"]]) -> Fusi
 def fit_fusion(
     matrices: Sequence[Float[np.ndarray, "prints prints"]], fingers: Sequence[str]
 ) -> Fusion:
-    """Logistic regression with positive slopes, which few pairs draw toward equal ones."""
+    """Fits positive weights by logistic regression. With few pairs, they stay nearly equal."""
     equal, labels = equal_fusion(matrices), np.unique(fingers, return_inverse=True)[1]
     pairs, same = list(map(_pairs, matrices)), _pairs(labels[:, None] == labels)
     scored = np.any([np.isfinite(one) for one in pairs], axis=0)

@@ -1,4 +1,4 @@
-"""Scores as a CSV file with the columns probe, gallery and score."""
+"""Reads and writes CSV files with the columns probe, gallery and score."""
 
 import array
 import csv
@@ -21,7 +21,7 @@ _MAX_ADDED_PAIRS = 50_000_000
 
 @dataclass(frozen=True)
 class PairScores:
-    """Each unordered pair at most once, with first < second as positions in `names`."""
+    """The scores of unordered pairs. Each comes once, as positions in `names` with first < second."""
 
     names: list[str]
     first: Int[np.ndarray, " pairs"]
@@ -31,7 +31,7 @@ class PairScores:
     notes: tuple[str, ...]
 
     def among(self, positions: Int[np.ndarray, " prints"]) -> "PairScores":
-        """Of the prints at these ascending positions in `names`."""
+        """Keeps the pairs among the prints at these ascending positions in `names`."""
         renumber = np.full(len(self.names), -1)
         renumber[positions] = np.arange(len(positions))
         first, second = renumber[self.first], renumber[self.second]
@@ -40,7 +40,7 @@ class PairScores:
         return PairScores(names, first[kept], second[kept], self.scores[kept], unscored, self.notes)
 
     def matrix(self) -> Float[np.ndarray, "prints prints"]:
-        """Every pair must have a score, unless one of its prints is `unscored`."""
+        """Returns the whole matrix. Only the pairs of an `unscored` print may lack a score."""
         matrix = np.full((len(self.names), len(self.names)), np.nan)
         matrix[self.first, self.second] = matrix[self.second, self.first] = self.scores
         np.fill_diagonal(matrix, 0)
@@ -58,7 +58,7 @@ class PairScores:
 
 
 def finger_of(name: str) -> str:
-    """The name up to its last underscore."""
+    """Returns the finger of a print, which is its name up to the last underscore."""
     finger, _, impression = name.rpartition("_")
     if not finger or "/" in impression:
         raise InputError(
@@ -69,7 +69,7 @@ def finger_of(name: str) -> str:
 
 
 def write_scores(path: Path, names: Sequence[str], scores: Float[np.ndarray, "n n"]) -> None:
-    """Each unordered pair once, with enough digits to give every float32 back."""
+    """Writes each unordered pair once, with enough digits to give every float32 back."""
     # A spreadsheet would take =, +, - or @ at the start for a formula. ./ names the same file.
     shown = [name if name[0].isalnum() else f"./{name}" for name in names]
     with (
@@ -84,7 +84,7 @@ def write_scores(path: Path, names: Sequence[str], scores: Float[np.ndarray, "n 
 
 
 def read_listed_scores(path: Path, names: Sequence[str] | None) -> PairScores:
-    """Only the pairs that the file lists."""
+    """Reads only the pairs that the file lists, and adds none for missing prints."""
     seen, probes, galleries, scores = _read_rows(path, None if names is None else set(names))
     names = sorted(seen) if names is None else list(names)
     position = {name: index for index, name in enumerate(names)}
@@ -117,9 +117,10 @@ def read_listed_scores(path: Path, names: Sequence[str] | None) -> PairScores:
 def read_scores(
     path: Path, names: Sequence[str] | None = None, tested: Sequence[str] | None = None
 ) -> PairScores:
-    """`names` are the prints of the data; without them, the ones in the file, sorted.
+    """Reads a score file for some prints.
 
-    Pairs count only among those that are `tested`, which by default is all.
+    `names` are the prints of the data set. Without them, the file's own names are used, sorted.
+    Only pairs of `tested` prints count, and by default all prints are tested.
     """
     listed = read_listed_scores(path, names)
     if tested is not None and len(tested) < len(listed.names):

@@ -1,4 +1,4 @@
-"""One-to-many error rates: the CMC curve, and FNIR against FPIR."""
+"""Computes one-to-many error rates: the CMC curve, and FNIR against FPIR."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ FPIRS = (0.1, 0.01, 0.001)
 
 @dataclass(frozen=True)
 class Protocol:
-    """Who is enrolled and who searches, as positions in the list of prints."""
+    """A protocol says who is enrolled and who searches, as positions in the list of prints."""
 
     gallery: Int[np.ndarray, " fingers"]
     probes: Int[np.ndarray, " probes"]
@@ -46,7 +46,7 @@ def draw_protocol(fingers: Int[np.ndarray, " prints"], seed: int) -> Protocol:
 
 
 def search_rates(protocol: Protocol, standing: Standing) -> Search:
-    """Ties count against the mate, and a mate that scores minus infinity is found at no rank."""
+    """Computes the rates. Ties count against a mate, and a failed mate is found at no rank."""
     found = standing.mate_score > -np.inf
     hits = np.bincount(standing.rivals[found], minlength=len(protocol.gallery))
     cmc = np.cumsum(hits) / len(protocol.probes)

@@ -1,4 +1,4 @@
-"""Figures over folds: their mean and deviation, and the interval of a paired difference."""
+"""Summarises figures over folds: their mean, their deviation, and paired differences."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from scipy import special
 
 
 def over_folds(values: Sequence[float | None]) -> dict[str, Any]:
-    """There is no mean unless every fold has a value, and no deviation of a single fold."""
+    """Returns the mean and deviation. A mean needs every fold's value, and a deviation two."""
     known = [value for value in values if value is not None]
     whole = len(known) == len(values)
     return {

@@ -1,4 +1,4 @@
-"""All the figures of one system, from its embeddings or from its pair scores."""
+"""Computes all the figures of one system, from its embeddings or from its pair scores."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -29,7 +29,11 @@ class Result:
     scoring: str | None = None  # How a model's pairs were scored.
 
     def metrics(self) -> dict[str, Any]:
-        """This system's entry in metrics.json."""
+        """Summarises the result.
+
+        Returns:
+            This system's entry in metrics.json.
+        """
         roc, notes = self.roc, list(self.notes)
         tars = {rate_key(far): roc.tar_at(far) for far in FARS}
         if beyond := [far for far in FARS if roc.tar_at(far) is None]:
@@ -70,7 +74,7 @@ def _search_metrics(search: Search) -> dict[str, Any]:
 
 
 def require_unit(lengths: np.ndarray) -> None:
-    """NaN is refused too."""
+    """Refuses vectors whose lengths are not 1, and those whose lengths are NaN."""
     if not (np.abs(lengths - 1) <= _UNIT_TOLERANCE).all():
         raise InputError("Embeddings must be unit vectors. Divide each by its length.")
 
@@ -81,7 +85,16 @@ def evaluate_embeddings(
     *,
     seed: int = 0,
 ) -> Result:
-    """Scores every pair of unit vectors. A row of NaN stands for a print that failed."""
+    """Measures verification and search on every pair of embeddings.
+
+    Args:
+        embeddings: A unit vector for each print. A row of NaN stands for a print that failed.
+        fingers: The finger of each row.
+        seed: The seed that chooses which prints are enrolled for the search figures.
+
+    Returns:
+        A result whose `metrics()` is one system's entry in metrics.json.
+    """
     embeddings = np.asarray(embeddings, np.float32)
     labels = np.unique(fingers, return_inverse=True)[1]
     if embeddings.ndim != 2 or labels.shape != embeddings.shape[:1]:
@@ -100,7 +113,7 @@ def evaluate_embeddings(
 def search_vectors(
     embeddings: np.ndarray, labels: np.ndarray, seed: int, distractors: np.ndarray | None = None
 ) -> Search:
-    """`distractors` are always in the gallery, and never probes."""
+    """Computes the search figures. `distractors` are always enrolled, and are never probes."""
     protocol = draw_protocol(labels, seed)
     if distractors is not None:
         protocol = replace(
@@ -114,7 +127,7 @@ def search_vectors(
 
 
 def evaluate_pairs(pairs: PairScores, fingers: ArrayLike, *, seed: int = 0) -> Result:
-    """`fingers` labels `pairs.names`. Search figures need a score for every pair."""
+    """Evaluates listed scores. `fingers` goes with `pairs.names`, and search needs all pairs."""
     labels = np.unique(fingers, return_inverse=True)[1]
     roc = roc_of_scores(pairs.scores, labels[pairs.first] == labels[pairs.second])
     failed = dict.fromkeys(pairs.unscored, "the score file does not name it")
@@ -130,7 +143,7 @@ def evaluate_pairs(pairs: PairScores, fingers: ArrayLike, *, seed: int = 0) -> R
 def evaluate_matrix(
     matrix: Float[np.ndarray, "prints prints"], fingers: ArrayLike, *, seed: int = 0
 ) -> Result:
-    """For a symmetric matrix that is already in memory."""
+    """Evaluates a symmetric matrix of scores that is already in memory."""
     labels = np.unique(fingers, return_inverse=True)[1]
     upper = np.triu(np.ones(matrix.shape, bool), 1)
     roc = roc_of_scores(matrix[upper], (labels[:, None] == labels)[upper])

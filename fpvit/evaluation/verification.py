@@ -1,4 +1,4 @@
-"""One-to-one error rates: EER and TAR at FAR, exact for any number of pairs."""
+"""Computes one-to-one error rates, the EER and TAR at FAR, exactly for any number of pairs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,19 +49,19 @@ class Roc:
 
     @property
     def eer(self) -> float:
-        """Interpolated linearly between the two thresholds where FAR and FRR cross."""
+        """The equal error rate, interpolated between the two thresholds where FAR and FRR cross."""
         index = self._crossing_bin()
         before, after = (self.far - self.frr)[index : index + 2]
         share = before / (before - after)
         return float(self.frr[index] + share * (self.frr[index + 1] - self.frr[index]))
 
     def tar_at(self, far: float) -> float | None:
-        """The best TAR whose FAR is at most `far`; None with fewer than 1 / far impostor pairs."""
+        """Returns the best TAR at a FAR of at most `far`, or None with too few impostor pairs."""
         index = self._last_bin_over(far)
         return None if index is None else float(1 - self.frr[index + 1])
 
     def threshold_at(self, far: float) -> float | None:
-        """The lowest threshold that gives `tar_at(far)`: just above the deciding impostor score."""
+        """Returns the lowest threshold for `tar_at(far)`, just above the deciding impostor."""
         index = self._last_bin_over(far)
         if index is None:
             return None
@@ -69,7 +69,7 @@ class Roc:
         return float(np.nextafter(score, score.dtype.type(np.inf)))
 
     def deciding_bins(self, fars: Sequence[float]) -> list[int]:
-        """The figures are exact once each of these bins holds a single score value."""
+        """Lists the bins that must hold a single score value for the figures to be exact."""
         bins = {self._crossing_bin(), *map(self._last_bin_over, fars)}
         return sorted(index for index in bins if index is not None)
 
@@ -82,12 +82,12 @@ class Roc:
 
 
 def allowed_errors(rate: float, trials: int) -> int:
-    """floor(rate * trials) in decimal arithmetic, where binary would make 0.29 * 100 come to 28."""
+    """Returns floor(rate * trials) in decimal, since binary makes 0.29 * 100 come to 28."""
     return int(Fraction(str(rate)) * trials)
 
 
 def pair_counts(fingers: np.ndarray) -> tuple[int, int]:
-    """The numbers of impostor and genuine pairs among prints of these fingers."""
+    """Counts the impostor and the genuine pairs among prints of these fingers."""
     sizes = np.unique(fingers, return_counts=True)[1].astype(np.int64)
     genuine = int((sizes * (sizes - 1)).sum()) // 2
     return len(fingers) * (len(fingers) - 1) // 2 - genuine, genuine
@@ -102,7 +102,7 @@ def require_both_kinds(impostor_pairs: int, genuine_pairs: int) -> None:
 
 
 def roc_of_scores(scores: Float[np.ndarray, " pairs"], genuine: Bool[np.ndarray, " pairs"]) -> Roc:
-    """For scores that are already in memory: one bin for each distinct value."""
+    """Builds the curve of scores that are in memory, with one bin for each distinct value."""
     require_both_kinds(int((~genuine).sum()), int(genuine.sum()))
     thresholds = np.union1d(np.array([-np.inf], scores.dtype), scores)
     bins = np.searchsorted(thresholds, scores)

@@ -1,1 +1,1 @@
-"""Whole jobs, from files to a report."""
+"""Runs whole jobs, from the user's files to a model or a report."""

@@ -34,7 +34,7 @@ def held_out_by(run: Path) -> HeldOut:
 
 @dataclass(frozen=True)
 class Fitting:
-    """What --fit and --fit-scores name."""
+    """The prints and score files that --fit and --fit-scores name."""
 
     data: Path | None
     scores: list[Path]

@@ -1,4 +1,4 @@
-"""The whole path on synthetic prints, small enough for a few minutes on two cores."""
+"""Runs the whole path on synthetic prints, in a few minutes on two cores."""
 
 import logging
 from pathlib import Path
@@ -27,9 +27,16 @@ _log = logging.getLogger(__name__)
 
 
 def quickstart(out: StrPath, *, workers: int | None = None) -> dict[str, Any]:
-    """Returns the metrics of the systems "run" and "untrained" on fingers that neither has seen.
+    """Synthesises prints, prepares them, trains a tiny model and evaluates it.
 
     Every stage resumes, so a second call goes on where the first one stopped.
+
+    Args:
+        out: An empty folder for the prints, the shards, the run and the report.
+        workers: The number of processes. The default is as many as the cores and the job can use.
+
+    Returns:
+        The content of metrics.json, for the systems "run" and "untrained" on unseen fingers.
     """
     out = local_path(out)
     if not (out / "prints").is_dir():

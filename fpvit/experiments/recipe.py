@@ -51,9 +51,20 @@ def run_recipe(
     minutes: float | None = None,
     workers: int | None = None,
 ) -> Path | None:
-    """Returns the model's folder, or None if `minutes` ran out first. Every stage resumes.
+    """Makes a whole model in the way that the packaged one was made. Every stage resumes.
 
-    `real` is labelled images. Some of its subjects are tuned on, and the rest set the thresholds.
+    Args:
+        config: The name of a recipe: "default", or "large" for a GPU.
+        workdir: The folder for the data, the runs and the model.
+        real: Labelled images. The networks are tuned on some of their subjects, and the others set
+            the thresholds.
+        options: What you know about the images in `real`.
+        overrides: New values for keys of the recipe, by dotted name.
+        minutes: The time after which to pause.
+        workers: The number of processes that make and prepare prints.
+
+    Returns:
+        The folder of the model, or None if the time ran out first.
     """
     with within(minutes):
         recipe, workdir = load_recipe(config, overrides or {}), local_path(workdir)
@@ -93,7 +104,7 @@ def _split(real: StrPath, options: ListingOptions | None, share: float) -> dict[
 
 
 def _claim(workdir: Path, recipe: ConfigDict, has_real: bool) -> None:
-    """Runs check their own configs. This guards the data, whose finished stages are skipped."""
+    """Refuses changed data, since finished stages are skipped. Runs check their own configs."""
     if holds_recipe(workdir):
         before = read_document(workdir / _DOCUMENT, _KIND, _VERSION)["synthetic"]
         changes = [f"synthetic.{k}={v}" for k, v in before.items() if recipe.synthetic[k] != v]

@@ -35,14 +35,14 @@ def steps_done(run: Path) -> int:
 
 
 def is_finished(run: Path) -> bool:
-    """By its model and its log, so that its checkpoints may be deleted."""
+    """Tells whether a run is done. It reads the model and the log, so checkpoints may be gone."""
     if not holds_model(run) or not (logged := read_metrics(run)):
         return False
     return logged[-1]["step"] == read_training(run)["total_steps"]
 
 
 def read_training(run: Path) -> dict[str, Any]:
-    """What its model says of its training, without loading the weights."""
+    """Returns what a run's model says of its training, without loading the weights."""
     return json.loads((run / IN_WORKDIR / DOCUMENT).read_bytes())["training"]
 
 

@@ -1,4 +1,4 @@
-"""Which patches a ViT's embedding draws on, by attention rollout (arXiv 2005.00928)."""
+"""Finds the patches that a ViT's embedding draws on, by attention rollout (arXiv 2005.00928)."""
 
 import functools
 
@@ -21,7 +21,7 @@ def vit_in(network: Network) -> ViT | None:
 
 
 def attention_map(vit: ViT, canvas: Parts) -> Float[np.ndarray, "size size"]:
-    """Each pixel has its patch's share. The shares of the patches sum to 1."""
+    """Gives each pixel the share of its patch. The shares of the patches sum to 1."""
     shares = np.asarray(_rollout(*nnx.split(vit), stack([canvas], vit.reads)))
     side, patch = round(len(shares) ** 0.5), vit.config.patch_px
     pixels = np.kron(shares.reshape(side, side), np.ones((patch, patch), np.float32))

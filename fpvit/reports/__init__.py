@@ -1,1 +1,1 @@
-"""Plots, tables and the HTML report."""
+"""Draws figures, and writes tables and HTML reports."""

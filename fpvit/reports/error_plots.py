@@ -1,4 +1,4 @@
-"""Figures of error rates and score distributions, for the report and for notebooks."""
+"""Draws error rates and score distributions, for the report and for notebooks."""
 
 from collections.abc import Mapping
 
@@ -15,6 +15,14 @@ _SCORE_BINS = 60
 
 
 def plot_det(results: Mapping[str, Result]) -> Figure:
+    """Draws the false-reject rate against the false-accept rate.
+
+    Args:
+        results: Results of `explore` or `evaluate_embeddings`, by name.
+
+    Returns:
+        The figure, with a curve for each result.
+    """
     rocs = {name: result.roc for name, result in results.items()}
     return _plot_errors(
         results, rocs, "Verification (DET)", "False accept rate", "False reject rate"
@@ -22,12 +30,29 @@ def plot_det(results: Mapping[str, Result]) -> Figure:
 
 
 def plot_open_set(results: Mapping[str, Result]) -> Figure:
+    """Draws the misses of a search against its false alarms, for probes that may be strangers.
+
+    Args:
+        results: Results of `explore` or `evaluate_embeddings`, by name.
+
+    Returns:
+        The figure, with a curve for each result.
+    """
     rocs = {n: r.search.open_set for n, r in results.items() if r.search and r.search.open_set}
     labels = "False positive identification rate", "False negative identification rate"
     return _plot_errors(results, rocs, "Open-set search", *labels)
 
 
 def plot_cmc(results: Mapping[str, Result], ranks: int = 50) -> Figure:
+    """Draws the share of probes whose mate is found at each rank or better.
+
+    Args:
+        results: Results of `explore` or `evaluate_embeddings`, by name.
+        ranks: The last rank to show.
+
+    Returns:
+        The figure, with a curve for each result.
+    """
     figure, axes = chart("Closed-set search (CMC)", "Rank", "Probes with the mate at or above it")
     curves = {name: result.search.cmc[:ranks] for name, result in results.items() if result.search}
     for name, cmc in curves.items():
@@ -40,7 +65,15 @@ def plot_cmc(results: Mapping[str, Result], ranks: int = 50) -> Figure:
 
 
 def plot_scores(name: str, result: Result) -> Figure:
-    """The pairs of prints that failed have no place on the axis and are left out."""
+    """Draws the distributions of genuine and impostor scores, without the prints that failed.
+
+    Args:
+        name: The name of the system, for the title.
+        result: A result of `explore` or `evaluate_embeddings`.
+
+    Returns:
+        The figure.
+    """
     roc = result.roc
     figure, axes = chart(f"Scores of {name}", "Score", "Share of pairs")
     scored = np.isfinite(roc.thresholds) & (roc.genuine + roc.impostor > 0)

@@ -1,4 +1,4 @@
-"""A model's results on labelled prints, with all that it takes to look into them."""
+"""Holds a model's results on labelled prints, for the figures of a notebook."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +12,15 @@ from fpvit.matching.scores import cosine_scores
 
 @dataclass(frozen=True, kw_only=True)
 class Exploration(Result):
-    """The rows are the usable prints. The error rates count those that failed too."""
+    """The result of `explore`. Its error rates also count the prints that failed.
+
+    Attributes:
+        names: The name of each usable print.
+        fingers: The finger of each.
+        embeddings: The unit vector of each.
+        image_of: A function that returns the canvas image of a row.
+        failed: The reason for each other print, by name.
+    """
 
     names: list[str] = field(repr=False)
     fingers: list[str] = field(repr=False)
@@ -21,9 +29,11 @@ class Exploration(Result):
 
     @property
     def scores(self) -> Float[np.ndarray, "prints prints"]:
+        """The cosine of every pair of usable prints."""
         return np.asarray(cosine_scores(self.embeddings, self.embeddings))
 
     @property
     def same_finger(self) -> Bool[np.ndarray, "prints prints"]:
+        """Whether each pair of usable prints shows one finger."""
         labels = np.unique(self.fingers, return_inverse=True)[1]
         return labels[:, None] == labels

@@ -1,4 +1,4 @@
-"""What the figures have in common. Names are the user's text, so no mark in them means anything."""
+"""Shares code among the figures. Names are the user's text, so no markup in them is read."""
 
 import io
 import warnings
@@ -29,13 +29,13 @@ def labelled(axes: Axes, title: str, x_label: str, y_label: str) -> Axes:
 
 
 def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, np.ndarray]:
-    """A rows x columns array of axes, each of about this size in inches."""
+    """Makes a figure with rows x columns axes, each of about this size in inches."""
     figure = Figure(figsize=(columns * width, rows * height), layout="compressed")
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
 def picture(axes: Axes, image: np.ndarray, title: str) -> None:
-    """Grey or colour values from 0 to 255."""
+    """Shows an image whose grey or colour values run from 0 to 255."""
     axes.imshow(image, cmap="gray", vmin=0, vmax=255)
     axes.set_title(title, parse_math=False, fontsize=10)
     axes.set_axis_off()

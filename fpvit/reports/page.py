@@ -1,4 +1,4 @@
-"""report.html: one file with its pictures inside, no script, and no picture of a print."""
+"""Writes report.html as one file, with its figures inside, no script and no picture of a print."""
 
 import base64
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Figures of many prints' scores and embeddings."""
+"""Draws the scores and embeddings of many prints."""
 
 from collections.abc import Mapping, Sequence
 
@@ -27,7 +27,15 @@ _MARKERS = "os^Dv"
 
 
 def plot_score_matrix(scores: ArrayLike, names: Sequence[str] | None = None) -> Figure:
-    """A heatmap. The diagonal, and the pairs of a print that failed, are left blank."""
+    """Draws scores as a heatmap. The diagonal and the pairs of failed prints are blank.
+
+    Args:
+        scores: A square matrix, such as `Scores.scores`.
+        names: The name of each row.
+
+    Returns:
+        The figure.
+    """
     values = np.array(scores, np.float32)
     count = len(values)
     if values.shape != (count, count) or (names is not None and len(names) != count):
@@ -53,7 +61,16 @@ def plot_score_matrix(scores: ArrayLike, names: Sequence[str] | None = None) -> 
 
 
 def plot_embedding_map(embeddings: ArrayLike, fingers: Sequence[str], *, seed: int = 0) -> Figure:
-    """A t-SNE map, with the prints of each finger joined to their middle."""
+    """Draws a t-SNE map, in which the prints of each finger are joined to their middle.
+
+    Args:
+        embeddings: A vector for each print.
+        fingers: The finger of each print.
+        seed: The seed of t-SNE.
+
+    Returns:
+        The figure.
+    """
     from sklearn.manifold import TSNE  # Slow to import.
 
     vectors = np.asarray(embeddings)
@@ -73,7 +90,15 @@ def plot_embedding_map(embeddings: ArrayLike, fingers: Sequence[str], *, seed: i
 
 
 def plot_hardest_pairs(exploration: Exploration, count: int = 4) -> Figure:
-    """The mates with the lowest scores and the impostors with the highest, as canvases."""
+    """Shows the mates with the lowest scores and the impostors with the highest.
+
+    Args:
+        exploration: A result of `explore`.
+        count: The number of pairs of each kind.
+
+    Returns:
+        The figure.
+    """
     if count < 1:
         raise InputError("count must be at least 1.")
     scores, same = exploration.scores, exploration.same_finger
@@ -93,7 +118,14 @@ def plot_hardest_pairs(exploration: Exploration, count: int = 4) -> Figure:
 
 
 def plot_fusion(explorations: Mapping[str, Exploration]) -> Figure:
-    """Two models' scores for the same pairs, and the EER of each weighted mean of them."""
+    """Draws two models' scores for the same pairs, and the EER of each weighted mean of them.
+
+    Args:
+        explorations: Two results of `explore` on the same prints, by name.
+
+    Returns:
+        The figure.
+    """
     if len(explorations) != 2:
         raise InputError("Give two explorations by name, as {'first': ..., 'second': ...}.")
     (first_name, first), (second_name, second) = explorations.items()

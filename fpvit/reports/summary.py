@@ -1,4 +1,4 @@
-"""The headline figures of each system, as a table."""
+"""Makes a table of each system's headline figures."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ Metrics = Mapping[str, Any]  # The content of metrics.json.
 
 
 def summary_rows(metrics: Metrics) -> list[list[str]]:
-    """A header and a row for each system, at FAR 0.1% and the two lowest that can be measured."""
+    """Returns a header and each system's row, at FAR 0.1% and the two lowest measurable FARs."""
     systems = metrics["systems"].values()
     fars = list(
         dict.fromkeys(f for s in systems for f, tar in s["tar_at_far"].items() if tar is not None)
@@ -28,7 +28,7 @@ def summary_rows(metrics: Metrics) -> list[list[str]]:
 
 
 def note_lines(metrics: Metrics) -> list[str]:
-    """Each note once, with the systems that it is about unless that is all of them."""
+    """Lists each note once, with the systems that it is about unless that is all of them."""
     about: dict[str, list[str]] = {}
     for name, system in metrics["systems"].items():
         for note in system["notes"]:

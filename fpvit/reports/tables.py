@@ -1,4 +1,4 @@
-"""A table of text, as Markdown and as LaTeX. Names in it are the user's, so all is escaped."""
+"""Writes a table as Markdown or LaTeX. Its cells may hold the user's text, so all are escaped."""
 
 import re
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Table:
         return "\n\n".join(filter(None, parts)) + "\n"
 
     def latex(self) -> str:
-        """It needs the packages booktabs and adjustbox."""
+        """Returns the table in LaTeX, which needs the packages booktabs and adjustbox."""
         header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in self.rows)
         lines = [
             r"\begin{table*}",

@@ -1,4 +1,4 @@
-"""The curves of training runs."""
+"""Draws the curves of training runs."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,14 @@ _CURVES = {"loss": "Loss", "accuracy": "Training accuracy", "validation_eer": "E
 
 
 def plot_training(workdirs: StrPath | Iterable[StrPath]) -> Figure:
-    """Loss, accuracy and validation EER of one or more runs, finished or not."""
+    """Draws the loss, the accuracy and the validation EER of runs, finished or not.
+
+    Args:
+        workdirs: The workdir of one run, or several.
+
+    Returns:
+        The figure.
+    """
     runs = {str(path): read_metrics(path) for path in as_paths(workdirs)}
     if empty := [name for name, entries in runs.items() if not entries]:
         raise InputError(f"{empty[0]} has no training log. Give the --workdir of 'fpvit train'.")

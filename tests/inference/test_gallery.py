@@ -85,8 +85,8 @@ def test_unusable_probes_are_listed_when_a_gallery_has_an_int8_copy(empty, grey,
     assert len(empty.search(grey)[0].candidates) == 3  # Only later searches use the copy.
     blank, usable = empty.search([0 * grey, grey])
     assert (blank.failure, len(usable.candidates)) == ("the image is blank", 3)
-    (alone,) = empty.search(0 * grey)
-    assert (alone.failure, alone.match, alone.candidates) == ("the image is blank", None, [])
+    with pytest.raises(fpvit.InputError, match="0: the image is blank"):
+        empty.search(0 * grey)  # As on a small gallery, it is an error if no probe is usable.
 
 
 def test_only_the_shortlist_is_reranked(people, prints):

@@ -1,1 +1,1 @@
-"""The whole paper from one command: data, runs, measurements and results."""
+"""Reproduces the paper with one command: its data, runs, measurements and results."""

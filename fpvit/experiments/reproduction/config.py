@@ -21,7 +21,7 @@ PRETRAIN, FINETUNE = STAGES = ("pretrain", "finetune")
 
 
 def load_reproduction(source: StrPath | ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
-    """A key that a file leaves out has the value of `paper`."""
+    """Loads a preset or a file. A key that a file leaves out has its value in `paper`."""
     changes = flatten(read_config(source, reproductions.REPRODUCTIONS))
     changes |= {f"{stage}.total_steps": 0 for stage in STAGES if f"{stage}.epochs" in overrides}
     every_key = reproductions.paper()
@@ -33,7 +33,7 @@ def load_reproduction(source: StrPath | ConfigDict, overrides: Mapping[str, Any]
 
 
 def fars_of(config: ConfigDict) -> list[float]:
-    """The first is the one that the analyses of errors use."""
+    """Returns the false-accept rates to report. The analyses of errors use the first."""
     listed = config.report.fars.replace(",", " ").split()
     fars = [convert("report.fars", far, float) for far in listed]
     if not fars or not set(fars) <= set(FARS):
@@ -42,7 +42,7 @@ def fars_of(config: ConfigDict) -> list[float]:
 
 
 def folds_of(config: ConfigDict, stage: str) -> FoldSettings:
-    """Pretraining has a single split."""
+    """Returns the folds of a stage. Pretraining has a single one."""
     shares = {key: config[stage][key] for key in ("test_share", "validation_share")}
     with in_our_keys(stage):
         return FoldSettings(count=config[stage].get("folds", 1), seed=config.seed, **shares)

@@ -1,4 +1,4 @@
-"""What a reproduction has left to do, and the arithmetic that it takes."""
+"""Lists what a reproduction has left to do, with the arithmetic that it takes."""
 
 import dataclasses
 

@@ -40,7 +40,7 @@ class DataSet:
         return self.listing is None and self.synthetic is None
 
     def labels(self) -> tuple[list[Label], list[Label]]:
-        """Of the prints that are usable, as far as is known, and of those that failed."""
+        """Returns the labels of the usable prints, as far as is known, and of the failed ones."""
         if is_prepared(self.shards):
             shards = Shards(self.shards)
             return shards.labels, list(shards.failed)
@@ -70,7 +70,7 @@ class DataSet:
         return self.shards.with_suffix(".inputs")
 
     def _digest(self) -> str:
-        """Without dates, since each leg of a long job may get a new copy of the images."""
+        """Hashes the inputs without their dates, since a resumed job may get a new copy of them."""
         assert self.listing is not None
         digest, stamps = hashlib.sha256(), Stamps(self.listing)
         for entry in self.listing.entries:
@@ -113,7 +113,7 @@ def for_pretraining(source: StrPath, out: Path, config: ConfigDict) -> DataSet:
 
 
 def unlabelled(source: StrPath, out: Path) -> DataSet:
-    """Each image stands for a finger of its own."""
+    """Lists prints that have no labels. Each image counts as a finger of its own."""
     if holds_shards(path := any_path(source)):
         return DataSet(Shards(path).path)
     entries = [Entry(one, Label(one.name, one.name, one.name, "")) for one in find_sources(path)]

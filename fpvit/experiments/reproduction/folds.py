@@ -1,4 +1,4 @@
-"""Every system's scores and error rates on one fold."""
+"""Computes every system's scores and error rates on one fold."""
 
 import dataclasses
 import itertools
@@ -29,7 +29,7 @@ class System:
     fusion: Fusion | None = None
 
     def accepts(self, far: float) -> np.ndarray:
-        """Of each genuine pair, at the one threshold that gives the whole fold this FAR."""
+        """Tells which genuine pairs pass the threshold that gives the whole fold this FAR."""
         return self.genuine_scores >= self.result.roc.threshold_at(far)
 
 
@@ -41,7 +41,7 @@ class TestedFold:
 
 
 def pairs_to_fuse(networks: Sequence[str], files: Sequence[str]) -> list[tuple[str, str]]:
-    """ViT with CNN, CNN with CNN, and each network with each other matcher."""
+    """Pairs ViT with CNN, CNN with CNN, and each network with each other matcher."""
     among = [pair for pair in itertools.combinations(networks, 2) if pair != VITS]
     return [*among, *itertools.product(networks, files)]
 
@@ -54,7 +54,7 @@ def evaluate_fold(
     files: Mapping[str, PairScores],
     seed: int,
 ) -> TestedFold:
-    """Fusion is fitted on the validation subjects, and all figures are of the test subjects."""
+    """Measures every system on the test subjects. Fusion is fitted on the validation subjects."""
     matrices, fingers = {}, {}
     for part in SCORED_PARTS:
         fingers[part] = [label.finger for label in fold.prints(part, labels)]

@@ -1,4 +1,4 @@
-"""What is measured on each trained network. It is kept, so that a rerun only redraws the report."""
+"""Measures each trained network once, so that a rerun only has to redraw the report."""
 
 import itertools
 import json

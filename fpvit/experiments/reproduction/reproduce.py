@@ -77,11 +77,31 @@ def reproduce(
     workers: int | None = None,
     stage: StrPath | None = None,
 ) -> dict[str, Any] | None:
-    """Returns the content of results.json, or None if `minutes` ran out first.
+    """Trains and tests the paper's networks, and writes its tables. Every stage resumes.
 
-    `options` describe the `finetune` images. A `dry_run` checks all that it is given, writes
-    nothing, prints the runs that are left with their cost, and returns None. With many hosts,
-    all train together, and one prepares and tests.
+    With many hosts, all of them train together, and one prepares the data and tests.
+
+    Args:
+        config: "paper", "small", a .py file or a config.
+        finetune: The images or shards to tune and test on, such as SD 302.
+        workdir: The folder for the shards, the runs and the results.
+        pretrain: The images or shards to pretrain on. By default, synthetic prints are made.
+        models: Some of vit, vit_concat, resnet50 and deepprint. The default is all of them.
+        folds: The folds to run, counting from 0. The default is all of them.
+        scores: CSV files with the scores of other matchers on the `finetune` prints.
+        distractors: Prints of other people, which enlarge the gallery.
+        init_from: The weights from which pretraining starts, by network.
+        show_prints: Whether the report shows real prints, which are personal data.
+        options: What you know about the images in `finetune`.
+        overrides: New values for keys of the config, by dotted name.
+        dry_run: Whether only to check the arguments and print the runs that are left with their
+            cost.
+        minutes: The time after which to pause.
+        workers: The number of processes that make and prepare prints.
+        stage: A local folder to copy the shards to before training.
+
+    Returns:
+        The content of results.json. It is None after a dry run, or if the time ran out first.
     """
     with within(minutes):
         config, workdir = load_reproduction(config, overrides or {}), any_path(workdir)
@@ -150,7 +170,7 @@ def _data_sets(
 
 
 def _require_same_synthetic(study: Study) -> None:
-    """Shards and runs vouch for themselves. Synthetic shards need not keep their images."""
+    """Refuses changed settings for the synthetic prints, whose images may be gone."""
     if not holds_reproduction(study.workdir):
         require_empty(study.workdir, "a reproduction's")
         return
@@ -185,7 +205,7 @@ def _require_usable_starts(study: Study) -> None:
 
 
 def _read_files(study: Study, paths: list[Path]) -> dict[str, PairScores]:
-    """By the name of their system. Each must score all that will be asked of it."""
+    """Reads the score files by system name, and checks that they score all that is needed."""
     if not paths:
         return {}
     labels, folds = study.split(FINETUNE)

@@ -1,4 +1,4 @@
-"""What a reproduction consists of, checked in full before any of it runs."""
+"""Describes the runs of a reproduction, and checks them all before any of them starts."""
 
 import dataclasses
 import itertools
@@ -75,14 +75,14 @@ class Study:
         return self.workdir / "runs" / model / (PRETRAIN if stage == PRETRAIN else f"fold{fold}")
 
     def split(self, stage: str) -> tuple[list[Label], list[Fold]]:
-        """All prints by name, those that failed too, and their folds."""
+        """Returns all the prints of a stage by name, including the failed ones, and their folds."""
         usable, failed = self.data[stage].labels()
         labels, settings = [*usable, *failed], folds_of(self.config, stage)
         with in_our_keys(stage):
             return sorted(labels, key=lambda label: label.name), draw_folds(labels, settings)
 
     def runs(self) -> list[Run]:
-        """The largest network first, as it is the likeliest to fail.
+        """Lists the runs, with the largest network first because it is the likeliest to fail.
 
         Their lengths are final once the data is prepared.
         """
@@ -108,7 +108,7 @@ class Study:
         self.require_same_runs()
 
     def require_same_runs(self) -> None:
-        """Those whose images are to be prepared again can be checked only after that."""
+        """Refuses runs that were begun otherwise. A run is checked once its data is prepared."""
         for run in self.runs():
             data = self.data[run.stage]
             if run.is_begun and (is_prepared(data.shards) or data.listing is None):
@@ -144,7 +144,7 @@ class Study:
 
 
 def choose_models(names: Iterable[str] | None) -> list[str]:
-    """In the paper's order."""
+    """Returns the chosen networks in the paper's order."""
     chosen = [name.lower() for name in names or NETWORKS]
     for name in chosen:
         if name not in NETWORKS:
@@ -163,7 +163,7 @@ def choose_folds(config: ConfigDict, numbers: Iterable[int] | None) -> list[int]
 def choose_canvas(
     config: ConfigDict, overridden: Collection[str], data: Iterable[DataSet]
 ) -> CanvasSettings:
-    """Shards that the user gives bring theirs. An override that contradicts them is refused."""
+    """Takes the canvas of any given shards, and refuses an override that contradicts it."""
     given = next((Shards(one.shards).settings for one in data if one.given_as_shards), None)
     if given is None:
         return CanvasSettings(**config.canvas)

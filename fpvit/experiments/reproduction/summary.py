@@ -69,7 +69,7 @@ def system_entry(name: str, folds: Sequence[TestedFold], fars: Sequence[float]) 
 
 
 def difference_entries(systems: dict[str, Entry], tested_per_trained: float) -> list[Entry]:
-    """The paper's comparisons, and what fusion adds to each member."""
+    """Computes the paper's comparisons, and what fusion adds to each of its members."""
     pairs = [pair for pair in _COMPARED if set(pair) <= set(systems)]
     pairs += [(name, member) for name, entry in systems.items() for member in entry["members"]]
 
@@ -91,7 +91,7 @@ def difference_entries(systems: dict[str, Entry], tested_per_trained: float) -> 
 
 
 def sensor_entries(folds: Sequence[TestedFold], far: float) -> dict[str, list[Entry]]:
-    """The TAR of genuine pairs, pooled over folds, by each sensor in them and by their two."""
+    """Pools the TAR of genuine pairs over folds, by each sensor and by each pair of sensors."""
     sensors = [(a.sensor, b.sensor) for fold in folds for a, b in fold.genuine_pairs]
     accepted = {
         name: np.concatenate([fold.systems[name].accepts(far) for fold in folds])
@@ -119,7 +119,7 @@ def sensor_entries(folds: Sequence[TestedFold], far: float) -> dict[str, list[En
 
 
 def rescued_entry(folds: Sequence[TestedFold], far: float) -> Entry:
-    """The genuine pairs that ViT misses and ViT Concat matches, the clearest first."""
+    """Lists the genuine pairs that ViT misses and ViT Concat matches, the clearest first."""
     rescued: list[Entry] = []
     lost = 0
     for fold in folds:
@@ -165,6 +165,6 @@ def _misses(rocs: Sequence[Roc | None], rate: float) -> Entry:
 
 
 def _miss_curve(rocs: Sequence[Roc | None]) -> Entry:
-    """At the rates of false alarms that every fold can measure."""
+    """Returns the miss rates at the false-alarm rates that every fold can measure."""
     points = {rate_key(rate): _misses(rocs, rate) for rate in _CURVE_RATES}
     return {rate: point for rate, point in points.items() if point["mean"] is not None}

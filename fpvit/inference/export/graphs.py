@@ -1,4 +1,4 @@
-"""A model as one function of named arrays, in StableHLO and in ONNX."""
+"""Writes a model as one function of named arrays, in StableHLO or in ONNX."""
 
 import importlib.util
 import logging
@@ -56,7 +56,7 @@ def require_onnx() -> None:
 
 
 def encode_onnx(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
-    """In a process of its own, since the converter patches JAX and Flax while it works."""
+    """Converts a model in a process of its own, since the converter patches JAX and Flax."""
     with loky.ProcessPoolExecutor(
         1, env={"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
     ) as executor:

@@ -34,7 +34,7 @@ class Tensor:
 
 
 def files_of(export: Path, folder: bool) -> Files:
-    """A bundle holds them, and a graph has them beside it."""
+    """Returns the manifest and golden data, which lie inside a bundle or beside a graph."""
     if folder:
         return Files(export / "export.json", export / "golden.npz")
     return Files(*(export.with_name(f"{export.name}.{end}") for end in ("json", "golden.npz")))
@@ -45,7 +45,7 @@ def holds_export(path: Path) -> bool:
 
 
 def read_manifest(export: Path) -> dict[str, Any]:
-    """Also checks that it belongs to the export, and that the export is whole."""
+    """Reads a manifest, and checks that it belongs to the export and that this is whole."""
     if not export.exists():
         raise InputError(f"{export}: no such file or folder.")
     path = files_of(export, export.is_dir()).manifest

@@ -63,7 +63,7 @@ def _can_feed(network: Network) -> bool:
 
 
 def canvases_from_raw(inputs: Arrays, canvas: CanvasSettings) -> Arrays:
-    """They also have `usable`, since all empty captures would otherwise match each other."""
+    """Makes canvases, with a flag `usable` so that empty captures do not match each other."""
     return jax.vmap(functools.partial(_one_canvas, canvas=canvas))(inputs)
 
 
@@ -93,7 +93,7 @@ def draw_image(
 
 
 def find_cover(grey: Float[Array, "window window"], size: int) -> Float[Array, "size size"]:
-    """1 where there is a broad area of contrast at the spacing of ridges."""
+    """Returns 1 where a broad area has contrast at the spacing of ridges, and 0 elsewhere."""
     cells = len(grey) // _CELL_PX
 
     def blur(values: Array, sigma_px: float) -> Array:

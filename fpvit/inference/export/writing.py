@@ -34,7 +34,7 @@ _GRAPHS = {
 
 
 def check_request(format: str, out: Path, raw: bool) -> None:
-    """What can be refused before a model is loaded."""
+    """Refuses the mistakes that show before a model is loaded."""
     if format == BUNDLE:
         if raw:
             raise InputError("--raw is for graphs. Choose --format onnx or stablehlo.")

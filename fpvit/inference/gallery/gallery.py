@@ -173,6 +173,9 @@ class Gallery:
 
         Returns:
             A list with a result for each print, in order. It is true only if it holds a match.
+
+        Raises:
+            InputError: None of the prints can be used. If some can, the others get a `failure`.
         """
         query = Query(top, rerank, shortlist, fpir, threshold)
         sources = listed_if_held(each_source(prints, options), prints)

@@ -1,1 +1,1 @@
-"""The tables, figures and report of a reproduction, all from its results.json."""
+"""Makes the tables, figures and report of a reproduction from its results.json."""

@@ -1,4 +1,4 @@
-"""Error curves over folds: the mean, in a band of one standard deviation."""
+"""Draws error curves as the mean over folds, in a band of one standard deviation."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,7 +22,7 @@ _AXES = {
 
 
 def plot_curves(systems: Mapping[str, Any]) -> Iterator[tuple[str, Figure]]:
-    """Each kind that has points, by its name."""
+    """Yields the name and the figure of each kind of curve that has points."""
     searches = {name: system["search"] for name, system in systems.items() if system["search"]}
     kinds = {
         "det": {name: system["frr_curve"] for name, system in systems.items()},

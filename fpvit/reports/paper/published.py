@@ -1,4 +1,4 @@
-"""The paper's own figures, and its names for the networks."""
+"""Holds the figures that the paper reports, and its names for the networks."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The tables of a reproduction."""
+"""Makes the tables of a reproduction."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -215,7 +215,7 @@ def _spread(entry: Results) -> str:
 
 
 def _rounded(rate: float) -> str:
-    """To two digits, which is all that a timing has."""
+    """Rounds a rate to two digits, since a timing is no more exact than that."""
     return f"{float(f'{rate:.2g}'):,.0f}"
 
 
