@@ -21,7 +21,7 @@ _MAX_ADDED_PAIRS = 50_000_000
 
 @dataclass(frozen=True)
 class PairScores:
-    """The scores of unordered pairs. Each comes once, as positions in `names` with first < second."""
+    """The scores of pairs. Each comes once, as positions in `names` with first < second."""
 
     names: list[str]
     first: Int[np.ndarray, " pairs"]
