@@ -43,6 +43,7 @@ setup(
     entry_points={"console_scripts": ["fpvit = fpvit.cli.main:main"]},
     install_requires=[
         *TESTED,
+        "cloudpickle>=3",
         "etils[epath]>=1.9",
         "filelock>=3.12",
         "flatbuffers>=24",  # jax.export needs it.

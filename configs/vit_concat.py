@@ -2,85 +2,20 @@
 
     fpvit train --config vit_concat --data SHARDS --workdir RUN
 
-For TPUs and GPUs; it has not been trained to the end on any. The paper gives no recipe, so the
-optimiser follows AFR-Net's, and the rest is our choice. This preset defines every key.
+This preset is for TPUs and GPUs, and has not been trained to the end on any. The paper gives no
+recipe, so the optimiser follows AFR-Net's, and the augmentation is the default of base.py.
 """
 
 from ml_collections import ConfigDict
 
+from fpvit.configs import base
+
 
 def get_config() -> ConfigDict:
-    config = {
-        "seed": 0,
-        "batch_size": 256,  # Over all devices.
-        "epochs": 75.0,
-        "total_steps": 0,  # Takes the place of `epochs` when above 0.
-        "precision": "auto",  # Or float32, bfloat16.
-        "attention": "auto",  # Or xla, cudnn.
-        "resampling": "auto",  # Or gather, matmul.
-        # Groups of `fsdp` devices share one copy of the weights: 1 is data parallel, 0 is all.
-        "mesh": {"fsdp": 1},
-        "accumulation_steps": 1,  # A batch is run in so many parts, to save memory.
-        "remat": False,  # Computes each block again in the backward pass, to save memory.
-        "log_every": 50,
-        "checkpoint_every": 1000,  # Each checkpoint is also validated.
-        "checkpoint_minutes": 10.0,  # A run also saves after so long without a save. 0 is never.
-        "keep_checkpoints": 3,
-        # These two change how fast batches come, and never what they hold.
-        "input": {
-            "workers": -1,  # Processes that read for each host. -1 is automatic, and 0 is none.
-            "cache": "auto",  # Or memory, none. "auto" keeps the prints in memory if they fit.
-        },
-        "most_minutiae": 0,  # Above 0, only so many of each print's best are augmented.
-        "model": {
-            "name": "vit",  # Or resnet, deepprint, minutiae_net.
-            "patch_px": 16,
-            "width": 384,
-            "depth": 12,
-            "heads": 6,
-            "mlp_width": 1536,
-            "use_map": True,
-            "pool": "class",  # Or mean.
-            "border_px": 0,
-            "layer_scale": False,
-            "token_width": 256,  # For minutiae_net only.
-            "stages": "3,4,6,3",  # This and the next are for resnet and deepprint.
-            "channels": 64,
-            "bottleneck": True,  # For resnet only.
-            "map_px": 128,  # For deepprint only.
-        },
-        "loss": {
-            "kind": "softmax",  # Or margin, pairs.
-            "margin": 0.2,
-            "scale": 24.0,
-            "centre_weight": 0.00125,  # This and the next are for deepprint only.
-            "map_weight": 0.095,
-        },
-        "optimizer": {
-            "kind": "adamw",  # Or muon.
-            "learning_rate": 1e-4,
-            "final_share": 0.1,  # Of the learning rate, at the last step.
-            "decay_power": 3.0,
-            "warmup_share": 0.02,  # Of the steps.
-            "weight_decay": 2e-5,
-            "clip_norm": 1.0,  # 0 turns clipping off.
-        },
-        "augmentation": {
-            "rotation_deg": 25.0,
-            "shift_px": 24.0,
-            "scale": 0.05,
-            "distortion_px": 0.0,
-            "lost_core_chance": 0.0,
-            "lost_core_px": 40.0,
-            "crop_chance": 0.12,
-            "drop_minutiae": 0.1,
-            "jitter_px": 1.5,
-            "reshape_fingers": 0.0,
-            "contrast": 0.2,
-            "noise": 0.3,
-        },
-        "validation": {"share": 0.1, "max_fingers": 500, "keep_best": True},
-        # With --fold. The shares are of the subjects; the paper's pair counts point to these.
-        "folds": {"count": 5, "seed": 0, "test_share": 0.1, "validation_share": 0.1},
-    }
-    return ConfigDict(config).lock()
+    config = base.get_config()
+    config.update(batch_size=256, epochs=75.0)
+    config.model.update(name="vit", patch_px=16, width=384, depth=12, heads=6, mlp_width=1536)
+    config.model.update(use_map=True, pool="class")
+    config.loss.kind = "softmax"
+    config.optimizer.update(kind="adamw", learning_rate=1e-4, decay_power=3.0, weight_decay=2e-5)
+    return config

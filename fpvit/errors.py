@@ -13,4 +13,4 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     choices = sorted(known)
     nearest = difflib.get_close_matches(str(name), choices, n=1)
     hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
-    return InputError(f"Unknown {kind} '{name}'. {hint}")
+    return InputError(f"Unknown {kind} '{name}'.{f' {hint}' * bool(choices)}")

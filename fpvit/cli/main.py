@@ -36,6 +36,7 @@ from fpvit.cli.startup import start_quickly
 from fpvit.deadline import TERMINATED, Terminated
 from fpvit.errors import InputError
 from fpvit.parallel.gpus import allocate_on_demand
+from fpvit.plugins import load_plugin
 
 _COMMANDS = (
     compare,
@@ -60,6 +61,7 @@ _COMMANDS = (
     info,
 )
 _TRAINING = (train, reproduce, recipe, quickstart)
+_WITHOUT_MODELS = (minutiae, synthesize, prepare, quickstart, launch)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -78,6 +80,14 @@ def make_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         module.add_arguments(command)
+        if module not in _WITHOUT_MODELS:
+            command.add_argument(
+                "--plugin",
+                action="append",
+                default=[],
+                metavar="FILE|MODULE",
+                help="run this Python code first, for a network or loss of your own; repeatable",
+            )
         command.set_defaults(run=module.run)
     return parser
 
@@ -109,6 +119,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if not has_many_hosts(options):  # Hosts with caches of their own can deadlock.
                 start_quickly()
         with on_all_hosts(options):
+            for plugin in getattr(options, "plugin", []):
+                load_plugin(plugin)
             status = options.run(options) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # The reader of our output, such as `head`, has had enough.

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from fpvit import resampling
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.drawing import BACKGROUND, GREY_PER_DEVIATION, canvas_map
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
+from fpvit.data.own_augmentations import AUGMENTATIONS, Augmentation, apply_own
 from fpvit.data.warps import Warp
 from fpvit.matching.neighbourhoods import USUAL_FREQUENCY, sample_field, unpack_field
 
@@ -21,7 +23,7 @@ _CROP_LINES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Augmentation:
+class AugmentationConfig:
     """Ranges are plus or minus, drawn evenly; lengths are in pixels at 500 ppi."""
 
     rotation_deg: float = 0.0
@@ -38,6 +40,13 @@ class Augmentation:
     reshape_fingers: float = 0.0
     contrast: float = 0.0
     noise: float = 0.0  # The largest deviation, relative to that of the ridges.
+    own: Mapping[str, Augmentation] = field(default_factory=dict)  # The user's, by name.
+
+    @classmethod
+    def from_section(cls, section: Mapping[str, Any]) -> "AugmentationConfig":
+        """Reads the `augmentation` section of a config, in which a user's own are sub-sections."""
+        own = {n: AUGMENTATIONS[n](**part) for n, part in section.items() if isinstance(part, dict)}
+        return cls(**{name: section[name] for name in section.keys() - own}, own=own)
 
     @property
     def redraws_map(self) -> bool:
@@ -54,13 +63,15 @@ class Augmentation:
 def augment(
     key: Array,
     batch: Arrays,
-    augmentation: Augmentation,
+    augmentation: AugmentationConfig,
     settings: CanvasSettings,
     method: resampling.Method = "gather",
 ) -> Arrays:
     """Changes whichever parts the batch has, and keeps their scale. jit drops the unused."""
     keys, shared = jax.random.split(key)
     geometry, tone = jax.random.split(keys, (2, len(batch["finger"])))
+    if augmentation.own:
+        batch = apply_own(jax.random.fold_in(key, 2), batch, augmentation.own)
     if augmentation.redraws_map:
         move = functools.partial(
             _move, shared, augmentation=augmentation, settings=settings, method=method
@@ -78,7 +89,7 @@ def _move(
     shared: Array,
     key: Array,
     canvas: Arrays,
-    augmentation: Augmentation,
+    augmentation: AugmentationConfig,
     settings: CanvasSettings,
     method: resampling.Method,
 ) -> Arrays:
@@ -108,7 +119,7 @@ def _move(
     return moved
 
 
-def _draw_warp(key: Array, finger_key: Array, augmentation: Augmentation) -> Warp:
+def _draw_warp(key: Array, finger_key: Array, augmentation: AugmentationConfig) -> Warp:
     even_key, normal_key = jax.random.split(key)
     angle, size, right, down, lost = jax.random.uniform(even_key, (5,), minval=-1)
     normals = jax.random.normal(normal_key, (5,), jnp.complex64)
@@ -131,17 +142,17 @@ def _move_field(
     method: resampling.Method,
 ) -> Arrays:
     cells = _grid(settings, FIELD_CELL_PX)
-    field = unpack_field(canvas["mask"], canvas["ridge_field"])
+    values = unpack_field(canvas["mask"], canvas["ridge_field"])
     if method == "matmul":
-        sampled = resampling.warp(field, _origin_in_cells(warp, settings, FIELD_CELL_PX))
+        sampled = resampling.warp(values, _origin_in_cells(warp, settings, FIELD_CELL_PX))
     else:
-        sampled = sample_field(field, *_to_canvas(warp.origin(cells), settings))
+        sampled = sample_field(values, *_to_canvas(warp.origin(cells), settings))
     mask = (sampled[..., 0] > 0.5) & kept(cells)
     _, cos, sin, clarity, frequency = jnp.unstack(sampled / (sampled[..., :1] + 1e-6), axis=-1)
     doubled, closer = warp.ridges((cos + 1j * sin) * jax.lax.rsqrt(cos**2 + sin**2 + 1e-9), cells)
     normal = jnp.angle(doubled) * (256 / (2 * math.pi)) % 256
-    values = [normal, 255 * clarity, USUAL_FREQUENCY * (frequency + 1) * closer]
-    return {"mask": mask, "ridge_field": jnp.stack(values, axis=-1) * mask[..., None]}
+    channels = [normal, 255 * clarity, USUAL_FREQUENCY * (frequency + 1) * closer]
+    return {"mask": mask, "ridge_field": jnp.stack(channels, axis=-1) * mask[..., None]}
 
 
 def _move_minutiae(
@@ -149,7 +160,7 @@ def _move_minutiae(
     canvas: Arrays,
     warp: Warp,
     kept: Callable[[Array], Array],
-    augmentation: Augmentation,
+    augmentation: AugmentationConfig,
     settings: CanvasSettings,
 ) -> Arrays:
     drop_key, jitter_key = jax.random.split(key)
@@ -195,7 +206,7 @@ def _to_canvas(points: Array, settings: CanvasSettings) -> tuple[Array, Array]:
     return points.real * settings.scale + middle, points.imag * settings.scale + middle
 
 
-def _tone(key: Array, image: Float[Array, "size size"], augmentation: Augmentation) -> Array:
+def _tone(key: Array, image: Float[Array, "size size"], augmentation: AugmentationConfig) -> Array:
     gain_key, level_key, noise_key = jax.random.split(key, 3)
     ink = image - BACKGROUND
     if augmentation.noise:

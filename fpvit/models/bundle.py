@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from flax import nnx, traverse_util
+from flax import nnx
 
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
 from fpvit.matching import local
-from fpvit.models.architectures import build, from_description, to_description
+from fpvit.models.architectures import build, from_description, own_code, to_description
 from fpvit.models.calibration import Calibration
 from fpvit.models.identity import ModelIdentity
 from fpvit.models.names import VARIABLE, model_path
 from fpvit.models.network import Network
 from fpvit.models.runtime import Runtime
+from fpvit.models.variables import Blueprint, by_name, replaced, stored_tree
 from fpvit.storage import (
     StrPath,
     decode_document,
@@ -76,7 +77,8 @@ def require_no_other_files(folder: Path) -> None:
 
 def description_of(model: Model) -> dict[str, Any]:
     """Returns all of a model except its weights, as JSON values."""
-    return {
+    code = own_code(model.network.config)
+    return ({"code": code} if code else {}) | {
         "architecture": to_description(model.network.config),
         "canvas": dataclasses.asdict(model.canvas),
         "training": model.training,
@@ -132,7 +134,7 @@ def assemble(
 ) -> Model:
     """Builds a model from its description and its weights, which must all fit the network."""
     try:
-        config = from_description(description["architecture"])
+        config = from_description(description["architecture"], description.get("code"))
         canvas = CanvasSettings.from_dict(description["canvas"])
         calibration = Calibration(**description["calibration"])
         empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
@@ -143,13 +145,12 @@ def assemble(
     if calibration.matcher != local.VERSION:
         raise InputError(f"{place} has thresholds for a later local matcher. Upgrade fpvit.")
 
-    weights, (graph, state) = read_weights(), nnx.split(empty)
-    wanted = traverse_util.flatten_dict(nnx.to_pure_dict(state))
-    if {dotted(p): a.shape for p, a in wanted.items()} != {n: a.shape for n, a in weights.items()}:
+    weights, blueprint = read_weights(), Blueprint(empty)
+    wanted = {name: array.shape for name, array in by_name(blueprint.shapes).items()}
+    if wanted != {name: array.shape for name, array in weights.items()}:
         raise InputError(f"The weights do not fit the architecture in {place}.")
-    values = traverse_util.unflatten_dict({path: weights[dotted(path)] for path in wanted})
-    nnx.replace_by_pure_dict(state, values)
-    return Model(nnx.merge(graph, state), canvas, description.get("training", {}), calibration)
+    network = blueprint.filled(replaced(blueprint.shapes, weights))
+    return Model(network, canvas, description.get("training", {}), calibration)
 
 
 def _decode(read: Callable[[str], bytes], place: Path) -> Model:
@@ -176,9 +177,4 @@ def _decode(read: Callable[[str], bytes], place: Path) -> Model:
 
 def weights_of(network: Network) -> dict[str, np.ndarray]:
     """Returns the arrays of a network by dotted name."""
-    flat = nnx.to_flat_state(nnx.state(network))
-    return {dotted(path): np.asarray(value[...], order="C") for path, value in flat}
-
-
-def dotted(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
+    return {n: np.asarray(a, order="C") for n, a in by_name(stored_tree(network)).items()}

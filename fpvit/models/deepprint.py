@@ -18,9 +18,12 @@ from fpvit.errors import InputError
 from fpvit.minutiae.maps import draw_map
 from fpvit.models import inception
 from fpvit.models.convolutions import Features, convolution, count_blocks, draw_kernels
+from fpvit.models.deepprint_head import DeepPrintHead
 from fpvit.models.inception import Conv, Path, narrowed
+from fpvit.models.layers import ink, unit
 from fpvit.models.localiser import Localiser, Pose, aligned, aligned_minutiae, resized
-from fpvit.models.network import Network, ink, require_positive, unit
+from fpvit.models.losses import LossConfig
+from fpvit.models.network import Network, require_positive
 from fpvit.models.runtime import Runtime
 
 MAP_CHANNELS = 6
@@ -30,10 +33,13 @@ _MINUTIAE_HEAD = [Conv(768, 3, 3), Conv(768, 3, 3, 2), Conv(896, 3, 3, 2), Conv(
 
 @dataclass(frozen=True, kw_only=True)
 class DeepPrintConfig:
-    width: int  # Half from each branch.
-    stages: str  # The texture branch's A, B and C blocks, then the minutiae branch's A blocks.
-    channels: int  # 64 is Inception-v4; every layer scales with it.
-    map_px: int
+    """The sizes of DeepPrint. The preset `deepprint` sets the published width and stages."""
+
+    width: int = 384  # Each branch gives half.
+    # The texture branch's A, B and C blocks, and then the minutiae branch's A blocks.
+    stages: str = "3,4,6,3"
+    channels: int = 64  # 64 is Inception-v4, and every layer scales with it.
+    map_px: int = 128
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "channels", "map_px")
@@ -79,6 +85,10 @@ class MapHead(nnx.Module):
 
 
 class DeepPrint(Network):
+    """Aligns a print, and embeds it with a texture branch and a minutiae branch."""
+
+    Config = DeepPrintConfig
+
     def __init__(
         self, config: DeepPrintConfig, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs
     ) -> None:
@@ -102,6 +112,9 @@ class DeepPrint(Network):
     def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
         branches = self.branches(canvases)
         return jnp.concatenate([unit(branches.texture), unit(branches.minutiae)], axis=1)
+
+    def make_head(self, loss: LossConfig, fingers: int, rngs: nnx.Rngs) -> DeepPrintHead:
+        return DeepPrintHead(loss, self.width, fingers, rngs)
 
     def branches(self, canvases: Arrays) -> Branches:
         pixels = ink(canvases["image"])

@@ -10,7 +10,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from fpvit.canvas.arrays import Arrays
-from fpvit.models.network import Network, unit
+from fpvit.models.layers import unit
+from fpvit.models.network import Network
 
 
 @dataclass(frozen=True, kw_only=True)

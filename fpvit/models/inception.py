@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from fpvit.models.convolutions import Features, NormedConv, average_pool, max_pool
-from fpvit.models.network import through
+from fpvit.models.layers import apply_blocks
 from fpvit.models.runtime import Runtime
 
 FULL_CHANNELS = 64  # The `model.channels` at which the tables hold as they stand.
@@ -97,7 +97,7 @@ class Path(nnx.Module):
 
     def __call__(self, features: Features) -> Features:
         for layer in self.layers:
-            features = through([layer], features, self.remat and isinstance(layer, Join))
+            features = apply_blocks([layer], features, self.remat and isinstance(layer, Join))
             if isinstance(layer, NormedConv):
                 features = nnx.relu(features)
         return features

@@ -18,7 +18,8 @@ from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
 from fpvit.matching.neighbourhoods import CELLS, Neighbourhoods, describe_batch
-from fpvit.models.network import Network, require_positive, through
+from fpvit.models.layers import apply_blocks
+from fpvit.models.network import Network, require_positive
 from fpvit.models.runtime import Runtime
 
 _HARMONICS = 3
@@ -28,13 +29,15 @@ _PLACE_UNIT_PX = 100.0
 
 @dataclass(frozen=True, kw_only=True)
 class MinutiaeNetConfig:
-    width: int
-    token_width: int
-    depth: int
-    mlp_width: int
+    """The sizes of a `MinutiaeNet`. The keys that a ViT has too take the ViT's defaults."""
+
+    width: int = 384
+    token_width: int = 256
+    depth: int = 12
+    mlp_width: int = 1536
 
     def __post_init__(self) -> None:
-        require_positive(self, *vars(self))
+        require_positive(self, "width", "token_width", "depth", "mlp_width")
         if self.width % 2:
             raise InputError("model.width must be even: it holds complex numbers.")
 
@@ -51,6 +54,10 @@ class Residual(nnx.Module):
 
 
 class MinutiaeNet(Network):
+    """Embeds a print as the sum of one code for each of its minutiae."""
+
+    Config, is_row_wise = MinutiaeNetConfig, True
+
     def __init__(
         self, config: MinutiaeNetConfig, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs
     ) -> None:
@@ -77,7 +84,7 @@ class MinutiaeNet(Network):
         place = jnp.stack([x, y, jnp.cos(angle), jnp.sin(angle)], axis=-1)
 
         tokens = self.project(_token_values(around, place, quality))
-        tokens = self.norm(through(self.blocks, tokens, self.remat))
+        tokens = self.norm(apply_blocks(self.blocks, tokens, self.remat))
         real, imaginary = jnp.split(self.code(tokens), 2, axis=-1)
         phase = place @ self.waves[...]
         cos, sin = jnp.cos(phase), jnp.sin(phase)

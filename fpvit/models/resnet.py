@@ -10,16 +10,19 @@ from jaxtyping import Array, Float
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.models.convolutions import Features, NormedConv, count_blocks, draw_kernels, max_pool
-from fpvit.models.network import Network, ink, require_positive, through
+from fpvit.models.layers import apply_blocks, ink
+from fpvit.models.network import Network, require_positive
 from fpvit.models.runtime import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResNetConfig:
-    width: int
-    stages: str  # The number of blocks in each of four.
-    channels: int  # Of the stem. Each stage after the first doubles them.
-    bottleneck: bool
+    """The sizes of a ResNet. The defaults are those of ResNet-50."""
+
+    width: int = 384
+    stages: str = "3,4,6,3"  # The number of blocks in each of the four stages.
+    channels: int = 64  # The stem has so many, and each stage after the first doubles them.
+    bottleneck: bool = True
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "channels")
@@ -51,6 +54,10 @@ class Block(nnx.Module):
 
 
 class ResNet(Network):
+    """The paper's convolutional baseline, with a linear layer that gives the embedding."""
+
+    Config = ResNetConfig
+
     def __init__(
         self, config: ResNetConfig, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs
     ) -> None:
@@ -71,4 +78,4 @@ class ResNet(Network):
 
     def pooled(self, canvases: Arrays) -> Float[Array, "batch channels"]:
         features = max_pool(nnx.relu(self.stem(ink(canvases["image"]))))
-        return through(self.blocks, features, self.remat).astype(jnp.float32).mean((1, 2))
+        return apply_blocks(self.blocks, features, self.remat).astype(jnp.float32).mean((1, 2))

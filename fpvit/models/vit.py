@@ -11,7 +11,8 @@ from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError, unknown
 from fpvit.models.attention_kernels import attend, attend_with_cudnn
-from fpvit.models.network import Network, ink, require_positive, through
+from fpvit.models.layers import apply_blocks, ink
+from fpvit.models.network import Network, require_positive
 from fpvit.models.runtime import Runtime
 
 # A map is mostly zeros. This brings its energy near that of the image.
@@ -21,12 +22,14 @@ _POOLS = ("class", "mean")
 
 @dataclass(frozen=True, kw_only=True)
 class ViTConfig:
-    patch_px: int
-    width: int
-    depth: int
-    heads: int
-    mlp_width: int
-    use_map: bool  # True for the paper's ViT Concat, False for its plain ViT.
+    """The sizes of a ViT. The defaults are the paper's ViT-S/16."""
+
+    patch_px: int = 16
+    width: int = 384
+    depth: int = 12
+    heads: int = 6
+    mlp_width: int = 1536
+    use_map: bool = True  # True for the paper's ViT Concat, False for its plain ViT.
     pool: str = "class"  # The class token, as in the paper, or the "mean" of the patch tokens.
     border_px: int = 0  # Left out on each side of the canvas, which is mostly bare there.
     layer_scale: bool = False  # A learnt gain on what each layer adds, as DINOv2 has.
@@ -96,6 +99,10 @@ class Block(nnx.Module):
 
 
 class ViT(Network):
+    """The paper's network: patches of the image and its map, a class token, and pre-norm blocks."""
+
+    Config, is_row_wise = ViTConfig, True
+
     def __init__(
         self, config: ViTConfig, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs
     ) -> None:
@@ -118,7 +125,7 @@ class ViT(Network):
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
 
     def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
-        tokens = through(self.blocks, self.tokens(canvases), self.remat, self.fenced)
+        tokens = apply_blocks(self.blocks, self.tokens(canvases), self.remat, self.fenced)
         return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
 
     def tokens(self, canvases: Arrays) -> Float[Array, "batch tokens width"]:

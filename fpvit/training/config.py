@@ -1,18 +1,14 @@
 """Loads a preset or a config file, applies overrides, and checks the result."""
 
-import contextlib
-import importlib
 import math
-import os
-import runpy
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from flax import traverse_util
 from ml_collections import ConfigDict
 
 from fpvit.configs import (
+    base,
     deepprint,
     minutiae_net,
     resnet50,
@@ -22,9 +18,13 @@ from fpvit.configs import (
     vit_full,
     vit_small,
 )
+from fpvit.data.own_augmentations import AUGMENTATIONS
 from fpvit.data.route import AUTOMATIC, CACHES
 from fpvit.errors import InputError, unknown
+from fpvit.models.architectures import NETWORKS
+from fpvit.models.losses import LOSSES
 from fpvit.options import convert
+from fpvit.plugins import run_file
 from fpvit.storage import StrPath, local_path
 
 PRESETS = {
@@ -67,26 +67,59 @@ def load_config(
 
     Args:
         source: The name of a preset, a Python file with `get_config()`, or a config. A key that it
-            leaves out has the value of `vit_concat`. A file can import modules that lie beside it
+            leaves out has its default. A file can import modules that lie beside it
             or in the working directory.
         overrides: Values, or their text, for dotted keys such as "model.depth".
 
     Returns:
         A locked config that has every key.
     """
-    changes = flatten(read_config(source, PRESETS)) | dict(overrides or {})
-    if overrides and "epochs" in overrides and "total_steps" not in overrides:
-        changes["total_steps"] = 0  # A preset's own count would overrule the epochs.
-    return overridden(vit_concat.get_config(), changes)
+    written = read_config(source, PRESETS)
+    given, overrides = flatten(written), dict(overrides or {})
+    for name, section in written.get("augmentation", {}).items():
+        if isinstance(section, ConfigDict | dict) and not section:  # It has no dotted keys yet.
+            given[f"augmentation.{name}.chance"] = AUGMENTATIONS.defaults(name)["chance"]
+    if "epochs" in overrides:
+        overrides.setdefault("total_steps", 0)  # A preset's own count would overrule the epochs.
+    built_in, defaults = flatten(base.get_config()), _defaults_for(given | overrides)
+    # The source may have been written for another network or loss, whose keys do not apply.
+    unused = (built_in | _defaults_for(given)).keys() - defaults.keys()
+    changes = {key: value for key, value in given.items() if key not in unused} | overrides
+    return _changed(defaults, changes, own_keys=defaults.keys() - built_in.keys())
 
 
 def overridden(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     """Returns a locked copy with the `changes`, each of which takes the type of its key."""
-    values = flatten(config)
+    return _changed(flatten(config), changes, own_keys=())
+
+
+def _defaults_for(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns every key that goes with the network, loss and augmentations that `values` name."""
+    defaults = base.get_config().to_dict()
+    network = convert("model.name", values.get("model.name", defaults["model"]["name"]), str)
+    loss = convert("loss.kind", values.get("loss.kind", defaults["loss"]["kind"]), str)
+    if network not in NETWORKS.built_in:
+        defaults["model"] = {"name": network, **NETWORKS.defaults(network)}
+    defaults["loss"] = LOSSES.defaults(loss)
+    for key in values:
+        section, name, *rest = *key.split("."), ""
+        if section == "augmentation" and name not in defaults[section] and len(rest) > 1:
+            defaults[section][name] = AUGMENTATIONS.defaults(name)
+    return traverse_util.flatten_dict(defaults, sep=".")
+
+
+def _changed(
+    values: dict[str, Any], changes: Mapping[str, Any], own_keys: Container[str]
+) -> ConfigDict:
+    """The keys of a user's own classes have no range, and their text keeps its letter case."""
     for key, value in changes.items():
         if key not in values:
             raise unknown("config key", key, values)
-        values[key] = _checked(key, convert(key, value, type(values[key])))
+        kind = type(values[key])
+        if key in own_keys:
+            values[key] = str(value) if kind is str else convert(key, value, kind)
+        else:
+            values[key] = _checked(key, convert(key, value, kind))
     return ConfigDict(traverse_util.unflatten_dict(values, sep=".")).lock()
 
 
@@ -109,26 +142,12 @@ def read_config(
             raise InputError(f"{path}: no such config file.")
         raise unknown("preset", source, presets)
     try:
-        with _importing_from(str(path.resolve().parent), os.getcwd()):
-            return ConfigDict(runpy.run_path(str(path))["get_config"]())
+        return ConfigDict(run_file(path)["get_config"]())
     except Exception as error:  # The user's own code can raise anything.
         raise InputError(
             f"{path} must be a Python file whose get_config() returns a config, but it raised "
             f"{type(error).__name__}: {error}"
         ) from error
-
-
-@contextlib.contextmanager
-def _importing_from(*folders: str) -> Iterator[None]:
-    """The folders leave the path again, so that their files cannot shadow a later import."""
-    sys.path[:0] = folders
-    importlib.invalidate_caches()  # A notebook may have written a module a moment ago.
-    try:
-        yield
-    finally:
-        for folder in folders:
-            with contextlib.suppress(ValueError):
-                sys.path.remove(folder)
 
 
 def _checked(key: str, value: Any) -> Any:
@@ -152,7 +171,7 @@ def require_divisible(config: ConfigDict, devices: int, key: str = "batch_size")
         raise InputError(
             f"mesh.fsdp={config.mesh.fsdp} does not divide {devices} devices. 0 takes them all."
         )
-    parts, together = config.accumulation_steps, 2 if config.loss.kind == "pairs" else 1
+    parts, together = config.accumulation_steps, 1 + LOSSES[config.loss.kind].in_pairs
     multiple = math.lcm(devices, together) if parts == 1 else devices * parts * together
     if config.batch_size % multiple:
         raise InputError(

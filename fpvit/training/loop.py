@@ -22,7 +22,7 @@ from fpvit.evaluation.verification import roc_of_matrix
 from fpvit.inference.forward import embed_canvases
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.models.bundle import IN_WORKDIR, Model, holds_model, save_model
-from fpvit.models.heads import Metrics
+from fpvit.models.losses import Metrics
 from fpvit.models.network import Network
 from fpvit.parallel import hosts
 from fpvit.parallel.mesh import greatest, local_mesh, make_mesh

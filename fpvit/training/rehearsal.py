@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
 from fpvit.hardware import Hardware
+from fpvit.plugins import Handover
 from fpvit.training.step_report import StepReport
 
 _CUDNN_VERSION = 91900
@@ -65,7 +66,7 @@ def lower_for(
     ) as child:
         try:
             arguments = hardware, config, canvas, fingers, steps, slots, key
-            return child.submit(_inspect, *arguments).result()
+            return child.submit(_inspect, Handover(), *arguments).result()
         except loky.BrokenProcessPool as error:
             raise InputError(
                 f"This machine could not simulate the {hardware.devices:,} devices of "
@@ -83,8 +84,9 @@ def stand_in_for_cudnn() -> None:
     sys.modules[versions.__name__] = versions
 
 
-def _inspect(*arguments: Any) -> StepReport:
+def _inspect(own_classes: Handover, *arguments: Any) -> StepReport:
     gc.set_threshold(50_000)  # Tracing makes many objects, which the collector would walk often.
     from fpvit.training.inspection import inspect_for
 
+    own_classes.receive()
     return inspect_for(*arguments)

@@ -10,7 +10,9 @@ from ml_collections import ConfigDict
 from fpvit.data.folds import FOLDS, Fold, read_folds
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
+from fpvit.models.architectures import NETWORKS
 from fpvit.models.bundle import holds_model
+from fpvit.models.losses import LOSSES
 from fpvit.storage import read_document, require_empty, write_document
 from fpvit.terminal import aligned
 from fpvit.training.config import flatten, load_config
@@ -56,9 +58,9 @@ def config_identity(config: ConfigDict) -> str:
 
 def _learnt(config: ConfigDict) -> dict[str, Any]:
     """Returns the keys that decide what a run learns, with their values."""
-    # Batch statistics and the pair loss see one part of a batch at a time.
-    rows_interact = config.loss.kind == "pairs" or config.model.name in ("resnet", "deepprint")
-    free = _FREE_TO_CHANGE if rows_interact else {*_FREE_TO_CHANGE, _PARTS}
+    # Batch statistics and the pair loss, for example, see one part of a batch at a time.
+    row_wise = NETWORKS[config.model.name].is_row_wise and LOSSES[config.loss.kind].is_row_wise
+    free = {*_FREE_TO_CHANGE, _PARTS} if row_wise else _FREE_TO_CHANGE
     return {key: value for key, value in flatten(config).items() if key not in free}
 
 
@@ -114,7 +116,12 @@ def differences(
     """Describes each way in which the run in `workdir` was begun differently from this one."""
     run = read_run(workdir)
     before, now = flatten(load_config(ConfigDict(run["config"]))), _learnt(config)
-    changes = [f"{key}={before[key]} (now {now[key]})" for key in now if now[key] != before[key]]
+    keys = [*now, *(key for key in before if key not in flatten(config))]
+    changes = [
+        f"{key}={before.get(key, 'unset')} (now {now.get(key, 'unset')})"
+        for key in keys
+        if before.get(key) != now.get(key)
+    ]
     if run["data"]["identity"] != shards.identity:
         changes.append(f"other data (it was in {run['data']['path']})")
     if init_from not in (None, run["init_from"]):

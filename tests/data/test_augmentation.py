@@ -7,7 +7,7 @@ from fpvit import CanvasSettings
 from fpvit.canvas.arrays import parts_of, stack
 from fpvit.canvas.drawing import make_canvas
 from fpvit.data import augmentation
-from fpvit.data.augmentation import Augmentation
+from fpvit.data.augmentation import AugmentationConfig
 from fpvit.data.batches import Batches
 from fpvit.prints.ridges import ridge_frequency
 from tests.support import canvas_parts, impression, minutiae_of, print_of
@@ -35,18 +35,18 @@ def augment(key, batch, changes, settings, method="gather"):
 
 
 def test_without_geometry_the_stored_map_is_used(shards):
-    batch, tone = batch_of(shards, True), Augmentation(noise=0.5, contrast=0.3)
+    batch, tone = batch_of(shards, True), AugmentationConfig(noise=0.5, contrast=0.3)
     assert not tone.redraws_map
     images, maps = augment(jax.random.key(0), batch, tone, shards.settings)
     np.testing.assert_array_equal(maps, batch["map"])
     assert 1 < np.abs(images - batch["image"]).mean() < 30
     np.testing.assert_array_equal(
-        augment(jax.random.key(0), batch, Augmentation(), shards.settings)[0], batch["image"]
+        augment(jax.random.key(0), batch, AugmentationConfig(), shards.settings)[0], batch["image"]
     )
 
 
 def test_the_redrawn_map_is_the_stored_one(shards, method):
-    still = Augmentation(shift_px=1e-9)
+    still = AugmentationConfig(shift_px=1e-9)
     images, maps = augment(
         jax.random.key(0), batch_of(shards, False), still, shards.settings, method
     )
@@ -75,7 +75,7 @@ def test_minutiae_move_and_turn_with_the_image(method):
         "present": np.ones((12, 1), bool),
         "finger": np.arange(12),
     }
-    moves = Augmentation(
+    moves = AugmentationConfig(
         rotation_deg=180, shift_px=16, scale=0.1, reshape_fingers=0.1, distortion_px=6
     )
     directions = []
@@ -95,7 +95,7 @@ def test_cropping_takes_ridges_and_minutiae_together(shards, method):
     images, maps = augment(
         jax.random.key(0),
         batch_of(shards, False),
-        Augmentation(crop_chance=1),
+        AugmentationConfig(crop_chance=1),
         shards.settings,
         method,
     )
@@ -110,7 +110,7 @@ def test_the_ridge_field_moves_as_the_front_end_says_it_should(method):
     settings, image = CanvasSettings(window_px=448, size_px=448), impression(3).image
     canvas = parts_of(make_canvas(print_of(image), minutiae_of(image), settings))
     batch = stack([canvas] * 6, ("image", "mask", "ridge_field")) | {"finger": np.arange(6)}
-    moves = Augmentation(rotation_deg=90, scale=0.1, distortion_px=14, reshape_fingers=0.1)
+    moves = AugmentationConfig(rotation_deg=90, scale=0.1, distortion_px=14, reshape_fingers=0.1)
     moved = augmented(jax.random.key(2), batch, moves, settings, method)
     for image, mask, field in zip(moved["image"], moved["mask"], moved["ridge_field"], strict=True):
         print_ = print_of(image)
@@ -125,7 +125,7 @@ def test_the_ridge_field_moves_as_the_front_end_says_it_should(method):
 def test_the_prints_of_one_finger_are_reshaped_alike(shards):
     batch = {name: np.repeat(a[:1], 16, 0) for name, a in batch_of(shards, False).items()}
     batch["finger"] = np.arange(8).repeat(2)
-    changes = Augmentation(reshape_fingers=0.2)
+    changes = AugmentationConfig(reshape_fingers=0.2)
     images = np.asarray(augment(jax.random.key(0), batch, changes, shards.settings)[0])
     np.testing.assert_array_equal(images[::2], images[1::2])
     assert len(np.unique(images, axis=0)) == 8
@@ -133,7 +133,7 @@ def test_the_prints_of_one_finger_are_reshaped_alike(shards):
 
 @pytest.mark.parametrize("preset", ["vit_concat", "vit_small"])
 def test_a_tpu_augments_as_other_devices_do(preset):
-    changes = Augmentation(**fpvit.load_config(preset).augmentation)
+    changes = AugmentationConfig(**fpvit.load_config(preset).augmentation)
     batch = stack([canvas_parts(0)] * 4, ("image", "mask", "ridge_field", "minutiae"))
     batch["finger"] = np.arange(4)
     ours, theirs = (

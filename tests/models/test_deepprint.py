@@ -8,9 +8,9 @@ from scipy import ndimage
 import fpvit
 from fpvit.canvas.arrays import stack
 from fpvit.data.batches import Batches
-from fpvit.models.heads import Centres
+from fpvit.models.layers import ink
 from fpvit.models.localiser import Localiser, Pose, aligned, aligned_minutiae
-from fpvit.models.network import ink
+from fpvit.models.losses import Centres
 from fpvit.models.runtime import Runtime
 from fpvit.parallel.mesh import make_mesh
 from fpvit.training.step import Trainer

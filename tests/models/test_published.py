@@ -9,11 +9,12 @@ from flax import nnx
 
 import fpvit
 from fpvit.models.architectures import build, from_training_config, to_description
-from fpvit.models.bundle import assemble, dotted, load_model
+from fpvit.models.bundle import assemble, load_model
 from fpvit.models.published import resnet, vit
 from fpvit.models.published.conversion import convert
 from fpvit.models.published.files import read_published
 from fpvit.models.runtime import Runtime
+from fpvit.models.variables import by_name, stored_tree
 from tests.models.originals import GOLDEN, KEPT, picture, write_seeded
 from tests.support import PLAIN_RUN
 
@@ -37,7 +38,7 @@ def converted(source, size_px, **settings):
     config = fpvit.load_config("vit", {f"model.{key}": value for key, value in wanted.items()})
     config, canvas = from_training_config(config.model), fpvit.CanvasSettings(size_px=size_px)
     empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
-    new = {dotted(path): np.zeros(v.shape, "f") for path, v in nnx.to_flat_state(nnx.state(empty))}
+    new = {name: np.zeros(v.shape, "f") for name, v in by_name(stored_tree(empty)).items()}
     weights = convert(published, config, canvas)
     assert all(name.startswith("project.") for name in set(new) - set(weights))
     described = {"architecture": to_description(config), "canvas": dataclasses.asdict(canvas)}

@@ -17,6 +17,7 @@ from fpvit.inference.export.manifest import Tensor
 from fpvit.inference.export.raw import canvases_from_raw
 from fpvit.inference.forward import unit_vectors
 from fpvit.models.bundle import Model, model_files, model_from_files
+from fpvit.plugins import Handover
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 OPSET = 20
@@ -60,7 +61,7 @@ def encode_onnx(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
     with loky.ProcessPoolExecutor(
         1, env={"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
     ) as executor:
-        return executor.submit(_convert, model_files(model), raw, tensors).result()
+        return executor.submit(_convert, Handover(), model_files(model), raw, tensors).result()
 
 
 def open_onnx(content: bytes) -> Runner:
@@ -71,7 +72,10 @@ def open_onnx(content: bytes) -> Runner:
     return lambda inputs: session.run(None, inputs)[0]
 
 
-def _convert(files: dict[str, bytes], raw: bool, tensors: list[Tensor]) -> bytes:
+def _convert(
+    own_classes: Handover, files: dict[str, bytes], raw: bool, tensors: list[Tensor]
+) -> bytes:
+    own_classes.receive()
     embedding = function_of(model_from_files(files, Path()), raw)
     names = [tensor.name for tensor in tensors]
 

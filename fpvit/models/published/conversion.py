@@ -8,10 +8,10 @@ from flax import nnx
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
 from fpvit.models.architectures import build, require_settings
-from fpvit.models.bundle import dotted
 from fpvit.models.published import resnet, vit
 from fpvit.models.published.files import Published, Tensors
 from fpvit.models.runtime import Runtime
+from fpvit.models.variables import by_name, stored_tree
 
 
 def convert(published: Published, config: Any, canvas: CanvasSettings) -> Tensors:
@@ -32,7 +32,7 @@ def convert(published: Published, config: Any, canvas: CanvasSettings) -> Tensor
     except KeyError as error:
         raise InputError(f"{unsupported}. It has no {error}.") from error
     empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
-    shapes = {dotted(path): value.shape for path, value in nnx.to_flat_state(nnx.state(empty))}
+    shapes = {name: array.shape for name, array in by_name(stored_tree(empty)).items()}
     if odd := [name for name, value in weights.items() if shapes.get(name) != value.shape]:
         raise InputError(f"{unsupported}. Its weights for {odd[0]} have another shape.")
     return {name: value.astype(np.float32) for name, value in weights.items()}
