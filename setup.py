@@ -59,6 +59,7 @@ setup(
         "ml-collections>=1.0",
         "ml-dtypes!=0.7.0",  # JAX needs this package, and that release takes seconds to import.
         "numpy>=2.0",
+        "packaging>=23",
         "pillow>=10.1",
         "platformdirs>=4",
         "protobuf>=6.31",

@@ -35,3 +35,9 @@ from .training.config import load_config as load_config
 from .training.run import train as train
 
 __version__: str
+from .data.own_augmentations import Augmentation as Augmentation
+from .data.own_augmentations import register_augmentation as register_augmentation
+from .models.architectures import register_network as register_network
+from .models.losses import Loss as Loss
+from .models.losses import register_loss as register_loss
+from .models.network import Network as Network

@@ -1,5 +1,6 @@
 """Start a command on TPU VMs, GKE or Slurm."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ _INPUTS = (
     *("fit", "model", "init_from", "test_of", "scores", "fit_scores", "minutiae", "errata"),
     "real",
 )
+_MODELS = ("model", "init_from")
 _OUTPUTS = ("workdir", "out", "gallery")
 
 
@@ -170,6 +172,8 @@ def _job(words: list[str]) -> "Job":
     """Reads the command as the workers will, so that a mistake in it costs nothing."""
     from fpvit.cli.main import make_parser
     from fpvit.launch.job import DISTRIBUTED, Job
+    from fpvit.models.names import VARIABLE, names_packaged_model
+    from fpvit.plugins import load_plugin
 
     words = words[1:] if words[:1] == ["fpvit"] else words
     if not words or words[0] == "launch":
@@ -187,15 +191,29 @@ def _job(words: list[str]) -> "Job":
         )
     if words[0] in DISTRIBUTED and not given.get("distributed"):
         words = [words[0], "--distributed", *words[1:]]
+    plugins = given.get("plugin", [])
+    for plugin in plugins:
+        load_plugin(plugin)
+    # The workers do not get this machine's environment. A gallery brings its own model.
+    has_own = any(given.get(name) for name in ("model", "gallery", "scores"))
+    if "model" in given and not has_own and (model := os.environ.get(VARIABLE)):
+        words = [words[0], f"--model={model}", *words[1:]]
+        given["model"] = model
     preflight = _preflight(words[0], given, overrides)
     if words[0] == "reproduce":
         given["init_from"] = [start.partition("=")[2] for start in options.init_from]
     return Job(
         words,
-        inputs=[p for p in _values(given, _INPUTS) if p != "default" and not p.startswith("hf:")],
+        inputs=[
+            path
+            for name in _INPUTS
+            for path in _values(given, (name,))
+            if not (name in _MODELS and (names_packaged_model(path) or path.startswith("hf:")))
+        ],
         outputs=_values(given, _OUTPUTS),
         config_file=preflight.config_file if preflight else None,
         preflight=preflight,
+        plugins=plugins,
     )
 
 

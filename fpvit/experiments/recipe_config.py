@@ -1,6 +1,7 @@
 """Loads a recipe, and checks now what would otherwise fail hours into it."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -17,6 +18,16 @@ MEMBERS = ("vit", "minutiae_net")
 
 
 def load_recipe(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Reads a recipe, and checks that each of its networks can be trained on this job's devices."""
+    recipe = read_recipe(name, overrides)
+    for member in MEMBERS:
+        with in_recipe_keys(member):
+            Trainer(load_config(recipe[member].train), CanvasSettings(), 2, 1, make_mesh())
+    return recipe
+
+
+def read_recipe(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
+    """Applies overrides to the named recipe, and makes the checks that need no device."""
     if name not in recipes.RECIPES:
         raise unknown("recipe", name, recipes.RECIPES)
     by_epochs = {f"{m}.train.total_steps": 0 for m in MEMBERS if f"{m}.train.epochs" in overrides}
@@ -27,12 +38,20 @@ def load_recipe(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
     for member in MEMBERS:
         if not (recipe[member].weight and recipe[member].tune_learning_rate):
             raise InputError(f"{member}.weight and {member}.tune_learning_rate must be above 0.")
-        try:
-            Trainer(load_config(recipe[member].train), CanvasSettings(), 2, 1, make_mesh())
-        except InputError as error:
-            hint = str(error).replace("--config.", f"--config.{member}.train.")
-            raise InputError(f"In {member}.train: {hint}") from error
+        with in_recipe_keys(member):
+            tuning_config(recipe[member])
     return recipe
+
+
+@contextlib.contextmanager
+def in_recipe_keys(member: str) -> Iterator[None]:
+    """Rewords a message about one network's config in the keys that `recipe` takes."""
+    try:
+        yield
+    except InputError as error:
+        text = str(error).replace(f"--config.{member}.train.", "--config.")
+        text = text.replace("--config.", f"--config.{member}.train.")
+        raise InputError(f"In {member}.train: {text}") from error
 
 
 def tuning_config(member: ConfigDict) -> ConfigDict:

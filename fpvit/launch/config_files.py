@@ -50,13 +50,16 @@ class ConfigFiles:
         return ["python3", "-m", "zipfile", "-e", self.archive_name, self.folder]
 
 
-def pack_config(config: Path, requirements: Sequence[str] = ()) -> ConfigFiles:
+def pack_config(
+    config: Path, requirements: Sequence[str] = (), has_values: bool = True
+) -> ConfigFiles:
     """Collects what `config` needs, and tests that it gives the same values from that alone.
 
     `requirements` name the distributions that the workers have besides fpvit's own dependencies.
+    A plug-in file is packed in the same way, but it has no `get_config()` to give values.
     """
     config, on_workers = config.resolve(), worker_files(tuple(requirements))
-    here = _probe(config, [str(config.parent), os.getcwd()], Path.cwd())
+    here = _probe(config, has_values, [str(config.parent), os.getcwd()], Path.cwd())
     if "error" in here:
         raise InputError(f"{config} raised {here['error']}")
     modules = OwnModules(here["path"], on_workers)
@@ -105,7 +108,7 @@ def _require_same_without_the_rest(
         with zipfile.ZipFile(io.BytesIO(packed.archive)) as archive:
             archive.extractall(folder := home / packed.folder)
         visible = [*on_workers, *(str(folder / name) for name in packed.names)]
-        there = _probe(home / packed.config, [str(folder)], home, visible)
+        there = _probe(home / packed.config, values is not None, [str(folder)], home, visible)
     if "error" in there:
         problem = f"raise {there['error'].replace(f'{folder}{os.sep}', '')}"
     elif there["values"] != values:
@@ -120,13 +123,14 @@ def _require_same_without_the_rest(
 
 
 def _probe(
-    config: Path, first: list[str], folder: Path, visible: list[str] | None = None
+    config: Path, has_values: bool, first: list[str], folder: Path, visible: list[str] | None = None
 ) -> dict[str, Any]:
     """Runs a config in `folder`, with `first` at the front of `sys.path`."""
     path = [*first, *map(os.path.abspath, sys.path)]
     with tempfile.TemporaryDirectory() as scratch:
         exchange = Path(scratch, "probe.json")
-        exchange.write_text(json.dumps({"config": str(config), "path": path, "visible": visible}))
+        request = {"config": str(config), "has_values": has_values, "path": path}
+        exchange.write_text(json.dumps(request | {"visible": visible}))
         line = [sys.executable, "-P", "-B", config_probe.__file__, str(exchange)]
         done = shell.capture(line, _PROBE_S, folder)
         answer = json.loads(exchange.read_text())

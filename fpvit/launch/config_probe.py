@@ -42,7 +42,9 @@ def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
-def _probe(config: str, path: list[str], visible: list[str] | None) -> dict[str, Any]:
+def _probe(
+    config: str, has_values: bool, path: list[str], visible: list[str] | None
+) -> dict[str, Any]:
     """If `visible` is given, only those files, fpvit and the standard library can be imported."""
     sys.path[:] = path
     if visible is not None:
@@ -53,7 +55,8 @@ def _probe(config: str, path: list[str], visible: list[str] | None) -> dict[str,
         ]
     before = set(sys.modules)
     try:
-        values = runpy.run_path(config)["get_config"]()
+        names = runpy.run_path(config)
+        values = names["get_config"]() if has_values else None
         values = values.to_dict() if hasattr(values, "to_dict") else values
     except Exception as error:  # This is the user's own code.
         return {"error": f"{type(error).__name__}: {error}"}

@@ -60,7 +60,7 @@ class Workload:
             require_buckets(paths, "a container's disk starts empty and ends with it")
         require_absolute(paths)
         self.job = self.job.portable(self.requirements)
-        if self.job.sent and (size := len(self.job.sent.archive)) > MOST_ARCHIVE_BYTES:
+        if (size := sum(len(sent.archive) for sent in self.job.sent)) > MOST_ARCHIVE_BYTES:
             raise InputError(
                 f"The config and its modules take {size // 1000:,} kB when compressed, and a "
                 f"launch on GKE sends at most {MOST_ARCHIVE_BYTES // 1000} kB. Install the large "
@@ -80,7 +80,7 @@ class Workload:
     def command(self) -> list[str]:
         """Returns the xpk command that creates the workload."""
         lines = []
-        if sent := self.job.sent:
+        for sent in self.job.sent:
             text = base64.b64encode(sent.archive).decode()
             lines.append(f"printf %s {text} | base64 -d > {sent.archive_name}")
             lines += [" ".join(sent.unpacking), f"export PYTHONPATH={sent.folder}:$PYTHONPATH"]

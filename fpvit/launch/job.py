@@ -37,23 +37,37 @@ class Job:
     outputs: Sequence[str] = ()
     config_file: str | None = None  # This is a path on the launching machine.
     preflight: "Preflight | None" = None  # Only a command that trains has one.
-    sent: ConfigFiles | None = None
+    plugins: Sequence[str] = ()  # These are the values of --plugin.
+    sent: Sequence[ConfigFiles] = ()
 
     def portable(self, requirements: Sequence[str] = ()) -> "Job":
-        """Returns a copy whose config file travels in `sent`, with the modules that it imports."""
-        if self.config_file is None:
-            return self
-        sent = pack_config(Path(self.config_file).expanduser(), requirements)
-        if sent.names:
-            tops = dict.fromkeys(name.partition("/")[0] for name in sent.names)
-            log.info("The config is sent with %s.", ", ".join(tops))
-        words = list(self.words)
-        for index, word in enumerate(words):
-            if word == f"--config={self.config_file}":
-                words[index] = f"--config={sent.config}"
-            elif word == self.config_file and words[index - 1] == "--config":
-                words[index] = sent.config
-        return dataclasses.replace(self, words=words, config_file=None, sent=sent)
+        """Returns a copy whose config and plug-in files travel in `sent`, with their imports."""
+        files = [("--config", self.config_file)] if self.config_file else []
+        files += [("--plugin", plugin) for plugin in self.plugins if plugin.endswith(".py")]
+        if not requirements and (modules := [p for p in self.plugins if not p.endswith(".py")]):
+            raise InputError(
+                f"The workers lack the module {modules[0]}. Give --plugin a .py file, which is "
+                "sent to them, or name the module's library with --requirement."
+            )
+        words, sent = list(self.words), []
+        for flag, file in files:
+            packed = pack_config(Path(file).expanduser(), requirements, flag == "--config")
+            if packed.names:
+                tops = dict.fromkeys(name.partition("/")[0] for name in packed.names)
+                log.info("%s is sent with %s.", file, ", ".join(tops))
+            for index, word in enumerate(words):
+                if word == f"{flag}={file}":
+                    words[index] = f"{flag}={packed.config}"
+                elif word == file and words[index - 1] == flag:
+                    words[index] = packed.config
+            sent.append(packed)
+        unique = list({packed.folder: packed for packed in sent}.values())
+        return dataclasses.replace(self, words=words, config_file=None, plugins=(), sent=unique)
+
+    @property
+    def python_path(self) -> str:
+        """Returns the folders that the workers unpack `sent` into, as PYTHONPATH lists them."""
+        return ":".join(packed.folder for packed in self.sent)
 
     def check_size(self, many_processes: bool, devices: int | None) -> None:
         """Refuses a command or a batch that cannot be shared out. This takes no time."""

@@ -17,13 +17,12 @@ import jax
 from ml_collections import ConfigDict
 
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.configs.recipes import RECIPES
 from fpvit.configs.reproductions import REPRODUCTIONS
 from fpvit.data import schema
 from fpvit.data.folds import FoldSettings
 from fpvit.data.shards import Shards, holds_shards
 from fpvit.errors import InputError, unknown
-from fpvit.experiments.recipe_config import MEMBERS, tuning_config
+from fpvit.experiments.recipe_config import MEMBERS, in_recipe_keys, read_recipe
 from fpvit.experiments.reproduction import config as reproductions
 from fpvit.experiments.reproduction.study import choose_folds, choose_models
 from fpvit.hardware import Hardware, find_hardware
@@ -33,10 +32,9 @@ from fpvit.models.bundle import load_model, model_path
 from fpvit.models.published.files import HUB, is_published
 from fpvit.options import convert
 from fpvit.storage import decode_document, is_remote, local_path
-from fpvit.synthesis.dataset import check_set
 from fpvit.terminal import aligned
 from fpvit.training import rehearsal
-from fpvit.training.config import PRESETS, load_config, overridden, require_divisible
+from fpvit.training.config import PRESETS, load_config, require_divisible
 from fpvit.training.initial import initial_weights
 from fpvit.training.plan import make_plan
 
@@ -191,22 +189,10 @@ def for_recipe(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Prefli
     """Loads the config of a `recipe` command, whose parsed options are `given`."""
     for path in filter(None, (given["workdir"], given["real"])):
         local_path(path)
-    # `load_recipe` would check the networks against the devices of the launching machine.
-    if given["config"] not in RECIPES:
-        raise unknown("recipe", given["config"], RECIPES)
-    recipe = overridden(RECIPES[given["config"]](), overrides)
-    check_set(**recipe.synthetic)
-    if not 0 < recipe.held_out_share < 1:
-        raise InputError("held_out_share must be between 0 and 1.")
-    trainings = []
+    recipe, trainings = read_recipe(given["config"], overrides), []
     for member in MEMBERS:
-        if not (recipe[member].weight and recipe[member].tune_learning_rate):
-            raise InputError(f"{member}.weight and {member}.tune_learning_rate must be above 0.")
-        key = f"{member}.train.batch_size"
-        wording = functools.partial(_in_keys_of_recipe, member, key)
-        with wording():
-            config = load_config(recipe[member].train)
-            tuning_config(recipe[member])
+        wording = functools.partial(in_recipe_keys, member)
+        config, key = load_config(recipe[member].train), f"{member}.train.batch_size"
         trainings.append(Training(member, config, key, wording=wording))
     return Preflight(trainings, assumed=Sizes(fingers=recipe.synthetic.fingers))
 
@@ -237,16 +223,6 @@ def _in_keys_of_reproduce(model: str, key: str) -> Iterator[None]:
             yield
     except InputError as error:  # The key of the batch size was whole already.
         raise InputError(str(error).replace(f"train.{key}", key)) from error
-
-
-@contextlib.contextmanager
-def _in_keys_of_recipe(member: str, key: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        text = str(error).replace(f"--config.{key}", "--config.batch_size")
-        text = text.replace("--config.", f"--config.{member}.train.")
-        raise InputError(f"In {member}.train: {text}") from error
 
 
 def _items(words: Sequence[str] | None) -> list[str]:

@@ -33,9 +33,9 @@ class Steps:
         self.job, self.id = job.portable(requirements), _new_id()
         self.command = [f"{_VENV}/bin/fpvit", *self.job.words]
         self.files = self.package.files
-        if sent := self.job.sent:
-            self.command = ["env", f"PYTHONPATH={sent.folder}", *self.command]
-            self.files = [*self.files, sent.archive_name]
+        if self.job.sent:
+            self.command = ["env", f"PYTHONPATH={self.job.python_path}", *self.command]
+            self.files = [*self.files, *(sent.archive_name for sent in self.job.sent)]
 
     def renew(self) -> None:
         """Gives the job a new ID, without which a worker would not start it a second time."""
@@ -44,7 +44,7 @@ class Steps:
     def put_files(self, folder: Path) -> None:
         """Writes the files that `files` names into `folder`."""
         self.package.put_files(folder)
-        if sent := self.job.sent:
+        for sent in self.job.sent:
             (folder / sent.archive_name).write_bytes(sent.archive)
 
     def bucket_checks(self) -> list[Check]:
@@ -91,7 +91,7 @@ class Steps:
             lines.append([*install, "--no-deps", self.package.requirements[0]])
             lines.append(["sh", "-c", f"test ! -e {own} || cp {own} {package.CONSTRAINTS}"])
         lines.append([*install, f"--constraint={package.CONSTRAINTS}", *self.package.requirements])
-        if sent := self.job.sent:
+        for sent in self.job.sent:
             lines += [["rm", "-rf", sent.folder], sent.unpacking]
         # Without this, systemd removes the job's shared memory whenever an ssh session ends.
         linger = "loginctl enable-linger; "

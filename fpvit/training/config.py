@@ -151,9 +151,9 @@ def read_config(
 
 
 def _checked(key: str, value: Any) -> Any:
-    if key == "input.cache" and value not in CACHES:
+    if key.endswith("input.cache") and value not in CACHES:
         raise unknown(key, value, CACHES)
-    if key == "input.workers" and value < 0:
+    if key.endswith("input.workers") and value < 0:
         if value != AUTOMATIC:
             raise InputError(f"{key} must be at least 0, or {AUTOMATIC} for an automatic choice.")
         return value

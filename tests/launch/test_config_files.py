@@ -168,3 +168,28 @@ def test_a_link_to_a_parent_folder_is_not_followed():
     Path("nets/up").symlink_to("..")
     archive = zipfile.ZipFile(io.BytesIO(pack_config(Path("mine.py")).archive))
     assert len(archive.namelist()) == 2
+
+
+def test_a_plugin_file_is_sent_and_a_module_that_the_workers_lack_is_refused(fakes):
+    write({"own.py": "import beside", "beside.py": "print('loaded')"})
+    fakes.existing()
+    fakes.job(f'{shlex.quote(sys.executable)} -S "${{5#--plugin=}}" > "$FAKES/said$WORKER"')
+    embed = ["--", "embed", "gs://b/prints", "--out=gs://b/vectors.npz"]
+    fakes.launch(*POD, *embed, "--plugin=own.py")
+    assert (fakes.root / "said1").read_text() == "loaded\n"
+    assert "lack the module own" in fakes.launch(*POD, *embed, "--plugin=own", status=2).err
+
+
+def test_the_workers_get_the_model_that_this_machine_would_use(fakes, monkeypatch):
+    fakes.existing()
+    monkeypatch.setenv("FPVIT_MODEL", "latest")
+    fakes.launch(*POD, "--", "embed", "gs://b/prints", "--out=gs://b/vectors.npz")
+    assert "--model=latest" in fakes.words(0)
+
+
+@pytest.mark.slow
+def test_the_example_of_a_users_own_network_is_checked_and_sent(fakes, real_check):
+    example = Path(__file__).parents[2] / "docs/examples/my_parts.py"
+    done = fakes.launch(*GKE, "--dry-run", *TRAIN[:2], f"--config={example}", *TRAIN[3:])
+    assert "and 65,000 in the classifier" in done.err
+    assert "--config=fpvit-config-" in done.out
