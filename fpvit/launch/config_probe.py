@@ -56,7 +56,7 @@ def _probe(
     before = set(sys.modules)
     try:
         names = runpy.run_path(config)
-        values = names["get_config"]() if has_values else None
+        values: Any = names["get_config"]() if has_values else None
         values = values.to_dict() if hasattr(values, "to_dict") else values
     except Exception as error:  # This is the user's own code.
         return {"error": f"{type(error).__name__}: {error}"}

@@ -21,7 +21,8 @@ class Blueprint(Generic[Module]):
     """A module without its arrays. The module that it is made from may be abstract."""
 
     def __init__(self, module: Module) -> None:
-        self._graph, self._keys, self._counts, _ = nnx.split(module, nnx.RngKey, nnx.RngCount, ...)
+        parts: Any = nnx.split(module, nnx.RngKey, nnx.RngCount, ...)
+        self._graph, self._keys, self._counts, _ = parts
         self.shapes = stored_tree(module)
 
     def filled(self, arrays: Tree, key: jax.Array | None = None) -> Module:
