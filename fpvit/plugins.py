@@ -101,7 +101,8 @@ def load_plugin(source: str) -> None:
     path = Path(source).expanduser()
     try:
         if path.suffix == ".py":
-            run_file(path)
+            with running_file(path):
+                pass
         else:
             with _importing_from(os.getcwd()):
                 importlib.import_module(source)
@@ -109,10 +110,14 @@ def load_plugin(source: str) -> None:
         raise InputError(f"--plugin {source} raised {type(error).__name__}: {error}") from error
 
 
-def run_file(path: Path) -> dict[str, Any]:
-    """Runs a user's file, which can import modules beside it or in the working directory."""
+@contextlib.contextmanager
+def running_file(path: Path) -> Iterator[dict[str, Any]]:
+    """Runs a user's file, and yields the names that it defines.
+
+    Until the block ends, its code can import modules beside it or in the working directory.
+    """
     with _importing_from(str(path.resolve().parent), os.getcwd()):
-        return runpy.run_path(str(path), run_name=f"<{path.stem}>")
+        yield runpy.run_path(str(path), run_name=f"<{path.stem}>")
 
 
 @contextlib.contextmanager

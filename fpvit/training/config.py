@@ -24,7 +24,7 @@ from fpvit.errors import InputError, unknown
 from fpvit.models.architectures import NETWORKS
 from fpvit.models.losses import LOSSES
 from fpvit.options import convert
-from fpvit.plugins import run_file
+from fpvit.plugins import running_file
 from fpvit.storage import StrPath, local_path
 
 PRESETS = {
@@ -142,7 +142,8 @@ def read_config(
             raise InputError(f"{path}: no such config file.")
         raise unknown("preset", source, presets)
     try:
-        return ConfigDict(run_file(path)["get_config"]())
+        with running_file(path) as names:
+            return ConfigDict(names["get_config"]())
     except Exception as error:  # The user's own code can raise anything.
         raise InputError(
             f"{path} must be a Python file whose get_config() returns a config, but it raised "
