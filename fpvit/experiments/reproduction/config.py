@@ -26,8 +26,6 @@ def load_reproduction(source: StrPath | ConfigDict, overrides: Mapping[str, Any]
     changes |= {f"{stage}.total_steps": 0 for stage in STAGES if f"{stage}.epochs" in overrides}
     every_key = reproductions.paper()
     every_key.canvas.update(dataclasses.asdict(CanvasSettings(**every_key.canvas)))
-    usual = flatten(every_key)
-    changes = {k: value for k, value in changes.items() if k not in usual or value != usual[k]}
     config = overridden(every_key, changes | dict(overrides))
     check_set(**config.synthetic)
     fars_of(config)
