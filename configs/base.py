@@ -6,8 +6,8 @@ change, and a new key's default must give the behaviour from before it existed.
 
 from ml_collections import ConfigDict
 
-from fpvit.models.architectures import NETWORKS
-from fpvit.models.losses import LOSSES
+from fpvit.networks.losses import LOSSES
+from fpvit.networks.table import NETWORKS
 
 
 def get_config() -> ConfigDict:

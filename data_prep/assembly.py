@@ -11,12 +11,12 @@ from pathlib import Path
 import tensorflow_datasets as tfds
 
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.canvas.sources import Outcome, Tally
 from fpvit.data import schema
 from fpvit.data.shards import UNFINISHED
 from fpvit.data_prep.listing import Listing
 from fpvit.data_prep.shard_writer import read_receipt
-from fpvit.storage import atomic, copy_file, write_document, write_json
+from fpvit.files.storage import atomic, copy_file, write_document, write_json
+from fpvit.inputs.sources import Outcome, Tally
 
 _STEM = f"{schema.DATASET}-{schema.SPLIT}.array_record"
 _MOVES = f"{UNFINISHED}/moves.json"

@@ -14,7 +14,7 @@ from fpvit.data_prep.listing import Listing
 from fpvit.data_prep.shard_writer import Part, is_written
 from fpvit.data_prep.stamps import Stamps
 from fpvit.errors import InputError
-from fpvit.storage import is_remote
+from fpvit.files.storage import is_remote
 
 _RESUME = "Finished shards are kept, and the same command goes on from there."
 

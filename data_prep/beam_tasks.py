@@ -10,15 +10,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fpvit import __version__
-from fpvit.canvas.drawing import Canvas
+from fpvit.canvas.canvas import Canvas
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.canvas.sources import Outcome, Source, anchored, canvases
 from fpvit.data.schema import Label
 from fpvit.data_prep.listing import Entry
 from fpvit.data_prep.shard_writer import Part, is_written, write_shard
 from fpvit.data_prep.stamps import Stamps
 from fpvit.errors import InputError
-from fpvit.storage import absolute, is_remote, path_of, write_bytes, write_json
+from fpvit.files.storage import absolute, is_remote, path_of, write_bytes, write_json
+from fpvit.inputs.sources import Outcome, Source, anchored, canvases
 
 
 def write_tasks(parts: Sequence[Part], settings: CanvasSettings, stamps: Stamps) -> str:

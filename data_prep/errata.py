@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fpvit.data_prep.listing import Entry, Listing
-from fpvit.prints.files import without_image_suffix
-from fpvit.tables import read_table
+from fpvit.files.text_files import read_table
+from fpvit.scans.image_files import without_image_suffix
 
 _log = logging.getLogger(__name__)
 

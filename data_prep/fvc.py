@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from fpvit.data_prep.listing import Listing
-from fpvit.storage import joined
+from fpvit.files.storage import joined
 
 EXPECTED = "FINGER_IMPRESSION.tif, such as 101_1.tif, or SUBJECT_POSITION_IMPRESSION.png"
 

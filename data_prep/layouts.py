@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from fpvit.data_prep import errata, folders, fvc, manifest, pattern, printsgan, sd302
+from fpvit.data_prep import csv_list, errata, folders, fvc, pattern, printsgan, sd302
 from fpvit.data_prep.listing import Entry, Listing
 from fpvit.errors import InputError, unknown
+from fpvit.files.storage import Stamp, StrPath, any_path
 from fpvit.minutiae.formats import FORMATS, MinutiaeFolder, format_named
-from fpvit.prints.files import OWN_PICTURES, is_image, same_name, walk
-from fpvit.prints.resolution import check_ppi
-from fpvit.storage import Stamp, StrPath, any_path
+from fpvit.scans.image_files import OWN_PICTURES, is_image, same_name, walk
+from fpvit.scans.resolution import check_ppi
 
 LAYOUTS = {
     "sd302": sd302,
@@ -19,7 +19,7 @@ LAYOUTS = {
     "fvc": fvc,
     "folders": folders,
     "pattern": pattern,
-    "manifest": manifest,
+    "manifest": csv_list,
 }
 # Files that belong beside prints, and that nobody takes for one.
 _COMPANIONS = (
@@ -85,9 +85,9 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
         raise InputError(f"{source}: no such file or folder.")
     if source.is_file() or layout == "manifest":
         if layout not in (None, "manifest") or source.is_dir() or is_image(source.name):
-            raise InputError(f"{source}: give a folder of prints, or {manifest.EXPECTED}.")
+            raise InputError(f"{source}: give a folder of prints, or {csv_list.EXPECTED}.")
         listing = Listing("manifest", source.parent)
-        manifest.scan(listing, source)
+        csv_list.scan(listing, source)
         return listing
 
     images, others = [], {}

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fpvit.canvas.sources import Source
 from fpvit.data.schema import Label
-from fpvit.prints.files import as_text, without_image_suffix
-from fpvit.storage import Stamp, joined
+from fpvit.files.storage import Stamp, joined
+from fpvit.inputs.sources import Source
+from fpvit.scans.image_files import as_text, without_image_suffix
 
 
 @dataclass(frozen=True, slots=True)

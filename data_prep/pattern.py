@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from fpvit.data_prep.listing import Listing
 from fpvit.errors import InputError
-from fpvit.prints.files import without_image_suffix
+from fpvit.scans.image_files import without_image_suffix
 
 EXPECTED = r"names that match --pattern, such as '(?P<subject>\d+)-(?P<finger>[LR]\d)'"
 _GROUPS = {"finger", "subject", "sensor"}

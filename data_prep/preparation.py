@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.canvas.sources import canvases
 from fpvit.data import schema
 from fpvit.data.shards import UNFINISHED, Shards, holds_shards
 from fpvit.data_prep.assembly import assemble, take_back
@@ -17,7 +16,8 @@ from fpvit.data_prep.shard_writer import Part, input_digest, is_written, write_s
 from fpvit.data_prep.stamps import Stamps
 from fpvit.deadline import stop_if_due
 from fpvit.errors import InputError
-from fpvit.storage import StrPath, any_path, exclusive, remove_folder, require_empty
+from fpvit.files.storage import StrPath, any_path, exclusive, remove_folder, require_empty
+from fpvit.inputs.sources import canvases
 from fpvit.terminal import progress
 
 if TYPE_CHECKING:

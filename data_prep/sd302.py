@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from fpvit.data_prep.listing import Listing
-from fpvit.prints.files import without_image_suffix
+from fpvit.scans.image_files import without_image_suffix
 
 EXPECTED = "SUBJECT_DEVICE[_PPI]_CAPTURE_FRGP.png, such as 00002302_U_500_roll_02.png"
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from fpvit.canvas.drawing import Canvas
+from fpvit.canvas.canvas import Canvas
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.canvas.sources import Outcome
 from fpvit.data import schema
 from fpvit.data_prep.listing import Entry
 from fpvit.data_prep.stamps import Stamps
 from fpvit.errors import InputError
-from fpvit.storage import atomic, write_json
+from fpvit.files.storage import atomic, write_json
+from fpvit.inputs.sources import Outcome
 
 _IN_RECEIPT = ("name", "failure", "resolution", "notices", "may_pass")  # Fields of an outcome.
 

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterable
 
 from fpvit.data_prep.listing import Listing
-from fpvit.storage import Stamp, any_path, is_remote, objects_below
+from fpvit.files.storage import Stamp, any_path, is_remote, objects_below
 
 
 class Stamps:

@@ -10,6 +10,10 @@ import lazy_loader
 
 __version__ = "0.1.0"
 
+# Where TensorFlow is installed, as in Colab, TFDS and Orbax would otherwise load it to reach a
+# bucket. With this setting they use gcsfs, as they do everywhere else.
+os.environ.setdefault("EPATH_USE_TF", "false")
+
 # In a checkout, fpvit.configs and fpvit.data_prep lie beside this folder rather than inside it.
 if not os.path.isdir(os.path.join(__path__[0], "data_prep")):
     __path__.append(os.path.dirname(__path__[0]))

@@ -21,7 +21,7 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.data import schema
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
-from fpvit.storage import (
+from fpvit.files.storage import (
     StrPath,
     any_path,
     is_remote,
@@ -38,10 +38,6 @@ _DRIVE_ROOTS = ("MyDrive", "Shareddrives")
 _KIND, _VERSION = "fpvit notebook shards", 1
 
 _log = logging.getLogger(__name__)
-
-# Colab has TensorFlow, which TFDS and Orbax would otherwise load to reach a bucket. With this
-# setting they use gcsfs, as they do everywhere else.
-os.environ.setdefault("EPATH_USE_TF", "false")
 
 
 def connect(place: str) -> str:

@@ -16,7 +16,7 @@ from tests.support import ON_CPU
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["tests.processes", "fpvit.experiments.reproduction.reproduce", "fpvit.experiments.evaluation"]
+    ["tests.processes", "fpvit.reproduction.reproduce", "fpvit.workflows.evaluate"]
 )
 _LIMIT_S = 300
 

@@ -14,10 +14,10 @@ from scipy import optimize
 
 import fpvit
 from fpvit.canvas.arrays import parts_of
-from fpvit.canvas.drawing import make_canvas
-from fpvit.minutiae.extractor import extract
-from fpvit.prints.analysis import make_print
-from fpvit.prints.reading import Scan
+from fpvit.front_ends.v1.analysis import make_print
+from fpvit.front_ends.v1.drawing import make_canvas
+from fpvit.front_ends.v1.extractor import extract
+from fpvit.scans.decoding import Scan
 from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
 
 FVC_SETS = (
@@ -168,8 +168,8 @@ def random_network(preset, canvas=SMALL_CANVAS, **overrides):
     import jax
     from flax import nnx
 
-    from fpvit.models.architectures import build, from_training_config
-    from fpvit.models.runtime import Runtime
+    from fpvit.networks.runtime import Runtime
+    from fpvit.networks.table import build, from_training_config
 
     config = from_training_config(fpvit.load_config(preset, overrides).model)
     graph, empty = nnx.split(nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0))))

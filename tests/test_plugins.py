@@ -167,8 +167,8 @@ def test_an_augmentation_gets_its_share_of_prints_and_the_map_follows_its_minuti
 
 
 def test_a_subclass_of_a_built_in_network_keeps_its_own_name(shards):
-    from fpvit.models.architectures import from_training_config, to_description
-    from fpvit.models.vit import ViT
+    from fpvit.networks.table import from_training_config, to_description
+    from fpvit.networks.vit import ViT
 
     fpvit.register_network("my_vit")(type("MyViT", (ViT,), {}))
     for name in ("my_vit", "vit"):

@@ -9,7 +9,7 @@ from scipy import ndimage
 from fpvit import resampling
 from fpvit.matching import histogram
 from fpvit.matching.neighbourhoods import sample_field
-from fpvit.models.localiser import Pose, aligned
+from fpvit.networks.localiser import Pose, aligned
 from fpvit.parallel.mesh import make_mesh
 
 

@@ -1,1 +1,1 @@
-"""What a model sees of a print, and the settings that decide it."""
+"""Defines the canvas and its settings."""

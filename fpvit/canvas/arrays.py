@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fpvit.canvas.drawing import Canvas
+from fpvit.canvas.canvas import Canvas
 from fpvit.canvas.settings import FIELD_CELL_PX
 
 # Parts of one canvas, by their names in a shard's record.

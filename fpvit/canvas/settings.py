@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fpvit.errors import InputError, unknown
-from fpvit.options import convert
+from fpvit.setting_values import convert
 
-# Any change to what `make_canvas` gives for an image is a new version, and the old one must stay
-# runnable: models and shards that users have stored depend on it.
-FRONT_END = 1
+# This table names the module of each front end. Any change to the canvas that an image gives is a
+# new version, and the old ones stay here, since users' stored models and shards depend on them.
+FRONT_ENDS = {1: "fpvit.front_ends.v1.stages"}
 FIELD_CELL_PX = 4  # Canvas pixels a side of a cell of the mask and the ridge field.
 
 _CHOICES = {"image": ("grey", "enhanced"), "centre": ("core", "mask")}
@@ -30,7 +30,7 @@ class CanvasSettings:
     centre: str = "core"  # Or the centroid of the "mask".
     map_channels: int = 2
     map_sigma_px: float = 8.0  # At 500 ppi.
-    front_end: int = FRONT_END
+    front_end: int = 1
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -41,10 +41,10 @@ class CanvasSettings:
                 raise InputError(f"The canvas setting {name} must be from {low} to {high}.")
         if self.size_px % FIELD_CELL_PX:
             raise InputError(f"The canvas setting size_px must be a multiple of {FIELD_CELL_PX}.")
-        if self.front_end != FRONT_END:
+        if self.front_end not in FRONT_ENDS:
             raise InputError(
                 f"The canvas setting front_end is {self.front_end}, and this fpvit has front end "
-                f"{FRONT_END}. Upgrade fpvit."
+                f"{' and '.join(map(str, FRONT_ENDS))}. Upgrade fpvit."
             )
 
     def __str__(self) -> str:

@@ -70,7 +70,7 @@ def add_models(parser: ArgumentParser) -> None:
 
 def print_model(bundle: Path) -> None:
     from fpvit.models.bundle import load_model
-    from fpvit.models.summary import describe_model
+    from fpvit.models.describe_model import describe_model
 
     print(describe_model(load_model(bundle)))
 
@@ -88,7 +88,7 @@ def scoring_options(options: Namespace) -> dict[str, Any]:
 
 def output_file(name: str, suffix: str) -> Path:
     """Fails before the long part of a command, if it is going to."""
-    from fpvit.storage import any_path
+    from fpvit.files.storage import any_path
 
     path = any_path(name)
     if path.suffix.lower() != suffix or path.is_dir():
@@ -110,7 +110,7 @@ def add_image_options(parser: ArgumentParser, workers: bool = True) -> None:
 
 
 def image_options(options: Namespace) -> dict[str, Any]:
-    from fpvit.canvas.options import PrintOptions
+    from fpvit.inputs.keywords import PrintOptions
 
     return {name: getattr(options, name) for name in PrintOptions.__annotations__}
 

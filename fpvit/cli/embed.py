@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import fpvit
 from fpvit.cli.arguments import add_image_options, add_model, add_paths, image_options, output_file
-from fpvit.cli.hosts import add_hosts
+from fpvit.cli.host_flags import add_hosts
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from fpvit.cli.arguments import (
     listing_options,
     scoring_options,
 )
-from fpvit.cli.hosts import add_hosts
-from fpvit.reports.summary import summary_text
+from fpvit.cli.host_flags import add_hosts
+from fpvit.reports.headline_table import summary_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:

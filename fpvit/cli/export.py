@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.inference.export.manifest import describe_export
+    from fpvit.exporting.manifest import describe_export
 
     choices = {name: getattr(options, name) for name in ("format", "raw", "member")}
     print(describe_export(fpvit.export(options.out, options.model, **choices)))

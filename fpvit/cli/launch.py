@@ -5,10 +5,11 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from fpvit.cli.arguments import split_settings
+from fpvit.cli.parser import WORK_COMMANDS, parser_of
 from fpvit.errors import InputError
 
 if TYPE_CHECKING:
-    from fpvit.launch.job import Job
+    from fpvit.launch.command import Job
     from fpvit.launch.preflight import Preflight
 
 # These options of the other commands name what those commands read and write.
@@ -170,8 +171,7 @@ def _slurm(options: Namespace) -> Any:
 
 def _job(words: list[str]) -> "Job":
     """Reads the command as the workers will, so that a mistake in it costs nothing."""
-    from fpvit.cli.main import make_parser
-    from fpvit.launch.job import DISTRIBUTED, Job
+    from fpvit.launch.command import DISTRIBUTED, Job
     from fpvit.models.names import VARIABLE, names_packaged_model
     from fpvit.plugins import load_plugin
 
@@ -179,7 +179,7 @@ def _job(words: list[str]) -> "Job":
     if not words or words[0] == "launch":
         raise InputError("Give the command to start after --, as in: -- train --config ...")
     plain, settings = split_settings(words)
-    options = make_parser().parse_args(plain)
+    options = parser_of(*WORK_COMMANDS).parse_args(plain)
     overrides = settings.pop(getattr(options, "settings_group", ""), {})
     if settings:
         raise InputError(f"'{words[0]}' takes no --{min(settings)}.KEY settings.")

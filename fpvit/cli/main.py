@@ -7,89 +7,22 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fpvit import __version__
-from fpvit.cli import (
-    calibrate,
-    compare,
-    embed,
-    enroll,
-    evaluate,
-    explain,
-    export,
-    fuse,
-    info,
-    launch,
-    minutiae,
-    prepare,
-    quickstart,
-    recipe,
-    remove,
-    reproduce,
-    score,
-    search,
-    synthesize,
-    train,
-)
+from fpvit.cli import launch, quickstart, recipe, reproduce, train
 from fpvit.cli.arguments import split_settings
-from fpvit.cli.hosts import has_many_hosts, on_all_hosts
+from fpvit.cli.host_flags import has_many_hosts, on_all_hosts
+from fpvit.cli.parser import WORK_COMMANDS, parser_of
 from fpvit.cli.startup import start_quickly
 from fpvit.deadline import TERMINATED, Terminated
 from fpvit.errors import InputError
 from fpvit.parallel.gpus import allocate_on_demand
 from fpvit.plugins import load_plugin
 
-_COMMANDS = (
-    compare,
-    score,
-    embed,
-    enroll,
-    search,
-    remove,
-    export,
-    minutiae,
-    evaluate,
-    explain,
-    calibrate,
-    quickstart,
-    synthesize,
-    prepare,
-    train,
-    fuse,
-    recipe,
-    reproduce,
-    launch,
-    info,
-)
 _TRAINING = (train, reproduce, recipe, quickstart)
-_WITHOUT_MODELS = (minutiae, synthesize, prepare, quickstart, launch)
 
 
 def make_parser() -> argparse.ArgumentParser:
     """Builds the parser of the `fpvit` command and all its subcommands."""
-    parser = argparse.ArgumentParser(
-        prog="fpvit", description="Minutiae-guided fingerprint embeddings.", allow_abbrev=False
-    )
-    parser.add_argument("--version", action="version", version=f"fpvit {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        # Abbreviations are off, since one that works today would break when a flag is added.
-        command = commands.add_parser(
-            module.__name__.rpartition(".")[2],
-            help=module.__doc__,
-            description=module.__doc__,
-            allow_abbrev=False,
-        )
-        module.add_arguments(command)
-        if module not in _WITHOUT_MODELS:
-            command.add_argument(
-                "--plugin",
-                action="append",
-                default=[],
-                metavar="FILE|MODULE",
-                help="run this Python code first, for a network or loss of your own; repeatable",
-            )
-        command.set_defaults(run=module.run)
-    return parser
+    return parser_of(*WORK_COMMANDS, launch)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

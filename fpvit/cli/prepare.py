@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.data.summary import describe_shards
+    from fpvit.data.describe_shards import describe_shards
 
     shards = fpvit.prepare(
         options.source,

@@ -4,9 +4,9 @@ from argparse import ArgumentParser, Namespace
 
 import fpvit
 from fpvit.cli.arguments import add_listing_options, add_minutes, add_stage, listing_options, paused
-from fpvit.cli.hosts import add_hosts
+from fpvit.cli.host_flags import add_hosts
 from fpvit.errors import InputError
-from fpvit.options import convert
+from fpvit.setting_values import convert
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,7 +64,7 @@ def run(options: Namespace) -> int:
     )
     if results is None:
         return 0 if options.dry_run else paused()
-    from fpvit.reports.paper.tables import verification
+    from fpvit.reproduction.report.tables import verification
     from fpvit.terminal import columns
 
     table = verification(results)

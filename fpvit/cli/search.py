@@ -10,7 +10,7 @@ import fpvit
 from fpvit.cli.arguments import add_image_options, add_paths, image_options
 
 if TYPE_CHECKING:
-    from fpvit.inference.gallery.search import SearchResult
+    from fpvit.gallery.search import SearchResult
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,9 +40,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.inference.gallery.search import Query
-    from fpvit.inference.gallery.store import no_gallery
-    from fpvit.storage import local_path
+    from fpvit.files.storage import local_path
+    from fpvit.gallery.search import Query
+    from fpvit.gallery.store import no_gallery
 
     query = Query(options.top, options.rerank, options.shortlist, options.fpir, options.threshold)
     # A mistyped path must not look like a new gallery in which nobody was found.

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import fpvit
 from fpvit.cli.arguments import add_stage, print_model
-from fpvit.cli.hosts import add_hosts
+from fpvit.cli.host_flags import add_hosts
 
 
 def add_arguments(parser: ArgumentParser) -> None:

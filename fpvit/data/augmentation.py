@@ -12,10 +12,11 @@ from jaxtyping import Array, Float
 
 from fpvit import resampling
 from fpvit.canvas.arrays import Arrays
-from fpvit.canvas.drawing import BACKGROUND, GREY_PER_DEVIATION, canvas_map
+from fpvit.canvas.canvas import BACKGROUND, GREY_PER_DEVIATION
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 from fpvit.data.own_augmentations import AUGMENTATIONS, Augmentation, apply_own
 from fpvit.data.warps import Warp
+from fpvit.front_ends.interface import front_end_of
 from fpvit.matching.neighbourhoods import USUAL_FREQUENCY, sample_field, unpack_field
 
 _RIM_PX = 150.0
@@ -179,7 +180,7 @@ def _move_minutiae(
     points += (jitter[0] + 1j * jitter[1]) * augmentation.jitter_px
     present &= kept(points) & (jax.random.uniform(drop_key, x.shape) >= augmentation.drop_minutiae)
     rows = jnp.stack([*_to_canvas(points, settings), angle, quality], axis=1)
-    heat = jnp.rint(255 * canvas_map(rows, present, settings))
+    heat = jnp.rint(255 * front_end_of(settings).canvas_map(rows, present, settings))
     return {"minutiae": rows, "present": present, "map": heat}
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fpvit.data.schema import Label
 from fpvit.errors import InputError
-from fpvit.storage import read_document, write_document
+from fpvit.files.storage import read_document, write_document
 
 FOLDS = "folds.json"
 PARTS = ("train", "validation", "test")

@@ -14,7 +14,7 @@ from typing import Any
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.data import schema
 from fpvit.errors import InputError
-from fpvit.storage import is_remote, joined
+from fpvit.files.storage import is_remote, joined
 
 _RECORDS_A_THREAD, _MOST_THREADS = 16, 512
 _PAUSES_S = (1, 10, 60)  # A failed read from a bucket is tried again after each of these.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fpvit.canvas.arrays import parts_of
-from fpvit.canvas.drawing import Canvas
+from fpvit.canvas.canvas import Canvas
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 
 KIND, VERSION = "fpvit shards", 1

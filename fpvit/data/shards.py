@@ -13,7 +13,7 @@ from fpvit.data import schema
 from fpvit.data.record_files import RecordFiles
 from fpvit.data.schema import Label
 from fpvit.errors import InputError
-from fpvit.storage import StrPath, any_path, is_remote, joined, objects_below, read_document
+from fpvit.files.storage import StrPath, any_path, is_remote, joined, objects_below, read_document
 
 UNFINISHED = ".unfinished"  # This is the folder in which `prepare` works.
 _READ_AT_ONCE = 64

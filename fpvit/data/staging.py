@@ -8,9 +8,9 @@ import filelock
 
 from fpvit.data import schema
 from fpvit.data.shards import Shards, incomplete
-from fpvit.disk import free_bytes
 from fpvit.errors import InputError
-from fpvit.storage import copy_file, encode_json, remove_unfinished
+from fpvit.files.disk import free_bytes
+from fpvit.files.storage import copy_file, encode_json, remove_unfinished
 from fpvit.terminal import progress
 
 _COPIES_AT_ONCE = 8

@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from fpvit.errors import InputError
-from fpvit.prints.files import without_image_suffix
-from fpvit.storage import atomic
-from fpvit.tables import read_table
+from fpvit.files.storage import atomic
+from fpvit.files.text_files import read_table
+from fpvit.scans.image_files import without_image_suffix
 
 _MAX_ADDED_PAIRS = 50_000_000
 

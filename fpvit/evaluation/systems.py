@@ -8,10 +8,16 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from fpvit.errors import InputError
+from fpvit.evaluation.identification import (
+    FPIRS,
+    LEFT_OUT_SHARE,
+    Search,
+    draw_protocol,
+    search_rates,
+)
 from fpvit.evaluation.score_files import PairScores
-from fpvit.evaluation.search import FPIRS, LEFT_OUT_SHARE, Search, draw_protocol, search_rates
 from fpvit.evaluation.verification import FARS, Roc, roc_of_matrix, roc_of_scores
-from fpvit.matching.ranking import search_embeddings, standing
+from fpvit.matching.mate_ranks import search_embeddings, standing
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.parallel.mesh import make_mesh
 

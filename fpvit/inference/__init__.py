@@ -1,1 +1,1 @@
-"""Uses a trained model. Imports no training library."""
+"""Takes prints to templates, and templates to scores."""

@@ -6,7 +6,16 @@ from typing import Unpack
 
 import numpy as np
 
-from fpvit.canvas.inputs import (
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.errors import InputError
+from fpvit.files.storage import StrPath
+from fpvit.inference.extraction import extract, on_devices
+from fpvit.inference.results import Comparison, Embedded, Embeddings, Scores
+from fpvit.inference.scoring import ScoringOptions, match, require_few_enough, scoring_of
+from fpvit.inference.sharing import own_sources, require_same_model
+from fpvit.inference.template_set import collect, stacked
+from fpvit.inference.thresholds import USUAL_FAR, threshold_at, warn_of_other_threshold
+from fpvit.inputs.fingerprints import (
     OnePrint,
     Prints,
     distinct,
@@ -15,20 +24,11 @@ from fpvit.canvas.inputs import (
     listed_if_held,
     pair_of_sources,
 )
-from fpvit.canvas.options import PrintOptions, takes_options
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.canvas.sources import Source, Tally, required
-from fpvit.errors import InputError
-from fpvit.inference.extraction import extract, on_devices
-from fpvit.inference.results import Comparison, Embedded, Embeddings, Scores
-from fpvit.inference.scoring import ScoringOptions, match, require_few_enough, scoring_of
-from fpvit.inference.sharing import own_sources, require_same_model
-from fpvit.inference.template_set import collect, stacked
-from fpvit.inference.thresholds import USUAL_FAR, threshold_at, warn_of_other_threshold
+from fpvit.inputs.keywords import PrintOptions, takes_options
+from fpvit.inputs.sources import Source, Tally, required
 from fpvit.models.bundle import Model, load_model
 from fpvit.models.calibration import EMBEDDING
-from fpvit.models.summary import describe_model
-from fpvit.storage import StrPath
+from fpvit.models.describe_model import describe_model
 
 
 class MatchOptions(ScoringOptions, PrintOptions, total=False):

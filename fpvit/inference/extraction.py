@@ -14,10 +14,10 @@ from dataclasses import replace
 import numpy as np
 
 from fpvit.canvas.arrays import Parts
-from fpvit.canvas.sources import Outcome, Source, canvas_parts
 from fpvit.inference.forward import embed_each, placed
 from fpvit.inference.template import Template
-from fpvit.matching.templates import READS
+from fpvit.inputs.sources import Outcome, Source, canvas_parts
+from fpvit.matching.local_features import READS
 from fpvit.models.bundle import Model
 from fpvit.models.calibration import EMBEDDING, MINUTIAE
 from fpvit.parallel.mesh import local_mesh
@@ -99,6 +99,7 @@ def _with_template(
             embedding,
             local={name: parts[name] for name in READS},
             minutiae_from=canvas.minutiae_from,
+            quality=canvas.quality,
             notices=canvas.notices,
         )
     )

@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from fpvit.canvas.arrays import Arrays, Parts, stack
-from fpvit.models.layers import unit
-from fpvit.models.network import Network
+from fpvit.networks.layers import unit
+from fpvit.networks.network import Network
 from fpvit.parallel.compiling import compiler_options
 from fpvit.parallel.mesh import by_rows, pad_rows, platform_of, replicated, rows_at_once
 from fpvit.resampling import method_for

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from fpvit.evaluation.score_files import write_scores
-from fpvit.storage import StrPath, any_path, atomic
+from fpvit.files.storage import StrPath, any_path, atomic
 
 
 @dataclass(frozen=True)

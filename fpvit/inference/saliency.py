@@ -6,11 +6,12 @@ import numpy as np
 from jaxtyping import Float
 
 from fpvit.canvas.arrays import Parts
-from fpvit.canvas.drawing import BACKGROUND, canvas_map
+from fpvit.canvas.canvas import BACKGROUND
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
-from fpvit.canvas.sources import Outcome
+from fpvit.front_ends.interface import front_end_of
 from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.template_set import collect
+from fpvit.inputs.sources import Outcome
 from fpvit.models.bundle import Model
 from fpvit.models.calibration import EMBEDDING
 
@@ -57,5 +58,5 @@ def _hide(canvas: Parts, rows: slice, columns: slice, settings: CanvasSettings) 
     x, y = canvas["minutiae"][:, :2].T + 0.5
     inside = (columns.start <= x) & (x < columns.stop) & (rows.start <= y) & (y < rows.stop)
     kept = canvas["minutiae"][~inside]
-    heat = canvas_map(kept, np.ones(len(kept), np.float32), settings)
+    heat = front_end_of(settings).canvas_map(kept, np.ones(len(kept), np.float32), settings)
     return parts | {"minutiae": kept, "map": np.rint(255 * heat).astype(np.uint8)}

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from fpvit.errors import InputError
 from fpvit.inference.template_set import TemplateSet, require_one_model
-from fpvit.matching import templates as local_matcher
+from fpvit.matching import local_features as local_matcher
 from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK, Calibration
 from fpvit.parallel.mesh import local_mesh, make_mesh
 

@@ -6,7 +6,7 @@ import json
 import numpy as np
 
 from fpvit.canvas.arrays import Arrays
-from fpvit.canvas.sources import NAMES_SHOWN, Source, Tally
+from fpvit.inputs.sources import NAMES_SHOWN, Source, Tally
 from fpvit.models.bundle import DOCUMENT, Model, model_files
 from fpvit.parallel import hosts
 

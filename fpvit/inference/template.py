@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from fpvit.canvas.arrays import Parts
 from fpvit.models.identity import ModelIdentity
-from fpvit.prints.checks import Notice
+from fpvit.scans.notices import Notice
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,8 +15,9 @@ from fpvit.errors import InputError
 from fpvit.hardware import Hardware
 from fpvit.launch import shell
 from fpvit.launch.accelerators import accelerator, objection
+from fpvit.launch.access import Access
+from fpvit.launch.command import Job, require_absolute, require_buckets
 from fpvit.launch.gcloud import read_object
-from fpvit.launch.job import Access, Job, require_absolute, require_buckets
 
 log = logging.getLogger(__name__)
 

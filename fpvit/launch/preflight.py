@@ -22,21 +22,21 @@ from fpvit.data import schema
 from fpvit.data.folds import FoldSettings
 from fpvit.data.shards import Shards, holds_shards
 from fpvit.errors import InputError, unknown
-from fpvit.experiments.recipe_config import MEMBERS, in_recipe_keys, read_recipe
-from fpvit.experiments.reproduction import config as reproductions
-from fpvit.experiments.reproduction.study import choose_folds, choose_models
+from fpvit.files.storage import decode_document, is_remote, local_path
 from fpvit.hardware import Hardware, find_hardware
-from fpvit.launch.job import Access
-from fpvit.models.architectures import from_training_config
+from fpvit.launch.access import Access
 from fpvit.models.bundle import load_model, model_path
-from fpvit.models.published.files import HUB, is_published
-from fpvit.options import convert
-from fpvit.storage import decode_document, is_remote, local_path
+from fpvit.models.published.downloads import HUB, is_published
+from fpvit.networks.table import from_training_config
+from fpvit.reproduction import run_configs as reproductions
+from fpvit.reproduction.study import choose_folds, choose_models
+from fpvit.setting_values import convert
 from fpvit.terminal import aligned
 from fpvit.training import rehearsal
 from fpvit.training.config import PRESETS, load_config, require_divisible
 from fpvit.training.initial import initial_weights
 from fpvit.training.plan import make_plan
+from fpvit.workflows.recipe_config import MEMBERS, in_recipe_keys, read_recipe
 
 log = logging.getLogger(__name__)
 

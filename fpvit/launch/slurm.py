@@ -13,10 +13,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fpvit.errors import InputError
+from fpvit.files.storage import any_path
 from fpvit.hardware import Hardware, find_hardware
 from fpvit.launch import shell
-from fpvit.launch.job import Access, Job, on_disk
-from fpvit.storage import any_path
+from fpvit.launch.access import Access
+from fpvit.launch.command import Job, on_disk
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from fpvit.errors import InputError
 from fpvit.launch import shell, worker
 from fpvit.launch.gcloud import WORKER_FILE, Gcloud, Phase, Request, State
-from fpvit.launch.logs import Logs, Report
+from fpvit.launch.worker_logs import Logs, Report
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,12 @@ from fpvit.errors import InputError
 from fpvit.launch import gcloud as commands
 from fpvit.launch import shell
 from fpvit.launch.accelerators import accelerator, objection
+from fpvit.launch.access import Access
+from fpvit.launch.command import Job, require_absolute, require_buckets
 from fpvit.launch.gcloud import WORKER_FILE, Gcloud, Phase, Request, State, require_key_in_agent
-from fpvit.launch.job import Access, Job, require_absolute, require_buckets
-from fpvit.launch.logs import Logs, Report
-from fpvit.launch.steps import Steps, put_worker_file
 from fpvit.launch.tpu import PATIENT_TRIES, Busy, Preempted, Refused, Tpu
+from fpvit.launch.worker_commands import Steps, put_worker_file
+from fpvit.launch.worker_logs import Logs, Report
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from fpvit.files.storage import atomic
 from fpvit.parallel import hosts
 from fpvit.parallel.mesh import by_rows, fetch, on_accelerator, pad_rows, put, replicated, round_up
-from fpvit.storage import atomic
 
 # A CPU does best when a tile stays in its cache, an accelerator when launches are few.
 _CPU_TILE = 1024

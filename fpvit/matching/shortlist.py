@@ -66,7 +66,7 @@ def shortlists(
     coded = _encode(jax.device_put(pad_rows(probes, rows), replicated(mesh)), 1)
     parts = []
     for block in blocks:
-        parts.append(_greatest(coded, block, k, mesh))
+        parts.append(_best_bounds(coded, block, k, mesh))
         jax.block_until_ready(parts[-3:-2])  # A longer queue would hold streamed blocks in memory.
     bounds, keys = (
         np.concatenate(part)[:, : len(probes)].swapaxes(0, 1)
@@ -91,7 +91,7 @@ def _encode(vectors: Float[Array, "vectors width"], group: int) -> Codes:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _greatest(probes: Codes, block: CodedBlock, k: int, mesh: Mesh) -> tuple[Array, Array]:
+def _best_bounds(probes: Codes, block: CodedBlock, k: int, mesh: Mesh) -> tuple[Array, Array]:
     def on_one_device(probes: Codes, block: CodedBlock) -> tuple[Array, Array]:
         entries = block.codes
 

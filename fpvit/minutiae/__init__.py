@@ -1,1 +1,1 @@
-"""Minutiae: the type, the extractor, file formats and maps."""
+"""Defines minutiae, and reads and writes their file formats."""

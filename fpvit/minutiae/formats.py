@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fpvit.errors import InputError, unknown
-from fpvit.minutiae import templates, text_formats
+from fpvit.files.storage import joined
+from fpvit.minutiae import binary_formats, text_formats
 from fpvit.minutiae.points import Minutiae
-from fpvit.prints.files import walk
-from fpvit.storage import joined
+from fpvit.scans.image_files import walk
 
 Size = tuple[int, int]  # Width, height.
 
@@ -24,8 +24,8 @@ class Format:
 FORMATS = {
     "xyt": Format((".xyt",), text_formats.read_xyt, text_formats.encode_xyt),
     "xyt-m1": Format((".xyt",), text_formats.read_xyt_m1, text_formats.encode_xyt_m1),
-    "iso": Format((".iso", ".ist", ".fmr"), templates.read_iso, templates.encode_iso),
-    "ansi": Format((".ansi", ".ansi2004", ".378", ".fmr"), templates.read_ansi),
+    "iso": Format((".iso", ".ist", ".fmr"), binary_formats.read_iso, binary_formats.encode_iso),
+    "ansi": Format((".ansi", ".ansi2004", ".378", ".fmr"), binary_formats.read_ansi),
     "mnt": Format((".mnt",), text_formats.read_mnt),
     "min": Format((".min",), text_formats.read_min),
 }

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from fpvit.errors import InputError
+from fpvit.files.text_files import read_lines
 from fpvit.minutiae.points import BIFURCATION, ENDING, MAX_MINUTIAE, UNKNOWN, Minutiae
-from fpvit.tables import read_lines
 
 MAX_FILE_BYTES = 1 << 20
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?")

@@ -1,1 +1,1 @@
-"""Networks, training heads and model bundles."""
+"""Stores, names and loads trained models."""

@@ -15,15 +15,7 @@ from flax import nnx
 
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
-from fpvit.matching import local
-from fpvit.models.architectures import build, from_description, own_code, to_description
-from fpvit.models.calibration import Calibration
-from fpvit.models.identity import ModelIdentity
-from fpvit.models.names import VARIABLE, model_path
-from fpvit.models.network import Network
-from fpvit.models.runtime import Runtime
-from fpvit.models.variables import Blueprint, by_name, replaced, stored_tree
-from fpvit.storage import (
+from fpvit.files.storage import (
     StrPath,
     decode_document,
     encode_json,
@@ -31,6 +23,14 @@ from fpvit.storage import (
     require_empty,
     write_bytes,
 )
+from fpvit.matching import local
+from fpvit.models.calibration import Calibration
+from fpvit.models.identity import ModelIdentity
+from fpvit.models.names import VARIABLE, model_path
+from fpvit.networks.network import Network
+from fpvit.networks.runtime import Runtime
+from fpvit.networks.table import build, from_description, own_code, to_description
+from fpvit.networks.variables import Blueprint, by_name, replaced, stored_tree
 
 DOCUMENT = "model.json"
 IN_WORKDIR = "model"

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from fpvit.errors import InputError
-from fpvit.storage import StrPath, any_path, is_path
+from fpvit.files.storage import StrPath, any_path, is_path
 
 
 class Packaged(NamedTuple):

@@ -22,7 +22,7 @@ from jax.experimental import multihost_utils
 
 from fpvit.deadline import OutOfTime
 from fpvit.errors import InputError
-from fpvit.storage import write_bytes
+from fpvit.files.storage import write_bytes
 
 Value = TypeVar("Value")
 Items = TypeVar("Items", list[Any], np.ndarray)

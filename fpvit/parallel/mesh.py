@@ -74,7 +74,7 @@ def _gather(mesh: Mesh) -> Any:
     return jax.jit(lambda arrays: arrays, out_shardings=replicated(mesh))
 
 
-def greatest(values: Sequence[float], mesh: Mesh) -> Any:
+def max_over_hosts(values: Sequence[float], mesh: Mesh) -> Any:
     """Of each value, over the hosts. It queues behind the devices' work, and does not wait."""
     if not mesh.is_multi_process:
         return np.array(values)

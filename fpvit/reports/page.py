@@ -8,10 +8,10 @@ import jinja2
 from matplotlib.figure import Figure
 
 from fpvit.evaluation.systems import Result
+from fpvit.files.storage import write_bytes
 from fpvit.reports import error_plots as plots
 from fpvit.reports.figures import as_png
-from fpvit.reports.summary import Metrics, note_lines, percent, summary_rows
-from fpvit.storage import write_bytes
+from fpvit.reports.headline_table import Metrics, note_lines, percent, summary_rows
 
 
 def write_report(path: Path, results: Mapping[str, Result], metrics: Metrics) -> None:

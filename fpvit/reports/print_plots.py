@@ -11,23 +11,23 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from fpvit.canvas.arrays import Parts
-from fpvit.canvas.drawing import window_corner
-from fpvit.canvas.inputs import OnePrint, Prints, each_source, one_source
-from fpvit.canvas.sources import Outcome, Source, canvas_of, load_print
 from fpvit.errors import InputError
-from fpvit.inference.attention import vit_in
+from fpvit.files.storage import StrPath
+from fpvit.front_ends.interface import front_end_of
+from fpvit.inference.attention_rollout import vit_in
 from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.saliency import occlusion_saliency
 from fpvit.inference.scoring import match
 from fpvit.inference.template_set import TemplateSet, collect
-from fpvit.matching.templates import partners
-from fpvit.minutiae.overlay import ZOOM, draw_overlay
+from fpvit.inputs.fingerprints import OnePrint, Prints, each_source, one_source
+from fpvit.inputs.overlay import ZOOM, draw_overlay
+from fpvit.inputs.sources import Outcome, Source, canvas_of, load_print
+from fpvit.matching.local_features import partners
 from fpvit.models.bundle import Model, load_model
 from fpvit.models.calibration import EMBEDDING, RERANK
 from fpvit.models.names import choose_models
-from fpvit.models.vit import ViT
+from fpvit.networks.vit import ViT
 from fpvit.reports.figures import heat_over, panels, picture, shortened
-from fpvit.storage import StrPath
 
 _MOST_PRINTS = 12
 _GAP_PX = 8
@@ -56,11 +56,12 @@ def plot_pipeline(
     loaded, source = load_model(model), one_source(print_, "print", {"ppi": ppi})
     parts, vit = canvas_of(source, loaded.canvas), vit_in(loaded.network)
     figure, (row,) = panels(1, 5 if vit else 4, 2.6, 3.1)
-    analysed, minutiae = load_print(source)
+    analysed, minutiae = load_print(source, loaded.canvas)
     overlay = np.asarray(draw_overlay(analysed, minutiae))
     picture(row[0], overlay, f"Print\n{len(minutiae)} minutiae, outline, core")
     side = ZOOM * loaded.canvas.window_px
-    left, top = (ZOOM * px for px in window_corner(analysed, loaded.canvas))
+    corner = front_end_of(loaded.canvas).window_corner(analysed, loaded.canvas)
+    left, top = (ZOOM * px for px in corner)
     row[0].add_patch(Rectangle((left, top), side, side, fill=False, ls="--", color="#ff8c00"))
     row[0].set(xlim=(left - 8, left + side + 8), ylim=(top + side + 8, top - 8))
     size, _, channels = parts["map"].shape

@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fpvit.errors import InputError
+from fpvit.files.storage import StrPath, as_paths
 from fpvit.reports.figures import PERCENT, labelled, legend, panels, shortened
-from fpvit.storage import StrPath, as_paths
 from fpvit.training.logs import read_metrics
 
 _CURVES = {"loss": "Loss", "accuracy": "Training accuracy", "validation_eer": "EER, unseen fingers"}

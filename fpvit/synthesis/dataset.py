@@ -8,9 +8,7 @@ from PIL import Image
 
 from fpvit.deadline import stop_if_due
 from fpvit.errors import InputError
-from fpvit.minutiae.text_formats import encode_xyt
-from fpvit.prints.resolution import PPI
-from fpvit.storage import (
+from fpvit.files.storage import (
     StrPath,
     atomic,
     exclusive,
@@ -20,6 +18,8 @@ from fpvit.storage import (
     write_bytes,
     write_document,
 )
+from fpvit.minutiae.text_formats import encode_xyt
+from fpvit.scans.resolution import PPI
 from fpvit.synthesis.fingers import Finger, make_finger
 from fpvit.synthesis.impressions import Impression, make_impression
 from fpvit.terminal import progress

@@ -8,8 +8,8 @@ from jaxtyping import Float
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
+from fpvit.front_ends.v1 import filters
 from fpvit.minutiae.points import Minutiae
-from fpvit.prints import filters
 from fpvit.synthesis.noise import smooth_noise
 from fpvit.synthesis.patterns import draw_pattern, ridge_direction
 from fpvit.synthesis.truth import trace_minutiae

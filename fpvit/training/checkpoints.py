@@ -13,9 +13,15 @@ from etils import epath
 from flax import traverse_util
 
 from fpvit.errors import InputError
+from fpvit.files.storage import (
+    check_document,
+    is_remote,
+    make_document,
+    objects_below,
+    remove_folder,
+)
 from fpvit.models.bundle import Model, assemble, description_of
 from fpvit.parallel import hosts
-from fpvit.storage import check_document, is_remote, make_document, objects_below, remove_folder
 from fpvit.training.step import State
 from fpvit.training.workdir import CHECKPOINTS
 

@@ -21,11 +21,11 @@ from fpvit.configs import (
 from fpvit.data.own_augmentations import AUGMENTATIONS
 from fpvit.data.route import AUTOMATIC, CACHES
 from fpvit.errors import InputError, unknown
-from fpvit.models.architectures import NETWORKS
-from fpvit.models.losses import LOSSES
-from fpvit.options import convert
+from fpvit.files.storage import StrPath, local_path
+from fpvit.networks.losses import LOSSES
+from fpvit.networks.table import NETWORKS
 from fpvit.plugins import running_file
-from fpvit.storage import StrPath, local_path
+from fpvit.setting_values import convert
 
 PRESETS = {
     preset.__name__.rpartition(".")[2]: preset.get_config

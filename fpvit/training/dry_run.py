@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from fpvit.data.staging import require_room
-from fpvit.disk import free_bytes
 from fpvit.errors import InputError
+from fpvit.files.disk import free_bytes
+from fpvit.files.storage import StrPath, any_path, is_remote, write_bytes
 from fpvit.hardware import find_hardware
 from fpvit.parallel import hosts
-from fpvit.storage import StrPath, any_path, is_remote, write_bytes
 from fpvit.terminal import aligned
 from fpvit.training.inspection import inspect_here
 from fpvit.training.job import Job

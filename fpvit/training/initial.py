@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.models.architectures import require_settings, to_description
+from fpvit.files.storage import StrPath
 from fpvit.models.bundle import load_model, model_path, weights_of
-from fpvit.models.fused import Fused
-from fpvit.models.network import Network
 from fpvit.models.published.conversion import convert
-from fpvit.models.published.files import is_published, place_of, read_published
-from fpvit.storage import StrPath
+from fpvit.models.published.downloads import is_published, place_of, read_published
+from fpvit.networks.fused import Fused
+from fpvit.networks.network import Network
+from fpvit.networks.table import require_settings, to_description
 
 
 def origin_of(source: StrPath) -> str:

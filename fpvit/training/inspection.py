@@ -12,7 +12,7 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.hardware import Hardware
 from fpvit.parallel.mesh import make_mesh, round_up
 from fpvit.training.config import require_divisible
-from fpvit.training.cost import step_flops, traced_step
+from fpvit.training.flops import step_flops, traced_step
 from fpvit.training.memory import working_bytes
 from fpvit.training.step import Trainer
 from fpvit.training.step_report import StepReport

@@ -18,11 +18,11 @@ from fpvit.data.batches import Batches
 from fpvit.data.folds import FOLDS, FoldSettings, write_folds
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
-from fpvit.models.architectures import from_training_config
-from fpvit.models.attention_kernels import cudnn_fault
+from fpvit.files.storage import StrPath
+from fpvit.networks.attention_kernels import cudnn_fault
+from fpvit.networks.table import from_training_config
 from fpvit.parallel import hosts
 from fpvit.parallel.mesh import FSDP, make_mesh
-from fpvit.storage import StrPath
 from fpvit.training import workdir as run_folder
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.config import flatten

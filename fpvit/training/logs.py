@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tensorboardX import SummaryWriter
 
-from fpvit.storage import delivered, upload_folder, write_bytes
+from fpvit.files.storage import delivered, upload_folder, write_bytes
 
 METRICS, BOARD = "metrics.jsonl", "tensorboard"
 _UPLOAD_EVERY_S = 60

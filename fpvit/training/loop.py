@@ -22,10 +22,10 @@ from fpvit.evaluation.verification import roc_of_matrix
 from fpvit.inference.forward import embed_canvases
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.models.bundle import IN_WORKDIR, Model, holds_model, save_model
-from fpvit.models.losses import Metrics
-from fpvit.models.network import Network
+from fpvit.networks.losses import Metrics
+from fpvit.networks.network import Network
 from fpvit.parallel import hosts
-from fpvit.parallel.mesh import greatest, local_mesh, make_mesh
+from fpvit.parallel.mesh import local_mesh, make_mesh, max_over_hosts
 from fpvit.terminal import progress
 from fpvit.training.checkpoints import Checkpoints, naming_failed_writes
 from fpvit.training.logs import Logs
@@ -85,7 +85,7 @@ class Loop:
             # The hosts agree on all of these in one small collective. JAX's preemption point knows
             # only SIGTERM, and not even that in a lone process (tests/parallel/test_libraries.py).
             own = [sigterm(), deadline.is_due(), time.monotonic() - saved_at > interval_s]
-            news = greatest([*own, self.pace.waited_s], self.trainer.mesh)
+            news = max_over_hosts([*own, self.pace.waited_s], self.trainer.mesh)
             state, metrics = self.trainer.step(state, batch)
             # These wait for the step before only, so the devices stay busy meanwhile.
             terminated, due, overdue, waited_s = np.asarray(news).tolist()

@@ -10,8 +10,8 @@ import jax
 
 from fpvit.canvas.arrays import Arrays
 from fpvit.data.route import Route
+from fpvit.files.storage import delivered
 from fpvit.parallel.machine import Share
-from fpvit.storage import delivered
 
 _UNPROFILED, _PROFILED = 2, 5  # These count steps. The first step compiles, so it is left out.
 _JUDGED_OVER_S, _TOO_MUCH_WAITING, _FIRST_SILENCE_S = 20, 0.1, 600

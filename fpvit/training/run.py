@@ -13,14 +13,14 @@ from fpvit.data.route import choose_route
 from fpvit.data.shards import Shards
 from fpvit.data.staging import staged
 from fpvit.errors import InputError
+from fpvit.files.storage import StrPath, any_path, exclusive, is_remote, local_path
 from fpvit.models.bundle import IN_WORKDIR
 from fpvit.parallel import hosts
 from fpvit.parallel.machine import own_share
-from fpvit.storage import StrPath, any_path, exclusive, is_remote, local_path
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.config import load_config
-from fpvit.training.cost import peak_flops, step_flops
 from fpvit.training.dry_run import check_job
+from fpvit.training.flops import peak_flops, step_flops
 from fpvit.training.job import LESS_MEMORY, Job
 from fpvit.training.logs import BOARD, open_logs
 from fpvit.training.loop import Loop

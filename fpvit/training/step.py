@@ -17,11 +17,11 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.errors import InputError
 from fpvit.hardware import DeviceKind
-from fpvit.models.architectures import build, from_training_config
-from fpvit.models.losses import Metrics, loss_config
-from fpvit.models.network import Network, count_parameters
-from fpvit.models.runtime import choose_runtime
-from fpvit.models.variables import Blueprint, Tree, by_name, names_of, replaced, stored_tree
+from fpvit.networks.losses import Metrics, loss_config
+from fpvit.networks.network import Network, count_parameters
+from fpvit.networks.runtime import choose_runtime
+from fpvit.networks.table import build, from_training_config
+from fpvit.networks.variables import Blueprint, Tree, by_name, names_of, replaced, stored_tree
 from fpvit.parallel.compiling import compiler_options
 from fpvit.parallel.mesh import by_rows, by_weights, fetch, make_mesh, replicated
 from fpvit.training.config import load_config, require_divisible

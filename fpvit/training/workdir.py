@@ -10,10 +10,10 @@ from ml_collections import ConfigDict
 from fpvit.data.folds import FOLDS, Fold, read_folds
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
-from fpvit.models.architectures import NETWORKS
+from fpvit.files.storage import read_document, require_empty, write_document
 from fpvit.models.bundle import holds_model
-from fpvit.models.losses import LOSSES
-from fpvit.storage import read_document, require_empty, write_document
+from fpvit.networks.losses import LOSSES
+from fpvit.networks.table import NETWORKS
 from fpvit.terminal import aligned
 from fpvit.training.config import flatten, load_config
 from fpvit.training.logs import read_metrics

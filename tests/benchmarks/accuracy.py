@@ -10,13 +10,13 @@ import numpy as np
 
 from fpvit.canvas.arrays import parts_of
 from fpvit.canvas.settings import CanvasSettings
-from fpvit.canvas.sources import Outcome, canvases
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.evaluation.score_files import read_scores
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.scoring import match, reranked
 from fpvit.inference.template_set import collect
+from fpvit.inputs.sources import Outcome, canvases
 from fpvit.models.bundle import load_model
 from tests.support import FVC_SETS
 

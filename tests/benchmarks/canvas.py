@@ -8,8 +8,8 @@ from pathlib import Path
 import threadpoolctl
 
 import fpvit
-from fpvit.canvas.sources import canvas_of
 from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.inputs.sources import canvas_of
 from tests.support import FVC_SETS
 
 

@@ -11,8 +11,8 @@ from flax import nnx
 
 import fpvit
 from fpvit.models.bundle import Model, save_model
-from fpvit.models.runtime import Runtime
-from fpvit.models.vit import ViT, ViTConfig
+from fpvit.networks.runtime import Runtime
+from fpvit.networks.vit import ViT, ViTConfig
 from tests.benchmarks.pairs import peak_mib
 
 WIDTH, CHUNK = 384, 10_000

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from fpvit import CanvasSettings
-from fpvit.matching.templates import Templates, match_all
+from fpvit.matching.local_features import LocalFeatures, match_all
 from fpvit.parallel.mesh import make_mesh
 from tests.benchmarks.accuracy import canvases_of, sources_of
 from tests.support import FVC_SETS
 
 if __name__ == "__main__":
     parts = canvases_of([s for name in FVC_SETS for s in sources_of(Path(sys.argv[1]), name)])
-    templates, seconds = Templates.of(parts, CanvasSettings()), []
+    templates, seconds = LocalFeatures.of(parts, CanvasSettings()), []
     for _ in range(4):
         started = time.perf_counter()
         match_all(templates, make_mesh())

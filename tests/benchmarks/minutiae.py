@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage, spatial
 
-from fpvit.canvas.sources import load_print
 from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.inputs.sources import load_print
 from fpvit.minutiae.formats import read_minutiae
 from fpvit.minutiae.points import Minutiae
 from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression

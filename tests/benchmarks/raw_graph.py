@@ -11,9 +11,9 @@ import numpy as np
 import onnxruntime
 
 import fpvit
-from fpvit.canvas.drawing import window_corner
-from fpvit.canvas.sources import load_print
-from fpvit.inference.export.preprocessing import joined, raw_inputs
+from fpvit.exporting.preprocessing import joined, raw_inputs
+from fpvit.front_ends.v1.drawing import window_corner
+from fpvit.inputs.sources import load_print
 from tests.benchmarks.accuracy import FIRST, SECOND, figures, sources_of
 from tests.support import FVC_SETS
 

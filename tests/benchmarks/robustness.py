@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fpvit.canvas.sources import load_print
+from fpvit.inputs.sources import load_print
 from fpvit.models.bundle import load_model
-from fpvit.prints.reading import UnusableImage
+from fpvit.scans.decoding import UnusableImage
 from tests.benchmarks.accuracy import (
     FINGER,
     canvases_of,

@@ -11,10 +11,10 @@ import pytest
 from fake_buckets import on_disk
 
 import fpvit
-from fpvit.canvas import sources
 from fpvit.cli.main import main
 from fpvit.data.shards import UNFINISHED, Shards
 from fpvit.data_prep import beam_tasks, preparation
+from fpvit.inputs import sources
 from tests.support import SMALL_CANVAS, command, flags, touch
 
 DATAFLOW = ["runner=DataflowRunner", "extra_package=fpvit.whl"]
@@ -94,9 +94,9 @@ def test_a_manifest_with_own_minutiae_and_a_missing_file(few, tmp_path):
 @pytest.mark.parametrize("beam_first", [True, False])
 def test_beam_and_a_local_run_finish_each_others_work(beam_first, two_shards, bucket, monkeypatch):
     def only(finger):
-        def load(source):
+        def load(source, settings):
             if source.name.startswith(finger):
-                return real(source)
+                return real(source, settings)
             raise MemoryError("the machine is lost")
 
         monkeypatch.setattr(sources, "load_print", load)
@@ -121,9 +121,9 @@ def in_order():
 
 @pytest.mark.usefixtures("no_job")
 def test_attempts_at_one_shard_may_overlap_or_come_late(few, tmp_path, monkeypatch):
-    def in_step(source):
+    def in_step(source, settings):
         together.wait()
-        return real(source)
+        return real(source, settings)
 
     expected, out = prepare(few, tmp_path / "local", beam=False), tmp_path / "out"
     with pytest.raises(fpvit.InputError, match=r"ended as CANCELLED with 1 shard\(s\) unwritten"):

@@ -5,16 +5,16 @@ import pytest
 from fake_buckets import REQUESTS, FakeBuckets, on_disk
 
 import fpvit
-from fpvit.canvas.inputs import find_sources
-from fpvit.canvas.sources import canvases
 from fpvit.data.shards import UNFINISHED, Shards
 from fpvit.data_prep import assembly
 from fpvit.data_prep.layouts import list_prints
 from fpvit.data_prep.shard_writer import input_digest
 from fpvit.data_prep.stamps import Stamps
-from fpvit.prints.files import walk
-from fpvit.storage import any_path
-from fpvit.tables import read_table
+from fpvit.files.storage import any_path
+from fpvit.files.text_files import read_table
+from fpvit.inputs.fingerprints import find_sources
+from fpvit.inputs.sources import canvases
+from fpvit.scans.image_files import walk
 from tests.support import SMALL_CANVAS, save, touch
 
 
@@ -62,7 +62,7 @@ def test_a_stop_while_publishing_to_a_bucket_loses_nothing(step, few, bucket, mo
             fpvit.prepare(few, bucket, canvas=SMALL_CANVAS)
     with pytest.raises(fpvit.InputError, match="is unfinished"):
         Shards(bucket)
-    monkeypatch.setattr("fpvit.canvas.sources.load_print", stop)
+    monkeypatch.setattr("fpvit.inputs.sources.load_print", stop)
     fpvit.prepare(few, bucket, canvas=SMALL_CANVAS)
     assert len(Shards(on_disk(bucket)).read(range(4))) == 4
 

@@ -9,12 +9,12 @@ import pytest
 import tensorflow_datasets as tfds
 
 import fpvit
-from fpvit.canvas.inputs import find_sources
-from fpvit.canvas.sources import canvases
+from fpvit.data.describe_shards import describe_shards
 from fpvit.data.shards import UNFINISHED, Shards
-from fpvit.data.summary import describe_shards
 from fpvit.data_prep import assembly
-from fpvit.storage import exclusive
+from fpvit.files.storage import exclusive
+from fpvit.inputs.fingerprints import find_sources
+from fpvit.inputs.sources import canvases
 from tests.support import FPVIT, SMALL_CANVAS, command, flags, kill_when, save
 
 
@@ -99,7 +99,7 @@ def test_a_stop_while_publishing_loses_nothing(few, tmp_path, monkeypatch):
         patch.setattr(assembly, "write_document", stop)
         with pytest.raises(KeyboardInterrupt):
             fpvit.prepare(few, tmp_path / "out")
-    monkeypatch.setattr("fpvit.canvas.sources.load_print", stop)
+    monkeypatch.setattr("fpvit.inputs.sources.load_print", stop)
     assert len(fpvit.prepare(few, tmp_path / "out").read(range(4))) == 4
 
 

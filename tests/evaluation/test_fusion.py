@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fpvit.evaluation.fusion import equal_fusion, fit_fusion
+from fpvit.evaluation.score_fusion import equal_fusion, fit_fusion
 from fpvit.evaluation.spread import over_folds, paired_difference
 from fpvit.evaluation.systems import evaluate_matrix
 

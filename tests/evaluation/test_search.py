@@ -4,13 +4,13 @@ import pytest
 import fpvit
 from fpvit.evaluation.score_files import PairScores
 from fpvit.evaluation.systems import evaluate_pairs
-from fpvit.matching import ranking
+from fpvit.matching import mate_ranks
 
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("route", ["embeddings", "pairs"])
 def test_against_brute_force(seed, route, monkeypatch):
-    monkeypatch.setattr(ranking, "_SCORES_PER_DEVICE", 1)  # Several blocks of probes.
+    monkeypatch.setattr(mate_ranks, "_SCORES_PER_DEVICE", 1)  # Several blocks of probes.
     rng = np.random.default_rng(seed)
     fingers = rng.integers(0, 60, 260)
     # Entries of a quarter make every score exact, and many of them equal.

@@ -5,7 +5,7 @@ import pytest
 
 import fpvit
 from fpvit.models.bundle import load_model
-from fpvit.models.summary import describe_model
+from fpvit.models.describe_model import describe_model
 from tests.support import PLAIN_RUN
 
 OTHER = PLAIN_RUN | {"total_steps": 1, "validation.share": 0, "model.width": 16}

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.canvas.inputs import find_sources
 from fpvit.data.shards import Shards
-from fpvit.experiments.labelled import canvases_in
 from fpvit.inference import extraction
 from fpvit.inference.extraction import extract, extract_from_canvases
 from fpvit.inference.scoring import match
 from fpvit.inference.template_set import collect, stacked
+from fpvit.inputs.fingerprints import find_sources
 from fpvit.models.bundle import load_model
+from fpvit.workflows.labelled import canvases_in
 
 STORED = Path(__file__).parents[1] / "stored/v1"
 FILES = sorted((STORED / "prints").glob("*.png"))

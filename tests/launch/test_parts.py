@@ -13,7 +13,7 @@ import pytest
 from fpvit.launch import package, shell, worker
 from fpvit.launch.accelerators import accelerator
 from fpvit.launch.gcloud import Gcloud, Phase
-from fpvit.launch.logs import Logs
+from fpvit.launch.worker_logs import Logs
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fpvit.canvas.sources import Source, load_print
 from fpvit.errors import InputError
+from fpvit.inputs.sources import Source, load_print
 from fpvit.minutiae.formats import FORMATS, read_minutiae
 from fpvit.minutiae.points import BIFURCATION, ENDING, Minutiae
 from tests.support import paired

@@ -8,13 +8,13 @@ import pytest
 from flax import nnx
 
 import fpvit
-from fpvit.models.architectures import build, from_training_config, to_description
 from fpvit.models.bundle import assemble, load_model
-from fpvit.models.published import resnet, vit
+from fpvit.models.published import resnet_weights, vit_weights
 from fpvit.models.published.conversion import convert
-from fpvit.models.published.files import read_published
-from fpvit.models.runtime import Runtime
-from fpvit.models.variables import by_name, stored_tree
+from fpvit.models.published.downloads import read_published
+from fpvit.networks.runtime import Runtime
+from fpvit.networks.table import build, from_training_config, to_description
+from fpvit.networks.variables import by_name, stored_tree
 from tests.models.originals import GOLDEN, KEPT, picture, write_seeded
 from tests.support import PLAIN_RUN
 
@@ -34,7 +34,9 @@ def seeded(name, folder):
 
 def converted(source, size_px, **settings):
     published = read_published(source)
-    wanted = (resnet if resnet.matches(published) else vit).architecture(published) | settings
+    wanted = (resnet_weights if resnet_weights.matches(published) else vit_weights).architecture(
+        published
+    ) | settings
     config = fpvit.load_config("vit", {f"model.{key}": value for key, value in wanted.items()})
     config, canvas = from_training_config(config.model), fpvit.CanvasSettings(size_px=size_px)
     empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
@@ -82,7 +84,7 @@ def test_other_patches_and_a_map_leave_the_output_as_it_is(tmp_path):
 def test_positions_are_resampled_on_their_grid():
     y, x = np.indices((12, 12))
     positions = np.vstack([[7, 9], np.stack([x, y], -1).reshape(-1, 2)]).astype(np.float32)
-    first, *grid = vit._for_grid(positions, 4)
+    first, *grid = vit_weights._for_grid(positions, 4)
     assert first.tolist() == [7, 9]
     np.testing.assert_allclose(grid, [(x, y) for y in (1, 4, 7, 10) for x in (1, 4, 7, 10)])
 

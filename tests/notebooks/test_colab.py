@@ -12,7 +12,7 @@ from fake_buckets import on_disk
 
 import fpvit
 from fpvit import colab
-from fpvit.experiments.exploration import _held_out
+from fpvit.workflows.explore import _held_out
 from tests.notebooks.running import FAKE_COLAB
 from tests.support import SMALL_CANVAS
 

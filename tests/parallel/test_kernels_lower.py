@@ -9,7 +9,7 @@ import pytest
 import fpvit
 from fpvit.evaluation.verification import roc_of_matrix
 from fpvit.inference import forward
-from fpvit.matching import histogram, ranking, scores, shortlist, templates, top_k
+from fpvit.matching import histogram, local_features, mate_ranks, scores, shortlist, top_k
 from fpvit.models.bundle import load_model
 from fpvit.parallel.mesh import make_mesh, platform_of
 from tests.programs import is_exact, most_look_ups, products
@@ -80,11 +80,11 @@ def test_evaluate(mesh):
         roc_of_matrix(scores.ScoreMatrix(vectors, mesh), rows // 2, everyone, fars=())
 
     def identification():
-        ranking.search_embeddings(vectors, rows, rows, rows, everyone, mesh)
+        mate_ranks.search_embeddings(vectors, rows, rows, rows, everyone, mesh)
 
     for module, name, job in (
         (scores, "cosine_scores", verification),
-        (ranking, "_search_block", identification),
+        (mate_ranks, "_search_block", identification),
     ):
         (product,) = products(program_of(module, name, job, mesh))
         assert is_exact(product)
@@ -105,15 +105,17 @@ def test_search(mesh):
     (product,) = products(program_of(top_k, "_merge", exact, mesh))
     assert is_exact(product)
     assert "xi8>" in program_of(shortlist, "_encode", coded, mesh)
-    (product,) = products(program_of(shortlist, "_greatest", coded, mesh))
+    (product,) = products(program_of(shortlist, "_best_bounds", coded, mesh))
     assert product.endswith("xi32>")
 
 
 def test_rerank(mesh, monkeypatch):
-    monkeypatch.setattr(templates, "_ACCELERATOR_BLOCK", 8)
-    prints = templates.Templates.of([canvas_parts(0), canvas_parts(1)], fpvit.CanvasSettings())
+    monkeypatch.setattr(local_features, "_ACCELERATOR_BLOCK", 8)
+    prints = local_features.LocalFeatures.of(
+        [canvas_parts(0), canvas_parts(1)], fpvit.CanvasSettings()
+    )
     described, scored = (
-        program_of(templates, name, lambda: templates.match_all(prints, mesh), mesh)
+        program_of(local_features, name, lambda: local_features.match_all(prints, mesh), mesh)
         for name in ("_describe", "_score")
     )
     assert all(map(is_exact, products(described) + products(scored)))

@@ -7,7 +7,7 @@ from sklearn import metrics
 import fpvit
 from fpvit import plots
 from fpvit.inference.saliency import occlusion_saliency
-from fpvit.matching.templates import Templates, partners
+from fpvit.matching.local_features import LocalFeatures, partners
 from fpvit.models.bundle import load_model
 from fpvit.training.logs import read_metrics
 from tests.support import canvas_parts, impression, parts_of_image
@@ -88,7 +88,7 @@ def test_partners_are_the_same_minutiae_in_a_shifted_print():
     parts = canvas_parts(0)
     moved = {name: np.roll(parts[name], 3, axis=1) for name in ("mask", "ridge_field")}
     moved["minutiae"] = parts["minutiae"][::-1] + np.float32([12, 0, 0, 0, 0])
-    both = Templates.of([parts, moved], fpvit.CanvasSettings())
+    both = LocalFeatures.of([parts, moved], fpvit.CanvasSettings())
     ours, theirs = partners(both[:1], both[1:])
     assert len(ours) > 20
     np.testing.assert_allclose(theirs - ours, [[12, 0, 0, 0]] * len(ours), atol=1e-4)

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import fpvit
-from fpvit.canvas.inputs import find_sources
-from fpvit.canvas.sources import canvases
+from fpvit.inputs.fingerprints import find_sources
+from fpvit.inputs.sources import canvases
 from fpvit.training.logs import read_metrics
 from tests.support import SMALL_CANVAS, SMALL_RUN
 

@@ -9,7 +9,7 @@ import pytest
 
 import fpvit
 from fpvit.data.shards import Shards
-from fpvit.inference.export.graphs import function_of
+from fpvit.exporting.graphs import function_of
 from fpvit.models.bundle import load_model
 from fpvit.training.checkpoints import load_checkpoint
 from fpvit.training.logs import read_metrics

@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 import fpvit
+from fpvit.front_ends.v1.checks import measure_period
 from fpvit.minutiae.formats import read_minutiae
 from fpvit.minutiae.points import BIFURCATION, ENDING, Minutiae
-from fpvit.prints.checks import measure_period
 from fpvit.synthesis.patterns import PATTERN_SHARES, draw_pattern, ridge_direction
 from fpvit.synthesis.truth import trace_minutiae
 from tests.support import finger, impression, minutiae_of, paired

@@ -4,7 +4,7 @@ import pytest
 
 import fpvit
 from fpvit.canvas.arrays import stack
-from fpvit.models.network import count_parameters
+from fpvit.networks.network import count_parameters
 from fpvit.parallel.mesh import make_mesh
 from fpvit.training.step import Trainer
 from tests.support import PLAIN_RUN, canvas_parts

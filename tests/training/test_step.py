@@ -8,7 +8,7 @@ from fpvit.data.batches import Batches
 from fpvit.models.bundle import Model
 from fpvit.parallel.mesh import make_mesh
 from fpvit.training.checkpoints import Checkpoints
-from fpvit.training.cost import abstract_batch
+from fpvit.training.flops import abstract_batch
 from fpvit.training.step import Trainer
 from tests.support import NARROW, PLAIN_RUN, SMALL_RUN
 

@@ -7,11 +7,11 @@ from flax import nnx
 
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
-from fpvit.models.architectures import build, require_settings
-from fpvit.models.published import resnet, vit
-from fpvit.models.published.files import Published, Tensors
-from fpvit.models.runtime import Runtime
-from fpvit.models.variables import by_name, stored_tree
+from fpvit.models.published import resnet_weights, vit_weights
+from fpvit.models.published.downloads import Published, Tensors
+from fpvit.networks.runtime import Runtime
+from fpvit.networks.table import build, require_settings
+from fpvit.networks.variables import by_name, stored_tree
 
 
 def convert(published: Published, config: Any, canvas: CanvasSettings) -> Tensors:
@@ -21,12 +21,12 @@ def convert(published: Published, config: Any, canvas: CanvasSettings) -> Tensor
         "timm, or a DINOv2 or ViT of transformers"
     )
     try:
-        if resnet.matches(published):
-            require_settings(config, resnet.architecture(published), published.name)
-            weights = resnet.convert(published, config)
-        elif vit.matches(published):
-            require_settings(config, vit.architecture(published), published.name)
-            weights = vit.convert(published, config, canvas)
+        if resnet_weights.matches(published):
+            require_settings(config, resnet_weights.architecture(published), published.name)
+            weights = resnet_weights.convert(published, config)
+        elif vit_weights.matches(published):
+            require_settings(config, vit_weights.architecture(published), published.name)
+            weights = vit_weights.convert(published, config, canvas)
         else:
             raise InputError(f"{unsupported}.")
     except KeyError as error:

@@ -1,0 +1,99 @@
+"""Says what a path holds. Each kind imports its own libraries, since some take seconds."""
+
+from pathlib import Path
+from typing import cast
+
+from fpvit import __version__
+from fpvit.data.describe_shards import describe_shards
+from fpvit.data.shards import Shards, holds_shards
+from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.errors import InputError
+from fpvit.exporting.manifest import describe_export, holds_export
+from fpvit.files.storage import StrPath, any_path, local_path
+from fpvit.gallery.store import holds_gallery
+from fpvit.inputs.fingerprints import find_sources
+from fpvit.inputs.keywords import PrintOptions
+from fpvit.inputs.sources import load_print
+from fpvit.scans.decoding import UnusableImage
+from fpvit.scans.image_files import is_image
+from fpvit.scans.resolution import PPI
+from fpvit.terminal import aligned
+
+
+def describe(path: StrPath | None, options: ListingOptions) -> str:
+    """Describes whatever is stored at `path`, or the devices if there is no path."""
+    if path is None:
+        return _devices()
+    given, path = path, any_path(path)
+    if holds_shards(path):
+        return describe_shards(Shards(path))
+    if path.is_file() and is_image(path.name):
+        return _image(path, options)
+
+    if holds_gallery(path):
+        from fpvit.gallery.describe_gallery import describe_gallery
+
+        return describe_gallery(path)
+    if holds_export(path):
+        return describe_export(path)
+
+    from fpvit.models.bundle import holds_model, load_model
+    from fpvit.models.describe_model import describe_model
+    from fpvit.models.names import model_path
+    from fpvit.reproduction.reproduce import describe_reproduction, holds_reproduction
+    from fpvit.training.workdir import describe_run, holds_run
+    from fpvit.workflows.recipe import describe_recipe, holds_recipe
+
+    parts = [describe_run(path)] if holds_run(path) else []
+    if holds_recipe(path):
+        parts.append(describe_recipe(path))
+    if holds_reproduction(path):
+        parts.append(describe_reproduction(path))
+    if holds_model(model_path(given)):
+        parts.append(describe_model(load_model(given)))
+    return "\n".join(parts) or _labelled(path, options)
+
+
+def gallery_ids(path: StrPath | None) -> list[str]:
+    from fpvit.gallery.describe_gallery import list_ids
+
+    if path is None:
+        raise InputError("--ids lists the ids of a gallery. Give its path.")
+    return list_ids(local_path(path))
+
+
+def _devices() -> str:
+    import jax
+
+    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind} ({jax.default_backend()})"
+    return aligned([("fpvit", __version__), ("jax", jax.__version__), ("devices", devices)])
+
+
+def _image(path: Path, options: ListingOptions) -> str:
+    (source,) = find_sources(path, cast(PrintOptions, vars(options)))
+    try:
+        print_, minutiae = load_print(source)
+    except UnusableImage as error:
+        raise InputError(f"{path}: {error}") from error
+    area_mm2 = print_.mask.sum() * (print_.cell_px * 25.4 / PPI) ** 2
+    facts = [
+        ("image", f"{print_.file_size[0]} x {print_.file_size[1]} px at {print_.resolution}"),
+        ("print", f"{area_mm2:.0f} square mm"),
+        ("minutiae", len(minutiae)),
+    ]
+    return aligned(facts + [("notice", notice) for notice in print_.notices])
+
+
+def _labelled(path: Path, options: ListingOptions) -> str:
+    listing = list_prints(path, options)
+    labels = [entry.label for entry in listing.entries]
+    return aligned(
+        [
+            ("layout", listing.layout),
+            ("prints", f"{len(labels):,}, such as {labels[0].name} of finger {labels[0].finger}"),
+            ("fingers", f"{len({label.finger for label in labels}):,}"),
+            ("subjects", f"{len({label.subject for label in labels}):,}"),
+            ("sensors", ", ".join(sorted({label.sensor or "unnamed" for label in labels}))),
+            ("skipped", f"{len(listing.skipped):,} file(s)"),
+        ]
+    )

@@ -1,1 +1,0 @@
-"""Reproduces the paper with one command: its data, runs, measurements and results."""

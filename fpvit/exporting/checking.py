@@ -1,0 +1,70 @@
+"""Compares an export with the live model on synthetic prints, which also become its golden data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from fpvit.canvas.arrays import Arrays, parts_of, stack
+from fpvit.errors import InputError
+from fpvit.exporting.graphs import Runner, function_of
+from fpvit.exporting.preprocessing import joined, raw_inputs
+from fpvit.front_ends.interface import front_end_of
+from fpvit.inference.forward import embed_canvases
+from fpvit.models.bundle import Model
+from fpvit.parallel.mesh import local_mesh
+from fpvit.scans.decoding import Scan
+from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
+
+LOWEST_COSINE = 0.9999
+BATCHES = (1, 3, 64)
+_PRINTS = 5  # Prime, so that rows which a graph takes from the wrong place are unlikely to agree.
+_SEED = 77
+
+
+@dataclass(frozen=True)
+class Golden:
+    inputs: Arrays
+    embeddings: np.ndarray
+    of_front_end: np.ndarray  # The same, but for a raw graph, whose canvases differ a little.
+
+
+def make_golden(model: Model, raw: bool, names: list[str]) -> Golden:
+    front_end, parts, rows = front_end_of(model.canvas), [], []
+    for number in range(_PRINTS):
+        image = synthetic_impression(synthetic_finger(_SEED, number), _SEED, number, 1).image
+        print_ = front_end.make_print(Scan(image / np.float32(255)), 500)
+        minutiae = front_end.find_minutiae(print_)
+        parts.append(parts_of(front_end.make_canvas(print_, minutiae, model.canvas)))
+        corner = front_end.window_corner(print_, model.canvas)
+        rows.append(raw_inputs(print_.grey, minutiae, *corner, model.canvas.window_px))
+    live = embed_canvases(model.network, parts, local_mesh())
+    if not raw:
+        return Golden(stack(parts, model.network.reads), live, live)
+    inputs = joined(rows, names)
+    return Golden(inputs, np.asarray(jax.jit(function_of(model, raw))(**inputs)), live)
+
+
+def self_check(run: Runner, golden: Golden) -> dict[str, Any]:
+    """Raises unless every row of every batch agrees."""
+    lowest = 1.0
+    for batch in BATCHES:
+        rows = (batch + np.arange(batch)) % _PRINTS
+        wanted = golden.embeddings[rows]
+        found = run({name: array[rows] for name, array in golden.inputs.items()})
+        # The cosine, for unit vectors; it also falls for one of another length.
+        cosine = 1 - ((found - wanted) ** 2).sum(1).max() / 2 if found.shape == wanted.shape else 0
+        if not cosine >= LOWEST_COSINE:
+            raise InputError(
+                f"In a batch of {batch}, the export and the live model have a cosine of "
+                f"{cosine:.6f}, and {LOWEST_COSINE} is needed, so nothing was written. Check that "
+                "the weights are finite; else try other versions of JAX and the converter."
+            )
+        lowest = min(lowest, float(cosine))
+    return {
+        "batches": list(BATCHES),
+        "lowest_cosine": lowest,
+        "required_cosine": LOWEST_COSINE,
+        "cosine_with_front_end": float((golden.embeddings * golden.of_front_end).sum(1).min()),
+    }

@@ -1,0 +1,104 @@
+"""Writes a model as one function of named arrays, in StableHLO or in ONNX."""
+
+import importlib.util
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import loky
+import numpy as np
+from jaxtyping import Array
+
+from fpvit.canvas.arrays import Arrays
+from fpvit.errors import InputError
+from fpvit.exporting.manifest import Tensor
+from fpvit.exporting.raw import canvases_from_raw
+from fpvit.inference.forward import unit_vectors
+from fpvit.models.bundle import Model, model_files, model_from_files
+from fpvit.plugins import Handover
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+OPSET = 20
+
+Runner = Callable[[Arrays], np.ndarray]
+
+
+def function_of(model: Model, raw: bool) -> Callable[..., Array]:
+    def embedding(**inputs: Array) -> Array:
+        if not raw:
+            return unit_vectors(model.network, inputs)
+        with jax.default_matmul_precision("highest"):
+            canvases = canvases_from_raw(inputs, model.canvas)
+        return unit_vectors(model.network, canvases) * canvases["usable"][:, None]
+
+    return embedding
+
+
+def encode_stablehlo(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
+    (batch,) = jax.export.symbolic_shape("batch")
+    shapes = {t.name: jax.ShapeDtypeStruct((batch, *t.shape[1:]), t.dtype) for t in tensors}
+    exported = jax.export.export(jax.jit(function_of(model, raw)), platforms=PLATFORMS)(**shapes)
+    return bytes(exported.serialize())
+
+
+def open_stablehlo(content: bytes) -> Runner:
+    exported = jax.export.deserialize(bytearray(content))
+    return lambda inputs: np.asarray(exported.call(**inputs))
+
+
+def require_onnx() -> None:
+    if not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
+        raise InputError(
+            "ONNX needs the extra 'onnx'. Install fpvit again with it, as in: "
+            'pip install ".[onnx]"'
+        )
+
+
+def encode_onnx(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
+    """Converts a model in a process of its own, since the converter patches JAX and Flax."""
+    with loky.ProcessPoolExecutor(
+        1, env={"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
+    ) as executor:
+        return executor.submit(_convert, Handover(), model_files(model), raw, tensors).result()
+
+
+def open_onnx(content: bytes) -> Runner:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Our check is nobody else's business.
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return lambda inputs: session.run(None, inputs)[0]
+
+
+def _convert(
+    own_classes: Handover, files: dict[str, bytes], raw: bool, tensors: list[Tensor]
+) -> bytes:
+    own_classes.receive()
+    embedding = function_of(model_from_files(files, Path()), raw)
+    names = [tensor.name for tensor in tensors]
+
+    def of_one_print(*arrays: Array) -> Array:
+        return embedding(**{name: a[None] for name, a in zip(names, arrays, strict=True)})[0]
+
+    # Traced before the converter is there: its stand-ins for jax.numpy take fewer arguments than
+    # the real functions, while it handles the primitives that those come down to.
+    with jax.disable_jit():
+        traced = jax.make_jaxpr(of_one_print)(
+            *(jax.ShapeDtypeStruct(tensor.shape[1:], tensor.dtype) for tensor in tensors)
+        )
+
+    import jax2onnx
+    from jax.extend.core import jaxpr_as_fun
+
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # It warns of each untyped inner value.
+    graph = jax2onnx.to_onnx(
+        jax.vmap(lambda *arrays: jaxpr_as_fun(traced)(*arrays)[0]),
+        [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors],
+        model_name="fpvit",
+        opset=OPSET,
+        input_names=names,
+        output_names=["embedding"],
+    )
+    return graph.SerializeToString()

@@ -1,0 +1,176 @@
+"""The JSON file that says what an export takes and gives. Reading it needs no JAX."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fpvit.canvas.arrays import MOST_MINUTIAE
+from fpvit.canvas.canvas import BACKGROUND
+from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
+from fpvit.errors import InputError
+from fpvit.files.storage import read_document
+from fpvit.terminal import aligned, listed_thresholds
+
+KIND, VERSION = "fpvit export", 1
+CANVAS, RAW = "canvas", "raw"  # The two kinds of input.
+RAW_SLOTS = 255  # As many as an ISO template holds.
+WHITE = 255
+
+
+class Files(NamedTuple):
+    manifest: Path
+    golden: Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[str | int, ...]  # "batch" is free.
+    dtype: str
+    range: tuple[float, float] | None  # None where any finite value can occur.
+    padding: str
+    content: str
+
+
+def files_of(export: Path, folder: bool) -> Files:
+    """Returns the manifest and golden data, which lie inside a bundle or beside a graph."""
+    if folder:
+        return Files(export / "export.json", export / "golden.npz")
+    return Files(*(export.with_name(f"{export.name}.{end}") for end in ("json", "golden.npz")))
+
+
+def holds_export(path: Path) -> bool:
+    return path.is_file() and files_of(path, False).manifest.is_file()
+
+
+def read_manifest(export: Path) -> dict[str, Any]:
+    """Reads a manifest, and checks that it belongs to the export and that this is whole."""
+    if not export.exists():
+        raise InputError(f"{export}: no such file or folder.")
+    path = files_of(export, export.is_dir()).manifest
+    if not path.is_file():
+        raise InputError(
+            f"{path} is missing. Give a model that 'fpvit export' wrote, with its files beside it."
+        )
+    manifest = read_document(path, KIND, VERSION)
+    if missing := {"sha256", "inputs", "input_kind", "canvas", "output"} - set(manifest):
+        raise InputError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")
+    if sha256_of(export / "model.json" if export.is_dir() else export) != manifest["sha256"]:
+        raise InputError(
+            f"{export} is cut short, or is not the model that {path} describes. Copy both again."
+        )
+    return manifest
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def describe_export(export: Path) -> str:
+    manifest = read_manifest(export)
+
+    def line(tensor: dict[str, Any]) -> str:
+        shape = " x ".join(map(str, tensor["shape"]))
+        return f"{tensor['name']}: {shape} {tensor['dtype']}"
+
+    check = manifest["self_check"]
+    thresholds = listed_thresholds(manifest["thresholds"])
+    batches = ", ".join(map(str, check["batches"]))
+    return aligned(
+        [
+            ("export", f"{export} ({manifest['export_format']}, {manifest['input_kind']} inputs)"),
+            *(("input", line(tensor)) for tensor in manifest["inputs"]),
+            ("output", line(manifest["output"])),
+            ("canvas", CanvasSettings.from_dict(manifest["canvas"])),
+            ("thresholds", thresholds or "none; see 'Thresholds' in the manual's page on export"),
+            ("checked", f"cosine {check['lowest_cosine']:.6f} or more, in batches of {batches}"),
+            *zip(Files._fields, files_of(export, export.is_dir()), strict=True),
+        ]
+    )
+
+
+def output_tensor(width: int, raw: bool) -> Tensor:
+    content = "A unit vector. The score of two prints is their dot product."
+    content += " All 0 where the window shows no print, or too few minutiae are given." * raw
+    return Tensor("embedding", ("batch", width), "float32", (-1, 1), "None.", content)
+
+
+def canvas_tensors(reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tensor]:
+    size, cells = canvas.size_px, canvas.size_px // FIELD_CELL_PX
+    known = [
+        Tensor(
+            "image",
+            ("batch", size, size),
+            "uint8",
+            (0, 255),
+            f"{BACKGROUND} outside the print.",
+            "The canvas: the window around the print's centre, resized, with even contrast.",
+        ),
+        Tensor(
+            "map",
+            ("batch", size, size, canvas.map_channels),
+            "uint8",
+            (0, 255),
+            "0 away from minutiae.",
+            "The minutiae map, times 255.",
+        ),
+        Tensor(
+            "mask",
+            ("batch", cells, cells),
+            "uint8",
+            (0, 1),
+            "0 outside the print.",
+            "1 on the print.",
+        ),
+        Tensor(
+            "ridge_field",
+            ("batch", cells, cells, 3),
+            "uint8",
+            (0, 255),
+            "0 outside the print.",
+            "The angle across the ridges in 256ths of a half turn, their clarity in 255ths, and "
+            "their number in 1,000 px at 500 ppi.",
+        ),
+        Tensor(
+            "minutiae",
+            ("batch", MOST_MINUTIAE, 4),
+            "float32",
+            None,
+            "Rows of 0 after the last minutia.",
+            "x and y in canvas pixels, which may lie outside it; the angle in radians, clockwise "
+            "on screen, from 0 to 2 pi; quality from 0 to 1. Best first.",
+        ),
+        _present(MOST_MINUTIAE),
+    ]
+    wanted = {*reads, "present"} if "minutiae" in reads else set(reads)
+    return [tensor for tensor in known if tensor.name in wanted]
+
+
+def raw_tensors(reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tensor]:
+    side = canvas.window_px
+    middle = "the core, where the ridges curve most" if canvas.centre == "core" else "the print"
+    image = Tensor(
+        "image",
+        ("batch", side, side),
+        "uint8",
+        (0, 255),
+        f"{WHITE} beyond the scan.",
+        f"Grey pixels at 500 ppi with dark ridges, cut out and not resized, centred on {middle}.",
+    )
+    minutiae = Tensor(
+        "minutiae",
+        ("batch", RAW_SLOTS, 3),
+        "float32",
+        None,
+        "Rows of 0 after the last minutia.",
+        "As in ISO 19794-2, in any order: x and y in pixels of `image` from its top left, which "
+        "may lie outside it, and the angle in degrees, counter-clockwise on screen, from 0 to 360.",
+    )
+    return [image, minutiae, _present(RAW_SLOTS)] if "map" in reads else [image]
+
+
+def _present(slots: int) -> Tensor:
+    content = "True for the rows of `minutiae` that hold one."
+    return Tensor("present", ("batch", slots), "bool", (0, 1), "False.", content)

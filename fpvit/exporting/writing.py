@@ -1,0 +1,115 @@
+"""Writes an export, once it has passed its check, with its manifest and golden data."""
+
+import contextlib
+import dataclasses
+import io
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fpvit import __version__
+from fpvit.errors import InputError, unknown
+from fpvit.exporting import graphs, manifest
+from fpvit.exporting.checking import Golden, make_golden, self_check
+from fpvit.exporting.raw import require_raw_is_possible
+from fpvit.files.storage import atomic, encode_json, make_document, write_bytes
+from fpvit.models.bundle import (
+    DOCUMENT,
+    Model,
+    description_of,
+    load_model,
+    require_no_other_files,
+    save_model,
+)
+from fpvit.models.calibration import EMBEDDING
+
+BUNDLE = "bundle"
+_GRAPHS = {
+    "stablehlo": (graphs.encode_stablehlo, graphs.open_stablehlo),
+    "onnx": (graphs.encode_onnx, graphs.open_onnx),
+}
+
+
+def check_request(format: str, out: Path, raw: bool) -> None:
+    """Refuses the mistakes that show before a model is loaded."""
+    if format == BUNDLE:
+        if raw:
+            raise InputError("--raw is for graphs. Choose --format onnx or stablehlo.")
+        if out.is_file():
+            raise InputError(f"{out} is a file, and a bundle is a folder. Choose another --out.")
+        require_no_other_files(out)
+        return
+    if format not in _GRAPHS:
+        raise unknown("export format", format, [BUNDLE, *_GRAPHS])
+    if format == "onnx":
+        graphs.require_onnx()
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Name a file, such as {out / f'model.{format}'}")
+    files = manifest.files_of(out, False)
+    ours = files.manifest.is_file() and manifest.KIND.encode() in files.manifest.read_bytes()[:100]
+    if not ours and (taken := [file for file in (out, *files) if file.exists()]):
+        raise InputError(f"{taken[0]} is there, and no export. Choose another --out, or delete it.")
+
+
+def write_export(model: Model, format: str, out: Path, raw: bool) -> None:
+    if raw:
+        require_raw_is_possible(model)
+    tensors_of = manifest.raw_tensors if raw else manifest.canvas_tensors
+    tensors = tensors_of(model.network.reads, model.canvas)
+    golden = make_golden(model, raw, [tensor.name for tensor in tensors])
+    description = description_of(model)
+    calibration = description.pop("calibration")
+    # They do not hold for canvases that were made another way.
+    thresholds = {} if raw else calibration["thresholds"].get(EMBEDDING, {})
+    facts = {
+        "export_format": format,
+        "input_kind": manifest.RAW if raw else manifest.CANVAS,
+        "inputs": list(map(dataclasses.asdict, tensors)),
+        "output": dataclasses.asdict(manifest.output_tensor(model.network.width, raw)),
+        "name": model.identity.name,
+        **description,
+        "thresholds": thresholds,
+        "thresholds_set_on": calibration["source"] if thresholds else {},
+        "written_with": {"fpvit": __version__, "jax": jax.__version__},
+    }
+    if format == BUNDLE:
+        _write_bundle(model, out, golden, facts)
+        return
+    encode, open_ = _GRAPHS[format]
+    content = encode(model, raw, tensors)
+    facts["self_check"] = self_check(open_(content), golden)
+    files = manifest.files_of(out, False)
+    # The three take their places together, and the manifest's checksum shows if they did not.
+    with contextlib.ExitStack() as stack:
+        graph, data, text = (stack.enter_context(atomic(f)) for f in (out, *reversed(files)))
+        graph.write_bytes(content)
+        data.write_bytes(_encode_golden(golden))
+        text.write_bytes(_encode_manifest(facts, graph))
+
+
+def _write_bundle(model: Model, out: Path, golden: Golden, facts: dict[str, Any]) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        draft = Path(name)
+        save_model(model, draft)
+        function = jax.jit(graphs.function_of(load_model(draft), raw=False))
+        facts["self_check"] = self_check(lambda inputs: np.asarray(function(**inputs)), golden)
+        files = manifest.files_of(draft, True)
+        files.golden.write_bytes(_encode_golden(golden))
+        files.manifest.write_bytes(_encode_manifest(facts, draft / DOCUMENT))
+        # Weights first, which mark an unfinished bundle, and last the file that makes it whole.
+        for file in (*draft.glob("*.safetensors"), *files, draft / DOCUMENT):
+            write_bytes(out / file.name, file.read_bytes())
+
+
+def _encode_golden(golden: Golden) -> bytes:
+    content = io.BytesIO()
+    np.savez_compressed(content, **golden.inputs, embedding=golden.embeddings)
+    return content.getvalue()
+
+
+def _encode_manifest(facts: dict[str, Any], subject: Path) -> bytes:
+    content = facts | {"sha256": manifest.sha256_of(subject)}
+    return encode_json(make_document(manifest.KIND, manifest.VERSION, content))

@@ -1,0 +1,219 @@
+"""Paths on disk or in a bucket, atomic writes, folder locks and versioned JSON documents."""
+
+import contextlib
+import json
+import os
+import posixpath
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import filelock
+
+from fpvit.errors import InputError
+
+StrPath = str | os.PathLike[str]
+Stamp = tuple[int, int]  # A file's size, and the time of its last change in nanoseconds.
+
+
+def is_remote(path: object) -> bool:
+    return is_path(path) and str(path).startswith("gs://")
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) or getattr(value, "protocol", None) == "gs"
+
+
+def local_path(path: StrPath) -> Path:
+    """Refuses a URL, which `Path` would quietly turn into a local folder named after its scheme."""
+    if not is_path(path):
+        raise InputError(f"A path is needed here, not an object of type {type(path).__name__}.")
+    if "://" in str(path):
+        raise InputError(f"{path}: this must be a local path. Copy or mount it first.")
+    if str(path).startswith("gs:/"):
+        raise InputError(f"{path} has lost a slash, as pathlib does to a URL. Give gs:// as text.")
+    return Path(path).expanduser()
+
+
+def any_path(path: StrPath) -> Path:
+    """A local path or a gs:// one. Use the result's own methods, and `str` to pass it on."""
+    if not is_remote(path):
+        return local_path(path)
+    from fpvit.files.buckets import bucket_path  # Slow to import.
+
+    return cast(Path, bucket_path(str(path)))
+
+
+def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
+    """One path or many."""
+    return [any_path(path) for path in cast(Any, [paths] if is_path(paths) else paths)]
+
+
+def path_of(text: str) -> Path:
+    """The way back from `str` of a path, where a leading ~ is part of a file's name."""
+    return any_path(text) if is_remote(text) else Path(text)
+
+
+def joined(folder: Path, relative: str) -> str:
+    """`str(folder / relative)`. A bucket's is made as text, which is far faster."""
+    if not is_remote(folder):
+        return str(folder / relative)
+    return "gs://" + posixpath.normpath(f"{str(folder).removeprefix('gs://')}/{relative}")
+
+
+def absolute(text: str) -> str:
+    return text if is_remote(text) else os.path.abspath(text)
+
+
+def is_same_file(one: str, other: str) -> bool:
+    return one == other if is_remote(one) or is_remote(other) else os.path.samefile(one, other)
+
+
+def objects_below(folder: Path) -> dict[str, Stamp]:
+    """By URL, for a folder in a bucket, with a request for each page and not for each object."""
+    return cast(Any, folder).objects()
+
+
+def remove_folder(folder: Path) -> None:
+    if is_remote(folder):
+        for url in objects_below(folder):
+            any_path(url).unlink(missing_ok=True)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Either may be in a bucket. The target appears whole or not at all."""
+    if is_remote(target) and not is_remote(source):
+        cast(Any, target).fs.put_file(str(source), str(target))
+        return
+    with atomic(target) as scratch:
+        if is_remote(source):
+            cast(Any, source).fs.get_file(str(source), str(scratch))
+        else:
+            shutil.copyfile(source, scratch)
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a local scratch path that takes the place of `path` when the block ends well."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file to write.")
+    if is_remote(path):
+        with delivered(path.parent) as folder:
+            yield folder / path.name
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Not the process's number, which threads share and containers repeat.
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def delivered(folder: Path) -> Iterator[Path]:
+    """`folder` itself, or for a bucket a local stand-in whose files are uploaded at the end."""
+    if not is_remote(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch)
+        upload_folder(Path(scratch), folder)
+
+
+def upload_folder(local: Path, folder: Path) -> None:
+    """Oldest first, so that a file that vouches for others still comes after them."""
+    for file in sorted(local.rglob("*"), key=lambda file: file.stat().st_mtime_ns):
+        if file.is_file():
+            copy_file(file, folder / file.relative_to(local).as_posix())
+
+
+def remove_unfinished(folder: Path) -> None:
+    """The scratch files of `atomic` that a killed command left."""
+    for scratch in folder.rglob(".*.partial"):
+        scratch.unlink()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def encode_json(content: Any) -> bytes:
+    return (json.dumps(content, indent=1, allow_nan=False) + "\n").encode()
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, encode_json(content))
+
+
+def make_document(kind: str, version: int, content: dict[str, Any]) -> dict[str, Any]:
+    return {"format": kind, "format_version": version, **content}
+
+
+def write_document(path: Path, kind: str, version: int, content: dict[str, Any]) -> dict[str, Any]:
+    document = make_document(kind, version, content)
+    write_json(path, document)
+    return document
+
+
+def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """Reads what `write_document` wrote, at `version` or before."""
+    return decode_document(path.read_bytes(), path, kind, version)
+
+
+def decode_document(encoded: bytes, path: Path, kind: str, version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(encoded)
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it from a copy.") from error
+    return check_document(content, path, kind, version)
+
+
+def check_document(content: Any, path: Path, kind: str, version: int) -> dict[str, Any]:
+    if not isinstance(content, dict) or content.get("format") != kind:
+        raise InputError(f"{path} is not an {kind} file.")
+    found = content.get("format_version")
+    if not isinstance(found, int) or found > version:
+        raise InputError(
+            f"{path} has format version {found}, and this fpvit reads up to {version}. "
+            "Upgrade fpvit."
+        )
+    return content
+
+
+def require_empty(folder: Path, wanted: str) -> None:
+    """Keeps a command from mixing its files with someone else's."""
+    if folder.is_dir() and any(not item.name.startswith(".") for item in folder.iterdir()):
+        raise InputError(f"{folder} holds files that are not {wanted}. Choose an empty folder.")
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Makes `folder` and keeps other fpvit processes out. The lock dies with its process.
+
+    A bucket has no such lock, and keeps nobody out.
+    """
+    if is_remote(folder):
+        yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another fpvit process is writing to {folder}. Wait for it or choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,64 @@
+"""Says what every front end provides, and finds the front end that has a given version."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from fpvit.canvas.canvas import Canvas, Pose
+from fpvit.canvas.settings import FRONT_ENDS, CanvasSettings
+from fpvit.minutiae.points import Minutiae
+from fpvit.scans.decoding import Scan
+from fpvit.scans.notices import Notice
+from fpvit.scans.resolution import Resolution
+
+
+@dataclass(frozen=True, kw_only=True)
+class Print:
+    """One impression at 500 ppi, with what a front end has found out about it.
+
+    A front end may return a subclass, which carries its own findings on to its later stages.
+    """
+
+    grey: Float[np.ndarray, "height width"]
+    mask: Bool[np.ndarray, "rows columns"]  # This is true where there are ridges.
+    cell_px: int  # The side of one cell of the mask.
+    pose: Pose
+    resolution: Resolution
+    file_size: tuple[int, int]  # The width and height before the change of resolution.
+    notices: tuple[Notice, ...] = ()
+    quality: float | None = None  # From 0 to 100, if the front end measures one.
+
+    @property
+    def scale(self) -> tuple[float, float]:
+        """The pixels of `grey` for each pixel of the file, in x and in y."""
+        return self.grey.shape[1] / self.file_size[0], self.grey.shape[0] / self.file_size[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontEnd:
+    """The stages that turn a scan into a canvas.
+
+    Attributes:
+        make_print: Analyses a scan, whose resolution the user may have given. It raises
+            `UnusableImage` if the scan holds no print.
+        find_minutiae: Extracts the minutiae of that print. A user's own can take their place.
+        window_corner: Gives the left and top of the canvas's window, in the print's pixels.
+        make_canvas: Draws the canvas of a print with its minutiae.
+        canvas_map: Draws the map of rows of (x, y, angle) with a weight each, in NumPy or JAX.
+            Augmentation and saliency call it after they have changed the minutiae.
+    """
+
+    make_print: Callable[[Scan, float | None], Print]
+    find_minutiae: Callable[[Any], Minutiae]
+    window_corner: Callable[[Any, CanvasSettings], tuple[int, int]]
+    make_canvas: Callable[[Any, Minutiae, CanvasSettings], Canvas]
+    canvas_map: Callable[[Any, Any, CanvasSettings], Any]
+
+
+def front_end_of(settings: CanvasSettings) -> FrontEnd:
+    """Imports the front end that the settings name. No other front end's libraries are loaded."""
+    return importlib.import_module(FRONT_ENDS[settings.front_end]).FRONT_END

@@ -1,0 +1,75 @@
+"""Finds the ridges of an image: their direction, their phase and how clearly they show."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from fpvit.front_ends.v1 import filters
+from fpvit.front_ends.v1.filters import CELL_PX, ComplexGrid, RealGrid, blur, local_rms
+
+# The filters are wide enough for periods from 6 to 14 px. Tuning them to each print's own period
+# gains nothing, and fails where a sensor's border is mistaken for ridges.
+RIDGE_PERIOD_PX = 9.0
+
+
+@dataclass(frozen=True)
+class Ridges:
+    """Arrays on the working grid, which reaches a little past the image's right and bottom."""
+
+    inside: Bool[np.ndarray, "rows columns"]  # The cells that lie on the image.
+    grey: RealGrid  # Less its mean.
+    detail: RealGrid  # The image at the scale of ridges, in grey levels, ridges positive.
+    contrast: RealGrid  # The local RMS of `detail`.
+    wave: ComplexGrid  # The enhanced ridges. Phase 0 is a crest, and it grows along the normal.
+    normal_rad: RealGrid  # The direction across the ridges, in [0, pi].
+    clarity: RealGrid  # The share of `detail` that follows that direction: 0.15 in noise.
+
+
+def find_ridges(grey: Float[np.ndarray, "height width"]) -> Ridges:
+    """Two passes along the ridge flow.
+
+    A long filter bridges creases and dry gaps but rounds off tight curves. A short one then runs
+    on an even mix of that result and the image, which brings back the detail that was real.
+    """
+    grid = filters.to_grid(grey - grey.mean())
+    inside = np.zeros(grid.shape, bool)
+    inside[: -(-grey.shape[0] // CELL_PX), : -(-grey.shape[1] // CELL_PX)] = True
+    detail = -filters.band_pass(grid, RIDGE_PERIOD_PX, width=0.55) * inside
+    contrast = local_rms(detail, 7.0)
+    floor = 0.05 * np.percentile(contrast[inside][::7], 95) + 1e-5
+    # Saturation keeps blots and the edges of creases from outweighing the ridges around them.
+    even = np.tanh(detail / (contrast + floor))
+
+    normal_rad = filters.half_angle(_flow(even))
+    bridged = filters.follow_ridges(even, normal_rad, 5.6, RIDGE_PERIOD_PX, width=0.5)
+    power = np.abs(bridged) ** 2 / 2
+    clarity = blur(power, 6.0) / (blur(even**2, 6.0) + 0.03)
+
+    mixed = 0.5 * bridged.real / (np.sqrt(blur(power, 4.0)) + 0.08) + 0.7 * even
+    normal_rad = filters.half_angle(blur(filters.doubled_normal(mixed), 6.0))
+    wave = filters.follow_ridges(mixed, normal_rad, 4.4, RIDGE_PERIOD_PX, width=0.6)
+    return Ridges(inside, grid, detail, contrast, wave, normal_rad, clarity)
+
+
+def ridge_frequency(ridges: Ridges, mask: Bool[np.ndarray, "rows columns"]) -> RealGrid:
+    """Ridges a pixel: how fast the phase grows along the normal, averaged over about a ridge."""
+    wave, normal_rad = ridges.wave, ridges.normal_rad
+    growth, weight = np.zeros((2, *wave.shape), np.float32)
+    for axis, along in ((0, np.sin(normal_rad)), (1, np.cos(normal_rad))):
+        step = np.roll(wave, -1, axis) * wave.conj()
+        # Where the normal wraps around, the next cell's phase runs backwards. Leave those out.
+        trust = np.abs(step) * mask * (np.abs(np.roll(normal_rad, -1, axis) - normal_rad) < 1)
+        growth += trust * along * np.angle(step)
+        weight += trust * along**2
+    prior = 0.01  # Settles on the usual period where there are no ridges.
+    cycles = blur(growth, 6.0) / (2 * np.pi * CELL_PX) + prior / RIDGE_PERIOD_PX
+    return cycles / (blur(weight, 6.0) + prior)
+
+
+def _flow(even: RealGrid) -> ComplexGrid:
+    """The local direction where it is coherent, and that of the surroundings where it is not."""
+    doubled = filters.doubled_normal(even)
+    local = blur(doubled, 6.0) / (blur(np.abs(doubled), 6.0) + 0.01)
+    coherence = np.abs(local)
+    return blur(local * coherence, 16.0) + 0.3 * local * coherence**2

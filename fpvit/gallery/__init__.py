@@ -1,0 +1,1 @@
+"""Stores enrolled prints in one file, and searches them."""

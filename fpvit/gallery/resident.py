@@ -1,0 +1,41 @@
+"""Puts a gallery's vectors on the devices in blocks, and keeps those that fit between searches."""
+
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+from jax.sharding import Mesh
+
+from fpvit.gallery.store import Store
+
+Block = TypeVar("Block")
+
+
+class Resident(Generic[Block]):
+    def __init__(
+        self,
+        make: Callable[[np.ndarray, np.ndarray, Mesh], Block],
+        size: int,
+        width: int,
+        mesh: Mesh,
+    ) -> None:
+        self._make, self.size, self._width, self._mesh = make, size, width, mesh
+        self._revision: str | None = None
+        self._kept: list[Block] = []
+        self._last_kept_key = 0
+
+    def forget_unless(self, revision: str) -> None:
+        if revision != self._revision:
+            self._revision, self._kept, self._last_kept_key = revision, [], 0
+
+    def blocks(self, store: Store, most_values: int) -> Iterator[Block]:
+        """Yields all the blocks, and keeps the first ones until they hold `most_values`."""
+        self.forget_unless(store.state().revision)
+        yield from self._kept
+        after = self._last_kept_key
+        while len((read := store.vectors(after, self.size, self._width))[1]):
+            block, after = self._make(*read, self._mesh), int(read[1][-1])
+            if len(self._kept) < most_values // (self.size * self._width):
+                self._kept.append(block)
+                self._last_kept_key = after
+            yield block

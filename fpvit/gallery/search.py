@@ -1,0 +1,167 @@
+"""Searches a gallery for probes, and decides whether each has a match."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import numpy as np
+
+from fpvit.errors import InputError
+from fpvit.gallery import best_ids
+from fpvit.gallery.decision import Rule, check_request, choose_rule
+from fpvit.gallery.store import Store
+from fpvit.inference.template import Template
+from fpvit.inference.thresholds import warn_of_other_threshold
+from fpvit.inputs.sources import Outcome, Tally
+from fpvit.matching.top_k import MOST_PROBES
+from fpvit.models.bundle import Model
+from fpvit.models.calibration import EMBEDDING, RERANK
+
+MAX_TOP = 1000
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An enrolled id that is like the probe.
+
+    Attributes:
+        id: The id.
+        score: The score of the id's best print.
+        name: The name of that print.
+    """
+
+    id: str
+    score: float
+    name: str
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """What a search found for one probe. It is true only for a match.
+
+    Attributes:
+        probe: The name of the probe.
+        match: Whether the first candidate reaches the threshold. It is None if there is no
+            threshold, or if the probe failed.
+        id: The id of the first candidate if it matches, and otherwise None.
+        candidates: The most similar ids, best first.
+        threshold: The lowest score that counts as a match.
+        fpir: The estimated share of strangers who would match somebody at that threshold.
+        failure: The reason why the probe could not be used, or None.
+    """
+
+    probe: str
+    match: bool | None
+    id: str | None
+    candidates: list[Candidate]
+    threshold: float | None
+    fpir: float | None
+    failure: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.match)
+
+
+class SearchResults(list[SearchResult]):
+    """A list with a result for each probe. It is true only if it holds a match.
+
+    A plain list would make `if gallery.search(stranger):` let everybody in.
+    """
+
+    def __bool__(self) -> bool:
+        return any(self)
+
+
+@dataclass(frozen=True)
+class Query:
+    """The settings of one search, which `Gallery.search` describes."""
+
+    top: int
+    rerank: bool
+    shortlist: int
+    fpir: float | None
+    threshold: float | None
+
+    def __post_init__(self) -> None:
+        for name in ("top", "shortlist"):
+            if getattr(self, name) not in range(1, MAX_TOP + 1):
+                raise InputError(f"--{name} must be a whole number from 1 to {MAX_TOP:,}.")
+        check_request(self.fpir, self.threshold)
+
+
+class Searcher:
+    """Searches one gallery. It opens the file for one batch at a time, so enrolments get a turn.
+
+    `opened` gives the store, or None while nothing has been enrolled.
+    """
+
+    def __init__(
+        self, model: Model, opened: Callable[[], AbstractContextManager[Store | None]]
+    ) -> None:
+        self._model, self._opened = model, opened
+        self._ranker = best_ids.Ranker(model.network.width)
+
+    def templates(self, query: Query, probes: Iterable[Outcome[Template]]) -> SearchResults:
+        """Searches for what `extract` gives. A probe that failed gets a result that says so."""
+        rule, tally, results = self._rule(query), Tally(), SearchResults()
+        origins: set[str] = set()
+        enrolled_origins: set[str] = set()
+        waiting = iter(probes)
+        while batch := list(itertools.islice(waiting, MOST_PROBES)):
+            usable = [probe.product for probe in batch if probe.product]
+            ranked = iter(self._rank(query, np.array([one.embedding for one in usable]), usable))
+            for probe in batch:
+                tally.add(probe)
+                origins.add(probe.minutiae_from)
+                hits = [] if probe.failure else next(ranked)
+                enrolled_origins.update(filter(None, (hit.label.minutiae_from for hit in hits)))
+                results.append(_result(probe.name, hits, rule, probe.failure))
+        tally.report()
+        if rule.fpir is not None:
+            warn_of_other_threshold(self._model.calibration, origins)
+        if enrolled_origins - origins and (query.rerank or self._model.network.uses_minutiae):
+            _log.warning(
+                "Candidates were enrolled with other minutiae (%s) than the probes have (%s).",
+                *(", ".join(sorted(kinds)) for kinds in (enrolled_origins - origins, origins)),
+            )
+        return results
+
+    def vectors(self, query: Query, vectors: np.ndarray) -> SearchResults:
+        """Searches for bare embeddings, which are named by their position."""
+        rule, starts = self._rule(query), range(0, len(vectors), MOST_PROBES)
+        ranked = (self._rank(query, vectors[start : start + MOST_PROBES], []) for start in starts)
+        hits = enumerate(itertools.chain.from_iterable(ranked))
+        return SearchResults(_result(str(index), found, rule, "") for index, found in hits)
+
+    def _rule(self, query: Query) -> Rule:
+        if query.threshold is not None:
+            return Rule(float(query.threshold), None)
+        with self._opened() as store:
+            size = store.state().size if store else 0
+        scoring = RERANK if query.rerank else EMBEDDING
+        return choose_rule(self._model.calibration, scoring, size, query.fpir)
+
+    def _rank(
+        self, query: Query, vectors: np.ndarray, probes: Sequence[Template]
+    ) -> list[list[best_ids.Hit]]:
+        depth = max(query.top, query.shortlist) if query.rerank else query.top
+        with self._opened() as store:
+            if store is None or not len(vectors):
+                return [[] for _ in vectors]
+            ranked = self._ranker.best(store, vectors, int(depth))
+            if query.rerank:
+                pairs = zip(probes, ranked, strict=True)
+                ranked = [best_ids.rerank(store, *pair, self._model.calibration) for pair in pairs]
+        return [hits[: int(query.top)] for hits in ranked]
+
+
+def _result(probe: str, hits: list[best_ids.Hit], rule: Rule, failure: str) -> SearchResult:
+    candidates = [Candidate(hit.label.id, hit.score, hit.label.name) for hit in hits]
+    match = None
+    if rule.threshold is not None and not failure:
+        match = bool(hits) and hits[0].score >= rule.threshold
+    found = hits[0].label.id if match else None
+    return SearchResult(probe, match, found, candidates, rule.threshold, rule.fpir, failure or None)

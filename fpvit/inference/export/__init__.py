@@ -1,1 +1,0 @@
-"""Models for other programs: bundles, StableHLO and ONNX, with a manifest and golden data."""

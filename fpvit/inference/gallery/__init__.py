@@ -1,1 +1,0 @@
-"""Enrolled prints in one SQLite file, and one-to-many search."""

@@ -1,0 +1,253 @@
+"""Turns sources into canvases, many at a time. An unusable image does not stop the others."""
+
+import functools
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
+from scipy import ndimage
+
+from fpvit.canvas.arrays import Parts, parts_of
+from fpvit.canvas.canvas import Canvas
+from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
+from fpvit.errors import InputError
+from fpvit.files.storage import absolute, path_of
+from fpvit.front_ends.interface import Print, front_end_of
+from fpvit.minutiae.formats import read_minutiae, require_inside
+from fpvit.minutiae.points import Minutiae
+from fpvit.scans.decoding import Scan, UnusableImage, read_scan
+from fpvit.scans.in_memory import InMemory, scan_in_memory
+from fpvit.scans.notices import Notice
+from fpvit.workers import ordered_map, with_workers
+
+Product = TypeVar("Product")
+Next = TypeVar("Next")
+
+FEWEST_MINUTIAE = 3
+NAMES_SHOWN = 3
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """An image that is still to be read, together with what the user says about it."""
+
+    name: str
+    path: str  # Empty for an image in memory.
+    ppi: float | None = None
+    minutiae_path: str | None = None
+    minutiae_format: str | None = None
+    image: InMemory | Scan | UnusableImage | None = None  # `settled` gives the last two.
+    minutiae: Minutiae | None = None  # In the pixels of the image.
+    named: bool = True  # False where the name is only a position among the caller's images.
+
+    def __str__(self) -> str:
+        return _shown(self.name, self.path)
+
+    @property
+    def minutiae_from(self) -> str:
+        """The origin of the minutiae, as files store it: "builtin", "rows" or a file format."""
+        if self.minutiae is not None:
+            return "rows"
+        return str(self.minutiae_format).lower() if self.minutiae_path else "builtin"
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[Product]):
+    """What became of one print: either a product, such as a canvas or a template, or a failure."""
+
+    name: str
+    product: Product | None = None
+    failure: str = ""  # Why there is no product.
+    resolution: str = ""
+    notices: tuple[Notice, ...] = ()
+    quality: float | None = None
+    may_pass: bool = False  # The failure is the system's, such as a denied read, not the file's.
+    path: str = ""  # This and the next are those of the source.
+    minutiae_from: str = ""
+
+    def __str__(self) -> str:
+        return _shown(self.name, self.path)
+
+    def map(self, make: Callable[[Product], Next]) -> "Outcome[Next]":
+        """Takes the product one stage further. A failure stays as it is."""
+        product = None if self.product is None else make(self.product)
+        return replace(cast(Outcome[Any], self), product=product)
+
+
+def _shown(name: str, path: str) -> str:
+    return path or f"image '{name}'"
+
+
+def load_print(source: Source, settings: CanvasSettings | None = None) -> tuple[Print, Minutiae]:
+    """Reads and analyses an image. It returns the print and its minutiae, both at 500 ppi.
+
+    The canvas settings, or else the default ones, say which front end does that.
+    """
+    front_end = front_end_of(settings or CanvasSettings())
+    image = settled(source).image
+    if isinstance(image, UnusableImage):
+        raise image
+    scan = image if isinstance(image, Scan) else read_scan(path_of(source.path))
+    print_ = front_end.make_print(scan, source.ppi)
+    if source.minutiae is not None:
+        own = require_inside(source.minutiae, print_.file_size, "the array")
+    elif source.minutiae_path is not None:
+        own = read_minutiae(path_of(source.minutiae_path), source.minutiae_format, print_.file_size)
+    else:
+        return print_, front_end.find_minutiae(print_)
+    return print_, own.scaled(*print_.scale)
+
+
+def settled(source: Source) -> Source:
+    """Copies an image in memory, so that a worker can take it and its owner can reuse it."""
+    if not isinstance(source.image, InMemory):
+        return source
+    try:
+        return replace(source, image=scan_in_memory(source.image))
+    except UnusableImage as error:
+        return replace(source, image=error)
+
+
+def process(
+    make: Callable[[Print, Minutiae], Product], source: Source, settings: CanvasSettings
+) -> Outcome[Product]:
+    """Reads one source and applies `make` to it. An error becomes the outcome's failure."""
+    try:
+        print_, minutiae = load_print(source, settings)
+        product = make(print_, minutiae)
+    except (InputError, OSError) as error:
+        may_pass = any(getattr(cause, "errno", None) for cause in (error, error.__cause__))
+        return Outcome(source.name, failure=str(error), may_pass=may_pass)
+    return Outcome(source.name, product, "", str(print_.resolution), print_.notices, print_.quality)
+
+
+def process_all(
+    make: Callable[[Print, Minutiae], Product],
+    sources: Iterable[Source],
+    settings: CanvasSettings,
+    workers: int | None,
+) -> Iterator[Outcome[Product]]:
+    """Applies `process` to each source in worker processes, and yields the outcomes in order."""
+    origins: deque[tuple[str, str]] = deque()
+
+    def for_worker(source: Source) -> Source:
+        origins.append((source.path, source.minutiae_from))
+        # Workers outlive a call, and would resolve relative paths against an earlier directory.
+        return anchored(settled(source))
+
+    def with_origin(outcome: Outcome[Product]) -> Outcome[Product]:
+        path, minutiae_from = origins.popleft()
+        return replace(outcome, path=path, minutiae_from=minutiae_from)
+
+    ready, count = with_workers(map(for_worker, sources), workers)
+    outcomes = ordered_map(
+        functools.partial(process, make, settings=settings),
+        ready,
+        count,
+        lambda source: Outcome(source.name, failure="reading it crashed the image decoder"),
+    )
+    return map(with_origin, outcomes)
+
+
+def canvases(
+    sources: Iterable[Source], settings: CanvasSettings, workers: int | None = None
+) -> Iterator[Outcome[Canvas]]:
+    """Makes the canvas of each source, for shards and for inference alike."""
+    return process_all(
+        functools.partial(usable_canvas, settings=settings), sources, settings, workers
+    )
+
+
+def canvas_parts(
+    sources: Iterable[Source], settings: CanvasSettings, workers: int | None = None
+) -> Iterator[Outcome[Parts]]:
+    """Makes the canvas of each source, as the arrays that a record of a shard would hold."""
+    return (outcome.map(parts_of) for outcome in canvases(sources, settings, workers))
+
+
+def canvas_of(source: Source, settings: CanvasSettings) -> Parts:
+    """Makes the arrays of one canvas, and raises an error if the print cannot be used."""
+    return next(required(canvas_parts([source], settings, workers=1)))
+
+
+def required(outcomes: Iterable[Outcome[Product]]) -> Iterator[Product]:
+    """Yields each product, and raises an error at the first failure. It ends with the notices."""
+    tally = Tally()
+    for outcome in outcomes:
+        if outcome.product is None:
+            raise InputError(f"{outcome}: {outcome.failure}")
+        tally.add(replace(outcome, name=str(outcome)))
+        yield outcome.product
+    tally.report_notices()
+
+
+def usable_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
+    """Makes a canvas. It refuses one with too few minutiae, since such prints match each other."""
+    canvas = front_end_of(settings).make_canvas(print_, minutiae, settings)
+    cells = (np.array([canvas.minutiae.y_px, canvas.minutiae.x_px]) + 0.5) / FIELD_CELL_PX - 0.5
+    found = int(ndimage.map_coordinates(canvas.mask, cells, order=0).sum())
+    if found < FEWEST_MINUTIAE:
+        raise UnusableImage(
+            f"it has {found} minutiae on its ridges, and {FEWEST_MINUTIAE} are needed"
+        )
+    return canvas
+
+
+def anchored(source: Source) -> Source:
+    """Makes the paths of a source absolute, so that they hold in any working directory."""
+    own = source.minutiae_path and absolute(source.minutiae_path)
+    return replace(source, path=source.path and absolute(source.path), minutiae_path=own)
+
+
+@dataclass
+class Tally:
+    """Counts the outcomes of many images, so that each kind of notice is shown only once."""
+
+    failed: dict[str, str] = field(default_factory=dict)
+    resolutions: Counter[str] = field(default_factory=Counter)
+    notices: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(self, outcome: Outcome[Product]) -> None:
+        if outcome.failure:
+            self.failed[outcome.name] = outcome.failure
+            return
+        self.resolutions[outcome.resolution] += 1
+        for notice in outcome.notices:
+            self.notices[notice] += 1
+            if self.notices[notice] <= NAMES_SHOWN:
+                self.examples.setdefault(notice, []).append(outcome.name)
+
+    def notice_lines(self) -> list[str]:
+        lines = []
+        for notice, count in self.notices.items():
+            more = f" and {count - NAMES_SHOWN:,} more" if count > NAMES_SHOWN else ""
+            lines.append(f"{', '.join(self.examples[notice])}{more}: {notice}")
+        return lines
+
+    def require_some(self) -> None:
+        if not self.resolutions:
+            reasons = [f"\n  {name}: {reason}" for name, reason in self.failed.items()]
+            more = f"\n  and {len(reasons) - 10:,} more" if len(reasons) > 10 else ""
+            if not reasons:
+                raise InputError("No images were given.")
+            raise InputError(f"No image could be used.{''.join(reasons[:10])}{more}")
+
+    def report(self) -> None:
+        """Warns of every failure and notice, or stops if nothing but failures came of it."""
+        self.require_some()
+        self.report_failures()
+
+    def report_failures(self) -> None:
+        """Warns of every failure and notice."""
+        for name, reason in self.failed.items():
+            _log.warning("skipped %s: %s", name, reason)
+        self.report_notices()
+
+    def report_notices(self) -> None:
+        for line in self.notice_lines():
+            _log.warning("%s", line)

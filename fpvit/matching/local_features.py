@@ -1,0 +1,143 @@
+"""Runs the local matcher over many prints, in blocks of a few shapes split across the devices."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from fpvit.canvas.arrays import Arrays, Parts, stack
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.matching.local import Descriptors, candidates, descriptors, score_block
+from fpvit.parallel.mesh import (
+    ROWS,
+    by_rows,
+    fetch,
+    on_accelerator,
+    pad_rows,
+    platform_of,
+    put,
+    replicated,
+    round_up,
+    rows_at_once,
+)
+from fpvit.resampling import Method, method_for
+from fpvit.terminal import progress
+
+READS = ("mask", "ridge_field", "minutiae")
+# Work grows with the square of the slots, and each size is compiled once. The last is the limit.
+_SLOTS = (48, 64, 96)
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 8, 64
+_BLOCKS_KEPT = 32  # Descriptors are 30 times the size of features, so only some are held.
+
+
+@dataclass(frozen=True)
+class LocalFeatures:
+    """What the local matcher needs of each print: about 14 kB at the default canvas."""
+
+    arrays: Arrays
+    scale: float
+
+    @classmethod
+    def of(cls, canvases: Sequence[Parts], settings: CanvasSettings) -> "LocalFeatures":
+        """Takes the best minutiae inside the window."""
+
+        def inside(rows: np.ndarray) -> np.ndarray:
+            return rows[((rows[:, :2] >= 0) & (rows[:, :2] < settings.size_px)).all(1)]
+
+        kept = [{**canvas, "minutiae": inside(canvas["minutiae"])} for canvas in canvases]
+        return cls(stack(kept, READS, _SLOTS[-1]), settings.scale)
+
+    def __len__(self) -> int:
+        return len(self.arrays["present"])
+
+    def __getitem__(self, positions: np.ndarray | slice) -> "LocalFeatures":
+        return LocalFeatures({name: a[positions] for name, a in self.arrays.items()}, self.scale)
+
+
+def match(
+    probes: LocalFeatures, gallery: LocalFeatures, mesh: Mesh
+) -> Float[np.ndarray, "probes gallery"]:
+    """Each probe against each entry of a gallery or a shortlist."""
+    scores = np.empty((len(probes), len(gallery)), np.float32)
+    for rows, columns, block in _blocks(probes, gallery, mesh):
+        scores[np.ix_(rows, columns)] = block
+    return scores
+
+
+def match_all(features: LocalFeatures, mesh: Mesh) -> Float[np.ndarray, "prints prints"]:
+    """A symmetric matrix, for which each pair is scored once."""
+    count = len(features)
+    scores = np.empty((count, count), np.float32)
+    with progress("match", count * (count + 1) // 2, "pair") as bar:
+        rank = np.argsort(_by_size(features))
+        for rows, columns, block in _blocks(features, None, mesh):
+            row, column = np.nonzero(rank[rows, None] >= rank[columns])
+            scores[rows[row], columns[column]] = block[row, column]
+            scores[columns[column], rows[row]] = block[row, column]
+            bar.update(len(row))
+    return scores
+
+
+def partners(first: LocalFeatures, second: LocalFeatures) -> tuple[np.ndarray, np.ndarray]:
+    """For one print each: the rows of the minutiae that carry their score, in pairs."""
+    ours, theirs = (_describe(one.arrays, one.scale) for one in (first, second))
+    found = jax.jit(candidates)(jax.tree.map(lambda values: values[0], ours), theirs)
+    (here,), (there,), (support,) = jax.device_get(found)
+    kept = support > 0.15 * support.max()
+    return first.arrays["minutiae"][0, here[kept]], second.arrays["minutiae"][0, there[kept]]
+
+
+def _by_size(features: LocalFeatures) -> np.ndarray:
+    return np.argsort(features.arrays["present"].sum(1), kind="stable")
+
+
+def _blocks(
+    probes: LocalFeatures, gallery: LocalFeatures | None, mesh: Mesh
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """With no gallery, the probes against each other, up to the diagonal in order of size."""
+    width = _ACCELERATOR_BLOCK if on_accelerator(mesh) else _CPU_BLOCK
+    height = min(rows_at_once(mesh, width, width), round_up(len(probes), mesh.size))
+    triangle, gallery = gallery is None, probes if gallery is None else gallery
+    row_order, column_order = _by_size(probes), _by_size(gallery)
+    for first in range(0, len(gallery), width * _BLOCKS_KEPT):
+        starts = range(first, min(first + width * _BLOCKS_KEPT, len(gallery)), width)
+        groups = {start: column_order[start : start + width] for start in starts}
+        held = {s: _described(gallery[g], width, replicated(mesh)) for s, g in groups.items()}
+        for top in range(first // height * height if triangle else 0, len(probes), height):
+            rows = row_order[top : top + height]
+            described = _described(probes[rows], height, by_rows(mesh))
+            wanted = [start for start in starts if not triangle or start < top + height]
+            blocks = [_score(described, held[start], mesh) for start in wanted]
+            for start, block in zip(wanted, fetch(blocks), strict=True):
+                yield rows, groups[start], block[: len(rows), : len(groups[start])]
+
+
+def _described(features: LocalFeatures, rows: int, sharding: jax.NamedSharding) -> Descriptors:
+    most = features.arrays["present"].sum(1).max()
+    slots = next(size for size in _SLOTS if size >= most)
+    cut = {name: features.arrays[name][:, :slots] for name in ("minutiae", "present")}
+    arrays = {name: pad_rows(array, rows) for name, array in (features.arrays | cut).items()}
+    resampling = method_for(platform_of(sharding.mesh))
+    return _describe(put(arrays, sharding), features.scale, resampling)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _describe(arrays: Arrays, scale: float, resampling: Method = "gather") -> Descriptors:
+    return jax.vmap(functools.partial(descriptors, scale=scale, resampling=resampling))(arrays)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _score(probes: Descriptors, gallery: Descriptors, mesh: Mesh) -> Float[Array, "rows columns"]:
+    def on_one_device(probes: Descriptors, gallery: Descriptors) -> Array:
+        # One probe at a time keeps a CPU's work in its cache.
+        together = len(probes.found) if on_accelerator(mesh) else None
+        return jax.lax.map(lambda probe: score_block(probe, gallery), probes, batch_size=together)
+
+    rows, whole = jax.P(ROWS), jax.P()
+    return jax.shard_map(on_one_device, mesh=mesh, in_specs=(rows, whole), out_specs=rows)(
+        probes, gallery
+    )

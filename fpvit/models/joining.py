@@ -1,0 +1,37 @@
+"""Joins models into one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fpvit.errors import InputError
+from fpvit.models.bundle import Model
+from fpvit.networks.fused import Fused
+
+
+def fused(models: dict[str, Model], weights: Sequence[float]) -> Model:
+    """Returns a model whose score is the weighted mean of the models' scores."""
+    (name, first), *others = models.items()
+    if len(models) < len(weights):
+        raise InputError("A model is given twice. Give it once, with a larger --weight.")
+    for other_name, other in others:
+        if other.canvas != first.canvas:
+            raise InputError(
+                f"Fused models share one canvas, but {name} has {first.canvas} and {other_name} "
+                f"has {other.canvas}. Train them on shards with the same settings."
+            )
+    network = Fused(
+        [model.network for model in models.values()], [w / sum(weights) for w in weights]
+    )
+    users = [model for model in models.values() if model.network.uses_minutiae]
+    training = {
+        "minutiae_from": sorted(
+            {code for m in users for code in m.training.get("minutiae_from", [])}
+        ),
+        "members": [_training_of(model) for model in models.values()],
+    }
+    return Model(network, first.canvas, training)
+
+
+def _training_of(model: Model) -> dict[str, Any]:
+    name = model.identity.name
+    return {"model": name, **model.training} if name else model.training

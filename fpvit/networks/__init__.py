@@ -1,0 +1,1 @@
+"""Defines the networks and their losses, without any trained weights."""

@@ -1,0 +1,151 @@
+"""The Vision Transformer, with the minutiae map joined to each patch of the image."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from fpvit.canvas.arrays import Arrays
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.errors import InputError, unknown
+from fpvit.networks.attention_kernels import attend, attend_with_cudnn
+from fpvit.networks.layers import apply_blocks, ink
+from fpvit.networks.network import Network, require_positive
+from fpvit.networks.runtime import Runtime
+
+# A map is mostly zeros. This brings its energy near that of the image.
+_MAP_GAIN = 5.0
+_POOLS = ("class", "mean")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViTConfig:
+    """The sizes of a ViT. The defaults are the paper's ViT-S/16."""
+
+    patch_px: int = 16
+    width: int = 384
+    depth: int = 12
+    heads: int = 6
+    mlp_width: int = 1536
+    use_map: bool = True  # True for the paper's ViT Concat, False for its plain ViT.
+    pool: str = "class"  # The class token, as in the paper, or the "mean" of the patch tokens.
+    border_px: int = 0  # Left out on each side of the canvas, which is mostly bare there.
+    layer_scale: bool = False  # A learnt gain on what each layer adds, as DINOv2 has.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "patch_px", "width", "depth", "heads", "mlp_width")
+        if self.width % self.heads:
+            raise InputError(f"model.heads={self.heads} must divide model.width={self.width}.")
+        if self.pool not in _POOLS:
+            raise unknown("model.pool", self.pool, _POOLS)
+
+    @property
+    def head_width(self) -> int:
+        """The width of one attention head, which decides whether cuDNN's kernel can be used."""
+        return self.width // self.heads
+
+
+def patchify(
+    pixels: Float[Array, "batch size size channels"], patch_px: int
+) -> Float[Array, "batch patches values"]:
+    """Patches in reading order, each flattened as (row, column, channel)."""
+    batch, size, _, channels = pixels.shape
+    side = size // patch_px
+    patches = pixels.reshape(batch, side, patch_px, side, patch_px * channels).swapaxes(2, 3)
+    return patches.reshape(batch, side * side, patch_px * patch_px * channels)
+
+
+class Block(nnx.Module):
+    def __init__(
+        self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs, last: bool = False
+    ) -> None:
+        def linear(inputs: int, outputs: int) -> nnx.Linear:
+            return nnx.Linear(inputs, outputs, dtype=runtime.dtype, rngs=rngs)
+
+        self.heads, self.runtime = config.heads, runtime
+        self.class_only = last and config.pool == "class"  # No other token is read afterwards.
+        self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
+        self.qkv = linear(config.width, 3 * config.width)
+        self.mix = linear(config.width, config.width)
+        self.mlp_norm = nnx.LayerNorm(config.width, rngs=rngs)
+        self.expand = linear(config.width, config.mlp_width)
+        self.contract = linear(config.mlp_width, config.width)
+        self.gains = nnx.Param(jnp.ones((2, config.width))) if config.layer_scale else None
+
+    def __call__(self, tokens: Float[Array, "batch tokens width"]) -> Array:
+        query, key, value = self._qkv(tokens)
+        if self.class_only:
+            query, tokens = query[:, :1], tokens[:, :1]
+        if self.runtime.attention == "cudnn" and not self.class_only:
+            attended = attend_with_cudnn(query, key, value, self.runtime.mesh)
+        else:
+            attended = attend(query, key, value)
+        tokens += self._scaled(0, self.mix(attended.reshape(tokens.shape)))
+        return tokens + self._scaled(1, self.contract(nnx.gelu(self.expand(self.mlp_norm(tokens)))))
+
+    def weights(self, tokens: Array) -> Float[Array, "batch heads tokens tokens"]:
+        """How much each token, a row, takes from each other."""
+        query, key, _ = self._qkv(tokens)
+        return jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5)
+
+    def _qkv(self, tokens: Array) -> list[Array]:
+        qkv = self.qkv(self.attention_norm(tokens))
+        return [part.reshape(*tokens.shape[:2], self.heads, -1) for part in jnp.split(qkv, 3, -1)]
+
+    def _scaled(self, layer: int, change: Array) -> Array:
+        return change if self.gains is None else change * self.gains[layer]
+
+
+class ViT(Network):
+    """The paper's network: patches of the image and its map, a class token, and pre-norm blocks."""
+
+    Config, is_row_wise = ViTConfig, True
+
+    def __init__(
+        self, config: ViTConfig, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs
+    ) -> None:
+        seen_px = canvas.size_px - 2 * config.border_px
+        if seen_px <= 0 or seen_px % config.patch_px:
+            less = f" less twice model.border_px={config.border_px}" * bool(config.border_px)
+            raise InputError(
+                f"The shards do not fit the model: model.patch_px={config.patch_px} must divide "
+                f"their size_px={canvas.size_px}{less}. Change either."
+            )
+        self.config, self.width = config, config.width
+        self.remat, self.fenced = runtime.remat, runtime.fenced
+        self.reads = ("image", "map") if config.use_map else ("image",)
+        values = config.patch_px**2 * (1 + canvas.map_channels * config.use_map)
+        self.project = nnx.Linear(values, config.width, dtype=runtime.dtype, rngs=rngs)
+        self.class_token = nnx.Param(0.02 * jax.random.normal(rngs.params(), (config.width,)))
+        self.positions = nnx.Param(_waves(rngs, seen_px // config.patch_px, config.width))
+        lasts = [index == config.depth - 1 for index in range(config.depth)]
+        self.blocks = nnx.List([Block(config, runtime, rngs, last) for last in lasts])
+        self.norm = nnx.LayerNorm(config.width, rngs=rngs)
+
+    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+        tokens = apply_blocks(self.blocks, self.tokens(canvases), self.remat, self.fenced)
+        return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
+
+    def tokens(self, canvases: Arrays) -> Float[Array, "batch tokens width"]:
+        """What the first block takes: the class token, then the patches."""
+        seen = slice(self.config.border_px, -self.config.border_px or None)
+        pixels = ink(canvases["image"][:, seen, seen])
+        if self.config.use_map:
+            heat = canvases["map"][:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255)
+            pixels = jnp.concatenate([pixels, heat], axis=-1)
+        patches = self.project(patchify(pixels, self.config.patch_px))
+        class_token = jnp.broadcast_to(self.class_token[...], patches[:, :1].shape)
+        return jnp.concatenate([class_token, patches], axis=1) + self.positions[...]
+
+
+def _waves(rngs: nnx.Rngs, side: int, width: int) -> Float[Array, "tokens width"]:
+    """The start of the learnt positions: random plane waves, and zero for the class token.
+
+    Neighbouring patches begin alike, which short runs would otherwise spend their steps learning.
+    """
+    frequencies = 5 / side * jax.random.normal(rngs.params(), (2, width))
+    phases = jax.random.uniform(rngs.params(), (width,), maxval=2 * jnp.pi)
+    places = jnp.indices((side, side)).reshape(2, -1).T
+    return jnp.concatenate([jnp.zeros((1, width)), jnp.sin(places @ frequencies + phases)])

@@ -1,1 +1,0 @@
-"""Makes the tables, figures and report of a reproduction from its results.json."""

@@ -1,0 +1,1 @@
+"""Decodes images into scans, which are grey pixels with a resolution."""

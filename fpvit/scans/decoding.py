@@ -1,0 +1,105 @@
+"""Decodes an image file to grey values, whatever its format, depth and colour mode."""
+
+import io
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import wsq  # noqa: F401  Registers the WSQ format with Pillow.
+from jaxtyping import Float
+from PIL import ExifTags, Image, ImageOps
+
+from fpvit.errors import InputError
+from fpvit.files.storage import is_remote
+
+MAX_MEGAPIXELS = 64
+MAX_FILE_BYTES = 512 << 20
+_FORMATS = ("PNG", "TIFF", "BMP", "JPEG", "PPM", "JPEG2000", "WSQ")
+_TOO_LARGE = f"the limit is {MAX_MEGAPIXELS} megapixels. Crop it to one finger"
+
+
+class UnusableImage(InputError):
+    """An image that yields no print. Commands that take many images list it and go on."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    """An image at the resolution of its file."""
+
+    grey: Float[np.ndarray, "height width"]  # 0 is black and 1 is white.
+    header_ppi: tuple[float, float] | None = None  # Horizontal, vertical.
+    like_photo: bool = False
+
+
+def read_scan(path: Path) -> Scan:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UnusableImage(f"the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        file = io.BytesIO(path.read_bytes()) if is_remote(path) else path
+        # Pillow warns of odd metadata and of sizes that our own, lower limit refuses.
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
+            if image.format == "WSQ":
+                image.info["dpi"] = (_wsq_ppi(file),) * 2
+            return scan_of(image)
+    except UnusableImage:
+        raise
+    except Image.DecompressionBombError:
+        raise UnusableImage(f"the image is too large; {_TOO_LARGE}") from None
+    except FileNotFoundError:
+        raise UnusableImage("no such file") from None
+    except Image.UnidentifiedImageError:
+        raise UnusableImage("not a PNG, TIFF, BMP, JPEG, PGM, JPEG 2000 or WSQ image") from None
+    except Exception as error:  # Decoders raise anything, a bare Exception included.
+        raise UnusableImage(f"the file is damaged or unreadable ({error})") from error
+
+
+def _wsq_ppi(file: Path | io.BytesIO) -> int:
+    """From the NIST_COM comment that follows the start marker; 0 where it is not stated."""
+    content = file.getvalue() if isinstance(file, io.BytesIO) else file.read_bytes()
+    stated = re.search(rb"\nPPI (\d+)", content[:1024])
+    return int(stated[1]) if stated else 0
+
+
+def require_small_enough(width: int, height: int) -> None:
+    if width * height > MAX_MEGAPIXELS * 1_000_000:
+        raise UnusableImage(f"the image is {width} x {height} px; {_TOO_LARGE}")
+
+
+def scan_of(image: Image.Image) -> Scan:
+    require_small_enough(image.width, image.height)
+    if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
+        raise UnusableImage("the TIFF file has several pages. Save each print as its own file")
+    exif = image.getexif()
+    from_camera = ExifTags.Base.ExposureTime in exif.get_ifd(ExifTags.IFD.Exif)
+    ppi = tuple(map(float, image.info.get("dpi", (0, 0))))
+    if exif.get(ExifTags.Base.Orientation, 1) >= 5:  # These four orientations swap the axes.
+        ppi = ppi[::-1]
+    white_is_zero = exif.get(ExifTags.Base.PhotometricInterpretation) == 0
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        grey = deep_grey(np.asarray(image))  # Pillow inverts only up to 8 bits.
+        return Scan(1 - grey if white_is_zero else grey, (ppi[0], ppi[1]), from_camera)
+    if image.has_transparency_data:
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
+    grey = np.asarray(image.convert("L")) / np.float32(255)
+    return Scan(grey, (ppi[0], ppi[1]), from_camera or _skin_coloured(image))
+
+
+def deep_grey(values: np.ndarray) -> np.ndarray:
+    """Sensors put 10 or 12 bits in a 16-bit file, so white is set by the bits that are in use."""
+    if not np.isfinite(values).all():
+        raise UnusableImage("the image has pixels that are not numbers")
+    top = float(values.max())
+    white = 1 if values.dtype.kind == "f" and top <= 1 else (1 << max(8, int(top).bit_length())) - 1
+    return values.astype(np.float32) / np.float32(white)
+
+
+def _skin_coloured(image: Image.Image) -> bool:
+    if image.mode in ("1", "L"):
+        return False
+    sample = image.resize((32, 32), Image.Resampling.NEAREST).convert("RGB")
+    red, green, blue = np.median(np.asarray(sample)[8:24, 8:24], axis=(0, 1))
+    return bool(red - green > 20 and red - blue > 30)

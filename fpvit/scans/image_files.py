@@ -1,0 +1,96 @@
+"""Finds image files and names them."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from fpvit.errors import InputError
+from fpvit.files.storage import Stamp, is_remote, joined, objects_below
+
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".pgm", ".ppm", ".jp2", ".j2k", ".wsq"}
+)
+# Our own pictures, which may lie beside the prints they show.
+OVERLAY_SUFFIX, EXPLAINED_SUFFIX = OWN_PICTURES = (".overlay.png", ".explained.png")
+_HIDDEN_FOLDERS = (".", "__MACOSX")
+
+_log = logging.getLogger(__name__)
+
+
+def is_image(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES and not path.endswith(OWN_PICTURES)
+
+
+def as_text(name: str) -> str:
+    """Spells the bytes of a file name that are not UTF-8 as a URL does, so it can be stored."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", name)
+
+
+def without_image_suffix(path: str) -> str:
+    """A path as a print's name: forward slashes, and no image extension."""
+    path = as_text(path).replace("\\", "/").removeprefix("./")
+    return os.path.splitext(path)[0] if is_image(path) else path
+
+
+def walk(folder: Path, stamps: dict[str, Stamp] | None = None) -> Iterator[str]:
+    """Every file below `folder`, relative to it and in a fixed order, less the hidden ones.
+
+    Linked folders are followed, once each. `stamps` gains what the listing of a bucket tells.
+    """
+    if not is_remote(folder):
+        return _walk_disk(folder)
+    objects = objects_below(folder)
+    if stamps is not None:
+        stamps.update(objects)
+    start = len(str(folder).rstrip("/")) + 1
+    places = (url[start:].rpartition("/") for url in objects)
+    # In the order of a disk: a folder's files, then its folders.
+    return (
+        "/".join([*folders, name])
+        for folders, name in sorted((top.split("/") if top else [], n) for top, _, n in places)
+        if not name.startswith(".") and not any(f.startswith(_HIDDEN_FOLDERS) for f in folders)
+    )
+
+
+def _walk_disk(folder: Path) -> Iterator[str]:
+    def fail(error: OSError) -> None:
+        if Path(error.filename) == folder:
+            raise error
+        _log.warning("skipped the folder %s: %s", error.filename, error.strerror)
+
+    visited = set()
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN_FOLDERS))
+        below = Path(parent).relative_to(folder)
+        yield from ((below / name).as_posix() for name in sorted(files) if not name.startswith("."))
+
+
+def named_images(path: Path) -> Iterator[tuple[str, str]]:
+    """The name and the file of an image, or of each image below a folder."""
+    if path.is_file():
+        yield as_text(path.stem), str(path)
+        return
+    if not path.is_dir():
+        raise InputError(f"{path}: no such file or folder.")
+    file = None
+    for file in filter(is_image, walk(path)):
+        yield without_image_suffix(file), joined(path, file)
+    if file is None:
+        raise no_images(path)
+
+
+def no_images(folder: Path) -> InputError:
+    return InputError(f"{folder} holds no images ({' '.join(sorted(IMAGE_SUFFIXES))}).")
+
+
+def same_name(name: str, first: object, second: object) -> InputError:
+    return InputError(
+        f"{first} and {second} would both be named '{name}'. Remove or rename one, or give a "
+        "folder that holds both in different subfolders."
+    )

@@ -1,0 +1,37 @@
+"""Images that a program holds in memory: Pillow images and arrays."""
+
+import numpy as np
+from PIL import Image
+
+from fpvit.scans.decoding import Scan, UnusableImage, deep_grey, require_small_enough, scan_of
+
+InMemory = Image.Image | np.ndarray
+
+
+def is_one_image(shape: tuple[int, ...]) -> bool:
+    """Height x width, with or without a last axis of grey, RGB or RGBA."""
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
+
+
+def scan_in_memory(image: InMemory) -> Scan:
+    """The scan shares no memory with the image."""
+    if isinstance(image, np.ndarray):
+        return _scan_of_array(image)
+    try:
+        return scan_of(image)
+    except UnusableImage:
+        raise
+    except Exception as error:  # Pillow decodes on first use, and decoders raise anything.
+        raise UnusableImage(f"the image is damaged, or its file is closed ({error})") from error
+
+
+def _scan_of_array(values: np.ndarray) -> Scan:
+    require_small_enough(values.shape[1], values.shape[0])
+    if not values.size:
+        raise UnusableImage("the array is empty")
+    if values.min() < 0:
+        raise UnusableImage("the array has negative values. Give it with 0 for black, unnormalised")
+    levels = values.astype(np.float32) if values.dtype == bool else deep_grey(values)
+    if values.ndim == 2 or values.shape[2] == 1:
+        return Scan(levels.reshape(values.shape[:2]))
+    return scan_of(Image.fromarray(np.rint(255 * levels).astype(np.uint8)))

@@ -1,0 +1,1 @@
+"""Holds the whole jobs behind the commands, each of which a notebook can call."""

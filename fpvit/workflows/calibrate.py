@@ -1,0 +1,100 @@
+"""Sets a model's thresholds on labelled prints."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from fpvit.data_prep.layouts import ListingOptions
+from fpvit.errors import InputError
+from fpvit.evaluation.systems import rate_key
+from fpvit.evaluation.verification import FARS, pair_counts, roc_of_scores
+from fpvit.files.storage import StrPath, any_path
+from fpvit.inference.scoring import match, require_few_enough, reranked
+from fpvit.matching import local
+from fpvit.models.bundle import Model, load_model, require_no_other_files, save_model
+from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK, Calibration
+from fpvit.workflows.labelled import LabelledPrints
+
+_FEWEST_IMPOSTOR_PAIRS = 100
+# In a re-ranked score, the cosine varies this much among impostors, relative to the local score.
+_COSINE_SPREAD = 0.7
+
+_log = logging.getLogger(__name__)
+
+
+def calibrate(
+    data: StrPath,
+    out: StrPath,
+    model: StrPath | None = None,
+    *,
+    options: ListingOptions | None = None,
+    workers: int | None = None,
+) -> Path:
+    """Writes a copy of a model whose thresholds are set on your own prints.
+
+    Args:
+        data: Shards, a labelled folder or a manifest, of fingers that the model has not seen.
+        out: The folder for the new bundle.
+        model: A model, as for `fpvit.load`.
+        options: What you know about the images in `data`.
+        workers: The number of processes that extract minutiae.
+
+    Returns:
+        The folder of the new bundle.
+    """
+    out, loaded = any_path(out), load_model(model)
+    require_no_other_files(out)
+    save_model(calibrated(loaded, any_path(data), options or ListingOptions(), workers), out)
+    return out
+
+
+def calibrated(model: Model, data: Path, options: ListingOptions, workers: int | None) -> Model:
+    """Returns the model with thresholds for each way of scoring, as measured on `data`."""
+    prints = LabelledPrints(data, options)
+    model = prints.fitted(model, "to calibrate", RERANK)
+    require_few_enough(len(prints.names))
+    require_enough_pairs(prints.fingers, data)
+    prints.warn_if_seen(model, "The model", "these thresholds may be too low")
+    templates = prints.templates(model, RERANK, workers)
+    # A print that fails is never accepted, so its pairs would only flatter the rate.
+    kept = templates.of_usable(prints.fingers)
+    require_enough_pairs(kept, data)
+    fingers, usable = np.unique(prints.fingers, return_inverse=True)[1], templates.usable
+    pairs = np.triu(usable[:, None] & usable, 1)
+    genuine = (fingers[:, None] == fingers)[pairs]
+    scores = {
+        scoring: match(templates, scoring=scoring, calibration=model.calibration)[pairs]
+        for scoring in (EMBEDDING, MINUTIAE)
+    }
+    wanted = _COSINE_SPREAD * float(scores[MINUTIAE][~genuine].std())
+    share = round(wanted / (wanted + float(scores[EMBEDDING][~genuine].std()) + 1e-9), 3)
+    scores[RERANK] = reranked(scores[EMBEDDING], scores[MINUTIAE], share)
+
+    thresholds = {}
+    for scoring, values in scores.items():
+        roc = roc_of_scores(values, genuine)
+        found = {rate_key(far): roc.threshold_at(far) for far in FARS}
+        thresholds[scoring] = {far: value for far, value in found.items() if value is not None}
+        _log.info("%s: EER %.2f%%", scoring, 100 * roc.eer)
+    source = {
+        "data": prints.origin,
+        "minutiae_from": sorted(prints.minutiae_from),
+        "prints": len(kept),
+        "fingers": len(set(kept)),
+        "impostor_pairs": roc.impostor_pairs,
+    }
+    calibration = Calibration(
+        cosine_share=share, thresholds=thresholds, source=source, matcher=local.VERSION
+    )
+    return dataclasses.replace(model, calibration=calibration)
+
+
+def require_enough_pairs(fingers: list[str], data: object) -> None:
+    impostor, genuine = pair_counts(np.array(fingers))
+    if impostor < _FEWEST_IMPOSTOR_PAIRS or not genuine:
+        raise InputError(
+            f"{data} gives {impostor:,} impostor and {genuine:,} genuine pairs. Thresholds need "
+            f"{_FEWEST_IMPOSTOR_PAIRS:,} and 1 at the least, and 1,000 impostor pairs for FAR 0.1%."
+        )

@@ -1,0 +1,101 @@
+"""Embeds labelled prints for the figures of a notebook."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from fpvit.data.shards import Shards, holds_shards
+from fpvit.data_prep.layouts import ListingOptions
+from fpvit.errors import InputError
+from fpvit.evaluation.systems import evaluate_embeddings
+from fpvit.files.storage import StrPath, any_path
+from fpvit.inference.scoring import MAX_PRINTS
+from fpvit.models.bundle import IN_WORKDIR, load_model
+from fpvit.models.calibration import EMBEDDING
+from fpvit.models.names import choose_model
+from fpvit.reports.exploration import Exploration
+from fpvit.training.config import load_config
+from fpvit.training.plan import make_plan
+from fpvit.training.workdir import holds_run, read_run
+from fpvit.workflows.labelled import LabelledPrints
+
+_log = logging.getLogger(__name__)
+
+
+def explore(
+    data: StrPath | None = None,
+    model: StrPath | None = None,
+    *,
+    options: ListingOptions | None = None,
+    max_prints: int = 2000,
+    seed: int = 0,
+    workers: int | None = None,
+) -> Exploration:
+    """Embeds labelled prints, for the figures in `fpvit.plots`.
+
+    Args:
+        data: Shards, a labelled folder or a manifest. If it is left out, `model` must be a
+            workdir, and the prints are those that its run held out.
+        model: A model, as for `fpvit.load`.
+        options: What you know about the images in `data`.
+        max_prints: The most prints to embed. Whole fingers are sampled from a larger set.
+        seed: The seed of that sample, and of who is enrolled for the search figures.
+        workers: The number of processes that extract minutiae.
+
+    Returns:
+        The error rates, with the names, fingers, embeddings and scores of the usable prints.
+    """
+    if not 4 <= max_prints <= MAX_PRINTS:
+        raise InputError(f"max_prints must be from 4 to {MAX_PRINTS:,}.")
+    path, label = choose_model(model)
+    loaded = load_model(model)
+    if data is None:
+        prints = _held_out(path)
+    else:
+        prints = LabelledPrints(any_path(data), options or ListingOptions())
+    loaded = prints.fitted(loaded, label or path, EMBEDDING)
+    if len(prints.names) > max_prints:
+        _log.warning("Exploring at most %d of the %d prints.", max_prints, len(prints.names))
+        prints.keep_only(_sample(prints, max_prints, seed))
+    templates = prints.templates(loaded, EMBEDDING, workers)
+    assert templates.embeddings is not None
+    result = evaluate_embeddings(templates.all_embeddings(), prints.fingers, seed=seed)
+    names = templates.of_usable(prints.names)
+    return Exploration(
+        result.roc,
+        result.search,
+        templates.failed,
+        scoring=EMBEDDING,
+        names=names,
+        fingers=templates.of_usable(prints.fingers),
+        embeddings=templates.embeddings,
+        image_of=lambda row: prints.image_of(names[row], loaded.canvas),
+    )
+
+
+def _held_out(path: Path) -> LabelledPrints:
+    workdir = path.parent if path.name == IN_WORKDIR and not holds_run(path) else path
+    if not holds_run(workdir):
+        raise InputError("Give the labelled prints to explore. Only a workdir has its own.")
+    run = read_run(workdir)
+    place, config = any_path(run["data"]["path"]), load_config(ConfigDict(run["config"]))
+    if not holds_shards(place) or (shards := Shards(place)).identity != run["data"]["identity"]:
+        raise InputError(f"The shards of {workdir} are no longer at {place}. Give other prints.")
+    positions = make_plan(config, shards.labels, list(shards.failed), run.get("fold")).held_out
+    if not len(positions):
+        raise InputError(f"{workdir} held no fingers out. Give the labelled prints to explore.")
+    prints = LabelledPrints(place, ListingOptions())
+    prints.keep_only({shards.labels[position].name for position in positions})
+    return prints
+
+
+def _sample(prints: LabelledPrints, most: int, seed: int) -> set[str]:
+    by_finger = defaultdict(list)
+    for name, finger in zip(prints.names, prints.fingers, strict=True):
+        by_finger[finger].append(name)
+    groups = list(by_finger.values())
+    order = np.random.default_rng(seed).permutation(len(groups))
+    return set([name for index in order for name in groups[index]][:most])

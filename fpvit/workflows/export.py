@@ -1,0 +1,61 @@
+"""Exports a model from wherever it is kept: a bundle, a workdir, a checkpoint or a gallery."""
+
+from pathlib import Path
+
+from fpvit.errors import InputError
+from fpvit.exporting.writing import check_request, write_export
+from fpvit.files.storage import StrPath, any_path
+from fpvit.gallery.describe_gallery import model_in
+from fpvit.gallery.store import holds_gallery
+from fpvit.models.bundle import Model, holds_model, load_model
+from fpvit.models.names import model_path
+from fpvit.networks.fused import Fused
+
+
+def export(
+    out: StrPath,
+    model: StrPath | None = None,
+    *,
+    format: str,
+    raw: bool = False,
+    member: int | None = None,
+) -> Path:
+    """Writes a model for other programs, after checking that it agrees with the live one.
+
+    Args:
+        out: The file to write, or the folder for a bundle.
+        model: A model as for `fpvit.load`, a checkpoint or a gallery.
+        format: "bundle", "stablehlo" or "onnx".
+        raw: Whether the graph takes a centred 500 ppi image and ISO minutiae instead of a canvas.
+        member: The one network of a fused model to export, counting from 1.
+
+    Returns:
+        The path of the export.
+    """
+    out, format = any_path(out), format.lower()
+    check_request(format, out, raw)
+    loaded = _open(model)
+    write_export(loaded if member is None else _member(loaded, member), format, out, raw)
+    return out
+
+
+def _open(model: StrPath | None) -> Model:
+    path = model_path(model)
+    if holds_gallery(path):
+        return model_in(path)
+    if not holds_model(path):
+        from fpvit.training.checkpoints import find_checkpoint, load_checkpoint  # Orbax is slow.
+
+        if checkpoint := find_checkpoint(path):
+            return load_checkpoint(checkpoint)
+    return load_model(model)
+
+
+def _member(model: Model, number: int) -> Model:
+    """Returns one network of a fused model, without the thresholds that held for the whole."""
+    if not isinstance(model.network, Fused):
+        raise InputError("--member is for fused models, and this one has a single network.")
+    if number not in range(1, len(model.network.members) + 1):
+        raise InputError(f"--member must be from 1 to {len(model.network.members)}.")
+    network = model.network.members[number - 1]
+    return Model(network, model.canvas, model.training["members"][number - 1])

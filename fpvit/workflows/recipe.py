@@ -1,0 +1,153 @@
+"""Makes a whole model: synthesise, prepare, train each network, tune, fuse and calibrate."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from fpvit.canvas.settings import CanvasSettings
+from fpvit.data.shards import Shards, holds_shards
+from fpvit.data.splits import hold_out
+from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.data_prep.listing import Listing
+from fpvit.data_prep.preparation import prepare, prepare_listing
+from fpvit.deadline import OutOfTime
+from fpvit.errors import InputError
+from fpvit.files.storage import (
+    StrPath,
+    exclusive,
+    local_path,
+    read_document,
+    require_empty,
+    write_document,
+)
+from fpvit.inference.scoring import require_few_enough
+from fpvit.models.bundle import IN_WORKDIR, load_model, save_model
+from fpvit.models.joining import fused
+from fpvit.synthesis.dataset import synthesize
+from fpvit.terminal import aligned
+from fpvit.training.run import train
+from fpvit.training.workdir import describe_run, holds_run
+from fpvit.workflows.calibrate import calibrated, require_enough_pairs
+from fpvit.workflows.recipe_config import MEMBERS, load_recipe, tuning_config
+from fpvit.workflows.resumable_stages import is_prepared, tune, within
+
+_DOCUMENT, _KIND, _VERSION = "recipe.json", "fpvit recipe", 1
+_MOST_HELD_OUT_FINGERS = 500
+
+_log = logging.getLogger(__name__)
+
+
+def run_recipe(
+    config: str,
+    workdir: StrPath,
+    *,
+    real: StrPath | None = None,
+    options: ListingOptions | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    minutes: float | None = None,
+    workers: int | None = None,
+) -> Path | None:
+    """Makes a whole model in the way that the packaged one was made. Every stage resumes.
+
+    Args:
+        config: The name of a recipe: "default", or "large" for a GPU.
+        workdir: The folder for the data, the runs and the model.
+        real: Labelled images. The networks are tuned on some of their subjects, and the others set
+            the thresholds.
+        options: What you know about the images in `real`.
+        overrides: New values for keys of the recipe, by dotted name.
+        minutes: The time after which to pause.
+        workers: The number of processes that make and prepare prints.
+
+    Returns:
+        The folder of the model, or None if the time ran out first.
+    """
+    with within(minutes):
+        recipe, workdir = load_recipe(config, overrides or {}), local_path(workdir)
+        parts = {} if real is None else _split(real, options, recipe.held_out_share)
+        if not holds_recipe(workdir):
+            require_empty(workdir, "a recipe's")
+        with exclusive(workdir):
+            _claim(workdir, recipe, bool(parts))
+            try:
+                return _run(recipe, workdir, parts, workers)
+            except OutOfTime:
+                return None
+
+
+def holds_recipe(path: Path) -> bool:
+    return (path / _DOCUMENT).is_file()
+
+
+def describe_recipe(workdir: Path) -> str:
+    data = "prepared" if is_prepared(workdir / "shards") else "not finished"
+    runs = [describe_run(run) for run in sorted(workdir.iterdir()) if holds_run(run)]
+    return "\n".join([aligned([("recipe", workdir), ("synthetic data", data)]), *runs])
+
+
+def _split(real: StrPath, options: ListingOptions | None, share: float) -> dict[str, Listing]:
+    if holds_shards(local_path(real)):
+        raise InputError(f"{real} holds shards. Give --real the images, which it divides itself.")
+    listing = list_prints(real, options or ListingOptions())
+    labels = [entry.label for entry in listing.entries]
+    tuning, held_out = hold_out(labels, share, _MOST_HELD_OUT_FINGERS, seed=0)
+    require_few_enough(len(held_out))
+    require_enough_pairs([labels[i].finger for i in held_out], f"The held-out share of {real}")
+    return {
+        name: dataclasses.replace(listing, entries=[listing.entries[i] for i in positions])
+        for name, positions in (("tuning", tuning), ("held_out", held_out))
+    }
+
+
+def _claim(workdir: Path, recipe: ConfigDict, has_real: bool) -> None:
+    """Refuses changed data, since finished stages are skipped. Runs check their own configs."""
+    if holds_recipe(workdir):
+        before = read_document(workdir / _DOCUMENT, _KIND, _VERSION)["synthetic"]
+        changes = [f"synthetic.{k}={v}" for k, v in before.items() if recipe.synthetic[k] != v]
+        changes += ["--real"] * ((workdir / "real").exists() and not has_real)
+        if changes:
+            raise InputError(
+                f"{workdir} was begun with {', '.join(changes)}. Restore that to resume, or "
+                "choose a new --workdir."
+            )
+    write_document(workdir / _DOCUMENT, _KIND, _VERSION, {"synthetic": recipe.synthetic.to_dict()})
+
+
+def _run(recipe: ConfigDict, workdir: Path, real: dict[str, Listing], workers: int | None) -> Path:
+    for name, listing in real.items():
+        _prepare_real(listing, workdir / "real" / name, workers)
+    prints, shards = workdir / "synthetic", workdir / "shards"
+    if not is_prepared(shards):
+        synthesize(prints, **recipe.synthetic, workers=workers)
+        prepare(prints, shards, workers=workers)
+
+    models = {}
+    for name in MEMBERS:
+        _log.info("Network: %s", name)
+        run = train(recipe[name].train, shards, workdir / name).parent
+        if real and recipe[name].tune_steps:
+            run = tune(
+                tuning_config(recipe[name]), workdir / "real/tuning", workdir / f"{name}_tuned", run
+            )
+        models[name] = load_model(run)
+    model = fused(models, [recipe[name].weight for name in MEMBERS])
+    if real:
+        model = calibrated(model, workdir / "real/held_out", ListingOptions(), workers)
+    save_model(model, workdir / IN_WORKDIR)
+    return workdir / IN_WORKDIR
+
+
+def _prepare_real(listing: Listing, out: Path, workers: int | None) -> None:
+    if not is_prepared(out):
+        prepare_listing(listing, out, CanvasSettings(), workers)
+    # Labels and not dates are compared, since each leg may get a new copy of the images.
+    shards = Shards(out)
+    if {*shards.labels, *shards.failed} != {entry.label for entry in listing.entries}:
+        raise InputError(
+            f"{out} was made from other --real prints, or with another held_out_share. Restore "
+            "that to resume, or choose a new --workdir."
+        )

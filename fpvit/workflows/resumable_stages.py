@@ -1,0 +1,68 @@
+"""Stages that the long, resumable jobs share."""
+
+import contextlib
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from fpvit.data import schema
+from fpvit.deadline import time_limit
+from fpvit.errors import InputError
+from fpvit.files.storage import StrPath
+from fpvit.models.bundle import DOCUMENT, IN_WORKDIR, holds_model
+from fpvit.parallel import hosts
+from fpvit.training.checkpoints import Checkpoints
+from fpvit.training.logs import read_metrics
+from fpvit.training.run import train
+from fpvit.training.workdir import CHECKPOINTS, read_run
+
+
+def within(minutes: float | None) -> contextlib.AbstractContextManager[None]:
+    if minutes is not None and not minutes > 0:
+        raise InputError("--minutes must be above 0.")
+    return time_limit(math.inf if minutes is None else 60 * minutes)
+
+
+def is_prepared(folder: Path) -> bool:
+    return (folder / schema.DOCUMENT).exists()
+
+
+def steps_done(run: Path) -> int:
+    return Checkpoints.latest_in(run / CHECKPOINTS) or 0
+
+
+def is_finished(run: Path) -> bool:
+    """Tells whether a run is done. It reads the model and the log, so checkpoints may be gone."""
+    if not holds_model(run) or not (logged := read_metrics(run)):
+        return False
+    return logged[-1]["step"] == read_training(run)["total_steps"]
+
+
+def read_training(run: Path) -> dict[str, Any]:
+    """Returns what a run's model says of its training, without loading the weights."""
+    return json.loads((run / IN_WORKDIR / DOCUMENT).read_bytes())["training"]
+
+
+def require_tuned_from(run: Path, start: Path) -> None:
+    """Knows its start by what that was trained on and not by path, so a workdir can be moved."""
+    if read_run(run)["before"] != read_training(start):
+        raise InputError(
+            f"{run} was tuned from other weights than {start}. Delete it to tune anew."
+        )
+
+
+def tune(
+    config: ConfigDict,
+    shards: Path,
+    run: Path,
+    start: Path,
+    fold: int | None = None,
+    stage: StrPath | None = None,
+) -> Path:
+    if not hosts.on_writer(lambda: steps_done(run)):
+        return train(config, shards, run, init_from=start, fold=fold, stage=stage)
+    require_tuned_from(run, start)
+    return train(config, shards, run, fold=fold, stage=stage)

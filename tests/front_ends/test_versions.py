@@ -1,0 +1,60 @@
+"""Front ends live side by side, and version 1 depends on nothing that may change."""
+
+import ast
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fpvit
+from fpvit.canvas.settings import FRONT_ENDS
+from fpvit.front_ends.v1 import stages
+from fpvit.inference.extraction import extract
+from fpvit.inputs.fingerprints import find_sources
+from fpvit.models.bundle import load_model
+from tests.support import changed_copy
+
+
+def negative_canvas(print_, minutiae, settings):
+    canvas = stages.FRONT_END.make_canvas(print_, minutiae, settings)
+    return dataclasses.replace(canvas, image=255 - canvas.image)
+
+
+FRONT_END = dataclasses.replace(
+    stages.FRONT_END,
+    make_print=lambda *scan: dataclasses.replace(stages.FRONT_END.make_print(*scan), quality=77),
+    make_canvas=negative_canvas,
+)
+
+
+def test_one_line_in_the_table_adds_a_front_end_and_old_models_keep_theirs(
+    prints, run, tmp_path, monkeypatch
+):
+    image, old = prints / "000001_1.png", load_model(run)
+    before = fpvit.embed(image, run).embeddings
+    with monkeypatch.context() as patch:
+        patch.setitem(FRONT_ENDS, 2, __name__)
+        canvas = dataclasses.replace(old.canvas, front_end=2)
+        new = changed_copy(run, tmp_path / "new", canvas=canvas)
+        first, second = (
+            next(extract(m, find_sources(image))).product for m in (old, load_model(new))
+        )
+    np.testing.assert_array_equal(first.embedding, before[0])
+    assert np.abs(first.embedding - second.embedding).max() > 0.01
+    assert (first.quality, second.quality) == (None, 77)
+    with pytest.raises(fpvit.InputError, match=r"front_end is 2.*Upgrade fpvit"):
+        load_model(new)
+
+
+def test_version_1_takes_only_data_types_and_constants_from_the_rest_of_fpvit():
+    taken = {
+        alias.name
+        for file in Path(stages.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("fpvit")
+        if not node.module.startswith("fpvit.front_ends.v1")
+        for alias in node.names
+    }
+    # Which resolution a file has is a fact about the input, and the same for every front end.
+    assert {name for name in taken if name[0].islower()} == {"choose_resolution"}

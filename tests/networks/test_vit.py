@@ -1,0 +1,123 @@
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from scipy import special
+
+import fpvit
+from fpvit.networks.attention_kernels import attend
+from fpvit.networks.network import count_parameters
+from fpvit.networks.runtime import Runtime, choose_runtime
+from fpvit.networks.table import from_training_config
+from fpvit.networks.vit import ViT, ViTConfig
+
+CANVAS = fpvit.CanvasSettings(window_px=64, size_px=32)
+
+
+@pytest.mark.parametrize(
+    ("preset", "parameters", "token_values"),
+    [("vit_concat", 21_665_664, 768), ("vit", 21_469_056, 256), ("tiny", 242_592, 768)],
+)
+def test_parameter_counts(preset, parameters, token_values):
+    config = from_training_config(fpvit.load_config(preset).model)
+    network = nnx.eval_shape(lambda: ViT(config, fpvit.CanvasSettings(), Runtime(), nnx.Rngs(0)))
+    assert count_parameters(network) == parameters
+    assert network.project.in_features == token_values
+    assert network.positions.shape == (197, config.width)
+
+
+def reference(weights, image, heat, config):
+    """One print through the textbook transformer, in float64."""
+
+    def linear(x, layer):
+        return x @ layer["kernel"] + layer["bias"]
+
+    def norm(x, layer):
+        centred = x - x.mean(-1, keepdims=True)
+        return centred / np.sqrt(x.var(-1, keepdims=True) + 1e-6) * layer["scale"] + layer["bias"]
+
+    pixels = np.dstack([(128.0 - image) / 64, heat * (5 / 255)])[..., : 3 if config.use_map else 1]
+    patches = [
+        pixels[y : y + 8, x : x + 8].ravel() for y in range(0, 32, 8) for x in range(0, 32, 8)
+    ]
+    x = np.vstack([weights["class_token"], linear(np.array(patches), weights["project"])])
+    x += weights["positions"]
+    for block in weights["blocks"].values():
+        qkv = np.split(linear(norm(x, block["attention_norm"]), block["qkv"]), 3, axis=1)
+        heads = zip(*(np.split(part, config.heads, axis=1) for part in qkv), strict=True)
+        mixed = [special.softmax(q @ k.T / np.sqrt(q.shape[1]), axis=1) @ v for q, k, v in heads]
+        x = x + linear(np.hstack(mixed), block["mix"])
+        h = linear(norm(x, block["mlp_norm"]), block["expand"])
+        gelu = h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3)))
+        x = x + linear(gelu, block["contract"])
+    return norm(x[0] if config.pool == "class" else x[1:].mean(0), weights["norm"])
+
+
+@pytest.mark.parametrize(
+    ("use_map", "pool", "dtype", "tolerance"),
+    [
+        (True, "class", "float32", 1e-4),
+        (False, "mean", "float32", 1e-4),
+        (True, "class", "bfloat16", 0.08),
+    ],
+)
+def test_against_numpy(use_map, pool, dtype, tolerance):
+    config = ViTConfig(
+        patch_px=8, width=12, depth=2, heads=3, mlp_width=20, use_map=use_map, pool=pool
+    )
+    rng = np.random.default_rng(0)
+    graph, state = nnx.split(ViT(config, CANVAS, Runtime(dtype), nnx.Rngs(0)))
+    state = jax.tree.map(lambda leaf: leaf + rng.normal(0, 0.05, leaf.shape), state)
+    images, maps = (
+        rng.integers(0, 256, (3, 32, 32), "u1"),
+        rng.integers(0, 40, (3, 32, 32, 2), "u1"),
+    )
+    result = jax.jit(lambda state: nnx.merge(graph, state)({"image": images, "map": maps}))(state)
+    weights = jax.tree.map(np.float64, nnx.to_pure_dict(state))
+    expected = [reference(weights, *canvas, config) for canvas in zip(images, maps, strict=True)]
+    assert result.dtype == np.float32
+    np.testing.assert_allclose(result, expected, atol=tolerance)
+
+
+def test_the_border_is_not_seen():
+    config = ViTConfig(
+        patch_px=8, width=8, depth=1, heads=1, mlp_width=8, use_map=False, border_px=4
+    )
+    network = ViT(config, CANVAS, Runtime(), nnx.Rngs(0))
+    images = np.full((3, 32, 32), 128, "u1")
+    images[1, 28:] = images[1, :, :4] = images[2, 27] = 0
+    plain, outside, inside = np.asarray(network({"image": images}))
+    np.testing.assert_allclose(outside, plain, atol=1e-6)
+    assert np.abs(inside - plain).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "precision", "expected"),
+    [
+        ("cpu", "", "auto", Runtime(fenced=True)),
+        ("tpu", "", "auto", Runtime("bfloat16", "xla", resampling="matmul")),
+        ("gpu", "7.5", "auto", Runtime("float32", "xla")),
+        ("gpu", "9.0", "auto", Runtime("bfloat16", "cudnn")),
+        ("gpu", "10.0", "auto", Runtime("bfloat16", "cudnn")),
+        ("gpu", "9.0", "float32", Runtime("float32", "xla")),
+    ],
+)
+def test_what_each_device_computes_with(platform, capability, precision, expected):
+    device = SimpleNamespace(platform=platform, compute_capability=capability)
+    assert choose_runtime(device, precision, "auto", 64) == expected
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.1)])
+def test_attention_and_its_gradients_are_those_of_jax(dtype, tolerance):
+    parts = jax.random.normal(jax.random.key(0), (3, 2, 7, 3, 16), dtype)
+
+    def with_gradients(function):
+        result, pull = jax.vjp(lambda parts: function(4 * parts[0], *parts[1:]), parts)
+        return result, *pull(parts[0])
+
+    both = map(jax.jit(with_gradients, static_argnums=0), (attend, jax.nn.dot_product_attention))
+    for ours, theirs in zip(*both, strict=True):
+        assert ours.dtype == dtype
+        np.testing.assert_allclose(*map(np.float32, (ours, theirs)), tolerance, tolerance)

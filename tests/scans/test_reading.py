@@ -1,0 +1,147 @@
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import ExifTags, Image
+
+from fpvit.errors import InputError
+from fpvit.inputs.fingerprints import find_sources
+from fpvit.scans.decoding import UnusableImage, read_scan
+from fpvit.scans.image_files import walk
+from tests.support import minutiae_of, paired, save, touch
+
+
+def shuffled_palette(grey):
+    shades = np.random.default_rng(0).permutation(256).astype(np.uint8)
+    image = Image.fromarray(np.argsort(shades).astype(np.uint8)[grey])
+    image.putpalette(shades.repeat(3).tobytes())
+    return image
+
+
+def ink_on_clear_film(grey):
+    return Image.fromarray(np.dstack([np.zeros((*grey.shape, 3), np.uint8), 255 - grey]))
+
+
+def in_mode(mode):
+    return lambda grey: Image.fromarray(grey).convert(mode)
+
+
+def deep(dtype):
+    return lambda grey: Image.fromarray((grey.astype(np.uint16) * 257).astype(dtype))
+
+
+LOSSLESS = {
+    "grey.png": (in_mode("L"), {}),
+    "raw.tif": (in_mode("L"), {}),
+    "lzw.TIFF": (in_mode("L"), {"compression": "tiff_lzw"}),
+    "palette.tif": (shuffled_palette, {}),
+    "grey.BMP": (in_mode("L"), {}),
+    "palette.bmp": (shuffled_palette, {}),
+    "grey.pgm": (in_mode("L"), {}),
+    "grey.jp2": (in_mode("L"), {}),
+    "rgb.png": (in_mode("RGB"), {}),
+    "rgba.Png": (in_mode("RGBA"), {}),
+    "grey_alpha.png": (in_mode("LA"), {}),
+    "film.png": (ink_on_clear_film, {}),
+    "palette.png": (shuffled_palette, {}),
+    "deep.png": (deep("<u2"), {}),
+    "deep.pgm": (deep("<u2"), {}),
+    "deep.tif": (deep("<u2"), {}),
+    "big_endian.tif": (deep(">u2"), {}),
+    "float.tif": (lambda grey: Image.fromarray(grey / np.float32(255)), {}),
+    "really_a_png.jpg": (in_mode("L"), {"format": "PNG"}),
+}
+
+
+@pytest.mark.parametrize("name", LOSSLESS)
+def test_every_lossless_copy_reads_the_same(name, grey, tmp_path):
+    convert, options = LOSSLESS[name]
+    scan = read_scan(save(convert(grey), tmp_path / name, **options))
+    np.testing.assert_array_equal(scan.grey, grey / np.float32(255))
+    assert not scan.like_photo
+
+
+@pytest.mark.parametrize("name", ["print.jpg", "print.wsq", "twelve_bits.png"])
+def test_other_copies_give_nearly_the_same_minutiae(name, grey, tmp_path):
+    image = grey.astype(np.uint16) * 16 if name.endswith("png") else grey
+    copy = minutiae_of(255 * read_scan(save(image, tmp_path / name)).grey)
+    original = minutiae_of(grey)
+    assert len(paired(original, copy, 4)[0]) >= 0.85 * max(len(original), len(copy))
+
+
+def test_exif_orientation_is_applied(grey, tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    scan = read_scan(save(np.rot90(grey), tmp_path / "turned.png", exif=exif, dpi=(500, 600)))
+    np.testing.assert_array_equal(scan.grey, grey / np.float32(255))
+    assert np.round(scan.header_ppi).tolist() == [600, 500]
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "bmp", "jpg", "pgm", "jp2", "wsq"])
+@pytest.mark.parametrize("kept", [0, 0.002, 0.5])
+def test_a_truncated_file_is_refused(suffix, kept, grey, tmp_path):
+    path = save(grey, tmp_path / f"print.{suffix}")
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(UnusableImage, match=r"damaged|not a PNG"):
+        read_scan(path)
+
+
+@pytest.mark.parametrize("side", [8001, 12_000, 60_000])
+def test_a_huge_image_is_refused_from_its_header_alone(side, tmp_path):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0))
+    (tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
+    with pytest.raises(UnusableImage, match="limit is 64 megapixels"):
+        read_scan(tmp_path / "huge.png")
+
+
+def test_a_tiff_of_several_pages_is_not_quietly_cut_to_one(grey, tmp_path):
+    path = save(grey, tmp_path / "two.tif", save_all=True, append_images=[Image.fromarray(grey)])
+    with pytest.raises(UnusableImage, match="several pages"):
+        read_scan(path)
+
+
+def test_images_are_found_in_any_case_among_stray_files(tmp_path):
+    touch(tmp_path, "a.PNG", "b.v2.Tif", "in/c.WSQ", "Thumbs.db", "._a.PNG", "a.overlay.png")
+    touch(tmp_path, ".ipynb_checkpoints/a.png", "__MACOSX/d.png", "notes.txt")
+    (tmp_path / "in" / "loop").symlink_to(tmp_path)
+    assert [source.name for source in find_sources(tmp_path)] == ["a", "b.v2", "in/c"]
+
+
+def test_two_files_with_one_name_are_an_error(tmp_path):
+    with pytest.raises(InputError, match="both be named 'a'"):
+        find_sources([touch(tmp_path, "a.png", "a.tif")])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_tiff_in_which_white_is_zero(dtype, grey, tmp_path):
+    ink = (255 - grey).astype(dtype) * (np.iinfo(dtype).max // 255)
+    tifffile.imwrite(tmp_path / "a.tif", ink, photometric="miniswhite")
+    np.testing.assert_allclose(read_scan(tmp_path / "a.tif").grey, grey / 255, atol=1e-6)
+
+
+def test_the_resolution_in_a_wsq_comment(grey, tmp_path):
+    content = save(grey, tmp_path / "a.wsq").read_bytes()
+    comment = b"NIST_COM 2\nPPI 1000\n"
+    marked = b"\xff\xa8" + struct.pack(">H", len(comment) + 2) + comment
+    (tmp_path / "a.wsq").write_bytes(content[:2] + marked + content[2:])
+    assert read_scan(tmp_path / "a.wsq").header_ppi == (1000, 1000)
+
+
+def test_an_unreadable_subfolder_is_passed_over(tmp_path, monkeypatch, caplog):
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("lost+found"):
+            raise PermissionError(13, "Permission denied", str(path))
+        return real(path)
+
+    touch(tmp_path, "a.png", "lost+found/b.png")
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert list(walk(tmp_path)) == ["a.png"]
+    assert "lost+found: Permission denied" in caplog.text
+    with pytest.raises(PermissionError):
+        list(walk(tmp_path / "lost+found"))
