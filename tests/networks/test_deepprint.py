@@ -8,9 +8,9 @@ from scipy import ndimage
 import fpvit
 from fpvit.canvas.arrays import stack
 from fpvit.data.batches import Batches
+from fpvit.networks.deepprint_head import Centres
 from fpvit.networks.layers import ink
 from fpvit.networks.localiser import Localiser, Pose, aligned, aligned_minutiae
-from fpvit.networks.losses import Centres
 from fpvit.networks.runtime import Runtime
 from fpvit.parallel.mesh import make_mesh
 from fpvit.training.step import Trainer
