@@ -6,7 +6,8 @@ import numpy as np
 
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.files.storage import StrPath
-from fpvit.models.bundle import load_model, model_path, weights_of
+from fpvit.models.bundle import load_model, weights_of
+from fpvit.models.names import recorded_name
 from fpvit.models.published.conversion import convert
 from fpvit.models.published.downloads import is_published, place_of, read_published
 from fpvit.networks.fused import Fused
@@ -16,7 +17,7 @@ from fpvit.networks.table import require_settings, to_description
 
 def origin_of(source: StrPath) -> str:
     """What a workdir remembers of --init-from."""
-    return place_of(source) if is_published(source) else str(model_path(source).resolve())
+    return place_of(source) if is_published(source) else recorded_name(source)
 
 
 def initial_weights(

@@ -12,6 +12,7 @@ from fpvit.data.shards import Shards
 from fpvit.errors import InputError
 from fpvit.files.storage import read_document, require_empty, write_document
 from fpvit.models.bundle import holds_model
+from fpvit.models.names import updated_record
 from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import NETWORKS
 from fpvit.terminal import aligned
@@ -66,7 +67,8 @@ def _learnt(config: ConfigDict) -> dict[str, Any]:
 
 def read_run(workdir: Path) -> dict[str, Any]:
     """Reads the record that `write_run` wrote."""
-    return read_document(workdir / DOCUMENT, _KIND, _VERSION)
+    run = read_document(workdir / DOCUMENT, _KIND, _VERSION)
+    return run | {"init_from": updated_record(run.get("init_from"))}
 
 
 def fold_of(workdir: Path) -> Fold | None:

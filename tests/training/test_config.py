@@ -1,10 +1,14 @@
+import json
 import sys
 
 import numpy as np
 import pytest
 
 from fpvit import InputError, load_config
+from fpvit.training.initial import origin_of
 from fpvit.training.optimizer import make_schedule
+from fpvit.training.workdir import differences
+from tests.support import SMALL_RUN
 
 
 def test_overrides_take_the_type_of_their_key():
@@ -78,3 +82,15 @@ def test_a_config_file_imports_from_its_folder_and_the_working_directory(tmp_pat
     before, config = list(sys.path), load_config("lab/mine.py")
     assert (config.seed, config.model.depth) == (7, 5)
     assert sys.path == before
+
+
+def test_a_run_remembers_the_packaged_model_by_name_wherever_it_was_installed(
+    run, shards, tmp_path
+):
+    document = json.loads((run / "run.json").read_text())
+    document["init_from"] = "/old/venv/lib/python3.11/site-packages/fpvit/models/default"
+    (tmp_path / "run.json").write_text(json.dumps(document))
+    config = load_config("tiny", SMALL_RUN)
+    for name in ("default", "v1"):
+        assert differences(tmp_path, config, shards, origin_of(name), None) == []
+    assert differences(tmp_path, config, shards, origin_of(run), None) == ["--init-from v1"]
