@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import os
 import pkgutil
+import re
 import resource
 import socket
 import sys
@@ -19,6 +20,8 @@ _CONTEXT.set_forkserver_preload(
     ["tests.processes", "fpvit.experiments.reproduction.reproduce", "fpvit.experiments.evaluation"]
 )
 _LIMIT_S = 300
+# Gloo prints a line for each device, from threads whose pieces can get mixed.
+_GLOO = re.compile(r"Gloo|is connected to|peer ranks|^[\d\s]*$")
 
 
 def _main(arguments, devices, environment, folder, cwd, full_from, slow_at):
@@ -73,7 +76,7 @@ class Host:
     @property
     def stdout(self):
         lines = (self._folder / "out").read_text().splitlines(keepends=True)
-        return "".join(line for line in lines if line.strip() and "Gloo" not in line)
+        return "".join(line for line in lines if not _GLOO.search(line))
 
     @property
     def stderr(self):
