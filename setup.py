@@ -63,6 +63,7 @@ setup(
         "pillow>=10.1",
         "platformdirs>=4",
         "protobuf>=6.31",
+        "psutil>=5.9",
         "safetensors>=0.4",
         "scikit-image>=0.25",
         "scikit-learn>=1.5",
