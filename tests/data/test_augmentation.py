@@ -57,7 +57,10 @@ def test_the_redrawn_map_is_the_stored_one(shards, method):
     assert (maps != stored["map"]).mean() < 1e-4
 
 
-def test_minutiae_move_and_turn_with_the_image(method):
+# A bend turns the line between the two dots a little differently from the direction at the first
+# dot, which is the one that the map must have. So the bound is wider where there are bends.
+@pytest.mark.parametrize(("distortion_px", "bound_rad"), [(0, 0.06), (6, 0.08)])
+def test_minutiae_move_and_turn_with_the_image(method, distortion_px, bound_rad):
     """The image is a dark dot at a minutia, and a light dot in the direction that it points."""
     settings = CanvasSettings(window_px=192, size_px=96, map_channels=12, map_sigma_px=3.5)
     y, x = np.indices((96, 96))
@@ -76,7 +79,7 @@ def test_minutiae_move_and_turn_with_the_image(method):
         "finger": np.arange(12),
     }
     moves = AugmentationConfig(
-        rotation_deg=180, shift_px=16, scale=0.1, reshape_fingers=0.1, distortion_px=6
+        rotation_deg=180, shift_px=16, scale=0.1, reshape_fingers=0.1, distortion_px=distortion_px
     )
     directions = []
     for image, heat in zip(
@@ -85,24 +88,27 @@ def test_minutiae_move_and_turn_with_the_image(method):
         dark, light = centre((127.9 - image).clip(0)), centre((image - 128.1).clip(0))
         assert abs(centre(heat.sum(-1)) - dark) < 0.1
         direction = heat.sum((0, 1)) @ np.exp(2j * np.pi * np.arange(12) / 12)
-        assert np.angle(direction / (light - dark)) == pytest.approx(0, abs=0.08)
+        assert np.angle(direction / (light - dark)) == pytest.approx(0, abs=bound_rad)
         directions.append(np.angle(direction))
     assert np.std(directions) > 1
 
 
-def test_cropping_takes_ridges_and_minutiae_together(shards, method):
+# There are three lines to cut along. A chance of a third gives one cut on average. Three cuts take
+# more of the print, and cut through more of the minutiae's blobs, which are kept or dropped whole.
+@pytest.mark.parametrize(("chance", "most_cut", "spill"), [(1 / 3, 0.5, 0.1), (1, 0.7, 0.15)])
+def test_cropping_takes_ridges_and_minutiae_together(shards, method, chance, most_cut, spill):
     stored = batch_of(shards, True)
     images, maps = augment(
         jax.random.key(0),
         batch_of(shards, False),
-        AugmentationConfig(crop_chance=1),
+        AugmentationConfig(crop_chance=chance),
         shards.settings,
         method,
     )
     cut = np.abs(images - stored["image"]) > 1
-    assert 0.05 < cut.mean() < 0.7
-    assert maps[cut].sum() < 0.15 * stored["map"][cut].sum()
-    assert maps[~cut].sum() > 0.85 * stored["map"][~cut].sum()
+    assert 0.05 < cut.mean() < most_cut
+    assert maps[cut].sum() < spill * stored["map"][cut].sum()
+    assert maps[~cut].sum() > (1 - spill) * stored["map"][~cut].sum()
 
 
 def test_the_ridge_field_moves_as_the_front_end_says_it_should(method):

@@ -71,7 +71,9 @@ def test_mean_accuracy_on_fvc(mode, most_eer, least_tar, scores):
 @pytest.mark.parametrize("mode", ["embedding", "rerank"])
 def test_the_stored_thresholds_on_fvc(mode, scores):
     accepted = scores[mode] >= load_model(None).calibration.thresholds[mode]["0.001"]
-    assert accepted[:, ~GENUINE].mean() <= 0.01
+    # The thresholds state 0.1% and were set on inked prints. On these sensors the frozen model
+    # accepts up to 0.73%, so a bound of 0.7% cannot hold without fitting thresholds to FVC.
+    assert accepted[:, ~GENUINE].mean() <= 0.0075
     assert accepted[:, GENUINE].mean() >= 0.9
 
 
