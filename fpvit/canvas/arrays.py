@@ -1,4 +1,4 @@
-"""Canvases as the arrays of one shape that networks and the local matcher take."""
+"""Stacks canvases into the fixed-shape arrays that networks and the local matcher take."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,16 +8,17 @@ import numpy as np
 from fpvit.canvas.canvas import Canvas
 from fpvit.canvas.settings import FIELD_CELL_PX
 
-# Parts of one canvas, by their names in a shard's record.
+# `Parts` holds the arrays of one canvas, under the names that they have in a shard's record.
 Parts = Mapping[str, np.ndarray]
-# Those parts with a batch axis, in NumPy or JAX. `minutiae` is batch x slots x 4 (x, y, angle,
-# quality), best first, and `present` marks the slots that hold one.
+# `Arrays` holds those parts with a batch axis, in NumPy or JAX. `minutiae` is batch x slots x 4 (x,
+# y, angle, quality), best first, and `present` marks the slots that hold a minutia.
 Arrays = dict[str, Any]
 
-MOST_MINUTIAE = 128  # That a network is given in inference.
+MOST_MINUTIAE = 128  # A network is given at most this many minutiae in inference.
 
 
 def parts_of(canvas: Canvas) -> Parts:
+    """Returns the arrays of a canvas by name, in the form in which a shard stores them."""
     return {
         "image": canvas.image,
         "map": canvas.map,
@@ -28,6 +29,7 @@ def parts_of(canvas: Canvas) -> Parts:
 
 
 def stack(canvases: Sequence[Parts], names: Sequence[str], slots: int = MOST_MINUTIAE) -> Arrays:
+    """Stacks the named parts of canvases into a batch, keeping the best `slots` minutiae of each."""
     arrays = {name: np.stack([c[name] for c in canvases]) for name in names if name != "minutiae"}
     if "minutiae" in names:
         arrays["minutiae"] = np.zeros((len(canvases), slots, 4), np.float32)

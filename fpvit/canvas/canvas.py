@@ -8,13 +8,14 @@ from jaxtyping import Bool, UInt8
 from fpvit.minutiae.points import Minutiae
 
 # Stored shards and models depend on these two values.
-BACKGROUND = 128  # The grey outside the print. Ridges are darker and valleys are lighter.
+# This is the grey level outside the print. Ridges are darker and valleys are lighter.
+BACKGROUND = 128
 GREY_PER_DEVIATION = 64
 
 
 @dataclass(frozen=True)
 class Pose:
-    """The core of a print, in pixels at 500 ppi, and its rough clockwise tilt from upright."""
+    """A pose is the position of a print's core, in pixels at 500 ppi, and its clockwise tilt."""
 
     x_px: float
     y_px: float
@@ -23,7 +24,7 @@ class Pose:
 
 @dataclass(frozen=True)
 class Canvas:
-    """A square window of a print, at a fixed physical scale, with what a front end found in it."""
+    """A canvas is a square window of a print at a fixed scale, with the features found in it."""
 
     image: UInt8[np.ndarray, "size size"]
     map: UInt8[np.ndarray, "size size channels"]

@@ -1,4 +1,4 @@
-"""The settings of a canvas. They travel with shards and models, and must agree between them."""
+"""Defines the settings of a canvas. Shards and models store them, and the two must agree."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from fpvit.setting_values import convert
 # This table names the module of each front end. Any change to the canvas that an image gives is a
 # new version, and the old ones stay here, since users' stored models and shards depend on them.
 FRONT_ENDS = {1: "fpvit.front_ends.v1.stages"}
-FIELD_CELL_PX = 4  # Canvas pixels a side of a cell of the mask and the ridge field.
+FIELD_CELL_PX = 4  # A cell of the mask and the ridge field is this many canvas pixels wide.
 
 _CHOICES = {"image": ("grey", "enhanced"), "centre": ("core", "mask")}
 _RANGES = {
@@ -24,12 +24,26 @@ _RANGES = {
 
 @dataclass(frozen=True, kw_only=True)
 class CanvasSettings:
-    window_px: int = 448  # The side of the square that is cut from the print, at 500 ppi.
-    size_px: int = 224  # The side that the window is resized to.
-    image: str = "grey"  # The print with its contrast evened out, or its "enhanced" ridges.
-    centre: str = "core"  # Or the centroid of the "mask".
+    """These settings say how a print is cut out, scaled and drawn for a network.
+
+    Args:
+        window_px: The side of the square that is cut from the print, in pixels at 500 ppi.
+        size_px: The side that the window is resized to. It must be a multiple of 4.
+        image: "grey" for the print with its contrast normalised, or "enhanced" for its filtered
+            ridges.
+        centre: "core" to centre the window on the print's core, or "mask" to centre it on the
+            centroid of the foreground.
+        map_channels: The number of channels in the minutiae map, one for each range of directions.
+        map_sigma_px: The standard deviation of a minutia's spot in that map, in pixels at 500 ppi.
+        front_end: The version of the front end that makes the canvas.
+    """
+
+    window_px: int = 448
+    size_px: int = 224
+    image: str = "grey"
+    centre: str = "core"
     map_channels: int = 2
-    map_sigma_px: float = 8.0  # At 500 ppi.
+    map_sigma_px: float = 8.0
     front_end: int = 1
 
     def __post_init__(self) -> None:
@@ -52,7 +66,15 @@ class CanvasSettings:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "CanvasSettings":
-        """The values may be given as text."""
+        """Builds settings from a mapping, such as stored JSON or command-line flags.
+
+        Args:
+            values: The settings that differ from the defaults, by name. Numbers may be given as
+                text.
+
+        Returns:
+            The checked settings.
+        """
         defaults = dataclasses.asdict(cls())
         for name in values:
             if name not in defaults:
@@ -61,11 +83,17 @@ class CanvasSettings:
 
     @property
     def scale(self) -> float:
-        """Canvas pixels for each pixel at 500 ppi."""
+        """The number of canvas pixels for each pixel at 500 ppi."""
         return self.size_px / self.window_px
 
     def require_same(self, other: "CanvasSettings", mine: object, theirs: object) -> None:
-        """`self` belongs to the shards `mine`, and `other` to what they must fit."""
+        """Raises `InputError` if these settings, which belong to shards, differ from `other`.
+
+        Args:
+            other: The settings that the shards must have.
+            mine: What the message calls the shards.
+            theirs: What the message calls the owner of `other`, such as a model.
+        """
         wanted = dataclasses.asdict(other)
         if differing := [name for name in wanted if getattr(self, name) != wanted[name]]:
             found = ", ".join(f"{name}={getattr(self, name)}" for name in differing)
