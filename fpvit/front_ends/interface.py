@@ -18,29 +18,29 @@ from fpvit.scans.resolution import Resolution
 
 @dataclass(frozen=True, kw_only=True)
 class Print:
-    """One impression at 500 ppi, with what a front end has found out about it.
+    """A print is one impression at 500 ppi, with what a front end has found out about it.
 
     A front end may return a subclass, which carries its own findings on to its later stages.
     """
 
     grey: Float[np.ndarray, "height width"]
     mask: Bool[np.ndarray, "rows columns"]  # This is true where there are ridges.
-    cell_px: int  # The side of one cell of the mask.
+    cell_px: int  # This is the side of one cell of the mask.
     pose: Pose
     resolution: Resolution
-    file_size: tuple[int, int]  # The width and height before the change of resolution.
+    file_size: tuple[int, int]  # This is the width and height before rescaling to 500 ppi.
     notices: tuple[Notice, ...] = ()
-    quality: float | None = None  # From 0 to 100, if the front end measures one.
+    quality: float | None = None  # It runs from 0 to 100, if the front end measures one.
 
     @property
     def scale(self) -> tuple[float, float]:
-        """The pixels of `grey` for each pixel of the file, in x and in y."""
+        """The number of pixels of `grey` for each pixel of the file, in x and in y."""
         return self.grey.shape[1] / self.file_size[0], self.grey.shape[0] / self.file_size[1]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FrontEnd:
-    """The stages that turn a scan into a canvas.
+    """A front end consists of the stages that turn a scan into a canvas.
 
     Attributes:
         make_print: Analyses a scan, whose resolution the user may have given. It raises
@@ -48,8 +48,8 @@ class FrontEnd:
         find_minutiae: Extracts the minutiae of that print. A user's own can take their place.
         window_corner: Gives the left and top of the canvas's window, in the print's pixels.
         make_canvas: Draws the canvas of a print with its minutiae.
-        canvas_map: Draws the map of rows of (x, y, angle) with a weight each, in NumPy or JAX.
-            Augmentation and saliency call it after they have changed the minutiae.
+        canvas_map: Draws the minutiae map from rows of (x, y, angle) with a weight each, in NumPy
+            or JAX. Augmentation and saliency call it after they have changed the minutiae.
     """
 
     make_print: Callable[[Scan, float | None], Print]

@@ -1,4 +1,4 @@
-"""A print: one impression at 500 ppi, with all that has been found out about it."""
+"""Analyses a scan: rescales it to 500 ppi, and finds its ridges, its foreground and its core."""
 
 from dataclasses import dataclass
 
@@ -18,12 +18,17 @@ from fpvit.scans.resolution import choose_resolution
 
 @dataclass(frozen=True, kw_only=True)
 class RidgedPrint(Print):
-    """A print with its ridges, which lie on the same grid as its mask."""
+    """This print also carries its ridge analysis, which lies on the same grid as its mask."""
 
     ridges: Ridges
 
 
 def make_print(scan: Scan, ppi: float | None = None) -> RidgedPrint:
+    """Analyses a scan, and records notices about anything that looks wrong with it.
+
+    `ppi` overrules the scan's own resolution. `UnusableImage` is raised if the image is blank, has
+    an implausible size or shows no ridges.
+    """
     if np.ptp(scan.grey) == 0:
         raise UnusableImage("the image is blank")
     resolution = choose_resolution(scan, ppi)

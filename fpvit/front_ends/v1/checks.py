@@ -1,4 +1,4 @@
-"""Notices about images that can be read but are probably not what the user thinks."""
+"""Detects images that can be read but are probably at the wrong resolution or inverted."""
 
 import numpy as np
 from scipy import fft, ndimage
@@ -15,7 +15,7 @@ _GOOD_CLARITY = 0.4
 
 
 def period_notice(grey: np.ndarray, ridges: Ridges, mask: Mask) -> Notice | None:
-    """For a print whose ridges the filters follow badly, and whose period explains why."""
+    """Returns a notice if the ridges are unclear and their period is implausible for 500 ppi."""
     if mask.any() and ridges.clarity[mask].mean() > _GOOD_CLARITY:
         return None
     y_px, x_px = CELL_PX * np.argwhere(mask if mask.any() else ridges.inside).mean(0)
@@ -28,7 +28,7 @@ def period_notice(grey: np.ndarray, ridges: Ridges, mask: Mask) -> Notice | None
 
 
 def measure_period(grey: np.ndarray, x_px: float, y_px: float) -> float | None:
-    """The strongest period around a point, from 3 to 48 px; None if no period stands out."""
+    """Returns the strongest ridge period around a point, from 3 to 48 px, or None if none is clear."""
     top, left = (
         int(np.clip(centre - _WINDOW_PX / 2, 0, max(0, side - _WINDOW_PX)))
         for centre, side in zip((y_px, x_px), grey.shape, strict=True)
@@ -50,7 +50,10 @@ def measure_period(grey: np.ndarray, x_px: float, y_px: float) -> float | None:
 
 
 def looks_inverted(ridges: Ridges, mask: Mask) -> bool:
-    """Whether the bare area around the print is darker than it. False if there is none."""
+    """Tells whether the background around the print is darker than the print itself.
+
+    The answer is False if too little background is visible.
+    """
     contrast = np.median(ridges.contrast[mask])
     around = ndimage.maximum_filter(mask, 40 // CELL_PX) & ~mask & ridges.inside
     around &= ridges.contrast < 0.5 * contrast

@@ -1,4 +1,4 @@
-"""Finds the point of a finger that its impressions can be centred on."""
+"""Finds the core of a print, which is the point that all impressions of a finger are centred on."""
 
 import numpy as np
 from scipy import fft, ndimage
@@ -11,28 +11,28 @@ from fpvit.front_ends.v1.ridges import Ridges
 _BLOCK = 4
 _BLOCK_PX = _BLOCK * CELL_PX
 _SIGMA_PX = 24.0
-_REACH = 8  # Blocks.
+_REACH = 8  # The core detector's radius is this many blocks.
 _SOFTNESS = 0.05
 
 
 def find_pose(ridges: Ridges, mask: Mask) -> Pose:
-    """Where the flow is most like the top of a loop.
+    """Finds the core and its tilt, as the place where the ridge flow is most like a loop's top.
 
-    That also picks the crest of an arch. Upright counts for as much as likeness, which chooses
-    the upper of a whorl's two cores. Near-equal places are averaged, so that noise cannot make
-    the choice jump between them.
+    The same test picks the crest of an arch. Being upright counts as much as the likeness does,
+    which selects the upper of a whorl's two cores. Places with nearly equal scores are averaged, so
+    that noise cannot make the result jump between them.
     """
     cosine, sine = (shrink(part(2 * ridges.normal_rad) * mask, _BLOCK) for part in (np.cos, np.sin))
     flow = cosine + 1j * sine
     reach = np.arange(-_REACH, _REACH + 1) * _BLOCK_PX
     offset = reach + 1j * reach[:, None]
     weight = np.exp(-0.5 * (np.abs(offset) / _SIGMA_PX) ** 2) * (offset != 0)
-    # Around a core the doubled normal makes one turn, and above an upright one it is -1.
+    # The doubled normal makes one turn around a core, and it is -1 above an upright core.
     core = -1j * np.exp(1j * np.angle(offset)) * weight / weight.sum()
     cover = shrink(mask.astype(np.float32), _BLOCK)
 
-    # Straight ridges that end at the outline look like half a core. That is half discounted:
-    # the rest still draws the choice toward a core that lies outside the print.
+    # Straight ridges that end at the outline look like half a core. Only half of that response is
+    # subtracted, so that the rest still draws the result toward a core outside the print.
     (turning, mean_flow), (lopsided, weighed) = _correlate([flow, cover], [core, np.abs(core)])
     response = turning - 0.5 * mean_flow / (weighed.real + 1e-3) * lopsided
     score = np.abs(response) + response.real
@@ -43,7 +43,7 @@ def find_pose(ridges: Ridges, mask: Mask) -> Pose:
 
 
 def _correlate(fields: list[np.ndarray], kernels: list[np.ndarray]) -> np.ndarray:
-    """Each field with each kernel, taking zero beyond the edges."""
+    """Cross-correlates each field with each kernel, taking the fields as zero beyond their edges."""
     rows, columns = fields[0].shape
     shape = [fft.next_fast_len(side + _REACH) for side in (rows, columns)]
     responses = fft.fft2(np.flip(kernels, (1, 2)).conj(), shape)

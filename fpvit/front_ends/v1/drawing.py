@@ -18,7 +18,10 @@ from fpvit.minutiae.points import Minutiae
 
 
 def make_canvas(print_: RidgedPrint, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
-    """`minutiae` are in the print's pixels, at 500 ppi."""
+    """Cuts the window out of a print, and draws its image, minutiae map, mask and ridge field.
+
+    `minutiae` are in the print's pixels, at 500 ppi.
+    """
     left, top = window_corner(print_, settings)
     window = _Window(left, top, settings.window_px)
     size, cells = settings.size_px, settings.size_px // FIELD_CELL_PX
@@ -41,13 +44,14 @@ def make_canvas(print_: RidgedPrint, minutiae: Minutiae, settings: CanvasSetting
     ridge_field = _to_bytes(np.stack([normal, clarity, frequency], axis=-1) * mask[..., None])
 
     placed = minutiae.shifted(-left, -top).scaled(settings.scale, settings.scale)
-    rows = placed.to_array().astype(np.float32)  # As stored, so that a redrawn map is the same.
+    # Shards store float32. Rounding to it now makes a map that is redrawn later identical.
+    rows = placed.to_array().astype(np.float32)
     heat = _to_bytes(255 * canvas_map(rows, np.ones(len(rows), np.float32), settings))
     return Canvas(image, heat, mask, ridge_field, print_.pose, Minutiae.from_array(rows))
 
 
 def window_corner(print_: RidgedPrint, settings: CanvasSettings) -> tuple[int, int]:
-    """Left and top, in the print's pixels."""
+    """Returns the left and top of the canvas's window, in the print's pixels."""
     centre = np.array([print_.pose.x_px, print_.pose.y_px])
     if settings.centre == "mask":
         centre = filters.CELL_PX * np.argwhere(print_.mask).mean(0)[::-1]
@@ -56,7 +60,7 @@ def window_corner(print_: RidgedPrint, settings: CanvasSettings) -> tuple[int, i
 
 
 def canvas_map(rows: Any, weight: Any, settings: CanvasSettings) -> Any:
-    """The map of rows of (x, y, angle, ...) in canvas pixels, in NumPy or JAX."""
+    """Draws the minutiae map from rows of (x, y, angle, ...) in canvas pixels, in NumPy or JAX."""
     sigma_px = settings.map_sigma_px * settings.scale
     x, y, angle = rows[:, 0], rows[:, 1], rows[:, 2]
     return draw_map(x, y, angle, weight, settings.size_px, settings.map_channels, sigma_px)
@@ -64,18 +68,21 @@ def canvas_map(rows: Any, weight: Any, settings: CanvasSettings) -> Any:
 
 @dataclass(frozen=True)
 class _Window:
+    """A window is the square of a print that becomes the canvas, in pixels at 500 ppi."""
+
     left: int
     top: int
     side: int
 
     def of_pixels(self, values: np.ndarray, size: int) -> np.ndarray:
+        """Cuts the window from an image and resizes it. Edge pixels repeat beyond the image."""
         rows = (self.top + np.arange(self.side)).clip(0, values.shape[0] - 1)
         columns = (self.left + np.arange(self.side)).clip(0, values.shape[1] - 1)
         matrix = separable.resampling(self.side, size, Image.Resampling.LANCZOS)
         return separable.apply(values.take(rows, 0).take(columns, 1), matrix, matrix)
 
     def of_grid(self, values: np.ndarray, size: int) -> np.ndarray:
-        """For smooth fields on the working grid; zero beyond it."""
+        """Cuts the window from a smooth field on the working grid, with zeros beyond the grid."""
         side = self.side / filters.CELL_PX
         reach, matrices, places = int(side) + 2, [], []
         for edge, length in zip((self.top, self.left), values.shape, strict=True):
@@ -87,14 +94,14 @@ class _Window:
 
 
 def smoothing_of(settings: CanvasSettings) -> sparse.csr_array:
-    """The neighbourhood in which contrast is evened out, along either axis."""
+    """Returns the Gaussian smoothing matrix that sets the reach of contrast normalisation."""
     return separable.smoothing(settings.size_px, 12 * settings.scale, 2.5, "reflect")
 
 
 def even_out(grey: Any, cover: Any, smooth: Callable[[Any], Any]) -> Any:
-    """Zero mean and unit deviation in each neighbourhood of the print, so that sensors agree.
+    """Normalises each neighbourhood to zero mean and unit deviation, so that sensors look alike.
 
-    In NumPy or JAX, as its arguments are.
+    `cover` is 1 on the print and 0 outside it. The arrays may be NumPy's or JAX's.
     """
     weight = smooth(cover) + 1e-6
     detail = grey - smooth(grey * cover) / weight

@@ -19,12 +19,12 @@ from fpvit.minutiae.points import BIFURCATION, ENDING, MAX_MINUTIAE, Minutiae
 _MIN_EDGE_PX = 6.0
 _MIN_QUALITY = 0.25
 _FLAW_PX = 6.0
-# The corners of a square of four cells, clockwise on screen, as x + iy.
+# These are the corners of a square of four cells, clockwise on screen, as x + iy.
 _CORNERS = np.array([0, 1, 1 + 1j, 1j])
 
 
 def extract(ridges: Ridges, mask: Mask) -> Minutiae:
-    """The minutiae inside `mask`, best first, in pixels at 500 ppi."""
+    """Finds the minutiae inside `mask`, and returns them best first, in pixels at 500 ppi."""
     spirals = _without_flaws(_spirals(ridges, mask))
     outline = mask & ~ndimage.binary_erosion(mask)
     edge_px = _tree(CELL_PX * np.argwhere(outline) @ [1j, 1]).query(_points(spirals.position))[0]
@@ -33,7 +33,7 @@ def extract(ridges: Ridges, mask: Mask) -> Minutiae:
 
 
 def _quality(spirals: Minutiae, ridges: Ridges, edge_px: np.ndarray) -> np.ndarray:
-    """Roughly the chance that a spiral shows again in another impression.
+    """Estimates the chance that each spiral will show again in another impression.
 
     The weights are a rounded logistic regression on inked prints from NIST's MINEX III imagery.
     """
@@ -50,7 +50,7 @@ def _quality(spirals: Minutiae, ridges: Ridges, edge_px: np.ndarray) -> np.ndarr
 
 
 def _spirals(ridges: Ridges, mask: Mask) -> Minutiae:
-    """The squares of four cells that the phase winds around."""
+    """Finds candidate minutiae, at each square of four cells that the phase winds around."""
     # The wave is zero at a spiral, so only squares on the edge of a ridge can hold one.
     crest = ridges.wave.real > 0
     corner = crest[:-1, :-1]
@@ -77,19 +77,26 @@ def _spirals(ridges: Ridges, mask: Mask) -> Minutiae:
 
 
 def _without_flaws(spirals: Minutiae) -> Minutiae:
-    """Two opposite spirals close together are a flaw in one ridge, and cancel, nearest first."""
+    """Removes pairs of opposite spirals that lie close together, starting with the closest.
+
+    Such a pair is a flaw in one ridge and not two minutiae.
+    """
     keep = np.ones(len(spirals), bool)
     for first, second, gap_px, opposed in zip(*_neighbours(spirals, _FLAW_PX), strict=True):
         if keep[first] and keep[second]:
             if opposed:
                 keep[first] = keep[second] = False
             elif gap_px < 1.5 * CELL_PX:
-                keep[second] = False  # One spiral, seen from two neighbouring squares.
+                keep[second] = False  # This is one spiral, seen from two neighbouring squares.
     return spirals[keep]
 
 
 def _neighbours(spirals: Minutiae, radius_px: float) -> tuple[np.ndarray, ...]:
-    """Pairs within the radius, nearest first: both indices, the gap, and whether they oppose."""
+    """Finds the pairs of spirals within the radius, closest first.
+
+    The four arrays hold each pair's two indices, its distance, and whether the two point in
+    opposite directions.
+    """
     first, second = _tree(spirals.position).query_pairs(radius_px, output_type="ndarray").T
     gap_px = np.abs(spirals.position[first] - spirals.position[second])
     opposed = np.cos(spirals.angle_rad[first] - spirals.angle_rad[second]) < 0

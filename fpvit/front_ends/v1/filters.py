@@ -1,7 +1,7 @@
-"""Filters on the working grid.
+"""Filters images on the working grid, which has half the resolution of a 500 ppi print.
 
-Ridges repeat about every 9 px at 500 ppi, so half that resolution loses nothing of them and
-costs a quarter. Cell (i, j) of the grid lies on pixel (2i, 2j). Lengths are given in pixels.
+Ridges repeat about every 9 px at 500 ppi, so half that resolution loses nothing of them and costs a
+quarter. Cell (i, j) of the grid lies on pixel (2i, 2j). Lengths are given in pixels.
 """
 
 import functools
@@ -15,14 +15,18 @@ from fpvit.front_ends.v1 import separable
 
 CELL_PX = 2
 _DIRECTIONS = 12
-_MARGIN_PX = 32  # Keeps opposite edges, which meet in a Fourier transform, out of each other's way.
+# A Fourier transform wraps around, and this margin keeps opposite edges from affecting each other.
+_MARGIN_PX = 32
 
 RealGrid = Float[np.ndarray, "rows columns"]
 ComplexGrid = Complex[np.ndarray, "rows columns"]
 
 
 def grid_shape(height_px: int, width_px: int) -> tuple[int, int]:
-    """Multiples of 4, for `blur`, that are also quick to transform."""
+    """Returns the rows and columns of the working grid for an image, including the margin.
+
+    Both are multiples of 4, which `blur` needs, and are quick sizes for a Fourier transform.
+    """
     step = 4 * CELL_PX
     rows, columns = (-(-(side + _MARGIN_PX) // step) for side in (height_px, width_px))
     return 4 * fft.next_fast_len(rows, real=True), 4 * fft.next_fast_len(columns, real=True)
@@ -39,6 +43,7 @@ def to_grid(image: Float[np.ndarray, "height width"]) -> RealGrid:
 
 
 def to_pixels(grid: RealGrid, height_px: int, width_px: int) -> Float[np.ndarray, "height width"]:
+    """Interpolates a grid back to full resolution, which undoes `to_grid`."""
     rows, columns = grid.shape
     spectrum = fft.rfft2(grid)
     wide = np.zeros((CELL_PX * rows, spectrum.shape[1]), spectrum.dtype)
@@ -47,19 +52,19 @@ def to_pixels(grid: RealGrid, height_px: int, width_px: int) -> Float[np.ndarray
 
 
 def resize(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Bilinear, for smooth fields."""
+    """Resizes a smooth field by bilinear interpolation."""
     bilinear = functools.partial(separable.resampling, method=Image.Resampling.BILINEAR)
     return separable.apply(values, *map(bilinear, values.shape, shape))
 
 
 def shrink(grid: np.ndarray, factor: int) -> np.ndarray:
-    """Means of factor x factor blocks."""
+    """Shrinks a grid by taking the mean of each block of `factor` x `factor` cells."""
     rows = functools.reduce(np.add, (grid[start::factor] for start in range(factor)))
     return functools.reduce(np.add, (rows[:, start::factor] for start in range(factor))) / factor**2
 
 
 def blur(grid: np.ndarray, sigma_px: float) -> np.ndarray:
-    """A Gaussian. Wide ones are computed on a coarser grid."""
+    """Applies a Gaussian blur. A wide blur is computed on a coarser grid, for speed."""
     sigma = sigma_px / CELL_PX
     factor = 4 if sigma >= 5 else 2 if sigma >= 2.5 else 1
     if factor == 1:
@@ -70,12 +75,13 @@ def blur(grid: np.ndarray, sigma_px: float) -> np.ndarray:
 
 
 def local_rms(grid: np.ndarray, sigma_px: float) -> RealGrid:
+    """Returns the root mean square of a Gaussian neighbourhood around each cell."""
     return np.sqrt(blur(np.abs(grid) ** 2, sigma_px))
 
 
 @functools.lru_cache(maxsize=2)
 def _frequencies(shape: tuple[int, ...]) -> ComplexGrid:
-    """fx + i fy of each Fourier coefficient, in cycles a pixel."""
+    """Returns the frequency fx + i fy of each Fourier coefficient, in cycles per pixel."""
     fy, fx = (fft.fftfreq(side, CELL_PX) for side in shape)
     frequencies = (fx + 1j * fy[:, None]).astype(np.complex64)
     frequencies[0, 0] = 1e-6
@@ -89,30 +95,37 @@ def _gaussian(deviations_squared: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=4)
 def _band(shape: tuple[int, ...], period_px: float, width: float) -> RealGrid:
+    """Returns the frequency response of a log-Gabor filter that is centred on `period_px`."""
     return _gaussian((np.log(np.abs(_frequencies(shape)) * period_px) / width) ** 2)
 
 
 def band_pass(grid: RealGrid, period_px: float, width: float) -> RealGrid:
-    """A log-Gabor filter for all directions. `width` is a deviation of the log of the period."""
+    """Keeps the periods near `period_px` in all directions, with a log-Gabor filter.
+
+    `width` is the filter's standard deviation in the logarithm of the period.
+    """
     band = _band(grid.shape, period_px, width)[:, : grid.shape[1] // 2 + 1]
     return fft.irfft2(fft.rfft2(grid) * band, grid.shape)
 
 
 def doubled_normal(grid: RealGrid) -> ComplexGrid:
-    """Energy times exp(2i angle), for the angle across the ridges, whatever their period.
+    """Returns the local energy times exp(2i angle), where the angle runs across the ridges.
 
-    Doubling makes opposite directions equal, so that values can be averaged.
+    The result does not depend on the ridge period. Doubling the angle makes opposite directions
+    equal, so that values can be averaged.
     """
     return fft.ifft2(fft.fft2(grid) * _riesz(grid.shape), overwrite_x=True) ** 2
 
 
 @functools.lru_cache(maxsize=2)
 def _riesz(shape: tuple[int, ...]) -> ComplexGrid:
+    """Returns the frequency response of the Riesz transform, a gradient that favours no period."""
     return 1j * _frequencies(shape) / np.abs(_frequencies(shape))
 
 
 @functools.lru_cache(maxsize=4)
 def _bank(shape: tuple[int, ...], length_px: float, period_px: float, width: float) -> np.ndarray:
+    """Returns the frequency responses of one oriented ridge filter for each direction."""
     band = 2 * _band(shape, period_px, width)
     bank = np.empty((_DIRECTIONS, *shape), np.float32)
     for index in range(_DIRECTIONS):
@@ -134,7 +147,7 @@ def follow_ridges(
     lower = np.minimum(np.floor(position), _DIRECTIONS - 1)
     cells = [np.flatnonzero(lower == index) for index in range(_DIRECTIONS)]
     first, second = np.zeros_like(spectrum), np.zeros_like(spectrum)
-    # One direction at a time, which stays in the processor's cache.
+    # Filtering one direction at a time keeps the data in the processor's cache.
     for index, response in enumerate(_bank(grid.shape, length_px, period_px, width)):
         wave = fft.ifft2(spectrum * response, overwrite_x=True).ravel()
         first.ravel()[cells[index]] = wave[cells[index]]
@@ -145,5 +158,5 @@ def follow_ridges(
 
 
 def half_angle(doubled: ComplexGrid) -> RealGrid:
-    """The angle in [0, pi] of a doubled-angle vector."""
+    """Converts doubled-angle vectors back to angles in [0, pi]."""
     return np.angle(-doubled) / 2 + np.float32(np.pi / 2)

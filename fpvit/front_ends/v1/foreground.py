@@ -9,21 +9,22 @@ from fpvit.front_ends.v1 import filters
 from fpvit.front_ends.v1.filters import blur
 from fpvit.front_ends.v1.ridges import Ridges
 
-_BLOCK = 4  # Cells a side: shapes are judged on blocks of 8 px.
-_CLEAR = 0.33  # A clarity that noise does not reach over any area.
+_BLOCK = 4  # Shapes are judged on blocks of 4 x 4 cells, which are 8 px wide.
+_CLEAR = 0.33  # Noise does not reach this clarity over any area.
 _TRACEABLE = 0.17
-_FAINTEST = 0.002  # Half a grey level of an 8-bit image.
-_RESIDUE = 0.12  # As a share of the strength of the clear ridges.
+_FAINTEST = 0.002  # This is half a grey level of an 8-bit image.
+_RESIDUE = 0.12  # Ridges below this share of the clear ridges' strength are residue.
 SMALLEST_AREA_PX = 3000
 
 Mask = Bool[np.ndarray, "rows columns"]
 
 
 def find_foreground(ridges: Ridges) -> Mask:
-    """The connected areas of ridges that hold most of the clear ones; empty if none are clear.
+    """Returns the mask of the connected areas that hold most of the clear ridges.
 
-    Clarity does not depend on contrast, so faint ridges stay. Only what is many times fainter
-    than the clear ridges goes, which is how residue on a sensor looks.
+    The mask is empty if no ridges are clear. Clarity does not depend on contrast, so faint ridges
+    are kept. Only ridges that are many times fainter than the clear ones are dropped, because that
+    is how residue on a sensor looks.
     """
     inside = filters.shrink(ridges.inside.astype(np.float32), _BLOCK)
     clarity = filters.shrink(ridges.clarity * ridges.inside, _BLOCK)
@@ -44,12 +45,15 @@ def find_foreground(ridges: Ridges) -> Mask:
 
 
 def _open(blocks: Mask, radius: int) -> Mask:
-    """Removes what is as thin as a line: the edge of a sensor or a card, or a stroke of a pen."""
+    """Removes shapes as thin as a line, such as the edge of a sensor or a card, or a pen stroke."""
     return morphology.opening(blocks, morphology.disk(radius), mode="min")
 
 
 def _trim_halo(blocks: Mask, ridges: Ridges) -> Mask:
-    """Filters ring on past the last ridge. Near the outline, keep only cells with real contrast."""
+    """Refines a mask of blocks into a mask of cells, and drops its small regions.
+
+    The filters ring on past the last ridge, so near the outline only cells with real contrast stay.
+    """
     shape = ridges.inside.shape
     core = filters.resize(morphology.erosion(blocks, morphology.disk(2), mode="min"), shape) > 0.5
     nearby = filters.resize(

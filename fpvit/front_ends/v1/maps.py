@@ -1,4 +1,4 @@
-"""The minutiae map: a heat map with one channel for each range of directions."""
+"""Draws the minutiae map, which is a heat map with one channel for each range of directions."""
 
 import math
 from typing import Any
@@ -23,7 +23,7 @@ def draw_map(
 
     def bell(centres: Any) -> Any:
         squared = ((pixels - centres[:, None]) / sigma_px) ** 2
-        # Cut off far from the centre, where values would be denormal and slow to multiply.
+        # The tails are cut off, because their values would be denormal and slow to multiply.
         return xp.where(squared < 36, xp.exp(-0.5 * xp.minimum(squared, 36)), 0)
 
     # A Gaussian is separable, which makes the sum over minutiae one matrix product.

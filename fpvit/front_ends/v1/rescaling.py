@@ -10,6 +10,7 @@ MIN_SIDE_PX, MAX_SIDE_PX = 32, 2500  # At 500 ppi, these are 1.6 mm and 127 mm.
 
 
 def to_500_ppi(grey: np.ndarray, resolution: Resolution) -> np.ndarray:
+    """Resamples an image to 500 ppi. Raises `UnusableImage` if its physical size is implausible."""
     height, width = grey.shape
     size = round(width * PPI / resolution.x_ppi), round(height * PPI / resolution.y_ppi)
     if min(size) < MIN_SIDE_PX or max(size) > MAX_SIDE_PX:

@@ -15,22 +15,34 @@ RIDGE_PERIOD_PX = 9.0
 
 @dataclass(frozen=True)
 class Ridges:
-    """Arrays on the working grid, which reaches a little past the image's right and bottom."""
+    """This class holds the ridge analysis of an image, as arrays on the working grid.
 
-    inside: Bool[np.ndarray, "rows columns"]  # The cells that lie on the image.
-    grey: RealGrid  # Less its mean.
-    detail: RealGrid  # The image at the scale of ridges, in grey levels, ridges positive.
-    contrast: RealGrid  # The local RMS of `detail`.
-    wave: ComplexGrid  # The enhanced ridges. Phase 0 is a crest, and it grows along the normal.
-    normal_rad: RealGrid  # The direction across the ridges, in [0, pi].
-    clarity: RealGrid  # The share of `detail` that follows that direction: 0.15 in noise.
+    The grid reaches a little past the image's right and bottom.
+
+    Attributes:
+        inside: Whether each cell lies on the image.
+        grey: The image minus its mean.
+        detail: The image band-passed to the scale of ridges, in grey levels, with ridges positive.
+        contrast: The local root mean square of `detail`.
+        wave: The enhanced ridges. The phase is 0 on a crest, and grows along the normal.
+        normal_rad: The direction across the ridges, in [0, pi].
+        clarity: The share of `detail` that follows that direction. It is about 0.15 in noise.
+    """
+
+    inside: Bool[np.ndarray, "rows columns"]
+    grey: RealGrid
+    detail: RealGrid
+    contrast: RealGrid
+    wave: ComplexGrid
+    normal_rad: RealGrid
+    clarity: RealGrid
 
 
 def find_ridges(grey: Float[np.ndarray, "height width"]) -> Ridges:
-    """Two passes along the ridge flow.
+    """Estimates the ridge flow, and enhances the ridges by filtering along it twice.
 
-    A long filter bridges creases and dry gaps but rounds off tight curves. A short one then runs
-    on an even mix of that result and the image, which brings back the detail that was real.
+    A long filter bridges creases and dry gaps but rounds off tight curves. A short one then runs on
+    an even mix of that result and the image, which brings back the detail that was real.
     """
     grid = filters.to_grid(grey - grey.mean())
     inside = np.zeros(grid.shape, bool)
@@ -53,7 +65,10 @@ def find_ridges(grey: Float[np.ndarray, "height width"]) -> Ridges:
 
 
 def ridge_frequency(ridges: Ridges, mask: Bool[np.ndarray, "rows columns"]) -> RealGrid:
-    """Ridges a pixel: how fast the phase grows along the normal, averaged over about a ridge."""
+    """Returns the local ridge frequency in ridges per pixel.
+
+    It is the rate at which the phase grows along the normal, averaged over about one ridge.
+    """
     wave, normal_rad = ridges.wave, ridges.normal_rad
     growth, weight = np.zeros((2, *wave.shape), np.float32)
     for axis, along in ((0, np.sin(normal_rad)), (1, np.cos(normal_rad))):
@@ -62,13 +77,13 @@ def ridge_frequency(ridges: Ridges, mask: Bool[np.ndarray, "rows columns"]) -> R
         trust = np.abs(step) * mask * (np.abs(np.roll(normal_rad, -1, axis) - normal_rad) < 1)
         growth += trust * along * np.angle(step)
         weight += trust * along**2
-    prior = 0.01  # Settles on the usual period where there are no ridges.
+    prior = 0.01  # This makes the result the usual period where there are no ridges.
     cycles = blur(growth, 6.0) / (2 * np.pi * CELL_PX) + prior / RIDGE_PERIOD_PX
     return cycles / (blur(weight, 6.0) + prior)
 
 
 def _flow(even: RealGrid) -> ComplexGrid:
-    """The local direction where it is coherent, and that of the surroundings where it is not."""
+    """Returns the doubled ridge normal, filled in from the surroundings where it is incoherent."""
     doubled = filters.doubled_normal(even)
     local = blur(doubled, 6.0) / (blur(np.abs(doubled), 6.0) + 0.01)
     coherence = np.abs(local)

@@ -1,7 +1,7 @@
-"""Linear filters that treat each axis alike, as sparse matrices.
+"""Applies separable linear filters, one axis at a time, as products with sparse matrices.
 
-A matrix is what SciPy's or Pillow's filter makes of the identity. Multiplying by it gives their
-result to float32's precision, several times as fast, and on one thread.
+Each matrix is made by running SciPy's or Pillow's filter on the identity matrix. Multiplying by it
+gives their result to float32's precision, several times as fast, and on one thread.
 """
 
 import functools
@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage, sparse
 
-_KEPT = 1024  # Matrices of each kind. A size of image needs some twenty, mostly under 100 kB.
+# Each cache holds this many matrices. One size of image needs about twenty, mostly under 100 kB.
+_KEPT = 1024
 
 
 def apply(values: np.ndarray, down: sparse.csr_array, across: sparse.csr_array) -> np.ndarray:
@@ -24,12 +25,13 @@ def apply(values: np.ndarray, down: sparse.csr_array, across: sparse.csr_array) 
 
 
 def gaussian(values: np.ndarray, sigma: float, truncate: float, mode: str) -> np.ndarray:
-    """As `scipy.ndimage.gaussian_filter`."""
+    """Blurs an array as `scipy.ndimage.gaussian_filter` does."""
     return apply(values, *(smoothing(side, sigma, truncate, mode) for side in values.shape))
 
 
 @functools.lru_cache(maxsize=_KEPT)
 def smoothing(side: int, sigma: float, truncate: float, mode: str) -> sparse.csr_array:
+    """Returns the matrix that applies a Gaussian blur to `side` values."""
     identity = np.eye(side, dtype=np.float32)
     return sparse.csr_array(
         ndimage.gaussian_filter1d(identity, sigma, axis=0, truncate=truncate, mode=mode)
@@ -40,7 +42,7 @@ def smoothing(side: int, sigma: float, truncate: float, mode: str) -> sparse.csr
 def resampling(
     side: int, size: int, method: Image.Resampling, span: tuple[float, float] | None = None
 ) -> sparse.csr_array:
-    """From `side` values, or that span of them, to `size`."""
+    """Returns the matrix that resamples `side` values, or a `span` of them, to `size` values."""
     start, stop = span or (0, side)
     identity = Image.fromarray(np.eye(side, dtype=np.float32))
     resized = identity.resize((side, size), method, (0, start, side, stop))
