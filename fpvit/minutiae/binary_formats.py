@@ -1,4 +1,4 @@
-"""The binary templates of ISO 19794-2:2005 and ANSI 378-2004."""
+"""Reads ISO 19794-2:2005 and ANSI 378-2004 minutiae records, and writes the ISO ones."""
 
 import logging
 import struct
@@ -13,9 +13,11 @@ from fpvit.minutiae.text_formats import MAX_FILE_BYTES, require_size
 
 _MAGIC = b"FMR\0 20\0"
 _MAX_COUNT = 255
-# Equipment, width, height, pixels a centimetre in x and y, number of views, reserved.
+# The image header holds the equipment, width, height, pixels per centimetre in x and y, number of
+# views, and a reserved byte.
 _IMAGE = struct.Struct(">5H2B")
-# Finger position, view number and impression type, quality, number of minutiae.
+# A view's header holds the finger position, the view number and impression type, the quality, and
+# the number of minutiae.
 _VIEW = struct.Struct(">4B")
 _POINT = np.dtype([("kind_x", ">u2"), ("y", ">u2"), ("angle", "u1"), ("quality", "u1")])
 _COORDINATE_BITS = 14
@@ -25,15 +27,17 @@ _log = logging.getLogger(__name__)
 
 
 def read_iso(path: Path, size: tuple[int, int]) -> Minutiae:
+    """Reads the first finger view of an ISO record, for an image of this width and height."""
     return _read(path, size, "iso")
 
 
 def read_ansi(path: Path, size: tuple[int, int]) -> Minutiae:
+    """Reads the first finger view of an ANSI record, for an image of this width and height."""
     return _read(path, size, "ansi")
 
 
 def encode_iso(minutiae: Minutiae, size: tuple[int, int], ppi: tuple[float, float]) -> bytes:
-    """The format holds 255 minutiae at most, so the best are kept."""
+    """Encodes minutiae as an ISO record. The format holds at most 255, so the best are kept."""
     if max(size) >> _COORDINATE_BITS:
         raise InputError(f"An ISO template cannot describe an image of {size[0]} x {size[1]} px.")
     if len(minutiae) > _MAX_COUNT:
@@ -56,7 +60,8 @@ def _read(path: Path, size: tuple[int, int], standard: str) -> Minutiae:
     data = path.read_bytes()
     if not data.startswith(_MAGIC):
         raise InputError(f"{path} is not an ISO 19794-2:2005 or ANSI 378-2004 template.")
-    # The two share their magic. They differ in the length field, and ANSI adds a product code.
+    # Both standards open with the same bytes. Their length fields differ, and ANSI adds a product
+    # code.
     offsets = {}
     if int.from_bytes(data[8:12]) == len(data):
         offsets["iso"] = 12

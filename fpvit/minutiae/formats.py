@@ -1,4 +1,7 @@
-"""Minutiae files by format name. Coordinates are pixels of the image file, at its own ppi."""
+"""Lists the minutiae file formats by name, and reads a file in any of them.
+
+Coordinates in these files are pixels of the image file, at its own resolution.
+"""
 
 import os
 from collections.abc import Callable
@@ -11,12 +14,14 @@ from fpvit.minutiae import binary_formats, text_formats
 from fpvit.minutiae.points import Minutiae
 from fpvit.scans.image_files import walk
 
-Size = tuple[int, int]  # Width, height.
+Size = tuple[int, int]  # A size is the width and then the height.
 
 
 @dataclass(frozen=True)
 class Format:
-    suffixes: tuple[str, ...]  # The first is the one written.
+    """A format has its file suffixes, a reader and, if fpvit can write it, an encoder."""
+
+    suffixes: tuple[str, ...]  # Written files get the first suffix.
     read: Callable[[Path, Size], Minutiae]
     encode: Callable[[Minutiae, Size, tuple[float, float]], bytes] | None = None
 
@@ -32,6 +37,7 @@ FORMATS = {
 
 
 def format_named(name: str | None) -> Format:
+    """Looks a format up by name. Raises `InputError` if the name is missing or unknown."""
     if name is None:
         raise InputError(
             f"Name the format of the minutiae files with --minutiae-format: {', '.join(FORMATS)}. "
@@ -43,11 +49,12 @@ def format_named(name: str | None) -> Format:
 
 
 def read_minutiae(path: Path, format_name: str | None, size: Size) -> Minutiae:
-    """`size` is the (width, height) of the image that the file describes."""
+    """Reads a minutiae file, and checks it against the (width, height) of its image."""
     return require_inside(format_named(format_name).read(path, size), size, path)
 
 
 def require_inside(minutiae: Minutiae, size: Size, origin: object) -> Minutiae:
+    """Returns the minutiae, or raises `InputError` naming `origin` if any lie outside the image."""
     x, y = minutiae.x_px, minutiae.y_px
     if (outside := (x < -1) | (y < -1) | (x > size[0]) | (y > size[1])).any():
         raise InputError(
@@ -58,7 +65,7 @@ def require_inside(minutiae: Minutiae, size: Size, origin: object) -> Minutiae:
 
 
 class MinutiaeFolder:
-    """The user's own minutiae: for each print, a file under the print's name."""
+    """This is a folder of the user's own minutiae files, each of which is named after its print."""
 
     def __init__(self, folder: Path, format_name: str | None) -> None:
         suffixes = format_named(format_name).suffixes
@@ -71,4 +78,5 @@ class MinutiaeFolder:
             raise InputError(f"{folder} holds no {format_name} files ({' '.join(suffixes)}).")
 
     def file_of(self, name: str) -> str:
+        """Returns the path of a print's minutiae file, whether or not that file exists."""
         return joined(self._folder, name + self._suffix_of.get(name, self._suffix))

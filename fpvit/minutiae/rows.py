@@ -1,4 +1,4 @@
-"""Minutiae as rows of numbers in the convention of ISO 19794-2, which is how users give them."""
+"""Converts minutiae to and from rows in the ISO 19794-2 convention, which users' arrays follow."""
 
 import numpy as np
 from jaxtyping import Float
@@ -11,7 +11,11 @@ _FORM = "rows of x, y, angle in degrees and, if known, quality from 0 to 100"
 
 
 def from_iso_rows(rows: ArrayLike) -> Minutiae:
-    """The origin is at the top left, and angles turn counter-clockwise on screen."""
+    """Checks a user's rows of (x, y, degrees) with an optional quality, and converts them.
+
+    The origin is at the top left, angles turn counter-clockwise on screen, and quality runs from 0
+    to 100.
+    """
     try:
         values = np.array(rows, np.float64)
     except (TypeError, ValueError):
@@ -30,11 +34,12 @@ def from_iso_rows(rows: ArrayLike) -> Minutiae:
         raise InputError("The minutiae's angles look like radians. Give them in degrees.")
     if ((quality > 0) & (quality < 1)).any() and quality.max() <= 1:
         raise InputError("The minutiae's quality looks like a fraction. Give it from 0 to 100.")
-    quality = np.where(quality == 0, 1, quality / 100)  # ISO's 0 is "not reported".
+    quality = np.where(quality == 0, 1, quality / 100)  # In ISO, 0 means "not reported".
     kind = np.full(len(values), UNKNOWN)
     return Minutiae.from_array(np.column_stack([x, y, -np.radians(degrees), kind, quality]))
 
 
 def to_iso_rows(minutiae: Minutiae) -> Float[np.ndarray, "count 4"]:
+    """Returns rows of x, y, counter-clockwise degrees, and quality from 0 to 100."""
     degrees = -np.degrees(minutiae.angle_rad) % 360
     return np.column_stack([minutiae.x_px, minutiae.y_px, degrees, 100 * minutiae.quality])

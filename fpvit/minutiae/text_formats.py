@@ -1,4 +1,4 @@
-"""NBIS .xyt and .min files, and FingerNet .mnt files."""
+"""Reads NBIS .xyt and .min files and FingerNet .mnt files, and writes .xyt files."""
 
 import itertools
 import re
@@ -21,29 +21,42 @@ _MIN_ROW = re.compile(
 
 
 def read_xyt(path: Path, size: tuple[int, int]) -> Minutiae:
-    """NBIS's default: origin at the bottom left, degrees, pointing opposite to ISO."""
+    """Reads an .xyt file in NBIS's default convention.
+
+    Its origin is at the bottom left, its angles are degrees, and minutiae point opposite to ISO's.
+    """
     x, y, theta, quality = _xyt_columns(path, full_turn=360)
     return _minutiae(x, size[1] - y, -np.radians(theta + 180), quality / 100)
 
 
 def read_xyt_m1(path: Path, size: tuple[int, int]) -> Minutiae:
-    """From `mindtct -m1`: origin at the top left, units of two degrees, pointing as in ISO."""
+    """Reads an .xyt file as `mindtct -m1` writes it.
+
+    Its origin is at the top left, its angles are in units of two degrees, and minutiae point as
+    ISO's do.
+    """
     x, y, theta, quality = _xyt_columns(path, full_turn=180)
     return _minutiae(x, y, -np.radians(2 * theta), quality / 100)
 
 
 def encode_xyt(minutiae: Minutiae, size: tuple[int, int], ppi: tuple[float, float]) -> bytes:
+    """Encodes minutiae as an .xyt file in NBIS's default convention."""
     theta = np.rint(180 - np.degrees(minutiae.angle_rad)) % 360
     return _encode(minutiae.x_px, size[1] - minutiae.y_px, theta, 100 * minutiae.quality)
 
 
 def encode_xyt_m1(minutiae: Minutiae, size: tuple[int, int], ppi: tuple[float, float]) -> bytes:
+    """Encodes minutiae as an .xyt file in the convention of `mindtct -m1`."""
     theta = np.rint(-np.degrees(minutiae.angle_rad) / 2) % 180
     return _encode(minutiae.x_px, minutiae.y_px, theta, 100 * minutiae.quality)
 
 
 def read_mnt(path: Path, size: tuple[int, int]) -> Minutiae:
-    """A name line, `count width height`, then `x y angle [score]` in radians, clockwise."""
+    """Reads a FingerNet .mnt file.
+
+    It has a line with a name, a line `count width height`, and then `x y angle [score]` for each
+    minutia. Angles are clockwise radians.
+    """
     lines = _lines(path)
     next(lines, None)
     header = _numeric_rows(path, itertools.islice(lines, 1), "count width height", 0)
@@ -62,7 +75,10 @@ def read_mnt(path: Path, size: tuple[int, int]) -> Minutiae:
 
 
 def read_min(path: Path, size: tuple[int, int]) -> Minutiae:
-    """`mindtct`'s full listing: origin at the top left, 32 directions clockwise from up."""
+    """Reads a .min file, which is the full listing that `mindtct` writes.
+
+    Its origin is at the top left, and it has 32 directions that count clockwise from up.
+    """
     lines = [line for _, line in _lines(path)]
     if not (count := _MIN_COUNT.search(" ".join(lines[:5]))):
         raise InputError(f"{path} is not an NBIS .min file: it has no 'Minutiae Detected' line.")
@@ -78,6 +94,7 @@ def read_min(path: Path, size: tuple[int, int]) -> Minutiae:
 
 
 def require_count(path: Path, stated: int, found: int) -> None:
+    """Refuses a file that has too many minutiae, or not as many as its header states."""
     if max(stated, found) > MAX_MINUTIAE:
         raise InputError(f"{path} has more than the limit of {MAX_MINUTIAE:,} minutiae.")
     if stated != found:
@@ -85,6 +102,7 @@ def require_count(path: Path, stated: int, found: int) -> None:
 
 
 def require_size(path: Path, stated: tuple[int, int], size: tuple[int, int]) -> None:
+    """Refuses a file that was made from an image of another size. A stated size of 0 is unknown."""
     if all(stated) and stated != size:
         raise InputError(
             f"{path} was made from an image of {stated[0]} x {stated[1]} px, but this image is "
@@ -93,6 +111,7 @@ def require_size(path: Path, stated: tuple[int, int], size: tuple[int, int]) -> 
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yields the number and text of each line that is not blank, without its comment."""
     for number, line in enumerate(read_lines(path, MAX_FILE_BYTES), start=1):
         if line := line.partition("#")[0].strip():
             yield number, line
@@ -101,7 +120,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 def _numeric_rows(
     path: Path, lines: Iterator[tuple[int, str]], layout: str, absent_quality: float
 ) -> list[list[float]]:
-    """Rows of three or four numbers, below any lines of title or column names."""
+    """Parses rows of three or four numbers, skipping any title or column names above them."""
     rows: list[list[float]] = []
     width = 0
     heading = None
