@@ -1,1 +1,1 @@
-"""Seeded synthetic fingers and their impressions."""
+"""Generates synthetic fingers and their impressions from a seed."""

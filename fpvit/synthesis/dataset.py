@@ -27,17 +27,19 @@ from fpvit.workers import ordered_map, worker_count
 
 MAX_FINGERS = 999_999
 MAX_IMPRESSIONS = 1000
-_GENERATOR = 1  # Counts up when a seed starts to give other prints.
+_GENERATOR = 1  # Raise this version whenever a change makes a seed give different prints.
 _DOCUMENT, _KIND, _VERSION = "synthesis.json", "fpvit synthetic set", 1
 
 
 def synthetic_finger(seed: int, number: int) -> Finger:
+    """Returns the finger that has this number in the set with this seed."""
     return make_finger(np.random.default_rng([seed, number, 0]))
 
 
 def synthetic_impression(
     finger: Finger, seed: int, number: int, impression: int, wear: float = 0.0
 ) -> Impression:
+    """Returns a numbered impression of the finger that `synthetic_finger(seed, number)` gave."""
     return make_impression(finger, np.random.default_rng([seed, number, impression]), wear)
 
 
@@ -51,10 +53,23 @@ def synthesize(
     truth: bool = False,
     workers: int | None = None,
 ) -> Path:
-    """Writes FINGER_IMPRESSION.png at 500 ppi, and with `truth` the true minutiae as .xyt.
+    """Writes a folder of synthetic prints at 500 ppi, named FINGER_IMPRESSION.png.
 
-    `wear` above 0 adds distortion, stray contact and bad skin, on which the extractor errs.
-    A print depends only on the settings and its two numbers, so a rerun finishes or enlarges a set.
+    A print depends only on the seed, the wear and its two numbers, so a second call finishes or
+    enlarges a set.
+
+    Args:
+        out: A local folder that is new, is empty or holds a part of the same set.
+        fingers: The number of different fingers.
+        impressions: The number of prints of each finger.
+        seed: The random seed. Different seeds give different fingers.
+        wear: How poor the prints are, from 0 to 1. Values above 0 add distortion, off-centre
+            contact and damaged skin, on which the minutiae extractor makes mistakes.
+        truth: Whether to write the true minutiae of each print beside it, as an .xyt file.
+        workers: The number of processes. The default is as many as the cores and the job can use.
+
+    Returns:
+        The folder of prints.
     """
     out = local_path(out)
     check_set(fingers, impressions, seed, wear)
@@ -70,6 +85,7 @@ def synthesize(
 
 
 def check_set(fingers: int, impressions: int, seed: int, wear: float) -> None:
+    """Raises `InputError` if a setting of a synthetic set is out of range."""
     if not (1 <= fingers <= MAX_FINGERS and 1 <= impressions <= MAX_IMPRESSIONS):
         raise InputError(
             f"Ask for 1 to {MAX_FINGERS:,} fingers and 1 to {MAX_IMPRESSIONS:,} impressions."
@@ -81,6 +97,7 @@ def check_set(fingers: int, impressions: int, seed: int, wear: float) -> None:
 
 
 def _claim(out: Path, origin: dict[str, float], fingers: int, impressions: int) -> None:
+    """Records the set's settings in `out`, and refuses a folder that holds anything else."""
     if (out / _DOCUMENT).exists():
         earlier = read_document(out / _DOCUMENT, _KIND, _VERSION)
         other_origin = any(earlier[key] != value for key, value in origin.items())
@@ -99,7 +116,7 @@ def _claim(out: Path, origin: dict[str, float], fingers: int, impressions: int) 
 def _write_finger(
     out: Path, seed: int, impressions: int, wear: float, truth: bool, number: int
 ) -> bool:
-    """Returns whether anything was missing."""
+    """Writes the missing impressions of one finger, and returns whether there were any."""
     finger = None
     for index in range(1, impressions + 1):
         image = out / f"{number:06d}_{index}.png"

@@ -1,4 +1,4 @@
-"""A synthetic finger: everything that stays the same from one impression to the next."""
+"""Generates a synthetic finger, which is all that stays the same between its impressions."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,18 +22,22 @@ Skin = Float[np.ndarray, "height width"]
 
 @dataclass(frozen=True)
 class Finger:
+    """A finger is the undistorted skin of a fingertip at 500 ppi, with its pattern class."""
+
     pattern: str
-    ridges: Skin  # About 1 on a crest and -1 in a valley, at 500 ppi.
+    ridges: Skin  # The values are about 1 on a crest and -1 in a valley.
     pores: Skin  # This and `creases` are depths in [0, 1].
     creases: Skin
-    half_size_px: tuple[float, float]  # Half the width and height of an ordinary contact.
+    half_size_px: tuple[float, float]  # This is half the width and height of a usual contact.
 
     @cached_property
     def minutiae(self) -> Minutiae:
+        """The true minutiae of the finger, in the pixels of `ridges`."""
         return trace_minutiae(self.ridges)
 
 
 def make_finger(rng: np.random.Generator, pattern: str | None = None) -> Finger:
+    """Generates a random finger. Its pattern class is random too, unless `pattern` names one."""
     pattern = pattern or draw_pattern(rng)
     y, x = np.mgrid[: HEIGHT_PX : filters.CELL_PX, : WIDTH_PX : filters.CELL_PX]
     points = (x - WIDTH_PX / 2) + 1j * (y - HEIGHT_PX / 2)
@@ -70,12 +74,13 @@ def _grow(normal_rad: np.ndarray, period_px: np.ndarray, rng: np.random.Generato
 
 
 def _pores(ridges: Skin, rng: np.random.Generator) -> Skin:
+    """Scatters sweat pores along the crests of the ridges."""
     centres = (rng.random(ridges.shape, np.float32) < rng.uniform(0.005, 0.03)) & (ridges > 0.85)
     return np.minimum(7 * ndimage.gaussian_filter(centres.astype(np.float32), 1.0, truncate=2), 1)
 
 
 def _creases(rng: np.random.Generator) -> Skin:
-    """Thin, mostly level wrinkles, and now and then a wider scar at any angle."""
+    """Draws thin, mostly horizontal wrinkles, and now and then a wider scar at any angle."""
     image = Image.new("L", (WIDTH_PX, HEIGHT_PX))
     for _ in range(rng.poisson(rng.choice([0.5, 2.0, 6.0]))):
         scar = rng.random() < 0.15

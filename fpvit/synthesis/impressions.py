@@ -1,4 +1,4 @@
-"""One touch of a synthetic finger on a sensor."""
+"""Simulates one touch of a synthetic finger on a sensor."""
 
 from dataclasses import dataclass
 
@@ -12,16 +12,19 @@ from fpvit.synthesis import fingers
 from fpvit.synthesis.fingers import Finger
 from fpvit.synthesis.noise import smooth_noise
 
-SHAPE = (416, 368)  # Height and width in pixels at 500 ppi.
+SHAPE = (416, 368)  # This is the height and width of an image, in pixels at 500 ppi.
 _FINGER_MIDDLE = complex(fingers.WIDTH_PX, fingers.HEIGHT_PX) / 2
 
 
 @dataclass(frozen=True)
 class Impression:
+    """An impression is the image of one touch, with its contact area and the skin that it shows."""
+
     image: UInt8[np.ndarray, "height width"]
     contact: Bool[np.ndarray, "height width"]
     finger: Finger
-    skin: Complex[np.ndarray, "height width"]  # The point of the finger, x + iy, at each pixel.
+    # For each pixel, this holds the point of the finger that lies there, as x + iy.
+    skin: Complex[np.ndarray, "height width"]
 
     @property
     def minutiae(self) -> Minutiae:
@@ -35,7 +38,7 @@ class Impression:
         return Minutiae.from_array(np.column_stack(moved)[touching])
 
     def locate(self, points: np.ndarray) -> np.ndarray:
-        """Where points of the finger lie in the image: `skin` inverted by iteration."""
+        """Finds where points of the finger lie in the image, by inverting `skin` iteratively."""
         turn = (self.skin[:, -1] - self.skin[:, 0]).mean() / (SHAPE[1] - 1)
         guess = np.full(len(points), complex(SHAPE[1], SHAPE[0]) / 2)
         for _ in range(12):
@@ -47,9 +50,13 @@ class Impression:
 
 
 def make_impression(finger: Finger, rng: np.random.Generator, wear: float = 0.0) -> Impression:
-    """`wear` runs from 0, careful touches of good skin, to 1, the mix of an unattended sensor."""
+    """Simulates a touch with a random pose, distortion, pressure and sensor response.
+
+    `wear` runs from 0, for careful touches of good skin, to 1, for the mix of prints that an
+    unattended sensor gets.
+    """
     skin = _place(1 + wear * rng.random(), rng)
-    pressure = rng.uniform(-1, 1)  # From a light, dry touch to a heavy, moist one.
+    pressure = rng.uniform(-1, 1)  # -1 is a light, dry touch and 1 is a heavy, moist one.
     touch = _touch(finger, skin - _FINGER_MIDDLE, pressure, 1 + 1.5 * wear, rng)
     depth = rng.uniform(0, 1.2) * finger.pores + (2.2 - 0.7 * pressure) * finger.creases
     relief = ndimage.map_coordinates(finger.ridges - depth, [skin.imag, skin.real], order=1)
@@ -67,10 +74,10 @@ def make_impression(finger: Finger, rng: np.random.Generator, wear: float = 0.0)
 
 
 def _worn(relief: np.ndarray, harm: float, rng: np.random.Generator) -> np.ndarray:
-    """Patches where the ridges fade into grain, and the wrinkles of dry skin."""
+    """Adds patches in which the ridges fade into grain, and the wrinkles of dry skin."""
     patches = np.clip(harm + 0.45 * smooth_noise(rng, SHAPE, rng.uniform(40, 120)) - 0.2, 0, 1)
     grain = smooth_noise(rng, SHAPE, rng.uniform(3.5, 6))
-    # Noise that is long in one direction, and near level.
+    # The wrinkles are noise that is stretched in one nearly horizontal direction.
     streaks = Image.fromarray(smooth_noise(rng, (112, 14), 1)).resize(
         (560, 560), Image.Resampling.BICUBIC
     )
@@ -82,7 +89,10 @@ def _worn(relief: np.ndarray, harm: float, rng: np.random.Generator) -> np.ndarr
 
 
 def _place(give: float, rng: np.random.Generator) -> np.ndarray:
-    """Pose, then the skin's stretch, twist and local give."""
+    """Returns the point of the finger at each pixel, for a random pose and skin distortion.
+
+    `give` scales how far the skin stretches and slips.
+    """
     y, x = np.indices(SHAPE, np.float32)
     points = (x - SHAPE[1] / 2) + 1j * (y - SHAPE[0] / 2) - complex(*rng.normal(0, 12, 2))
     points *= complex(np.exp(1j * np.radians(np.clip(rng.normal(0, 9), -30, 30))))
@@ -99,7 +109,7 @@ def _place(give: float, rng: np.random.Generator) -> np.ndarray:
 def _touch(
     finger: Finger, points: np.ndarray, pressure: float, stray: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """1 where the skin lies flat on the sensor, falling to 0 at the rim of the contact."""
+    """Returns the contact, which is 1 where the skin lies flat and falls to 0 at the rim."""
     half_width, half_height = (side * (1 + 0.1 * pressure) for side in finger.half_size_px)
     rolled = points - stray * complex(rng.normal(0, 14), rng.normal(0, 18))
     x, y = rolled.real / half_width, rolled.imag / half_height
@@ -116,7 +126,7 @@ def _touch(
 
 
 def _sense(ink: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The sensor's blur, contrast, uneven lighting and noise."""
+    """Turns ink into an 8-bit image, with a sensor's blur, contrast, uneven lighting and noise."""
     ink = ndimage.gaussian_filter(ink, rng.uniform(0.4, 1.1), truncate=2.5)
     paper = rng.uniform(0.72, 1.05) + rng.uniform(0, 0.04) * smooth_noise(rng, SHAPE, 130)
     darkness = np.clip(rng.uniform(0.4, 0.95) * (1 + 0.12 * smooth_noise(rng, SHAPE, 60)), 0, 1)

@@ -1,11 +1,11 @@
-"""The ridge flow of each pattern class, from the positions of its cores and deltas."""
+"""Computes the ridge flow of each pattern class from the positions of its cores and deltas."""
 
 import numpy as np
 
 from fpvit.errors import unknown
 from fpvit.synthesis.noise import smooth_noise
 
-# About the shares of a human population, with a few more arches so that small sets have some.
+# These are roughly the shares in a human population, with more arches so that small sets have some.
 PATTERN_SHARES = {
     "arch": 0.05,
     "tented_arch": 0.04,
@@ -17,14 +17,16 @@ PATTERN_SHARES = {
 
 
 def draw_pattern(rng: np.random.Generator) -> str:
+    """Picks a pattern class at random, according to `PATTERN_SHARES`."""
     return str(rng.choice(list(PATTERN_SHARES), p=list(PATTERN_SHARES.values())))
 
 
 def ridge_direction(pattern: str, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The angle along the ridges at `points`: x + iy in pixels from the middle of the finger.
+    """Returns the angle along the ridges at `points`, for a random finger of this pattern class.
 
-    The direction makes half a turn around a core and half a turn back around a delta (the
-    zero-pole model). Added to that are the dome of ridges over the fingertip, and some waviness.
+    The points are x + iy in pixels from the middle of the finger. The direction makes half a turn
+    around a core and half a turn back around a delta (the zero-pole model). Added to that are the
+    dome of ridges over the fingertip, and some waviness.
     """
     cores, deltas = _singular_points(pattern, rng)
     angle = np.zeros(points.shape)
@@ -50,6 +52,7 @@ def ridge_direction(pattern: str, points: np.ndarray, rng: np.random.Generator) 
 
 
 def _singular_points(pattern: str, rng: np.random.Generator) -> tuple[list[complex], list[complex]]:
+    """Places the cores and the deltas of a pattern class at random."""
     core = complex(rng.normal(0, 8), rng.normal(-25, 10))
 
     def delta(side: int, x_range: tuple[int, int], y_range: tuple[int, int]) -> complex:

@@ -1,6 +1,6 @@
-"""The true minutiae of a flawless ridge pattern, by thinning.
+"""Finds the true minutiae of a flawless ridge pattern by thinning its lines.
 
-This shares no method with the extractor, so it can judge it.
+This method has nothing in common with the minutiae extractor's, so it can be used to test that.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ _AROUND = (1, -1, 1j, -1j, 1 + 1j, 1 - 1j, -1 + 1j, -1 - 1j)
 
 
 def trace_minutiae(ridges: np.ndarray) -> Minutiae:
-    """An ending is the end of a ridge, and a bifurcation the end of a valley."""
+    """Finds endings at the ends of the thinned ridges, and bifurcations at the ends of valleys."""
     rows = []
     for kind, lines in ((ENDING, ridges > 0), (BIFURCATION, ridges < 0)):
         skeleton = np.pad(morphology.skeletonize(lines)[1:-1, 1:-1], 1)
@@ -28,7 +28,7 @@ def trace_minutiae(ridges: np.ndarray) -> Minutiae:
 
 
 def _follow(skeleton: np.ndarray, start: complex) -> list[complex]:
-    """The pixels of a line from its end, up to a fork."""
+    """Follows a thinned line from its end, and returns its first pixels up to any fork."""
     path = [start]
     while len(path) < _TRACE_STEPS:
         around = (path[-1] + step for step in _AROUND)
