@@ -1,1 +1,1 @@
-"""Jitted, sharded score kernels."""
+"""Computes match scores on the devices, from embeddings and with the local minutiae matcher."""

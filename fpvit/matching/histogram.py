@@ -16,17 +16,17 @@ from fpvit.parallel.mesh import ROWS, by_rows, fetch, pad_rows, platform_of, put
 BINS = 1 << 16
 _INT32_MAX = np.iinfo(np.int32).max
 _PADDING = -1
-_PAIRS_A_PRODUCT = 1 << 15  # Their one-hot codes take about 50 MB.
+_PAIRS_A_PRODUCT = 1 << 15  # The one-hot codes of this many pairs take about 50 MB.
 _LOW_SLOTS = 256
 
-# (scores, parameters) -> the bin of each score, or -1 to leave it out.
+# A binning takes scores and its parameters. It gives each score's bin, or -1 to leave it out.
 Binning = Callable[[Array, Any], Array]
 
 
 def to_key(scores: Any) -> Any:
-    """float32 -> int32, keeping order, with consecutive floats on consecutive keys.
+    """Maps float32 scores to int32 keys in the same order, with adjacent floats on adjacent keys.
 
-    Both zeros get key 0. Works on NumPy and JAX arrays.
+    Both zeros get the key 0. The scores may be a NumPy or a JAX array.
     """
     bits = scores.view(np.int32)
     sign = bits >> 31
@@ -34,13 +34,15 @@ def to_key(scores: Any) -> Any:
 
 
 def from_key(keys: np.ndarray) -> np.ndarray:
+    """Converts keys from `to_key` back to float32 scores."""
     return np.abs(keys).astype(np.int32).view(np.float32) * np.sign(keys).astype(np.float32)
 
 
 def count_evenly(matrix: ScoreMatrix, fingers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Lower edges of BINS even bins over [-1, 1], and their (impostor, genuine) counts.
+    """Counts all scores into `BINS` equal bins over [-1, 1].
 
-    Rounding can carry a cosine just past 1 or -1; the outer bins reach to 2 and -2.
+    Returns the lower edge and the (impostor, genuine) counts of each bin. Rounding can carry a
+    cosine just past 1 or -1, so the outer bins reach to 2 and -2.
     """
     edges = np.arange(-BINS // 2, BINS // 2, dtype=np.float32) / (BINS // 2)
     edges[0] = -2.0
@@ -50,9 +52,10 @@ def count_evenly(matrix: ScoreMatrix, fingers: np.ndarray) -> tuple[np.ndarray, 
 def count_within(
     matrix: ScoreMatrix, fingers: np.ndarray, lows: np.ndarray, highs: np.ndarray
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Splits each of some disjoint ranges [low, high) into at most BINS runs of adjacent floats.
+    """Counts the scores inside some disjoint ranges [low, high) into finer bins, in one pass.
 
-    Returns each range's lower edges and (impostor, genuine) counts, all from one pass.
+    Each range is split into at most `BINS` runs of adjacent floats. The result holds the lower
+    edges and the (impostor, genuine) counts for each range.
     """
     low, high = (to_key(np.asarray(edge, np.float32)) for edge in (lows, highs))
     shift = np.array([int((n - 1) // BINS).bit_length() for n in high.astype(np.int64) - low])
@@ -82,6 +85,7 @@ def _range_bins(scores: Array, ranges: tuple[Array, Array, Array]) -> Array:
 def _count(
     matrix: ScoreMatrix, fingers: np.ndarray, binning: Binning, parameters: Any, bins: int
 ) -> np.ndarray:
+    """Goes over all tiles of the matrix, and returns the (impostor, genuine) counts of each bin."""
     mesh = matrix.mesh
     padded = matrix.size + max(matrix.tile_rows, matrix.tile_columns)
     labels = pad_rows(np.asarray(fingers, np.int32), padded, _PADDING)
@@ -97,7 +101,7 @@ def _count(
     counts = zeros()
     for done, (row, column, scores) in enumerate(matrix.tiles(), start=1):
         slots = _slots_of(scores, labels, row, column, parameters, binning)
-        # Waiting for the tile before keeps unfinished tiles from piling up in memory.
+        # Waiting for the previous tile keeps unfinished tiles from piling up in memory.
         counts = _add_tile(counts.block_until_ready(), slots, mesh, by_matmul)
         if done % tiles_per_flush == 0:
             total += fetch(counts).sum(0, dtype=np.int64)
@@ -114,8 +118,11 @@ def _slots_of(
     parameters: Any,
     binning: Binning,
 ) -> Int[Array, "rows columns"]:
-    """Where each pair counts, or below 0. In one program with the counting, a CPU takes thrice as
-    long over it."""
+    """Returns the index of the counter for each pair, or a negative number if it is not counted.
+
+    This is compiled apart from the counting, because a CPU takes three times as long over the two
+    in one program.
+    """
     height, width = scores.shape
     ours = jax.lax.dynamic_slice_in_dim(labels, row, height)[:, None]
     theirs = jax.lax.dynamic_slice_in_dim(labels, column, width)
@@ -131,7 +138,7 @@ def _add_tile(
     mesh: Mesh,
     by_matmul: bool = False,
 ) -> Int[Array, "devices slots"]:
-    """Each device counts its own rows into its own histogram; nothing is communicated."""
+    """Adds a tile to the counts. Each device has its own histogram, so nothing is communicated."""
 
     def add(counts: Array, slots: Array) -> Array:
         if by_matmul:

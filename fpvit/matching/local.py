@@ -1,10 +1,11 @@
-"""The local matcher's score for one pair of prints.
+"""Scores a pair of prints by their minutiae. This is the local matcher.
 
-Minutiae with like neighbourhoods are candidate pairs. Two candidates agree when one minutia sees
-the other at the same place and angle in both prints, and the score is the size of the largest
-group that agree. No step aligns the prints, so their rotation and shift do not matter.
+Two minutiae, one from each print, are a candidate pair if their neighbourhoods look alike. Two
+candidates agree when the one minutia lies at the same place and angle relative to the other in both
+prints. The score grows with the size of the largest group of candidates that agree. No step aligns
+the prints, so their rotation and shift do not matter.
 
-Stored thresholds depend on these scores: a change to them needs a new `VERSION`.
+Stored thresholds depend on these scores, so a change to them needs a new `VERSION`.
 """
 
 from typing import NamedTuple
@@ -25,25 +26,31 @@ _CANDIDATES = 64
 _HARMONICS = 3
 _DISTANCE_PX = np.hypot(AHEAD_PX, ASIDE_PX)
 _CELLS = np.flatnonzero(_DISTANCE_PX <= 66)
-# Near cells count more, as skin stretches. Each print brings the root of a cell's weight.
+# Near cells count more, because skin stretches. Each of the two prints contributes the square root
+# of a cell's weight.
 _CELL_WEIGHTS = np.exp(-((_DISTANCE_PX[_CELLS] / 80) ** 2))
 _FLOW_TOLERANCE = 0.15
 _SLACK_PX, _STRETCH, _TWIST_RAD = 3.5, 0.04, 0.15
 
 
 class Descriptors(NamedTuple):
-    """One row a minutia, of zeros for an empty slot. All have the cells' weights in them."""
+    """Descriptors hold the neighbourhood of each minutia, already multiplied by the cell weights.
+
+    There is one row for each minutia. The neighbourhood of an empty slot is all zeros.
+    """
 
     cover: Float[Array, "... slots cells"]
     neighbours: Float[Array, "... slots values"]
-    energy: Float[Array, "... slots cells"]  # Of `neighbours`, by cell.
+    # This is the squared length of `neighbours` in each cell.
+    energy: Float[Array, "... slots cells"]
     ridges: Float[Array, "... slots values"]
-    places: Float[Array, "... slots 4"]  # x and y at 500 ppi, and the direction's cosine and sine.
-    found: Float[Array, "..."]  # How many minutiae there are.
+    # These are x and y at 500 ppi, and the cosine and sine of the direction.
+    places: Float[Array, "... slots 4"]
+    found: Float[Array, "..."]  # This is the number of minutiae.
 
 
 def descriptors(canvas: Arrays, scale: float, resampling: Method = "gather") -> Descriptors:
-    """For one canvas, without a batch axis."""
+    """Computes the descriptors of one canvas, whose arrays have no batch axis."""
     minutiae, present = canvas["minutiae"], canvas["present"]
     x, y, angle, quality = minutiae.T
     trust = present * jnp.sqrt(jnp.maximum(quality, 0.25))
@@ -53,7 +60,8 @@ def descriptors(canvas: Arrays, scale: float, resampling: Method = "gather") -> 
     around = jax.tree.map(lambda values: values[:, _CELLS], around)
     cover = around.cover * present[:, None] * _CELL_WEIGHTS
     flow = around.flow / (jnp.linalg.norm(around.flow, axis=-1, keepdims=True) + 1e-3)
-    # As an angle, so that a dot product compares frequencies as it does directions.
+    # The frequency is encoded as an angle, so that a dot product compares it as it does a
+    # direction.
     beat = 10 * around.frequency / (around.cover + 1e-3)
     ridges = jnp.concatenate([flow, 0.5 * jnp.stack([jnp.cos(beat), jnp.sin(beat)], -1)], -1)
     return Descriptors(
@@ -67,14 +75,18 @@ def descriptors(canvas: Arrays, scale: float, resampling: Method = "gather") -> 
 
 
 def score_block(probe: Descriptors, gallery: Descriptors) -> Float[Array, " gallery"]:
-    """One print against a batch. Other fingers score near 0.1, and good mates near 1."""
+    """Scores one print against a batch. Impostors score near 0.1, and good mates near 1."""
     support = jnp.linalg.norm(candidates(probe, gallery)[2], axis=1)
-    # More minutiae agree more by chance.
+    # Prints with more minutiae agree more by chance, so the score is divided by their numbers.
     return jnp.sqrt(8 * support / jnp.sqrt((probe.found + 10) * (gallery.found + 10)))
 
 
 def candidates(probe: Descriptors, gallery: Descriptors) -> tuple[Array, Array, Array]:
-    """For each print of the batch, the pairs: the probe's slot, its own, and the pair's support."""
+    """Finds the candidate pairs of minutiae between the probe and each print of a batch.
+
+    The three arrays hold each pair's slot in the probe, its slot in the gallery print, and its
+    support, which says how well it agrees with the other pairs.
+    """
     likeness = _likeness(probe, gallery)
     weights, chosen = jax.lax.top_k(likeness.reshape(len(likeness), -1), _CANDIDATES)
     theirs, ours = jnp.divmod(chosen, len(probe.cover))
@@ -83,7 +95,7 @@ def candidates(probe: Descriptors, gallery: Descriptors) -> tuple[Array, Array, 
 
 
 def _likeness(probe: Descriptors, gallery: Descriptors) -> Float[Array, "gallery slots slots"]:
-    """From 0 to 1, for each pair of minutiae, over the cells that lie on both prints."""
+    """Rates from 0 to 1 how alike each two minutiae look, over the cells that lie on both prints."""
 
     def dot(ours: Array, theirs: Array) -> Array:
         return jnp.einsum("gjv,iv->gji", theirs, ours, precision="highest")
@@ -100,9 +112,13 @@ def _likeness(probe: Descriptors, gallery: Descriptors) -> Float[Array, "gallery
 
 
 def _support(first: Array, second: Array, ours: Array, theirs: Array, weights: Array) -> Array:
-    """The top eigenvector of agreement, as long as its eigenvalue: the largest group's size."""
+    """Returns the support of each candidate, as the top eigenvector of their agreement matrix.
+
+    The vector is as long as its eigenvalue, which measures the largest group that agrees.
+    """
 
     def seen_from_each(places: Array) -> tuple[Array, Array, Array]:
+        """Returns how far each minutia lies ahead of, beside and away from each other one."""
         x, y, cos, sin = places.T
         dx, dy = x - x[:, None], y - y[:, None]
         cos, sin = cos[:, None], sin[:, None]
@@ -113,7 +129,7 @@ def _support(first: Array, second: Array, ours: Array, theirs: Array, weights: A
     across = ((ahead - ahead2) ** 2 + (aside - aside2) ** 2 - along) / (
         _SLACK_PX + _TWIST_RAD * length
     ) ** 2
-    # The turn from one print to the other that each candidate implies.
+    # Each candidate implies a rotation from one print to the other.
     cos = first[:, 2] * second[:, 2] + first[:, 3] * second[:, 3]
     sin = first[:, 3] * second[:, 2] - first[:, 2] * second[:, 3]
     misfit = (

@@ -28,7 +28,8 @@ from fpvit.resampling import Method, method_for
 from fpvit.terminal import progress
 
 READS = ("mask", "ridge_field", "minutiae")
-# Work grows with the square of the slots, and each size is compiled once. The last is the limit.
+# Work grows with the square of the slots, and each of these sizes is compiled once. The last one is
+# the most minutiae that the matcher uses of a print.
 _SLOTS = (48, 64, 96)
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 8, 64
 _BLOCKS_KEPT = 32  # Descriptors are 30 times the size of features, so only some are held.
@@ -36,14 +37,17 @@ _BLOCKS_KEPT = 32  # Descriptors are 30 times the size of features, so only some
 
 @dataclass(frozen=True)
 class LocalFeatures:
-    """What the local matcher needs of each print: about 14 kB at the default canvas."""
+    """This class holds what the local matcher needs of some prints.
+
+    That is about 14 kB for each print at the default canvas.
+    """
 
     arrays: Arrays
     scale: float
 
     @classmethod
     def of(cls, canvases: Sequence[Parts], settings: CanvasSettings) -> "LocalFeatures":
-        """Takes the best minutiae inside the window."""
+        """Collects the features of canvases, keeping the best minutiae inside each window."""
 
         def inside(rows: np.ndarray) -> np.ndarray:
             return rows[((rows[:, :2] >= 0) & (rows[:, :2] < settings.size_px)).all(1)]
@@ -61,7 +65,7 @@ class LocalFeatures:
 def match(
     probes: LocalFeatures, gallery: LocalFeatures, mesh: Mesh
 ) -> Float[np.ndarray, "probes gallery"]:
-    """Each probe against each entry of a gallery or a shortlist."""
+    """Scores each probe against each entry of a gallery or a shortlist."""
     scores = np.empty((len(probes), len(gallery)), np.float32)
     for rows, columns, block in _blocks(probes, gallery, mesh):
         scores[np.ix_(rows, columns)] = block
@@ -69,7 +73,7 @@ def match(
 
 
 def match_all(features: LocalFeatures, mesh: Mesh) -> Float[np.ndarray, "prints prints"]:
-    """A symmetric matrix, for which each pair is scored once."""
+    """Scores every pair of prints once, and returns the symmetric matrix of scores."""
     count = len(features)
     scores = np.empty((count, count), np.float32)
     with progress("match", count * (count + 1) // 2, "pair") as bar:
@@ -83,7 +87,10 @@ def match_all(features: LocalFeatures, mesh: Mesh) -> Float[np.ndarray, "prints 
 
 
 def partners(first: LocalFeatures, second: LocalFeatures) -> tuple[np.ndarray, np.ndarray]:
-    """For one print each: the rows of the minutiae that carry their score, in pairs."""
+    """Finds the matched minutiae that account for the score of two prints.
+
+    Each argument holds one print. Row i of the first result is the partner of row i of the second.
+    """
     ours, theirs = (_describe(one.arrays, one.scale) for one in (first, second))
     found = jax.jit(candidates)(jax.tree.map(lambda values: values[0], ours), theirs)
     (here,), (there,), (support,) = jax.device_get(found)
@@ -92,13 +99,18 @@ def partners(first: LocalFeatures, second: LocalFeatures) -> tuple[np.ndarray, n
 
 
 def _by_size(features: LocalFeatures) -> np.ndarray:
+    """Orders the prints by their number of minutiae, so that a block needs little padding."""
     return np.argsort(features.arrays["present"].sum(1), kind="stable")
 
 
 def _blocks(
     probes: LocalFeatures, gallery: LocalFeatures | None, mesh: Mesh
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """With no gallery, the probes against each other, up to the diagonal in order of size."""
+    """Yields the probe positions, the gallery positions and the scores of each block.
+
+    With no gallery, the probes are scored against each other. They are then ordered by their number
+    of minutiae, and only the blocks up to the diagonal are computed.
+    """
     width = _ACCELERATOR_BLOCK if on_accelerator(mesh) else _CPU_BLOCK
     height = min(rows_at_once(mesh, width, width), round_up(len(probes), mesh.size))
     triangle, gallery = gallery is None, probes if gallery is None else gallery
@@ -117,6 +129,7 @@ def _blocks(
 
 
 def _described(features: LocalFeatures, rows: int, sharding: jax.NamedSharding) -> Descriptors:
+    """Computes the descriptors of a block, padded to `rows` and to the fewest slots that fit."""
     most = features.arrays["present"].sum(1).max()
     slots = next(size for size in _SLOTS if size >= most)
     cut = {name: features.arrays[name][:, :slots] for name in ("minutiae", "present")}

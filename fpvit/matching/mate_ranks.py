@@ -1,4 +1,4 @@
-"""Where each probe's mate stands among the scores against a gallery."""
+"""Ranks each probe's mate, the gallery print of the same finger, among that probe's scores."""
 
 from typing import Any, NamedTuple
 
@@ -14,15 +14,21 @@ _SCORES_PER_DEVICE = 1 << 22
 
 
 class Standing(NamedTuple):
-    """One entry a probe. The watchlist is the part of the gallery that open-set search uses."""
+    """This tuple holds the outcome of a search, with one entry for each probe in each array.
+
+    The watchlist is the part of the gallery that open-set search uses.
+    """
 
     mate_score: Any
-    rivals: Any  # Other gallery entries that score at least as high as the mate.
+    rivals: Any  # This counts the other gallery entries that score at least as high as the mate.
     best_other_on_watchlist: Any
 
 
 def standing(scores: Any, mates: Any, on_watchlist: Any) -> Standing:
-    """Reduces probes x gallery scores, in NumPy or JAX. `mates` are positions in the gallery."""
+    """Reduces a probes x gallery matrix of scores to a `Standing`, in NumPy or JAX.
+
+    `mates` holds the position of each probe's mate in the gallery.
+    """
     xp = scores.__array_namespace__()
     others = mates[:, None] != xp.arange(scores.shape[1])
     mate_score = xp.take_along_axis(scores, mates[:, None], axis=1)
@@ -41,7 +47,10 @@ def search_embeddings(
     on_watchlist: Bool[np.ndarray, " gallery"],
     mesh: Mesh,
 ) -> Standing:
-    """Blocks of probes, split across the devices, each against the whole gallery."""
+    """Searches the gallery for each probe, in blocks of probes that are split across the devices.
+
+    `probes` and `gallery` are row numbers in `embeddings`, and `mates` are positions in `gallery`.
+    """
     per_device = max(8, _SCORES_PER_DEVICE // len(gallery))
     block = min(per_device * mesh.size, round_up(len(probes), mesh.size))
     enrolled = put((embeddings[gallery], on_watchlist), replicated(mesh))

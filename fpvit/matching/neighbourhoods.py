@@ -1,6 +1,7 @@
-"""What lies around each minutia, on a grid that is turned to its direction.
+"""Describes what lies around each minutia, on a grid that is rotated to the minutia's direction.
 
-Nothing here changes when a print is turned or shifted. Stored models depend on these values.
+The description does not change when a print is rotated or shifted. Stored models depend on these
+values.
 """
 
 import math
@@ -17,7 +18,7 @@ from fpvit.resampling import Method, bilinear
 _STEP_PX = 16.0  # Lengths are at 500 ppi.
 _RADIUS_PX = 78.0
 _NEIGHBOUR_SIGMA_PX = 9.0
-USUAL_FREQUENCY = 108.0  # Ridges in 1,000 px.
+USUAL_FREQUENCY = 108.0  # Frequencies are in ridges per 1,000 px.
 
 _AXIS = _STEP_PX * np.arange(-4, 5, dtype=np.float32)
 _ROWS, _COLUMNS = np.nonzero(np.hypot(_AXIS, _AXIS[:, None]) <= _RADIUS_PX)
@@ -26,13 +27,23 @@ CELLS = len(AHEAD_PX)
 
 
 class Neighbourhoods(NamedTuple):
-    """Everything but `neighbours` fades to zero with `cover`."""
+    """This tuple holds the values at each cell of the grid around each minutia.
 
-    cover: Float[Array, "slots cells"]  # 1 on the print.
-    flow: Float[Array, "slots cells 2"]  # Cosine and sine of twice the ridges' relative angle.
+    All but `neighbours` fade to zero where `cover` does.
+
+    Attributes:
+        cover: 1 on the print and 0 outside it.
+        flow: The cosine and sine of twice the angle between the ridges and the minutia.
+        clarity: How clearly the ridges show.
+        frequency: The share by which the ridge frequency exceeds `USUAL_FREQUENCY`.
+        neighbours: The nearby minutiae, weighted by the cosines and then the sines of multiples of
+            their angle relative to this minutia.
+    """
+
+    cover: Float[Array, "slots cells"]
+    flow: Float[Array, "slots cells 2"]
     clarity: Float[Array, "slots cells"]
-    frequency: Float[Array, "slots cells"]  # Of the ridges, as a share above the usual.
-    # Nearby minutiae, weighted by the cosine, then the sine, of multiples of their relative angle.
+    frequency: Float[Array, "slots cells"]
     neighbours: Float[Array, "slots cells waves"]
 
 
@@ -45,7 +56,11 @@ def describe(
     harmonics: int,
     resampling: Method = "gather",
 ) -> Neighbourhoods:
-    """Takes the parts of one canvas, which has `scale` pixels for each at 500 ppi."""
+    """Describes the neighbourhood of each minutia of one canvas.
+
+    `weight` says how much each minutia counts as a neighbour, `scale` is the number of canvas
+    pixels for each pixel at 500 ppi, and `harmonics` is the number of multiples of each angle.
+    """
     x, y, angle = minutiae[:, 0:1], minutiae[:, 1:2], minutiae[:, 2:3]
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     at_x = x + scale * (cos * AHEAD_PX - sin * ASIDE_PX)
@@ -71,30 +86,35 @@ def describe(
 def describe_batch(
     parts: tuple[Array, ...], scale: float, harmonics: int, resampling: Method = "gather"
 ) -> Neighbourhoods:
-    """`parts` are the arrays that `describe` takes, each with a batch axis."""
+    """Runs `describe` on a batch. `parts` are its first four arguments, each with a batch axis."""
 
     def one(canvas: tuple[Array, ...]) -> Neighbourhoods:
         mask, ridge_field, minutiae, weight = canvas
         return describe(mask, ridge_field, minutiae, weight, scale, harmonics, resampling)
 
-    if parts[0].shape[0] == 1:  # With no loop or branch, which the ONNX export relies on.
+    if parts[0].shape[0] == 1:  # The ONNX export relies on this case having no loop or branch.
         return jax.vmap(one)(parts)
-    # Vectorised on a CPU, XLA fuses this into its neighbours and a step takes four times as long.
+    # A CPU loops over the batch. If this is vectorised there, XLA fuses it into the operations
+    # around it and a training step takes four times as long.
     return jax.lax.platform_dependent(
         parts, cpu=lambda p: jax.lax.map(one, p), default=jax.vmap(one)
     )
 
 
 def _bell(offset_px: Float[Array, "slots slots"]) -> Float[Array, "slots slots steps"]:
+    """Returns the Gaussian weight of each offset at each step along one axis of the grid."""
     squared = ((offset_px[..., None] - _AXIS) / _NEIGHBOUR_SIGMA_PX) ** 2
-    # Cut off far from the centre, where values would be denormal and slow to multiply.
+    # The tails are cut off, because their values would be denormal and slow to multiply.
     return jnp.where(squared < 25, jnp.exp(-0.5 * jnp.minimum(squared, 25)), 0)
 
 
 def unpack_field(
     mask: Real[Array, "side side"], ridge_field: Real[Array, "side side 3"]
 ) -> Float[Array, "side side 5"]:
-    """Cover, the doubled normal's cosine and sine, clarity and frequency, which can be mixed."""
+    """Decodes a stored ridge field into five values that can be interpolated.
+
+    They are the cover, the cosine and sine of the doubled normal, the clarity and the frequency.
+    """
     normal, clarity, frequency = jnp.unstack(ridge_field.astype(jnp.float32), axis=-1)
     doubled = normal * (2 * math.pi / 256)
     values = [jnp.ones_like(normal), jnp.cos(doubled), jnp.sin(doubled), clarity / 255]
@@ -110,7 +130,8 @@ def sample_field(
             return bilinear(field, *((px + 0.5) / FIELD_CELL_PX - 0.5 for px in (x_px, y_px)))
     side = len(field)
     padded = field
-    for axis in (0, 1):  # Not jnp.pad, which has no ONNX form for a free batch size.
+    # This pads by hand, because jnp.pad has no ONNX form for a free batch size.
+    for axis in (0, 1):
         zeros = jnp.zeros_like(jax.lax.slice_in_dim(padded, 0, 1, axis=axis))
         padded = jnp.concatenate([zeros, padded, zeros, zeros], axis)
     # The four corners of each square lie together, so that a point takes one look-up.

@@ -1,4 +1,4 @@
-"""The all-pairs score matrix, a tile at a time."""
+"""Computes the cosine scores of all pairs of embeddings, one tile of the matrix at a time."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +20,7 @@ _ACCELERATOR_TILE = 4096
 
 
 class Tile(NamedTuple):
-    """Scores from position (row, column) on. Entries past the last embedding are padding."""
+    """A tile is the block of scores that starts at (row, column), padded past the last embedding."""
 
     row: int
     column: int
@@ -31,6 +31,7 @@ class Tile(NamedTuple):
 def cosine_scores(
     rows: Float[Array, "rows width"], columns: Float[Array, "columns width"]
 ) -> Float[Array, "rows columns"]:
+    """Returns the dot product of each unit vector in `rows` with each one in `columns`."""
     # The default precision of TPUs and GPUs would move thresholds.
     return jnp.einsum("id,jd->ij", rows, columns, precision=jax.lax.Precision.HIGHEST)
 
@@ -59,7 +60,7 @@ class ScoreMatrix:
         return pad_rows(self._embeddings[start : start + count], count)
 
     def tiles(self) -> Iterator[Tile]:
-        """The tiles that cover the diagonal and everything above it."""
+        """Yields the tiles that cover the diagonal and everything above it."""
         for column in range(0, self.size, self.tile_columns):
             columns = put(self._block(column, self.tile_columns), replicated(self.mesh))
             for row, rows in self._row_blocks.items():
@@ -82,7 +83,8 @@ class ScoreMatrix:
                 rows = positions[row : row + self.tile_rows]
                 columns = positions[column : column + self.tile_columns]
                 scores = fetch(block)[: len(rows), : len(columns)]
-                # Mapped anew for each tile, so that written pages leave this process's memory.
+                # The file is mapped anew for each tile, so that written pages leave this process's
+                # memory.
                 matrix = np.load(scratch, "r+")
                 _write_mirrored(matrix, rows, columns, scores)
             for position in absent:
@@ -93,7 +95,10 @@ class ScoreMatrix:
 def _write_mirrored(
     matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray, scores: np.ndarray
 ) -> None:
-    """Only scores on or above the diagonal are used: they are the ones that metrics count."""
+    """Writes a tile and its mirror image into the matrix.
+
+    Only scores on or above the diagonal are used, because they are the ones that the metrics count.
+    """
     upper = rows[:, None] <= columns
     above, below = np.ix_(rows, columns), np.ix_(columns, rows)
     matrix[above] = scores if upper.all() else np.where(upper, scores, matrix[above])

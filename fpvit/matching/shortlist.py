@@ -1,7 +1,8 @@
-"""Upper bounds on the best scores in a gallery, from an int8 copy of a quarter of its size.
+"""Shortlists gallery entries by upper bounds on their scores, from int8 copies of the vectors.
 
-The length of the rounding errors is kept. By Cauchy and Schwarz, a product of two is off
-by no more than their two errors, so exact scores of a few entries can prove that they are the best.
+The copies take a quarter of the memory, and the length of each rounding error is kept. By the
+Cauchy-Schwarz inequality, those lengths bound the error of a dot product. Exact scores of a few
+entries can therefore prove that they are the best in the gallery.
 """
 
 import functools
@@ -18,13 +19,16 @@ from fpvit.matching.top_k import MOST_PROBES
 from fpvit.parallel.mesh import ROWS, by_rows, pad_rows, replicated, round_up, rows_at_once
 
 _GROUP = 64
-_LONGEST = 1.002  # Of a stored "unit" vector.
+_LONGEST = 1.002  # A stored unit vector can be this long after rounding.
 _FLOAT_ERROR = 1e-5
 _PROBE_ROWS = (2, 16, MOST_PROBES)  # XLA's CPU product of a single int8 row is 16 times slower.
 
 
 class Codes(NamedTuple):
-    """A group of consecutive vectors shares one scale, and the greatest of their errors."""
+    """Codes are vectors rounded to int8.
+
+    Each group of consecutive vectors shares one scale, and the largest of their rounding errors.
+    """
 
     values: Int[Array, "vectors width"]
     scales: Float[Array, " groups"]
@@ -32,14 +36,17 @@ class Codes(NamedTuple):
 
 
 class CodedBlock(NamedTuple):
-    """Entries of a gallery, split across the devices. Padding has the key -1."""
+    """A coded block holds int8 gallery entries, split across the devices. Padding has the key -1."""
 
     codes: Codes
     keys: Int[Array, " entries"]
 
 
 class Shortlist(NamedTuple):
-    """For one probe, greatest bound first. No entry that is left out scores above `rest`."""
+    """A shortlist holds the entries that may score best for one probe, highest bound first.
+
+    No entry that is left out scores above `rest`.
+    """
 
     bounds: Float[np.ndarray, " entries"]
     keys: Int[np.ndarray, " entries"]
@@ -47,10 +54,12 @@ class Shortlist(NamedTuple):
 
 
 def coded_block_size(mesh: Mesh) -> int:
+    """Returns the number of gallery entries in one coded block on these devices."""
     return round_up(rows_at_once(mesh, 16_384, 16_384), _GROUP * mesh.size)
 
 
 def make_coded_block(vectors: np.ndarray, keys: np.ndarray, mesh: Mesh) -> CodedBlock:
+    """Pads vectors and their keys to a whole block, and rounds them to int8 on the devices."""
     size = coded_block_size(mesh)
     padded = pad_rows(vectors, size), pad_rows(keys.astype(np.int32), size, -1)
     placed, placed_keys = jax.device_put(padded, by_rows(mesh))
@@ -60,7 +69,7 @@ def make_coded_block(vectors: np.ndarray, keys: np.ndarray, mesh: Mesh) -> Coded
 def shortlists(
     probes: Float[np.ndarray, "probes width"], blocks: Iterable[CodedBlock], k: int, mesh: Mesh
 ) -> list[Shortlist]:
-    """Of the `k` greatest bounds in each device's part of each block."""
+    """Makes each probe's shortlist from the `k` highest bounds in each device's part of a block."""
     k = min(k, coded_block_size(mesh) // mesh.size)
     rows = next(rows for rows in _PROBE_ROWS if rows >= len(probes))
     coded = _encode(jax.device_put(pad_rows(probes, rows), replicated(mesh)), 1)
@@ -101,10 +110,11 @@ def _best_bounds(probes: Codes, block: CodedBlock, k: int, mesh: Mesh) -> tuple[
             return products * entries.scales[groups] * probes.scales[:, None] + slack
 
         rows = len(probes.values)
-        # A CPU repacks the second factor, so that is the small one.
+        # A CPU repacks the second factor of a product, so the small one goes second.
         products = jnp.inner(entries.values, probes.values, preferred_element_type=jnp.int32)
         products = products.reshape(-1, _GROUP, rows)
-        # The k greatest lie in the k groups with the greatest maxima, which are far quicker found.
+        # The k highest bounds lie in the k groups with the highest maxima, which are much quicker
+        # to find.
         maxima = bounds_of(products.max(1).T, slice(None))
         chosen = jax.lax.top_k(maxima, min(k, maxima.shape[1]))[1]
         near = products.at[chosen, :, jnp.arange(rows)[:, None]].get(mode="promise_in_bounds")
