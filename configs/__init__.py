@@ -1,1 +1,1 @@
-"""Training presets, one module each. Installed as fpvit.configs."""
+"""Holds the training presets, one in each module. The folder is installed as fpvit.configs."""

@@ -18,34 +18,39 @@ def get_config() -> ConfigDict:
     }
     config = {
         "seed": 0,
-        "batch_size": 256,  # Over all devices.
+        "batch_size": 256,  # This is the total over all devices.
         "epochs": 75.0,
-        "total_steps": 0,  # Takes the place of `epochs` when above 0.
-        "precision": "auto",  # Or float32, bfloat16.
-        "attention": "auto",  # Or xla, cudnn.
-        "resampling": "auto",  # Or gather, matmul.
-        # Groups of `fsdp` devices share one copy of the weights: 1 is data parallel, 0 is all.
+        "total_steps": 0,  # If this is above 0, it takes the place of `epochs`.
+        "precision": "auto",  # The other choices are float32 and bfloat16.
+        "attention": "auto",  # The other choices are xla and cudnn.
+        "resampling": "auto",  # The other choices are gather and matmul.
+        # Groups of `fsdp` devices share one copy of the weights. 1 gives plain data parallelism,
+        # and 0 shards the weights over all devices.
         "mesh": {"fsdp": 1},
-        "accumulation_steps": 1,  # A batch is run in so many parts, to save memory.
-        "remat": False,  # Computes each block again in the backward pass, to save memory.
+        "accumulation_steps": 1,  # A batch is run in this many parts, to save memory.
+        "remat": False,  # True recomputes each block in the backward pass, to save memory.
         "log_every": 50,
         "checkpoint_every": 1000,  # Each checkpoint is also validated.
-        "checkpoint_minutes": 10.0,  # A run also saves after so long without a save. 0 is never.
+        # A run also saves after this long without a save. 0 turns that off.
+        "checkpoint_minutes": 10.0,
         "keep_checkpoints": 3,
-        # These two change how fast batches come, and never what they hold.
+        # These two keys change how fast batches arrive, and never what they hold.
         "input": {
-            "workers": -1,  # Processes that read for each host. -1 is automatic, and 0 is none.
-            "cache": "auto",  # Or memory, none. "auto" keeps the prints in memory if they fit.
+            # Each host reads with this many processes. -1 is automatic, and 0 starts none.
+            "workers": -1,
+            # "auto" keeps the prints in memory if they fit. The other choices are memory and none.
+            "cache": "auto",
         },
-        "most_minutiae": 0,  # Above 0, only so many of each print's best are augmented.
+        # If this is above 0, training keeps only this many of each print's best minutiae.
+        "most_minutiae": 0,
         "model": {"name": "vit", **model},
         "loss": LOSSES.defaults("softmax"),
         "optimizer": {
-            "kind": "adamw",  # Or muon.
+            "kind": "adamw",  # The other choice is muon.
             "learning_rate": 1e-4,
-            "final_share": 0.1,  # Of the learning rate, at the last step.
+            "final_share": 0.1,  # The learning rate decays to this share of its peak.
             "decay_power": 3.0,
-            "warmup_share": 0.02,  # Of the steps.
+            "warmup_share": 0.02,  # The warm-up takes this share of the steps.
             "weight_decay": 2e-5,
             "clip_norm": 1.0,  # 0 turns clipping off.
         },
@@ -64,7 +69,8 @@ def get_config() -> ConfigDict:
             "noise": 0.3,
         },
         "validation": {"share": 0.1, "max_fingers": 500, "keep_best": True},
-        # With --fold. The shares are of the subjects; the paper's pair counts point to these.
+        # These keys apply with --fold. The shares are of the subjects, and were inferred from the
+        # paper's pair counts.
         "folds": {"count": 5, "seed": 0, "test_share": 0.1, "validation_share": 0.1},
     }
     return ConfigDict(config).lock()

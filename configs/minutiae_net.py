@@ -1,4 +1,4 @@
-"""The default model's second network: one token for each minutia, trained on pairs of prints.
+"""Trains the packaged model's second network, with a token for each minutia, on pairs of prints.
 
     fpvit train --config minutiae_net --data SHARDS --workdir RUN
 
@@ -11,6 +11,7 @@ from fpvit.configs import vit_small
 
 
 def get_config() -> ConfigDict:
+    """Returns the training config of the `minutiae_net` preset."""
     config = vit_small.get_config()
     config.update(batch_size=128, total_steps=1500, checkpoint_every=500, most_minutiae=56)
     config.model.update(name="minutiae_net", width=640, token_width=256, depth=2, mlp_width=512)

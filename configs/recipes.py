@@ -1,4 +1,4 @@
-"""Recipes for whole models: the data, and how each network is trained, tuned and weighted.
+"""Defines recipes for whole models: the data, and how each network is trained and weighted.
 
     fpvit recipe --config default --real MINEX --workdir RUN
     fpvit recipe --config large --real MINEX --workdir RUN --minutes 8
@@ -12,10 +12,12 @@ from fpvit.configs import minutiae_net, vit_full, vit_small
 
 
 def default() -> ConfigDict:
-    tuning = {"tune_steps": 60, "tune_learning_rate": 3e-4}  # On real prints; 0 steps for none.
+    """Returns the recipe that made the packaged model, which a CPU can run."""
+    # Each network is tuned on the real prints with these settings. 0 steps turns tuning off.
+    tuning = {"tune_steps": 60, "tune_learning_rate": 3e-4}
     recipe = {
         "synthetic": {"fingers": 10_000, "impressions": 2, "wear": 0.8, "seed": 1000},
-        "held_out_share": 0.5,  # Of the real fingers, by whole subjects.
+        "held_out_share": 0.5,  # This share of the real fingers is held out, by whole subjects.
         "vit": {"weight": 0.2, "train": vit_small.get_config(), **tuning},
         "minutiae_net": {"weight": 0.8, "train": minutiae_net.get_config(), **tuning},
     }
@@ -23,6 +25,7 @@ def default() -> ConfigDict:
 
 
 def large() -> ConfigDict:
+    """Returns a recipe with more data and larger networks, for a GPU."""
     recipe = default()
     recipe.synthetic.fingers = 40_000
     recipe.vit.update(weight=0.35, train=vit_full.get_config(), tune_learning_rate=1e-4)

@@ -1,4 +1,4 @@
-"""The paper's whole experiment: its data, its four networks and the one recipe that they share.
+"""Configures the paper's whole experiment: its data, its four networks and their one recipe.
 
     fpvit reproduce --config paper --pretrain PRINTSGAN --finetune SD302 --workdir RUN
     fpvit reproduce --config small --finetune MINEX --workdir RUN
@@ -18,11 +18,12 @@ _BY_STAGE = ("epochs", "total_steps", "checkpoint_every")
 
 
 def paper() -> ConfigDict:
+    """Returns the experiment at the paper's full size."""
     length = {"epochs": 75.0, "total_steps": 0}
     config = {
-        "seed": 0,  # Of the folds, and of who is enrolled for search.
+        "seed": 0,  # The seed draws the folds, and chooses who is enrolled for search.
         "canvas": {"window_px": 512, "size_px": 224},  # SD 302's rolled prints are large.
-        # Without --pretrain. PrintsGAN has as many.
+        # These prints are made if --pretrain is not given. PrintsGAN has the same number.
         "synthetic": {"fingers": 35_000, "impressions": 15, "wear": 0.8, "seed": 1000},
         "train": _recipe(vit_concat.get_config()),
         "pretrain": length
@@ -30,8 +31,8 @@ def paper() -> ConfigDict:
         "finetune": length
         | {"checkpoint_every": 500, "validation_share": 0.1, "test_share": 0.1, "folds": 5},
         "models": {name: preset.get_config().model.to_dict() for name, preset in NETWORKS.items()},
-        # Above 0, these take the place of the shared ones, for a network that does not fit in
-        # memory or diverges.
+        # A value above 0 replaces the shared one, for a network that does not fit in memory or
+        # diverges.
         "own": {name: {"batch_size": 0, "learning_rate": 0.0} for name in NETWORKS},
         "report": {"fars": "0.001,0.0001", "saliency_prints": 64},
     }
@@ -39,6 +40,7 @@ def paper() -> ConfigDict:
 
 
 def small() -> ConfigDict:
+    """Returns the same experiment with small networks and short runs, for a CPU."""
     config = paper()
     config.canvas.update(window_px=336, size_px=112)
     config.synthetic.update(fingers=1000, impressions=4)
@@ -59,6 +61,7 @@ def small() -> ConfigDict:
 
 
 def _recipe(preset: ConfigDict) -> dict[str, Any]:
+    """Returns the keys of a training preset that all networks and both stages share."""
     others = ("model", "validation", "folds", *_BY_STAGE)
     return {key: value for key, value in preset.to_dict().items() if key not in others}
 

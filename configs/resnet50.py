@@ -1,4 +1,4 @@
-"""The paper's ResNet-50 baseline, on the image alone, with the recipe of `vit_concat`.
+"""Trains the paper's ResNet-50 baseline on the image alone, with the recipe of `vit_concat`.
 
     fpvit train --config resnet50 --data SHARDS --workdir RUN
 
@@ -11,6 +11,7 @@ from fpvit.configs import vit_concat
 
 
 def get_config() -> ConfigDict:
+    """Returns the training config of the `resnet50` preset."""
     config = vit_concat.get_config()
     config.model.name = "resnet"
     return config

@@ -1,8 +1,8 @@
-"""ViT Concat cut down to learn something in a few minutes on two CPU cores.
+"""Trains a ViT Concat that is small enough to learn something in a few minutes on two CPU cores.
 
     fpvit train --config tiny --data SHARDS --workdir RUN
 
-For tests and first steps; it is far too small to rely on. docs/results.md has its figures.
+It is for tests and first steps, and far too small to rely on. docs/results.md has its figures.
 """
 
 from ml_collections import ConfigDict
@@ -11,6 +11,7 @@ from fpvit.configs import vit_concat
 
 
 def get_config() -> ConfigDict:
+    """Returns the training config of the `tiny` preset."""
     config = vit_concat.get_config()
     config.update(batch_size=32, total_steps=400, log_every=20, checkpoint_every=100)
     config.model.update(width=96, depth=2, heads=2, mlp_width=192, pool="mean")

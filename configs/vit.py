@@ -1,6 +1,8 @@
-"""The paper's plain ViT: `vit_concat` without the minutiae map.
+"""Trains the paper's plain ViT, which is `vit_concat` without the minutiae map.
 
-fpvit train --config vit --data SHARDS --workdir RUN
+Run it with:
+
+    fpvit train --config vit --data SHARDS --workdir RUN
 """
 
 from ml_collections import ConfigDict
@@ -9,6 +11,7 @@ from fpvit.configs import vit_concat
 
 
 def get_config() -> ConfigDict:
+    """Returns the training config of the `vit` preset."""
     config = vit_concat.get_config()
     config.model.use_map = False
     return config

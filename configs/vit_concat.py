@@ -1,4 +1,4 @@
-"""The paper's ViT Concat: ViT-S/16 over the image joined with its 2-channel minutiae map.
+"""Trains the paper's ViT Concat, a ViT-S/16 over the image joined with its 2-channel minutiae map.
 
     fpvit train --config vit_concat --data SHARDS --workdir RUN
 
@@ -12,6 +12,7 @@ from fpvit.configs import base
 
 
 def get_config() -> ConfigDict:
+    """Returns the training config of the `vit_concat` preset."""
     config = base.get_config()
     config.update(batch_size=256, epochs=75.0)
     config.model.update(name="vit", patch_px=16, width=384, depth=12, heads=6, mlp_width=1536)

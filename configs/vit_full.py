@@ -1,6 +1,8 @@
-"""The paper's ViT-S Concat, trained as `vit_small` is. For one large GPU; it has run on none.
+"""Trains the paper's full-size ViT Concat with the loss and the optimiser of `vit_small`.
 
-fpvit train --config vit_full --data SHARDS --workdir RUN
+    fpvit train --config vit_full --data SHARDS --workdir RUN
+
+This preset is meant for one large GPU, and has not been run on one.
 """
 
 from ml_collections import ConfigDict
@@ -9,6 +11,7 @@ from fpvit.configs import vit_concat, vit_small
 
 
 def get_config() -> ConfigDict:
+    """Returns the training config of the `vit_full` preset."""
     config = vit_small.get_config()
     config.model.update(vit_concat.get_config().model)
     config.update(batch_size=256, total_steps=12_000, checkpoint_every=2000)

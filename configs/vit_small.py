@@ -1,4 +1,4 @@
-"""The default model's ViT Concat, at a size that one CPU core can train, on pairs of prints.
+"""Trains the packaged model's ViT Concat on pairs of prints. One CPU core is enough for it.
 
     fpvit train --config vit_small --data SHARDS --workdir RUN
 
@@ -11,6 +11,7 @@ from fpvit.configs import vit_concat
 
 
 def get_config() -> ConfigDict:
+    """Returns the training config of the `vit_small` preset."""
     config = vit_concat.get_config()
     config.update(batch_size=64, total_steps=1600, checkpoint_every=800)
     config.model.update(width=128, depth=3, heads=2, mlp_width=256, pool="mean", border_px=32)
