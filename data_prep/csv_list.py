@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fpvit.data.schema import Label
 from fpvit.data_prep.listing import Entry, Listing
-from fpvit.files.storage import any_path, is_remote, joined
+from fpvit.files.storage import absolute, any_path, is_remote, joined
 from fpvit.files.text_files import Row, read_table
 from fpvit.inputs.sources import Source
 from fpvit.scans.image_files import without_image_suffix
@@ -57,4 +57,4 @@ def _bucket(name: str) -> Path:
 
 def _place(path: str) -> str:
     """Returns an absolute path to name a print from, as if buckets were folders on the disk."""
-    return os.path.abspath(f"/{path}" if is_remote(path) else path)
+    return os.path.normpath(os.path.join("/", absolute(path)))

@@ -13,7 +13,7 @@ from fpvit.data import schema
 from fpvit.data.record_files import RecordFiles
 from fpvit.data.schema import Label
 from fpvit.errors import InputError
-from fpvit.files.storage import StrPath, any_path, is_remote, joined, objects_below, read_document
+from fpvit.files.storage import StrPath, any_path, read_document, sizes_of
 
 UNFINISHED = ".unfinished"  # This is the folder in which `prepare` works.
 _READ_AT_ONCE = 64
@@ -25,21 +25,9 @@ def holds_shards(path: Path) -> bool:
 
 
 def incomplete(folder: Path, sizes: Mapping[str, int]) -> list[str]:
-    """Returns the names in `sizes` that `folder` lacks, or holds with another size.
-
-    A bucket is listed once, and a disk is asked once for each file.
-    """
-    if is_remote(folder):
-        found = {url: size for url, (size, _) in objects_below(folder).items()}
-        return [name for name, size in sizes.items() if found.get(joined(folder, name)) != size]
-    return [name for name, size in sizes.items() if _size_of(folder / name) != size]
-
-
-def _size_of(file: Path) -> int | None:
-    try:
-        return file.stat().st_size
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    """Returns the names in `sizes` that `folder` lacks, or holds with another size."""
+    found = sizes_of(folder, sizes)
+    return [name for name, size in sizes.items() if found.get(name) != size]
 
 
 class Shards:

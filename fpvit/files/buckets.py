@@ -27,7 +27,7 @@ class BucketPath(ProxyUPath):
 
     def unlink(self, missing_ok: bool = False) -> None:
         try:
-            self.fs.rm_file(self.path)  # Plain `rm` takes a name for a pattern.
+            self.fs.rm_file(self.path)
         except FileNotFoundError:
             if not missing_ok:
                 raise
@@ -58,6 +58,11 @@ class BucketPath(ProxyUPath):
             return S_IFMT(self.stat().st_mode)
         except FileNotFoundError:
             return 0
+
+    def iterdir(self) -> Iterator[Any]:
+        """Lists a folder, and reports a failed request as an `OSError` with an errno."""
+        with _request(self):
+            return iter(list(super().iterdir()))
 
     def read_bytes(self) -> bytes:
         with _request(self):

@@ -2,9 +2,19 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 from fpvit.errors import InputError
+from fpvit.files.storage import is_remote
+
+
+def local_folder_for(folder: Path) -> Path:
+    """Returns the local folder that takes what is written to `folder`.
+
+    That is `folder` itself on a disk. A file for a bucket passes through the temporary folder.
+    """
+    return Path(tempfile.gettempdir()) if is_remote(folder) else folder
 
 
 def free_bytes(folder: Path) -> int:

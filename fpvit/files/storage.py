@@ -69,7 +69,9 @@ def absolute(text: str) -> str:
 
 
 def is_same_file(one: str, other: str) -> bool:
-    return one == other if is_remote(one) or is_remote(other) else os.path.samefile(one, other)
+    if is_remote(one) or is_remote(other):  # `UPath.samefile` cannot take a local path.
+        return one == other
+    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)
 
 
 def objects_below(folder: Path) -> dict[str, Stamp]:
@@ -77,8 +79,17 @@ def objects_below(folder: Path) -> dict[str, Stamp]:
     return cast(Any, folder).objects()
 
 
+def sizes_of(folder: Path, names: Iterable[str]) -> dict[str, int]:
+    """Returns the size of each named file that `folder` holds. A bucket is listed only once."""
+    if not is_remote(folder):
+        return {name: (folder / name).stat().st_size for name in names if (folder / name).exists()}
+    found = objects_below(folder)
+    return {name: found[url][0] for name in names if (url := joined(folder, name)) in found}
+
+
 def remove_folder(folder: Path) -> None:
     if is_remote(folder):
+        # `UPath.rmdir` takes a name such as "run [1]" for a pattern, and removes "run 1".
         for url in objects_below(folder):
             any_path(url).unlink(missing_ok=True)
     else:

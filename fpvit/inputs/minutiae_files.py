@@ -8,7 +8,7 @@ from typing import Unpack
 
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError, unknown
-from fpvit.files.storage import StrPath, any_path, is_remote, path_of, write_bytes
+from fpvit.files.storage import StrPath, any_path, is_same_file, path_of, write_bytes
 from fpvit.front_ends.interface import Print
 from fpvit.inputs.fingerprints import find_sources
 from fpvit.inputs.keywords import PrintOptions, takes_options
@@ -71,11 +71,8 @@ def write_minutiae(
 
 
 def _require_not_the_users(file: Path, content: bytes, image: Path) -> None:
-    if is_remote(file) or is_remote(image):
-        beside = str(file.parent) == str(image.parent) and file.is_file()
-    else:
-        beside = file.exists() and file.parent.samefile(image.parent)
-    if beside and file.read_bytes() != content:
+    beside = is_same_file(str(file.parent), str(image.parent))
+    if beside and file.is_file() and file.read_bytes() != content:
         raise InputError(
             f"{file} lies beside its image and holds other minutiae. Choose another --out, or "
             "delete it."

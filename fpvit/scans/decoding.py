@@ -12,7 +12,6 @@ from jaxtyping import Float
 from PIL import ExifTags, Image, ImageOps
 
 from fpvit.errors import InputError
-from fpvit.files.storage import is_remote
 
 MAX_MEGAPIXELS = 64
 MAX_FILE_BYTES = 512 << 20
@@ -37,11 +36,11 @@ def read_scan(path: Path) -> Scan:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UnusableImage(f"the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-        file = io.BytesIO(path.read_bytes()) if is_remote(path) else path
+        file = io.BytesIO(content := path.read_bytes())
         # Pillow warns of odd metadata and of sizes that our own, lower limit refuses.
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             if image.format == "WSQ":
-                image.info["dpi"] = (_wsq_ppi(file),) * 2
+                image.info["dpi"] = (_wsq_ppi(content),) * 2
             return scan_of(image)
     except UnusableImage:
         raise
@@ -55,9 +54,8 @@ def read_scan(path: Path) -> Scan:
         raise UnusableImage(f"the file is damaged or unreadable ({error})") from error
 
 
-def _wsq_ppi(file: Path | io.BytesIO) -> int:
+def _wsq_ppi(content: bytes) -> int:
     """From the NIST_COM comment that follows the start marker; 0 where it is not stated."""
-    content = file.getvalue() if isinstance(file, io.BytesIO) else file.read_bytes()
     stated = re.search(rb"\nPPI (\d+)", content[:1024])
     return int(stated[1]) if stated else 0
 

@@ -13,13 +13,7 @@ from etils import epath
 from flax import traverse_util
 
 from fpvit.errors import InputError
-from fpvit.files.storage import (
-    check_document,
-    is_remote,
-    make_document,
-    objects_below,
-    remove_folder,
-)
+from fpvit.files.storage import check_document, is_remote, make_document, remove_folder
 from fpvit.models.bundle import Model, assemble, description_of
 from fpvit.parallel import hosts
 from fpvit.training.step import State
@@ -125,8 +119,6 @@ class Checkpoints:
 
 def _names_in(folder: Path) -> set[str]:
     """Raises if the listing fails. Orbax's own listing would then report no checkpoints."""
-    if is_remote(folder):
-        return {url.removeprefix(f"{folder}/").partition("/")[0] for url in objects_below(folder)}
     return {item.name for item in folder.iterdir() if item.is_dir()} if folder.is_dir() else set()
 
 

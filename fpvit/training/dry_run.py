@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fpvit.data.staging import require_room
 from fpvit.errors import InputError
-from fpvit.files.disk import free_bytes
+from fpvit.files.disk import free_bytes, local_folder_for
 from fpvit.files.storage import StrPath, any_path, is_remote, write_bytes
 from fpvit.hardware import find_hardware
 from fpvit.parallel import hosts
@@ -20,8 +20,8 @@ def check_job(job: Job, for_device: str | None, save_program: StrPath | None) ->
     config, plan, shards = job.config, job.plan, job.shards
     hardware = None if for_device is None else find_hardware(for_device)
     program = None if save_program is None else any_path(save_program)
-    if program and not is_remote(program):
-        free_bytes(program.parent)
+    if program:
+        free_bytes(local_folder_for(program.parent))
     resumed_at = hosts.on_writer(job.resumable_step)
     if resumed_at is None:
         job.initial_weights()

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import logging
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
@@ -18,13 +17,12 @@ from fpvit.evaluation.score_files import PairScores, finger_of, read_scores
 from fpvit.evaluation.score_fusion import Fusion, equal_fusion
 from fpvit.evaluation.systems import Result, evaluate_embeddings, evaluate_matrix, evaluate_pairs
 from fpvit.evaluation.verification import pair_counts, require_both_kinds
-from fpvit.files.disk import free_bytes
+from fpvit.files.disk import free_bytes, local_folder_for
 from fpvit.files.storage import (
     StrPath,
     any_path,
     as_paths,
     atomic,
-    is_remote,
     remove_unfinished,
     write_document,
 )
@@ -228,7 +226,7 @@ def _make_room(out: Path, size: int) -> None:
     """Checks that `size` bytes of matrices fit on the disk, which a bucket's pass through too."""
     out.mkdir(parents=True, exist_ok=True)
     remove_unfinished(out / "matrices")
-    disk = Path(tempfile.gettempdir()) if is_remote(out) else out
+    disk = local_folder_for(out)
     if size > (free := free_bytes(disk)):
         raise InputError(
             f"--save-matrix needs {size / 1e9:,.1f} GB in {disk}; {free / 1e9:,.1f} GB is free."

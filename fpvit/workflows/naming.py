@@ -1,10 +1,9 @@
 """Chooses the names that models and score files have in a report."""
 
-import os
 from pathlib import Path
 
 from fpvit.errors import InputError
-from fpvit.files.storage import is_remote
+from fpvit.files.storage import absolute
 from fpvit.models.bundle import IN_WORKDIR
 from fpvit.models.names import ModelChoice
 
@@ -31,4 +30,5 @@ def system_names(models: list[ModelChoice], scores: list[Path]) -> dict[Path, st
 
 
 def _parts(path: Path) -> tuple[str, ...]:
-    return tuple(str(path).split("/")) if is_remote(path) else Path(os.path.abspath(path)).parts
+    root, *names = absolute(str(path)).split("/")
+    return (root or "/", *names)
