@@ -29,7 +29,7 @@ def parts_of(canvas: Canvas) -> Parts:
 
 
 def stack(canvases: Sequence[Parts], names: Sequence[str], slots: int = MOST_MINUTIAE) -> Arrays:
-    """Stacks the named parts of canvases into a batch, keeping the best `slots` minutiae of each."""
+    """Stacks the named parts of canvases into a batch, with the best `slots` minutiae of each."""
     arrays = {name: np.stack([c[name] for c in canvases]) for name in names if name != "minutiae"}
     if "minutiae" in names:
         arrays["minutiae"] = np.zeros((len(canvases), slots, 4), np.float32)
