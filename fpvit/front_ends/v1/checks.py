@@ -28,7 +28,7 @@ def period_notice(grey: np.ndarray, ridges: Ridges, mask: Mask) -> Notice | None
 
 
 def measure_period(grey: np.ndarray, x_px: float, y_px: float) -> float | None:
-    """Returns the strongest ridge period around a point, from 3 to 48 px, or None if none is clear."""
+    """Returns the strongest period around a point, from 3 to 48 px, or None if none is clear."""
     top, left = (
         int(np.clip(centre - _WINDOW_PX / 2, 0, max(0, side - _WINDOW_PX)))
         for centre, side in zip((y_px, x_px), grey.shape, strict=True)

@@ -43,7 +43,7 @@ def find_pose(ridges: Ridges, mask: Mask) -> Pose:
 
 
 def _correlate(fields: list[np.ndarray], kernels: list[np.ndarray]) -> np.ndarray:
-    """Cross-correlates each field with each kernel, taking the fields as zero beyond their edges."""
+    """Cross-correlates each field with each kernel, taking zeros beyond the fields' edges."""
     rows, columns = fields[0].shape
     shape = [fft.next_fast_len(side + _REACH) for side in (rows, columns)]
     responses = fft.fft2(np.flip(kernels, (1, 2)).conj(), shape)
