@@ -95,7 +95,7 @@ def candidates(probe: Descriptors, gallery: Descriptors) -> tuple[Array, Array, 
 
 
 def _likeness(probe: Descriptors, gallery: Descriptors) -> Float[Array, "gallery slots slots"]:
-    """Rates from 0 to 1 how alike each two minutiae look, over the cells that lie on both prints."""
+    """Rates how alike each two minutiae look, from 0 to 1, over the cells on both prints."""
 
     def dot(ours: Array, theirs: Array) -> Array:
         return jnp.einsum("gjv,iv->gji", theirs, ours, precision="highest")

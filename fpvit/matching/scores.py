@@ -20,7 +20,7 @@ _ACCELERATOR_TILE = 4096
 
 
 class Tile(NamedTuple):
-    """A tile is the block of scores that starts at (row, column), padded past the last embedding."""
+    """A tile is the block of scores from (row, column) on, padded past the last embedding."""
 
     row: int
     column: int

@@ -36,7 +36,7 @@ class Codes(NamedTuple):
 
 
 class CodedBlock(NamedTuple):
-    """A coded block holds int8 gallery entries, split across the devices. Padding has the key -1."""
+    """A coded block holds int8 gallery entries, split across the devices. Padding has key -1."""
 
     codes: Codes
     keys: Int[Array, " entries"]
