@@ -39,11 +39,11 @@ _KIND, _VERSION = "fpvit model", 1
 
 @dataclass(frozen=True)
 class Model:
-    """A trained network, with the canvas that it reads and the thresholds for its scores."""
+    """A model is a trained network with its canvas settings and the thresholds for its scores."""
 
     network: Network
     canvas: CanvasSettings
-    training: dict[str, Any] = field(default_factory=dict)  # Where the weights come from.
+    training: dict[str, Any] = field(default_factory=dict)  # This records how it was trained.
     calibration: Calibration = field(default_factory=Calibration)
 
     @functools.cached_property
@@ -100,7 +100,7 @@ def model_files(model: Model) -> dict[str, bytes]:
 
 
 def save_model(model: Model, folder: Path) -> None:
-    """Writes a bundle. An older one stays valid until the new JSON takes the place of its own."""
+    """Writes a bundle. An older bundle there stays valid until its model.json is replaced."""
     files = model_files(model)
     for name, content in files.items():
         write_bytes(folder / name, content)

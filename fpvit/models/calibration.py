@@ -1,19 +1,22 @@
-"""The thresholds that turn a model's scores into decisions."""
+"""Defines the thresholds that turn a model's scores into decisions."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-EMBEDDING, RERANK, MINUTIAE = "embedding", "rerank", "minutiae"  # The ways to score a pair.
+# These are the three ways to score a pair of prints.
+EMBEDDING, RERANK, MINUTIAE = "embedding", "rerank", "minutiae"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """The settings that `fpvit calibrate` measures on labelled prints."""
+    """A calibration holds the settings that `fpvit calibrate` measures on labelled prints."""
 
-    # The share of the cosine in a re-ranked score. Until that is measured it is small, so that
-    # a weak model cannot spoil the local matcher's score.
+    # This is the weight of the cosine in a re-ranked score. Until it is measured it is small, so
+    # that a weak model cannot spoil the local matcher's score.
     cosine_share: float = 0.1
-    # Way of scoring -> false-accept rate, as in "0.001" -> the lowest score that is a match.
+    # For each way of scoring and each false-accept rate, such as "0.001", this holds the lowest
+    # score that is a match.
     thresholds: dict[str, dict[str, float]] = field(default_factory=dict)
-    source: dict[str, Any] = field(default_factory=dict)  # The prints that they were set on.
-    matcher: int = 1  # The version of the local matcher that they hold for.
+    # This describes the prints on which the thresholds were set.
+    source: dict[str, Any] = field(default_factory=dict)
+    matcher: int = 1  # The thresholds hold for this version of the local matcher.

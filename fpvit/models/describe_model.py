@@ -28,6 +28,7 @@ def describe_model(model: Model) -> str:
 def _networks(
     description: dict[str, Any], training: Mapping[str, Any], weight: float = 1
 ) -> Iterator[tuple[str, object]]:
+    """Yields the facts about one network and its training, or about each member of a fused one."""
     if "members" in description:
         members = description["members"], training["members"], description["weights"]
         for member, origin, share in zip(*members, strict=True):

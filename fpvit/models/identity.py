@@ -1,4 +1,4 @@
-"""The identity of a model, which says whose vectors may be compared. It needs no JAX."""
+"""Defines a model's identity, which says whose vectors may be compared. It needs no JAX."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,8 @@ from fpvit.models.names import name_of_digest
 class ModelIdentity:
     """Two models have equal identities if they differ in nothing but thresholds and history."""
 
-    digest: str  # The SHA-256 of the architecture, the canvas settings and the weights.
-    width: int  # The number of values in an embedding.
+    digest: str  # This is the SHA-256 of the architecture, the canvas settings and the weights.
+    width: int  # This is the number of values in an embedding.
     canvas: CanvasSettings
 
     @property

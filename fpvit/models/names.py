@@ -1,4 +1,4 @@
-"""The permanent names of the packaged models.
+"""Resolves the permanent names of the packaged models.
 
 Users keep vectors in their own databases, and a vector means nothing to another model. A name
 therefore never changes its weights. This module imports no JAX, so that the launcher can use it.
@@ -17,10 +17,10 @@ from fpvit.files.storage import StrPath, any_path, is_path
 
 
 class Packaged(NamedTuple):
-    """A model that is installed with fpvit."""
+    """This tuple describes a model that is installed with fpvit."""
 
     folder: Path
-    digest: str  # The digest in its `ModelIdentity`, by which a copy of it is recognised.
+    digest: str  # A copy of the model is recognised by this digest of its `ModelIdentity`.
 
 
 PACKAGED = {
@@ -38,10 +38,11 @@ _log = logging.getLogger(__name__)
 
 
 class ModelChoice(NamedTuple):
-    """A model that the user chose, by name or by path."""
+    """This tuple holds the model that the user chose, by name or by path."""
 
     path: Path
-    label: str | None = None  # What reports call a packaged model. Others are named by their path.
+    # Reports call a packaged model by this label, and any other model by its path.
+    label: str | None = None
 
 
 def packaged_name(model: object) -> str | None:

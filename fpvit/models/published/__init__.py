@@ -1,1 +1,1 @@
-"""Weights that others trained on photographs, converted to start a run from."""
+"""Converts weights that others trained on photographs, so that a run can start from them."""

@@ -15,7 +15,10 @@ from fpvit.networks.variables import by_name, stored_tree
 
 
 def convert(published: Published, config: Any, canvas: CanvasSettings) -> Tensors:
-    """Weights by dotted name. Those that the original has no counterpart of are left out."""
+    """Converts published weights for a network with this config, and returns them by dotted name.
+
+    Weights that have no counterpart in the published model are left out.
+    """
     unsupported = (
         f"{published.name} is not a model that fpvit can start from: a plain ResNet or ViT of "
         "timm, or a DINOv2 or ViT of transformers"

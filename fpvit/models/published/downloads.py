@@ -22,24 +22,28 @@ Tensors = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Published:
+    """This class holds a published model's tensors and config, and how it normalises its input."""
+
     name: str
     tensors: Tensors
     config: dict[str, Any]
-    # Each of its input channels is `gain * ink + offset` for a grey picture.
+    # For a grey image, each input channel of the published model is `gain * ink + offset`.
     gain: np.ndarray
     offset: np.ndarray
 
 
 def is_published(source: StrPath) -> bool:
+    """Tells whether a source is an hf:NAME, or a folder that holds model.safetensors."""
     return _on_hub(source) or (any_path(source) / _WEIGHTS).is_file()
 
 
 def place_of(source: StrPath) -> str:
-    """The same from any working directory."""
+    """Returns a name for the source that means the same from any working directory."""
     return os.fspath(source) if _on_hub(source) else str(any_path(source).resolve())
 
 
 def read_published(source: StrPath) -> Published:
+    """Reads a timm or transformers model from a folder, or downloads it from the hub."""
     try:
         config = json.loads(_file(source, _CONFIG).read_bytes())
         if timm := config.get("pretrained_cfg"):
@@ -62,9 +66,10 @@ def read_published(source: StrPath) -> Published:
 
 
 def for_ink(kernel: np.ndarray, published: Published) -> tuple[np.ndarray, np.ndarray]:
-    """A first layer of outputs x colours x rows x columns, as rows x columns x outputs for ink.
+    """Adapts a first layer that takes normalised colour images to our single ink channel.
 
-    With it comes what each output then lacks.
+    The kernel comes as outputs x colours x rows x columns, and is returned as rows x columns x
+    outputs. The second result is the constant that must then be added to each output.
     """
     return (
         np.einsum("ocyx,c->yxo", kernel, published.gain),
@@ -77,11 +82,12 @@ def _on_hub(source: StrPath) -> bool:
 
 
 def _file(source: StrPath, name: str) -> Path:
+    """Returns the path of one of a model's files, which is downloaded if it is on the hub."""
     if not _on_hub(source):
         if not (path := any_path(source) / name).is_file():
             raise InputError(f"{path} is missing. Copy the model's whole folder.")
         return path
-    import huggingface_hub  # Slow to import.
+    import huggingface_hub  # It is slow to import.
 
     try:
         return Path(huggingface_hub.hf_hub_download(str(source).removeprefix(HUB), name))

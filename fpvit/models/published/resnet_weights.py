@@ -1,4 +1,4 @@
-"""timm's plain ResNets."""
+"""Converts the weights of timm's plain ResNets."""
 
 import re
 from collections import Counter
@@ -12,11 +12,12 @@ _STATISTICS = {"weight": "scale", "bias": "bias", "running_mean": "mean", "runni
 
 
 def matches(published: Published) -> bool:
+    """Tells whether a published model is one of timm's plain ResNets."""
     return re.fullmatch(r"resnet\d+", published.config.get("architecture", "")) is not None
 
 
 def architecture(published: Published) -> dict[str, Any]:
-    """The settings that a model must have to take these weights."""
+    """Returns the settings that a network must have to take these weights."""
     firsts = (re.fullmatch(r"layer(\d)\.\d+\.conv1\.weight", name) for name in published.tensors)
     blocks = Counter(first[1] for first in firsts if first)
     return {
@@ -28,7 +29,7 @@ def architecture(published: Published) -> dict[str, Any]:
 
 
 def convert(published: Published, config: ResNetConfig) -> Tensors:
-    """All but the last projection, which is new."""
+    """Converts the weights of all layers except the final projection, which is new."""
     theirs, ours = published.tensors, {}
 
     def take(unit: str, conv: str, norm: str) -> None:

@@ -1,4 +1,4 @@
-"""Vision Transformers under timm's names, and DINOv2 and ViT under those of transformers."""
+"""Converts the weights of timm's ViTs, and of the DINOv2 and ViT models of transformers."""
 
 import math
 import re
@@ -34,13 +34,14 @@ _HEAD_WIDTH = 64  # timm's files do not state the number of heads. Up to ViT-L t
 
 
 def matches(published: Published) -> bool:
+    """Tells whether a published model is a ViT that this module can convert."""
     name = published.config.get("architecture", "")
     is_timm = re.fullmatch(r"(vit|deit)_(tiny|small|base|large)_patch\d+_(\d+|dinov2)", name)
     return bool(is_timm) or published.config.get("model_type") in ("vit", "dinov2")
 
 
 def architecture(published: Published) -> dict[str, Any]:
-    """The settings that a model must have to take these weights."""
+    """Returns the settings that a network must have to take these weights."""
     tensors = _as_timm(published.tensors)
     mlp_width, width = tensors["blocks.0.mlp.fc1.weight"].shape
     return {
@@ -54,7 +55,10 @@ def architecture(published: Published) -> dict[str, Any]:
 
 
 def convert(published: Published, config: ViTConfig, canvas: CanvasSettings) -> Tensors:
-    """The map's channels start at zero, so ViT Concat starts as the plain ViT."""
+    """Converts a published ViT's weights to our names, patch size and grid of patches.
+
+    The weights for the minutiae map start at zero, so ViT Concat starts out as the plain ViT.
+    """
     theirs = _as_timm(published.tensors)
     kernel, lacking = for_ink(theirs.pop("patch_embed.proj.weight"), published)
     channels = 1 + canvas.map_channels * config.use_map
@@ -84,6 +88,7 @@ def convert(published: Published, config: ViTConfig, canvas: CanvasSettings) -> 
 
 
 def _as_timm(tensors: Tensors) -> Tensors:
+    """Gives tensors timm's names, and joins separate query, key and value weights into one."""
     renamed = {}
     for name, tensor in tensors.items():
         for pattern, replacement in _TIMM_NAMES.items():
@@ -96,17 +101,23 @@ def _as_timm(tensors: Tensors) -> Tensors:
 
 
 def _for_patch(kernel: np.ndarray, patch_px: int) -> np.ndarray:
-    """The kernel that gives a resized patch the old token, as in FlexiViT (arXiv 2212.08013)."""
+    """Resizes the patch kernel so that a resized patch gives the same token as before.
+
+    This is the method of FlexiViT (arXiv 2212.08013).
+    """
     side = len(kernel)
     back = np.linalg.pinv(jax.image.resize(np.eye(side), (patch_px, side), "linear"))
     return np.einsum("yxo,yr,xc->rco", kernel, back, back, optimize=True)
 
 
 def _for_grid(positions: np.ndarray, side: int) -> np.ndarray:
-    """Some models give the class token no position."""
+    """Resizes position embeddings to a grid of `side` x `side` patches.
+
+    The class token gets zeros if the published model gives it no position.
+    """
     old, width = math.isqrt(len(positions)), positions.shape[1]
     first = positions[:1] if len(positions) > old**2 else np.zeros((1, width))
     grid = positions[-(old**2) :].reshape(old, old, width)
-    # Without smoothing, as DINOv2 was trained.
+    # Antialiasing is off, because DINOv2 was trained without it.
     grid = np.asarray(jax.image.resize(grid, (side, side, width), "cubic", antialias=False))
     return np.concatenate([first, grid.reshape(-1, width)])
