@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 
 Heads = Float[Array, "batch tokens heads width"]
 
-_TRIAL_SHAPE = (2, 197, 2)  # The batch, the paper's odd number of tokens, and the heads.
+# These are the batch size, the paper's odd number of tokens, and the number of heads.
+_TRIAL_SHAPE = (2, 197, 2)
 _TRIAL_TOLERANCE = 0.05  # Rounding to bfloat16 gives relative errors near 0.005.
 
 

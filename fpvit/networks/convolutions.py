@@ -1,4 +1,4 @@
-"""What the convolutional networks have in common."""
+"""Holds the layers that the convolutional networks share."""
 
 import functools
 
@@ -15,9 +15,10 @@ Features = Float[Array, "batch rows columns channels"]
 
 
 class NormedConv(nnx.Module):
-    """A convolution and batch normalisation. Padding is even, so the grid keeps its place.
+    """Applies a convolution with symmetric padding, and then batch normalisation.
 
-    The statistics are means over the batch axis, which under `jax.jit` spans all devices.
+    Symmetric padding keeps the grid from shifting. The statistics are means over the batch axis,
+    which under `jax.jit` spans all devices.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class NormedConv(nnx.Module):
         self.conv = convolution(inputs, outputs, kernel, stride, runtime, rngs, use_bias=False)
         self.norm = nnx.BatchNorm(
             outputs,
-            use_running_average=True,  # Until `train()` is called.
+            use_running_average=True,  # This holds until `train()` is called.
             momentum=0.9,
             dtype=runtime.dtype,
             scale_init=nnx.initializers.constant(gain),
@@ -53,6 +54,7 @@ def convolution(
     rngs: nnx.Rngs,
     use_bias: bool = True,
 ) -> nnx.Conv:
+    """Builds a symmetrically padded convolution, whose kernel is zero until `draw_kernels` runs."""
     return nnx.Conv(
         inputs,
         outputs,
@@ -61,13 +63,16 @@ def convolution(
         padding=tuple(side // 2 for side in kernel),
         use_bias=use_bias,
         dtype=runtime.dtype,
-        kernel_init=nnx.initializers.zeros,  # Until `draw_kernels`.
+        kernel_init=nnx.initializers.zeros,  # `draw_kernels` initialises it.
         rngs=rngs,
     )
 
 
 def draw_kernels(network: nnx.Module, rngs: nnx.Rngs) -> None:
-    """He's uniform start for every convolution, from one draw: one each compiles for minutes."""
+    """Gives every convolution of a network He's uniform initialisation.
+
+    All kernels come from one random draw, because a draw for each takes minutes to compile.
+    """
     kernels = [
         module.kernel
         for _, module in nnx.iter_modules(network)
@@ -82,14 +87,14 @@ def draw_kernels(network: nnx.Module, rngs: nnx.Rngs) -> None:
 
 
 def max_pool(features: Features) -> Features:
-    """Over 3 x 3 squares at every second cell, of values that are not negative."""
+    """Takes the maximum of 3 x 3 squares with a stride of 2. The values must not be negative."""
     for axis in (1, 2):
         features = functools.reduce(jnp.maximum, _neighbours(features, axis, stride=2))
     return features
 
 
 def average_pool(features: Features) -> Features:
-    """Over the cells of each 3 x 3 square that lie on the grid."""
+    """Takes the mean of each 3 x 3 square, counting only the cells that lie on the grid."""
     rows, columns = (np.convolve(np.ones(n), np.ones(3))[1:-1] for n in features.shape[1:3])
     for axis in (1, 2):
         features = functools.reduce(jnp.add, _neighbours(features, axis, stride=1))
@@ -97,14 +102,17 @@ def average_pool(features: Features) -> Features:
 
 
 def _neighbours(features: Features, axis: int, stride: int) -> list[Features]:
-    """Each cell and those on either side, zero off the grid. ONNX cannot batch JAX's own pools."""
+    """Returns the previous, own and next cell along an axis, with zeros off the grid.
+
+    The pools are built on this because ONNX cannot batch JAX's own pooling.
+    """
     edge = 0 * jax.lax.slice_in_dim(features, 0, 1, axis=axis)
     padded, size = jnp.concatenate([edge, features, edge], axis), features.shape[axis]
     return [jax.lax.slice_in_dim(padded, first, first + size, stride, axis) for first in range(3)]
 
 
 def count_blocks(stages: str) -> list[int]:
-    """`model.stages` as numbers."""
+    """Parses `model.stages`, such as "3,4,6,3", into four counts of blocks."""
     counts = stages.replace(",", " ").split()
     if len(counts) != 4 or not all(count.isdecimal() and int(count) for count in counts):
         raise InputError(f"model.stages must be four counts such as 3,4,6,3, not '{stages}'.")

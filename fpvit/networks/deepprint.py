@@ -1,6 +1,7 @@
-"""DeepPrint (arXiv 1909.09901): a localiser, a shared stem, a texture and a minutiae branch.
+"""Defines DeepPrint (arXiv 1909.09901), a convolutional network that the paper compares with.
 
-Minutiae are a target in training, so inference needs the image alone.
+It has a localiser, a shared stem, a texture branch and a minutiae branch. Minutiae are only a
+target in training, so inference needs the image alone.
 """
 
 import functools
@@ -27,18 +28,19 @@ from fpvit.networks.network import Network, require_positive
 from fpvit.networks.runtime import Runtime
 
 MAP_CHANNELS = 6
-_MAP_SIGMA_PX = 1.0  # In pixels of the map, so that its summed error does not grow with its size.
+# This is in pixels of the map, so that the map's summed error does not grow with its size.
+_MAP_SIGMA_PX = 1.0
 _MINUTIAE_HEAD = [Conv(768, 3, 3), Conv(768, 3, 3, 2), Conv(896, 3, 3, 2), Conv(1024, 3, 3, 2)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeepPrintConfig:
-    """The sizes of DeepPrint. The preset `deepprint` sets the published width and stages."""
+    """This config sets DeepPrint's sizes. The preset `deepprint` has the published ones."""
 
-    width: int = 384  # Each branch gives half.
-    # The texture branch's A, B and C blocks, and then the minutiae branch's A blocks.
+    width: int = 384  # Each of the two branches gives half of the embedding.
+    # These count the texture branch's A, B and C blocks, and then the minutiae branch's A blocks.
     stages: str = "3,4,6,3"
-    channels: int = 64  # 64 is Inception-v4, and every layer scales with it.
+    channels: int = 64  # Every layer scales with this number, and 64 gives Inception-v4.
     map_px: int = 128
 
     def __post_init__(self) -> None:
@@ -49,13 +51,17 @@ class DeepPrintConfig:
 
 
 class Branches(NamedTuple):
+    """This tuple holds the outputs of both branches, and the intermediates that training needs."""
+
     texture: Float[Array, "batch half"]
     minutiae: Float[Array, "batch half"]
-    trunk: Features  # Of the minutiae branch: what the map head takes.
+    trunk: Features  # The map head takes these features of the minutiae branch.
     pose: Pose
 
 
 class MapHead(nnx.Module):
+    """The map head predicts the minutiae map from the minutiae branch. Only training uses it."""
+
     def __init__(
         self, inputs: int, config: DeepPrintConfig, runtime: Runtime, rngs: nnx.Rngs
     ) -> None:
@@ -117,6 +123,7 @@ class DeepPrint(Network):
         return DeepPrintHead(loss, self.width, fingers, rngs)
 
     def branches(self, canvases: Arrays) -> Branches:
+        """Aligns the prints and runs both branches, without normalising their outputs."""
         pixels = ink(canvases["image"])
         pose = self.localiser(pixels)
         shared = self.stem(aligned(pixels, pose, self.resampling))
@@ -128,7 +135,10 @@ class DeepPrint(Network):
         return Branches(self.texture_out(texture), self.minutiae_out(minutiae), trunk, pose)
 
     def target_map(self, canvases: Arrays, pose: Pose) -> Features:
-        """The map of the aligned print. The localiser cannot gain by pushing minutiae off it."""
+        """Draws the true minutiae map of each aligned print, as the target for the map head.
+
+        No gradient reaches the pose, so the localiser cannot gain by pushing minutiae off the map.
+        """
         size, map_px = self.canvas.size_px, self.config.map_px
         x, y, angle = aligned_minutiae(canvases["minutiae"], jax.lax.stop_gradient(pose), size)
         x, y = ((px + 0.5) * map_px / size - 0.5 for px in (x, y))

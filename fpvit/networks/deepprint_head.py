@@ -14,7 +14,10 @@ _CENTRE_RATE = 0.5
 
 
 class Centres(nnx.Module):
-    """The centre loss of Wen et al. Centres follow their prints by a rule, and not by gradients."""
+    """Computes the centre loss of Wen et al., which pulls embeddings to their finger's centre.
+
+    The centres follow the embeddings by an update rule, and not by gradients.
+    """
 
     def __init__(self, width: int, fingers: int) -> None:
         self.centres = nnx.BatchStat(jnp.zeros((fingers, width)))

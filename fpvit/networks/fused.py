@@ -1,4 +1,4 @@
-"""Several networks as one."""
+"""Defines the network that joins the embeddings of several networks into one."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,14 @@ from fpvit.networks.network import Network
 
 @dataclass(frozen=True, kw_only=True)
 class FusedConfig:
+    """This config holds the config and the weight of each member network."""
+
     members: tuple[Any, ...]
     weights: tuple[float, ...]  # They sum to 1.
 
 
 class Fused(Network):
-    """One vector, whose dot product is the weighted sum of the members' cosines."""
+    """Joins its members' embeddings, so that a dot product is the weighted sum of their cosines."""
 
     def __init__(self, members: Sequence[Network], weights: Sequence[float]) -> None:
         self.config = FusedConfig(members=tuple(m.config for m in members), weights=tuple(weights))

@@ -1,4 +1,4 @@
-"""The blocks of Inception-v4 (arXiv 1602.07261), as tables of layers, and what builds them."""
+"""Lists the blocks of Inception-v4 (arXiv 1602.07261) as tables of layers, and builds them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,10 +11,12 @@ from fpvit.networks.convolutions import Features, NormedConv, average_pool, max_
 from fpvit.networks.layers import apply_blocks
 from fpvit.networks.runtime import Runtime
 
-FULL_CHANNELS = 64  # The `model.channels` at which the tables hold as they stand.
+FULL_CHANNELS = 64  # The tables give the channel counts for this value of `model.channels`.
 
 
 class Conv(NamedTuple):
+    """This table entry stands for a convolution with batch normalisation and ReLU."""
+
     channels: int
     rows: int = 1
     columns: int = 1
@@ -22,7 +24,7 @@ class Conv(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """Paths that take one input, and whose outputs are joined."""
+    """This table entry stands for parallel paths whose outputs are concatenated."""
 
     paths: tuple[Sequence["Layer"], ...]
 
@@ -72,11 +74,12 @@ C = _fork(
 
 
 def narrowed(full: int, channels: int) -> int:
+    """Scales a channel count from the tables to a network with `model.channels=channels`."""
     return max(1, full * channels // FULL_CHANNELS)
 
 
 class Path(nnx.Module):
-    """Layers in a row."""
+    """A path builds the layers of a table, and applies them one after another."""
 
     def __init__(
         self, table: Sequence[Layer], inputs: int, channels: int, runtime: Runtime, rngs: nnx.Rngs
@@ -104,6 +107,8 @@ class Path(nnx.Module):
 
 
 class Join(nnx.Module):
+    """A join runs several paths on one input, and concatenates their output channels."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = nnx.List(paths)
 

@@ -1,4 +1,4 @@
-"""DeepPrint's localiser, which learns to turn and shift each print before it is embedded."""
+"""Defines DeepPrint's localiser, which learns to rotate and shift a print before it is embedded."""
 
 import functools
 import itertools
@@ -27,7 +27,11 @@ _PACE = 0.035
 
 
 class Pose(NamedTuple):
-    """The point p of the aligned canvas, from its middle, is p turned and shifted in the given."""
+    """A pose is the rotation and shift that the localiser predicts for each print.
+
+    Rotating a point of the aligned canvas about the middle, and then shifting it, gives the
+    corresponding point of the input canvas.
+    """
 
     turn_rad: Float[Array, " batch"]
     right_px: Float[Array, " batch"]
@@ -35,7 +39,10 @@ class Pose(NamedTuple):
 
 
 class Localiser(nnx.Module):
-    """It has no batch normalisation: a print's pose never depends on its neighbours."""
+    """Predicts the pose of each print with a small convolutional network.
+
+    It has no batch normalisation, so a print's pose never depends on the rest of the batch.
+    """
 
     def __init__(self, channels: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
         widths = [1, *(narrowed(full, channels) for full in _STAGES)]
@@ -62,6 +69,7 @@ class Localiser(nnx.Module):
 
 
 def resized(features: Features, size: int) -> Features:
+    """Resizes square feature maps to `size` x `size` bilinearly, by two matrix products."""
     side = features.shape[1]
     identity = Image.fromarray(np.eye(side, dtype=np.float32))
     along = np.asarray(identity.resize((side, size), Image.Resampling.BILINEAR))
@@ -79,9 +87,9 @@ def _aligned_print(pixels: Float[Array, "size size 1"], pose: Pose, resampling: 
     cos, sin = jnp.cos(pose.turn_rad), jnp.sin(pose.turn_rad)
     x, y = cos * x - sin * y + pose.right_px + middle, sin * x + cos * y + pose.down_px + middle
     if resampling == "matmul":
-        # The weights of all points take 45 MB a print, so the backward pass makes them again.
+        # The interpolation weights take 45 MB for each print, so the backward pass recomputes them.
         return jax.checkpoint(bilinear)(pixels, x, y)
-    # Bilinear, by hand: ONNX refuses the indices off the canvas that map_coordinates leaves in.
+    # This interpolates by hand, because ONNX refuses the off-canvas indices of map_coordinates.
     corners = itertools.product(_neighbours(y, len(pixels)), _neighbours(x, len(pixels)))
     flat = pixels.ravel()
     parts = (a * b * flat[row * len(pixels) + column] for (row, a), (column, b) in corners)
@@ -89,7 +97,7 @@ def _aligned_print(pixels: Float[Array, "size size 1"], pose: Pose, resampling: 
 
 
 def _neighbours(places: Array, size: int) -> Iterator[tuple[Array, Array]]:
-    """The pixels on either side, with weights that are zero off the canvas."""
+    """Yields the pixel on either side of each place, with a weight that is zero off the canvas."""
     below = jnp.floor(places)
     for pixel, weight in ((below, 1 - (places - below)), (below + 1, places - below)):
         inside = jnp.clip(pixel, 0, size - 1)
@@ -99,7 +107,7 @@ def _neighbours(places: Array, size: int) -> Iterator[tuple[Array, Array]]:
 def aligned_minutiae(
     minutiae: Float[Array, "batch slots values"], pose: Pose, size_px: int
 ) -> tuple[Array, Array, Array]:
-    """Their x, y and angle in what `aligned` gives."""
+    """Returns the x, y and angle that the minutiae have in the image that `aligned` gives."""
     middle = (size_px - 1) / 2
     turn, right, down = (part[:, None] for part in pose)
     x, y = minutiae[..., 0] - middle - right, minutiae[..., 1] - middle - down

@@ -14,16 +14,16 @@ from fpvit.canvas.arrays import Arrays
 from fpvit.networks.layers import unit
 from fpvit.plugins import Entry, Table
 
-Metrics = dict[str, Array]  # Named numbers for the log. The one called "loss" is minimised.
+Metrics = dict[str, Array]  # Metrics are named numbers for the log. Training minimises "loss".
 Embeddings = Float[Array, "batch width"]
 Fingers = Int[Array, " batch"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig:
-    """The `loss` section of a training config."""
+    """This config is the `loss` section of a training config."""
 
-    kind: str = "softmax"  # A name in the table of losses.
+    kind: str = "softmax"  # This is a name in the table of losses.
     margin: float = 0.2
     scale: float = 24.0
     centre_weight: float = 0.00125  # This key and the next are for DeepPrint's head.
@@ -36,7 +36,7 @@ class LossConfig:
 
 
 class Head(nnx.Module):
-    """Everything that training adds to a network."""
+    """A head holds everything that training adds to a network, and computes the loss."""
 
     def loss_and_metrics(self, network: Any, batch: Arrays) -> Metrics:
         """Runs the network on a batch, whose "finger" holds a class number for each print."""
@@ -44,10 +44,15 @@ class Head(nnx.Module):
 
 
 class Loss(Head):
-    """The base class of losses, which judge embeddings by the fingers that they come from.
+    """This is the base class of losses, which score embeddings against their finger labels.
 
-    A subclass is built as `cls(config, width, fingers, rngs)`, where `width` is the length of an
-    embedding and `fingers` is the number of fingers in the training data.
+    Training builds a subclass with the arguments below.
+
+    Args:
+        config: An instance of the subclass's `Config`.
+        width: The length of an embedding.
+        fingers: The number of fingers in the training data.
+        rngs: The source of random initial weights.
 
     Attributes:
         Config: The `loss` section of a training config. Subclass it to add keys.
@@ -64,7 +69,7 @@ class Loss(Head):
         self.config = config
 
     def __call__(self, embeddings: Embeddings, fingers: Fingers) -> tuple[Array, Array]:
-        """Judges one batch.
+        """Computes the loss of one batch.
 
         Args:
             embeddings: The network's vectors, which are not scaled to unit length.
@@ -76,12 +81,21 @@ class Loss(Head):
         raise NotImplementedError
 
     def loss_and_metrics(self, network: Any, batch: Arrays) -> Metrics:
+        """Embeds a batch and applies this loss to it.
+
+        Args:
+            network: The network that is being trained.
+            batch: The canvases, with the class number of each print under "finger".
+
+        Returns:
+            The "loss" and the "accuracy".
+        """
         loss, accuracy = self(network(batch), batch["finger"])
         return {"loss": loss, "accuracy": accuracy}
 
 
 class Softmax(Loss):
-    """Cross-entropy over the training fingers, as in the paper."""
+    """Computes the softmax cross-entropy over the training fingers, as the paper does."""
 
     is_row_wise = True
 
@@ -95,12 +109,13 @@ class Softmax(Loss):
         return optax.softmax_cross_entropy(logits, own).mean(), (scores.argmax(1) == fingers).mean()
 
     def scores_and_logits(self, embeddings: Embeddings, own: Array) -> tuple[Array, Array]:
+        """Returns each print's score for each finger, and the logits. `own` is the one-hot label."""
         scores = _products(embeddings, self.centres[...])
         return scores, scores
 
 
 class CosineMargin(Softmax):
-    """Cross-entropy over scaled cosines, with a margin taken off the own finger's (CosFace)."""
+    """Computes CosFace: cross-entropy over scaled cosines, less a margin for the true finger."""
 
     def scores_and_logits(self, embeddings: Embeddings, own: Array) -> tuple[Array, Array]:
         scores = _products(unit(embeddings), unit(self.centres[...]))

@@ -1,9 +1,9 @@
-"""A network with one token for each minutia, cut from the print and turned to its direction.
+"""Defines a network that has one token for each minutia, which describes its neighbourhood.
 
 Each token gives a code of complex numbers, whose phases then advance with the minutia's place and
-direction, as rotary position embeddings do. The embedding is the sum of the codes. A dot product
-of two embeddings therefore adds up the pairs of minutiae that look alike and lie alike; other
-pairs have unrelated phases, and cancel.
+direction, as rotary position embeddings do. The embedding is the sum of the codes. A dot product of
+two embeddings therefore adds up the pairs of minutiae that look alike and lie at about the same
+place. Other pairs have unrelated phases, and cancel.
 """
 
 import functools
@@ -29,7 +29,7 @@ _PLACE_UNIT_PX = 100.0
 
 @dataclass(frozen=True, kw_only=True)
 class MinutiaeNetConfig:
-    """The sizes of a `MinutiaeNet`. The keys that a ViT has too take the ViT's defaults."""
+    """This config sets a `MinutiaeNet`'s sizes. Keys shared with the ViT have its defaults."""
 
     width: int = 384
     token_width: int = 256
@@ -43,6 +43,8 @@ class MinutiaeNetConfig:
 
 
 class Residual(nnx.Module):
+    """This residual MLP block transforms each token on its own."""
+
     def __init__(self, config: MinutiaeNetConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
         linear = functools.partial(nnx.Linear, dtype=runtime.dtype, rngs=rngs)
         self.norm = nnx.LayerNorm(config.token_width, rngs=rngs)
@@ -70,14 +72,16 @@ class MinutiaeNet(Network):
         self.norm = nnx.LayerNorm(inner, rngs=rngs)
         self.trust = nnx.Linear(inner, 1, kernel_init=nnx.initializers.zeros, rngs=rngs)
         self.code = nnx.Linear(inner, config.width, dtype=runtime.dtype, rngs=rngs)
-        # Radians of phase for each unit of place. These let a minutia move by about 50 px.
+        # The waves are radians of phase per unit of place. This spread tolerates a minutia that
+        # moves by about 50 px.
         spread = jnp.array([[2.0], [2.0], [1.0], [1.0]])
         self.waves = nnx.Param(spread * jax.random.normal(rngs.params(), (4, config.width // 2)))
 
     def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
         minutiae, present, scale = canvases["minutiae"], canvases["present"], self.canvas.scale
         x, y, angle, quality = jnp.unstack(minutiae, axis=-1)
-        quality = jnp.maximum(quality, 0.25)  # The extractor's least; files may say 0 for unknown.
+        # The extractor gives no quality below 0.25, but a user's file may say 0 for unknown.
+        quality = jnp.maximum(quality, 0.25)
         parts = canvases["mask"], canvases["ridge_field"], minutiae, present * quality
         around = describe_batch(parts, scale, _HARMONICS, self.resampling)
         x, y = ((px - (self.canvas.size_px - 1) / 2) / (scale * _PLACE_UNIT_PX) for px in (x, y))
@@ -94,7 +98,10 @@ class MinutiaeNet(Network):
 
 
 def _token_values(around: Neighbourhoods, place: Array, quality: Array) -> Array:
-    """Each kind of value is roughly centred, and scaled to have a like say at the start."""
+    """Flattens each minutia's neighbourhood, place and quality into the input of its token.
+
+    Each kind of value is roughly centred, and scaled so that all count about equally at the start.
+    """
     cover = around.cover
     skin = [0.5 * (cover - 0.8), 2 * (around.clarity - 0.5 * cover), 5 * around.frequency]
     flow = 1.5 * (around.flow - cover[..., None] * jnp.array([0.6, 0]))

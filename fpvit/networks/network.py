@@ -14,11 +14,11 @@ from fpvit.networks.losses import Head, LossConfig, make_loss
 
 @dataclass(frozen=True)
 class NoSettings:
-    """The config of a network that has nothing to set."""
+    """This is the config of a network that has nothing to set."""
 
 
 class Network(nnx.Module):
-    """The base class of networks, which turn a batch of canvases into embeddings.
+    """This is the base class of networks, which turn a batch of canvases into embeddings.
 
     A subclass is built as `cls(config, canvas, runtime, rngs)`. `config` is an instance of its
     `Config`, `canvas` is the `CanvasSettings` of its data, `runtime.dtype` is the type to compute

@@ -1,4 +1,4 @@
-"""ResNet on the image alone, with the stride on the 3 x 3 convolutions, as timm's has it."""
+"""Defines a ResNet on the image alone. As in timm, the 3 x 3 convolutions have the stride."""
 
 import functools
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ from fpvit.networks.runtime import Runtime
 
 @dataclass(frozen=True, kw_only=True)
 class ResNetConfig:
-    """The sizes of a ResNet. The defaults are those of ResNet-50."""
+    """This config sets a ResNet's sizes. The defaults are those of ResNet-50."""
 
     width: int = 384
-    stages: str = "3,4,6,3"  # The number of blocks in each of the four stages.
-    channels: int = 64  # The stem has so many, and each stage after the first doubles them.
+    stages: str = "3,4,6,3"  # These are the numbers of blocks in the four stages.
+    channels: int = 64  # The stem has this many, and each stage after the first doubles them.
     bottleneck: bool = True
 
     def __post_init__(self) -> None:
@@ -30,6 +30,8 @@ class ResNetConfig:
 
 
 class Block(nnx.Module):
+    """This residual block is a bottleneck block if `wide` is set, and a basic block otherwise."""
+
     def __init__(
         self, inputs: int, inner: int, stride: int, wide: bool, runtime: Runtime, rngs: nnx.Rngs
     ) -> None:
@@ -54,7 +56,7 @@ class Block(nnx.Module):
 
 
 class ResNet(Network):
-    """The paper's convolutional baseline, with a linear layer that gives the embedding."""
+    """This is the paper's convolutional baseline, with a linear layer that gives the embedding."""
 
     Config = ResNetConfig
 
@@ -77,5 +79,6 @@ class ResNet(Network):
         return self.project(self.pooled(canvases))
 
     def pooled(self, canvases: Arrays) -> Float[Array, "batch channels"]:
+        """Returns the last stage's features, averaged over the image."""
         features = max_pool(nnx.relu(self.stem(ink(canvases["image"]))))
         return apply_blocks(self.blocks, features, self.remat).astype(jnp.float32).mean((1, 2))

@@ -15,7 +15,7 @@ _RESAMPLINGS = ("auto", "gather", "matmul")
 
 @dataclass(frozen=True)
 class Runtime:
-    """The choices that change a network's speed and memory, but not what it computes.
+    """A runtime holds the choices that change a network's speed and memory, but not its function.
 
     Attributes:
         dtype: The type of the operands of matrix products. Weights, norms and losses are always

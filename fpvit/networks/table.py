@@ -110,6 +110,7 @@ def build(config: Any, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs)
 
 
 def _config(name: str, values: Mapping[str, Any]) -> Any:
+    """Builds the config of the named network, and records which network its class belongs to."""
     kind = NETWORKS[name].Config
     if _names.setdefault(kind, name) != name:  # A subclass has inherited another network's config.
         kind = NETWORKS[name].Config = dataclasses.make_dataclass(

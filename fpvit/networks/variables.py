@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 Module = TypeVar("Module", bound=nnx.Module)
-Tree = dict[str, Any]  # Nested dicts of arrays, laid out as the module's attributes are.
+Tree = dict[str, Any]  # A tree is nested dicts of arrays, laid out like a module's attributes.
 
 _STORED = nnx.Not(nnx.RngState)
 
 
 class Blueprint(Generic[Module]):
-    """A module without its arrays. The module that it is made from may be abstract."""
+    """A blueprint is a module without its arrays. It can be made from an abstract module."""
 
     def __init__(self, module: Module) -> None:
         parts: Any = nnx.split(module, nnx.RngKey, nnx.RngCount, ...)

@@ -1,4 +1,4 @@
-"""The Vision Transformer, with the minutiae map joined to each patch of the image."""
+"""Defines the Vision Transformer, which joins the minutiae map to each patch of the image."""
 
 from dataclasses import dataclass
 
@@ -22,17 +22,18 @@ _POOLS = ("class", "mean")
 
 @dataclass(frozen=True, kw_only=True)
 class ViTConfig:
-    """The sizes of a ViT. The defaults are the paper's ViT-S/16."""
+    """This config sets a ViT's sizes. The defaults are the paper's ViT-S/16."""
 
     patch_px: int = 16
     width: int = 384
     depth: int = 12
     heads: int = 6
     mlp_width: int = 1536
-    use_map: bool = True  # True for the paper's ViT Concat, False for its plain ViT.
-    pool: str = "class"  # The class token, as in the paper, or the "mean" of the patch tokens.
-    border_px: int = 0  # Left out on each side of the canvas, which is mostly bare there.
-    layer_scale: bool = False  # A learnt gain on what each layer adds, as DINOv2 has.
+    use_map: bool = True  # True gives the paper's ViT Concat, and False its plain ViT.
+    # The embedding is the "class" token, as in the paper, or the "mean" of the patch tokens.
+    pool: str = "class"
+    border_px: int = 0  # This much is cropped from each side, where the canvas is mostly empty.
+    layer_scale: bool = False  # This puts a learnt gain on what each layer adds, as in DINOv2.
 
     def __post_init__(self) -> None:
         require_positive(self, "patch_px", "width", "depth", "heads", "mlp_width")
@@ -50,7 +51,7 @@ class ViTConfig:
 def patchify(
     pixels: Float[Array, "batch size size channels"], patch_px: int
 ) -> Float[Array, "batch patches values"]:
-    """Patches in reading order, each flattened as (row, column, channel)."""
+    """Cuts images into patches in reading order, and flattens each as (row, column, channel)."""
     batch, size, _, channels = pixels.shape
     side = size // patch_px
     patches = pixels.reshape(batch, side, patch_px, side, patch_px * channels).swapaxes(2, 3)
@@ -58,6 +59,8 @@ def patchify(
 
 
 class Block(nnx.Module):
+    """This pre-norm transformer block applies self-attention and then an MLP."""
+
     def __init__(
         self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs, last: bool = False
     ) -> None:
@@ -86,7 +89,7 @@ class Block(nnx.Module):
         return tokens + self._scaled(1, self.contract(nnx.gelu(self.expand(self.mlp_norm(tokens)))))
 
     def weights(self, tokens: Array) -> Float[Array, "batch heads tokens tokens"]:
-        """How much each token, a row, takes from each other."""
+        """Returns the attention weights. Row i says how much token i attends to each token."""
         query, key, _ = self._qkv(tokens)
         return jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5)
 
@@ -99,7 +102,7 @@ class Block(nnx.Module):
 
 
 class ViT(Network):
-    """The paper's network: patches of the image and its map, a class token, and pre-norm blocks."""
+    """Embeds patches of the image and its minutiae map with a transformer, as the paper does."""
 
     Config, is_row_wise = ViTConfig, True
 
@@ -129,7 +132,7 @@ class ViT(Network):
         return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
 
     def tokens(self, canvases: Arrays) -> Float[Array, "batch tokens width"]:
-        """What the first block takes: the class token, then the patches."""
+        """Returns the input of the first block: the class token and the patches, with positions."""
         seen = slice(self.config.border_px, -self.config.border_px or None)
         pixels = ink(canvases["image"][:, seen, seen])
         if self.config.use_map:
@@ -141,7 +144,7 @@ class ViT(Network):
 
 
 def _waves(rngs: nnx.Rngs, side: int, width: int) -> Float[Array, "tokens width"]:
-    """The start of the learnt positions: random plane waves, and zero for the class token.
+    """Initialises the position embeddings as random plane waves, with zeros for the class token.
 
     Neighbouring patches begin alike, which short runs would otherwise spend their steps learning.
     """
