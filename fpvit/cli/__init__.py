@@ -1,1 +1,4 @@
-"""The command line: one thin module a command, which imports its library only when it runs."""
+"""Defines the command line, with one thin module for each command.
+
+A command's module imports its library only when it runs, and its docstring is the command's help.
+"""

@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Defines the arguments that several commands share."""
 
 import re
 from argparse import ArgumentParser, Namespace
@@ -14,7 +14,10 @@ NO_MODEL = "(default: $FPVIT_MODEL, or else v1)"
 
 
 def split_settings(arguments: Sequence[str]) -> tuple[list[str], dict[str, dict[str, str]]]:
-    """Takes out --GROUP.KEY=VALUE and --GROUP.KEY VALUE, whose keys argparse cannot know."""
+    """Separates --config.KEY=VALUE and --canvas.KEY=VALUE, whose keys argparse cannot know.
+
+    A space may stand for the equals sign. Returns the other arguments, and the settings by group.
+    """
     plain: list[str] = []
     settings: dict[str, dict[str, str]] = {}
     remaining = iter(arguments)
@@ -32,43 +35,63 @@ def split_settings(arguments: Sequence[str]) -> tuple[list[str], dict[str, dict[
 
 
 def add_workers(parser: ArgumentParser) -> None:
-    parser.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core)")
+    """Adds --workers to a command."""
+    parser.add_argument(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="the number of worker processes (default: one for each core)",
+    )
 
 
 def add_minutes(parser: ArgumentParser) -> None:
+    """Adds --minutes to a command that can pause and resume."""
     parser.add_argument(
-        "--minutes", type=float, metavar="M", help="pause after about this long, with status 75"
+        "--minutes",
+        type=float,
+        metavar="M",
+        help="pause after about this many minutes, with exit status 75; run again to resume",
     )
 
 
 def add_stage(parser: ArgumentParser) -> None:
-    parser.add_argument("--stage", metavar="DIR", help="first copy the shards to this local folder")
+    """Adds --stage to a command that trains."""
+    parser.add_argument(
+        "--stage",
+        metavar="DIR",
+        help="copy the shards to this local folder before training, to read them faster",
+    )
 
 
 def paused() -> int:
+    """Tells the user that the command has paused, and returns the exit status for that."""
     print("Paused. The same command goes on from here.")
-    return 75  # EX_TEMPFAIL: try again.
+    return 75  # This is EX_TEMPFAIL, which means "try again".
 
 
 def add_paths(parser: ArgumentParser) -> None:
+    """Adds the positional arguments that name images or folders of them."""
     parser.add_argument("paths", nargs="+", metavar="PATH", help="an image or a folder of images")
 
 
 def add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", metavar="M", help=f"{MODELS} {NO_MODEL}")
+    """Adds --model to a command that takes one model."""
+    parser.add_argument("--model", metavar="M", help=f"the model to use: {MODELS} {NO_MODEL}")
 
 
 def add_models(parser: ArgumentParser) -> None:
+    """Adds a repeatable --model to a command that takes several models."""
     parser.add_argument(
         "--model",
         action="append",
         default=[],
         metavar="M",
-        help=f"{MODELS}; repeatable {NO_MODEL}",
+        help=f"a model to use: {MODELS}; repeatable {NO_MODEL}",
     )
 
 
 def print_model(bundle: Path) -> None:
+    """Prints the description of a model that a command has just written."""
     from fpvit.models.bundle import load_model
     from fpvit.models.describe_model import describe_model
 
@@ -76,18 +99,26 @@ def print_model(bundle: Path) -> None:
 
 
 def add_scoring_options(parser: ArgumentParser) -> None:
+    """Adds the flags that choose a way of scoring."""
     parser.add_argument(
-        "--rerank", action="store_true", help="add the local minutiae matcher: slower, better"
+        "--rerank",
+        action="store_true",
+        help="also score with the local minutiae matcher, which is slower and more accurate",
     )
-    parser.add_argument("--minutiae-only", action="store_true", help="use that matcher alone")
+    parser.add_argument(
+        "--minutiae-only",
+        action="store_true",
+        help="score with the local minutiae matcher alone, without the embedding",
+    )
 
 
 def scoring_options(options: Namespace) -> dict[str, Any]:
+    """Returns the flags of `add_scoring_options` as keywords for the library."""
     return {"rerank": options.rerank, "minutiae_only": options.minutiae_only}
 
 
 def output_file(name: str, suffix: str) -> Path:
-    """Fails before the long part of a command, if it is going to."""
+    """Checks --out and makes its folder, so that a bad path fails before the long work begins."""
     from fpvit.files.storage import any_path
 
     path = any_path(name)
@@ -98,37 +129,56 @@ def output_file(name: str, suffix: str) -> Path:
 
 
 def add_image_options(parser: ArgumentParser, workers: bool = True) -> None:
-    parser.add_argument("--ppi", type=float, help="resolution of the images; overrules all else")
+    """Adds the flags that describe images: their resolution and the user's own minutiae."""
     parser.add_argument(
-        "--minutiae", metavar="DIR", help="your own minutiae files, named as the prints are"
+        "--ppi",
+        type=float,
+        help="the images' resolution in pixels per inch, which overrules their headers",
     )
     parser.add_argument(
-        "--minutiae-format", metavar="F", help="their format: xyt, xyt-m1, iso, ansi, mnt or min"
+        "--minutiae",
+        metavar="DIR",
+        help="a folder of your own minutiae files, named like the prints, to replace the extractor",
+    )
+    parser.add_argument(
+        "--minutiae-format",
+        metavar="F",
+        help="the format of the --minutiae files: xyt, xyt-m1, iso, ansi, mnt or min",
     )
     if workers:
         add_workers(parser)
 
 
 def image_options(options: Namespace) -> dict[str, Any]:
+    """Returns --ppi, --minutiae and --minutiae-format as keywords for the library."""
     from fpvit.inputs.keywords import PrintOptions
 
     return {name: getattr(options, name) for name in PrintOptions.__annotations__}
 
 
 def add_listing_options(parser: ArgumentParser) -> None:
+    """Adds the flags that say how labelled prints are named, and those of `add_image_options`."""
     parser.add_argument(
         "--layout",
         metavar="L",
-        help="sd302, printsgan, fvc, folders, pattern or manifest (default: detected)",
+        help="how the prints are labelled: sd302, printsgan, fvc, folders, pattern or manifest "
+        "(default: detected)",
     )
     parser.add_argument(
-        "--pattern", metavar="REGEX", help="labels from names, by groups finger, subject and sensor"
+        "--pattern",
+        metavar="REGEX",
+        help="read labels from file names, with the named groups finger, subject and sensor",
     )
-    parser.add_argument("--errata", metavar="CSV", help="prints to relabel or exclude: name,finger")
+    parser.add_argument(
+        "--errata",
+        metavar="CSV",
+        help="a file of prints to relabel or exclude, with the columns name,finger",
+    )
     add_image_options(parser)
 
 
 def listing_options(options: Namespace) -> dict[str, Any]:
+    """Returns the flags of `add_listing_options` as keywords for `ListingOptions`."""
     return image_options(options) | {
         n: getattr(options, n) for n in ("layout", "pattern", "errata")
     }

@@ -7,9 +7,18 @@ from fpvit.cli.arguments import add_listing_options, add_model, listing_options,
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="fingers that the model was not trained on")
+    parser.add_argument(
+        "data",
+        metavar="DATA",
+        help="labelled images or shards, of fingers that the model was not trained on",
+    )
     add_model(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="for the new bundle")
+    parser.add_argument(
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="the folder for the calibrated copy of the model",
+    )
     add_listing_options(parser)
 
 

@@ -15,12 +15,21 @@ from fpvit.cli.arguments import (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("first", metavar="A")
-    parser.add_argument("second", metavar="B")
+    parser.add_argument("first", metavar="A", help="the first image")
+    parser.add_argument("second", metavar="B", help="the second image")
     add_model(parser)
     add_scoring_options(parser)
-    parser.add_argument("--far", type=float, metavar="F", help="false-accept rate (default: 0.001)")
-    parser.add_argument("--json", action="store_true", help="print score, threshold, match and far")
+    parser.add_argument(
+        "--far",
+        type=float,
+        metavar="F",
+        help="the false-accept rate that sets the threshold for a match (default: 0.001)",
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print JSON with the keys score, threshold, match and far",
+    )
     add_image_options(parser, workers=False)
 
 

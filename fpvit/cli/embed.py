@@ -1,4 +1,4 @@
-"""Turn images into unit vectors."""
+"""Turn images into embeddings, which are unit vectors that can be compared."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -10,7 +10,9 @@ from fpvit.cli.host_flags import add_hosts
 def add_arguments(parser: ArgumentParser) -> None:
     add_paths(parser)
     add_model(parser)
-    parser.add_argument("--out", required=True, metavar="FILE.npz")
+    parser.add_argument(
+        "--out", required=True, metavar="FILE.npz", help="the NumPy file to write the embeddings to"
+    )
     add_image_options(parser)
     add_hosts(parser)
 

@@ -1,4 +1,4 @@
-"""Add prints to a gallery. The same command goes on after a kill."""
+"""Add prints to a gallery. If it is interrupted, the same command resumes."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -7,10 +7,16 @@ from fpvit.cli.arguments import MODELS, NO_MODEL, add_image_options, add_paths, 
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("gallery", metavar="GALLERY", help="a file, made if it is not there")
+    parser.add_argument(
+        "gallery", metavar="GALLERY", help="the gallery file, which is created if it does not exist"
+    )
     add_paths(parser)
-    parser.add_argument("--model", metavar="M", help=f"for a new gallery: {MODELS} {NO_MODEL}")
-    parser.add_argument("--id", help="one id for all these prints (default: each print's name)")
+    parser.add_argument(
+        "--model", metavar="M", help=f"the model of a new gallery: {MODELS} {NO_MODEL}"
+    )
+    parser.add_argument(
+        "--id", help="enrol all these prints under this one id (default: each print's name)"
+    )
     add_image_options(parser)
 
 

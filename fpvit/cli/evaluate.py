@@ -1,4 +1,4 @@
-"""Measure models, or other matchers' scores, on every pair of labelled prints."""
+"""Measure the error rates of models, or of other matchers' scores, on labelled prints."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -15,23 +15,54 @@ from fpvit.reports.headline_table import summary_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("data", nargs="?", metavar="DATA", help="shards, a folder or a manifest")
+    parser.add_argument(
+        "data",
+        nargs="?",
+        metavar="DATA",
+        help="the labelled prints: shards, a folder of images or a CSV manifest",
+    )
     add_models(parser)
     parser.add_argument(
         "--scores",
         action="append",
         default=[],
         metavar="CSV",
-        help="probe,gallery,score; repeatable",
+        help="another matcher's scores, with the columns probe,gallery,score; repeatable",
     )
-    parser.add_argument("--out", required=True, metavar="DIR", help="for metrics.json, report.html")
-    parser.add_argument("--save-matrix", action="store_true", help="also write all scores as .npy")
-    parser.add_argument("--seed", type=int, default=0, metavar="S", help="chooses who is enrolled")
-    parser.add_argument("--test-of", metavar="RUN", help="only the test subjects of a --fold run")
-    parser.add_argument("--fuse", action="store_true", help="add the fusion of all the systems")
-    parser.add_argument("--fit", metavar="DATA", help="other prints, to fit its weights on")
     parser.add_argument(
-        "--fit-scores", action="append", default=[], metavar="CSV", help="theirs, for each --scores"
+        "--out", required=True, metavar="DIR", help="the folder for metrics.json and report.html"
+    )
+    parser.add_argument(
+        "--save-matrix",
+        action="store_true",
+        help="also write the matrix of all scores as a .npy file",
+    )
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=0,
+        metavar="S",
+        help="the seed that chooses who is enrolled for the search metrics (default: 0)",
+    )
+    parser.add_argument(
+        "--test-of",
+        metavar="RUN",
+        help="evaluate only the test subjects of this workdir, which was trained with --fold",
+    )
+    parser.add_argument(
+        "--fuse",
+        action="store_true",
+        help="also evaluate the weighted mean of all the models' and files' scores",
+    )
+    parser.add_argument(
+        "--fit", metavar="DATA", help="other labelled prints, on which to fit the weights of --fuse"
+    )
+    parser.add_argument(
+        "--fit-scores",
+        action="append",
+        default=[],
+        metavar="CSV",
+        help="a matcher's scores on the prints for fitting; give one for each --scores",
     )
     add_scoring_options(parser)
     add_listing_options(parser)

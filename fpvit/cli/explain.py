@@ -9,7 +9,12 @@ from fpvit.cli.arguments import add_image_options, add_models, add_paths, image_
 def add_arguments(parser: ArgumentParser) -> None:
     add_paths(parser)
     add_models(parser)
-    parser.add_argument("--out", required=True, metavar="DIR", help="for a picture of each print")
+    parser.add_argument(
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="the folder for a picture of each print, and explanation.json",
+    )
     add_image_options(parser, workers=False)
 
 

@@ -1,4 +1,4 @@
-"""Write a model for other programs, with a list of its inputs and golden data."""
+"""Write a model for other programs, with a list of its inputs and test data to check it by."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -10,17 +10,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="M",
-        help=f"WORKDIR/checkpoints/STEP, a gallery, {MODELS} {NO_MODEL}",
-    )
-    parser.add_argument("--format", required=True, metavar="F", help="bundle, stablehlo or onnx")
-    parser.add_argument(
-        "--out", required=True, metavar="PATH", help="a file; for a bundle, a folder"
+        help=f"the model to export: WORKDIR/checkpoints/STEP, a gallery, {MODELS} {NO_MODEL}",
     )
     parser.add_argument(
-        "--raw", action="store_true", help="take a centred 500 ppi image and ISO minutiae"
+        "--format",
+        required=True,
+        metavar="F",
+        help="the format to write: bundle, stablehlo or onnx",
     )
     parser.add_argument(
-        "--member", type=int, metavar="N", help="one network of a fused model, from 1"
+        "--out", required=True, metavar="PATH", help="the file to write, or the folder for a bundle"
+    )
+    parser.add_argument(
+        "--raw",
+        action="store_true",
+        help="make the graph take a centred 500 ppi image and ISO minutiae instead of a canvas",
+    )
+    parser.add_argument(
+        "--member",
+        type=int,
+        metavar="N",
+        help="export only this network of a fused model, counting from 1",
     )
 
 

@@ -1,4 +1,4 @@
-"""Join models into one that gives one vector."""
+"""Join several models into one, which gives a single embedding for each print."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -8,13 +8,25 @@ from fpvit.cli.arguments import MODELS, add_listing_options, listing_options, pr
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--model", action="append", required=True, metavar="M", help=f"{MODELS}; twice or more"
+        "--model",
+        action="append",
+        required=True,
+        metavar="M",
+        help=f"a model to join: {MODELS}; give two or more",
     )
     parser.add_argument(
-        "--weight", action="append", type=float, metavar="W", help="one a model (default: equal)"
+        "--weight",
+        action="append",
+        type=float,
+        metavar="W",
+        help="a model's weight in the score; give one for each --model (default: equal)",
     )
-    parser.add_argument("--fit", metavar="DATA", help="fit the weights on these unseen fingers")
-    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument(
+        "--fit",
+        metavar="DATA",
+        help="fit the weights on these labelled prints, which the models were not trained on",
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the new model")
     add_listing_options(parser)
 
 

@@ -7,12 +7,30 @@ from fpvit.errors import InputError
 
 
 def add_hosts(parser: ArgumentParser) -> None:
-    """Adds the flags to the parser of a command."""
+    """Adds the flags for running on many hosts to the parser of a command."""
     add = parser.add_argument_group("many hosts, each of which runs this command").add_argument
-    add("--distributed", action="store_true", help="detect the TPU pod, GKE, Slurm or MPI job")
-    add("--coordinator", metavar="HOST:PORT", help="or give the address of process 0")
-    add("--num-processes", type=int, metavar="N")
-    add("--process-id", type=int, metavar="I", help="counting from 0")
+    add(
+        "--distributed",
+        action="store_true",
+        help="join the other hosts of a TPU pod or a GKE, Slurm or MPI job, which is detected",
+    )
+    add(
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="the address of process 0, to join a job without detecting it",
+    )
+    add(
+        "--num-processes",
+        type=int,
+        metavar="N",
+        help="with --coordinator: the number of processes in the job",
+    )
+    add(
+        "--process-id",
+        type=int,
+        metavar="I",
+        help="with --coordinator: the number of this process, counting from 0",
+    )
     add(
         "--local-device-ids",
         metavar="I,J",

@@ -7,8 +7,10 @@ from fpvit.cli.arguments import add_listing_options, listing_options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("path", nargs="?", metavar="PATH")
-    parser.add_argument("--ids", action="store_true", help="list a gallery's ids, one a line")
+    parser.add_argument(
+        "path", nargs="?", metavar="PATH", help="what to describe (default: this machine's devices)"
+    )
+    parser.add_argument("--ids", action="store_true", help="list a gallery's ids, one on each line")
     add_listing_options(parser)
 
 

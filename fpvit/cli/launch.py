@@ -34,9 +34,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         route.usage = "%(prog)s --name NAME [OPTIONS] -- COMMAND ARGUMENTS"
         add = route.add_argument
         add("--name", required=True, help="the name of the TPU, workload or job")
-        add("--dry-run", action="store_true", help="check, and print what would run")
+        add(
+            "--dry-run",
+            action="store_true",
+            help="check the job and print the commands, without running them",
+        )
         add_own(add)
-        add("--extra", action="append", default=[], metavar="FLAG", help=f"--extra=--X=Y to {tool}")
+        add(
+            "--extra",
+            action="append",
+            default=[],
+            metavar="FLAG",
+            help=f"pass a flag on to {tool}, as in --extra=--X=Y; repeatable",
+        )
         route.set_defaults(build=build)
 
 
@@ -51,12 +61,13 @@ def run(options: Namespace) -> int:
 
 
 def _add_place(add: Any) -> None:
-    add("--zone", required=True)
-    add("--project", help="(default: gcloud's)")
+    """Adds the flags that say where in Google Cloud the job runs."""
+    add("--zone", required=True, help="the Google Cloud zone, such as us-east5-b")
+    add("--project", help="the Google Cloud project (default: the one that gcloud is set to)")
     add(
         "--allow-unlisted",
         action="store_true",
-        help="accept a zone or TPU that fpvit's table lacks",
+        help="accept a zone or a TPU type that fpvit does not know",
     )
 
 
@@ -74,35 +85,88 @@ def _add_requirement(add: Any, meaning: str) -> None:
 def _add_tpu_vm(add: Any) -> None:
     _add_place(add)
     add("--create", action="store_true", help="request the TPU unless it exists; it is billed")
-    add("--accelerator-type", metavar="TYPE", help="to create, such as v6e-16")
-    add("--runtime-version", metavar="IMAGE", help="to create (default: by the type)")
+    add("--accelerator-type", metavar="TYPE", help="with --create: the type of TPU, such as v6e-16")
+    add(
+        "--runtime-version",
+        metavar="IMAGE",
+        help="with --create: the TPU VM's software image (default: chosen by the type)",
+    )
     add("--spot", action="store_true", help="create a cheaper TPU that may be preempted")
-    add("--recreate", type=int, default=0, metavar="N", help="resume after N interruptions at most")
-    add("--package", metavar="WHEEL|URL", help="what to install (default: this fpvit)")
+    add(
+        "--recreate",
+        type=int,
+        default=0,
+        metavar="N",
+        help="with --create: get the TPU back and resume, after at most N interruptions",
+    )
+    add(
+        "--package",
+        metavar="WHEEL|URL",
+        help="the fpvit package to install on the workers (default: this one)",
+    )
     _add_requirement(add, "to install on the workers")
     add("--detach", action="store_true", help="return once the command has started")
-    add("--delete", action="store_true", help="delete the TPU once the job ends; alone: now")
-    add("--follow", action="store_true", help="with no command: show the latest job to its end")
+    add(
+        "--delete",
+        action="store_true",
+        help="delete the TPU once the job ends, or at once if there is no command",
+    )
+    add(
+        "--follow",
+        action="store_true",
+        help="with no command: show the latest job's output until it ends",
+    )
     add("--stop", action="store_true", help="with no command: have the job save and end")
 
 
 def _add_gke(add: Any) -> None:
     _add_place(add)
-    add("--cluster", required=True)
-    add("--accelerator-type", required=True, metavar="TYPE", help="the cluster's, such as v6e-16")
-    add("--image", required=True, help="built from fpvit's Dockerfile, and pushed")
+    add("--cluster", required=True, help="the name of an existing GKE cluster")
+    add(
+        "--accelerator-type",
+        required=True,
+        metavar="TYPE",
+        help="the cluster's type of TPU, such as v6e-16",
+    )
+    add(
+        "--image",
+        required=True,
+        help="the container image, built from fpvit's Dockerfile and pushed to a registry",
+    )
     _add_requirement(add, "which the image has")
-    add("--max-restarts", type=int, default=0, metavar="N", help="after preemption (default: 0)")
+    add(
+        "--max-restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="how often to restart the job after a preemption (default: 0)",
+    )
 
 
 def _add_slurm(add: Any) -> None:
-    add("--time", required=True, metavar="LIMIT", help="minutes, H:MM:SS or D-H:MM:SS")
-    add("--nodes", type=int, default=1, metavar="N")
-    add("--gpus-per-node", type=int, required=True, metavar="N", help="0 for CPUs only")
-    add("--gpu-type", metavar="GPU", help="such as h100, to check that the training step fits")
+    add(
+        "--time",
+        required=True,
+        metavar="LIMIT",
+        help="the job's time limit, as minutes, H:MM:SS or D-H:MM:SS",
+    )
+    add("--nodes", type=int, default=1, metavar="N", help="the number of nodes (default: 1)")
+    add(
+        "--gpus-per-node",
+        type=int,
+        required=True,
+        metavar="N",
+        help="the number of GPUs on each node, or 0 for CPUs only",
+    )
+    add(
+        "--gpu-type",
+        metavar="GPU",
+        help="the kind of GPU, such as h100, to check that the training step fits its memory",
+    )
 
 
 def _tpu_vm(options: Namespace) -> Any:
+    """Builds the launch on a TPU VM that the flags describe."""
     from fpvit.launch.gcloud import Gcloud, Request
     from fpvit.launch.tpu_vm import Launch, Wishes
 
@@ -170,7 +234,7 @@ def _slurm(options: Namespace) -> Any:
 
 
 def _job(words: list[str]) -> "Job":
-    """Reads the command as the workers will, so that a mistake in it costs nothing."""
+    """Parses the command as the workers will, so that a mistake in it costs nothing."""
     from fpvit.launch.command import DISTRIBUTED, Job
     from fpvit.models.names import VARIABLE, names_packaged_model
     from fpvit.plugins import load_plugin
@@ -218,6 +282,7 @@ def _job(words: list[str]) -> "Job":
 
 
 def _values(given: dict[str, Any], names: tuple[str, ...]) -> list[str]:
+    """Returns the values of the named options as one flat list."""
     found = [given[name] for name in names if given.get(name)]
     return [item for value in found for item in (value if isinstance(value, list) else [value])]
 

@@ -33,7 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.propagate = False  # absl, which JAX's libraries use, prints whatever reaches the root.
     logging.getLogger("absl").addFilter(_is_news)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # It may not encode every name.
+        # Its encoding may not cover every file name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         parser = make_parser()
         words = list(sys.argv[1:] if arguments is None else arguments)
@@ -49,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             trains = any(options.run is module.run for module in _TRAINING)
             if not trains or getattr(options, "dry_run", False):
                 allocate_on_demand()
-            if not has_many_hosts(options):  # Hosts with caches of their own can deadlock.
+            # Hosts that each have their own compilation cache can deadlock.
+            if not has_many_hosts(options):
                 start_quickly()
         with on_all_hosts(options):
             for plugin in getattr(options, "plugin", []):

@@ -8,9 +8,20 @@ from fpvit.cli.arguments import add_image_options, add_paths, image_options
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_paths(parser)
-    parser.add_argument("--out", required=True, metavar="DIR")
-    parser.add_argument("--format", default="xyt", metavar="F", help="xyt (default), xyt-m1 or iso")
-    parser.add_argument("--overlay", action="store_true", help="also draw NAME.overlay.png")
+    parser.add_argument(
+        "--out", required=True, metavar="DIR", help="the folder for the minutiae files"
+    )
+    parser.add_argument(
+        "--format",
+        default="xyt",
+        metavar="F",
+        help="the format to write: xyt, xyt-m1 or iso (default: xyt)",
+    )
+    parser.add_argument(
+        "--overlay",
+        action="store_true",
+        help="also draw the minutiae on each print, as NAME.overlay.png",
+    )
     add_image_options(parser)
 
 

@@ -1,4 +1,4 @@
-"""Turn labelled images into TFDS shards with minutiae maps."""
+"""Turn labelled images into shards for training: TFDS files of canvases with minutiae maps."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -8,7 +8,7 @@ from fpvit.cli.arguments import add_listing_options, listing_options
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a folder of prints or a CSV manifest")
-    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the shards")
     add_listing_options(parser)
     parser.add_argument("--beam", action="store_true", help="write the shards with Apache Beam")
     parser.add_argument(
@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="a pipeline option, such as runner=DataflowRunner; repeatable, and implies --beam",
+        help="a Beam pipeline option, such as runner=DataflowRunner; repeatable, and implies --beam",
     )
     parser.set_defaults(settings_group="canvas")
     parser.epilog = (

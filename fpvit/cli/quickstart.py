@@ -1,4 +1,4 @@
-"""Synthesise, prepare, train and evaluate, in a few minutes and with no data."""
+"""Synthesise prints, train a tiny model and evaluate it, in a few minutes and with no data."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -8,7 +8,12 @@ from fpvit.reports.headline_table import summary_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument(
+        "--out",
+        required=True,
+        metavar="DIR",
+        help="an empty folder for the prints, the model and the report",
+    )
     add_workers(parser)
 
 

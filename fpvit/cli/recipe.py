@@ -1,4 +1,4 @@
-"""Make a whole model as the default one was made. The same command resumes."""
+"""Make a whole model in the way that the packaged one was made. The same command resumes."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -14,10 +14,22 @@ from fpvit.cli.arguments import (
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--config", required=True, metavar="NAME", help="default, or large for a GPU"
+        "--config",
+        required=True,
+        metavar="NAME",
+        help="the recipe to follow: default, or large for a GPU",
     )
-    parser.add_argument("--real", metavar="DATA", help="labelled prints, to tune and calibrate on")
-    parser.add_argument("--workdir", required=True, metavar="DIR")
+    parser.add_argument(
+        "--real",
+        metavar="DATA",
+        help="labelled real images, on which to tune the networks and set the thresholds",
+    )
+    parser.add_argument(
+        "--workdir",
+        required=True,
+        metavar="DIR",
+        help="the folder for the data, the runs and the model",
+    )
     add_minutes(parser)
     add_listing_options(parser)
     parser.set_defaults(settings_group="config")

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("gallery", metavar="GALLERY")
-    parser.add_argument("ids", nargs="+", metavar="ID")
+    parser.add_argument("gallery", metavar="GALLERY", help="the gallery file")
+    parser.add_argument("ids", nargs="+", metavar="ID", help="an enrolled id to erase")
 
 
 def run(options: Namespace) -> None:

@@ -11,14 +11,47 @@ from fpvit.setting_values import convert
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--config", required=True, metavar="NAME|FILE", help="paper, small or a .py file")
-    add("--pretrain", metavar="DATA", help="such as PrintsGAN (default: our synthetic prints)")
-    add("--finetune", required=True, metavar="DATA", help="such as SD 302: images or shards")
-    add("--workdir", required=True, metavar="DIR")
-    add("--models", nargs="+", metavar="NAME", help="of vit, vit_concat, resnet50 and deepprint")
-    add("--folds", nargs="+", metavar="K", help="counting from 0 (default: all)")
     add(
-        "--scores", action="append", default=[], metavar="CSV", help="another matcher's; repeatable"
+        "--config",
+        required=True,
+        metavar="NAME|FILE",
+        help="the experiment to run: paper, small or a .py config file",
+    )
+    add(
+        "--pretrain",
+        metavar="DATA",
+        help="the images or shards to pretrain on, such as PrintsGAN (default: synthetic prints)",
+    )
+    add(
+        "--finetune",
+        required=True,
+        metavar="DATA",
+        help="the images or shards to fine-tune and test on, such as NIST SD 302",
+    )
+    add(
+        "--workdir",
+        required=True,
+        metavar="DIR",
+        help="the folder for the shards, the runs and the results",
+    )
+    add(
+        "--models",
+        nargs="+",
+        metavar="NAME",
+        help="the networks to train, among vit, vit_concat, resnet50 and deepprint (default: all)",
+    )
+    add(
+        "--folds",
+        nargs="+",
+        metavar="K",
+        help="the cross-validation folds to run, counting from 0 (default: all)",
+    )
+    add(
+        "--scores",
+        action="append",
+        default=[],
+        metavar="CSV",
+        help="another matcher's scores on the --finetune prints, to compare with; repeatable",
     )
     add("--distractors", metavar="DATA", help="prints of other people, to enlarge the gallery")
     add(
@@ -26,10 +59,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=M",
-        help="start pretraining there, as in resnet50=hf:timm/resnet50.a1_in1k; repeatable",
+        help="start a network's pretraining from these weights, as in "
+        "resnet50=hf:timm/resnet50.a1_in1k; repeatable",
     )
-    add("--show-prints", action="store_true", help="put real prints, personal data, in the report")
-    add("--dry-run", action="store_true", help="check, and total the runs and their cost")
+    add(
+        "--show-prints",
+        action="store_true",
+        help="show real prints, which are personal data, in the report",
+    )
+    add(
+        "--dry-run",
+        action="store_true",
+        help="check the arguments and list the remaining runs with their cost, without training",
+    )
     add_minutes(parser)
     add_stage(parser)
     add_listing_options(parser)
@@ -74,5 +116,5 @@ def run(options: Namespace) -> int:
 
 
 def _items(words: list[str] | None) -> list[str]:
-    """Spaces or commas part them."""
+    """Splits the values of a flag, which spaces or commas may separate."""
     return " ".join(words or []).replace(",", " ").split()

@@ -18,7 +18,9 @@ from fpvit.cli.arguments import (
 def add_arguments(parser: ArgumentParser) -> None:
     add_paths(parser)
     add_model(parser)
-    parser.add_argument("--out", required=True, metavar="FILE.csv")
+    parser.add_argument(
+        "--out", required=True, metavar="FILE.csv", help="the CSV file to write the scores to"
+    )
     add_scoring_options(parser)
     add_image_options(parser)
 

@@ -14,28 +14,48 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("gallery", metavar="GALLERY")
+    parser.add_argument("gallery", metavar="GALLERY", help="the gallery file, from 'fpvit enroll'")
     add_paths(parser)
-    parser.add_argument("--top", type=int, default=5, metavar="K", help="ids to list (default: 5)")
     parser.add_argument(
-        "--rerank", action="store_true", help="score the shortlist with the local matcher too"
+        "--top",
+        type=int,
+        default=5,
+        metavar="K",
+        help="the number of ids to list for each print (default: 5)",
+    )
+    parser.add_argument(
+        "--rerank",
+        action="store_true",
+        help="also score the shortlist with the local minutiae matcher",
     )
     parser.add_argument(
         "--shortlist",
         type=int,
         default=100,
         metavar="N",
-        help="ids for --rerank, --top at least (default: 100)",
+        help="the number of ids that --rerank scores, and never fewer than --top (default: 100)",
     )
     parser.add_argument(
         "--fpir",
         type=float,
         metavar="F",
-        help="share of strangers who may match (default: aim for 0.01)",
+        help="the false-positive identification rate: the share of people who are not enrolled "
+        "and may still match (default: aim for 0.01)",
     )
-    parser.add_argument("--threshold", type=float, metavar="T", help="your own, in place of --fpir")
-    parser.add_argument("--model", metavar="M", help="a calibrated copy of the gallery's model")
-    parser.add_argument("--json", action="store_true", help="print a list with an object a print")
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        metavar="T",
+        help="the lowest score that is a match, in place of --fpir",
+    )
+    parser.add_argument(
+        "--model",
+        metavar="M",
+        help="a calibrated copy of the gallery's model, whose thresholds are then used",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print a JSON list with one object for each print"
+    )
     add_image_options(parser)
 
 
@@ -57,6 +77,7 @@ def run(options: Namespace) -> None:
 
 
 def _lines(result: "SearchResult") -> Iterator[str]:
+    """Yields the lines that show one probe's decision and its candidates."""
     from fpvit.terminal import printable
 
     if result.failure:

@@ -11,7 +11,7 @@ _MAX_BYTES = 256 << 20
 def start_quickly() -> None:
     """Tunes the garbage collector and turns on JAX's cache of compiled programs."""
     if "jax" in sys.modules:
-        return  # This process is somebody else's program.
+        return  # JAX is loaded already, so fpvit is running inside somebody else's program.
     # Imports make many lasting objects, which the collector would walk again and again.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
@@ -19,7 +19,10 @@ def start_quickly() -> None:
 
 
 def _cache_programs() -> None:
-    """JAX reads these settings when it is imported. Settings of the user take their place."""
+    """Turns on JAX's compilation cache, through variables that JAX reads when it is imported.
+
+    Any of those variables that the user has set is kept.
+    """
     import platformdirs
 
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:

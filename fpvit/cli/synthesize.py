@@ -1,4 +1,4 @@
-"""Write synthetic prints."""
+"""Write a folder of labelled synthetic prints."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -7,14 +7,30 @@ from fpvit.cli.arguments import add_workers
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--fingers", type=int, required=True, metavar="N")
     parser.add_argument(
-        "--impressions", type=int, required=True, metavar="K", help="of each finger"
+        "--fingers", type=int, required=True, metavar="N", help="the number of different fingers"
     )
-    parser.add_argument("--out", required=True, metavar="DIR")
-    parser.add_argument("--seed", type=int, default=0, metavar="S")
     parser.add_argument(
-        "--wear", type=float, default=0.0, metavar="W", help="0 (clean) to 1 (hard)"
+        "--impressions",
+        type=int,
+        required=True,
+        metavar="K",
+        help="the number of prints of each finger",
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the images")
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=0,
+        metavar="S",
+        help="the random seed; different seeds give different fingers (default: 0)",
+    )
+    parser.add_argument(
+        "--wear",
+        type=float,
+        default=0.0,
+        metavar="W",
+        help="how poor the prints are, from 0 for clean to 1 for worn and distorted (default: 0)",
     )
     parser.add_argument("--truth", action="store_true", help="also write the true minutiae as .xyt")
     add_workers(parser)

@@ -1,4 +1,4 @@
-"""Train on shards, over all devices. The same command resumes a stopped run."""
+"""Train a network on shards, using all devices. The same command resumes a stopped run."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -9,20 +9,35 @@ from fpvit.cli.host_flags import add_hosts
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--config", required=True, metavar="NAME|FILE", help="a preset, such as tiny, or a .py file"
+        "--config",
+        required=True,
+        metavar="NAME|FILE",
+        help="the training config: a preset, such as tiny, or a .py file",
     )
-    parser.add_argument("--data", required=True, metavar="DIR", help="from 'fpvit prepare'")
-    parser.add_argument("--workdir", required=True, metavar="DIR")
+    parser.add_argument(
+        "--data", required=True, metavar="DIR", help="the shards to train on, from 'fpvit prepare'"
+    )
+    parser.add_argument(
+        "--workdir",
+        required=True,
+        metavar="DIR",
+        help="the folder for the run's checkpoints, logs and model",
+    )
     parser.add_argument(
         "--init-from",
         metavar="M",
-        help="a bundle, a workdir, or published weights: hf:NAME or a folder",
+        help="start from the weights of a model, or from published ones (hf:NAME or a folder)",
     )
     parser.add_argument(
-        "--fold", type=int, metavar="K", help="keep the test subjects of this fold out, from 0"
+        "--fold",
+        type=int,
+        metavar="K",
+        help="hold out the test subjects of this cross-validation fold, counting from 0",
     )
     parser.add_argument(
-        "--dry-run", action="store_true", help="check, and print parameters, FLOPs and memory"
+        "--dry-run",
+        action="store_true",
+        help="check the run and print its parameters, FLOPs and memory, without training",
     )
     parser.add_argument(
         "--for",
@@ -31,9 +46,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="with --dry-run: check for other hardware, such as h100, t4, a100-8 or v6e-16",
     )
     parser.add_argument(
-        "--save-program", metavar="FILE", help="with --dry-run: write the step as StableHLO text"
+        "--save-program",
+        metavar="FILE",
+        help="with --dry-run: write the training step as StableHLO text",
     )
-    parser.add_argument("--profile", action="store_true", help="record five steps for TensorBoard")
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="profile five training steps, for viewing in TensorBoard",
+    )
     add_stage(parser)
     add_hosts(parser)
     parser.set_defaults(settings_group="config")
