@@ -17,7 +17,8 @@ from fpvit.reproduction.fold_scores import VITS, System, TestedFold
 
 _RANKS = 50
 _CURVE_RATES = [float(f"{rate:.2g}") for rate in np.geomspace(1e-6, 0.5, 58)]
-# What minutiae add; transformers against convolutions; and whether a ViT is the better partner.
+# These pairs ask what minutiae add, how transformers compare with convolutional networks, and
+# whether a ViT is the better partner in a fusion.
 _COMPARED = (
     ("vit_concat", "vit"),
     ("deepprint", "resnet50"),
@@ -31,6 +32,8 @@ Entry = dict[str, Any]
 
 
 def data_entry(shards: Shards, labels: Sequence[Label], folds: dict[int, Fold]) -> Entry:
+    """Counts the subjects, fingers, prints and pairs of a data set, and of each fold's parts."""
+
     def counts(prints: Sequence[Label]) -> Entry:
         impostor, genuine = pair_counts(np.array([label.finger for label in prints]))
         kinds = {
@@ -48,6 +51,7 @@ def data_entry(shards: Shards, labels: Sequence[Label], folds: dict[int, Fold]) 
 
 
 def system_entry(name: str, folds: Sequence[TestedFold], fars: Sequence[float]) -> Entry:
+    """Summarises one system's verification and search results over the folds."""
     systems = [fold.systems[name] for fold in folds]
     rocs = [system.result.roc for system in systems]
     entry: Entry = {
@@ -142,6 +146,7 @@ def rescued_entry(folds: Sequence[TestedFold], far: float) -> Entry:
 
 
 def _search_entry(systems: Sequence[System]) -> Entry | None:
+    """Summarises closed-set and open-set search over the folds, or gives None if none ran."""
     searches = [system.result.search for system in systems if system.result.search]
     if not searches:
         return None
@@ -160,6 +165,7 @@ def _search_entry(systems: Sequence[System]) -> Entry | None:
 
 
 def _misses(rocs: Sequence[Roc | None], rate: float) -> Entry:
+    """Summarises the miss rate at one false-alarm rate over the folds."""
     hits = [roc.tar_at(rate) if roc else None for roc in rocs]
     return over_folds([None if hit is None else 1 - hit for hit in hits])
 

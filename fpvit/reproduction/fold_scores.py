@@ -18,11 +18,14 @@ VITS = ("vit", "vit_concat")
 
 SCORED_PARTS = ("validation", "test")
 
-Vectors = Mapping[str, np.ndarray]  # By part of the fold, and any "distractors".
+# These are the embeddings of each part of a fold, and of any "distractors".
+Vectors = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class System:
+    """A system is a network, a score file or a fusion of two, with its results on one fold."""
+
     result: Result
     genuine_scores: np.ndarray
     members: tuple[str, ...] = ()
@@ -35,13 +38,18 @@ class System:
 
 @dataclass(frozen=True)
 class TestedFold:
+    """A tested fold holds the genuine pairs of its test part, and each system's results on it."""
+
     number: int
     genuine_pairs: list[tuple[Label, Label]]
     systems: dict[str, System]
 
 
 def pairs_to_fuse(networks: Sequence[str], files: Sequence[str]) -> list[tuple[str, str]]:
-    """Pairs ViT with CNN, CNN with CNN, and each network with each other matcher."""
+    """Lists the pairs of systems to fuse.
+
+    They are every two networks except the two ViTs, and each network with each other matcher.
+    """
     among = [pair for pair in itertools.combinations(networks, 2) if pair != VITS]
     return [*among, *itertools.product(networks, files)]
 
@@ -66,11 +74,12 @@ def evaluate_fold(
     has_distractors = any("distractors" in vectors for vectors in networks.values())
 
     def system(matrix: np.ndarray, weights: Mapping[str, float]) -> System:
+        """Measures one matrix of scores. `weights` names the systems that it is made from."""
         unscored = np.flatnonzero(np.isneginf(matrix).sum(1) >= len(matrix) - 1)
         failed = {tested[index].name: "it has no score" for index in unscored}
         result = dataclasses.replace(evaluate_matrix(matrix, own, seed=seed), failed=failed)
         if has_distractors:
-            search = None  # A score file has no scores against them.
+            search = None  # A score file has no scores against the distractors.
             if set(weights) <= set(networks):
                 test, distractors = (
                     np.hstack([w**0.5 * networks[name][part] for name, w in weights.items()])

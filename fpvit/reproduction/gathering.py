@@ -28,7 +28,7 @@ from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
 from fpvit.workflows.resumable_stages import read_training
 
 RESULTS = "results"
-_SHOWN = 4  # Prints of the saliency figure, and pairs of the other.
+_SHOWN = 4  # The saliency figure shows this many prints, and the figure of misses this many pairs.
 _SHOWN_SEED = 77
 
 _log = logging.getLogger(__name__)
@@ -37,6 +37,10 @@ _log = logging.getLogger(__name__)
 def make_results(
     study: Study, files: Mapping[str, PairScores], show_prints: bool
 ) -> dict[str, Any]:
+    """Tests every system on every fold, and writes results.json, the tables and the report.
+
+    Returns the content of results.json.
+    """
     shards = {name: Shards(data.shards) for name, data in study.data.items()}
     fars, (labels, every_fold) = fars_of(study.config), study.split(FINETUNE)
     folds = {number: every_fold[number] for number in study.folds}
@@ -102,6 +106,7 @@ def _vectors(
     labels: Sequence[Label],
     shards: Mapping[str, Shards],
 ) -> dict[str, np.ndarray]:
+    """Embeds the validation and test prints of a fold, and any distractors, with its network."""
     measures = Measures(study.folder(model, FINETUNE, number))
     wanted = {part: (shards[FINETUNE], fold.prints(part, labels)) for part in SCORED_PARTS}
     if DISTRACTORS in shards:
@@ -110,6 +115,7 @@ def _vectors(
 
 
 def _provenance(study: Study, model: str) -> dict[str, Any]:
+    """Reports which weights a network started from, and which checkpoint each run kept."""
     runs = [study.folder(model, PRETRAIN), *(study.folder(model, FINETUNE, k) for k in study.folds)]
     chosen = {run.name: read_training(run) for run in runs}
     keys = ("step", "total_steps", "validation_eer")
@@ -120,6 +126,7 @@ def _provenance(study: Study, model: str) -> dict[str, Any]:
 
 
 def _pretrained(study: Study, model: str, tested: Sequence[Label]) -> dict[str, Any]:
+    """Measures a network after pretraining, on the test fingers of the pretraining data."""
     shards = Shards(study.data[PRETRAIN].shards)
     rows = Measures(study.folder(model, PRETRAIN)).embeddings("test", shards, tested)
     roc = evaluate_embeddings(rows, [label.finger for label in tested]).roc
@@ -128,11 +135,13 @@ def _pretrained(study: Study, model: str, tested: Sequence[Label]) -> dict[str, 
 
 
 def _measurable(folds: Sequence[TestedFold], fars: Sequence[float]) -> float | None:
+    """Returns the first FAR that every fold has enough impostor pairs to measure, if any."""
     rocs = [system.result.roc for fold in folds for system in fold.systems.values()]
     return next((far for far in fars if all(roc.tar_at(far) is not None for roc in rocs)), None)
 
 
 def _sample(study: Study, shards: Shards, fold: Fold) -> list[dict[str, Any]]:
+    """Reads a random sample of a fold's test prints, for saliency and timing."""
     order = np.random.default_rng(study.config.seed).permutation(
         fold.positions("test", shards.labels)
     )
@@ -142,6 +151,8 @@ def _sample(study: Study, shards: Shards, fold: Fold) -> list[dict[str, Any]]:
 def _real_pictures(
     shards: Shards, sample: Sequence[Parts], maps: Mapping[str, np.ndarray], misses: Any
 ) -> Pictures:
+    """Collects the real prints that the report shows when --show-prints is given."""
+
     def image_of(name: str) -> np.ndarray:
         return shards.read(shards.positions_of({name}))[0]["image"]
 
@@ -151,6 +162,7 @@ def _real_pictures(
 
 
 def _synthetic_pictures(study: Study) -> Pictures:
+    """Makes synthetic prints and their saliency maps, so that the report shows no real print."""
     canvases = []
     for number in range(_SHOWN):
         print_ = synthetic_impression(synthetic_finger(_SHOWN_SEED, number), _SHOWN_SEED, number, 1)

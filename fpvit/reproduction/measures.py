@@ -28,7 +28,7 @@ from fpvit.terminal import progress
 from fpvit.workflows.labelled import canvases_in
 
 _VERSION = 1
-_TIMED_PRINTS = 4096  # For the rate of comparisons.
+_TIMED_PRINTS = 4096  # The rate of comparisons is timed on this many embeddings.
 _TIMINGS = 5
 
 Stored = dict[str, Any]
@@ -90,6 +90,7 @@ class Measures:
         return self._kept(name, identity, measure)
 
     def _kept(self, name: str, depends_on: object, measure: Callable[[], Stored]) -> Stored:
+        """Returns a stored measurement, or measures anew if the weights or `depends_on` changed."""
         path = self._run / "measures" / f"{name}.npz"
         weights = json.loads((self._run / IN_WORKDIR / DOCUMENT).read_bytes())["weights"]["sha256"]
         key = json.dumps([_VERSION, weights, depends_on])
@@ -105,6 +106,7 @@ class Measures:
 
 
 def _median_s(work: Callable[[], object]) -> float:
+    """Returns the median seconds that `work` takes, after one call to warm it up."""
     work()
     times = []
     for _ in range(_TIMINGS):

@@ -126,17 +126,20 @@ def reproduce(
             return None
         try:
             hosts.on_writer(lambda: _prepare(study, workers))
-            _train(study, stage)  # Each run locks its own folder, so jobs can share them out.
+            # Each run locks its own folder, so several jobs can divide the runs among them.
+            _train(study, stage)
             return hosts.on_writer(lambda: _test(study, files, show_prints))
         except OutOfTime:
             return None
 
 
 def holds_reproduction(path: Path) -> bool:
+    """Tells whether a folder is the workdir of a reproduction."""
     return (path / _DOCUMENT).is_file()
 
 
 def describe_reproduction(workdir: Path) -> str:
+    """Describes the progress of a reproduction's runs, for `fpvit info`."""
     runs = [run for run in sorted(workdir.glob("runs/*/*")) if holds_run(run)]
     facts = [("reproduction", str(workdir))]
     for run in runs:
@@ -154,6 +157,7 @@ def _data_sets(
     distractors: StrPath | None,
     options: ListingOptions | None,
 ) -> dict[str, data_sets.DataSet]:
+    """Returns the data set of each stage, and the distractors if there are any."""
     given = [any_path(one).resolve() for one in (finetune, pretrain, distractors) if one]
     if len(set(given)) < len(given):
         raise InputError("--finetune, --pretrain and --distractors must hold different fingers.")
@@ -184,6 +188,7 @@ def _require_same_synthetic(study: Study) -> None:
 
 
 def _require_usable_starts(study: Study) -> None:
+    """Checks that the --init-from weights fit, and were not trained on the test prints."""
     for model in study.init_from:
         if model not in NETWORKS:
             raise unknown("model", model, NETWORKS)
@@ -235,6 +240,7 @@ def _read_files(study: Study, paths: list[Path]) -> dict[str, PairScores]:
 
 
 def _prepare(study: Study, workers: int | None) -> None:
+    """Writes the folds, and prepares the shards of every data set that lacks them."""
     synthetic = study.data[PRETRAIN].synthetic
     if synthetic or not holds_reproduction(study.workdir):
         content = {"synthetic": synthetic and synthetic.to_dict()}
@@ -253,6 +259,7 @@ def _test(study: Study, files: dict[str, PairScores], show_prints: bool) -> dict
 
 
 def _train(study: Study, stage: StrPath | None) -> None:
+    """Trains each unfinished run in turn."""
     runs = study.runs()
     for number, run in enumerate(runs, start=1):
         if hosts.exchange(run.steps_left)[0]:

@@ -49,6 +49,7 @@ def folds_of(config: ConfigDict, stage: str) -> FoldSettings:
 
 
 def run_config(config: ConfigDict, model: str, stage: str) -> ConfigDict:
+    """Derives the training config for one network in one stage of a reproduction."""
     own = {key: config[stage][key] for key in ("epochs", "total_steps", "checkpoint_every")}
     own |= {"model": config.models[model].to_dict(), "folds": vars(folds_of(config, stage))}
     keys = {"batch_size": "batch_size", "learning_rate": "optimizer.learning_rate"}

@@ -46,6 +46,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
+    """A run is the training of one network in one stage, on one fold."""
+
     model: str
     stage: str
     fold: int
@@ -55,28 +57,34 @@ class Run:
 
     @property
     def steps_left(self) -> int:
+        """The number of training steps that remain after the latest checkpoint."""
         return 0 if is_finished(self.folder) else self.plan.total_steps - steps_done(self.folder)
 
     @property
     def is_begun(self) -> bool:
+        """Whether the run has saved any progress."""
         return self.steps_left < self.plan.total_steps
 
     def trainer(self, canvas: CanvasSettings, mesh: Mesh) -> Trainer:
+        """Builds the run's trainer, which checks that its config fits the canvas and devices."""
         with in_our_keys(self.stage, self.model):
             return Trainer(self.config, canvas, self.plan.classes, self.plan.total_steps, mesh)
 
 
 @dataclass(frozen=True)
 class Study:
+    """A study holds the settled choices of one reproduction: its data, networks and folds."""
+
     config: ConfigDict
     workdir: Path
     canvas: CanvasSettings
-    data: dict[str, DataSet]  # By stage, and any distractors.
+    data: dict[str, DataSet]  # The keys are the stages, and "distractors" if there are any.
     models: list[str]
     folds: list[int]
-    init_from: Mapping[str, StrPath]  # By model.
+    init_from: Mapping[str, StrPath]  # The keys are the names of the networks.
 
     def folder(self, model: str, stage: str, fold: int = 0) -> Path:
+        """Returns the workdir of one run."""
         return self.workdir / "runs" / model / (PRETRAIN if stage == PRETRAIN else f"fold{fold}")
 
     def split(self, stage: str) -> tuple[list[Label], list[Fold]]:
@@ -104,6 +112,7 @@ class Study:
         return runs
 
     def check(self, mesh: Mesh) -> None:
+        """Raises `InputError` for anything in the data or the configs that would fail later."""
         for data in self.data.values():
             data.require_unchanged(self.canvas)
         self._require_small_tests()
@@ -113,13 +122,17 @@ class Study:
         self.require_same_runs()
 
     def require_same_runs(self) -> None:
-        """Refuses runs that were begun otherwise. A run is checked once its data is prepared."""
+        """Refuses runs that were begun with other settings or data.
+
+        A run is checked only once its data is prepared.
+        """
         for run in self.runs():
             data = self.data[run.stage]
             if run.is_begun and (is_prepared(data.shards) or data.listing is None):
                 self._require_same(run)
 
     def _require_small_tests(self) -> None:
+        """Refuses folds whose whole score matrix would be too large for fusion."""
         labels, folds = self.split(FINETUNE)
         for part in ("validation", "test"):
             if (most := max(len(fold.positions(part, labels)) for fold in folds)) > MAX_PRINTS:
@@ -158,6 +171,7 @@ def choose_models(names: Iterable[str] | None) -> list[str]:
 
 
 def choose_folds(config: ConfigDict, numbers: Iterable[int] | None) -> list[int]:
+    """Returns the chosen fold numbers in order, or all of them if none is chosen."""
     settings = folds_of(config, FINETUNE)
     chosen = sorted(set(numbers or range(settings.count)))
     for number in chosen:

@@ -15,11 +15,12 @@ from fpvit.training.config import load_config
 from fpvit.training.flops import step_flops
 from fpvit.workflows.resumable_stages import is_prepared
 
-_BYTES_PER_PIXEL = 1.2  # Of a canvas, in a compressed record.
+_BYTES_PER_PIXEL = 1.2  # A compressed record takes about this much for each canvas pixel.
 _SUSTAINED_FLOPS = {"100 TFLOP/s, as from one large GPU": 1e14, "2 PFLOP/s": 2e15}
 
 
 def describe_cost(study: Study) -> str:
+    """Describes the data to prepare, the steps and FLOPs left, and the projected hours."""
     facts: list[tuple[str, object]] = [("canvas", study.canvas)]
     canvas_px = study.canvas.size_px**2
     for name, data in study.data.items():
@@ -51,6 +52,7 @@ def describe_cost(study: Study) -> str:
 
 
 def _step_flops(run: Run, canvas: CanvasSettings) -> float:
+    """Counts the floating-point operations of one training step, as if on a single device."""
     whole = load_config(run.config, {"mesh.fsdp": 1})
     trainer = dataclasses.replace(run, config=whole).trainer(
         canvas, make_mesh(jax.local_devices()[:1])

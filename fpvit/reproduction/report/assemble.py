@@ -21,13 +21,17 @@ _FIGURES = ("det", "cmc", "open_set", "saliency", "vit_misses")
 
 @dataclass(frozen=True)
 class Pictures:
+    """This class holds the prints that the report shows, which may be real or synthetic."""
+
     canvases: Sequence[Parts]
-    saliency: Mapping[str, np.ndarray]  # For each network, a map of each canvas.
-    missed_pairs: Sequence[Sequence[np.ndarray]]  # The images of the first that results.json lists.
+    saliency: Mapping[str, np.ndarray]  # Each network has a saliency map for each canvas.
+    # These are the images of the first pairs that results.json lists under "vit_misses".
+    missed_pairs: Sequence[Sequence[np.ndarray]]
     are_real: bool
 
 
 def write_results(out: Path, results: Results, pictures: Pictures) -> None:
+    """Writes tables.md, tables.tex, the PNG figures and report.html into `out`."""
     tables = all_tables(results)
     markdown = "\n".join(table.markdown() for table in tables)
     latex = "% \\usepackage{booktabs,adjustbox}\n\n" + "\n".join(table.latex() for table in tables)
@@ -41,7 +45,7 @@ def write_results(out: Path, results: Results, pictures: Pictures) -> None:
     for name in _FIGURES:
         if name in pngs:
             write_bytes(out / f"{name}.png", pngs[name])
-        else:  # It could show prints that are no longer asked for.
+        else:  # An old figure could show prints that are no longer asked for.
             (out / f"{name}.png").unlink(missing_ok=True)
     write_page(
         out / "report.html",
@@ -54,6 +58,7 @@ def write_results(out: Path, results: Results, pictures: Pictures) -> None:
 
 
 def _plot_saliency(pictures: Pictures) -> Figure:
+    """Draws a row for each print, with each network's saliency over it."""
     figure, rows = panels(len(pictures.canvases), 1 + len(pictures.saliency), 2.2, 2.4)
     for index, (row, canvas) in enumerate(zip(rows, pictures.canvases, strict=True)):
         picture(row[0], canvas["image"], "Test print" if pictures.are_real else "Synthetic print")
@@ -64,6 +69,7 @@ def _plot_saliency(pictures: Pictures) -> Figure:
 
 
 def _plot_misses(results: Results, pictures: Pictures) -> Figure:
+    """Draws the genuine pairs that ViT misses and ViT Concat matches."""
     figure, (row,) = panels(1, len(pictures.missed_pairs), 3.4, 2.5)
     listed = results["vit_misses"]["only_vit_concat"]
     for axes, images, pair in zip(row, pictures.missed_pairs, listed, strict=False):

@@ -41,6 +41,7 @@ def plot_curves(systems: Mapping[str, Any]) -> Iterator[tuple[str, Figure]]:
 
 
 def _plot(kind: str, groups: Mapping[str, Mapping[str, Any]]) -> Figure:
+    """Draws one kind of curve, with a panel for the single systems and one for the fused."""
     figure, (row,) = panels(1, len(groups), 5.4, 3.9)
     title, *labels = _AXES[kind]
     for axes, (group, curves) in zip(row, groups.items(), strict=True):

@@ -8,7 +8,7 @@ TITLES = {
     "resnet50": "ResNet-50",
     "deepprint": "DeepPrint",
 }
-# Only those that its text states.
+# Only the figures that the paper's text states are listed.
 PUBLISHED: dict[str, Any] = {
     "source": "arXiv 2210.13994, on NIST SD 302",
     "tar_at_far": {
@@ -25,4 +25,5 @@ PUBLISHED: dict[str, Any] = {
 
 
 def title_of(system: str) -> str:
+    """Returns the paper's name for a system. Any other name is returned as it is."""
     return " + ".join(TITLES.get(member, member) for member in system.split(" + "))

@@ -7,7 +7,7 @@ from fpvit.inference.saliency import USED
 from fpvit.reports.markup import Table
 from fpvit.reproduction.report.paper_figures import title_of
 
-Results = Mapping[str, Any]  # The content of results.json.
+Results = Mapping[str, Any]  # This is the content of results.json.
 
 _STAGES = {"pretrain": "Pretraining", "finetune": "Fine-tuning"}
 _COUNTS = ("subjects", "fingers", "prints", "sensors", "genuine_pairs", "impostor_pairs")
@@ -16,6 +16,7 @@ _LISTED_PAIRS = 10
 
 
 def all_tables(results: Results) -> list[Table]:
+    """Returns the tables of the report in order, leaving out any that has no rows."""
     tables = [verification(results), _differences(results), _search(results)]
     if results["sensors"]:
         tables += _sensors(results)
@@ -26,6 +27,7 @@ def all_tables(results: Results) -> list[Table]:
 
 
 def verification(results: Results) -> Table:
+    """Tabulates each system's EER and TAR over the folds, beside the paper's figures."""
     systems, data = results["systems"], results["data"]["finetune"]
     published = results["published"]["tar_at_far"]["0.001"]
     header = ["System", "EER", *_tar_names(next(iter(systems.values())))]
@@ -48,6 +50,7 @@ def verification(results: Results) -> Table:
 
 
 def _caveats(results: Results) -> Iterator[str]:
+    """Yields notes on failed prints, initial weights and settings that differ by network."""
     failed: dict[int, list[str]] = {}
     for name, system in results["systems"].items():
         if system["failed"] and not system["members"]:
@@ -65,6 +68,8 @@ def _caveats(results: Results) -> Iterator[str]:
 
 
 def _differences(results: Results) -> Table:
+    """Tabulates the paired differences between systems, with their confidence intervals."""
+
     def signed(entry: Results) -> str:
         if entry["mean"] is None:
             return "n/a"
@@ -83,6 +88,7 @@ def _differences(results: Results) -> Table:
 
 
 def _search(results: Results) -> Table:
+    """Tabulates each system's closed-set and open-set search results."""
     searches = {name: s["search"] for name, s in results["systems"].items() if s["search"]}
     first = next(iter(searches.values()))
     ranks = [rank for rank in _RANKS if rank in first["cmc"]]
@@ -103,6 +109,7 @@ def _search(results: Results) -> Table:
 
 
 def _sensors(results: Results) -> list[Table]:
+    """Tabulates the TAR for each sensor and, if there are several, for each pair of sensors."""
     singles = [name for name, system in results["systems"].items() if not system["members"]]
     each, pairs = results["sensors"]["each"], results["sensors"]["pairs"]
     names = [entry["sensors"][0] for entry in each]
@@ -143,6 +150,7 @@ def _vit_misses(results: Results) -> Table:
 
 
 def _models(results: Results) -> Table:
+    """Tabulates each network's size, its speed and the share of a print that it uses."""
     header = ["Network", "Parameters", "Width", "Embedding, ms", "Comparisons a second"]
     rows = [[*header, "Published comparisons a second", "Share of the print, %"]]
     for name, model in results["models"].items():
@@ -161,6 +169,8 @@ def _models(results: Results) -> Table:
 
 
 def _weights(results: Results) -> Table:
+    """Tabulates the weights that were fitted for each fusion in each fold."""
+
     def cell(fusion: Results) -> str:
         return f"{fusion['weights'][0]:.2f} ({fusion['raw_weights'][0]:.3f})"
 
@@ -176,6 +186,7 @@ def _weights(results: Results) -> Table:
 
 
 def _pretraining(results: Results) -> Table:
+    """Tabulates each network's error rates after pretraining."""
     models = {name: model["pretrain"] for name, model in results["models"].items()}
     rows = [["Network", "EER", *_tar_names(next(iter(models.values())))]]
     for name, rates in models.items():
@@ -186,6 +197,7 @@ def _pretraining(results: Results) -> Table:
 
 
 def _data(results: Results) -> Table:
+    """Tabulates the sizes of the data sets and of each fold's parts."""
     rows, failed = [["Data", *(count.replace("_", " ").capitalize() for count in _COUNTS)]], []
     for stage, title in _STAGES.items():
         data = results["data"][stage]
@@ -200,6 +212,7 @@ def _data(results: Results) -> Table:
 
 
 def percent(rate: str) -> str:
+    """Formats a rate key such as "0.001" as a percentage."""
     return f"{100 * float(rate):g}%"
 
 
@@ -208,6 +221,7 @@ def _tar_names(system: Results) -> list[str]:
 
 
 def _spread(entry: Results) -> str:
+    """Formats an entry as "mean ± deviation", in percent."""
     if entry["mean"] is None:
         return "n/a"
     known = [value for value in (entry["mean"], entry.get("deviation")) if value is not None]
