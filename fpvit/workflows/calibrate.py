@@ -18,7 +18,8 @@ from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK, Calibration
 from fpvit.workflows.labelled import LabelledPrints
 
 _FEWEST_IMPOSTOR_PAIRS = 100
-# In a re-ranked score, the cosine varies this much among impostors, relative to the local score.
+# In a re-ranked score, the cosine is weighted so that its spread among impostors is this share of
+# the local score's spread.
 _COSINE_SPREAD = 0.7
 
 _log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def calibrated(model: Model, data: Path, options: ListingOptions, workers: int |
     require_enough_pairs(prints.fingers, data)
     prints.warn_if_seen(model, "The model", "these thresholds may be too low")
     templates = prints.templates(model, RERANK, workers)
-    # A print that fails is never accepted, so its pairs would only flatter the rate.
+    # A print that fails is never accepted, so its pairs would only flatter the false-accept rate.
     kept = templates.of_usable(prints.fingers)
     require_enough_pairs(kept, data)
     fingers, usable = np.unique(prints.fingers, return_inverse=True)[1], templates.usable
@@ -92,6 +93,7 @@ def calibrated(model: Model, data: Path, options: ListingOptions, workers: int |
 
 
 def require_enough_pairs(fingers: list[str], data: object) -> None:
+    """Refuses data that gives too few impostor or genuine pairs to set thresholds on."""
     impostor, genuine = pair_counts(np.array(fingers))
     if impostor < _FEWEST_IMPOSTOR_PAIRS or not genuine:
         raise InputError(

@@ -67,6 +67,7 @@ def explain(
 
 
 def _file_of(name: str) -> str:
+    """Returns the name of a print's picture, and refuses one that leads out of the folder."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise InputError(f"The name '{name}' would put its picture outside the output folder.")
     return name + EXPLAINED_SUFFIX

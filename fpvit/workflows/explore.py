@@ -77,6 +77,7 @@ def explore(
 
 
 def _held_out(path: Path) -> LabelledPrints:
+    """Returns the prints that a training run held out, from the shards that it was trained on."""
     workdir = path.parent if path.name == IN_WORKDIR and not holds_run(path) else path
     if not holds_run(workdir):
         raise InputError("Give the labelled prints to explore. Only a workdir has its own.")
@@ -93,6 +94,7 @@ def _held_out(path: Path) -> LabelledPrints:
 
 
 def _sample(prints: LabelledPrints, most: int, seed: int) -> set[str]:
+    """Picks at most `most` prints at random, taking them finger by finger."""
     by_finger = defaultdict(list)
     for name, finger in zip(prints.names, prints.fingers, strict=True):
         by_finger[finger].append(name)

@@ -40,11 +40,13 @@ def export(
 
 
 def _open(model: StrPath | None) -> Model:
+    """Loads a model from a gallery, a checkpoint, a bundle or a workdir."""
     path = model_path(model)
     if holds_gallery(path):
         return model_in(path)
     if not holds_model(path):
-        from fpvit.training.checkpoints import find_checkpoint, load_checkpoint  # Orbax is slow.
+        # Orbax is slow to import.
+        from fpvit.training.checkpoints import find_checkpoint, load_checkpoint
 
         if checkpoint := find_checkpoint(path):
             return load_checkpoint(checkpoint)

@@ -19,13 +19,17 @@ _SAME = "Weights must be fitted on other fingers than those that are tested."
 
 
 class HeldOut(NamedTuple):
+    """This tuple names a training run, and the fold whose test subjects it held out."""
+
     run: Path
     number: int
     fold: Fold
 
 
 def held_out_by(run: Path) -> HeldOut:
-    from fpvit.training.workdir import fold_of, holds_run, read_run  # Slow to import.
+    """Reads the fold of the run that --test-of names."""
+    # This module is slow to import.
+    from fpvit.training.workdir import fold_of, holds_run, read_run
 
     if not holds_run(run) or (fold := fold_of(run)) is None:
         raise InputError(f"--test-of takes the workdir of a run with --fold, and {run} is none.")
@@ -34,7 +38,7 @@ def held_out_by(run: Path) -> HeldOut:
 
 @dataclass(frozen=True)
 class Fitting:
-    """The prints and score files that --fit and --fit-scores name."""
+    """This class holds the prints and score files that --fit and --fit-scores name."""
 
     data: Path | None
     scores: list[Path]
@@ -43,6 +47,7 @@ class Fitting:
         return bool(self.data or self.scores)
 
     def check(self, fuse: bool, test_of: object, models: list[Path], scores: list[Path]) -> None:
+        """Refuses combinations of --fuse, --fit and --fit-scores that cannot work."""
         if fuse and len(models) + len(scores) < 2:
             raise InputError("--fuse needs two or more of --model and --scores.")
         if not self:
@@ -65,6 +70,10 @@ class Fitting:
         mode: str,
         workers: int | None,
     ) -> Fusion | None:
+        """Fits the fusion weights on these prints and files, or returns None if there are none.
+
+        The prints must not be the `tested` ones.
+        """
         if not self:
             return None
         prints = None

@@ -111,8 +111,12 @@ def file_matrices(
 
 
 def _keep_validation_subjects(prints: LabelledPrints, models: Sequence[Path]) -> int | None:
-    """If all the models are runs of one fold, keeps its validation subjects and returns it."""
-    from fpvit.training.workdir import fold_of, holds_run, read_run  # Slow to import.
+    """Keeps only the validation subjects, if all the models are runs of one fold of `prints`.
+
+    Returns the number of that fold, or None if there is no such fold.
+    """
+    # This module is slow to import.
+    from fpvit.training.workdir import fold_of, holds_run, read_run
 
     runs = [path.parent if path.name == IN_WORKDIR else path for path in models]
     if not all(holds_run(r) and read_run(r)["data"]["identity"] == prints.identity for r in runs):

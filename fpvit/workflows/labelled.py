@@ -47,10 +47,10 @@ def canvases_in(shards: Shards, names: Sequence[str]) -> Iterator[Outcome[Parts]
 
 
 class LabelledPrints:
-    """Prints whose fingers are known, from shards, a folder or a manifest.
+    """This class gives access to prints whose fingers are known, in shards, a folder or a manifest.
 
-    `names` is sorted and includes the prints that failed, and `fingers` has the finger of each.
-    If `shared`, all hosts have these prints, and each host extracts its share.
+    `names` is sorted and includes the prints that failed, and `fingers` has the finger of each. If
+    `shared`, all hosts have these prints, and each host extracts its share.
     """
 
     def __init__(self, path: Path, options: ListingOptions, shared: bool = False) -> None:
@@ -81,6 +81,7 @@ class LabelledPrints:
         self.fingers = [label.finger for label in labels]
 
     def keep_only(self, names: Container[str]) -> None:
+        """Drops every print whose name is not in `names`."""
         kept = [pair for pair in zip(self.names, self.fingers, strict=True) if pair[0] in names]
         self.names, self.fingers = [name for name, _ in kept], [finger for _, finger in kept]
 
@@ -112,7 +113,10 @@ class LabelledPrints:
         return canvas_of(next(s for s in self._sources if s.name == name), settings)["image"]
 
     def fitted(self, model: Model, name: object, scoring: str) -> Model:
-        """Checks that a network fits the shards. The local matcher alone takes any canvas."""
+        """Checks that a model fits any shards, and returns it with their canvas settings.
+
+        The local matcher alone takes any canvas, so it needs no check.
+        """
         if self._shards is None:
             return model
         if scoring != MINUTIAE:

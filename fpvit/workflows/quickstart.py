@@ -17,7 +17,8 @@ from fpvit.training.config import load_config
 from fpvit.training.run import train
 from fpvit.workflows.evaluate import evaluate
 
-# The middle of each print, at the usual scale: a third of the usual tokens.
+# This canvas is the middle of each print at the usual scale, which gives a third of the usual
+# tokens.
 _CANVAS = CanvasSettings(window_px=256, size_px=128)
 _FINGERS = {"train": 100, "test": 30}
 _IMPRESSIONS = 4
@@ -57,6 +58,7 @@ def quickstart(out: StrPath, *, workers: int | None = None) -> dict[str, Any]:
 
 
 def _save_untrained(folder: Path) -> None:
+    """Saves the tiny network with random weights, as a baseline for the trained one."""
     config = load_config("tiny")
     network = build(from_training_config(config.model), _CANVAS, Runtime(), nnx.Rngs(config.seed))
     save_model(Model(network, _CANVAS, {"step": 0}), folder)

@@ -1,4 +1,4 @@
-"""Makes a whole model: synthesise, prepare, train each network, tune, fuse and calibrate."""
+"""Makes a whole model: it prepares data, trains and tunes networks, fuses and calibrates them."""
 
 import dataclasses
 import logging
@@ -80,16 +80,19 @@ def run_recipe(
 
 
 def holds_recipe(path: Path) -> bool:
+    """Tells whether a folder is the workdir of a recipe."""
     return (path / _DOCUMENT).is_file()
 
 
 def describe_recipe(workdir: Path) -> str:
+    """Describes the progress of a recipe's data and runs, for `fpvit info`."""
     data = "prepared" if is_prepared(workdir / "shards") else "not finished"
     runs = [describe_run(run) for run in sorted(workdir.iterdir()) if holds_run(run)]
     return "\n".join([aligned([("recipe", workdir), ("synthetic data", data)]), *runs])
 
 
 def _split(real: StrPath, options: ListingOptions | None, share: float) -> dict[str, Listing]:
+    """Splits the real prints by subject into a part for tuning and a held-out part."""
     if holds_shards(local_path(real)):
         raise InputError(f"{real} holds shards. Give --real the images, which it divides itself.")
     listing = list_prints(real, options or ListingOptions())
@@ -104,7 +107,10 @@ def _split(real: StrPath, options: ListingOptions | None, share: float) -> dict[
 
 
 def _claim(workdir: Path, recipe: ConfigDict, has_real: bool) -> None:
-    """Refuses changed data, since finished stages are skipped. Runs check their own configs."""
+    """Records the recipe's data settings in the workdir, and refuses changes to them.
+
+    Finished stages are skipped, so a change would go unnoticed. Runs check their own configs.
+    """
     if holds_recipe(workdir):
         before = read_document(workdir / _DOCUMENT, _KIND, _VERSION)["synthetic"]
         changes = [f"synthetic.{k}={v}" for k, v in before.items() if recipe.synthetic[k] != v]
@@ -118,6 +124,7 @@ def _claim(workdir: Path, recipe: ConfigDict, has_real: bool) -> None:
 
 
 def _run(recipe: ConfigDict, workdir: Path, real: dict[str, Listing], workers: int | None) -> Path:
+    """Runs each unfinished stage in turn, and returns the folder of the model."""
     for name, listing in real.items():
         _prepare_real(listing, workdir / "real" / name, workers)
     prints, shards = workdir / "synthetic", workdir / "shards"
@@ -142,9 +149,10 @@ def _run(recipe: ConfigDict, workdir: Path, real: dict[str, Listing], workers: i
 
 
 def _prepare_real(listing: Listing, out: Path, workers: int | None) -> None:
+    """Prepares the shards of real prints, or checks that existing shards hold the same ones."""
     if not is_prepared(out):
         prepare_listing(listing, out, CanvasSettings(), workers)
-    # Labels and not dates are compared, since each leg may get a new copy of the images.
+    # This compares labels and not dates, since a resumed job may get a new copy of the images.
     shards = Shards(out)
     if {*shards.labels, *shards.failed} != {entry.label for entry in listing.entries}:
         raise InputError(

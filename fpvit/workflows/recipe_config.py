@@ -55,6 +55,7 @@ def in_recipe_keys(member: str) -> Iterator[None]:
 
 
 def tuning_config(member: ConfigDict) -> ConfigDict:
+    """Returns the training config that tunes one of a recipe's networks on the real prints."""
     changes = {
         "total_steps": member.tune_steps,
         "optimizer.learning_rate": member.tune_learning_rate,

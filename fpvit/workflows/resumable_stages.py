@@ -1,4 +1,4 @@
-"""Stages that the long, resumable jobs share."""
+"""Holds the stages that the long, resumable jobs `recipe` and `reproduce` share."""
 
 import contextlib
 import json
@@ -21,16 +21,19 @@ from fpvit.training.workdir import CHECKPOINTS, read_run
 
 
 def within(minutes: float | None) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which work pauses after `minutes`, or never if that is None."""
     if minutes is not None and not minutes > 0:
         raise InputError("--minutes must be above 0.")
     return time_limit(math.inf if minutes is None else 60 * minutes)
 
 
 def is_prepared(folder: Path) -> bool:
+    """Tells whether a folder holds finished shards."""
     return (folder / schema.DOCUMENT).exists()
 
 
 def steps_done(run: Path) -> int:
+    """Returns the step of a run's latest checkpoint, or 0 if it has none."""
     return Checkpoints.latest_in(run / CHECKPOINTS) or 0
 
 
@@ -47,7 +50,10 @@ def read_training(run: Path) -> dict[str, Any]:
 
 
 def require_tuned_from(run: Path, start: Path) -> None:
-    """Knows its start by what that was trained on and not by path, so a workdir can be moved."""
+    """Refuses a run that was tuned from other weights than those of `start`.
+
+    It compares training records and not paths, so that a workdir can be moved.
+    """
     if read_run(run)["before"] != read_training(start):
         raise InputError(
             f"{run} was tuned from other weights than {start}. Delete it to tune anew."
@@ -62,6 +68,7 @@ def tune(
     fold: int | None = None,
     stage: StrPath | None = None,
 ) -> Path:
+    """Fine-tunes the model of `start` in the workdir `run`, or resumes doing so."""
     if not hosts.on_writer(lambda: steps_done(run)):
         return train(config, shards, run, init_from=start, fold=fold, stage=stage)
     require_tuned_from(run, start)
