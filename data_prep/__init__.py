@@ -1,1 +1,4 @@
-"""Data set layouts, and the writer of TFDS shards. Installed as fpvit.data_prep."""
+"""Lists the images of data sets and writes them as TFDS shards.
+
+This package is installed as fpvit.data_prep.
+"""

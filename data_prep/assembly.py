@@ -25,6 +25,10 @@ _MOVES = f"{UNFINISHED}/moves.json"
 def assemble(
     out: Path, shards: Sequence[Path], listing: Listing, settings: CanvasSettings, digest: str
 ) -> None:
+    """Moves the written shards into `out`, and writes their labels and metadata.
+
+    The document that marks the folder as finished is written last.
+    """
     tally, content = Tally(), hashlib.sha256()
     fingers: Counter[str] = Counter()
     sensors: Counter[str] = Counter()
@@ -74,7 +78,7 @@ def assemble(
 
 
 def take_back(out: Path) -> None:
-    """Returns to their receipts the shards that a stopped `assemble` had moved."""
+    """Moves the shards that an interrupted `assemble` had published back beside their receipts."""
     if (out / _MOVES).is_file():
         for shard, file in json.loads((out / _MOVES).read_bytes()).items():
             if (out / file).is_file():

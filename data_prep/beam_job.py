@@ -1,4 +1,4 @@
-"""Has Apache Beam write the shards. The listing before and the assembly after stay here."""
+"""Has Apache Beam write the shards. This process still lists the images and assembles them."""
 
 import logging
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 
 class BeamJob:
+    """A Beam job holds checked pipeline options, and writes shards on the runner they name."""
+
     def __init__(self, options: Sequence[str]) -> None:
         self._options = pipeline_options(options)
         self._runner = self._options.view_as(StandardOptions).runner

@@ -10,10 +10,10 @@ from apache_beam.options.pipeline_options import PipelineOptions, StandardOption
 
 from fpvit.errors import InputError, unknown
 
-# Beam's own default downloads a program.
+# Beam's own default runner would download a program.
 _DEFAULT_RUNNER = "FnApiRunner"
 _WAYS_TO_INSTALL = ("sdk_container_image", "extra_packages", "setup_file", "requirements_file")
-# These take further options, which only their job server knows.
+# These runners take further options, which only their job server knows.
 _WITH_JOB_SERVER = ("flink", "spark", "portable")
 
 _log = logging.getLogger(__name__)
@@ -58,6 +58,8 @@ def runner_kind(name: str) -> str:
 
 
 def _unknown_flags(flags: list[str]) -> list[str]:
+    """Returns the flags that Beam does not know, and refuses a bad value for a known one."""
+
     def refuse(message: str) -> NoReturn:
         raise InputError(f"A Beam option cannot be used: {message}.")
 

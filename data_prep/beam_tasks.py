@@ -1,6 +1,6 @@
-"""The work of a Beam job as files, one for each shard, and what a worker does with one.
+"""Writes the work of a Beam job as one task file for each shard, and runs a task on a worker.
 
-The job's graph names only the list of them, so its size does not grow with the data.
+The job's graph names only the list of those files, so its size does not grow with the data.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from fpvit.inputs.sources import Outcome, Source, anchored, canvases
 
 
 def write_tasks(parts: Sequence[Part], settings: CanvasSettings, stamps: Stamps) -> str:
-    """Returns the file that lists them."""
+    """Writes a task file for each part, and returns the path of the file that lists them."""
     tasks = []
     for part in parts:
         sources = [anchored(entry.source) for entry in part.entries]
@@ -47,6 +47,7 @@ def write_tasks(parts: Sequence[Part], settings: CanvasSettings, stamps: Stamps)
 
 
 def list_tasks(index: str) -> list[str]:
+    """Returns the paths of the task files that `index` lists."""
     return _read(index)
 
 
@@ -63,16 +64,20 @@ def run_task(file: str, workers: int | None) -> None:
     for image in _local_files(sources):
         # It would otherwise be recorded as a missing file, and the shard kept.
         if not os.path.isfile(image) and image not in task["absent"]:
-            raise _out_of_sight(image)
+            raise _invisible_to_worker(image)
     entries = list(map(Entry, sources, (Label(*fields) for fields in task["labels"])))
     part = Part(path_of(task["shard"]), entries, task["digest"])
-    outcomes = _repeatable(canvases(sources, settings, workers))
+    outcomes = _raise_temporary_failures(canvases(sources, settings, workers))
     if not is_written(part):
         write_shard(part, outcomes, settings)
 
 
-def _repeatable(outcomes: Iterable[Outcome[Canvas]]) -> Iterator[Outcome[Canvas]]:
-    """Fails the attempt where another could do better, or one's receipt might meet its shard."""
+def _raise_temporary_failures(outcomes: Iterable[Outcome[Canvas]]) -> Iterator[Outcome[Canvas]]:
+    """Passes outcomes on, but fails the attempt at a read error that may be temporary.
+
+    Another attempt could then write other records, and the receipt of one attempt might end up
+    beside the shard of the other.
+    """
     for outcome in outcomes:
         if outcome.may_pass:
             raise InputError(
@@ -91,10 +96,10 @@ def _read(file: str) -> Any:
     try:
         return json.loads(path_of(file).read_bytes())
     except FileNotFoundError:
-        raise _out_of_sight(file) from None
+        raise _invisible_to_worker(file) from None
 
 
-def _out_of_sight(file: str) -> InputError:
+def _invisible_to_worker(file: str) -> InputError:
     return InputError(
         f"A worker cannot see {file}. Put the prints and --out in a bucket, or on a disk that "
         "every worker mounts at the same path."

@@ -18,7 +18,11 @@ EXPECTED = (
 
 
 def scan(listing: Listing, manifest: Path) -> None:
-    """Paths are relative to the manifest. With subjects, a finger is known by both labels."""
+    """Adds the images that a manifest lists to `listing`.
+
+    Paths are relative to the manifest. If a row names a subject, its finger is identified by the
+    subject's label and the finger's together.
+    """
     owned: dict[str, bool] = {}
     found = []
     for row in read_table(manifest, ("path", "finger"), ("subject", "sensor", "ppi", "minutiae")):
@@ -43,6 +47,7 @@ def scan(listing: Listing, manifest: Path) -> None:
 
 
 def _path(row: Row, column: str, root: Path) -> str:
+    """Returns the full path or URL that a cell names, or empty text for an empty cell."""
     text = os.path.expanduser(row[column].replace("\\", "/"))
     if is_remote(text):
         bucket, _, name = text.removeprefix("gs://").partition("/")

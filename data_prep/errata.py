@@ -1,4 +1,4 @@
-"""Applies the user's corrections: a CSV file with the columns name and finger."""
+"""Applies the user's corrections, which are a CSV file with the columns name and finger."""
 
 import logging
 from dataclasses import replace

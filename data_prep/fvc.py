@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 def scan(listing: Listing, images: Iterable[str]) -> None:
+    """Adds each image to `listing`. A folder named after an FVC set gives the resolution."""
     root, unusual = listing.root.resolve(), {}
     for image in images:
         path = PurePosixPath(image)

@@ -21,7 +21,7 @@ LAYOUTS = {
     "pattern": pattern,
     "manifest": csv_list,
 }
-# Files that belong beside prints, and that nobody takes for one.
+# These files belong beside prints, so they are not reported as skipped.
 _COMPANIONS = (
     "synthesis.json",
     "explanation.json",
@@ -32,7 +32,7 @@ _COMPANIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class ListingOptions:
-    """What you know about a data set of images.
+    """These options say what you know about a data set of images.
 
     Attributes:
         layout: How paths give labels: sd302, printsgan, fvc, folders, pattern or manifest. By
@@ -106,16 +106,17 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
 
 
 def _detect(source: Path, images: list[str]) -> str:
+    """Returns the layout that the images' paths suggest, and refuses an ambiguous data set."""
     if any(map(sd302.matches, images)):
         return "sd302"
     paths = list(map(PurePosixPath, images))
     groups = Counter((str(path.parent), path.stem.rpartition("_")[0]) for path in paths)
     if 2 * sum(count for (folder, _), count in groups.items() if folder == ".") >= len(images):
         return "fvc"
-    # Folders in which the names alone would tell several fingers apart.
+    # This finds the folders in which the names alone would tell several fingers apart.
     fingers_in = Counter(folder for (folder, stem), count in groups.items() if stem and count > 1)
     sets = [folder for folder, fingers in fingers_in.items() if fingers > 1]
-    sets = sets or _sessions(paths)
+    sets = sets or _session_folders(paths)
     if not sets:
         return "folders"
     named_as_sets = all(re.search(r"fvc|db\d", folder, re.IGNORECASE) for folder in sets)
@@ -128,8 +129,8 @@ def _detect(source: Path, images: list[str]) -> str:
     )
 
 
-def _sessions(paths: list[PurePosixPath]) -> list[str]:
-    """Folders like enrol/101_1 and probe/101_2, where several stems recur in another folder."""
+def _session_folders(paths: list[PurePosixPath]) -> list[str]:
+    """Returns the folders that share several name stems, as enrol/101_1 and probe/101_2 do."""
     stems = [path.stem.rpartition("_")[0] for path in paths]
     places = Counter(stem for _, stem in {*zip((p.parent for p in paths), stems, strict=True)})
     copies = Counter(path.name for path in paths)
@@ -143,6 +144,7 @@ def _sessions(paths: list[PurePosixPath]) -> list[str]:
 
 
 def _apply_source_options(listing: Listing, options: ListingOptions) -> None:
+    """Gives every entry the resolution and the minutiae file that the options call for."""
     folder, format_name = options.minutiae, options.minutiae_format
     own = MinutiaeFolder(any_path(folder), format_name) if folder else None
     if any(entry.source.minutiae_path for entry in listing.entries):

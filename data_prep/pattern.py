@@ -1,4 +1,4 @@
-"""Labels from the user's own regular expression over each print's name."""
+"""Takes labels from each print's name with the user's own regular expression."""
 
 import re
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ _GROUPS = {"finger", "subject", "sensor"}
 
 
 def scan(listing: Listing, images: Iterable[str], pattern: str) -> None:
+    """Adds each image whose name matches `pattern` to `listing`, and skips the others."""
     try:
         expression = re.compile(pattern)
     except re.error as error:

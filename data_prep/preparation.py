@@ -1,4 +1,4 @@
-"""Prepares a data set, on this machine or on Apache Beam: in parallel, and resumably."""
+"""Prepares a data set in parallel, on this machine or on Apache Beam, and can resume."""
 
 import itertools
 import logging
@@ -69,6 +69,7 @@ def prepare_listing(
     workers: int | None,
     job: "BeamJob | None" = None,
 ) -> Shards:
+    """Does the work of `prepare` for images that are listed already."""
     stamps = Stamps(listing)
     digest = input_digest(listing.entries, settings, stamps)
     if not holds_shards(out):
@@ -117,7 +118,8 @@ def _not_about_bigquery(record: logging.LogRecord) -> bool:
 def _divide(
     work: Path, entries: Sequence[Entry], settings: CanvasSettings, stamps: Stamps
 ) -> list[Part]:
-    # A kill loses the shard in progress, and a reader keeps every shard open.
+    """Divides the entries into parts, one for each shard."""
+    # A large shard loses more work to a kill, and small ones are many for a reader to keep open.
     size = min(max(len(entries) // 16, 32), 2048)
     shares = (entries[start : start + size] for start in range(0, len(entries), size))
     return [
@@ -135,4 +137,4 @@ def _write_here(parts: Sequence[Part], settings: CanvasSettings, workers: int | 
         write_shard(part, itertools.islice(outcomes, len(part.entries)), settings)
         if part is not parts[-1]:
             stop_if_due()
-    next(outcomes, None)  # Lets the progress bar finish.
+    next(outcomes, None)  # This lets the progress bar finish.

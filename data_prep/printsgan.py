@@ -9,4 +9,5 @@ EXPECTED = "FINGER/IMPRESSION.png; for other names, give --pattern"
 
 
 def scan(listing: Listing, images: Iterable[str]) -> None:
+    """Adds each image to `listing`, with its folder as its finger and PrintsGAN as its sensor."""
     folders.scan(listing, images, sensor="PrintsGAN")

@@ -14,15 +14,17 @@ _NAME = re.compile(
     r"_(?P<capture>roll|slap|palm|plain)_(?P<frgp>\d\d)",
     re.IGNORECASE,
 )
-# Finger position codes; 11 and 12 are the thumbs laid flat. Other codes are slaps and palms.
+# Position codes 1 to 10 are fingers, 11 and 12 are flat thumbs, and others are slaps and palms.
 _POSITIONS = {f"{code:02d}": f"{code:02d}" for code in range(1, 11)} | {"11": "01", "12": "06"}
 
 
 def matches(image: str) -> re.Match[str] | None:
+    """Parses an image's name as one of SD 302, or returns None if it is not one."""
     return _NAME.fullmatch(PurePosixPath(image).stem)
 
 
 def scan(listing: Listing, images: Iterable[str]) -> None:
+    """Adds one copy of each capture of a single finger to `listing`, at 500 ppi if it can."""
     captures: dict[tuple[str, ...], list[tuple[str, re.Match[str]]]] = {}
     for image in images:
         if not (name := matches(image)):

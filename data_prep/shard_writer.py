@@ -19,7 +19,8 @@ from fpvit.errors import InputError
 from fpvit.files.storage import atomic, write_json
 from fpvit.inputs.sources import Outcome
 
-_IN_RECEIPT = ("name", "failure", "resolution", "notices", "may_pass")  # Fields of an outcome.
+# A receipt keeps these fields of each outcome.
+_IN_RECEIPT = ("name", "failure", "resolution", "notices", "may_pass")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Part:
 
 
 def input_digest(entries: Sequence[Entry], settings: CanvasSettings, stamps: Stamps) -> str:
-    """Changes when the shard would: with its labels, its settings or its files."""
+    """Returns a digest of the labels, settings and files, which changes when the shard would."""
     digest = hashlib.sha256(json.dumps([schema.VERSION, dataclasses.asdict(settings)]).encode())
     for entry in entries:
         source = entry.source
@@ -43,14 +44,17 @@ def input_digest(entries: Sequence[Entry], settings: CanvasSettings, stamps: Sta
 
 
 def receipt_of(shard: Path) -> Path:
+    """Returns the path of a shard's receipt."""
     return shard.with_suffix(".json")
 
 
 def read_receipt(shard: Path) -> dict[str, Any]:
+    """Reads a shard's receipt, which holds its digests and the outcome of each print."""
     return json.loads(receipt_of(shard).read_bytes())
 
 
 def is_written(part: Part) -> bool:
+    """Tells whether the shard was written from these inputs, with no failure that may pass."""
     if not (part.shard.is_file() and receipt_of(part.shard).is_file()):
         return False
     receipt = read_receipt(part.shard)
@@ -66,7 +70,7 @@ def _record_writer(file: Path) -> Iterator[ArrayRecordWriter]:
         writer = ArrayRecordWriter(str(file), "group_size:1,zstd:3")
         yield writer
         writer.close()
-    except RuntimeError as error:  # How ArrayRecord reports a full disk.
+    except RuntimeError as error:  # This is how ArrayRecord reports a full disk.
         raise InputError(
             f"A shard in {file.parent} could not be written ({error}). If the disk is full, free "
             "some space; the same command goes on from here."
@@ -74,8 +78,12 @@ def _record_writer(file: Path) -> Iterator[ArrayRecordWriter]:
 
 
 def write_shard(part: Part, outcomes: Iterable[Outcome[Canvas]], settings: CanvasSettings) -> None:
-    """Takes one outcome for each entry. The receipt comes last, so it vouches for the shard."""
-    # Before anything slow: a second worker on this shard may be about to write a good one.
+    """Writes a part's shard from `outcomes`, which has one outcome for each entry.
+
+    The receipt is written last, so a shard that has one is complete.
+    """
+    # The old receipt is removed before anything slow, because later it could be a good one that a
+    # second worker has written.
     receipt_of(part.shard).unlink(missing_ok=True)
     features = schema.features(settings)
     content = hashlib.sha256()

@@ -9,7 +9,7 @@ from fpvit.files.storage import Stamp, any_path, is_remote, objects_below
 
 
 class Stamps:
-    """Asks a bucket for whole listings, and never about one object."""
+    """Gives the stamps of a listing's files. A bucket is listed, never asked about one object."""
 
     def __init__(self, listing: Listing) -> None:
         self._listed = listing.stamps

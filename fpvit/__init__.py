@@ -1,4 +1,4 @@
-"""Minutiae-guided fingerprint embeddings with Vision Transformers.
+"""fpvit makes minutiae-guided fingerprint embeddings with Vision Transformers.
 
 The public interface is listed in __init__.pyi, which type checkers read as well. Each name is
 imported on first use, so that a program pays only for the libraries that it needs.

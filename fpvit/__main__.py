@@ -1,4 +1,4 @@
-"""`python -m fpvit` is the `fpvit` command."""
+"""Runs the `fpvit` command as `python -m fpvit`."""
 
 import sys
 

@@ -78,7 +78,7 @@ def fetch_prints(source: str) -> str:
         The path of the prints. Uploads and the contents of zip files are in a temporary folder.
     """
     if source == UPLOAD:
-        return str(_unpacked(_upload()))
+        return str(_unzip_all(_upload()))
     if not connect(source).lower().endswith(".zip"):
         return source
     archive = any_path(source)
@@ -190,6 +190,7 @@ def _colab(module: str) -> Any:
 
 
 def _mount_point(place: StrPath) -> Path | None:
+    """Returns the folder at which Drive must be mounted for `place`, or None if it need not be."""
     if not _in_colab() or is_remote(place):
         return None
     path = local_path(place).absolute()
@@ -211,7 +212,8 @@ def _upload() -> Path:
     return folder
 
 
-def _unpacked(folder: Path) -> Path:
+def _unzip_all(folder: Path) -> Path:
+    """Replaces each zip file in `folder` by its contents, and returns the folder of the prints."""
     for archive in [file for file in folder.iterdir() if file.suffix.lower() == ".zip"]:
         _unzip(archive, archive.with_suffix(""))
         archive.unlink()

@@ -19,7 +19,7 @@ class OutOfTime(Exception):
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Gives the work in the block so many `seconds`, after which `is_due` is true."""
+    """Gives the work in the block a number of `seconds`, after which `is_due` is true."""
     token = _deadline.set(time.monotonic() + seconds)
     try:
         yield

@@ -23,12 +23,12 @@ from fpvit.terminal import aligned
 def describe(path: StrPath | None, options: ListingOptions) -> str:
     """Describes whatever is stored at `path`, or the devices if there is no path."""
     if path is None:
-        return _devices()
+        return _describe_devices()
     given, path = path, any_path(path)
     if holds_shards(path):
         return describe_shards(Shards(path))
     if path.is_file() and is_image(path.name):
-        return _image(path, options)
+        return _describe_image(path, options)
 
     if holds_gallery(path):
         from fpvit.gallery.describe_gallery import describe_gallery
@@ -51,10 +51,11 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
         parts.append(describe_reproduction(path))
     if holds_model(model_path(given)):
         parts.append(describe_model(load_model(given)))
-    return "\n".join(parts) or _labelled(path, options)
+    return "\n".join(parts) or _describe_labelled_images(path, options)
 
 
 def gallery_ids(path: StrPath | None) -> list[str]:
+    """Lists the ids of the gallery at `path`, for `fpvit info --ids`."""
     from fpvit.gallery.describe_gallery import list_ids
 
     if path is None:
@@ -62,14 +63,14 @@ def gallery_ids(path: StrPath | None) -> list[str]:
     return list_ids(local_path(path))
 
 
-def _devices() -> str:
+def _describe_devices() -> str:
     import jax
 
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind} ({jax.default_backend()})"
     return aligned([("fpvit", __version__), ("jax", jax.__version__), ("devices", devices)])
 
 
-def _image(path: Path, options: ListingOptions) -> str:
+def _describe_image(path: Path, options: ListingOptions) -> str:
     (source,) = find_sources(path, cast(PrintOptions, vars(options)))
     try:
         print_, minutiae = load_print(source)
@@ -84,7 +85,7 @@ def _image(path: Path, options: ListingOptions) -> str:
     return aligned(facts + [("notice", notice) for notice in print_.notices])
 
 
-def _labelled(path: Path, options: ListingOptions) -> str:
+def _describe_labelled_images(path: Path, options: ListingOptions) -> str:
     listing = list_prints(path, options)
     labels = [entry.label for entry in listing.entries]
     return aligned(

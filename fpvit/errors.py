@@ -1,4 +1,4 @@
-"""The error that a user can put right."""
+"""Defines the error for a mistake that the user can put right."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a mistyped name, with the nearest valid one."""
+    """Returns the error for a mistyped name, which suggests the nearest valid one."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(str(name), choices, n=1)
     hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -16,13 +16,13 @@ MOST_DEVICES = 16_384  # No TPU pod has more.
 
 @dataclass(frozen=True)
 class DeviceKind:
-    """One device as JAX sees it. A chip of TPU v2, v3 or 7x is two devices."""
+    """This describes one device as JAX sees it. A chip of TPU v2, v3 or 7x is two devices."""
 
-    platform: str  # "tpu", "gpu" or "cpu".
-    jax_names: tuple[str, ...] = ()  # What `jax.Device.device_kind` can be.
+    platform: str  # This is "tpu", "gpu" or "cpu".
+    jax_names: tuple[str, ...] = ()  # `jax.Device.device_kind` is one of these.
     memory_gib: float | None = None
-    peak_tflops: float | None = None  # Dense, in bfloat16.
-    compute_capability: str = ""  # NVIDIA's.
+    peak_tflops: float | None = None  # This is for dense matrices in bfloat16.
+    compute_capability: str = ""  # Only NVIDIA's GPUs have one.
     size_per_chip: int = 1  # The number in a TPU's name counts cores in some generations.
     devices_per_chip: int = 1
 
@@ -56,7 +56,7 @@ _NAME = re.compile(r"(?P<kind>.*?)(-(?P<shape>[1-9]\d{0,5}(x[1-9]\d{0,5})*))?", 
 
 @dataclass(frozen=True)
 class Hardware:
-    """A number of devices of one kind."""
+    """This describes a number of devices of one kind."""
 
     name: str
     kind: DeviceKind
@@ -64,7 +64,7 @@ class Hardware:
 
     @property
     def memory_bytes(self) -> int | None:
-        """How much memory one device has, if that is known."""
+        """Returns the memory of one device, or None if that is not known."""
         return None if self.kind.memory_gib is None else int(self.kind.memory_gib * _GIB)
 
 

@@ -1,4 +1,4 @@
-"""Matplotlib figures of prints, runs and results. None needs a display or any global state."""
+"""Draws Matplotlib figures of prints, runs and results, without a display or global state."""
 
 from fpvit.reports.error_plots import plot_cmc, plot_det, plot_open_set, plot_scores
 from fpvit.reports.pair_plots import (

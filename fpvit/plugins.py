@@ -20,7 +20,7 @@ from fpvit.errors import InputError, unknown
 Entry = TypeVar("Entry", bound=type)
 
 _SETTING_TYPES = (bool, int, float, str)
-# What users have added, by table and name, with the folders that its imports came from.
+# This holds each class that a user has added, by table and name, with its import path.
 _added: dict[tuple[str, str], tuple[type, list[str]]] = {}
 _tables: dict[str, "Table"] = {}
 
@@ -31,7 +31,7 @@ class Table:
     def __init__(
         self, key: str, base: type, built_in: Mapping[str, type], reserved: tuple[str, ...] = ()
     ) -> None:
-        """`key` names a choice from this table in messages. All entries derive from `base`."""
+        """Makes a table of subclasses of `base`. Messages call a choice from it `key`."""
         self.key, self.built_in, self._base = key, dict(built_in), base
         self._entries, self._reserved = dict(built_in), {*built_in, *reserved}
         _tables[key] = self
@@ -83,7 +83,10 @@ def _settings(entry: type) -> Any:
 
 
 def _require_plain_settings(name: str, settings: Any) -> None:
-    """Settings are typed on command lines, stored as JSON and hashed by `jax.jit`."""
+    """Refuses settings that are not a frozen dataclass of plain values with defaults.
+
+    Settings are typed on command lines, stored as JSON and hashed by `jax.jit`.
+    """
     parameters = vars(settings).get("__dataclass_params__")
     if not (parameters and parameters.frozen):
         raise InputError(f"Put @dataclass(frozen=True) above {settings.__qualname__} of '{name}'.")
@@ -122,7 +125,7 @@ def running_file(path: Path) -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def _importing_from(*folders: str) -> Iterator[None]:
-    """The folders leave the path again, so that their files cannot shadow a later import."""
+    """Lets the block import from `folders`. Afterwards their files cannot shadow an import."""
     sys.path[:0] = folders
     importlib.invalidate_caches()  # A notebook may have written a module a moment ago.
     try:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 Method = Literal["gather", "matmul"]
-# Maps the x and y of pixels in a warped image to the x and y that they come from.
+# An origin maps the x and y of pixels in a warped image to the x and y that they come from.
 Origin = Callable[[Array, Array], tuple[Array, Array]]
 
 _NEWTON_STEPS = 4

@@ -9,6 +9,7 @@ _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 def convert(key: str, value: Any, kind: type) -> Any:
+    """Returns `value` as a `kind`, or refuses it by its `key`. Text is put in lower case."""
     text = str(value).strip().lower()
     try:
         if kind is bool:

@@ -1,4 +1,4 @@
-"""What a person reads in a terminal: progress bars and lists of facts."""
+"""Formats progress bars, lists of facts and tables for a person at a terminal."""
 
 import logging
 import sys
@@ -11,7 +11,7 @@ from tqdm import tqdm
 def progress(
     label: str, total: int | None, unit: str, items: Iterable[Any] | None = None, done: int = 0
 ) -> tqdm:
-    """On standard error: a live bar on a terminal, an occasional update in a log file."""
+    """Returns a progress bar on standard error. In a log file it is updated only now and then."""
     interval_s = 0.2 if sys.stderr.isatty() else 10.0
     quiet = logging.getLogger("fpvit").level > logging.WARNING
     return tqdm(
@@ -27,22 +27,24 @@ def progress(
 
 
 def printable(text: str) -> str:
-    """A user's text on one line, with nothing that a terminal would act on."""
+    """Returns a user's text on one line, with no character that a terminal would act on."""
     return text if text.isprintable() else repr(text)
 
 
 def listed_thresholds(thresholds: Mapping[str, float]) -> str:
+    """Writes thresholds on one line, each with its false accept rate as a percentage."""
     return ", ".join(
         f"{value:.4f} at FAR {100 * float(far):g}%" for far, value in thresholds.items()
     )
 
 
 def aligned(facts: Iterable[tuple[str, object]]) -> str:
+    """Writes each name and value on a line, with the values in one column."""
     return "\n".join(f"{name:<15} {value}" for name, value in facts)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
-    """A table whose first column is text and whose others are figures."""
+    """Lays out a table, with text in its first column and right-aligned figures in the others."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows

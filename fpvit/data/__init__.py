@@ -1,1 +1,1 @@
-"""Records, shards, splits, batches and augmentation."""
+"""Stores prints in shards, divides them for training, and reads and augments batches."""

@@ -25,23 +25,28 @@ _CROP_LINES = 3
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentationConfig:
-    """Ranges are plus or minus, drawn evenly; lengths are in pixels at 500 ppi."""
+    """This config says how much each kind of augmentation changes a print.
+
+    A value is drawn uniformly between minus and plus its range. Lengths are in pixels at 500 ppi.
+    """
 
     rotation_deg: float = 0.0
     shift_px: float = 0.0
     scale: float = 0.0
-    distortion_px: float = 0.0  # How far the skin gives, 150 px from the middle.
-    lost_core_chance: float = 0.0  # Of a large shift, as when another point is taken for the core.
-    lost_core_px: float = 40.0  # The typical length of that shift.
-    crop_chance: float = 0.0  # Of cutting the print off along a straight line, for each of three.
-    drop_minutiae: float = 0.0  # The chance of each.
-    jitter_px: float = 0.0  # The deviation of each minutia's position.
+    distortion_px: float = 0.0  # This is how far the skin stretches, 150 px from the middle.
+    # This is the chance of a large shift, as when another point is taken for the core.
+    lost_core_chance: float = 0.0
+    lost_core_px: float = 40.0  # This is the typical length of that shift.
+    crop_chance: float = 0.0  # Each of three straight lines cuts the print off with this chance.
+    drop_minutiae: float = 0.0  # Each minutia is dropped with this chance.
+    jitter_px: float = 0.0  # This is the standard deviation of each minutia's position.
     # Above 0, each finger of a batch becomes a new one: all its prints are mirrored or not, and
     # scaled and turned alike, by up to this share and this many radians.
     reshape_fingers: float = 0.0
     contrast: float = 0.0
-    noise: float = 0.0  # The largest deviation, relative to that of the ridges.
-    own: Mapping[str, Augmentation] = field(default_factory=dict)  # The user's, by name.
+    noise: float = 0.0  # This is the noise's largest deviation, relative to that of the ridges.
+    # These are the user's own augmentations, by name.
+    own: Mapping[str, Augmentation] = field(default_factory=dict)
 
     @classmethod
     def from_section(cls, section: Mapping[str, Any]) -> "AugmentationConfig":
@@ -51,12 +56,15 @@ class AugmentationConfig:
 
     @property
     def redraws_map(self) -> bool:
-        """Whether minutiae change. A warped map would keep directions in the wrong channel."""
+        """Tells whether the minutiae can change, so that their map must be drawn again.
+
+        Warping the stored map instead would leave directions in the wrong channel.
+        """
         harmless = ("contrast", "noise", "lost_core_px")
         return any(value for name, value in vars(self).items() if name not in harmless)
 
     def needs(self, reads: Sequence[str]) -> tuple[str, ...]:
-        """The stored parts from which to make those that a network reads."""
+        """Returns the stored parts that are needed to make the parts that a network `reads`."""
         stored = ("minutiae" if name == "map" and self.redraws_map else name for name in reads)
         return tuple(dict.fromkeys(stored))
 
@@ -68,7 +76,10 @@ def augment(
     settings: CanvasSettings,
     method: resampling.Method = "gather",
 ) -> Arrays:
-    """Changes whichever parts the batch has, and keeps their scale. jit drops the unused."""
+    """Augments whichever parts the batch has, and keeps the scale of their values.
+
+    A part that the network does not use costs nothing, because `jax.jit` drops it.
+    """
     keys, shared = jax.random.split(key)
     geometry, tone = jax.random.split(keys, (2, len(batch["finger"])))
     if augmentation.own:
@@ -81,7 +92,7 @@ def augment(
         with jax.default_matmul_precision("highest"):
             batch = jax.vmap(move)(geometry, batch)
     if "image" in batch:
-        shade = functools.partial(_tone, augmentation=augmentation)
+        shade = functools.partial(_add_noise_and_contrast, augmentation=augmentation)
         batch = batch | {"image": jax.vmap(shade)(tone, batch["image"].astype(jnp.float32))}
     return batch
 
@@ -94,12 +105,14 @@ def _move(
     settings: CanvasSettings,
     method: resampling.Method,
 ) -> Arrays:
+    """Warps and crops one canvas. `shared` is the key from which each finger's shape is drawn."""
     warp_key, crop_key, minutiae_key = jax.random.split(key, 3)
     warp = _draw_warp(warp_key, jax.random.fold_in(shared, canvas["finger"]), augmentation)
     chances, headings, distances = jax.random.uniform(crop_key, (3, _CROP_LINES))
     limits = jnp.where(chances < augmentation.crop_chance, 30 + 140 * distances, jnp.inf)
 
     def kept(points: Array) -> Array:
+        """Tells which points survive the cropping."""
         cuts = zip(jnp.exp(2j * math.pi * headings), limits, strict=True)
         return functools.reduce(jnp.logical_and, [(points * to).real < far for to, far in cuts])
 
@@ -121,6 +134,7 @@ def _move(
 
 
 def _draw_warp(key: Array, finger_key: Array, augmentation: AugmentationConfig) -> Warp:
+    """Draws one print's warp. The part that reshapes its finger comes from `finger_key`."""
     even_key, normal_key = jax.random.split(key)
     angle, size, right, down, lost = jax.random.uniform(even_key, (5,), minval=-1)
     normals = jax.random.normal(normal_key, (5,), jnp.complex64)
@@ -185,7 +199,7 @@ def _move_minutiae(
 
 
 def _grid(settings: CanvasSettings, cell_px: int) -> Array:
-    """The middles of cells of so many canvas pixels, as points of a `Warp`."""
+    """Returns the centres of cells of `cell_px` canvas pixels, as the points of a `Warp`."""
     cells = settings.size_px // cell_px
     axis = (jnp.arange(cells) - (cells - 1) / 2) * cell_px / settings.scale
     return axis + 1j * axis[:, None]
@@ -207,7 +221,9 @@ def _to_canvas(points: Array, settings: CanvasSettings) -> tuple[Array, Array]:
     return points.real * settings.scale + middle, points.imag * settings.scale + middle
 
 
-def _tone(key: Array, image: Float[Array, "size size"], augmentation: AugmentationConfig) -> Array:
+def _add_noise_and_contrast(
+    key: Array, image: Float[Array, "size size"], augmentation: AugmentationConfig
+) -> Array:
     gain_key, level_key, noise_key = jax.random.split(key, 3)
     ink = image - BACKGROUND
     if augmentation.noise:

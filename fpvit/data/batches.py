@@ -71,7 +71,7 @@ class Batches:
         return self._decoder(self._positions[:1])
 
     def demand(self, steps: int, mesh: Mesh) -> Demand:
-        """Returns what this host needs from the shards for so many steps."""
+        """Returns what this host needs from the shards for the given number of steps."""
         return Demand(
             prints=len(self._positions),
             size_bytes=len(self._positions) * sum(array.nbytes for array in self._sample.values()),

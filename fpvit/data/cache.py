@@ -11,13 +11,13 @@ _ABSENT, _COMING, _HERE = range(3)
 
 
 class Cache:
-    """Does what `read` does, and remembers the rows. Several threads may call it at once.
+    """Wraps a `read` function and remembers its rows. Several threads may call it at once.
 
     It fills as prints are asked for, so training starts without waiting for it.
     """
 
     def __init__(self, read: Read, like: Arrays, positions: np.ndarray) -> None:
-        """`like` is any result of `read`, and `positions` are all that will be asked for."""
+        """Reserves a row for each of the `positions`, shaped as in `like`, a result of `read`."""
         self._read, self._positions = read, np.unique(positions)
         self._arrays = empty_rows(like, len(self._positions))
         self._state = np.full(len(self._positions), _ABSENT, np.int8)

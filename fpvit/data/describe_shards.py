@@ -11,6 +11,7 @@ _LISTED_PER_REASON = 20
 
 
 def describe_shards(shards: Shards) -> str:
+    """Returns aligned lines with the shards' counts, canvas, notices and unused files."""
     document = shards.document
     fewest, most = document["impressions"]
     origin = ", ".join(document["minutiae_from"])

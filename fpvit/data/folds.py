@@ -1,4 +1,4 @@
-"""Cross-validation folds, each with its own subjects to train, validate and test on."""
+"""Draws cross-validation folds, each with its own subjects to train, validate and test on."""
 
 import dataclasses
 import hashlib
@@ -20,9 +20,11 @@ _KIND, _VERSION = "fpvit folds", 1
 
 @dataclass(frozen=True, kw_only=True)
 class FoldSettings:
+    """These settings are the `folds` section of a training config."""
+
     count: int
     seed: int
-    test_share: float  # Of the subjects.
+    test_share: float  # This and the next are shares of the subjects.
     validation_share: float
 
     def __post_init__(self) -> None:
@@ -35,30 +37,35 @@ class FoldSettings:
             raise InputError("folds.validation_share must be above 0, and leave some to train on.")
 
     def require(self, fold: int) -> None:
+        """Refuses a fold number that these settings do not have."""
         if fold not in range(self.count):
             raise InputError(f"There is no fold {fold}: they count from 0 to {self.count - 1}.")
 
 
 @dataclass(frozen=True)
 class Fold:
-    """Subjects."""
+    """A fold lists the subjects to train on, to validate on and to test on."""
 
     train: list[str]
     validation: list[str]
     test: list[str]
 
     def positions(self, part: str, labels: Iterable[Label]) -> np.ndarray:
+        """Returns the positions in `labels` of the prints in `part`, which is one of `PARTS`."""
         subjects = set(getattr(self, part))
         return np.flatnonzero([label.subject in subjects for label in labels])
 
     def prints(self, part: str, labels: Sequence[Label]) -> list[Label]:
+        """Returns the labels of the prints in `part`, which is one of `PARTS`."""
         return [labels[position] for position in self.positions(part, labels)]
 
 
 def draw_folds(labels: Sequence[Label], settings: FoldSettings) -> list[Fold]:
-    """Subjects stand in a ring. From evenly spaced places, folds test some and validate the next.
+    """Divides the subjects for each fold.
 
-    A hash orders them, so the folds depend on nothing but the seed and the subjects' names.
+    The subjects are shuffled once. Each fold takes its test subjects from a different offset, and
+    its validation subjects right after them. The shuffle sorts by a hash, so the folds depend on
+    nothing but the seed and the subjects' names.
     """
     owners: dict[str, str] = {}
     for label in labels:
@@ -67,27 +74,31 @@ def draw_folds(labels: Sequence[Label], settings: FoldSettings) -> list[Fold]:
                 f"The finger {label.finger} belongs to the subjects {owner} and {label.subject}. "
                 "Give each finger a label of its own, such as SUBJECT_POSITION."
             )
-    ring = sorted(
+    shuffled = sorted(
         set(owners.values()),
         key=lambda subject: hashlib.sha256(f"{settings.seed} {subject}".encode()).digest(),
     )
-    tested = min(max(1, round(settings.test_share * len(ring))), len(ring) // settings.count)
-    held = tested + max(1, round(settings.validation_share * len(ring)))
+    tested = min(
+        max(1, round(settings.test_share * len(shuffled))), len(shuffled) // settings.count
+    )
+    held = tested + max(1, round(settings.validation_share * len(shuffled)))
     folds = []
     for number in range(settings.count):
-        start = number * len(ring) // settings.count
-        turned = ring[start:] + ring[:start]
-        folds.append(Fold(*map(sorted, (turned[held:], turned[tested:held], turned[:tested]))))
-        _require_enough(folds[-1], number, labels, len(ring))
+        start = number * len(shuffled) // settings.count
+        rotated = shuffled[start:] + shuffled[:start]
+        folds.append(Fold(*map(sorted, (rotated[held:], rotated[tested:held], rotated[:tested]))))
+        _require_enough(folds[-1], number, labels, len(shuffled))
     return folds
 
 
 def write_folds(path: Path, settings: FoldSettings, folds: Sequence[Fold]) -> None:
+    """Stores the folds, together with the settings that they were drawn with."""
     content = {"settings": vars(settings), "folds": list(map(dataclasses.asdict, folds))}
     write_document(path, _KIND, _VERSION, content)
 
 
 def read_folds(path: Path) -> list[Fold]:
+    """Reads the folds that `write_folds` stored."""
     return [Fold(**fold) for fold in read_document(path, _KIND, _VERSION)["folds"]]
 
 

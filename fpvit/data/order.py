@@ -32,6 +32,7 @@ def shuffled(prints: int, seed: int, start: int, stop: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=4)
 def _epoch(prints: int, seed: int) -> np.ndarray:
+    """Returns the order of the prints in one epoch."""
     if prints == 1:
         return np.zeros(1, np.intp)
     bits = max(_LEAST_BITS, math.ceil(math.log2(prints - 1)))

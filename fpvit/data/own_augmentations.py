@@ -14,7 +14,7 @@ from fpvit.plugins import Entry, Table
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """The base class of a user's augmentations.
+    """This is the base class of a user's own augmentations.
 
     A subclass is a frozen dataclass. Its fields are the keys of the section `augmentation.NAME` of
     a training config, and a config that has that section uses it.
@@ -61,8 +61,10 @@ def apply_own(key: Array, batch: Arrays, own: Mapping[str, Augmentation]) -> Arr
 
     def change(key: Array, canvas: Arrays) -> Arrays:
         for name, augmentation in sorted(own.items()):
-            dice, its_key = jax.random.split(jax.random.fold_in(key, zlib.crc32(name.encode())))
-            chosen = jax.random.uniform(dice) < augmentation.chance
+            chance_key, its_key = jax.random.split(
+                jax.random.fold_in(key, zlib.crc32(name.encode()))
+            )
+            chosen = jax.random.uniform(chance_key) < augmentation.chance
             changed = augmentation(its_key, dict(canvas))
             canvas = canvas | {n: jnp.where(chosen, new, canvas[n]) for n, new in changed.items()}
         return canvas

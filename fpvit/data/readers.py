@@ -34,7 +34,7 @@ from fpvit.workers import WORKER_ENVIRONMENT
 # A function of this type takes positions in the shards, and returns one row for each.
 Read = Callable[[np.ndarray], Arrays]
 
-_FEWEST_ROWS, _MOST_ROWS = 16, 128  # A worker is asked for so many rows at a time.
+_FEWEST_ROWS, _MOST_ROWS = 16, 128  # A worker is asked for this many rows at a time.
 _ALIGNMENT = 64
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[4:]; from fpvit.data.readers import serve; "
@@ -57,12 +57,12 @@ class Decoder:
 
 
 def empty_rows(like: Arrays, rows: int) -> Arrays:
-    """Returns unfilled arrays of so many `rows`, which otherwise have the form of `like`."""
+    """Returns unfilled arrays like those of `like`, but with the given number of `rows`."""
     return {name: _aligned((rows, *one.shape[1:]), one.dtype) for name, one in like.items()}
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """JAX hands an aligned array to a CPU device without copying it."""
+    """Returns an unfilled, aligned array, which JAX can hand to a CPU device without a copy."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
@@ -102,7 +102,7 @@ def in_workers(decoder: Decoder, like: Arrays, count: int) -> Iterator[Read]:
 
 
 class _Worker:
-    """Is the parent's handle on one worker process."""
+    """This is the parent's handle on one worker process."""
 
     def __init__(self, decoder: Decoder, row: np.dtype) -> None:
         self._pipe, theirs = Pipe()
@@ -145,6 +145,7 @@ class _Worker:
         return self._rows[: len(positions)]
 
     def close(self) -> None:
+        """Kills the worker process, and waits for it to end."""
         self._process.kill()
         self._process.wait()
 

@@ -18,12 +18,12 @@ from fpvit.files.storage import is_remote, joined
 
 _RECORDS_A_THREAD, _MOST_THREADS = 16, 512
 _PAUSES_S = (1, 10, 60)  # A failed read from a bucket is tried again after each of these.
-_THREADS = ThreadPoolExecutor(_MOST_THREADS)  # So many threads hide the delays of a bucket.
+_THREADS = ThreadPoolExecutor(_MOST_THREADS)  # Many threads hide a bucket's delays.
 _PROCESS = os.getpid()
 
 
 def for_array_record(folder: Path, name: str) -> str:
-    """Returns a file's name as ArrayRecord takes it. It reaches buckets with its own client."""
+    """Returns a file's path as text for ArrayRecord, which reaches buckets with its own client."""
     return joined(folder.absolute(), name)
 
 
@@ -44,7 +44,7 @@ class RecordFiles:
     """
 
     def __init__(self, folder: Path, lengths: dict[str, int], settings: CanvasSettings) -> None:
-        """`lengths` gives the number of records in each file, in the order of the records."""
+        """Takes the number of records in each file as `lengths`, in the order of the records."""
         self._files = [
             _File(for_array_record(folder, name), 0, n, n) for name, n in lengths.items()
         ]

@@ -11,7 +11,7 @@ CACHES = ("auto", "memory", "none")
 # The rest of the memory is for JAX, checkpoints, the page cache and other programs.
 _CACHE_SHARE = 0.25
 _WORKERS_A_DEVICE = 4  # Four read faster than one accelerator trains.
-_PRINTS_A_WORKER = 5_000  # A worker takes about as long to start as to read so many prints.
+_PRINTS_A_WORKER = 5_000  # A worker takes about as long to start as to read this many prints.
 
 
 @dataclass(frozen=True)

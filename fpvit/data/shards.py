@@ -72,7 +72,7 @@ class Shards:
 
     @property
     def identity(self) -> str:
-        """Is the same for a copy of these shards, and different for other data."""
+        """Returns a digest that is the same for a copy of these shards, and differs otherwise."""
         return self.document["content_digest"]
 
     @cached_property

@@ -12,7 +12,7 @@ from fpvit.errors import InputError
 def hold_out(
     labels: Sequence[Label], share: float, max_fingers: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Positions of the prints to train on, and of those to validate on.
+    """Returns the positions of the prints to train on, and of those to validate on.
 
     Whole subjects are drawn until they have `share` of the fingers or `max_fingers`, and enough
     prints to make both genuine and impostor pairs.

@@ -1,4 +1,4 @@
-"""What a local disk can take, found out without writing to it."""
+"""Finds out how much a local disk can take, without writing to it."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ def local_folder_for(folder: Path) -> Path:
 
 
 def free_bytes(folder: Path) -> int:
-    """Refuses a folder that could not be made or written to."""
+    """Returns the free space for `folder`, and refuses one that cannot be made or written to."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise InputError(f"{folder} cannot be written to: {existing} is no writable folder.")

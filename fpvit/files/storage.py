@@ -1,4 +1,9 @@
-"""Paths on disk or in a bucket, atomic writes, folder locks and versioned JSON documents."""
+"""Handles paths on a disk or in a bucket, atomic writes, folder locks and JSON documents.
+
+A local path is a `pathlib.Path` and a gs:// path is a UPath, so callers use the same methods on
+both. UPath is imported only for a bucket, because it is slow to import. The functions here that ask
+`is_remote` do what those methods cannot, as tests/test_plain_upath.py shows.
+"""
 
 import contextlib
 import json
@@ -16,19 +21,24 @@ import filelock
 from fpvit.errors import InputError
 
 StrPath = str | os.PathLike[str]
-Stamp = tuple[int, int]  # A file's size, and the time of its last change in nanoseconds.
+Stamp = tuple[int, int]  # A stamp is a file's size and the time of its last change, in nanoseconds.
 
 
 def is_remote(path: object) -> bool:
+    """Tells whether `path` is a gs:// path, as text or as a path object."""
     return is_path(path) and str(path).startswith("gs://")
 
 
 def is_path(value: object) -> bool:
+    """Tells whether `value` is text, a local path or a bucket path."""
     return isinstance(value, str | os.PathLike) or getattr(value, "protocol", None) == "gs"
 
 
 def local_path(path: StrPath) -> Path:
-    """Refuses a URL, which `Path` would quietly turn into a local folder named after its scheme."""
+    """Returns a path that must be on a disk, with a leading ~ expanded.
+
+    It refuses a URL, which `Path` would quietly turn into a local folder named after its scheme.
+    """
     if not is_path(path):
         raise InputError(f"A path is needed here, not an object of type {type(path).__name__}.")
     if "://" in str(path):
@@ -39,43 +49,54 @@ def local_path(path: StrPath) -> Path:
 
 
 def any_path(path: StrPath) -> Path:
-    """A local path or a gs:// one. Use the result's own methods, and `str` to pass it on."""
+    """Returns the path object for a local path or a gs:// one that the user gave.
+
+    Use the result's own methods to read and write, and `str` to pass it to another library.
+    """
     if not is_remote(path):
         return local_path(path)
-    from fpvit.files.buckets import bucket_path  # Slow to import.
+    from fpvit.files.buckets import bucket_path  # UPath is slow to import.
 
     return cast(Path, bucket_path(str(path)))
 
 
 def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
-    """One path or many."""
+    """Returns a list of path objects, whether it is given one path or many."""
     return [any_path(path) for path in cast(Any, [paths] if is_path(paths) else paths)]
 
 
 def path_of(text: str) -> Path:
-    """The way back from `str` of a path, where a leading ~ is part of a file's name."""
+    """Turns the `str` of a path back into the path. A leading ~ stays part of the file's name."""
     return any_path(text) if is_remote(text) else Path(text)
 
 
 def joined(folder: Path, relative: str) -> str:
-    """`str(folder / relative)`. A bucket's is made as text, which is far faster."""
+    """Returns `folder / relative` as text.
+
+    A URL is joined as text, because UPath is far slower and keeps ".." in the name of an object.
+    """
     if not is_remote(folder):
         return str(folder / relative)
     return "gs://" + posixpath.normpath(f"{str(folder).removeprefix('gs://')}/{relative}")
 
 
 def absolute(text: str) -> str:
+    """Makes a local path absolute, and returns a URL as it is. Both are text."""
     return text if is_remote(text) else os.path.abspath(text)
 
 
 def is_same_file(one: str, other: str) -> bool:
+    """Tells whether two paths, given as text, lead to the same file or folder."""
     if is_remote(one) or is_remote(other):  # `UPath.samefile` cannot take a local path.
         return one == other
     return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)
 
 
 def objects_below(folder: Path) -> dict[str, Stamp]:
-    """By URL, for a folder in a bucket, with a request for each page and not for each object."""
+    """Maps the URL of every object below a folder in a bucket to its stamp.
+
+    It takes one request for each page of the listing, where UPath takes one for each object.
+    """
     return cast(Any, folder).objects()
 
 
@@ -88,6 +109,7 @@ def sizes_of(folder: Path, names: Iterable[str]) -> dict[str, int]:
 
 
 def remove_folder(folder: Path) -> None:
+    """Removes a folder with all that it holds. The folder need not exist."""
     if is_remote(folder):
         # `UPath.rmdir` takes a name such as "run [1]" for a pattern, and removes "run 1".
         for url in objects_below(folder):
@@ -97,7 +119,10 @@ def remove_folder(folder: Path) -> None:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """Either may be in a bucket. The target appears whole or not at all."""
+    """Copies a file. Either path may be in a bucket.
+
+    The target appears whole or not at all. `UPath.copy` leaves a part of it when a read fails.
+    """
     if is_remote(target) and not is_remote(source):
         cast(Any, target).fs.put_file(str(source), str(target))
         return
@@ -110,7 +135,11 @@ def copy_file(source: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a local scratch path that takes the place of `path` when the block ends well."""
+    """Yields a local scratch path, whose file replaces `path` if the block raises no error.
+
+    A file from `UPath.open` would store what was written before the error. Some writers, such as
+    ArrayRecord's, also need the name of a local file.
+    """
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     if is_remote(path):
@@ -118,7 +147,7 @@ def atomic(path: Path) -> Iterator[Path]:
             yield folder / path.name
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Not the process's number, which threads share and containers repeat.
+    # The name is random, because threads share a process number and containers repeat it.
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         yield scratch
@@ -131,7 +160,11 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def delivered(folder: Path) -> Iterator[Path]:
-    """`folder` itself, or for a bucket a local stand-in whose files are uploaded at the end."""
+    """Yields a local folder in which to write the files of `folder`.
+
+    On a disk that is `folder` itself. For a bucket it is a temporary folder, whose files are
+    uploaded when the block ends.
+    """
     if not is_remote(folder):
         yield folder
         return
@@ -141,36 +174,44 @@ def delivered(folder: Path) -> Iterator[Path]:
 
 
 def upload_folder(local: Path, folder: Path) -> None:
-    """Oldest first, so that a file that vouches for others still comes after them."""
+    """Copies every file below `local` to the same place below `folder`.
+
+    The oldest file goes first, so that a file that marks others as complete still comes after them.
+    """
     for file in sorted(local.rglob("*"), key=lambda file: file.stat().st_mtime_ns):
         if file.is_file():
             copy_file(file, folder / file.relative_to(local).as_posix())
 
 
 def remove_unfinished(folder: Path) -> None:
-    """The scratch files of `atomic` that a killed command left."""
+    """Removes the scratch files of `atomic` that a killed command left below `folder`."""
     for scratch in folder.rglob(".*.partial"):
         scratch.unlink()
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Writes a file, which appears whole or not at all."""
     with atomic(path) as scratch:
         scratch.write_bytes(content)
 
 
 def encode_json(content: Any) -> bytes:
+    """Returns `content` as indented JSON, and refuses NaN and infinity."""
     return (json.dumps(content, indent=1, allow_nan=False) + "\n").encode()
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Writes a JSON file, which appears whole or not at all."""
     write_bytes(path, encode_json(content))
 
 
 def make_document(kind: str, version: int, content: dict[str, Any]) -> dict[str, Any]:
+    """Returns `content` together with the name and the version of its format."""
     return {"format": kind, "format_version": version, **content}
 
 
 def write_document(path: Path, kind: str, version: int, content: dict[str, Any]) -> dict[str, Any]:
+    """Writes `content` as JSON with the name and version of its format, and returns it all."""
     document = make_document(kind, version, content)
     write_json(path, document)
     return document
@@ -182,6 +223,7 @@ def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 
 def decode_document(encoded: bytes, path: Path, kind: str, version: int) -> dict[str, Any]:
+    """Parses and checks the bytes of a document. `path` is only named in messages."""
     try:
         content = json.loads(encoded)
     except ValueError as error:
@@ -190,6 +232,7 @@ def decode_document(encoded: bytes, path: Path, kind: str, version: int) -> dict
 
 
 def check_document(content: Any, path: Path, kind: str, version: int) -> dict[str, Any]:
+    """Returns `content` if it is a document of this kind, at `version` or before."""
     if not isinstance(content, dict) or content.get("format") != kind:
         raise InputError(f"{path} is not an {kind} file.")
     found = content.get("format_version")
@@ -202,7 +245,7 @@ def check_document(content: Any, path: Path, kind: str, version: int) -> dict[st
 
 
 def require_empty(folder: Path, wanted: str) -> None:
-    """Keeps a command from mixing its files with someone else's."""
+    """Refuses a folder with visible files, so that a command's files do not mix with others."""
     if folder.is_dir() and any(not item.name.startswith(".") for item in folder.iterdir()):
         raise InputError(f"{folder} holds files that are not {wanted}. Choose an empty folder.")
 

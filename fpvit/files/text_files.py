@@ -19,6 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 def require_file(path: Path, max_bytes: int) -> None:
+    """Refuses a file that is missing, or larger than `max_bytes`."""
     if not path.is_file():
         raise InputError(f"{path}: no such file.")
     if (size := path.stat().st_size) > max_bytes:
@@ -26,6 +27,7 @@ def require_file(path: Path, max_bytes: int) -> None:
 
 
 def read_lines(path: Path, max_bytes: int) -> Iterator[str]:
+    """Yields the lines of a UTF-8 file, without the byte order mark that it may begin with."""
     require_file(path, max_bytes)
     try:
         with path.open(encoding="utf-8-sig") as text:
@@ -36,23 +38,27 @@ def read_lines(path: Path, max_bytes: int) -> Iterator[str]:
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """A row holds the cells of one line of a table, and knows its place for error messages."""
+
     path: Path
     line: int
     cells: dict[str, str]
     decimal_comma: bool
 
     def __getitem__(self, column: str) -> str:
-        """The cell's text; empty where an optional column is absent."""
+        """Returns a cell's text, which is empty if an optional column is absent."""
         return self.cells.get(column, "")
 
     def label(self, column: str) -> str:
-        """The cell's text with plain single spaces, since no one can see that two kinds differ."""
+        """Returns a cell's text with plain single spaces, since other kinds look the same."""
         return " ".join(self[column].split())
 
     def error(self, problem: str) -> InputError:
+        """Returns an error that names this row's file and line."""
         return InputError(f"{self.path}, line {self.line}: {problem}")
 
     def number(self, column: str) -> float:
+        """Returns a cell's number, and refuses any other text."""
         text = self[column].replace("\N{MINUS SIGN}", "-")
         if self.decimal_comma:
             text = text.replace(",", ".")
@@ -64,8 +70,9 @@ class Row:
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
     """Yields the rows below the header, each with text in every required column.
 
-    The header is the first line that names the required columns, in any order and letter case.
-    Spreadsheets that separate by semicolons write decimal commas, so only there is a comma one.
+    The header is the first line that names the required columns, in any order and letter case. A
+    comma counts as a decimal point only in a table that is separated by semicolons, since that is
+    how spreadsheets write them.
     """
     lines = read_lines(path, MAX_TABLE_BYTES)
     try:
@@ -108,6 +115,7 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
 def _find_header(
     path: Path, lines: Iterator[str], required: Sequence[str]
 ) -> tuple[int, str, list[str]]:
+    """Returns the header's line number, its delimiter and its column names in lower case."""
     for number, line in enumerate(itertools.islice(lines, _HEADER_SEARCH_LINES), start=1):
         for delimiter in _DELIMITERS:
             fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])

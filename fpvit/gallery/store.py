@@ -1,4 +1,4 @@
-"""The gallery file. Every read and write is one SQLite transaction on a connection of its own."""
+"""Reads and writes the gallery file. Each SQLite transaction has a connection of its own."""
 
 import contextlib
 import secrets
@@ -37,22 +37,28 @@ _SCHEMA = (
 
 
 class Label(NamedTuple):
+    """A label says whose print a row of the gallery holds, and where it came from."""
+
     id: str
     name: str
-    minutiae_from: str  # Empty for a bare embedding.
+    minutiae_from: str  # This is empty for a bare embedding.
 
 
 class Entry(NamedTuple):
+    """An entry holds all that the gallery stores of one print."""
+
     label: Label
     digest: bytes  # It stands for the input, so that an id holds each print only once.
     embedding: np.ndarray
-    local: Parts | None  # As in a `Template`. A bare embedding has none.
+    local: Parts | None  # This is as in a `Template`, and None for a bare embedding.
 
 
 class State(NamedTuple):
+    """The state identifies a gallery and its present contents."""
+
     identity: str  # It is drawn at random when the file is made, so it also stands for the model.
     revision: str  # It is different after every change.
-    size: int  # The number of prints.
+    size: int  # This is the number of prints.
 
 
 def holds_gallery(path: Path) -> bool:
@@ -102,14 +108,15 @@ def _connected(path: Path) -> Iterator[sqlite3.Connection]:
             link.execute("PRAGMA secure_delete = ON")
             yield link
     except sqlite3.DatabaseError as error:
-        raise InputError(f"{path} {_explained(error)}") from error
+        raise InputError(f"{path} {_cause_and_remedy(error)}") from error
 
 
 def no_gallery(path: Path) -> InputError:
+    """Returns the error for a path that holds no gallery."""
     return InputError(f"There is no gallery at {path}. 'fpvit enroll' makes one.")
 
 
-def _explained(error: sqlite3.DatabaseError) -> str:
+def _cause_and_remedy(error: sqlite3.DatabaseError) -> str:
     match getattr(error, "sqlite_errorcode", 0) & 0xFF:
         case sqlite3.SQLITE_NOTADB:
             return "is not an fpvit gallery. The gallery comes first, then the prints."
@@ -121,7 +128,7 @@ def _explained(error: sqlite3.DatabaseError) -> str:
 
 
 class Store:
-    """The queries on a gallery, within one transaction."""
+    """A store runs the queries on a gallery, within one transaction."""
 
     def __init__(self, link: sqlite3.Connection, path: Path) -> None:
         self._run, self._path = link.execute, path
@@ -138,6 +145,7 @@ class Store:
             )
 
     def create(self, model_files: dict[str, bytes]) -> None:
+        """Makes the tables of a new gallery, and stores the files of its model."""
         for statement in _SCHEMA:
             self._run(statement)
         self._run("INSERT INTO gallery VALUES (?, '', 0, 0)", (secrets.token_hex(8),))
@@ -146,11 +154,13 @@ class Store:
         self.is_new = False
 
     def state(self) -> State:
+        """Returns the gallery's state, and raises an error if the file holds no gallery yet."""
         if self.is_new:
             raise no_gallery(self._path)
         return State(*self._run("SELECT identity, revision, size FROM gallery").fetchone())
 
     def model_files(self) -> dict[str, bytes]:
+        """Returns the content of each file of the gallery's model, by name."""
         self.state()
         return dict(self._run("SELECT name, content FROM model"))
 
@@ -159,12 +169,15 @@ class Store:
         return self._run("SELECT id, count(*) FROM prints GROUP BY id ORDER BY id")
 
     def count_ids(self, most: int) -> int:
+        """Counts the different ids, but stops at `most`."""
         return self._one("SELECT count(*) FROM (SELECT DISTINCT id FROM prints LIMIT ?)", most)
 
     def digests(self, id: str) -> set[bytes]:
+        """Returns the digests of the prints that are enrolled under an id."""
         return {row[0] for row in self._run("SELECT digest FROM prints WHERE id = ?", (id,))}
 
     def add(self, entries: Iterable[Entry]) -> None:
+        """Stores the entries, and gives the gallery a new revision if there are any."""
         count = 0
         for entry in entries:
             values = *entry.label, entry.digest, entry.embedding.astype(_VECTOR).tobytes()
@@ -177,13 +190,17 @@ class Store:
         self._changed(count)
 
     def remove(self, id: str) -> int:
+        """Deletes the prints of an id and returns their number. `sweep` erases their traces."""
         count = self._run("DELETE FROM prints WHERE id = ?", (id,)).rowcount
         self._run("UPDATE gallery SET unswept = unswept + ?", (count,))
         self._changed(-count)
         return count
 
     def vectors(self, after: int, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the next embeddings and their keys, which ascend from 1."""
+        """Returns up to `count` embeddings whose keys follow `after`, and those keys.
+
+        Keys ascend from 1, and `width` is the length of one embedding.
+        """
         query = "SELECT key, embedding FROM prints WHERE key > ? ORDER BY key LIMIT ?"
         rows = self._run(query, (after, count)).fetchall()
         values = np.frombuffer(b"".join([row[1] for row in rows]), _VECTOR)
@@ -197,6 +214,7 @@ class Store:
         return [row[0] for row in rows], [Label(*row[1:4]) for row in rows], vectors
 
     def label(self, key: int) -> Label:
+        """Returns the label of the print that has this key."""
         query = "SELECT id, name, minutiae_from FROM prints WHERE key = ?"
         return Label(*self._run(query, (key,)).fetchone())
 
@@ -219,6 +237,7 @@ class Store:
             raise InputError(f"{self._path} is damaged. Restore it from a copy.") from error
 
     def _changed(self, more: int) -> None:
+        """Records that the gallery has grown by `more` prints, which may be a negative number."""
         if more:
             self._run(
                 "UPDATE gallery SET revision = ?, size = size + ?", (secrets.token_hex(8), more)

@@ -22,7 +22,7 @@ from fpvit.scans.resolution import check_ppi
 
 @dataclass(frozen=True, eq=False)
 class Fingerprint:
-    """An image, together with what you know about it.
+    """A fingerprint is an image, together with what you know about it.
 
     What it states overrules the keywords of the call that it is given to.
 
@@ -148,6 +148,7 @@ def _in_memory(item: Any) -> InMemory | None:
 
 
 def _items(prints: Any) -> Iterable[Any]:
+    """Returns `prints` as an iterable of items, even if it is a single one."""
     shape: tuple[int, ...] = getattr(prints, "shape", ())
     if len(shape) == 3 and shape[0] == 3 and np.array_equal(prints[0], prints[1]):
         _log.warning("This array is taken for three prints. If it is one, put its channels last.")
@@ -157,7 +158,7 @@ def _items(prints: Any) -> Iterable[Any]:
 
 def _sources_of(item: Any) -> Iterator[Source]:
     if isinstance(item, Fingerprint):
-        yield _described(item)
+        yield _source_of_fingerprint(item)
     elif is_path(item):
         yield from (Source(name, path) for name, path in named_images(any_path(item)))
     elif (image := _in_memory(item)) is not None:
@@ -170,7 +171,7 @@ def _sources_of(item: Any) -> Iterator[Source]:
         )
 
 
-def _described(given: Fingerprint) -> Source:
+def _source_of_fingerprint(given: Fingerprint) -> Source:
     check_ppi(given.ppi)
     if is_path(given.image) and not is_one_print(given.image):
         raise InputError(f"{given.image!s} is a folder, and a Fingerprint takes one image.")

@@ -1,4 +1,4 @@
-"""Keywords that many public functions share, so that each is declared and documented once."""
+"""Declares and documents, in one place, the keywords that many public functions share."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 class PrintOptions(TypedDict, total=False):
-    """What the user says about all the prints of one call. A `Fingerprint` overrules it."""
+    """These options apply to all the prints of one call. A `Fingerprint` overrules them."""
 
     ppi: Annotated[float | None, "The resolution of the images. It overrules their headers."]
     minutiae: Annotated[

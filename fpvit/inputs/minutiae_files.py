@@ -63,14 +63,15 @@ def write_minutiae(
             for suffix, content in outcome.product.items():
                 file = out / (outcome.name + suffix)
                 if suffix != OVERLAY_SUFFIX:
-                    _require_not_the_users(file, content, path_of(outcome.path))
+                    _refuse_to_overwrite_own(file, content, path_of(outcome.path))
                 write_bytes(file, content)
             written[outcome.name] = out / (outcome.name + FORMATS[format].suffixes[0])
     tally.report()
     return written
 
 
-def _require_not_the_users(file: Path, content: bytes, image: Path) -> None:
+def _refuse_to_overwrite_own(file: Path, content: bytes, image: Path) -> None:
+    """Refuses to change a minutiae file that lies beside its image, as it may be the user's."""
     beside = is_same_file(str(file.parent), str(image.parent))
     if beside and file.is_file() and file.read_bytes() != content:
         raise InputError(
@@ -80,6 +81,7 @@ def _require_not_the_users(file: Path, content: bytes, image: Path) -> None:
 
 
 def _encode(format_name: str, overlay: bool, print_: Print, minutiae: Minutiae) -> dict[str, bytes]:
+    """Returns the content of each file to write for one print, by the file's suffix."""
     chosen = FORMATS[format_name]
     assert chosen.encode
     in_file = minutiae.scaled(1 / print_.scale[0], 1 / print_.scale[1])

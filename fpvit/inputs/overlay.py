@@ -1,4 +1,4 @@
-"""A picture of a print with its outline, core and minutiae."""
+"""Draws a print with its outline, core and minutiae."""
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -12,13 +12,14 @@ _COLOURS = {ENDING: "#e4002b", BIFURCATION: "#0047ff", UNKNOWN: "#c400c4"}
 
 
 def draw_overlay(print_: Print, minutiae: Minutiae) -> Image.Image:
-    """Endings are red circles, bifurcations blue squares, and untyped minutiae purple circles.
+    """Returns a picture of the print, enlarged by `ZOOM`, with its minutiae marked.
 
-    A tail shows each one's direction. The outline is green and the core an orange cross.
+    Endings are red circles, bifurcations are blue squares, and untyped minutiae are purple circles.
+    A tail shows the direction of each. The outline is green, and the core is an orange cross.
     """
     height, width = print_.grey.shape
     low, high = np.percentile(print_.grey, [0.5, 99.5])
-    # Lightened, so that the marks stand out on black ridges too.
+    # The print is lightened, so that the marks stand out on black ridges too.
     shades = 80 + 175 * np.clip((print_.grey - low) / (high - low + 1e-6), 0, 1)
     image = Image.fromarray(shades.astype(np.uint8)).convert("RGB")
     image = image.resize((ZOOM * width, ZOOM * height), Image.Resampling.BICUBIC)

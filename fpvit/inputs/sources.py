@@ -33,23 +33,23 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """An image that is still to be read, together with what the user says about it."""
+    """A source is an image that is still to be read, together with what the user says about it."""
 
     name: str
-    path: str  # Empty for an image in memory.
+    path: str  # This is empty for an image in memory.
     ppi: float | None = None
     minutiae_path: str | None = None
     minutiae_format: str | None = None
     image: InMemory | Scan | UnusableImage | None = None  # `settled` gives the last two.
-    minutiae: Minutiae | None = None  # In the pixels of the image.
-    named: bool = True  # False where the name is only a position among the caller's images.
+    minutiae: Minutiae | None = None  # These are in the pixels of the image.
+    named: bool = True  # This is False if the name is only a position among the caller's images.
 
     def __str__(self) -> str:
         return _shown(self.name, self.path)
 
     @property
     def minutiae_from(self) -> str:
-        """The origin of the minutiae, as files store it: "builtin", "rows" or a file format."""
+        """Names the origin of the minutiae as files store it: "builtin", "rows" or a format."""
         if self.minutiae is not None:
             return "rows"
         return str(self.minutiae_format).lower() if self.minutiae_path else "builtin"
@@ -57,16 +57,17 @@ class Source:
 
 @dataclass(frozen=True)
 class Outcome(Generic[Product]):
-    """What became of one print: either a product, such as a canvas or a template, or a failure."""
+    """An outcome holds one print's product, such as a canvas or a template, or else its failure."""
 
     name: str
     product: Product | None = None
-    failure: str = ""  # Why there is no product.
+    failure: str = ""  # This says why there is no product.
     resolution: str = ""
     notices: tuple[Notice, ...] = ()
     quality: float | None = None
-    may_pass: bool = False  # The failure is the system's, such as a denied read, not the file's.
-    path: str = ""  # This and the next are those of the source.
+    # This is True if the system failed, as in a denied read, and the file itself may be good.
+    may_pass: bool = False
+    path: str = ""  # This field and the next are copied from the source.
     minutiae_from: str = ""
 
     def __str__(self) -> str:
@@ -213,6 +214,7 @@ class Tally:
     examples: dict[str, list[str]] = field(default_factory=dict)
 
     def add(self, outcome: Outcome[Product]) -> None:
+        """Counts one outcome, and keeps the names of the first few prints with each notice."""
         if outcome.failure:
             self.failed[outcome.name] = outcome.failure
             return
@@ -223,6 +225,7 @@ class Tally:
                 self.examples.setdefault(notice, []).append(outcome.name)
 
     def notice_lines(self) -> list[str]:
+        """Returns a line for each kind of notice, which names some of the prints that have it."""
         lines = []
         for notice, count in self.notices.items():
             more = f" and {count - NAMES_SHOWN:,} more" if count > NAMES_SHOWN else ""
@@ -230,6 +233,7 @@ class Tally:
         return lines
 
     def require_some(self) -> None:
+        """Raises an error that lists the failures, unless at least one image could be used."""
         if not self.resolutions:
             reasons = [f"\n  {name}: {reason}" for name, reason in self.failed.items()]
             more = f"\n  and {len(reasons) - 10:,} more" if len(reasons) > 10 else ""
@@ -238,7 +242,7 @@ class Tally:
             raise InputError(f"No image could be used.{''.join(reasons[:10])}{more}")
 
     def report(self) -> None:
-        """Warns of every failure and notice, or stops if nothing but failures came of it."""
+        """Warns of every failure and notice, or raises an error if no image could be used."""
         self.require_some()
         self.report_failures()
 
@@ -249,5 +253,6 @@ class Tally:
         self.report_notices()
 
     def report_notices(self) -> None:
+        """Warns once of each kind of notice."""
         for line in self.notice_lines():
             _log.warning("%s", line)

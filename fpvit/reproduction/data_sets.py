@@ -1,4 +1,4 @@
-"""The data sets of a reproduction. Their labels are known before anything is prepared."""
+"""Describes the data sets of a reproduction, whose labels are known before they are prepared."""
 
 import hashlib
 import itertools
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DataSet:
-    """Shards that the user gave, images to prepare, or the settings of prints to synthesise."""
+    """A data set is either shards that the user gave, images to prepare or prints to synthesise."""
 
     shards: Path
     listing: Listing | None = None
@@ -37,6 +37,7 @@ class DataSet:
 
     @property
     def given_as_shards(self) -> bool:
+        """Tells whether the user gave finished shards, so that nothing has to be prepared."""
         return self.listing is None and self.synthetic is None
 
     def labels(self) -> tuple[list[Label], list[Label]]:
@@ -52,6 +53,7 @@ class DataSet:
         return [Label(f"{finger}_{index}", finger, finger, "") for finger, index in prints], []
 
     def require_unchanged(self, canvas: CanvasSettings) -> None:
+        """Refuses existing shards that were prepared from other inputs or for another canvas."""
         if not is_prepared(self.shards):
             return
         shards = Shards(self.shards)
@@ -81,6 +83,7 @@ class DataSet:
         return digest.hexdigest()
 
     def prepared(self, canvas: CanvasSettings, workers: int | None) -> Shards:
+        """Returns the shards, and first synthesises and prepares the prints if that is needed."""
         if is_prepared(self.shards):
             return Shards(self.shards)
         _log.info("Preparing %s", self.shards)
@@ -88,13 +91,15 @@ class DataSet:
             write_bytes(self._inputs, self._digest().encode())
             return prepare_listing(self.listing, self.shards, canvas, workers)
         assert self.synthetic is not None
-        with tempfile.TemporaryDirectory() as scratch:  # For a bucket, which gets the shards only.
+        # A bucket gets only the shards, so its synthetic images stay in a temporary folder.
+        with tempfile.TemporaryDirectory() as scratch:
             parent = Path(scratch) if is_remote(self.shards) else self.shards.parents[1]
             prints = synthesize(parent / "synthetic", **self.synthetic, workers=workers)
             return prepare(prints, self.shards, canvas=canvas, workers=workers)
 
 
 def labelled(source: StrPath, out: Path, options: ListingOptions) -> DataSet:
+    """Returns the data set of labelled prints in `source`. Images will be prepared into `out`."""
     if not holds_shards(path := any_path(source)):
         return DataSet(out, list_prints(path, options))
     require_no_options(path, options)
@@ -102,6 +107,7 @@ def labelled(source: StrPath, out: Path, options: ListingOptions) -> DataSet:
 
 
 def for_pretraining(source: StrPath, out: Path, config: ConfigDict) -> DataSet:
+    """Does what `labelled` does without options, and says in an error how to give some."""
     try:
         return labelled(source, out, ListingOptions())
     except InputError as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import wsq  # noqa: F401  Registers the WSQ format with Pillow.
+import wsq  # noqa: F401  This import registers the WSQ format with Pillow.
 from jaxtyping import Float
 from PIL import ExifTags, Image, ImageOps
 
@@ -20,19 +20,20 @@ _TOO_LARGE = f"the limit is {MAX_MEGAPIXELS} megapixels. Crop it to one finger"
 
 
 class UnusableImage(InputError):
-    """An image that yields no print. Commands that take many images list it and go on."""
+    """This error means that an image yields no print. A command for many lists it and goes on."""
 
 
 @dataclass(frozen=True)
 class Scan:
-    """An image at the resolution of its file."""
+    """A scan holds the grey pixels of an image, at the resolution of its file."""
 
     grey: Float[np.ndarray, "height width"]  # 0 is black and 1 is white.
-    header_ppi: tuple[float, float] | None = None  # Horizontal, vertical.
+    header_ppi: tuple[float, float] | None = None  # The horizontal resolution comes first.
     like_photo: bool = False
 
 
 def read_scan(path: Path) -> Scan:
+    """Reads an image file, and raises `UnusableImage` with the reason if it cannot."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UnusableImage(f"the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
@@ -55,17 +56,19 @@ def read_scan(path: Path) -> Scan:
 
 
 def _wsq_ppi(content: bytes) -> int:
-    """From the NIST_COM comment that follows the start marker; 0 where it is not stated."""
+    """Returns the resolution in the NIST_COM comment at the start of a WSQ file, or else 0."""
     stated = re.search(rb"\nPPI (\d+)", content[:1024])
     return int(stated[1]) if stated else 0
 
 
 def require_small_enough(width: int, height: int) -> None:
+    """Refuses an image with more than `MAX_MEGAPIXELS`."""
     if width * height > MAX_MEGAPIXELS * 1_000_000:
         raise UnusableImage(f"the image is {width} x {height} px; {_TOO_LARGE}")
 
 
 def scan_of(image: Image.Image) -> Scan:
+    """Converts a Pillow image to a scan. It is turned upright, and transparency becomes white."""
     require_small_enough(image.width, image.height)
     if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
         raise UnusableImage("the TIFF file has several pages. Save each print as its own file")
@@ -87,7 +90,10 @@ def scan_of(image: Image.Image) -> Scan:
 
 
 def deep_grey(values: np.ndarray) -> np.ndarray:
-    """Sensors put 10 or 12 bits in a 16-bit file, so white is set by the bits that are in use."""
+    """Scales pixel values of any depth to the range from 0 to 1.
+
+    Sensors put 10 or 12 bits in a 16-bit file, so the bits that are in use decide what is white.
+    """
     if not np.isfinite(values).all():
         raise UnusableImage("the image has pixels that are not numbers")
     top = float(values.max())
@@ -96,6 +102,7 @@ def deep_grey(values: np.ndarray) -> np.ndarray:
 
 
 def _skin_coloured(image: Image.Image) -> bool:
+    """Tells whether the middle of the image is reddish, as in a photo of a finger."""
     if image.mode in ("1", "L"):
         return False
     sample = image.resize((32, 32), Image.Resampling.NEAREST).convert("RGB")

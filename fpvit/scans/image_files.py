@@ -12,7 +12,7 @@ from fpvit.files.storage import Stamp, is_remote, joined, objects_below
 IMAGE_SUFFIXES = frozenset(
     {".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".pgm", ".ppm", ".jp2", ".j2k", ".wsq"}
 )
-# Our own pictures, which may lie beside the prints they show.
+# fpvit gives its own pictures these endings, and they may lie beside the prints that they show.
 OVERLAY_SUFFIX, EXPLAINED_SUFFIX = OWN_PICTURES = (".overlay.png", ".explained.png")
 _HIDDEN_FOLDERS = (".", "__MACOSX")
 
@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def is_image(path: str) -> bool:
+    """Tells by its name whether a file is an image, other than one that fpvit drew."""
     return os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES and not path.endswith(OWN_PICTURES)
 
 
@@ -29,15 +30,16 @@ def as_text(name: str) -> str:
 
 
 def without_image_suffix(path: str) -> str:
-    """A path as a print's name: forward slashes, and no image extension."""
+    """Turns a path into a print's name, which has forward slashes and no image extension."""
     path = as_text(path).replace("\\", "/").removeprefix("./")
     return os.path.splitext(path)[0] if is_image(path) else path
 
 
 def walk(folder: Path, stamps: dict[str, Stamp] | None = None) -> Iterator[str]:
-    """Every file below `folder`, relative to it and in a fixed order, less the hidden ones.
+    """Yields the relative path of every file below `folder` that is not hidden, in a fixed order.
 
-    Linked folders are followed, once each. `stamps` gains what the listing of a bucket tells.
+    On a disk, each linked folder is followed once. A bucket is listed in bulk, and the stamps from
+    that listing are added to `stamps`.
     """
     if not is_remote(folder):
         return _walk_disk(folder)
@@ -46,7 +48,7 @@ def walk(folder: Path, stamps: dict[str, Stamp] | None = None) -> Iterator[str]:
         stamps.update(objects)
     start = len(str(folder).rstrip("/")) + 1
     places = (url[start:].rpartition("/") for url in objects)
-    # In the order of a disk: a folder's files, then its folders.
+    # The order is that of a disk, where a folder's files come before its folders.
     return (
         "/".join([*folders, name])
         for folders, name in sorted((top.split("/") if top else [], n) for top, _, n in places)
@@ -72,7 +74,7 @@ def _walk_disk(folder: Path) -> Iterator[str]:
 
 
 def named_images(path: Path) -> Iterator[tuple[str, str]]:
-    """The name and the file of an image, or of each image below a folder."""
+    """Yields the name and the path of one image file, or of each image below a folder."""
     if path.is_file():
         yield as_text(path.stem), str(path)
         return
@@ -86,10 +88,12 @@ def named_images(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def no_images(folder: Path) -> InputError:
+    """Returns the error for a folder that holds no images."""
     return InputError(f"{folder} holds no images ({' '.join(sorted(IMAGE_SUFFIXES))}).")
 
 
 def same_name(name: str, first: object, second: object) -> InputError:
+    """Returns the error for two images that would have the same name."""
     return InputError(
         f"{first} and {second} would both be named '{name}'. Remove or rename one, or give a "
         "folder that holds both in different subfolders."

@@ -1,4 +1,4 @@
-"""Images that a program holds in memory: Pillow images and arrays."""
+"""Makes scans of the images that a program holds in memory, as Pillow images or arrays."""
 
 import numpy as np
 from PIL import Image
@@ -9,12 +9,12 @@ InMemory = Image.Image | np.ndarray
 
 
 def is_one_image(shape: tuple[int, ...]) -> bool:
-    """Height x width, with or without a last axis of grey, RGB or RGBA."""
+    """Tells whether a shape is height x width, with or without an axis of grey, RGB or RGBA."""
     return len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
 
 
 def scan_in_memory(image: InMemory) -> Scan:
-    """The scan shares no memory with the image."""
+    """Converts a Pillow image or an array to a scan, which shares no memory with it."""
     if isinstance(image, np.ndarray):
         return _scan_of_array(image)
     try:

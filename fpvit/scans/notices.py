@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class Notice(StrEnum):
-    """Each value is the text that the user sees."""
+    """A notice is a doubt about a readable image. Its value is the text that the user sees."""
 
     ASSUMED_PPI = "no resolution given or in the header, so 500 ppi is assumed; --ppi sets it"
     COARSE_RIDGES = "the ridges are too far apart for the resolution in use; try a higher --ppi"

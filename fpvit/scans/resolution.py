@@ -7,11 +7,14 @@ from fpvit.errors import InputError
 from fpvit.scans.decoding import Scan
 
 PPI = 500
-MIN_PPI, MAX_PPI = 200, 5000  # Leaves out the 1, 72 and 96 that software writes by default.
+# This range leaves out the 1, 72 and 96 that software writes by default.
+MIN_PPI, MAX_PPI = 200, 5000
 
 
 @dataclass(frozen=True)
 class Resolution:
+    """A resolution holds a scan's pixels per inch, and says where that figure came from."""
+
     x_ppi: float
     y_ppi: float
     source: Literal["given", "header", "assumed"]
@@ -22,12 +25,13 @@ class Resolution:
 
 
 def check_ppi(ppi: float | None) -> None:
+    """Refuses a resolution that is given but is not plausible for a fingerprint."""
     if ppi is not None and not MIN_PPI <= ppi <= MAX_PPI:
         raise InputError(f"A resolution of {ppi:g} ppi is not between {MIN_PPI} and {MAX_PPI}.")
 
 
 def choose_resolution(scan: Scan, ppi: float | None) -> Resolution:
-    """What the user or the data set says, else a plausible header, else 500 ppi."""
+    """Returns the given `ppi`, or else a plausible one from the header, or else 500 ppi."""
     check_ppi(ppi)
     if ppi is not None:
         return Resolution(ppi, ppi, "given")

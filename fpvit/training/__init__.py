@@ -1,1 +1,1 @@
-"""The training step, its loop, checkpoints and logs."""
+"""Trains a network, and keeps the checkpoints and logs of the run."""

@@ -68,7 +68,7 @@ class Checkpoints:
 
     @property
     def latest_step(self) -> int | None:
-        """Is the last whole step, once the save in progress has ended."""
+        """Waits for the save in progress, and returns the last whole step or None."""
         self.tidy()
         return self.latest_in(self._folder)
 
@@ -118,7 +118,10 @@ class Checkpoints:
 
 
 def _names_in(folder: Path) -> set[str]:
-    """Raises if the listing fails. Orbax's own listing would then report no checkpoints."""
+    """Returns the names of the folders in `folder`, and raises an error if the listing fails.
+
+    Orbax's own listing would report no checkpoints in that case.
+    """
     return {item.name for item in folder.iterdir() if item.is_dir()} if folder.is_dir() else set()
 
 

@@ -111,7 +111,11 @@ def _defaults_for(values: Mapping[str, Any]) -> dict[str, Any]:
 def _changed(
     values: dict[str, Any], changes: Mapping[str, Any], own_keys: Container[str]
 ) -> ConfigDict:
-    """The keys of a user's own classes have no range, and their text keeps its letter case."""
+    """Returns a locked config of `values` with the `changes` converted, checked and applied.
+
+    `own_keys` belong to a user's own classes. They have no range, and their text keeps its letter
+    case.
+    """
     for key, value in changes.items():
         if key not in values:
             raise unknown("config key", key, values)
@@ -131,7 +135,7 @@ def flatten(config: ConfigDict) -> dict[str, Any]:
 def read_config(
     source: StrPath | ConfigDict, presets: Mapping[str, Callable[[], ConfigDict]]
 ) -> ConfigDict:
-    """Returns the config that `source` is, names among the `presets`, or makes as a file."""
+    """Returns `source` if it is a config, or else the preset or config file that it names."""
     if isinstance(source, ConfigDict):
         return source
     if isinstance(source, str) and source in presets:

@@ -69,19 +69,19 @@ def count_flops(program: core.Jaxpr) -> float:
 
 
 def peak_flops(mesh: Mesh, dtype: str) -> float:
-    """Returns the FLOPs a second of all devices: the maker's figure, or else a measured one."""
+    """Returns the peak FLOP/s of all devices, from the maker's figure or else by measuring."""
     device = mesh.local_devices[0]
     kind = kind_of_device(device.device_kind)
     if dtype == "bfloat16" and kind and kind.peak_tflops:
         return 1e12 * kind.peak_tflops * mesh.size
     if on_accelerator(mesh):
-        return _measured(device, dtype, 8192) * mesh.size
+        return _measured_flops(device, dtype, 8192) * mesh.size
     # The simulated CPU devices of one host share its cores.
-    return _measured(device, dtype, 1024) * mesh.size / len(mesh.local_devices)
+    return _measured_flops(device, dtype, 1024) * mesh.size / len(mesh.local_devices)
 
 
 @functools.cache
-def _measured(device: jax.Device, dtype: str, side: int) -> float:
+def _measured_flops(device: jax.Device, dtype: str, side: int) -> float:
     matrix = jax.device_put(np.ones((side, side), jnp.dtype(dtype)), device)
     product = functools.partial(jnp.matmul, precision="highest" if dtype == "float32" else None)
     times = timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1, repeat=4)

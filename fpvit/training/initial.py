@@ -1,4 +1,4 @@
-"""The earlier weights that a run starts from."""
+"""Reads the earlier weights that a run starts from."""
 
 from typing import Any
 
@@ -16,14 +16,17 @@ from fpvit.networks.table import require_settings, to_description
 
 
 def origin_of(source: StrPath) -> str:
-    """What a workdir remembers of --init-from."""
+    """Returns the name under which a workdir records its --init-from."""
     return place_of(source) if is_published(source) else recorded_name(source)
 
 
 def initial_weights(
     source: StrPath, architecture: Any, canvas: CanvasSettings, shards: object
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """By dotted name, and what they were trained on. Of a fused model, the fittest member's."""
+    """Returns the weights of `source` by dotted name, and a record of how they were trained.
+
+    A fused model gives the weights of the member that is most like `architecture`.
+    """
     if is_published(source):
         published = read_published(source)
         return convert(published, architecture, canvas), {"published": published.name}
@@ -39,6 +42,7 @@ def initial_weights(
 
 
 def _members(network: Network, training: dict[str, Any]) -> list[tuple[Network, dict[str, Any]]]:
+    """Returns each single network in a possibly fused one, with its record of training."""
     if not isinstance(network, Fused):
         return [(network, training)]
     parts = zip(network.members, training["members"], strict=True)
@@ -46,4 +50,5 @@ def _members(network: Network, training: dict[str, Any]) -> list[tuple[Network, 
 
 
 def _likeness(theirs: dict[str, Any], ours: dict[str, Any]) -> tuple[bool, bool]:
+    """Ranks a network: the same settings count most, and the same name comes next."""
     return theirs == ours, theirs["name"] == ours["name"]

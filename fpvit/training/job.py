@@ -1,4 +1,4 @@
-"""What a training run is made of, checked before anything is written."""
+"""Gathers what a training run is made of, and checks it before anything is written."""
 
 import functools
 import json
@@ -39,6 +39,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Job:
+    """A job holds the config, data and workdir of one run. All hosts must make the same job."""
+
     config: ConfigDict
     shards: Shards
     workdir: Path
@@ -60,32 +62,32 @@ class Job:
 
     @functools.cached_property
     def trainer(self) -> Trainer:
-        """The step for this job's devices. A dry run for other hardware never builds it."""
+        """Builds the step for this job's devices. A dry run for other hardware never uses it."""
         sizes = self.shards.settings, self.plan.classes, self.plan.total_steps
         return _trainer(json.dumps(self.config.to_dict()), *sizes, make_mesh())
 
     def batches(self, shards: Shards) -> Batches:
-        """`shards` are this job's, or a copy of them."""
+        """Returns the run's batches, read from `shards`, which are this job's or a copy of them."""
         config, trainer = self.config, self.trainer
         form = (trainer.parts, trainer.loss.in_pairs, config.most_minutiae)
         return Batches(shards, self.plan.used, config.batch_size, config.seed, *form)
 
     def resumable_step(self) -> int | None:
-        """Refuses a workdir that holds another run."""
+        """Returns the last saved step or None, and refuses a workdir that holds another run."""
         step = Checkpoints.latest_in(self.workdir / run_folder.CHECKPOINTS)
         check = run_folder.require_no_model_to_lose if step is None else run_folder.require_same_run
         check(self.workdir, self.config, self.shards, self._parent, self.fold)
         return step
 
     def initial_weights(self) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
-        """And what they were trained on."""
+        """Returns the weights of `init_from` by name, and a record of how they were trained."""
         if self.init_from is None:
             return {}, None
         architecture, shards = from_training_config(self.config.model), self.shards
         return initial_weights(self.init_from, architecture, shards.settings, shards.path)
 
     def claim(self, resuming: bool, before: dict[str, Any] | None) -> dict[str, Any]:
-        """Records the run in its workdir. Returns what its models say about their training."""
+        """Records the run in its workdir, and returns what its models say about their training."""
         parent, document = self._parent, self.shards.document
         if resuming:
             run = run_folder.read_run(self.workdir)
@@ -107,11 +109,13 @@ class Job:
 
     @property
     def data_in_words(self) -> str:
+        """Says how many prints and fingers are trained on, and how many prints are held out."""
         used, held_out = len(self.plan.used), len(self.plan.held_out)
         return f"{used:,} prints of {self.plan.fingers:,} fingers, {held_out:,} held out"
 
     @property
     def devices_in_words(self) -> str:
+        """Says which devices and hosts the run uses, and in which precision."""
         mesh = self.trainer.mesh
         words = f"{mesh.size} {mesh.local_devices[0].device_kind} device(s)"
         words += f" on {hosts.count()} hosts" * (hosts.count() > 1)

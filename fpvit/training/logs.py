@@ -61,6 +61,7 @@ class Logs:
         self._published = time.monotonic()
 
     def close(self) -> None:
+        """Closes TensorBoard's writer."""
         self._board.close()
 
 

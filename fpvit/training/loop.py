@@ -46,7 +46,7 @@ class Diverged(InputError):
 
 @dataclass
 class Loop:
-    """Is the training loop. Every host runs it, and all hosts take each step together."""
+    """This is the training loop. Every host runs it, and all hosts take each step together."""
 
     trainer: Trainer
     shards: Shards
@@ -94,24 +94,24 @@ class Loop:
             self.checkpoints.require_no_failure()
             recent.append(metrics)
             bar.update()
-            judged = step % config.checkpoint_every == 0 or step == total or bool(due)
-            if judged or terminated or step % config.log_every == 0:
+            validated = step % config.checkpoint_every == 0 or step == total or bool(due)
+            if validated or terminated or step % config.log_every == 0:
                 values = self._summarise(step, recent) | self.pace.figures(len(recent), waited_s)
                 self.input_warning.note(self.pace.spent_s, waited_s)
                 bar.set_postfix_str(_POSTFIX.format(**values), refresh=False)
-                if judged or terminated:
-                    self._checkpoint(step, state, values, judged)
+                if validated or terminated:
+                    self._checkpoint(step, state, values, validated)
                 else:
                     self._log(step, values)
                 recent = []
                 self.pace.restart()
             if terminated or due:
                 break
-            if overdue and not judged:
+            if overdue and not validated:
                 self._require_finite(step, float(metrics["loss"]))
                 with self.pace.paused():
                     self._timed_checkpoint(step, state)
-            if overdue or judged:
+            if overdue or validated:
                 saved_at = time.monotonic()
         return step
 
@@ -126,23 +126,25 @@ class Loop:
             with naming_failed_writes(self.workdir):
                 self.logs.write(step, values)
 
-    def _checkpoint(self, step: int, state: State, values: dict[str, float], judged: bool) -> None:
-        """Saves a checkpoint and logs its step. A `judged` one is validated, and may be exported.
+    def _checkpoint(
+        self, step: int, state: State, values: dict[str, float], validated: bool
+    ) -> None:
+        """Saves a checkpoint and logs its step. If `validated`, its model may be exported too.
 
-        A judged checkpoint is saved last, so a run that resumes from it has all that came before.
-        One for SIGTERM alone is saved first, because time is short. It is not judged, because the
-        best model must not depend on when a run was stopped.
+        A validated checkpoint is saved last, so a run that resumes from it has all that came
+        before. One for SIGTERM alone is saved first, because time is short. It is not validated,
+        because the best model must not depend on when a run was stopped.
         """
         self._require_finite(step, float(_magnitude(state.params)))
         network = self.trainer.network(state)
-        if judged:
+        if validated:
             values = values | self._validate(network, step)
         model = self._model(network, step, values.get("validation_eer"))
-        if judged:
+        if validated:
             hosts.on_writer(lambda: self._record(step, values, model))
             self.checkpoints.tidy()
         self.checkpoints.save(step, state, model)
-        if not judged:
+        if not validated:
             hosts.on_writer(lambda: self._record(step, values, None))
 
     def _timed_checkpoint(self, step: int, state: State) -> None:

@@ -24,6 +24,8 @@ _FUSED_UP_TO = 1.1
 
 @dataclass(eq=False)
 class _Buffer:
+    """A buffer is a block of memory, which is alive from its first use to its last."""
+
     size: int
     first_use: int
     last_use: int
@@ -31,7 +33,7 @@ class _Buffer:
 
 @dataclass
 class _Value:
-    """An array of the program. It lies in its own buffer, or is computed from `sources` on use."""
+    """A value is an array that lies in its own buffer, or is computed from `sources` on use."""
 
     size: int
     sources: frozenset[_Buffer]
@@ -55,11 +57,14 @@ def working_bytes(program: core.Jaxpr) -> int:
 
 
 class _Timeline:
+    """A timeline records the buffers that a program allocates, one operation after another."""
+
     def __init__(self) -> None:
         self.buffers: list[_Buffer] = []
         self.now = 0
 
     def follow(self, program: core.Jaxpr, arguments: Sequence[_Value]) -> list[_Value]:
+        """Goes through the operations of `program`, and returns the values of its results."""
         values = dict(zip(program.invars, arguments, strict=True))
 
         def look_up(variable: Any) -> _Value:
@@ -107,7 +112,10 @@ class _Timeline:
 
 
 def _is_matrix_times_vector(operation: core.JaxprEqn) -> bool:
-    """XLA turns such a product into a sum, into which the making of the matrix is fused."""
+    """Tells whether an operation multiplies a matrix by a vector.
+
+    XLA turns such a product into a sum, into which the making of the matrix is fused.
+    """
     if operation.primitive.name != "dot_general":
         return False
     variables: Any = operation.invars

@@ -1,4 +1,4 @@
-"""The learning-rate schedule and the optimiser."""
+"""Builds the learning-rate schedule and the optimiser."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from fpvit.errors import unknown
 
 
 def make_schedule(config: ConfigDict, total_steps: int) -> optax.Schedule:
-    """A linear warm-up, then a polynomial decay."""
+    """Returns a schedule with a linear warm-up and then a polynomial decay."""
     peak = config.learning_rate
     warmup = round(config.warmup_share * total_steps)
     rise = optax.linear_schedule(peak / (warmup + 1), peak, max(1, warmup))
@@ -21,11 +21,11 @@ def make_schedule(config: ConfigDict, total_steps: int) -> optax.Schedule:
 
 
 def make_optimizer(config: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """Weight decay, and Muon, apply to the network's matrices; all else gets plain Adam."""
+    """Returns an optimiser that uses AdamW or Muon on kernels, and plain Adam on all else."""
     if config.kind == "adamw":
         for_matrices = optax.adamw(schedule, weight_decay=config.weight_decay)
     elif config.kind == "muon":
-        # Scaled to the size of Adam's updates, so that one learning rate serves both.
+        # Muon's updates are scaled to the size of Adam's, so that one learning rate serves both.
         for_matrices = optax.contrib.muon(
             schedule,
             weight_decay=config.weight_decay,
@@ -40,7 +40,7 @@ def make_optimizer(config: ConfigDict, schedule: optax.Schedule) -> optax.Gradie
 
 
 def _as_matrices(kernels: Any) -> Any:
-    """A convolution's kernel counts as a matrix from all that it sees to its output channels."""
+    """Tells Muon to take each kernel as a matrix from all its inputs to its output channels."""
     return jax.tree.map(
         lambda kernel: optax.contrib.MuonDimensionNumbers(tuple(range(kernel.ndim - 1)), -1),
         kernels,

@@ -14,7 +14,7 @@ from fpvit.files.storage import delivered
 from fpvit.parallel.machine import Share
 
 _UNPROFILED, _PROFILED = 2, 5  # These count steps. The first step compiles, so it is left out.
-_JUDGED_OVER_S, _TOO_MUCH_WAITING, _FIRST_SILENCE_S = 20, 0.1, 600
+_AVERAGED_OVER_S, _TOO_MUCH_WAITING, _FIRST_SILENCE_S = 20, 0.1, 600
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Pace:
 
     @property
     def spent_s(self) -> float:
-        """Is the time since the restart."""
+        """Returns the time since the restart."""
         return time.perf_counter() - self._since
 
     @contextlib.contextmanager
@@ -75,7 +75,7 @@ class InputWarning:
             return
         self._spent_s, self._waited_s = self._spent_s + spent_s, self._waited_s + waited_s
         self._silent_for_s -= spent_s
-        if self._spent_s < _JUDGED_OVER_S:
+        if self._spent_s < _AVERAGED_OVER_S:
             return
         share = min(1.0, self._waited_s / self._spent_s)
         if share > _TOO_MUCH_WAITING and self._silent_for_s <= 0:

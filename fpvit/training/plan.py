@@ -1,4 +1,4 @@
-"""Which prints a run trains and validates on, and for how many steps."""
+"""Decides which prints a run trains and validates on, and for how many steps."""
 
 import math
 from collections.abc import Sequence
@@ -14,18 +14,23 @@ from fpvit.data.splits import hold_out
 
 @dataclass(frozen=True)
 class Plan:
-    used: np.ndarray  # Positions of the prints to train on.
-    held_out: np.ndarray  # And of those to validate on.
-    fingers: int  # That are trained on.
-    classes: int  # The most of any fold, so that one compiled step serves them all.
+    """A plan holds the division of a run's prints, and the sizes that follow from it."""
+
+    used: np.ndarray  # These are the positions of the prints to train on.
+    held_out: np.ndarray  # These are the positions of the prints to validate on.
+    fingers: int  # This counts the fingers that are trained on.
+    classes: int  # This is the most fingers of any fold, so that one compiled step serves them all.
     total_steps: int
-    folds: list[Fold]  # Empty for a run that is no fold.
+    folds: list[Fold]  # This is empty for a run without --fold.
 
 
 def make_plan(
     config: ConfigDict, labels: Sequence[Label], failed: Sequence[Label], fold: int | None
 ) -> Plan:
-    """The `failed` prints have no record, but their subjects have a place in the folds."""
+    """Divides the prints by the given `fold`, or else by holding some subjects out.
+
+    The `failed` prints have no record, but their subjects still have a place in the folds.
+    """
 
     def fingers(positions: np.ndarray) -> int:
         return len({labels[position].finger for position in positions})
@@ -44,4 +49,5 @@ def make_plan(
 
 
 def steps_of(config: ConfigDict, prints: int) -> int:
+    """Returns the config's `total_steps`, or else the steps that its epochs take over `prints`."""
     return config.total_steps or math.ceil(config.epochs * prints / config.batch_size)

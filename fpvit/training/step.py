@@ -27,14 +27,15 @@ from fpvit.parallel.mesh import by_rows, by_weights, fetch, make_mesh, replicate
 from fpvit.training.config import load_config, require_divisible
 from fpvit.training.optimizer import make_optimizer, make_schedule
 
-Named = dict[str, Array]  # Arrays by dotted name, such as "network.norm.scale".
+Named = dict[str, Array]  # This holds arrays by dotted name, such as "network.norm.scale".
 
 
 class State(NamedTuple):
-    """Everything that a checkpoint holds."""
+    """The state is everything that a checkpoint holds."""
 
-    step: Array  # The number of steps that are done.
-    params: Tree  # Weights, running statistics and any other state, under "network" and "head".
+    step: Array  # This is the number of steps that are done.
+    # This holds the weights, running statistics and any other state, under "network" and "head".
+    params: Tree
     optimizer: optax.OptState
 
 

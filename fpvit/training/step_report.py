@@ -11,14 +11,14 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class StepReport:
-    """What one training step takes on some hardware. Memory is that of one device."""
+    """A report says what one training step takes on some hardware. Memory is for one device."""
 
     hardware: str
     mesh: dict[str, int]
     precision: str
     attention: str
     resampling: str
-    parts: tuple[str, ...]  # The parts of a record that a batch must hold.
+    parts: tuple[str, ...]  # These are the parts of a record that a batch must hold.
     parameters: int
     head_parameters: int
     flops: float
@@ -27,9 +27,11 @@ class StepReport:
     memory_bytes: int
     memory_limit: int | None
     memory_is_estimated: bool
-    remedies: tuple[tuple[dict[str, Any], int], ...]  # Config changes, each with its memory.
-    collectives: dict[str, tuple[int, int]]  # The arrays and the values of each kind.
-    program: str = field(repr=False)  # In StableHLO.
+    # Each remedy is a set of config changes, with the memory that the step would then need.
+    remedies: tuple[tuple[dict[str, Any], int], ...]
+    # This counts the arrays and the values that each kind of collective exchanges.
+    collectives: dict[str, tuple[int, int]]
+    program: str = field(repr=False)  # This is the step as StableHLO text.
 
     def facts(self) -> list[tuple[str, str]]:
         """Lists the findings as (name, text), for `terminal.aligned`."""

@@ -53,11 +53,13 @@ def require_run_or_empty(workdir: Path) -> None:
 
 def config_identity(config: ConfigDict) -> str:
     """Returns a digest that is the same for all configs that learn the same model."""
-    learnt = {key: value for key, value in _learnt(config).items() if (key, value) != (_PARTS, 1)}
+    learnt = {
+        key: value for key, value in _deciding_values(config).items() if (key, value) != (_PARTS, 1)
+    }
     return hashlib.sha256(json.dumps(learnt, sort_keys=True).encode()).hexdigest()
 
 
-def _learnt(config: ConfigDict) -> dict[str, Any]:
+def _deciding_values(config: ConfigDict) -> dict[str, Any]:
     """Returns the keys that decide what a run learns, with their values."""
     # Batch statistics and the pair loss, for example, see one part of a batch at a time.
     row_wise = NETWORKS[config.model.name].is_row_wise and LOSSES[config.loss.kind].is_row_wise
@@ -117,7 +119,7 @@ def differences(
 ) -> list[str]:
     """Describes each way in which the run in `workdir` was begun differently from this one."""
     run = read_run(workdir)
-    before, now = flatten(load_config(ConfigDict(run["config"]))), _learnt(config)
+    before, now = flatten(load_config(ConfigDict(run["config"]))), _deciding_values(config)
     keys = [*now, *(key for key in before if key not in flatten(config))]
     changes = [
         f"{key}={before.get(key, 'unset')} (now {now.get(key, 'unset')})"

@@ -223,7 +223,7 @@ def _evaluate_fusion(
 
 
 def _make_room(out: Path, size: int) -> None:
-    """Checks that `size` bytes of matrices fit on the disk, which a bucket's pass through too."""
+    """Makes `out`, and checks that the local disk has room for `size` bytes of matrices."""
     out.mkdir(parents=True, exist_ok=True)
     remove_unfinished(out / "matrices")
     disk = local_folder_for(out)
