@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="a Beam pipeline option, such as runner=DataflowRunner; repeatable, and implies --beam",
+        help="a Beam option, such as runner=DataflowRunner; repeatable, and implies --beam",
     )
     parser.set_defaults(settings_group="canvas")
     parser.epilog = (
