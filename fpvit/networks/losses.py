@@ -109,7 +109,7 @@ class Softmax(Loss):
         return optax.softmax_cross_entropy(logits, own).mean(), (scores.argmax(1) == fingers).mean()
 
     def scores_and_logits(self, embeddings: Embeddings, own: Array) -> tuple[Array, Array]:
-        """Returns each print's score for each finger, and the logits. `own` is the one-hot label."""
+        """Returns each print's score for each finger, and the logits. `own` is one-hot."""
         scores = _products(embeddings, self.centres[...])
         return scores, scores
 
