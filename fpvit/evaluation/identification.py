@@ -18,15 +18,20 @@ class Protocol:
 
     gallery: Int[np.ndarray, " fingers"]
     probes: Int[np.ndarray, " probes"]
-    mates: Int[np.ndarray, " probes"]  # Positions in the gallery.
-    on_watchlist: Bool[np.ndarray, " fingers"]  # False for the fingers that open-set search omits.
+    mates: Int[np.ndarray, " probes"]  # These are positions in the gallery.
+    # This is False for the fingers that open-set search leaves out of the gallery.
+    on_watchlist: Bool[np.ndarray, " fingers"]
 
 
 @dataclass(frozen=True)
 class Search:
+    """This class holds the results of closed-set and open-set search under one protocol."""
+
     protocol: Protocol
-    cmc: Float[np.ndarray, " fingers"]  # cmc[k]: the share of probes with the mate in the top k + 1
-    # FPIR is its FAR and FNIR its FRR. None when fewer than two fingers have a probe.
+    # Entry k is the share of probes whose mate is among the top k + 1.
+    cmc: Float[np.ndarray, " fingers"]
+    # This curve's FAR is the FPIR, and its FRR is the FNIR. It is None when fewer than two fingers
+    # have a probe.
     open_set: Roc | None
 
 

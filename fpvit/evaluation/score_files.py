@@ -21,13 +21,13 @@ _MAX_ADDED_PAIRS = 50_000_000
 
 @dataclass(frozen=True)
 class PairScores:
-    """The scores of pairs. Each comes once, as positions in `names` with first < second."""
+    """This class lists scored pairs, each once, as positions in `names` with first < second."""
 
     names: list[str]
     first: Int[np.ndarray, " pairs"]
     second: Int[np.ndarray, " pairs"]
     scores: Float[np.ndarray, " pairs"]
-    unscored: list[str]  # Prints that the file never names; their pairs score minus infinity.
+    unscored: list[str]  # The file never names these prints, so their pairs score minus infinity.
     notes: tuple[str, ...]
 
     def among(self, positions: Int[np.ndarray, " prints"]) -> "PairScores":
@@ -45,7 +45,8 @@ class PairScores:
         matrix[self.first, self.second] = matrix[self.second, self.first] = self.scores
         np.fill_diagonal(matrix, 0)
         failed = np.isin(self.names, self.unscored)
-        if failed.mean() <= 0.5:  # More are an oversight, and not failures.
+        # If most prints are missing, that is an oversight and they do not count as failures.
+        if failed.mean() <= 0.5:
             matrix[failed] = matrix[:, failed] = -np.inf
         if (missing := np.isnan(matrix)).any():
             pair = np.unravel_index(missing.argmax(), missing.shape)

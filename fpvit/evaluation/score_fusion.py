@@ -9,14 +9,14 @@ from scipy import optimize, special
 
 from fpvit.evaluation.verification import require_both_kinds
 
-_MOST_IMPOSTORS = 1_000_000  # That a fit samples.
-_GENUINE_PRIOR = 0.1  # Below a half, since thresholds are set where impostors are rare.
+_MOST_IMPOSTORS = 1_000_000  # A fit samples at most this many impostor pairs.
+_GENUINE_PRIOR = 0.1  # This is below a half, since thresholds are set where impostors are rare.
 _LEAST_SLOPE = 1e-3
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """A weighted mean of scores that are each brought to mean 0 and deviation 1."""
+    """A fusion is a weighted mean of scores that are each brought to mean 0 and deviation 1."""
 
     weights: list[float]  # They sum to 1.
     means: list[float]
@@ -40,7 +40,7 @@ class Fusion:
 
     @property
     def raw_weights(self) -> list[float]:
-        """Weights of the scores as they are, which put the pairs in the same order."""
+        """The weights for the unnormalised scores that put the pairs in the same order."""
         slopes = np.divide(self.weights, self.deviations)
         return (slopes / slopes.sum()).tolist()
 
@@ -69,7 +69,8 @@ def fit_fusion(
     shares = np.where(
         same[chosen], _GENUINE_PRIOR / len(genuine), (1 - _GENUINE_PRIOR) / len(impostor)
     )
-    penalty = _GENUINE_PRIOR / len(genuine)  # What one genuine pair weighs.
+    # The penalty on uneven weights counts as much as one genuine pair.
+    penalty = _GENUINE_PRIOR / len(genuine)
 
     def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         margins, uneven = parameters @ values, parameters[:-1] - parameters[:-1].mean()

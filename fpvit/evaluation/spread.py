@@ -22,7 +22,7 @@ def over_folds(values: Sequence[float | None]) -> dict[str, Any]:
 def paired_difference(
     first: Sequence[float | None], second: Sequence[float | None], tested_per_trained: float
 ) -> dict[str, Any]:
-    """First minus second, with a 95% interval from Student's t.
+    """Returns first minus second over the folds, with a 95% interval from Student's t.
 
     Folds share most of their training data, so their results vary less than independent ones
     would. The variance is widened for that as Nadeau and Bengio (2003) propose.

@@ -28,11 +28,21 @@ _UNIT_TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Result:
+    """This class holds the error rates of one system, which is a model or a set of scores.
+
+    Attributes:
+        roc: The verification curve, with `eer`, `tar_at` and `threshold_at`.
+        search: The closed-set and open-set search results, or None if search was not possible.
+        failed: The reason for each print that has no score, by name.
+        notes: Remarks for the report, such as why a figure is missing.
+        scoring: How a model's pairs were scored: "embedding", "rerank" or "minutiae".
+    """
+
     roc: Roc
     search: Search | None
-    failed: dict[str, str] = field(default_factory=dict)  # Name of a print -> why it has no score.
+    failed: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    scoring: str | None = None  # How a model's pairs were scored.
+    scoring: str | None = None
 
     def metrics(self) -> dict[str, Any]:
         """Summarises the result.
@@ -61,6 +71,7 @@ class Result:
 
 
 def rate_key(rate: float) -> str:
+    """Formats a rate as the key that JSON files use for it, such as "0.00001"."""
     return np.format_float_positional(rate)
 
 

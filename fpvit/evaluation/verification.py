@@ -17,7 +17,7 @@ FARS = (0.1, 0.01, 0.001, 0.0001, 0.00001, 0.000001)
 
 @dataclass(frozen=True)
 class Roc:
-    """Pair counts in ascending score bins. Bin i starts at `thresholds[i]`.
+    """This ROC curve counts pairs in ascending score bins. Bin i starts at `thresholds[i]`.
 
     Bin 0 is minus infinity: the pairs of prints that failed. Rates have one more entry than there
     are bins, for a threshold above every score. A pair is accepted when score >= threshold.
@@ -29,10 +29,12 @@ class Roc:
 
     @property
     def impostor_pairs(self) -> int:
+        """The number of pairs that show different fingers."""
         return int(self.impostor.sum())
 
     @property
     def genuine_pairs(self) -> int:
+        """The number of pairs that show the same finger."""
         return int(self.genuine.sum())
 
     @cached_property
@@ -41,10 +43,12 @@ class Roc:
 
     @cached_property
     def far(self) -> np.ndarray:
+        """The false-accept rate at each threshold."""
         return self._false_accepts / self.impostor_pairs
 
     @cached_property
     def frr(self) -> np.ndarray:
+        """The false-reject rate at each threshold."""
         return np.append(0, np.cumsum(self.genuine)) / self.genuine_pairs
 
     @property
@@ -77,6 +81,7 @@ class Roc:
         return int(np.count_nonzero(self.far > self.frr)) - 1
 
     def _last_bin_over(self, far: float) -> int | None:
+        """Returns the last bin whose FAR exceeds `far`, or None with too few impostor pairs."""
         allowed = allowed_errors(far, self.impostor_pairs)
         return int(np.count_nonzero(self._false_accepts > allowed)) - 1 if allowed else None
 
@@ -94,6 +99,7 @@ def pair_counts(fingers: np.ndarray) -> tuple[int, int]:
 
 
 def require_both_kinds(impostor_pairs: int, genuine_pairs: int) -> None:
+    """Refuses data that lacks either genuine or impostor pairs."""
     if not genuine_pairs or not impostor_pairs:
         raise InputError(
             f"There are {genuine_pairs:,} genuine and {impostor_pairs:,} impostor pairs. Error "
@@ -116,11 +122,13 @@ def roc_of_matrix(
     usable: Bool[np.ndarray, " prints"],
     fars: Sequence[float] = FARS,
 ) -> Roc:
-    """For all pairs of prints, of which the `usable` ones are in `matrix`. No score is kept.
+    """Builds the curve of all pairs of prints, without keeping any score.
+
+    `matrix` holds only the `usable` prints, and the pairs of the others count as failed.
 
     A first pass counts the scores into even bins. The few bins that decide the EER and each of
-    `fars` are then split, until each holds one float32 value. That takes one more pass, or two
-    when a deciding score is within 0.004 of zero. Ties cost nothing extra.
+    `fars` are then split, until each holds one float32 value. That takes one more pass, or two when
+    a deciding score is within 0.004 of zero. Ties cost nothing extra.
     """
     pairs = pair_counts(fingers)
     require_both_kinds(*pairs)
