@@ -19,18 +19,24 @@ from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
 
 LOWEST_COSINE = 0.9999
 BATCHES = (1, 3, 64)
-_PRINTS = 5  # Prime, so that rows which a graph takes from the wrong place are unlikely to agree.
+# This is prime, so that rows which a graph takes from the wrong place are unlikely to agree.
+_PRINTS = 5
 _SEED = 77
 
 
 @dataclass(frozen=True)
 class Golden:
+    """Golden data are sample inputs of an export, with the embeddings that it must give."""
+
     inputs: Arrays
     embeddings: np.ndarray
-    of_front_end: np.ndarray  # The same, but for a raw graph, whose canvases differ a little.
+    # These come from the real front end. They differ from `embeddings` only for a raw graph, whose
+    # canvases are slightly different.
+    of_front_end: np.ndarray
 
 
 def make_golden(model: Model, raw: bool, names: list[str]) -> Golden:
+    """Makes the golden data from synthetic prints. `names` are the export's inputs."""
     front_end, parts, rows = front_end_of(model.canvas), [], []
     for number in range(_PRINTS):
         image = synthetic_impression(synthetic_finger(_SEED, number), _SEED, number, 1).image
@@ -47,13 +53,16 @@ def make_golden(model: Model, raw: bool, names: list[str]) -> Golden:
 
 
 def self_check(run: Runner, golden: Golden) -> dict[str, Any]:
-    """Raises unless every row of every batch agrees."""
+    """Runs an export on the golden data, and returns a record of how closely it agrees.
+
+    It raises `InputError` unless every row of every batch agrees.
+    """
     lowest = 1.0
     for batch in BATCHES:
         rows = (batch + np.arange(batch)) % _PRINTS
         wanted = golden.embeddings[rows]
         found = run({name: array[rows] for name, array in golden.inputs.items()})
-        # The cosine, for unit vectors; it also falls for one of another length.
+        # For unit vectors this is the cosine. It also falls if a vector has the wrong length.
         cosine = 1 - ((found - wanted) ** 2).sum(1).max() / 2 if found.shape == wanted.shape else 0
         if not cosine >= LOWEST_COSINE:
             raise InputError(

@@ -26,6 +26,8 @@ Runner = Callable[[Arrays], np.ndarray]
 
 
 def function_of(model: Model, raw: bool) -> Callable[..., Array]:
+    """Returns the function to export, which takes named input arrays and gives embeddings."""
+
     def embedding(**inputs: Array) -> Array:
         if not raw:
             return unit_vectors(model.network, inputs)
@@ -37,6 +39,7 @@ def function_of(model: Model, raw: bool) -> Callable[..., Array]:
 
 
 def encode_stablehlo(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
+    """Serialises a model with `jax.export`, for any batch size on CPUs, GPUs and TPUs."""
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = {t.name: jax.ShapeDtypeStruct((batch, *t.shape[1:]), t.dtype) for t in tensors}
     exported = jax.export.export(jax.jit(function_of(model, raw)), platforms=PLATFORMS)(**shapes)
@@ -44,11 +47,13 @@ def encode_stablehlo(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
 
 
 def open_stablehlo(content: bytes) -> Runner:
+    """Returns a function that runs a serialised StableHLO export."""
     exported = jax.export.deserialize(bytearray(content))
     return lambda inputs: np.asarray(exported.call(**inputs))
 
 
 def require_onnx() -> None:
+    """Raises `InputError` if the optional ONNX packages are not installed."""
     if not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
         raise InputError(
             "ONNX needs the extra 'onnx'. Install fpvit again with it, as in: "
@@ -65,7 +70,8 @@ def encode_onnx(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
 
 
 def open_onnx(content: bytes) -> Runner:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Our check is nobody else's business.
+    """Returns a function that runs an ONNX export on the CPU."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The check must not send telemetry.
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -75,6 +81,7 @@ def open_onnx(content: bytes) -> Runner:
 def _convert(
     own_classes: Handover, files: dict[str, bytes], raw: bool, tensors: list[Tensor]
 ) -> bytes:
+    """Converts a model to ONNX. This runs in the process that `encode_onnx` starts."""
     own_classes.receive()
     embedding = function_of(model_from_files(files, Path()), raw)
     names = [tensor.name for tensor in tensors]
@@ -82,8 +89,9 @@ def _convert(
     def of_one_print(*arrays: Array) -> Array:
         return embedding(**{name: a[None] for name, a in zip(names, arrays, strict=True)})[0]
 
-    # Traced before the converter is there: its stand-ins for jax.numpy take fewer arguments than
-    # the real functions, while it handles the primitives that those come down to.
+    # The model is traced before the converter is imported. The converter's stand-ins for jax.numpy
+    # take fewer arguments than the real functions, but it handles the primitives that they trace
+    # to.
     with jax.disable_jit():
         traced = jax.make_jaxpr(of_one_print)(
             *(jax.ShapeDtypeStruct(tensor.shape[1:], tensor.dtype) for tensor in tensors)

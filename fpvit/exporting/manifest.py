@@ -1,4 +1,4 @@
-"""The JSON file that says what an export takes and gives. Reading it needs no JAX."""
+"""Defines the manifest, the JSON file that says what an export takes and gives. It needs no JAX."""
 
 import dataclasses
 import hashlib
@@ -13,22 +13,26 @@ from fpvit.files.storage import read_document
 from fpvit.terminal import aligned, listed_thresholds
 
 KIND, VERSION = "fpvit export", 1
-CANVAS, RAW = "canvas", "raw"  # The two kinds of input.
-RAW_SLOTS = 255  # As many as an ISO template holds.
+CANVAS, RAW = "canvas", "raw"  # These are the two kinds of input.
+RAW_SLOTS = 255  # An ISO template holds this many minutiae.
 WHITE = 255
 
 
 class Files(NamedTuple):
+    """This tuple holds the paths of the two files that accompany an export."""
+
     manifest: Path
     golden: Path
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
+    """This class describes one input or output array in the manifest."""
+
     name: str
-    shape: tuple[str | int, ...]  # "batch" is free.
+    shape: tuple[str | int, ...]  # The size called "batch" may be any number.
     dtype: str
-    range: tuple[float, float] | None  # None where any finite value can occur.
+    range: tuple[float, float] | None  # This is None where any finite value can occur.
     padding: str
     content: str
 
@@ -41,6 +45,7 @@ def files_of(export: Path, folder: bool) -> Files:
 
 
 def holds_export(path: Path) -> bool:
+    """Tells whether a path is an exported graph with its manifest beside it."""
     return path.is_file() and files_of(path, False).manifest.is_file()
 
 
@@ -64,11 +69,13 @@ def read_manifest(export: Path) -> dict[str, Any]:
 
 
 def sha256_of(path: Path) -> str:
+    """Returns the SHA-256 of a file in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def describe_export(export: Path) -> str:
+    """Describes an export's inputs, output, thresholds and check, with one fact on each line."""
     manifest = read_manifest(export)
 
     def line(tensor: dict[str, Any]) -> str:
@@ -92,12 +99,14 @@ def describe_export(export: Path) -> str:
 
 
 def output_tensor(width: int, raw: bool) -> Tensor:
+    """Describes the embedding that an export gives."""
     content = "A unit vector. The score of two prints is their dot product."
     content += " All 0 where the window shows no print, or too few minutiae are given." * raw
     return Tensor("embedding", ("batch", width), "float32", (-1, 1), "None.", content)
 
 
 def canvas_tensors(reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tensor]:
+    """Describes the inputs of an export that takes the canvas parts in `reads`."""
     size, cells = canvas.size_px, canvas.size_px // FIELD_CELL_PX
     known = [
         Tensor(
@@ -149,6 +158,7 @@ def canvas_tensors(reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tenso
 
 
 def raw_tensors(reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tensor]:
+    """Describes the inputs of a raw export: an image and, if the network needs them, minutiae."""
     side = canvas.window_px
     middle = "the core, where the ridges curve most" if canvas.centre == "core" else "the print"
     image = Tensor(

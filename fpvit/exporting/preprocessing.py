@@ -55,6 +55,7 @@ class Preprocessor:
 
 
 def joined(rows: Sequence[Arrays], names: Sequence[str]) -> Arrays:
+    """Concatenates the named arrays of several batches into one batch."""
     return {name: np.concatenate([row[name] for row in rows]) for name in names}
 
 

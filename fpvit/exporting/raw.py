@@ -1,4 +1,4 @@
-"""The front end as far as a graph can hold it: a centred 500 ppi window to a canvas.
+"""Turns a centred 500 ppi window into a canvas, with the part of the front end that fits a graph.
 
 Resizing, the evening of contrast and the map are those of `make_canvas`. The outline of the print
 is a simpler estimate, since finding it properly takes morphology.
@@ -28,13 +28,15 @@ from fpvit.networks.network import Network
 
 _MAKES = {"image", "map"}
 _CELL_PX = 2  # The outline is found at 250 ppi.
-_INKED_SHARE = 0.35  # Of the print's usual contrast.
-_COVERED_SHARE = 0.55  # Of the neighbourhood. A border or a stroke of a pen fills less.
+_INKED_SHARE = 0.35  # Ink has at least this share of the print's usual contrast.
+# On the print, ink fills this share of a neighbourhood. A border or a pen stroke fills less.
+_COVERED_SHARE = 0.55
 
 Filter = Callable[[Array], Array]
 
 
 def require_raw_is_possible(model: Model) -> None:
+    """Refuses --raw for a model whose canvases this module cannot make."""
     if model.canvas.front_end != 1:
         raise InputError("--raw imitates front end 1, and this model uses another.")
     if model.canvas.image != "grey":
@@ -82,6 +84,7 @@ def _one_canvas(inputs: Arrays, canvas: CanvasSettings) -> Arrays:
 def draw_image(
     grey: Float[Array, "window window"], cover: Float[Array, "size size"], canvas: CanvasSettings
 ) -> Float[Array, "size size"]:
+    """Resizes the window and normalises its contrast, as `make_canvas` does."""
     size = canvas.size_px
     small = _resize(canvas.window_px, size, Image.Resampling.LANCZOS)(grey)
     smooth = _separable(smoothing_of(canvas))

@@ -55,6 +55,7 @@ def check_request(format: str, out: Path, raw: bool) -> None:
 
 
 def write_export(model: Model, format: str, out: Path, raw: bool) -> None:
+    """Converts a model, checks the result against the live model, and then writes it to `out`."""
     if raw:
         require_raw_is_possible(model)
     tensors_of = manifest.raw_tensors if raw else manifest.canvas_tensors
@@ -62,7 +63,7 @@ def write_export(model: Model, format: str, out: Path, raw: bool) -> None:
     golden = make_golden(model, raw, [tensor.name for tensor in tensors])
     description = description_of(model)
     calibration = description.pop("calibration")
-    # They do not hold for canvases that were made another way.
+    # Thresholds do not hold for a raw graph, which makes its canvases in another way.
     thresholds = {} if raw else calibration["thresholds"].get(EMBEDDING, {})
     facts = {
         "export_format": format,
@@ -82,7 +83,7 @@ def write_export(model: Model, format: str, out: Path, raw: bool) -> None:
     content = encode(model, raw, tensors)
     facts["self_check"] = self_check(open_(content), golden)
     files = manifest.files_of(out, False)
-    # The three take their places together, and the manifest's checksum shows if they did not.
+    # The three files are replaced together, and the manifest's checksum shows if they were not.
     with contextlib.ExitStack() as stack:
         graph, data, text = (stack.enter_context(atomic(f)) for f in (out, *reversed(files)))
         graph.write_bytes(content)
@@ -99,7 +100,7 @@ def _write_bundle(model: Model, out: Path, golden: Golden, facts: dict[str, Any]
         files = manifest.files_of(draft, True)
         files.golden.write_bytes(_encode_golden(golden))
         files.manifest.write_bytes(_encode_manifest(facts, draft / DOCUMENT))
-        # Weights first, which mark an unfinished bundle, and last the file that makes it whole.
+        # The weights go first and mark an unfinished bundle. model.json goes last and completes it.
         for file in (*draft.glob("*.safetensors"), *files, draft / DOCUMENT):
             write_bytes(out / file.name, file.read_bytes())
 
