@@ -17,25 +17,26 @@ from fpvit.matching.top_k import block_size, make_block, top_k
 from fpvit.models.calibration import RERANK, Calibration
 from fpvit.parallel.mesh import local_mesh, on_accelerator
 
-# So many bytes of vectors stay in memory between searches, on each accelerator or on all CPUs.
+# This many bytes of vectors stay in memory between searches, on each accelerator or on all CPUs.
 RESIDENT_BYTES = 1 << 30
-CODED_FROM = 50_000  # A gallery of so many prints gets an int8 copy in memory.
-_BOUNDS_PER_ID, _MOST_BOUNDS = 32, 1 << 16  # For each probe.
-_MOST_KEYS = 999  # In one query of an old SQLite.
+CODED_FROM = 50_000  # A gallery of at least this many prints gets an int8 copy in memory.
+_BOUNDS_PER_ID, _MOST_BOUNDS = 32, 1 << 16  # Both limits apply to each probe.
+_MOST_KEYS = 999  # An old SQLite takes no more parameters in one query.
 _RERANKED_PER_ID = 10
 
 
 class Hit(NamedTuple):
-    """An enrolled print and its score against a probe."""
+    """A hit is an enrolled print with its score against a probe."""
 
     label: Label
     score: float
 
 
 class Ranker:
-    """Streams the vectors from the file. From its second pass on it also keeps what fits.
+    """Ranks a gallery's ids by embedding, streaming the vectors from the file.
 
-    Of a large gallery it keeps an int8 copy, and reads only the likely entries from the file.
+    From its second search on, it keeps in memory what fits. For a large gallery that is an int8
+    copy, and then it reads only the likely entries from the file.
     """
 
     def __init__(self, width: int) -> None:

@@ -16,11 +16,14 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Rule:
+    """A rule is the threshold of a search, or None if no decision can be given."""
+
     threshold: float | None
-    fpir: float | None  # The estimated share of strangers who would match somebody.
+    fpir: float | None  # This is the estimated share of strangers who would match somebody.
 
 
 def check_request(fpir: float | None, threshold: float | None) -> None:
+    """Refuses an `fpir` or a `threshold` that is out of range, or both at once."""
     if fpir is not None and threshold is not None:
         raise InputError("Choose --fpir or --threshold, not both.")
     if fpir is not None and not 0 < fpir < 1:
@@ -57,4 +60,5 @@ def choose_rule(calibration: Calibration, scoring: str, prints: int, fpir: float
 
 
 def _fpir(far: float, prints: int) -> float:
+    """Returns the chance of at least one false match in `prints` independent comparisons."""
     return -math.expm1(prints * math.log1p(-far))

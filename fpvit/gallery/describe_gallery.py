@@ -10,12 +10,14 @@ from fpvit.terminal import aligned, printable
 
 
 def model_in(gallery: Path) -> Model:
+    """Loads the model that is stored in a gallery."""
     with transaction(gallery) as store:
         files = store.model_files()
     return model_from_files(files, gallery)
 
 
 def describe_gallery(path: Path) -> str:
+    """Describes a gallery's prints, ids and model, for `fpvit info`."""
     with transaction(path) as store:
         size, ids = store.state().size, store.ids()
         first = [printable(id) for id, _ in itertools.islice(ids, 3)]
@@ -26,6 +28,7 @@ def describe_gallery(path: Path) -> str:
 
 
 def list_ids(path: Path) -> list[str]:
+    """Returns a gallery's ids, made safe to print on a terminal."""
     with transaction(path) as store:
         store.state()
         return [printable(id) for id, _ in store.ids()]

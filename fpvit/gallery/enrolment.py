@@ -20,7 +20,7 @@ MAX_ID_LENGTH = 1000
 
 @dataclass
 class Enrolment:
-    """The result of adding prints to a gallery.
+    """This is the result of adding prints to a gallery.
 
     Attributes:
         added: The number of prints that were stored.
@@ -34,6 +34,7 @@ class Enrolment:
 
 
 def checked_id(id: object) -> str:
+    """Returns an id as text, and refuses one that is blank, too long or holds a NUL."""
     text = as_text(str(id))
     if not text.strip() or len(text) > MAX_ID_LENGTH or "\0" in text:
         raise InputError(f"An id is text of 1 to {MAX_ID_LENGTH:,} characters, not {text[:40]!r}.")
@@ -41,6 +42,7 @@ def checked_id(id: object) -> str:
 
 
 def id_of(source: Source, shared: str | None) -> str:
+    """Returns the id to enrol a print under: `shared` if it is given, or else the print's name."""
     if shared is None and not source.named:
         raise InputError(
             "An image in memory has no name to be its id. Give id=, or "
@@ -83,6 +85,7 @@ def is_enrolled(store: Store, id: str, digest: bytes, may_share: bool) -> bool:
 
 
 def checked_vectors(embeddings: ArrayLike, width: int) -> np.ndarray:
+    """Returns embeddings as a float32 matrix, after checking their width and unit length."""
     vectors = np.atleast_2d(np.asarray(embeddings, np.float32))
     if vectors.ndim != 2 or vectors.shape[1] != width:
         raise InputError(

@@ -1,4 +1,4 @@
-"""The public class that enrols, searches and removes prints."""
+"""Defines `Gallery`, the public class that enrols, searches and removes prints."""
 
 import collections
 import contextlib
@@ -26,7 +26,7 @@ _PRINTS_A_COMMIT = 32
 
 
 class Gallery:
-    """Enrolled prints in one SQLite file, which the first enrolment makes.
+    """A gallery holds enrolled prints in one SQLite file, which the first enrolment creates.
 
     A gallery needs no closing, and threads and processes may share it.
 
@@ -42,7 +42,8 @@ class Gallery:
         self, path: StrPath, model: StrPath | None = None, *, workers: int | None = None
     ) -> None:
         self.path, self._workers = local_path(path), workers
-        self._checked: str | None = None  # The identity of a file that is known to have our model.
+        # This is the identity of a file that is known to hold our model.
+        self._checked: str | None = None
         loaded = None if model is None else load_model(model)
         if self.path.exists():
             with transaction(self.path) as store:
@@ -222,6 +223,7 @@ class Gallery:
             yield store
 
     def _check_model(self, store: Store, given: Model | None) -> Model:
+        """Returns the model to use, and refuses a given one that is not the gallery's own."""
         stored = model_from_files(store.model_files(), self.path)
         if given and given.identity != stored.identity:
             raise InputError(
@@ -233,6 +235,7 @@ class Gallery:
         return given or stored
 
     def _store(self, entries: Iterable[Entry], may_share: bool, result: Enrolment) -> Enrolment:
+        """Writes entries in one transaction, creating the file if needed, and counts them."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             self.path.touch(0o600, exist_ok=False)  # Only its owner may read biometric data.

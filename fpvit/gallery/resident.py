@@ -12,6 +12,8 @@ Block = TypeVar("Block")
 
 
 class Resident(Generic[Block]):
+    """Reads a gallery's vectors in blocks of `size`, and caches the first ones on the devices."""
+
     def __init__(
         self,
         make: Callable[[np.ndarray, np.ndarray, Mesh], Block],
@@ -25,6 +27,7 @@ class Resident(Generic[Block]):
         self._last_kept_key = 0
 
     def forget_unless(self, revision: str) -> None:
+        """Drops the cached blocks if the gallery has changed since they were read."""
         if revision != self._revision:
             self._revision, self._kept, self._last_kept_key = revision, [], 0
 

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Candidate:
-    """An enrolled id that is like the probe.
+    """A candidate is an enrolled id that resembles the probe.
 
     Attributes:
         id: The id.
@@ -40,7 +40,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class SearchResult:
-    """What a search found for one probe. It is true only for a match.
+    """This is what a search found for one probe. It is true only for a match.
 
     Attributes:
         probe: The name of the probe.
@@ -66,7 +66,7 @@ class SearchResult:
 
 
 class SearchResults(list[SearchResult]):
-    """A list with a result for each probe. It is true only if it holds a match.
+    """This list has a result for each probe. It is true only if it holds a match.
 
     A plain list would make `if gallery.search(stranger):` let everybody in.
     """
@@ -77,7 +77,7 @@ class SearchResults(list[SearchResult]):
 
 @dataclass(frozen=True)
 class Query:
-    """The settings of one search, which `Gallery.search` describes."""
+    """A query holds the settings of one search, which `Gallery.search` describes."""
 
     top: int
     rerank: bool
