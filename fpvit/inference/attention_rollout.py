@@ -15,13 +15,17 @@ from fpvit.networks.vit import ViT
 
 
 def vit_in(network: Network) -> ViT | None:
+    """Returns the network if it is a ViT, or the first ViT among its members, or else None."""
     if isinstance(network, Fused):
         return next(filter(None, map(vit_in, network.members)), None)
     return network if isinstance(network, ViT) else None
 
 
 def attention_map(vit: ViT, canvas: Parts) -> Float[np.ndarray, "size size"]:
-    """Gives each pixel the share of its patch. The shares of the patches sum to 1."""
+    """Returns an image in which each pixel holds its patch's share of the attention.
+
+    The shares of all patches sum to 1.
+    """
     shares = np.asarray(_rollout(*nnx.split(vit), stack([canvas], vit.reads)))
     side, patch = round(len(shares) ** 0.5), vit.config.patch_px
     pixels = np.kron(shares.reshape(side, side), np.ones((patch, patch), np.float32))

@@ -32,14 +32,18 @@ from fpvit.models.describe_model import describe_model
 
 
 class MatchOptions(ScoringOptions, PrintOptions, total=False):
-    """The keywords of the calls that both read prints and score them."""
+    """These are the keywords of the calls that both read prints and score them."""
 
 
 class Embedder:
-    """A model that is ready on this machine's devices. `fpvit.load` makes one.
+    """An embedder is a model that is ready on this machine's devices. `fpvit.load` makes one.
 
     A print is the path of an image, a Pillow image, an array or a `Fingerprint`. Where a method
     takes `prints`, it takes one print, a folder of images, or any iterable of those.
+
+    Args:
+        model: A loaded model. To start from a name or a path, call `fpvit.load`.
+        workers: The number of processes that extract minutiae, as for `fpvit.load`.
     """
 
     def __init__(self, model: Model, workers: int | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The one route from an input to a template.
+"""Takes an input to a template, by the one route that every command uses.
 
     source -> print -> canvas -> network -> template
 
@@ -55,7 +55,7 @@ def extract(
 def extract_from_canvases(
     model: Model, canvases: Iterable[Outcome[Parts]], scoring: str = EMBEDDING
 ) -> Iterator[Outcome[Template]]:
-    """Takes the second half of the route. A failure passes through and keeps its place."""
+    """Makes a template of each canvas. A failure passes through and keeps its place."""
     if scoring == MINUTIAE:
         return (_with_template(model, canvas, None) for canvas in canvases)
     waiting, ahead = itertools.tee(canvases)

@@ -1,4 +1,4 @@
-"""Canvases to unit vectors, in batches of one fixed size split across the devices."""
+"""Runs a network on canvases, in batches of one fixed size that are split across the devices."""
 
 import functools
 import itertools
@@ -20,19 +20,23 @@ from fpvit.resampling import method_for
 
 
 def placed(network: Network, mesh: Mesh) -> Network:
-    """With its weights on the devices, so that each later call finds them there."""
+    """Returns the network with its weights on the devices, so that later calls need no transfer."""
     graph, weights = nnx.split(network)
     return nnx.merge(graph, jax.device_put(weights, replicated(mesh)))
 
 
 def batch_size_on(mesh: Mesh) -> int:
+    """Returns the number of canvases that inference embeds at once on these devices."""
     return rows_at_once(mesh, on_cpu=8, on_each_accelerator=64)
 
 
 def embed_each(
     network: Network, canvases: Iterable[Parts | None], mesh: Mesh
 ) -> Iterator[Float[np.ndarray, " width"] | None]:
-    """None gives None. Batches are padded, so one compiled program serves any number of prints."""
+    """Yields the unit vector of each canvas in order, and None for a canvas that is None.
+
+    Batches are padded, so one compiled program serves any number of prints.
+    """
     batch_size = batch_size_on(mesh)
     graph, weights = nnx.split(network)
     weights = jax.device_put(weights, replicated(mesh))
@@ -50,12 +54,14 @@ def embed_each(
 def embed_canvases(
     network: Network, canvases: Iterable[Parts], mesh: Mesh
 ) -> Float[np.ndarray, "prints width"]:
+    """Returns a matrix with the unit vector of each canvas as a row."""
     return np.fromiter(
         embed_each(network, canvases, mesh), np.dtype((np.float32, (network.width,)))
     )
 
 
 def unit_vectors(network: Network, canvases: Arrays) -> Float[Array, "batch width"]:
+    """Runs a network on one batch at full precision, and scales its outputs to unit length."""
     # The default precision of TPUs and GPUs would move scores against stored thresholds.
     with jax.default_matmul_precision("highest"):
         return unit(network(canvases))

@@ -1,4 +1,4 @@
-"""The results that an `Embedder` returns."""
+"""Defines the results that an `Embedder` returns."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from fpvit.files.storage import StrPath, any_path, atomic
 
 @dataclass(frozen=True)
 class Embedded:
-    """The result of `Embedder.stream` for one print.
+    """This is the result of `Embedder.stream` for one print.
 
     Attributes:
         name: The name of the print.
@@ -26,7 +26,7 @@ class Embedded:
 
 @dataclass(frozen=True)
 class Embeddings:
-    """The embeddings of many prints.
+    """This class holds the embeddings of many prints.
 
     Attributes:
         embeddings: A unit vector for each usable print. The dot product of two is their score.
@@ -62,7 +62,7 @@ class Embeddings:
 
 @dataclass(frozen=True)
 class Scores:
-    """The scores of every pair of some prints.
+    """This class holds the scores of every pair of some prints.
 
     Attributes:
         scores: A symmetric matrix. The row and column of a print that failed hold minus infinity.
@@ -85,7 +85,9 @@ class Scores:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The decision on two prints. It is true only for a match, so `if compare(a, b):` is safe.
+    """A comparison is the decision on two prints.
+
+    It is true only for a match, so `if compare(a, b):` is safe.
 
     If the model has no thresholds, every attribute but the score is None.
 

@@ -15,8 +15,8 @@ from fpvit.inputs.sources import Outcome
 from fpvit.models.bundle import Model
 from fpvit.models.calibration import EMBEDDING
 
-_STEPS = 14  # Along a side of the canvas. The hidden square is two steps wide.
-USED = 0.8  # The part of the saliency that `share_used` looks for.
+_STEPS = 14  # A side of the canvas has this many steps. The hidden square is two steps wide.
+USED = 0.8  # `share_used` looks for the area that holds this part of the saliency.
 
 
 def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size size"]:

@@ -1,4 +1,4 @@
-"""The one route from templates to scores.
+"""Takes templates to scores, by the one route that every command uses.
 
 There are three ways to score a pair: by the cosine of the embeddings, by the local minutiae
 matcher, or by a weighted mean of the two, which is called re-ranking.
@@ -15,13 +15,13 @@ from fpvit.matching import local_features as local_matcher
 from fpvit.models.calibration import EMBEDDING, MINUTIAE, RERANK, Calibration
 from fpvit.parallel.mesh import local_mesh, make_mesh
 
-MAX_PRINTS = 10_000  # The whole matrix of so many prints, 50 million pairs, fits in memory.
+MAX_PRINTS = 10_000  # The whole matrix of this many prints, 50 million pairs, fits in memory.
 
 Matrix = Float[np.ndarray, "probes gallery"]
 
 
 class ScoringOptions(TypedDict, total=False):
-    """The keywords that choose a way of scoring."""
+    """These keywords choose a way of scoring."""
 
     rerank: Annotated[bool, "Whether to add the local minutiae matcher. It is slower and better."]
     minutiae_only: Annotated[bool, "Whether to use that matcher alone, without the embedding."]

@@ -1,4 +1,4 @@
-"""A template is everything that matching needs from one print.
+"""Defines the template, which is everything that matching needs from one print.
 
 `extraction.extract` makes templates and `scoring.match` scores them. This module needs no JAX.
 """
@@ -15,7 +15,7 @@ from fpvit.scans.notices import Notice
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    """What one model made of one print. It holds no image."""
+    """A template is what one model made of one print. It holds no image."""
 
     name: str
     model: ModelIdentity
@@ -23,6 +23,6 @@ class Template:
     embedding: Float[np.ndarray, " width"] | None = field(repr=False)
     # The local matcher re-ranks with these parts of the canvas: mask, ridge field and minutiae.
     local: Parts = field(repr=False)
-    minutiae_from: str = ""  # As in `Source.minutiae_from`, or empty if that is not known.
-    quality: float | None = None  # From 0 to 100. Front end 1 measures none.
+    minutiae_from: str = ""  # This is as in `Source.minutiae_from`, or empty if that is not known.
+    quality: float | None = None  # It runs from 0 to 100. Front end 1 measures none.
     notices: tuple[Notice, ...] = ()

@@ -19,7 +19,7 @@ from fpvit.parallel import hosts
 
 @dataclass(frozen=True)
 class TemplateSet:
-    """The templates of many prints, as arrays with a row for each usable print.
+    """This set holds the templates of many prints, as arrays with a row for each usable print.
 
     A print that failed has no row. It keeps its place in `names` and `usable`, since every error
     rate must count it. The part that the way of scoring does not need is None.
@@ -30,11 +30,13 @@ class TemplateSet:
     local: LocalFeatures | None
     names: list[str]
     usable: Bool[np.ndarray, " prints"]
-    failed: dict[str, str] = field(default_factory=dict)  # The reason for each name that failed.
-    on_all_hosts: bool = False  # Every host holds this same set, and they match it together.
+    # This holds the reason for each print that failed, by name.
+    failed: dict[str, str] = field(default_factory=dict)
+    # If this is set, every host holds this same set, and they match it together.
+    on_all_hosts: bool = False
 
     def all_embeddings(self) -> Float[np.ndarray, "prints width"]:
-        """Returns a row for every print. That of a print that failed is NaN."""
+        """Returns an embedding for every print, with a row of NaN for a print that failed."""
         assert self.embeddings is not None
         if self.usable.all():
             return self.embeddings
