@@ -45,7 +45,10 @@ def is_installed(file: str) -> bool:
 def _probe(
     config: str, has_values: bool, path: list[str], visible: list[str] | None
 ) -> dict[str, Any]:
-    """If `visible` is given, only those files, fpvit and the standard library can be imported."""
+    """Runs a config file, and reports its values and the modules that it imported.
+
+    If `visible` is given, only those files, fpvit and the standard library can be imported.
+    """
     sys.path[:] = path
     if visible is not None:
         files = set(visible)

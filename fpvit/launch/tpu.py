@@ -20,15 +20,15 @@ PATIENT_TRIES = 120  # Waiting and following must outlast half an hour without a
 
 
 class Preempted(Exception):
-    """Is raised when Google says that it has taken the TPU back."""
+    """This is raised when Google says that it has taken the TPU back."""
 
 
 class Refused(InputError):
-    """Is raised when a worker was reached, and the command that it ran failed."""
+    """This is raised when a worker was reached, and the command that it ran failed."""
 
 
 class Busy(InputError):
-    """Is raised when another job is using the TPU."""
+    """This is raised when another job is using the TPU."""
 
 
 class Tpu:

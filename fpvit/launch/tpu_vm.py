@@ -31,7 +31,7 @@ STRAGGLER_POLLS = 40  # The other workers get this long to end after one has fai
 
 
 class _Interrupted(Exception):
-    """Is raised when the job was ended from outside, and its TPU can still be used."""
+    """This is raised when the job was ended from outside, and its TPU can still be used."""
 
 
 @dataclasses.dataclass(frozen=True)
