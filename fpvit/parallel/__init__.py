@@ -1,1 +1,1 @@
-"""Device meshes, shardings, and jobs of many hosts."""
+"""Lays arrays out on the devices, and coordinates jobs that run on many hosts."""

@@ -78,7 +78,10 @@ def joined(arguments: dict[str, Any], patience_s: int) -> Iterator[None]:
 
 
 def _initialise(arguments: dict[str, Any], patience_s: int) -> None:
-    """JAX aborts when one of its own time limits passes, so they are set beyond ours."""
+    """Initialises JAX's distributed runtime, and ends the process if too few hosts join.
+
+    JAX aborts when one of its own time limits passes, so they are set beyond ours.
+    """
     where = arguments.get("coordinator_address")
     too_few = (
         f"Not all hosts joined at {where or 'the detected coordinator'} within {patience_s} s. "

@@ -1,4 +1,4 @@
-"""Meshes of devices, and how rows and weights are laid out on them."""
+"""Builds meshes of devices, and says how rows and weights are laid out on them."""
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ ROWS, FSDP = "rows", "fsdp"
 
 
 def make_mesh(devices: Sequence[jax.Device] | None = None, fsdp: int = 1) -> Mesh:
-    """Over the devices of all hosts. Groups of `fsdp` devices share one copy of the weights."""
+    """Builds a mesh over the given devices, or by default over those of all hosts.
+
+    Groups of `fsdp` devices share one copy of the weights, and 0 puts all devices in one group.
+    """
     devices = list(devices or hosts.devices())
     fsdp = fsdp or len(devices)
     shape = (len(devices),) if fsdp == 1 else (len(devices) // fsdp, fsdp)
@@ -32,20 +35,25 @@ def _slice_of(device: jax.Device) -> int:
 
 
 def local_mesh() -> Mesh:
-    """For work that this process does alone, whatever other hosts there are."""
+    """Builds a mesh over this process's own devices, for work that involves no other host."""
     return make_mesh(jax.local_devices())
 
 
 def by_rows(mesh: Mesh) -> NamedSharding:
+    """Returns the sharding that splits an array's first axis over all devices."""
     return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
+    """Returns the sharding that gives every device a whole copy of an array."""
     return NamedSharding(mesh, PartitionSpec())
 
 
 def by_weights(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
-    """Splits a matrix or kernel along its longest axis that divides. Vectors are too small."""
+    """Returns the sharding of a weight array, which splits its longest axis that divides evenly.
+
+    Vectors are too small to be worth splitting, so they are replicated.
+    """
     fitting = [axis for axis, size in enumerate(shape) if size % mesh.shape.get(FSDP, 1) == 0]
     if FSDP not in mesh.shape or len(shape) < 2 or not fitting:
         return replicated(mesh)
@@ -53,7 +61,10 @@ def by_weights(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
 
 
 def put(arrays: Any, sharding: NamedSharding) -> Any:
-    """For arrays that every host has in full. `device_put` would compare them across the hosts."""
+    """Places arrays that every host has in full on the devices.
+
+    `jax.device_put` alone would compare the arrays across the hosts.
+    """
     if sharding.is_fully_addressable:
         return jax.device_put(arrays, sharding)
     return jax.tree.map(
@@ -75,7 +86,10 @@ def _gather(mesh: Mesh) -> Any:
 
 
 def max_over_hosts(values: Sequence[float], mesh: Mesh) -> Any:
-    """Of each value, over the hosts. It queues behind the devices' work, and does not wait."""
+    """Returns the maximum of each value over all hosts.
+
+    The computation queues behind the devices' other work, and this call does not wait for it.
+    """
     if not mesh.is_multi_process:
         return np.array(values)
     rows = np.broadcast_to(np.array(values, np.float32), (mesh.size, len(values)))
@@ -88,7 +102,7 @@ def _column_maxima(rows: jax.Array) -> jax.Array:
 
 
 def own_rows(mesh: Mesh, rows: int) -> np.ndarray:
-    """Those of `by_rows` that lie on this host's devices, in order."""
+    """Returns the ascending numbers of the rows that `by_rows` puts on this host's devices."""
     parts = by_rows(mesh).addressable_devices_indices_map((rows,)).values()
     return np.sort(np.concatenate([np.arange(rows)[part] for part in parts]))
 
@@ -99,20 +113,25 @@ def platform_of(mesh: Any) -> str:
 
 
 def on_accelerator(mesh: Mesh) -> bool:
+    """Tells whether the mesh is made of GPUs or TPUs."""
     return platform_of(mesh) != "cpu"
 
 
 def round_up(count: int, multiple: int) -> int:
+    """Rounds a count up to the next multiple of `multiple`."""
     return -(-count // multiple) * multiple
 
 
 def rows_at_once(mesh: Mesh, on_cpu: int, on_each_accelerator: int) -> int:
-    """CPU devices share their cores, so more of them want no more work."""
+    """Returns the number of rows in one block of work, as a multiple of the number of devices.
+
+    It grows with the number of accelerators, but not with CPU devices, which share their cores.
+    """
     return mesh.size * on_each_accelerator if on_accelerator(mesh) else round_up(on_cpu, mesh.size)
 
 
 def pad_rows(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:
-    """Gives the last block of a job the shape of the others, so that nothing recompiles."""
+    """Pads an array to `rows` rows, so that a job's last block needs no program of its own."""
     if len(array) == rows:
         return array
     padding = np.full((rows - len(array), *array.shape[1:]), fill, array.dtype)

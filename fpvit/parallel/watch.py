@@ -24,7 +24,7 @@ import psutil
 from fpvit.deadline import TERMINATED
 from fpvit.parallel import hosts
 
-Ending = tuple[int, str]  # An exit status, and the message that explains it.
+Ending = tuple[int, str]  # An ending is an exit status, and the message that explains it.
 Address = tuple[str, int]
 
 BUG = 1  # This is Python's own status for an uncaught error.
@@ -49,17 +49,18 @@ def listening() -> set[Address]:
 
 def _sockets() -> list[Any]:
     process = psutil.Process()
-    return (getattr(process, "net_connections", None) or process.connections)("tcp")  # psutil 5.
+    # psutil 5 has only `connections`.
+    return (getattr(process, "net_connections", None) or process.connections)("tcp")
 
 
 def _plain(address: Address) -> Address:
-    """gRPC writes an IPv4 address in the form of IPv6."""
+    """Turns an IPv4 address that gRPC wrote in IPv6's form back into plain IPv4."""
     ip = ipaddress.ip_address(address[0])
     return str(getattr(ip, "ipv4_mapped", None) or ip), address[1]
 
 
 class Watch:
-    """Is one host's line to the server. Every host must make one, after JAX has been initialised.
+    """A watch connects one host to the server. Each host makes one after JAX is initialised.
 
     JAX does not say where a detected coordinator is, and on a TPU pod it need not be host 0. So the
     server runs in the process that began to listen when JAX was initialised, on the same
@@ -67,7 +68,10 @@ class Watch:
     """
 
     def __init__(self, coordinator_at: set[Address], patience_s: int) -> None:
-        """`coordinator_at` is empty, except in the coordinator's process."""
+        """Connects to the server, and first starts it if this is the coordinator's process.
+
+        `coordinator_at` is empty in every other process.
+        """
         self._patience_s = patience_s
         self._reports: queue.SimpleQueue[Ending | str] = queue.SimpleQueue()
         self._server = _Server(coordinator_at, patience_s) if coordinator_at else None
@@ -101,7 +105,10 @@ class Watch:
             self._thread.join()
 
     def _report(self, line: socket.socket) -> None:
-        """Runs on a thread, because the main thread may be stuck in a collective."""
+        """Reports to the server once a second, and ends the process when the job has ended.
+
+        This runs on a thread, because the main thread may be stuck in a collective.
+        """
         line.settimeout(self._patience_s)
         with line, line.makefile("rb") as replies:
             ending = None
@@ -157,6 +164,7 @@ class _Server:
         self.offer = min(coordinator_at)[1], port, self._secret
 
     def wait_for_the_others(self) -> None:
+        """Waits a short while for the other hosts to disconnect."""
         limit = time.monotonic() + _FAREWELL_S
         while len(self._present) > 1 and time.monotonic() < limit:
             time.sleep(0.05)
