@@ -99,7 +99,7 @@ def _plot_errors(
 ) -> Figure:
     figure, axes = chart(title, x_label, y_label)
     for name, roc in rocs.items():
-        # The corners of the curve nearest to evenly spaced points of both axes.
+        # Only the curve's corners nearest to evenly spaced points of both axes are drawn.
         by_far = np.searchsorted(
             -roc.far, -np.geomspace(0.5 / roc.impostor_pairs, 1, _CURVE_POINTS)
         )

@@ -12,20 +12,24 @@ from fpvit.matching.scores import cosine_scores
 
 @dataclass(frozen=True, kw_only=True)
 class Exploration(Result):
-    """The result of `explore`. Its error rates also count the prints that failed.
+    """This is the result of `explore`. Its error rates also count the prints that failed.
 
     Attributes:
         names: The name of each usable print.
-        fingers: The finger of each.
-        embeddings: The unit vector of each.
+        fingers: The finger of each usable print.
+        embeddings: The unit vector of each usable print.
         image_of: A function that returns the canvas image of a row.
-        failed: The reason for each other print, by name.
+        roc: The verification curve, with `eer`, `tar_at` and `threshold_at`.
+        search: The closed-set and open-set search results.
+        failed: The reason for each print that could not be used, by name.
+        notes: Remarks that `metrics()` includes.
+        scoring: How the pairs were scored, which is always "embedding".
     """
 
     names: list[str] = field(repr=False)
     fingers: list[str] = field(repr=False)
     embeddings: Float[np.ndarray, "prints width"] = field(repr=False)
-    image_of: Callable[[int], np.ndarray] = field(repr=False)  # The canvas of a row.
+    image_of: Callable[[int], np.ndarray] = field(repr=False)
 
     @property
     def scores(self) -> Float[np.ndarray, "prints prints"]:

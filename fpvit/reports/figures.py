@@ -1,4 +1,4 @@
-"""Shares code among the figures. Names are the user's text, so no markup in them is read."""
+"""Holds what the figures share. Names are the user's text, so markup in them is not interpreted."""
 
 import io
 import warnings
@@ -15,11 +15,13 @@ GENUINE, IMPOSTOR = "C2", "C7"
 
 
 def chart(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    """Makes a figure with one set of labelled axes."""
     figure = Figure(figsize=(5.4, 3.9), layout="constrained")
     return figure, labelled(figure.subplots(), title, x_label, y_label)
 
 
 def labelled(axes: Axes, title: str, x_label: str, y_label: str) -> Axes:
+    """Gives axes a title, labels and a grid, and returns them."""
     axes.set_title(title, parse_math=False)
     axes.set_xlabel(x_label, parse_math=False)
     axes.set_ylabel(y_label, parse_math=False)
@@ -42,15 +44,18 @@ def picture(axes: Axes, image: np.ndarray, title: str) -> None:
 
 
 def heat_over(axes: Axes, image: np.ndarray, heat: np.ndarray, title: str) -> None:
+    """Shows an image with a translucent heat map over it."""
     picture(axes, image, title)
     axes.imshow(heat, cmap="inferno", alpha=0.6, vmin=0, interpolation="bicubic")
 
 
 def side_by_side(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Joins two grey images of one height, with a white gap between them."""
     return np.hstack([first, np.full((len(first), 2), 255), second])
 
 
 def as_png(figure: Figure) -> bytes:
+    """Renders a figure as the bytes of a PNG file."""
     png = io.BytesIO()
     # A name may have letters that Matplotlib's font lacks; the tables still show it whole.
     with warnings.catch_warnings():
@@ -60,10 +65,12 @@ def as_png(figure: Figure) -> bytes:
 
 
 def legend(axes: Axes, names: list[str]) -> None:
+    """Adds a legend that names the axes' lines, showing each name literally."""
     texts = axes.legend(axes.lines, ["-"] * len(names)).get_texts()
     for text, name in zip(texts, names, strict=True):
         text.set(text=name, parse_math=False)
 
 
 def shortened(name: str, most: int = 24) -> str:
+    """Shortens a name to `most` characters, keeping its end."""
     return name if len(name) <= most else f"…{name[1 - most :]}"

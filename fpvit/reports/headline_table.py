@@ -5,7 +5,7 @@ from typing import Any
 
 from fpvit.terminal import columns
 
-Metrics = Mapping[str, Any]  # The content of metrics.json.
+Metrics = Mapping[str, Any]  # This is the content of metrics.json.
 
 
 def summary_rows(metrics: Metrics) -> list[list[str]]:
@@ -41,8 +41,10 @@ def note_lines(metrics: Metrics) -> list[str]:
 
 
 def percent(rate: float | None) -> str:
+    """Formats a rate as a percentage, or as "n/a" if it was not measured."""
     return "n/a" if rate is None else f"{rate:.3%}"
 
 
 def summary_text(metrics: Metrics) -> str:
+    """Returns the table of headline figures as text for a terminal."""
     return columns(summary_rows(metrics))

@@ -18,11 +18,14 @@ _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
 
 @dataclass(frozen=True)
 class Table:
+    """A table has a title, rows of text and a note."""
+
     title: str
-    rows: list[list[str]]  # The first is the header. The first column is text.
+    rows: list[list[str]]  # The first row is the header, and the first column holds names.
     note: str = ""
 
     def markdown(self) -> str:
+        """Returns the table in Markdown, with its title as a heading."""
         header, *rows = (f"| {' | '.join(map(_markdown, row))} |" for row in self.rows)
         rule = "|---|" + "--:|" * (len(self.rows[0]) - 1)
         parts = (

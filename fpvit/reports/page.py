@@ -15,6 +15,7 @@ from fpvit.reports.headline_table import Metrics, note_lines, percent, summary_r
 
 
 def write_report(path: Path, results: Mapping[str, Result], metrics: Metrics) -> None:
+    """Writes the HTML report of an evaluation."""
     searches = [result.search for result in results.values() if result.search]
     curves = [plots.plot_det(results)]
     if searches:
@@ -34,6 +35,7 @@ def write_report(path: Path, results: Mapping[str, Result], metrics: Metrics) ->
 
 
 def write_page(path: Path, template: str, **values: object) -> None:
+    """Fills one of this folder's Jinja templates, escaping all values, and writes it to `path`."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -44,4 +46,5 @@ def write_page(path: Path, template: str, **values: object) -> None:
 
 
 def inline(figure: Figure, png: bytes) -> dict[str, str]:
+    """Returns a figure's title and its PNG in base64, as the templates take them."""
     return {"title": figure.axes[0].get_title(), "png": base64.b64encode(png).decode()}

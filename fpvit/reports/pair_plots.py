@@ -21,7 +21,8 @@ from fpvit.reports.figures import (
     side_by_side,
 )
 
-_MOST_NAMED, _MOST_WRITTEN = 32, 12  # Rows of a matrix that get their names, and their values.
+# A matrix shows its names up to the first number of rows, and its values up to the second.
+_MOST_NAMED, _MOST_WRITTEN = 32, 12
 _MOST_POINTS = 5000
 _MARKERS = "os^Dv"
 
@@ -71,7 +72,7 @@ def plot_embedding_map(embeddings: ArrayLike, fingers: Sequence[str], *, seed: i
     Returns:
         The figure.
     """
-    from sklearn.manifold import TSNE  # Slow to import.
+    from sklearn.manifold import TSNE  # It is slow to import.
 
     vectors = np.asarray(embeddings)
     if vectors.ndim != 2 or len(vectors) != len(fingers) or len(vectors) < 4:

@@ -34,10 +34,12 @@ _GAP_PX = 8
 
 
 class Explained(NamedTuple):
+    """This tuple holds a canvas image, and the heat maps of where one model looks on it."""
+
     image: np.ndarray
     saliency: np.ndarray
-    share: float  # Of the print, that the saliency covers.
-    attention: np.ndarray | None  # Of a ViT.
+    share: float  # The saliency covers this share of the print.
+    attention: np.ndarray | None  # This is None if the model has no ViT.
 
 
 def plot_pipeline(
