@@ -9,7 +9,7 @@ import pytest
 
 import fpvit
 from fpvit.cli.main import main
-from tests.support import FPVIT, ON_CPU, PLAIN_RUN, flags
+from tests.support import FPVIT, ON_CPU, PLAIN_RUN, SMALL_RUN, flags
 
 
 @pytest.fixture
@@ -51,7 +51,8 @@ def test_every_command_in_turn(call):
 def test_the_main_job_on_real_prints(call, real_data):
     summary = call("prepare", real_data / "minex", "--out", "minex")
     assert "prints 396 fingers 198 of 25 subjects impressions 2 a finger" in summary
-    call("train", "--config", "tiny", "--data", "minex", "--workdir", "run", *flags(PLAIN_RUN))
+    as_on_a_tpu = flags(SMALL_RUN | {"precision": "bfloat16", "resampling": "matmul"})
+    call("train", "--config", "vit_concat", "--data", "minex", "--workdir", "run", *as_on_a_tpu)
     call("evaluate", real_data / "fvc/FVC2002_DB1_B", "--model", "run", "--out", "report")
     system = json.loads(Path("report/metrics.json").read_text())["systems"]["run"]
     assert (system["genuine_pairs"], system["impostor_pairs"], system["failed"]) == (280, 2880, {})

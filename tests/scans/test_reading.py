@@ -72,10 +72,12 @@ def test_other_copies_give_nearly_the_same_minutiae(name, grey, tmp_path):
     assert len(paired(original, copy, 4)[0]) >= 0.85 * max(len(original), len(copy))
 
 
-def test_exif_orientation_is_applied(grey, tmp_path):
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_exif_orientation_is_applied(suffix, grey, tmp_path):
+    assert grey.shape[0] != grey.shape[1]
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    scan = read_scan(save(np.rot90(grey), tmp_path / "turned.png", exif=exif, dpi=(500, 600)))
+    scan = read_scan(save(np.rot90(grey), tmp_path / f"turned.{suffix}", exif=exif, dpi=(500, 600)))
     np.testing.assert_array_equal(scan.grey, grey / np.float32(255))
     assert np.round(scan.header_ppi).tolist() == [600, 500]
 
