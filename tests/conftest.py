@@ -31,31 +31,34 @@ os.environ["PYTHONPATH"] = ON_CPU["PYTHONPATH"] = os.pathsep.join(
 gc.set_threshold(50_000)
 
 
+# Most of the suite's time is compiling, which these flags halve. An unknown flag is fatal, so the
+# second is given only where it is known.
+os.environ["XLA_FLAGS"] = ON_CPU["XLA_FLAGS"] = "--xla_backend_optimization_level=1" + (
+    " --xla_cpu_use_fusion_emitters=false" * jax.__version__.startswith("0.10.")
+)
+# The longest files start first, so that neither process is left alone with one at the end.
+LONGEST = ("test_reproduce", "test_lowering", "test_training_hosts", "test_full_size", "test_step")
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the long tests")
 
 
-def pytest_configure(config):
-    """Most of the suite's time is compiling, which these flags halve. --slow goes without them."""
-    if not config.getoption("--slow"):
-        flags = "--xla_backend_optimization_level=1"
-        # An unknown flag is fatal, so this one is given only where it is known.
-        flags += " --xla_cpu_use_fusion_emitters=false" * jax.__version__.startswith("0.10.")
-        os.environ["XLA_FLAGS"] = ON_CPU["XLA_FLAGS"] = flags
-
-
 def pytest_collection_modifyitems(config, items):
-    # The longest files start first, so that neither process is left alone with one at the end.
-    items.sort(key=lambda item: item.path.stem not in ("test_reproduce", "test_full_size"))
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
     if not config.getoption("--slow"):
-        for item in items:
-            if "slow" in item.keywords:
-                item.add_marker(pytest.mark.skip(reason="long: give --slow"))
+        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
+        items[:] = [item for item in items if "slow" not in item.keywords]
 
 
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
-    """A folder that the processes of this test run have in common."""
+    """A folder that the processes of this test run have in common.
+
+    CI sets FPVIT_TEST_CACHE, so that its run of the slow tests finds what the quick ones made.
+    """
+    if "FPVIT_TEST_CACHE" in os.environ:
+        return Path(os.environ["FPVIT_TEST_CACHE"])
     own = tmp_path_factory.getbasetemp()
     return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 

@@ -31,6 +31,7 @@ from fpvit.networks.network import Network
 from fpvit.networks.runtime import Runtime
 from fpvit.networks.table import build, from_description, own_code, to_description
 from fpvit.networks.variables import Blueprint, by_name, replaced, stored_tree
+from fpvit.parallel.gpus import allocate_on_demand
 
 DOCUMENT = "model.json"
 IN_WORKDIR = "model"
@@ -111,6 +112,7 @@ def save_model(model: Model, folder: Path) -> None:
 
 def load_model(path: StrPath | None) -> Model:
     """Opens a bundle, a workdir or a packaged model. `choose_model` says what None stands for."""
+    allocate_on_demand()  # Training has taken its devices by the time it loads a model.
     folder = model_path(path)
     if not holds_model(folder):
         origin = f" (from {VARIABLE})" if path is None else ""

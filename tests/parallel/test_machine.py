@@ -8,6 +8,7 @@ import uuid
 import jax
 import pytest
 
+import fpvit
 from fpvit.cli import compare, launch, train
 from fpvit.cli import main as command_line
 from fpvit.parallel import gpus, hosts, machine
@@ -98,3 +99,9 @@ def test_only_training_reserves_gpu_memory(
     monkeypatch.setattr(module, "run", lambda _: seen.append(environment.get(PREALLOCATE)))
     assert command_line.main(line.split()) == 0
     assert seen == [expected]
+
+
+def test_loading_a_model_reserves_no_gpu_memory(run, monkeypatch):
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "CLIENT" not in k})
+    fpvit.load(run)
+    assert os.environ[PREALLOCATE] == "false"
