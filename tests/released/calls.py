@@ -157,7 +157,8 @@ COMMANDS = {
     "launch": (
         [
             f"{_TPU} --create --accelerator-type v6e-16 --runtime-version v2-alpha-tpuv6e --spot "
-            f"--recreate 1 --delete --extra=--a=b -- {_TRAIN} --init-from default",
+            f"--recreate 1 --delete --extra=--a=b -- {_TRAIN.replace('tiny', 'vit_small')} "
+            "--init-from default",
             f"{_TPU} --detach --package git+https://localhost/fpvit -- {_TRAIN}",
             f"{_TPU} --follow",
             f"{_TPU} --stop",
