@@ -65,6 +65,7 @@ def test_the_config_has_the_keys_of_its_own_classes_and_no_other_networks():
     assert "smoothing" not in back.loss
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one_despite_dropout(own_run, shards, tmp_path):
     copy = shutil.copytree(own_run, tmp_path / "run", ignore=shutil.ignore_patterns("6"))
     fpvit.train(EXAMPLE, shards.path, copy, overrides=SHORT)
@@ -151,6 +152,7 @@ def test_dropout_differs_by_step_and_part_and_other_state_is_kept(shards):
     assert np.all(network.dropout(jnp.ones(64)) == 1), "inference drops nothing"
 
 
+@pytest.mark.slow
 def test_an_augmentation_gets_its_share_of_prints_and_the_map_follows_its_minutiae(shards):
     @fpvit.register_augmentation("erase")
     @dataclasses.dataclass(frozen=True)

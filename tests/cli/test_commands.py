@@ -132,6 +132,7 @@ def test_help_imports_no_numerical_library():
     assert not re.search(r"\b(numpy|jax)\b", done.stderr)
 
 
+@pytest.mark.slow
 def test_a_short_command_keeps_its_programs_in_the_users_cache(prints, run, tmp_path):
     env = {name: value for name, value in ON_CPU.items() if "_CACHE_" not in name}
     env |= {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}

@@ -45,6 +45,7 @@ def test_without_geometry_the_stored_map_is_used(shards):
     )
 
 
+@pytest.mark.slow
 def test_the_redrawn_map_is_the_stored_one(shards, method):
     still = AugmentationConfig(shift_px=1e-9)
     images, maps = augment(
@@ -59,6 +60,7 @@ def test_the_redrawn_map_is_the_stored_one(shards, method):
 
 # A bend turns the line between the two dots a little differently from the direction at the first
 # dot, which is the one that the map must have. So the bound is wider where there are bends.
+@pytest.mark.slow
 @pytest.mark.parametrize(("distortion_px", "bound_rad"), [(0, 0.06), (6, 0.08)])
 def test_minutiae_move_and_turn_with_the_image(method, distortion_px, bound_rad):
     """The image is a dark dot at a minutia, and a light dot in the direction that it points."""
@@ -95,6 +97,7 @@ def test_minutiae_move_and_turn_with_the_image(method, distortion_px, bound_rad)
 
 # There are three lines to cut along. A chance of a third gives one cut on average. Three cuts take
 # more of the print, and cut through more of the minutiae's blobs, which are kept or dropped whole.
+@pytest.mark.slow
 @pytest.mark.parametrize(("chance", "most_cut", "spill"), [(1 / 3, 0.5, 0.1), (1, 0.7, 0.15)])
 def test_cropping_takes_ridges_and_minutiae_together(shards, method, chance, most_cut, spill):
     stored = batch_of(shards, True)
@@ -111,6 +114,7 @@ def test_cropping_takes_ridges_and_minutiae_together(shards, method, chance, mos
     assert maps[~cut].sum() > (1 - spill) * stored["map"][~cut].sum()
 
 
+@pytest.mark.slow
 def test_the_ridge_field_moves_as_the_front_end_says_it_should(method):
     """The field of a warped canvas, against the field that is found anew in the warped image."""
     settings, image = CanvasSettings(window_px=448, size_px=448), impression(3).image
@@ -128,6 +132,7 @@ def test_the_ridge_field_moves_as_the_front_end_says_it_should(method):
         assert np.median(np.abs(np.log(field[both, 2] / found[both]))) < 0.025
 
 
+@pytest.mark.slow
 def test_the_prints_of_one_finger_are_reshaped_alike(shards):
     batch = {name: np.repeat(a[:1], 16, 0) for name, a in batch_of(shards, False).items()}
     batch["finger"] = np.arange(8).repeat(2)
@@ -137,6 +142,7 @@ def test_the_prints_of_one_finger_are_reshaped_alike(shards):
     assert len(np.unique(images, axis=0)) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["vit_concat", "vit_small"])
 def test_a_tpu_augments_as_other_devices_do(preset):
     changes = AugmentationConfig(**fpvit.load_config(preset).augmentation)

@@ -78,6 +78,7 @@ def test_the_users_own_minutiae(few, tmp_path):
     assert "no such file" in missing
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_shards(prints, shards, tmp_path):
     out = tmp_path / "out"
     line = ["prepare", prints, "--out", out, "--workers=1", *flags(vars(SMALL_CANVAS), "canvas")]

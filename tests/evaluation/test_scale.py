@@ -9,8 +9,9 @@ from scipy import stats
 from tests.support import ON_CPU
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-@pytest.mark.parametrize("count", [25_000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [25_000, 100_000])
 def test_a_matrix_of_more_than_two_gib_is_evaluated_within_two(count):
     line = [sys.executable, "-m", "tests.benchmarks.pairs", str(count)]
     result = json.loads(subprocess.check_output(line, cwd=Path(__file__).parents[2], env=ON_CPU))

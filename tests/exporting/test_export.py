@@ -50,6 +50,7 @@ def onnx(tmp_path_factory):
     return fpvit.export(tmp_path_factory.mktemp("onnx") / "model.onnx", format="onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("real", [False, True])
 def test_the_manuals_recipe_embeds_files_without_jax(real, onnx, prints, request):
     files = [prints / "000001_1.png", prints / "000002_1.png"]
@@ -83,6 +84,7 @@ def test_a_damaged_or_newer_export_is_refused(onnx, tmp_path):
         fpvit.Preprocessor(copy)
 
 
+@pytest.mark.slow
 def test_stablehlo_of_a_fused_model_serves_three_platforms_and_any_batch(prints, tmp_path):
     fused = Path(__file__).parents[1] / "stored/v1/fused"
     export = fpvit.export(tmp_path / "model.stablehlo", fused, format="stablehlo")
@@ -95,6 +97,7 @@ def test_stablehlo_of_a_fused_model_serves_three_platforms_and_any_batch(prints,
     np.testing.assert_allclose(found, fpvit.load(fused)(files), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_eight_devices_exports_on_one_with_nothing_beside_it(run, tmp_path):
     other_step = 9 - load_model(run).training["step"]
     alone = shutil.copytree(run / f"checkpoints/{other_step}", tmp_path / "copied")
@@ -122,6 +125,7 @@ def test_a_gallery_gives_its_model_back(run, tmp_path):
     assert (bundle / "model.json").read_bytes() == (run / "model/model.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_an_export_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
     out = fpvit.export(tmp_path / "out/model", run, format="stablehlo")
     before = {file: file.read_bytes() for file in out.parent.iterdir()}

@@ -13,6 +13,7 @@ def ridges(phase):
     return np.rint(128 - 100 * np.cos(phase)).astype(np.uint8)
 
 
+@pytest.mark.slow
 def test_precision_and_recall_on_synthetic_prints():
     precision, recall = synthetic_accuracy(fingers=30, seed=11)
     assert precision >= 0.85
@@ -49,6 +50,7 @@ def test_minutiae_turn_with_the_image(grey):
     assert len(paired(upright, back, 3, 15)[0]) >= 0.9 * max(len(upright), len(turned))
 
 
+@pytest.mark.slow
 def test_real_minutiae_recur_more_often_than_those_of_nbis(real_data):
     figures = recurrence(real_data, "FVC2002_DB1_B", impressions=3)
     assert figures["fpvit"]["genuine"] > max(0.75, figures["nbis"]["genuine"])

@@ -41,6 +41,7 @@ def empty(run, tmp_path):
     return fpvit.Gallery(tmp_path / "new folder/what?#%41.db", run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rerank", [False, True])
 def test_a_search_gives_the_scores_of_score_and_rejects_strangers(
     rerank, people, enrolled, prints, grey
@@ -89,6 +90,7 @@ def test_unusable_probes_are_listed_when_a_gallery_has_an_int8_copy(empty, grey,
         empty.search(0 * grey)  # As on a small gallery, it is an error if no probe is usable.
 
 
+@pytest.mark.slow
 def test_only_the_shortlist_is_reranked(people, prints):
     turned = np.rot90(np.asarray(Image.open(prints / "000002_2.png")), 2)
     by_embedding = [c.id for c in people.search(turned)[0].candidates]
@@ -150,9 +152,8 @@ def assert_same_candidates(results, expected):
         )
 
 
-@pytest.mark.parametrize(
-    "folders", [["fvc/FVC2002_DB1_B"], pytest.param(["fvc", "minex"], marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("folders", [["fvc/FVC2002_DB1_B"], ["fvc", "minex"]])
 def test_the_int8_copy_gives_the_same_top_ten_of_real_prints(
     folders, real_data, tmp_path, monkeypatch
 ):
@@ -322,6 +323,7 @@ def test_bad_vectors_and_ids_store_nothing(empty):
     assert (len(empty), empty.ids()) == (0, {})
 
 
+@pytest.mark.slow
 def test_the_commands(people, prints, tmp_path, capsys):
     def call(command, *arguments, status=0):
         assert main([command, str(tmp_path / "people.db"), *map(str, arguments)]) == status

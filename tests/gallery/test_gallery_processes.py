@@ -35,6 +35,7 @@ def stored(path):
     return []
 
 
+@pytest.mark.slow
 def test_kills_and_rivals_lose_nothing(prints, run, tmp_path):
     path, files = tmp_path / "g.db", sorted(prints.glob("*.png"))
     line = ["enroll", path, "--model", run, "--workers", "1"]
@@ -59,8 +60,9 @@ def test_kills_and_rivals_lose_nothing(prints, run, tmp_path):
     np.testing.assert_allclose([found[f.stem] for f in some], fpvit.load(run)(some), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-@pytest.mark.parametrize("count", [100_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100_000, 1_000_000])
 def test_a_search_does_not_hold_the_gallery(count):
     line = [sys.executable, "-m", "tests.benchmarks.gallery", str(count)]
     result = json.loads(subprocess.check_output(line, cwd=Path(__file__).parents[2], env=ON_CPU))

@@ -23,6 +23,7 @@ def few(prints, grey, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_score_compare_and_evaluate_agree(mode, few, tmp_path):
     scored = fpvit.score(few, **MODES[mode])

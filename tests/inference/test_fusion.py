@@ -18,6 +18,7 @@ def other(shards, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_a_fused_score_is_the_weighted_mean_of_cosines(prints, run, other, tmp_path):
     both = fpvit.fuse([run, other], tmp_path / "both", weights=[1, 3])
     nested = fpvit.fuse([both, run], tmp_path / "nested")
@@ -27,6 +28,7 @@ def test_a_fused_score_is_the_weighted_mean_of_cosines(prints, run, other, tmp_p
     assert "weight 0.375" in describe_model(load_model(nested))
 
 
+@pytest.mark.slow
 def test_tuning_takes_the_member_that_fits(shards, run, other, tmp_path):
     both = fpvit.fuse([run, other], tmp_path / "both")
     gentle = OTHER | {"optimizer.learning_rate": 1e-7}

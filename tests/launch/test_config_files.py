@@ -61,6 +61,7 @@ def sent(files, *requirements):
     return set(pack_config(Path("mine.py"), requirements).names)
 
 
+@pytest.mark.slow
 def test_a_second_launch_on_a_tpu_uses_the_changed_modules(fakes):
     write(PROJECT)
     fakes.existing()
@@ -73,6 +74,7 @@ def test_a_second_launch_on_a_tpu_uses_the_changed_modules(fakes):
     assert not list((fakes.root / "workers").rglob(".env"))
 
 
+@pytest.mark.slow
 def test_a_changed_module_makes_it_another_job_than_the_one_that_runs(fakes):
     write(PROJECT)
     fakes.existing()
@@ -101,6 +103,7 @@ def test_a_library_that_the_workers_lack_must_be_named(fakes, route):
     fakes.launch(*route, "--dry-run", "--requirement=pytest", *TRAIN)  # That depends on it.
 
 
+@pytest.mark.slow
 def test_fpvit_its_dependencies_and_optional_imports_are_neither_sent_nor_refused():
     config = """
 import contextlib, os.path, typing

@@ -109,6 +109,7 @@ def test_a_config_file_travels_and_a_url_is_installed(fakes, tmp_path):
     assert (fakes.root / "workers/1/installed").read_text() == f"fpvit[tpu] @ {url}"
 
 
+@pytest.mark.slow
 def test_a_detached_job_keeps_others_out_and_can_be_followed_stopped_and_deleted(fakes):
     assert DELETE in start_long_job(fakes).err
     assert "already" in fakes.launch(*POD, "--detach", *TRAIN).err
@@ -129,6 +130,7 @@ def test_a_worker_refuses_a_second_job_that_got_past_the_first_look(fakes):
     assert not (fakes.root / "workers/0/ran").exists()
 
 
+@pytest.mark.slow
 def test_lost_answers_neither_repeat_a_step_nor_count_as_preemption(fakes):
     fakes.job("echo hello")
     fakes.on("queued-resources create", fail="after")
@@ -173,6 +175,7 @@ def test_an_interrupted_launch_says_what_is_billed(fakes, step, number, fact):
     assert fact in done.err and DELETE in done.err and not fakes.calls("delete")
 
 
+@pytest.mark.slow
 def test_a_preemption_that_the_job_hears_of_first_is_followed_by_a_new_tpu(fakes):
     fakes.job('[ $(wc -l < "$FAKES/starts$WORKER") = 2 ] || exit 143')
     fakes.on(FOLLOWING, tpu={"next": [{}, {}, PREEMPTED]})
@@ -189,6 +192,7 @@ def brief_notice(monkeypatch):
     monkeypatch.setattr(tpu_vm, "NOTICE_POLLS", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ending",
     [
@@ -207,6 +211,7 @@ def test_a_job_is_restarted_on_its_tpu_after_maintenance(fakes, brief_notice, mo
     assert (len(fakes.calls("create")), len(fakes.calls("delete"))) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [{"node": "REPAIRING"}, {"health": "UNHEALTHY_MAINTENANCE"}])
 def test_following_outlasts_a_long_maintenance(fakes, monkeypatch, state):
     monkeypatch.setattr(tpu_vm, "PATIENT_TRIES", 2)
@@ -216,6 +221,7 @@ def test_following_outlasts_a_long_maintenance(fakes, monkeypatch, state):
     assert fakes.launch(*POD, *TRAIN).err.count("Waiting for pod") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most", [0, 2])
 def test_restarts_are_bounded(fakes, brief_notice, most):
     fakes.job("exit 143")
@@ -223,6 +229,7 @@ def test_restarts_are_bounded(fakes, brief_notice, most):
     assert fakes.starts() == most + 1 and fakes.cloud["tpu"] is None
 
 
+@pytest.mark.slow
 def test_a_job_that_the_user_stops_while_the_launch_waits_is_not_restarted(
     fakes, brief_notice, monkeypatch
 ):
@@ -250,6 +257,7 @@ def test_a_refused_request_leaves_nothing_to_pay_for(fakes):
     assert "could not create" in done.err and DELETE not in done.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most", [0, 2])
 def test_recreation_is_bounded(fakes, most):
     fakes.on("scp", 99, tpu=PREEMPTED)
@@ -264,6 +272,7 @@ def test_a_tpu_that_its_owner_deletes_is_not_recreated(fakes):
     assert len(fakes.calls("create")) == 1
 
 
+@pytest.mark.slow
 def test_a_crash_is_not_retried_and_hanging_workers_are_stopped(fakes, monkeypatch):
     monkeypatch.setattr(tpu_vm, "STRAGGLER_POLLS", 2)
     fakes.job(f"[ $WORKER = 0 ] || exit 1; {UNTIL_STOPPED}")
@@ -297,6 +306,7 @@ def test_a_failed_deletion_is_an_error(fakes):
     assert DELETE in fakes.launch(*POD, "--delete", status=2).err
 
 
+@pytest.mark.slow
 def test_disk_paths_must_be_on_every_worker(fakes, tmp_path):
     fakes.existing()
     absent = [*TRAIN[:5], tmp_path / "absent", *TRAIN[6:]]

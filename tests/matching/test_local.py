@@ -24,6 +24,7 @@ def twenty():
     return templates_of([canvas_parts(number, index) for number in range(10) for index in (1, 2)])
 
 
+@pytest.mark.slow
 def test_mates_score_above_all_others_and_any_blocks_give_the_same_scores(twenty, one, monkeypatch):
     both_ways = match(twenty, twenty, one)
     np.testing.assert_allclose(both_ways, both_ways.T, atol=1e-4)
@@ -37,6 +38,7 @@ def test_mates_score_above_all_others_and_any_blocks_give_the_same_scores(twenty
     np.testing.assert_allclose(found[0], both_ways[2, shortlist], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_any_rotation_leaves_a_match(twenty, one):
     image = Image.fromarray(impression(0, 2).image)
     turned = [

@@ -108,6 +108,7 @@ def test_files_record_the_real_name(capsys):
     assert name_in("fused/model.json") is None
 
 
+@pytest.mark.slow
 def test_a_report_has_the_real_name_but_keeps_the_released_word():
     prints = STORED.parents[1] / "released/data/prints"
     for model, name in [("latest", "v1"), ("v1", "v1"), ("default", "default"), ((), "default")]:

@@ -89,6 +89,7 @@ def test_positions_are_resampled_on_their_grid():
     np.testing.assert_allclose(grid, [(x, y) for y in (1, 4, 7, 10) for x in (1, 4, 7, 10)])
 
 
+@pytest.mark.slow
 def test_training_starts_from_a_folder_and_names_the_flags_that_it_needs(shards, tmp_path):
     folder, run = seeded("dinov2", tmp_path / "dino"), tmp_path / "run"
     overrides = PLAIN_RUN | {"total_steps": 1, "validation.share": 0}

@@ -71,6 +71,7 @@ def test_a_run_goes_on_without_a_kernel_that_fails_unless_it_was_asked_for(monke
         trainer("cudnn")
 
 
+@pytest.mark.slow
 def test_validation_runs_without_the_kernel_and_the_mesh_of_all_hosts():
     config = fpvit.load_config("tiny", PLAIN_RUN | {"model.width": 16})
     trainer = Trainer(config, SMALL_CANVAS, 4, 4, make_mesh(), KINDS["h100"])

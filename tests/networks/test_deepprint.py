@@ -79,6 +79,7 @@ def test_the_target_has_a_minutia_in_the_channel_of_its_direction(network):
     assert (heat.max(), heat[:3, :3].max()) == pytest.approx((1, 0))
 
 
+@pytest.mark.slow
 def test_the_map_head_learns(network, batch):
     """On the features of a fixed trunk, well past what the mean map of the prints achieves."""
     out = nnx.jit(lambda network, batch: network.branches(batch))(network, batch)

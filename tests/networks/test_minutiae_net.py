@@ -16,6 +16,7 @@ def network():
     return MinutiaeNet(config, fpvit.CanvasSettings(), Runtime(), nnx.Rngs(0))
 
 
+@pytest.mark.slow
 def test_empty_slots_and_the_order_of_minutiae_do_not_matter(network):
     canvas = canvas_parts(0)
     tight, loose = (

@@ -34,6 +34,7 @@ def test_pools_agree_with_scipys_filters(size):
     np.testing.assert_allclose(jax.jit(average_pool)(values), sums / cells, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_batch_statistics_are_those_of_the_whole_batch_on_eight_devices(shards, unoptimised):
     """Each device holds one print, so statistics of its own would be far off."""
     still = {"augmentation.contrast": 0, "augmentation.noise": 0, "model.bottleneck": False}

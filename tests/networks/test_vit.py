@@ -81,6 +81,7 @@ def test_against_numpy(use_map, pool, dtype, tolerance):
     np.testing.assert_allclose(result, expected, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_the_border_is_not_seen():
     config = ViTConfig(
         patch_px=8, width=8, depth=1, heads=1, mlp_width=8, use_map=False, border_px=4

@@ -15,6 +15,7 @@ from tests.support import ON_CPU, PLAIN_RUN
 NAMES = sorted(file.stem for file in NOTEBOOKS.glob("*.ipynb"))
 
 
+@pytest.mark.slow
 def test_match(tmp_path):
     shown = execute(filled_in("1_match"), tmp_path, ON_CPU)
     assert shown.pictures == 3
@@ -23,6 +24,7 @@ def test_match(tmp_path):
     assert "000003_1 is nobody here" in shown.text
 
 
+@pytest.mark.slow
 def test_train(tmp_path):
     small = {key: value for key, value in PLAIN_RUN.items() if key != "total_steps"}
     notebook = filled_in("2_train", FOLDER="out", FINGERS=8, STEPS=4, OVERRIDES=small)
@@ -32,6 +34,7 @@ def test_train(tmp_path):
     assert tuned["data_identity"] != tuned["before"]["data_identity"]
 
 
+@pytest.mark.slow
 def test_explore(run, tmp_path):
     images = fpvit.synthesize(tmp_path / "few", fingers=3, impressions=2)
     shown = execute(filled_in("3_explore", WORKDIR=run, IMAGES=images), tmp_path, ON_CPU)
@@ -39,6 +42,7 @@ def test_explore(run, tmp_path):
     assert "on 12 prints" in shown.text
 
 
+@pytest.mark.slow
 def test_export(run, tmp_path):
     shown = execute(filled_in("4_export", MODEL=run / "checkpoints/3"), tmp_path, ON_CPU)
     assert "('cpu', 'cuda', 'tpu')" in shown.text

@@ -9,6 +9,8 @@ import pytest
 import fpvit
 from tests.processes import finish
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def uneven(prints, tmp_path_factory):
@@ -41,7 +43,6 @@ def test_embed(uneven, run, tmp_path):
     np.testing.assert_allclose(found["embeddings"], expected.embeddings, atol=1e-5)
 
 
-@pytest.mark.slow
 def test_fewer_prints_than_hosts(prints, run, tmp_path):
     one = next(prints.rglob("*.png"))
     finish("embed", one, "--model", run, "--out", tmp_path / "one.npz", hosts=3, devices=1)
@@ -53,8 +54,8 @@ def test_fewer_prints_than_hosts(prints, run, tmp_path):
     ("data", "rerank"),
     [
         ("shards", False),
-        pytest.param("uneven", False, marks=pytest.mark.slow),
-        pytest.param("uneven", True, marks=pytest.mark.slow),
+        ("uneven", False),
+        ("uneven", True),
     ],
 )
 def test_evaluate(data, rerank, shards, uneven, run, tmp_path):

@@ -109,6 +109,7 @@ def test_search(mesh):
     assert product.endswith("xi32>")
 
 
+@pytest.mark.slow
 def test_rerank(mesh, monkeypatch):
     monkeypatch.setattr(local_features, "_ACCELERATOR_BLOCK", 8)
     prints = local_features.LocalFeatures.of(

@@ -21,6 +21,7 @@ def compiled_for_64(**overrides):
     return found["weights"], found["exchanged"]
 
 
+@pytest.mark.slow
 def test_data_parallel_devices_exchange_the_gradients_and_two_numbers():
     weights, exchanged = compiled_for_64(batch_size=448)
     assert list(exchanged) == ["all-reduce"]

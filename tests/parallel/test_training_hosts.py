@@ -15,6 +15,8 @@ from fpvit.training.logs import read_metrics
 from tests.processes import ended, finish, started, wait_until
 from tests.support import PLAIN_RUN, flags, logged, saved_state
 
+pytestmark = pytest.mark.slow
+
 STEPS, EVERY = 60, 20
 SETTINGS = PLAIN_RUN | {
     "total_steps": STEPS,
@@ -114,7 +116,7 @@ def test_sigterm_to_a_lone_process(train, alone, tmp_path):
     assert_identical(tmp_path, alone)
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [2, 8])
 def test_sigkill_at_random_moments_and_during_a_save(kills, train, together, tmp_path):
     rng, line = np.random.default_rng(kills), [*train, tmp_path, *SPLIT]
 
@@ -135,7 +137,6 @@ def test_sigkill_at_random_moments_and_during_a_save(kills, train, together, tmp
     assert_identical(tmp_path, together)
 
 
-@pytest.mark.slow
 def test_one_devices_checkpoint_goes_on_over_four_hosts(train, alone, tmp_path):
     workdir = cut_back(alone, tmp_path / "run")
     changes = flags({"mesh.fsdp": 2, "accumulation_steps": 2, "remat": True})
@@ -148,8 +149,8 @@ def test_one_devices_checkpoint_goes_on_over_four_hosts(train, alone, tmp_path):
     [
         (1, signal.SIGKILL, "The last checkpoint is intact"),
         # As when a machine drops off the network, with its connections left open.
-        pytest.param(1, signal.SIGSTOP, "host 1 has not answered", marks=pytest.mark.slow),
-        pytest.param(0, signal.SIGSTOP, "coordinator has not answered", marks=pytest.mark.slow),
+        (1, signal.SIGSTOP, "host 1 has not answered"),
+        (0, signal.SIGSTOP, "coordinator has not answered"),
     ],
 )
 def test_a_host_that_vanishes_ends_the_others(victim, blow, message, train, together, tmp_path):
@@ -163,7 +164,6 @@ def test_a_host_that_vanishes_ends_the_others(victim, blow, message, train, toge
     assert saved_state(workdir, latest(workdir))["step"] == EVERY
 
 
-@pytest.mark.slow
 def test_jax_itself_ends_the_others_when_the_coordinator_dies(train, together, tmp_path):
     workdir = cut_back(together, tmp_path / "run")
     with started(*train, workdir, *SPLIT) as hosts:
@@ -173,7 +173,7 @@ def test_jax_itself_ends_the_others_when_the_coordinator_dies(train, together, t
     assert saved_state(workdir, latest(workdir))["step"] == EVERY
 
 
-@pytest.mark.parametrize("absent", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("absent", [0, 1])
 def test_a_host_that_never_comes(absent, train, tmp_path):
     with started(*train, tmp_path, "--peer-timeout", 5, absent=[absent]) as hosts:
         ended(hosts, 143, "Not all hosts joined at 127.0.0.1:")
@@ -210,9 +210,9 @@ def test_a_mistake_ends_every_host(for_all, for_one, message, train, together, t
     ("hosts", "victim", "moment"),
     [
         (2, 1, "checkpoints.Checkpoints.save"),
-        pytest.param(2, 0, "checkpoints.Checkpoints.save", marks=pytest.mark.slow),
-        pytest.param(1, 0, "checkpoints.Checkpoints.save", marks=pytest.mark.slow),
-        pytest.param(2, 0, "loop.save_model", marks=pytest.mark.slow),
+        (2, 0, "checkpoints.Checkpoints.save"),
+        (1, 0, "checkpoints.Checkpoints.save"),
+        (2, 0, "loop.save_model"),
     ],
 )
 def test_a_full_disk(hosts, victim, moment, train, together, tmp_path):
@@ -228,7 +228,6 @@ def test_a_full_disk(hosts, victim, moment, train, together, tmp_path):
     load_model(workdir)
 
 
-@pytest.mark.slow
 def test_hosts_agree_on_timed_saves_and_workers_outlast_sigterm(train, together, tmp_path):
     line = [*train, tmp_path, *SPLIT, "--config.input.workers=1", "--config.input.cache=none"]
     with started(*line, "--config.checkpoint_minutes=0.0005") as hosts:
@@ -242,7 +241,6 @@ def test_hosts_agree_on_timed_saves_and_workers_outlast_sigterm(train, together,
     assert_identical(tmp_path, together)
 
 
-@pytest.mark.slow
 def test_the_others_wait_while_one_host_works_alone(train, together, tmp_path):
     """The wait is longer than --peer-timeout, and than the 30 s after which a collective fails."""
     workdir = cut_back(together, tmp_path / "run")

@@ -21,6 +21,8 @@ from fpvit.training.logs import read_metrics
 from tests.processes import finish
 from tests.support import PLAIN_RUN, flags
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
 CAPTURES = (
@@ -321,7 +323,6 @@ def test_the_paper_preset_has_the_full_networks_and_one_recipe():
             assert stages[0][key] == stages[1][key] == fpvit.load_config(name)[key]
 
 
-@pytest.mark.slow
 def test_two_hosts_reproduce_what_one_does(results, root, shards):
     data = ["--pretrain", shards.path, "--finetune", root / "sd302", "--folds", "0,1"]
     line = ["reproduce", "--config", "small", *data, "--workdir", root / "hosts"]

@@ -22,6 +22,7 @@ def flops_of(preset, **overrides):
     return step_flops(Trainer(config, fpvit.CanvasSettings(), 2, 10, make_mesh()), 8) / 16
 
 
+@pytest.mark.slow
 def test_flops_are_three_times_the_published_forward_pass():
     # Multiply-adds at 224 px: 4.6e9 for ViT-S/16 (Touvron et al., 2021), 4.1e9 for ResNet-50.
     whole = flops_of("vit_concat", **{"model.pool": "mean"})

@@ -9,6 +9,8 @@ from fpvit.parallel.mesh import make_mesh
 from fpvit.training.step import Trainer
 from tests.support import PLAIN_RUN, canvas_parts
 
+pytestmark = pytest.mark.slow
+
 PARAMETERS = {
     "deepprint": 67_308_297,
     "resnet50": 24_288_576,

@@ -73,6 +73,7 @@ def test_the_check_for_gathers_sees_them_and_float32_is_exact_on_a_tpu():
     assert all(map(is_exact, products(program)))
 
 
+@pytest.mark.slow
 def test_each_of_many_gpus_gives_the_kernel_its_own_rows_and_lengths():
     changes = {"mesh.fsdp": 2, "remat": True, "accumulation_steps": 2}
     program = lowered(trainer_for("h100-8", "tiny", **changes), "cuda")

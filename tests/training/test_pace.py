@@ -34,6 +34,7 @@ def test_the_pace_by_a_known_clock(monkeypatch):
     }
 
 
+@pytest.mark.slow
 def test_slow_input_shows_in_the_logs_and_a_profile_is_recorded(run, shards, tmp_path, monkeypatch):
     def slow(self, step, rows, at=Batches.at):
         """The fifth batch comes two seconds after the fourth step is logged."""

@@ -56,6 +56,7 @@ def test_an_augmented_run_killed_with_sigkill_resumes_to_the_same_weights(shards
     assert (broken / "model/model.json").read_text() == (whole / "model/model.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_stops_and_leaves_the_last_good_checkpoint(
     run, shards, tmp_path, monkeypatch
 ):
@@ -75,6 +76,7 @@ def test_a_non_finite_loss_stops_and_leaves_the_last_good_checkpoint(
     jax.tree.map(np.testing.assert_array_equal, saved_state(tmp_path, 3), saved_state(run, 3))
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_the_first_checkpoint(shards, tmp_path):
     compiled_at = []
 
@@ -91,6 +93,7 @@ def test_nothing_compiles_after_the_first_checkpoint(shards, tmp_path):
     assert 0 < max(compiled_at) <= 3, "the entries of steps 0 to 2"
 
 
+@pytest.mark.slow
 def test_diverged_weights_are_never_saved(shards, tmp_path):
     wild = PLAIN_RUN | {"optimizer.learning_rate": 1e30, "checkpoint_every": 1}
     with pytest.raises(fpvit.InputError, match="No checkpoint had been saved"):
@@ -106,6 +109,7 @@ def other_shards(tmp_path_factory):
     return fpvit.prepare(folder / "prints", folder / "shards", canvas=SMALL_CANVAS)
 
 
+@pytest.mark.slow
 def test_fine_tuning_keeps_the_network_and_makes_a_new_classifier(run, other_shards, tmp_path):
     gentle = {"total_steps": 1, "optimizer.learning_rate": 1e-4, "validation.share": 0, "seed": 5}
     fpvit.train("tiny", other_shards.path, tmp_path, overrides=PLAIN_RUN | gentle, init_from=run)
@@ -135,6 +139,7 @@ def test_parts_of_a_batch_may_change_unless_its_rows_interact():
         assert identity(preset, accumulation_steps=2) != identity(preset)
 
 
+@pytest.mark.slow
 def test_old_and_unfinished_checkpoints_go_and_nothing_else(run, shards, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     (copy / "checkpoints/6").rename(copy / "checkpoints/6.mine")
@@ -176,6 +181,7 @@ def test_a_model_outlives_its_checkpoints(run, shards, tmp_path):
     assert (copy / "model/model.json").read_bytes() == (run / "model/model.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_timed_saves_and_the_route_of_the_input_change_nothing_else(run, shards, tmp_path):
     free = {"checkpoint_minutes": 1e-9, "keep_checkpoints": 9}
     free |= {"input.workers": 1, "input.cache": "none"}
@@ -190,6 +196,7 @@ def test_timed_saves_and_the_route_of_the_input_change_nothing_else(run, shards,
     assert (tmp_path / "model/model.json").read_text() == (run / "model/model.json").read_text()
 
 
+@pytest.mark.slow
 def test_the_timer_starts_again_at_each_save(shards, tmp_path, monkeypatch):
     """Each step takes four minutes by the loop's clock."""
     now = [0]

@@ -31,19 +31,17 @@ def advance(trainer, state, shards, stop):
     return state, losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {"loss.kind": "softmax", "augmentation.noise": 0.3},
-        pytest.param({"loss.kind": "margin", "optimizer.kind": "muon"}, marks=pytest.mark.slow),
-        pytest.param(
-            {
-                "loss.kind": "pairs",
-                "model.name": "minutiae_net",
-                "augmentation.reshape_fingers": 0.1,
-            },
-            marks=pytest.mark.slow,
-        ),
+        {"loss.kind": "margin", "optimizer.kind": "muon"},
+        {
+            "loss.kind": "pairs",
+            "model.name": "minutiae_net",
+            "augmentation.reshape_fingers": 0.1,
+        },
     ],
 )
 def test_one_and_eight_devices_give_the_same_losses(options, shards, tmp_path):
@@ -74,6 +72,7 @@ def assert_same_training(one, other, shards):
     return state
 
 
+@pytest.mark.slow
 def test_fsdp_accumulation_and_remat_learn_what_one_device_learns(shards):
     changes = {"mesh.fsdp": 4, "accumulation_steps": 2, "remat": True}
     plain, thrifty = (
@@ -116,6 +115,7 @@ def test_accumulation_and_remat_each_take_less_memory():
     assert working_bytes(remat=True) < 0.7 * plain
 
 
+@pytest.mark.slow
 def test_the_loss_is_cross_entropy_on_the_stored_canvas(shards):
     still = {f"augmentation.{key}": 0 for key in fpvit.load_config("tiny").augmentation}
     trainer = trainer_on(1, shards, **still, **{"loss.kind": "softmax"})
@@ -126,6 +126,7 @@ def test_the_loss_is_cross_entropy_on_the_stored_canvas(shards):
     assert advance(trainer, state, shards, 1)[1] == [pytest.approx(expected, rel=1e-5)]
 
 
+@pytest.mark.slow
 def test_the_papers_model_lowers_for_tpu_and_cuda_in_bfloat16():
     config = fpvit.load_config("vit_concat", {"precision": "bfloat16"})
     trainer = Trainer(config, fpvit.CanvasSettings(), 1000, 100, make_mesh())

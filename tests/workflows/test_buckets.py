@@ -56,6 +56,7 @@ def test_orbax_and_array_record_are_given_the_url(bucket):
     assert checkpoints.for_orbax(any_path(f"{bucket}/a b")) == epath.Path(f"{bucket}/a b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["", "--stage {tmp}/stage"])
 def test_train_and_resume(stage, cloud, bucket, run, capsys):
     line = f"train --config tiny --data {{b}}/shards --workdir {{b}}/new {stage}"
@@ -119,6 +120,7 @@ def test_a_read_that_fails_is_tried_again(cloud, bucket, monkeypatch):
         remote.read([5])
 
 
+@pytest.mark.slow
 def test_evaluate_embed_and_export(cloud, bucket, prints, shards, run, tmp_path):
     cloud("evaluate {b}/shards --model {b}/run --out {b}/report --save-matrix")
     expected = fpvit.evaluate(shards.path, models=run, out=tmp_path / "report", save_matrix=True)

@@ -5,6 +5,7 @@ import fpvit
 from fpvit.models.bundle import load_model
 
 
+@pytest.mark.slow
 def test_each_threshold_is_the_lowest_that_keeps_its_rate(prints, shards, run, tmp_path, caplog):
     model = fpvit.calibrate(shards.path, tmp_path / "model", run)
     assert "was trained on" in caplog.text

@@ -44,6 +44,7 @@ def test_it_is_small_and_has_thresholds():
     assert set(model.calibration.thresholds) == {"embedding", "rerank", "minutiae"}
 
 
+@pytest.mark.slow
 def test_accuracy_on_an_optical_and_a_capacitive_sensor(real_data):
     found = scores_by_set(real_data, names=("FVC2000_DB1_B", "FVC2000_DB2_B"))
     for mode, most_eer, least_tar in (

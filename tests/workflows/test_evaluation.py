@@ -13,6 +13,7 @@ import fpvit
 from tests.support import SMALL_CANVAS
 
 
+@pytest.mark.slow
 def test_a_folder_its_shards_and_its_saved_scores_evaluate_alike(prints, run, tmp_path):
     folder = shutil.copytree(prints, tmp_path / "prints")
     (folder / "000003_2.png").write_bytes(b"broken")
