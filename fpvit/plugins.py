@@ -7,6 +7,7 @@ that name is only ever shown in a message.
 import contextlib
 import dataclasses
 import importlib
+import inspect
 import os
 import re
 import runpy
@@ -50,6 +51,12 @@ class Table:
     def defaults(self, name: str) -> dict[str, Any]:
         """Returns the config keys of an entry, with their default values."""
         return {field.name: field.default for field in dataclasses.fields(_settings(self[name]))}
+
+    def own_keys(self, name: str) -> set[str]:
+        """Returns the config keys that a user's entry declares itself, and not through fpvit."""
+        classes = () if name in self.built_in else _settings(self[name]).__mro__
+        own = [one for one in classes if not one.__module__.startswith("fpvit.")]
+        return {key for one in own for key in inspect.get_annotations(one)}
 
     def register(self, name: str) -> Callable[[Entry], Entry]:
         """Makes a decorator that adds a class. A user's earlier class of that name is replaced."""
@@ -134,6 +141,11 @@ def _importing_from(*folders: str) -> Iterator[None]:
         for folder in folders:
             with contextlib.suppress(ValueError):
                 sys.path.remove(folder)
+
+
+def registered() -> tuple[type, ...]:
+    """Returns every class that users have added, so that a cache can tell when one is replaced."""
+    return tuple(entry for entry, _ in _added.values())
 
 
 def code_of(entry: type) -> str:

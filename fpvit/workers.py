@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
@@ -84,3 +85,21 @@ def ordered_map(
                     yield on_crash(item)
             started.clear()
             futures.clear()
+
+
+def on_daemon_thread(work: Callable[[], Result]) -> Result:
+    """Waits for `work` on another thread, so that signal handlers can run meanwhile.
+
+    Neither that thread nor any that it starts can keep the process from ending, as an executor's
+    threads would.
+    """
+    done: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return done.result()

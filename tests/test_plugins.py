@@ -19,6 +19,8 @@ from fpvit.data.batches import Batches
 from fpvit.hardware import find_hardware
 from fpvit.models.bundle import load_model, weights_of
 from fpvit.parallel.mesh import make_mesh
+from fpvit.training.flops import traced_step
+from fpvit.training.job import Job
 from fpvit.training.rehearsal import rehearse
 from fpvit.training.step import Trainer
 from tests.support import PLAIN_RUN, SMALL_CANVAS, logged
@@ -210,3 +212,58 @@ def test_a_loss_must_keep_the_keys_that_all_losses_have():
     config = dataclasses.make_dataclass("Config", [], frozen=True)
     with pytest.raises(fpvit.InputError, match=r"subclass of fpvit\.Loss\.Config"):
         fpvit.register_loss("mine")(type("Mine", (fpvit.Loss,), {"Config": config}))
+
+
+def flat_network(width=4, claimed=None, reads=("image",), strides=()):
+    @fpvit.register_network("flat")
+    class Flat(fpvit.Network):
+        @dataclasses.dataclass(frozen=True)
+        class Config:
+            pool: str = "GeM"
+
+        def __init__(self, config, canvas, runtime, rngs):
+            self.width, self.reads, self.strides = claimed or width, reads, strides
+            self.gain = nnx.Param(jnp.ones(width))
+
+        def __call__(self, canvases):
+            return canvases["image"][:, 0, :width] * self.gain
+
+    return fpvit.load_config("tiny", SHORT | {"model.name": "flat", "model.pool": "GeM"})
+
+
+def test_an_edited_network_gets_a_new_step(shards, tmp_path):
+    for width in (4, 16):
+        assert (
+            Job(flat_network(width), shards, tmp_path, None, None, None).trainer.parameters == width
+        )
+
+
+def test_own_keys_keep_their_values_even_where_fpvit_has_a_key_of_that_name():
+    @fpvit.register_loss("wide")
+    class Wide(fpvit.Loss):
+        @dataclasses.dataclass(frozen=True)
+        class Config(fpvit.Loss.Config):
+            margin: float = 4.0
+
+    config = fpvit.load_config(flat_network(), {"loss.kind": "wide", "loss.margin": 4})
+    again = fpvit.load_config(config)
+    assert (again.model.pool, again.loss.margin) == ("GeM", 4)
+    with pytest.raises(fpvit.InputError, match=r"loss\.scale must be above 0"):
+        fpvit.load_config(config, {"loss.scale": 0})
+
+
+@pytest.mark.parametrize("part", ["mask", "ridge_field"])
+def test_the_mask_and_the_ridge_field_are_read_and_warped_together(part):
+    assert AugmentationConfig(rotation_deg=9).needs(("image", part))[1:] in (
+        ("mask", "ridge_field"),
+        ("ridge_field", "mask"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"), [({"strides": [2, 2]}, "in tuples"), ({"claimed": 5}, r"self\.width")]
+)
+def test_a_network_that_would_fail_in_validation_fails_in_the_dry_run(mistake, message):
+    config = fpvit.load_config(flat_network(**mistake), {"loss.kind": "pairs"})
+    with pytest.raises(fpvit.InputError, match=message):
+        traced_step(Trainer(config, SMALL_CANVAS, 4, 4, make_mesh()), 8)

@@ -1,5 +1,6 @@
 """Start a command on TPU VMs, GKE or Slurm."""
 
+import dataclasses
 import os
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,11 @@ def add_arguments(parser: ArgumentParser) -> None:
             "--dry-run",
             action="store_true",
             help="check the job and print the commands, without running them",
+        )
+        add(
+            "--ignore-memory",
+            action="store_true",
+            help="launch even if the training step is estimated not to fit the devices' memory",
         )
         add_own(add)
         add(
@@ -171,7 +177,7 @@ def _tpu_vm(options: Namespace) -> Any:
     from fpvit.launch.tpu_vm import Launch, Wishes
 
     _check_tpu_flags(options)
-    job = _job(options.command) if options.command else None
+    job = _job(options) if options.command else None
     if job and options.create and "--dry-run" in job.words:
         raise InputError("--dry-run after -- would still create a billed TPU. Put it before --.")
     request = Request(
@@ -223,23 +229,23 @@ def _gke(options: Namespace) -> Any:
 
     names = "name cluster zone project accelerator_type image max_restarts extra"
     names += " requirements allow_unlisted"
-    return Workload(_job(options.command), **{n: getattr(options, n) for n in names.split()})
+    return Workload(_job(options), **{n: getattr(options, n) for n in names.split()})
 
 
 def _slurm(options: Namespace) -> Any:
     from fpvit.launch.slurm import BatchJob
 
     names = "name time nodes gpus_per_node extra gpu_type"
-    return BatchJob(_job(options.command), **{n: getattr(options, n) for n in names.split()})
+    return BatchJob(_job(options), **{n: getattr(options, n) for n in names.split()})
 
 
-def _job(words: list[str]) -> "Job":
+def _job(launch: Namespace) -> "Job":
     """Parses the command as the workers will, so that a mistake in it costs nothing."""
     from fpvit.launch.command import DISTRIBUTED, Job
     from fpvit.models.names import VARIABLE, names_packaged_model
     from fpvit.plugins import load_plugin
 
-    words = words[1:] if words[:1] == ["fpvit"] else words
+    words = launch.command[1:] if launch.command[:1] == ["fpvit"] else launch.command
     if not words or words[0] == "launch":
         raise InputError("Give the command to start after --, as in: -- train --config ...")
     plain, settings = split_settings(words)
@@ -264,6 +270,8 @@ def _job(words: list[str]) -> "Job":
         words = [words[0], f"--model={model}", *words[1:]]
         given["model"] = model
     preflight = _preflight(words[0], given, overrides)
+    if preflight:
+        preflight = dataclasses.replace(preflight, ignore_memory=launch.ignore_memory)
     if words[0] == "reproduce":
         given["init_from"] = [start.partition("=")[2] for start in options.init_from]
     return Job(

@@ -66,7 +66,8 @@ class AugmentationConfig:
     def needs(self, reads: Sequence[str]) -> tuple[str, ...]:
         """Returns the stored parts that are needed to make the parts that a network `reads`."""
         stored = ("minutiae" if name == "map" and self.redraws_map else name for name in reads)
-        return tuple(dict.fromkeys(stored))
+        together = ("mask", "ridge_field")  # These two are warped as one.
+        return tuple(dict.fromkeys([*stored, *(together if set(together) & set(reads) else ())]))
 
 
 def augment(

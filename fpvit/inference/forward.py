@@ -71,7 +71,7 @@ def unit_vectors(network: Network, canvases: Arrays) -> Float[Array, "batch widt
 def _forward_on(mesh: Mesh) -> Any:
     def _forward(graph: nnx.GraphDef[Network], weights: nnx.State, canvases: Arrays) -> Array:
         network = nnx.merge(graph, weights)
-        network.set_attributes(resampling=method_for(platform_of(mesh)), raise_if_not_found=False)
+        network.set_attributes(resample_by=method_for(platform_of(mesh)), raise_if_not_found=False)
         return unit_vectors(network, canvases)
 
     return jax.jit(_forward, static_argnums=0, compiler_options=compiler_options(mesh))

@@ -11,6 +11,7 @@ from fpvit.files.storage import is_remote
 from fpvit.hardware import Hardware
 from fpvit.launch.access import Access
 from fpvit.launch.config_files import ConfigFiles, pack_config
+from fpvit.launch.imports import LibraryMissing
 
 if TYPE_CHECKING:
     from fpvit.launch.preflight import Preflight
@@ -37,7 +38,7 @@ class Job:
         files = [("--config", self.config_file)] if self.config_file else []
         files += [("--plugin", plugin) for plugin in self.plugins if plugin.endswith(".py")]
         if not requirements and (modules := [p for p in self.plugins if not p.endswith(".py")]):
-            raise InputError(
+            raise LibraryMissing(
                 f"The workers lack the module {modules[0]}. Give --plugin a .py file, which is "
                 "sent to them, or name the module's library with --requirement."
             )

@@ -9,6 +9,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import sys
 import tempfile
 import zipfile
@@ -21,7 +22,6 @@ from fpvit.launch import config_probe, shell
 from fpvit.launch.imports import OwnModules, worker_files
 
 MOST_BYTES = 20_000_000
-_CONFIG = "fpvit-config.py"  # No import can name this file, so it hides no module.
 _COMPILED = (".so", ".pyd", ".dylib")
 _PROBE_S = 600
 
@@ -33,6 +33,7 @@ class ConfigFiles:
     folder: str  # The workers unpack the archive here, and put this folder on PYTHONPATH.
     archive: bytes
     names: Sequence[str]  # These are the files other than the config.
+    config_name: str
 
     @property
     def archive_name(self) -> str:
@@ -42,7 +43,7 @@ class ConfigFiles:
     @property
     def config(self) -> str:
         """Returns the path of the config file on the workers."""
-        return f"{self.folder}/{_CONFIG}"
+        return f"{self.folder}/{self.config_name}"
 
     @property
     def unpacking(self) -> list[str]:
@@ -65,9 +66,11 @@ def pack_config(
     modules = OwnModules(here["path"], on_workers)
     modules.add_imports_of(config)
     modules.add_loaded(here["modules"])
-    files = modules.files | {_CONFIG: config}
+    # No import can name this file, so it hides no module. A trained model records the name.
+    own = f"fpvit-config-{re.sub(r'[^-A-Za-z0-9_]', '_', config.stem)}.py"
+    files = modules.files | {own: config}
     _require_sendable(files)
-    packed = _zipped({name: files[name].read_bytes() for name in sorted(files)})
+    packed = _zipped({name: files[name].read_bytes() for name in sorted(files)}, own)
     _require_same_without_the_rest(config, packed, here["values"], on_workers)
     return packed
 
@@ -87,7 +90,7 @@ def _require_sendable(files: Mapping[str, Path]) -> None:
         )
 
 
-def _zipped(contents: Mapping[str, bytes]) -> ConfigFiles:
+def _zipped(contents: Mapping[str, bytes], config_name: str) -> ConfigFiles:
     digest, data = hashlib.sha256(), io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
         for name, content in contents.items():
@@ -95,8 +98,10 @@ def _zipped(contents: Mapping[str, bytes]) -> ConfigFiles:
                 raise InputError(f"The config's package holds {name!r}. Give it a plain name.")
             digest.update(f"{name}\0{len(content)}\0".encode() + content)
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    names = [name for name in contents if name != _CONFIG]
-    return ConfigFiles(f"fpvit-config-{digest.hexdigest()[:12]}", data.getvalue(), names)
+    names = [name for name in contents if name != config_name]
+    return ConfigFiles(
+        f"fpvit-config-{digest.hexdigest()[:12]}", data.getvalue(), names, config_name
+    )
 
 
 def _require_same_without_the_rest(

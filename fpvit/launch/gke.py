@@ -5,6 +5,7 @@ Flags and quoting follow the source of xpk 1.16.0, which was not run.
 
 import base64
 import dataclasses
+import importlib.metadata
 import logging
 import re
 import subprocess
@@ -18,6 +19,7 @@ from fpvit.launch.accelerators import accelerator, objection
 from fpvit.launch.access import Access
 from fpvit.launch.command import Job, require_absolute, require_buckets
 from fpvit.launch.gcloud import read_object
+from fpvit.launch.imports import LibraryMissing
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +62,12 @@ class Workload:
         if not any(word.startswith("--storage") for word in self.extra):
             require_buckets(paths, "a container's disk starts empty and ends with it")
         require_absolute(paths)
-        self.job = self.job.portable(self.requirements)
+        try:
+            self.job = self.job.portable(self.requirements)
+        except LibraryMissing as error:  # Only the user knows what the image holds.
+            log.warning("%s This launch goes on, and fails unless the image has it.", error)
+            installed = {one.name for one in importlib.metadata.distributions()}
+            self.job = self.job.portable(sorted(installed))
         if (size := sum(len(sent.archive) for sent in self.job.sent)) > MOST_ARCHIVE_BYTES:
             raise InputError(
                 f"The config and its modules take {size // 1000:,} kB when compressed, and a "

@@ -26,6 +26,10 @@ _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError", "Exception", "BaseExcept
 _NEVER_TRUE = {"TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'"}
 
 
+class LibraryMissing(InputError):
+    """The user's code needs a library that is not among fpvit's dependencies."""
+
+
 @functools.cache
 def worker_files(requirements: tuple[str, ...]) -> frozenset[str]:
     """Returns this machine's module files of every distribution that the workers will have too.
@@ -105,7 +109,7 @@ class OwnModules:
             if not self._is_own(origin := os.path.abspath(spec.origin)):
                 if optional or origin in self._on_workers or is_standard(origin):
                     return
-                raise InputError(
+                raise LibraryMissing(
                     f"{importer} imports {'.'.join(parts[: depth + 1])}, which the workers will "
                     "lack, because fpvit does not depend on it. Name its distribution with "
                     "--requirement."

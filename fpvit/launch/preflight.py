@@ -8,10 +8,12 @@ import dataclasses
 import functools
 import logging
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import jax
 from ml_collections import ConfigDict
@@ -25,7 +27,8 @@ from fpvit.errors import InputError, unknown
 from fpvit.files.storage import decode_document, is_remote, local_path
 from fpvit.hardware import Hardware, find_hardware
 from fpvit.launch.access import Access
-from fpvit.models.bundle import load_model, model_path
+from fpvit.models.bundle import DOCUMENT as MODEL_DOCUMENT
+from fpvit.models.bundle import IN_WORKDIR, load_model, model_path
 from fpvit.models.published.downloads import HUB, is_published
 from fpvit.networks.table import from_training_config
 from fpvit.reproduction import run_configs as reproductions
@@ -33,6 +36,7 @@ from fpvit.reproduction.study import choose_folds, choose_models
 from fpvit.setting_values import convert
 from fpvit.terminal import aligned
 from fpvit.training import rehearsal
+from fpvit.training import workdir as run_folder
 from fpvit.training.config import PRESETS, load_config, require_divisible
 from fpvit.training.initial import initial_weights
 from fpvit.training.plan import make_plan
@@ -72,11 +76,14 @@ class Preflight:
     only_shards: bool = False  # Otherwise the data may also be images.
     assumed: Sizes = dataclasses.field(default_factory=Sizes)  # These stand in for unread data.
     config_file: str | None = None  # This is None for a preset.
+    workdir: str | None = None  # This is given for `train`, whose workdir is that of one run.
+    ignore_memory: bool = False
 
     @property
     def bucket_documents(self) -> list[str]:
         """Returns the objects that `run` reads if it may reach buckets."""
-        return [_document_url(path) for path in self.data if is_remote(path)]
+        run = [f"{self.workdir.rstrip('/')}/{run_folder.DOCUMENT}"] if self.workdir else []
+        return list(filter(is_remote, [*map(_document_url, self.data), *run]))
 
     def require_divisible(self, devices: int) -> None:
         """Refuses a batch or a mesh that does not divide among so many devices."""
@@ -92,19 +99,43 @@ class Preflight:
             devices = math.lcm(*(training.config.mesh.fsdp or 1 for training in self.trainings))
             hardware = find_hardware(f"tpu-{devices}")
             log.info("The TPU's type is not known, so its memory and size are not checked.")
-        sizes, are_known = self._sizes(access)
+        documents = {path: self._document(path, access) for path in self.data}
+        sizes, are_known = self._sizes(documents)
+        if self.workdir:
+            self._require_resumable(self.workdir, documents[self.data[0]], access)
+        lenient = {"ignore_memory": True} if self.ignore_memory else {}
         for training in self.trainings:
             log.info("Checking the training step of %s for %s.", training.name, hardware.name)
-            with training.wording():
+            # Loading a model sets a variable, which sbatch would hand on to the job.
+            with training.wording(), mock.patch.dict(os.environ):
                 _check_start(training, sizes.canvas if are_known else None, access)
                 report = rehearsal.rehearse(
-                    training.config, hardware, **vars(sizes), key=training.key
+                    training.config, hardware, **vars(sizes), key=training.key, **lenient
                 )
             log.info(aligned(report.facts()))
 
-    def _sizes(self, access: Access) -> tuple[Sizes, bool]:
+    def _require_resumable(self, workdir: str, data: dict[str, Any] | None, access: Access) -> None:
+        """Refuses a workdir that holds the model of another run, as `train` would."""
+
+        def read(name: str) -> bytes | None:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                if is_remote(workdir) and access.read_object:
+                    return access.read_object(f"{workdir.rstrip('/')}/{name}")
+                if access.same_disk and not is_remote(workdir):
+                    return (local_path(workdir) / name).read_bytes()
+            return None
+
+        if (record := read(run_folder.DOCUMENT)) and read(f"{IN_WORKDIR}/{MODEL_DOCUMENT}"):
+            (training,), run = self.trainings, run_folder.decode_run(record, workdir)
+            identity = data["content_digest"] if data else None
+            # The workers resolve --init-from on their own disks, so they compare that.
+            changes = run_folder.differences_from(
+                run, training.config, identity, None, training.fold
+            )
+            run_folder.refuse_differences(workdir, changes)
+
+    def _sizes(self, documents: Mapping[str, dict[str, Any] | None]) -> tuple[Sizes, bool]:
         """Returns the sizes of the data, and whether they were read and not assumed."""
-        documents = {path: self._document(path, access) for path in self.data}
         known = [document for document in documents.values() if document]
         sizes = self.assumed
         if known:
@@ -158,7 +189,9 @@ def for_train(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflig
         FoldSettings(**config.folds).require(given["fold"])
     training = Training(given["config"], config, init_from=given["init_from"], fold=given["fold"])
     file = None if given["config"] in PRESETS else given["config"]
-    return Preflight([training], [given["data"]], only_shards=True, config_file=file)
+    return Preflight(
+        [training], [given["data"]], only_shards=True, config_file=file, workdir=given["workdir"]
+    )
 
 
 def for_reproduce(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:

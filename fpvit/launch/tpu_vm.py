@@ -94,7 +94,10 @@ class Launch:
         if wishes.create and steps and (checks := steps.bucket_checks()):
             add("Unless the TPU exists, check the buckets.", *(check.command for check in checks))
         if steps and steps.job.preflight and (urls := steps.job.preflight.bucket_documents):
-            add("Read the shards' sizes for the check.", *map(commands.print_object, urls))
+            add(
+                "Read the shards' sizes and any earlier run, for the check.",
+                *map(commands.print_object, urls),
+            )
         if wishes.create:
             first, *others = gcloud.creations(wishes.create)
             add("Unless the TPU exists, request it. It is billed once it is granted.", first)

@@ -50,11 +50,25 @@ class Model:
     @functools.cached_property
     def identity(self) -> ModelIdentity:
         """The identity of the model. It reads every weight, so it is computed only once."""
-        settings = to_description(self.network.config), dataclasses.asdict(self.canvas)
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        settings = map(_chosen_settings, (self.network.config, self.canvas))
+        digest = hashlib.sha256(
+            json.dumps(
+                [to_description(self.network.config)["name"], *settings], sort_keys=True
+            ).encode()
+        )
         for name, values in sorted(weights_of(self.network).items()):
             digest.update(name.encode() + values.tobytes())
         return ModelIdentity(digest.hexdigest(), self.network.width, self.canvas)
+
+
+def _chosen_settings(value: Any) -> Any:
+    """Leaves out settings that have their default, so that a new setting changes no identity."""
+    if isinstance(value, tuple):
+        return list(map(_chosen_settings, value))
+    if not dataclasses.is_dataclass(value):
+        return value
+    chosen = (one.name for one in dataclasses.fields(value) if vars(value)[one.name] != one.default)
+    return {name: _chosen_settings(vars(value)[name]) for name in chosen}
 
 
 def history(training: Mapping[str, Any]) -> list[Mapping[str, Any]]:

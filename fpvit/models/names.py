@@ -26,7 +26,7 @@ class Packaged(NamedTuple):
 PACKAGED = {
     "v1": Packaged(
         Path(__file__).with_name("default"),
-        "2f21e989df2ef7144a8a08b4cc44ae363a739922109aebf9cdc540c10f842009",
+        "583725db23ce1df66fba99cfdb71a1d16e6930b8674bce8ff230253435a20b91",
     ),
 }
 FIRST = "v1"

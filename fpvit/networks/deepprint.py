@@ -100,7 +100,7 @@ class DeepPrint(Network):
     ) -> None:
         self.config, self.width, self.canvas = config, config.width, canvas
         self.reads, self.learns_from = ("image",), ("minutiae",)
-        self.resampling = runtime.resampling
+        self.resample_by = runtime.resampling
         a, b, c, minutiae_a = count_blocks(config.stages)
         texture = [inception.A] * a + [inception.REDUCTION_A] + [inception.B] * b
         texture += [inception.REDUCTION_B] + [inception.C] * c
@@ -126,7 +126,7 @@ class DeepPrint(Network):
         """Aligns the prints and runs both branches, without normalising their outputs."""
         pixels = ink(canvases["image"])
         pose = self.localiser(pixels)
-        shared = self.stem(aligned(pixels, pose, self.resampling))
+        shared = self.stem(aligned(pixels, pose, self.resample_by))
         trunk = self.trunk(shared)
         texture, minutiae = (
             features.astype(jnp.float32).mean((1, 2))

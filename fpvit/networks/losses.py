@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from fpvit.canvas.arrays import Arrays
+from fpvit.errors import InputError
 from fpvit.networks.layers import unit
 from fpvit.plugins import Entry, Table
 
@@ -90,7 +91,13 @@ class Loss(Head):
         Returns:
             The "loss" and the "accuracy".
         """
-        loss, accuracy = self(network(batch), batch["finger"])
+        embeddings, wanted = network(batch), (len(batch["finger"]), network.width)
+        if embeddings.shape != wanted:
+            raise InputError(
+                f"The network returns an array of shape {embeddings.shape}, and its self.width "
+                f"calls for {wanted}."
+            )
+        loss, accuracy = self(embeddings, batch["finger"])
         return {"loss": loss, "accuracy": accuracy}
 
 

@@ -65,7 +65,7 @@ class MinutiaeNet(Network):
     ) -> None:
         self.config, self.width, self.canvas = config, config.width, canvas
         self.reads = ("mask", "ridge_field", "minutiae")
-        self.resampling = runtime.resampling
+        self.resample_by = runtime.resampling
         inner, self.remat = config.token_width, runtime.remat
         self.project = nnx.Linear(_TOKEN_VALUES, inner, dtype=runtime.dtype, rngs=rngs)
         self.blocks = nnx.List([Residual(config, runtime, rngs) for _ in range(config.depth)])
@@ -83,7 +83,7 @@ class MinutiaeNet(Network):
         # The extractor gives no quality below 0.25, but a user's file may say 0 for unknown.
         quality = jnp.maximum(quality, 0.25)
         parts = canvases["mask"], canvases["ridge_field"], minutiae, present * quality
-        around = describe_batch(parts, scale, _HARMONICS, self.resampling)
+        around = describe_batch(parts, scale, _HARMONICS, self.resample_by)
         x, y = ((px - (self.canvas.size_px - 1) / 2) / (scale * _PLACE_UNIT_PX) for px in (x, y))
         place = jnp.stack([x, y, jnp.cos(angle), jnp.sin(angle)], axis=-1)
 

@@ -7,11 +7,9 @@ in the same order.
 import contextlib
 import itertools
 import json
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +21,7 @@ from jax.experimental import multihost_utils
 from fpvit.deadline import OutOfTime
 from fpvit.errors import InputError
 from fpvit.files.storage import write_bytes
+from fpvit.workers import on_daemon_thread
 
 Value = TypeVar("Value")
 Items = TypeVar("Items", list[Any], np.ndarray)
@@ -76,16 +75,7 @@ def wait_for_all() -> None:
     from orbax.checkpoint import multihost  # It is slow to import.
 
     barrier, key = multihost.get_barrier_sync_fn(), f"fpvit/{next(_turns)}"
-    passed: Future[None] = Future()
-
-    def wait() -> None:
-        try:
-            passed.set_result(barrier(key=key, timeout_ms=_LONGEST_WAIT_MS))
-        except Exception as error:
-            passed.set_exception(error)
-
-    threading.Thread(target=wait, daemon=True).start()  # An executor's thread would delay the exit.
-    passed.result()
+    on_daemon_thread(lambda: barrier(key=key, timeout_ms=_LONGEST_WAIT_MS))
 
 
 def exchange(value: Any = None) -> list[Any]:

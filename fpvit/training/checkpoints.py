@@ -18,6 +18,7 @@ from fpvit.models.bundle import Model, assemble, description_of
 from fpvit.parallel import hosts
 from fpvit.training.step import State
 from fpvit.training.workdir import CHECKPOINTS
+from fpvit.workers import on_daemon_thread
 
 _KIND, _VERSION = "fpvit checkpoint", 1
 _METADATA = "_CHECKPOINT_METADATA"  # This file marks a step's folder. Only Orbax reads it.
@@ -76,8 +77,10 @@ class Checkpoints:
         """Begins a save. The checkpoint describes `model`, so that it can be exported by itself."""
         described = make_document(_KIND, _VERSION, description_of(model))
         arguments = ocp.args.Composite(**{_ITEM: ocp.args.StandardSave(state)})
+        options: Any = {"args": arguments, "force": True, "custom_metadata": described}
+        # After a failed write, one of Orbax's threads can wait for ever and so prevent the exit.
         with naming_failed_writes(self._folder):
-            self._orbax.save(self._of(step), args=arguments, force=True, custom_metadata=described)
+            on_daemon_thread(lambda: self._orbax.save(self._of(step), **options))
 
     def require_no_failure(self) -> None:
         """Raises an error if the save in the background has failed."""

@@ -76,8 +76,9 @@ def load_config(
     """
     written = read_config(source, PRESETS)
     given, overrides = flatten(written), dict(overrides or {})
-    for name, section in written.get("augmentation", {}).items():
-        if isinstance(section, ConfigDict | dict) and not section:  # It has no dotted keys yet.
+    for key, value in traverse_util.flatten_dict(written.to_dict(), True, sep=".").items():
+        section, _, name = key.partition(".")
+        if section == "augmentation" and name and value is traverse_util.empty_node:
             given[f"augmentation.{name}.chance"] = AUGMENTATIONS.defaults(name)["chance"]
     if "epochs" in overrides:
         overrides.setdefault("total_steps", 0)  # A preset's own count would overrule the epochs.
@@ -85,7 +86,13 @@ def load_config(
     # The source may have been written for another network or loss, whose keys do not apply.
     unused = (built_in | _defaults_for(given)).keys() - defaults.keys()
     changes = {key: value for key, value in given.items() if key not in unused} | overrides
-    return _changed(defaults, changes, own_keys=defaults.keys() - built_in.keys())
+    network, loss = _chosen(given | overrides)
+    own_keys = {
+        *(defaults.keys() - built_in.keys()),
+        *(f"model.{key}" for key in NETWORKS.own_keys(network)),
+        *(f"loss.{key}" for key in LOSSES.own_keys(loss)),
+    }
+    return _changed(defaults, changes, own_keys)
 
 
 def overridden(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
@@ -93,11 +100,19 @@ def overridden(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     return _changed(flatten(config), changes, own_keys=())
 
 
+def _chosen(values: Mapping[str, Any]) -> tuple[str, str]:
+    """Returns the names of the network and the loss."""
+    defaults = flatten(base.get_config())
+    network, loss = (
+        convert(key, values.get(key, defaults[key]), str) for key in ("model.name", "loss.kind")
+    )
+    return network, loss
+
+
 def _defaults_for(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns every key that goes with the network, loss and augmentations that `values` name."""
     defaults = base.get_config().to_dict()
-    network = convert("model.name", values.get("model.name", defaults["model"]["name"]), str)
-    loss = convert("loss.kind", values.get("loss.kind", defaults["loss"]["kind"]), str)
+    network, loss = _chosen(values)
     if network not in NETWORKS.built_in:
         defaults["model"] = {"name": network, **NETWORKS.defaults(network)}
     defaults["loss"] = LOSSES.defaults(loss)

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -53,7 +54,7 @@ def inspect_for(
     program = traced_step(trainer, slots).lower(lowering_platforms=(platform,)).as_text()
     limit = hardware.memory_bytes
     if limit and kind.platform == "gpu":
-        limit = int(_GPU_SHARE * limit)
+        limit = int(float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or _GPU_SHARE) * limit)
     # One device exchanges nothing, and compiling is the slow part.
     partitioned = partitioned_step(trainer, slots) if mesh.size > 1 else ""
     needed = estimated_bytes(trainer, slots)

@@ -23,6 +23,7 @@ from fpvit.networks.attention_kernels import cudnn_fault
 from fpvit.networks.table import from_training_config
 from fpvit.parallel import hosts
 from fpvit.parallel.mesh import FSDP, make_mesh
+from fpvit.plugins import registered
 from fpvit.training import workdir as run_folder
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.config import flatten
@@ -64,7 +65,7 @@ class Job:
     def trainer(self) -> Trainer:
         """Builds the step for this job's devices. A dry run for other hardware never uses it."""
         sizes = self.shards.settings, self.plan.classes, self.plan.total_steps
-        return _trainer(json.dumps(self.config.to_dict()), *sizes, make_mesh())
+        return _trainer(json.dumps(self.config.to_dict()), *sizes, make_mesh(), registered())
 
     def batches(self, shards: Shards) -> Batches:
         """Returns the run's batches, read from `shards`, which are this job's or a copy of them."""
@@ -125,9 +126,12 @@ class Job:
 
 @functools.lru_cache(maxsize=1)
 def _trainer(
-    config: str, canvas: CanvasSettings, classes: int, total_steps: int, mesh: Mesh
+    config: str, canvas: CanvasSettings, classes: int, total_steps: int, mesh: Mesh, _: object = ()
 ) -> Trainer:
-    """Keeps the last trainer, so that folds that are run one after another compile once."""
+    """Keeps the last trainer, so that folds that are run one after another compile once.
+
+    The last argument holds the user's classes, so that an edited one gets a new trainer.
+    """
     trainer = Trainer(ConfigDict(json.loads(config)), canvas, classes, total_steps, mesh)
     if trainer.runtime.attention != "cudnn":
         return trainer

@@ -87,6 +87,7 @@ class Loop:
             own = [sigterm(), deadline.is_due(), time.monotonic() - saved_at > interval_s]
             news = max_over_hosts([*own, self.pace.waited_s], self.trainer.mesh)
             state, metrics = self.trainer.step(state, batch)
+            self.pace.note_step(metrics["loss"])
             # These wait for the step before only, so the devices stay busy meanwhile.
             terminated, due, overdue, waited_s = np.asarray(news).tolist()
             if recent:

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import time
 from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -24,6 +26,8 @@ class Pace:
 
     def __init__(self, batch_size: int, step_flops: float, peak_flops: float) -> None:
         self._batch_size, self._least_step_s = batch_size, step_flops / peak_flops
+        self._clock = ThreadPoolExecutor(1)
+        self._finished: Future[float] | None = None
         self.restart()
 
     def restart(self) -> None:
@@ -42,11 +46,23 @@ class Pace:
         yield
         self._since += time.perf_counter() - began
 
+    def note_step(self, result: Any) -> None:
+        """Takes the result of the step that the devices have just been given."""
+
+        def time_of_finishing() -> float:
+            jax.block_until_ready(result)
+            return time.perf_counter()
+
+        self._finished = self._clock.submit(time_of_finishing)
+
     def timed(self, batches: Iterator[Arrays]) -> Iterator[Arrays]:
-        """Yields the batches, and adds the wait for each to `waited_s`."""
+        """Yields the batches, and adds to `waited_s` the time that the devices waited for each."""
         asked = time.perf_counter()
         for batch in batches:
-            self.waited_s += time.perf_counter() - asked
+            # The host runs a step ahead, so its wait costs nothing while the devices are busy.
+            if self._finished is None or self._finished.done():
+                idle_since = max(asked, self._finished.result()) if self._finished else asked
+                self.waited_s += time.perf_counter() - idle_since
             yield batch
             asked = time.perf_counter()
 

@@ -32,10 +32,12 @@ def rehearse(
     fingers: int = 1000,
     most_minutiae: int = 128,
     key: str = "batch_size",
+    ignore_memory: bool = False,
 ) -> StepReport:
     """Does what `lower_for` does, and also refuses a step that will not fit in memory."""
     report = lower_for(hardware, config, canvas, fingers, 1000, most_minutiae, key)
-    report.require_fit()
+    if not ignore_memory:
+        report.require_fit()
     return report
 
 

@@ -81,6 +81,7 @@ class Trainer:
 
         modules = nnx.eval_shape(self._modules)
         network = modules["network"]
+        _require_hashable(network)
         self._blueprints = {name: Blueprint(module) for name, module in modules.items()}
         self._learnt = names_of(modules, nnx.Param)
         # Checkpoints have always held optimiser state for running statistics, which stays zero.
@@ -219,3 +220,14 @@ class Trainer:
 
     def _sharded(self, weights: Named) -> Named:
         return jax.lax.with_sharding_constraint(weights, self._layout(weights))
+
+
+def _require_hashable(network: Network) -> None:
+    """The step would accept such a network, and the first validation would then fail."""
+    try:
+        hash(nnx.graphdef(network))
+    except TypeError as error:
+        raise InputError(
+            f"An attribute of the network cannot be compiled ({error}). Keep settings in tuples, "
+            "and layers in nnx.List."
+        ) from error

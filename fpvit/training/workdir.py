@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from fpvit.data.folds import FOLDS, Fold, read_folds
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
-from fpvit.files.storage import read_document, require_empty, write_document
+from fpvit.files.storage import decode_document, require_empty, write_document
 from fpvit.models.bundle import holds_model
 from fpvit.models.names import updated_record
 from fpvit.networks.losses import LOSSES
@@ -69,7 +69,12 @@ def _deciding_values(config: ConfigDict) -> dict[str, Any]:
 
 def read_run(workdir: Path) -> dict[str, Any]:
     """Reads the record that `write_run` wrote."""
-    run = read_document(workdir / DOCUMENT, _KIND, _VERSION)
+    return decode_run((workdir / DOCUMENT).read_bytes(), workdir / DOCUMENT)
+
+
+def decode_run(content: bytes, place: Any) -> dict[str, Any]:
+    """Reads such a record from its bytes. Messages name `place`."""
+    run = decode_document(content, place, _KIND, _VERSION)
     return run | {"init_from": updated_record(run.get("init_from"))}
 
 
@@ -107,7 +112,12 @@ def require_same_run(
     workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None, fold: int | None
 ) -> None:
     """Refuses to resume the run in `workdir` with another config, data set, parent or fold."""
-    if changes := differences(workdir, config, shards, init_from, fold):
+    refuse_differences(workdir, differences(workdir, config, shards, init_from, fold))
+
+
+def refuse_differences(workdir: object, changes: list[str]) -> None:
+    """Raises an error that names the `changes`, if there are any."""
+    if changes:
         raise InputError(
             f"{workdir} holds a run with {', '.join(changes)}. Restore that to resume, or choose "
             f"a new --workdir; --init-from {workdir} carries the weights over."
@@ -118,7 +128,17 @@ def differences(
     workdir: Path, config: ConfigDict, shards: Shards, init_from: str | None, fold: int | None
 ) -> list[str]:
     """Describes each way in which the run in `workdir` was begun differently from this one."""
-    run = read_run(workdir)
+    return differences_from(read_run(workdir), config, shards.identity, init_from, fold)
+
+
+def differences_from(
+    run: dict[str, Any],
+    config: ConfigDict,
+    data: str | None,
+    init_from: str | None,
+    fold: int | None,
+) -> list[str]:
+    """Does what `differences` does for a record of a run. `data` is the shards' identity."""
     before, now = flatten(load_config(ConfigDict(run["config"]))), _deciding_values(config)
     keys = [*now, *(key for key in before if key not in flatten(config))]
     changes = [
@@ -126,7 +146,7 @@ def differences(
         for key in keys
         if before.get(key) != now.get(key)
     ]
-    if run["data"]["identity"] != shards.identity:
+    if data not in (None, run["data"]["identity"]):
         changes.append(f"other data (it was in {run['data']['path']})")
     if init_from not in (None, run["init_from"]):
         changes.append(f"--init-from {run['init_from']}" if run["init_from"] else "no --init-from")

@@ -98,9 +98,10 @@ def test_modules_reach_a_container_up_to_the_limit(fakes):
 @pytest.mark.parametrize("route", [POD, GKE], ids=["tpu-vm", "gke"])
 def test_a_library_that_the_workers_lack_must_be_named(fakes, route):
     write({"configs/mine.py": f"import helper{PLAIN}", "helper.py": "def f(): import iniconfig"})
-    refusal = fakes.launch(*route, "--dry-run", *TRAIN, status=2).err
+    refusal = fakes.launch(*route, "--dry-run", *TRAIN, status=2 if route is POD else 0).err
     assert "helper.py imports iniconfig, which the workers will lack" in refusal
-    fakes.launch(*route, "--dry-run", "--requirement=pytest", *TRAIN)  # That depends on it.
+    named = fakes.launch(*route, "--dry-run", "--requirement=pytest", *TRAIN)  # It needs iniconfig.
+    assert "will lack" not in named.err
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Tests that a launch makes the checks of `train` before it asks for a machine."""
 
+import json
+import os
 import shlex
 import shutil
 
@@ -69,7 +71,7 @@ def test_a_launch_checks_with_the_buckets_shards_before_it_asks_for_a_machine(fa
     done = fakes.launch(*ROUTES[route], *TRAIN, f"--data={bucket}/images", status=2)
     assert "holds no prepared shards" in done.err and not asked_for_a_machine(fakes)
     shutil.copy(fakes.root / "fpvit.json", on_disk(bucket))
-    done = fakes.launch(*ROUTES[route], *TRAIN, f"--data={bucket}")
+    done = fakes.launch(*ROUTES[route], *TRAIN, f"--data={bucket}", f"--workdir={bucket}/run")
     (rehearsed,) = fakes.rehearsed
     assert sizes(rehearsed) == (96, 77, 33) and not rehearsed["late"] and "assumes" not in done.err
 
@@ -144,3 +146,39 @@ def test_both_networks_of_a_recipe_are_checked(fakes):
 def test_a_mistake_in_a_reproduction_or_a_recipe_starts_nothing(fakes, line, message):
     assert message in fakes.launch(*line, status=2).err
     assert not fakes.calls()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_workdir_that_holds_another_run_is_found_before_a_machine_is_asked_for(
+    fakes, route, run, bucket
+):
+    for file in (run / "run.json", run / "model/model.json"):
+        shutil.copy(file, fakes.root)
+    data = json.loads((fakes.root / "fpvit.json").read_text())
+    data["content_digest"] = json.loads((run / "run.json").read_text())["data"]["identity"]
+    (fakes.root / "fpvit.json").write_text(json.dumps(data))
+    # Slurm reads the bucket itself, and the other routes ask gcloud.
+    shutil.copy(fakes.root / "fpvit.json", on_disk(bucket))
+    shutil.copytree(run, on_disk(bucket) / "run")
+    line = [
+        *ROUTES[route],
+        *TRAIN,
+        f"--data={bucket}",
+        f"--workdir={bucket}/run",
+        *flags(SMALL_RUN),
+    ]
+    assert (
+        "holds a run with seed=0 (now 1)." in fakes.launch(*line, "--config.seed=1", status=2).err
+    )
+    assert not asked_for_a_machine(fakes)
+    fakes.launch(*line)
+
+
+def test_the_estimate_of_memory_can_be_overruled_and_no_variable_reaches_the_job(
+    fakes, monkeypatch
+):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    tuning = ["--config=vit_small", "--init-from=v1"]
+    fakes.launch(*ROUTES["slurm"], "--dry-run", "--ignore-memory", *TRAIN, *tuning)
+    assert fakes.rehearsed[0]["ignore_memory"]
+    assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ

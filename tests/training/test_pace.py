@@ -34,6 +34,24 @@ def test_the_pace_by_a_known_clock(monkeypatch):
     }
 
 
+def test_a_wait_counts_only_once_the_devices_are_idle():
+    class Step:
+        def block_until_ready(self):
+            time.sleep(0.3)
+
+    def arriving_after(*waits_s):
+        for wait_s in waits_s:
+            time.sleep(wait_s)
+            yield {}
+
+    pace, waited_s = Pace(1, 1, 1), []
+    for _ in pace.timed(arriving_after(0, 0.5, 0.1)):
+        waited_s.append(pace.waited_s)
+        pace.note_step(Step())
+    assert 0.05 < waited_s[1] < 0.45
+    assert waited_s[2] == waited_s[1]
+
+
 @pytest.mark.slow
 def test_slow_input_shows_in_the_logs_and_a_profile_is_recorded(run, shards, tmp_path, monkeypatch):
     def slow(self, step, rows, at=Batches.at):

@@ -93,11 +93,12 @@ def list_types(options):
 
 def cat(url):
     """Shards are everywhere, except where the URL says otherwise."""
-    if "missing" in url or "images" in url:
+    file = ROOT / url.rpartition("/")[2]
+    if "missing" in url or "images" in url or not file.exists():
         return f"ERROR: The following URLs matched no objects or files:\n{url}"
     if "private" in url:
         return "ERROR: HTTPError 403: Permission 'storage.objects.get' denied."
-    return print((ROOT / "fpvit.json").read_text())
+    return print(file.read_text())
 
 
 def create(options):
