@@ -48,7 +48,8 @@ class Network(nnx.Module):
 
         Args:
             canvases: The parts in `reads`, each with a batch axis and on the scale that it is
-                stored in. An image, for example, has values from 0 to 255.
+                stored in. An image, for example, has values from 0 to 255. "minutiae" has rows of
+                x, y, angle and quality, and comes with "present", which marks the rows in use.
 
         Returns:
             One vector for each canvas, of any length. fpvit scales it to unit length.
