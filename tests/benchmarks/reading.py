@@ -6,6 +6,7 @@ The training process and its workers together are held to as many cores as there
 to one core for the route through memory. The device is the CPU. Linux only.
 """
 
+import contextlib
 import os
 import sys
 import time
@@ -27,7 +28,8 @@ ROUTES = {"one worker": Route(1), "two workers": Route(2), "memory": Route(in_me
 def hold_to(cores):
     """Threads and workers that start later inherit the limit."""
     for thread in psutil.Process().threads():
-        os.sched_setaffinity(thread.id, cores)
+        with contextlib.suppress(ProcessLookupError):  # The thread has just ended.
+            os.sched_setaffinity(thread.id, cores)
 
 
 def cpu_seconds():

@@ -47,13 +47,14 @@ def advance(trainer, state, shards, stop):
 def test_one_and_eight_devices_give_the_same_losses(options, shards, tmp_path):
     one, eight = (trainer_on(devices, shards, **options) for devices in (1, 8))
     expected = advance(one, one.new_state(), shards, 6)[1]
-    halfway, losses = advance(eight, eight.new_state(), shards, 3)
+    halfway, losses = advance(eight, first := eight.new_state(), shards, 3)
+    # On a CPU, a save in the background may share a state's memory, so this state was never saved.
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(first.optimizer)), "it is donated"
     checkpoints = Checkpoints(tmp_path, keep=1)
     checkpoints.save(3, halfway, Model(eight.network(halfway), shards.settings))
     losses += advance(eight, halfway, shards, 6)[1]
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
     assert len(set(expected)) == 6
-    assert jax.tree.leaves(halfway.optimizer)[-2].is_deleted(), "the state is donated"
     assert eight.step._cache_size() == 1, "the step compiles once"
 
     # What eight devices saved goes on alike on one.
