@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from fpvit.cli import launch, quickstart, recipe, reproduce, train
 from fpvit.cli.arguments import split_settings
 from fpvit.cli.host_flags import has_many_hosts, on_all_hosts
-from fpvit.cli.parser import WORK_COMMANDS, parser_of
+from fpvit.cli.parser import WORK_COMMANDS, name_of, parser_of
 from fpvit.cli.startup import start_quickly
 from fpvit.deadline import TERMINATED, Terminated
 from fpvit.errors import InputError
@@ -36,8 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Its encoding may not cover every file name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        parser = make_parser()
         words = list(sys.argv[1:] if arguments is None else arguments)
+        named = [module for module in WORK_COMMANDS if words[:1] == [name_of(module)]]
+        parser = parser_of(*named) if named else make_parser()
         # What follows "--" in a launch is another command's, with its own settings.
         end = words.index("--") if words[:1] == ["launch"] and "--" in words else len(words)
         plain, settings = split_settings(words[:end])

@@ -51,6 +51,11 @@ WORK_COMMANDS = (
 _WITHOUT_MODELS = (minutiae, synthesize, prepare, quickstart)
 
 
+def name_of(module: ModuleType) -> str:
+    """Returns the name of the command that a module defines."""
+    return module.__name__.rpartition(".")[2]
+
+
 def parser_of(*modules: ModuleType) -> argparse.ArgumentParser:
     """Builds the parser of the `fpvit` command, with one subcommand for each module."""
     parser = argparse.ArgumentParser(
@@ -61,7 +66,7 @@ def parser_of(*modules: ModuleType) -> argparse.ArgumentParser:
     for module in modules:
         # Abbreviations are off, since one that works today would break when a flag is added.
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2],
+            name_of(module),
             help=module.__doc__,
             description=module.__doc__,
             allow_abbrev=False,

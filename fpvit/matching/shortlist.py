@@ -3,6 +3,9 @@
 The copies take a quarter of the memory, and the length of each rounding error is kept. By the
 Cauchy-Schwarz inequality, those lengths bound the error of a dot product. Exact scores of a few
 entries can therefore prove that they are the best in the gallery.
+
+No library takes its place on CPUs. In tests/benchmarks/shortlists.py, FAISS, USearch and SimSIMD
+are all several times slower for a batch of probes, though FAISS and SimSIMD are faster for one.
 """
 
 import functools
