@@ -103,7 +103,7 @@ class Preflight:
         sizes, are_known = self._sizes(documents)
         if self.workdir:
             self._require_resumable(self.workdir, documents[self.data[0]], access)
-        lenient = {"ignore_memory": True} if self.ignore_memory else {}
+        lenient: dict[str, Any] = {"ignore_memory": True} if self.ignore_memory else {}
         for training in self.trainings:
             log.info("Checking the training step of %s for %s.", training.name, hardware.name)
             # Loading a model sets a variable, which sbatch would hand on to the job.
