@@ -79,6 +79,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one_despite_dropout(own_run, shards, 
         fpvit.train(EXAMPLE, shards.path, copy, overrides=SHORT | {"augmentation.fade.chance": 1})
 
 
+@pytest.mark.slow
 def test_a_bundle_opens_only_once_the_user_names_its_code(
     own_run, prints, tmp_path, capsys, monkeypatch
 ):

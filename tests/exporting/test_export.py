@@ -63,6 +63,7 @@ def test_the_manuals_recipe_embeds_files_without_jax(real, onnx, prints, request
     np.testing.assert_allclose(found, fpvit.load()(copies), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_onnx_is_as_its_manifest_says(onnx, capsys):
     check_golden(onnx, graphs.open_onnx(onnx.read_bytes()))
     assert main(["info", str(onnx)]) == 0
@@ -70,6 +71,7 @@ def test_onnx_is_as_its_manifest_says(onnx, capsys):
     assert fpvit.Preprocessor(onnx).manifest["thresholds"] == fpvit.load().thresholds["embedding"]
 
 
+@pytest.mark.slow
 def test_a_damaged_or_newer_export_is_refused(onnx, tmp_path):
     copy = shutil.copytree(onnx.parent, tmp_path / "copy") / onnx.name
     manifest = Path(f"{copy}.json")

@@ -21,9 +21,7 @@ from fpvit.training.logs import read_metrics
 from tests.processes import finish
 from tests.support import PLAIN_RUN, flags
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.usefixtures("unoptimised")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
 
 CAPTURES = (
     "challengers/A/roll/png/{subject}_A_roll_{finger}.png",
