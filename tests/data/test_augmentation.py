@@ -34,6 +34,7 @@ def augment(key, batch, changes, settings, method="gather"):
     return changed["image"], changed["map"]
 
 
+@pytest.mark.slow
 def test_without_geometry_the_stored_map_is_used(shards):
     batch, tone = batch_of(shards, True), AugmentationConfig(noise=0.5, contrast=0.3)
     assert not tone.redraws_map

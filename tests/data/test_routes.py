@@ -148,6 +148,7 @@ with in_workers(decoder, decoder([0]), 2) as read:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_workers_are_light_survive_sigterm_and_end_with_their_parent(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)

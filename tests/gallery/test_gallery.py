@@ -190,6 +190,7 @@ def test_enrolling_again_adds_nothing_and_a_name_never_joins_an_id(empty, prints
     assert empty.path.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_removal_leaves_no_trace_in_the_file(people, prints, tmp_path):
     gallery = fpvit.Gallery(shutil.copy(people.path, tmp_path))
     secret = "'; DROP TABLE prints; -- Zoë"

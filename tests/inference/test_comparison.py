@@ -55,6 +55,7 @@ def test_score_compare_and_evaluate_agree(mode, few, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / f"matrices/{name}.npy"), scored.scores, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_reranked_score_mixes_the_other_two(few):
     files = sorted(few.glob("*_[12].png"))
     plain, mixed, alone = (fpvit.score(files, **options).scores for options in MODES.values())

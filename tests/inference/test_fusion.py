@@ -60,6 +60,7 @@ def test_a_fitted_bundle_scores_as_the_fusion_of_its_members_scores(
         fpvit.evaluate(shards.path, models=[run, other], fuse=True, fit=prints, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_two_matchers_fitted_on_one_fvc_set_beat_both_on_another(real_data, tmp_path):
     def files(name):
         return [real_data / f"peers/{peer}_scores/{name}.csv" for peer in ("nbis", "sourceafis")]

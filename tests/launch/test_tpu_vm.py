@@ -64,6 +64,7 @@ def test_two_workers_really_train_with_the_wheel_that_was_sent(fakes, shards, tm
     assert fakes.cloud["tpu"] is None
 
 
+@pytest.mark.slow
 def test_a_dry_run_runs_nothing_and_prints_what_a_launch_runs(fakes, awkward):
     line = [*CREATE, "--extra=--reserved", "--delete", "--", "fpvit", *awkward]
     printed = fakes.launch(line[0], "--dry-run", *line[1:]).out
@@ -151,6 +152,7 @@ def test_unreachable_workers_are_never_deleted(fakes, step, monkeypatch):
     assert not fakes.calls("delete")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["scp", "worker.py prepare", "worker.py start"])
 def test_a_tpu_made_for_a_job_that_cannot_start_is_deleted_as_asked(fakes, step):
     fakes.on(step, 99, fail="before")
@@ -316,6 +318,7 @@ def test_disk_paths_must_be_on_every_worker(fakes, tmp_path):
     assert not fakes.starts()
 
 
+@pytest.mark.slow
 def test_what_gcloud_knows_is_checked_before_anything_is_created(fakes, monkeypatch):
     def refusal(*words):
         return fakes.launch(*words, status=2).err

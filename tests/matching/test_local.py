@@ -52,6 +52,7 @@ def test_any_rotation_leaves_a_match(twenty, one):
     assert scores[:, 0].min() > 2 * scores[:, 2:].max()
 
 
+@pytest.mark.slow
 def test_no_minutiae_or_one_match_nothing_and_thousands_are_cut(one):
     canvas = canvas_parts(0)
     crowd = np.random.default_rng(0).uniform(0, [224, 224, 6, 1, 1], (2000, 5)).astype("f4")

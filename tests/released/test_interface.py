@@ -20,7 +20,7 @@ RELEASED = json.loads((calls.DATA / "interface.json").read_text())
 KEYS = json.loads((calls.DATA / "keys.json").read_text())
 FIRST, MATE = "prints/000001_1.png", "prints/000001_2.png"
 OWN = {"ppi": 500, "minutiae": "minutiae/iso", "minutiae_format": "iso"}
-QUICK_COMMANDS = ("compare", "embed", "minutiae", "synthesize", "info", "launch")
+QUICK_COMMANDS = ("compare", "embed", "minutiae", "synthesize", "info")
 
 
 def assert_accepts_released_calls(found, released):

@@ -61,6 +61,7 @@ def dry(shards, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_dry_run_writes_nothing_and_tells_what_the_run_takes(dry, run, tmp_path):
     told = dry(tmp_path / "new", f"--stage={tmp_path / 'stage'}")
     assert not any(tmp_path.iterdir())
