@@ -45,7 +45,7 @@ class Batches:
         self._by_finger = np.argsort(self._classes, kind="stable")
         self._places = np.argsort(self._by_finger)  # This says where a print is in `_by_finger`.
         self._starts = np.searchsorted(self._classes[self._by_finger], range(len(self.fingers) + 1))
-        self.slots = round_up(max(1, most_minutiae or shards.document["most_minutiae"]), 8)
+        self.slots = minutiae_slots(most_minutiae, shards.document["most_minutiae"])
         self._decoder = Decoder(shards.files, tuple(parts), self.slots)
         self._read: Read = self._decoder
 
@@ -102,6 +102,11 @@ class Batches:
             threads = _PREFETCHED if on_accelerator(mesh) or route.workers else 1
             batches = iter(placed.to_iter_dataset(grain.ReadOptions(threads, _PREFETCHED)))
             yield stack.enter_context(contextlib.closing(batches))
+
+
+def minutiae_slots(configured: int, most_stored: int) -> int:
+    """Returns the room for minutiae in a batch. `configured` is the key `most_minutiae`."""
+    return round_up(max(1, configured or most_stored), 8)
 
 
 def finger_classes(shards: Shards, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

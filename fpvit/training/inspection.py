@@ -4,19 +4,19 @@ import collections
 import math
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from fpvit.canvas.settings import CanvasSettings
+from fpvit.data.batches import minutiae_slots
 from fpvit.hardware import Hardware
 from fpvit.parallel.mesh import make_mesh, round_up
 from fpvit.training.config import require_divisible
 from fpvit.training.flops import step_flops, traced_step
 from fpvit.training.memory import working_bytes
 from fpvit.training.step import Trainer
-from fpvit.training.step_report import StepReport
+from fpvit.training.step_report import Remedy, StepReport
 
 _COLLECTIVES = r"all-reduce|all-gather|reduce-scatter|all-to-all|collective-\w+|send|recv"
 _LOWERING_PLATFORMS = {"gpu": "cuda"}
@@ -43,11 +43,12 @@ def inspect_for(
     canvas: CanvasSettings,
     fingers: int,
     steps: int,
-    slots: int,
+    most_minutiae: int,
     key: str,
 ) -> StepReport:
     """Lowers the step for other hardware. This process must simulate as many CPU devices."""
     require_divisible(config, hardware.devices, key)
+    slots = minutiae_slots(config.most_minutiae, most_minutiae)
     kind, mesh = hardware.kind, make_mesh(jax.devices()[: hardware.devices])
     trainer = Trainer(config, canvas, fingers, steps, mesh, kind)
     platform = _LOWERING_PLATFORMS.get(kind.platform, kind.platform)
@@ -120,7 +121,7 @@ def _report(
         memory_bytes=needed,
         memory_limit=limit,
         memory_is_estimated=estimated,
-        remedies=tuple(_remedies(trainer, slots, needed, limit)),
+        remedies=_remedies(trainer, slots, needed, limit),
         collectives={
             kind: (len(shapes), sum(map(math.prod, shapes))) for kind, shapes in exchanged
         },
@@ -128,31 +129,26 @@ def _report(
     )
 
 
-def _remedies(
-    trainer: Trainer, slots: int, needed: int, limit: int | None
-) -> Iterator[tuple[dict[str, Any], int]]:
-    """Yields changes to the config with which a tight step fits, each with its memory."""
+def _remedies(trainer: Trainer, slots: int, needed: int, limit: int | None) -> tuple[Remedy, ...]:
+    """Finds changes to the config with which a tight step fits, each with its memory."""
     if not limit or needed <= _AIM * limit:
-        return
+        return ()
     config, correction = trainer.config, needed / estimated_bytes(trainer, slots)
 
-    def memory_with(changes: dict[str, Any]) -> int:
-        return round(correction * estimated_bytes(trainer.changed(changes), slots))
+    def first_that_fits(*candidates: dict[str, Any]) -> tuple[Remedy, ...]:
+        for changes in candidates:
+            memory = round(correction * estimated_bytes(trainer.changed(changes), slots))
+            if memory <= _AIM * limit:
+                return ((changes, memory),)
+        return ()
 
     rows = config.batch_size // trainer.mesh.size // (1 + trainer.loss.in_pairs)
     fewest = config.accumulation_steps * needed / (_AIM * limit)
     counts = [count for count in range(math.ceil(fewest), rows + 1) if rows % count == 0]
     in_parts = [{"accumulation_steps": count} for count in counts[:3]]
     least = {"remat": True, "mesh.fsdp": 0, "accumulation_steps": max(1, rows)}
-    found = False
-    for candidates in ([] if config.remat else [{"remat": True}], in_parts, [least]):
-        if found and candidates == [least]:
-            return
-        for changes in candidates:
-            if (memory := memory_with(changes)) <= _AIM * limit:
-                found = True
-                yield changes, memory
-                break
+    with_remat = () if config.remat else first_that_fits({"remat": True})
+    return (*with_remat, *first_that_fits(*in_parts)) or first_that_fits(least)
 
 
 def _bytes(array: Any) -> int:

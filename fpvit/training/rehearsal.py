@@ -61,13 +61,12 @@ def lower_for(
         most_minutiae: The most minutiae that any print of the shards has.
         key: The config key that a message names if the batch does not divide.
     """
-    slots = -(-max(1, config.most_minutiae or most_minutiae) // 8) * 8
     environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(hardware.devices)}
     with loky.ProcessPoolExecutor(
         1, timeout=_IDLE_S, initializer=stand_in_for_cudnn, env=environment
     ) as child:
         try:
-            arguments = hardware, config, canvas, fingers, steps, slots, key
+            arguments = hardware, config, canvas, fingers, steps, most_minutiae, key
             return child.submit(_inspect, Handover(), *arguments).result()
         except loky.BrokenProcessPool as error:
             raise InputError(

@@ -6,6 +6,8 @@ from typing import Any
 
 from fpvit.errors import InputError
 
+Remedy = tuple[dict[str, Any], int]  # Changes to a config, and the memory needed with them.
+
 _log = logging.getLogger(__name__)
 
 
@@ -28,7 +30,7 @@ class StepReport:
     memory_limit: int | None
     memory_is_estimated: bool
     # Each remedy is a set of config changes, with the memory that the step would then need.
-    remedies: tuple[tuple[dict[str, Any], int], ...]
+    remedies: tuple[Remedy, ...]
     # This counts the arrays and the values that each kind of collective exchanges.
     collectives: dict[str, tuple[int, int]]
     program: str = field(repr=False)  # This is the step as StableHLO text.
