@@ -3,9 +3,11 @@
 pyproject.toml holds the build system and the settings of the tools.
 """
 
+import platform
+import zlib
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 
 # These two folders are installed inside fpvit, so that no generic name lands in site-packages.
 NESTED = {"fpvit.configs": "configs", "fpvit.data_prep": "data_prep"}
@@ -24,6 +26,27 @@ TESTED = [
     "tensorflow-datasets==4.9.10",
 ]
 
+
+def kernels(name: str, *flags: str) -> Extension:
+    """Describes one build of the C kernels. An install without a compiler goes on without it."""
+    root = Path(__file__).parent
+    files = sorted(root.glob("fpvit/native/*.[ch]"))
+    # fpvit/native/library.py loads only a build whose checksum is that of its own sources.
+    checksum = zlib.crc32(b"".join(file.read_bytes() for file in files))
+    paths = [file.relative_to(root).as_posix() for file in files]
+    maths = ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd"]
+    return Extension(
+        f"fpvit.native.{name}",
+        sources=[path for path in paths if path.endswith(".c")],
+        depends=paths,
+        define_macros=[("SOURCE_CHECKSUM", f"{checksum}u")],
+        extra_compile_args=["-O3", "-g0", "-fno-wrapv", *maths, *flags],
+        libraries=["m"],
+        optional=True,
+        py_limited_api=True,  # The kernels are loaded by ctypes, so one wheel serves every Python.
+    )
+
+
 setup(
     name="fpvit",
     version="0.1.0",
@@ -39,8 +62,12 @@ setup(
         "fpvit": ["constraints.txt", "py.typed"],
         "fpvit.front_ends.v2": ["weights.safetensors"],
         "fpvit.models": ["trained_on_v1.json", "default/*", "v2/*"],
+        "fpvit.native": ["*.c", "*.h"],
         "fpvit.reports": ["*.jinja"],
     },
+    ext_modules=[kernels("portable")]
+    + [kernels("avx2", "-mavx2", "-mfma")] * (platform.machine() == "x86_64"),
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
     entry_points={"console_scripts": ["fpvit = fpvit.cli.main:main"]},
     install_requires=[
         *TESTED,

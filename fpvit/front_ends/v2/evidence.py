@@ -6,9 +6,10 @@ import numpy as np
 from jaxtyping import Float
 
 from fpvit.front_ends.v2 import kernels
+from fpvit.front_ends.v2.compiled_stages import host_operations
 from fpvit.front_ends.v2.findings import MASK_CELL_PX, Assessment, assess, padded
 from fpvit.front_ends.v2.grids import Grid, channel_mean, join, pool, total
-from fpvit.front_ends.v2.operations import NumpyOperations, Operations
+from fpvit.front_ends.v2.operations import Operations
 
 _TINY = 1e-6
 _MOST_WAVER = 0.25  # This cap keeps cores and deltas from counting much.
@@ -88,9 +89,9 @@ def evidence_of(ops: Operations, assessment: Assessment) -> Evidence:
 
 def only_evidence(assessment: Assessment) -> Evidence:
     """Returns the evidence of a NumPy batch of one image, without the batch axis."""
-    return Evidence(*(part[0] for part in evidence_of(NumpyOperations(), assessment)))
+    return Evidence(*(part[0] for part in evidence_of(host_operations(), assessment)))
 
 
 def look_at(grey: Float[np.ndarray, "height width"]) -> Evidence:
     """Assesses one image that is taken to be at 500 ppi."""
-    return only_evidence(assess(NumpyOperations(), *padded(grey)))
+    return only_evidence(assess(host_operations(), *padded(grey)))

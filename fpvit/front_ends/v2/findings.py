@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from fpvit.front_ends.v2 import grading, kernels, pose, restoration, spirals, survey
 from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid, pool, unfold
-from fpvit.front_ends.v2.operations import Operations
+from fpvit.front_ends.v2.operations import Operations, only_for
 
 RIDGE_LAYERS = survey.LAYERS | restoration.LAYERS | spirals.LAYERS
 LAYERS = RIDGE_LAYERS | pose.LAYERS | grading.LAYERS
@@ -39,7 +39,7 @@ class Findings(NamedTuple):
 
     Attributes:
         even: The image with its contrast evened out, with ridges positive, at stride 1.
-        ridges: The restored ridges, at stride 2.
+        ridges: The restored ridges, at stride 2. They and the flow hold only near the mask.
         mask: The mask, at stride 4 as the next three are.
         flow: The cosine and sine of twice the angle across the ridges.
         clarity: How far the ridges can be trusted, from 0 to 1.
@@ -88,15 +88,17 @@ def complete(ops: Operations, assessment: Assessment) -> Findings:
     """Restores the ridges of assessed images, and finds their minutiae."""
     found, mask, where, quality = assessment
     inside = found.contrast.inside[4]
+    ops = only_for(ops, mask, inside)
     restored = restoration.restore(ops, found)
-    candidates = spirals.find_spirals(ops, restored.ridges, inside)
+    flow = spirals.ridge_flow(ops, restored.ridges, inside, spirals.FLOW_SIGMA_PX)
+    candidates = spirals.find_spirals(ops, restored.ridges, inside, flow)
     logits = spirals.rate(ops, found, restored, candidates)
     return Findings(
         even=unfold(found.contrast.even, 4),
         ridges=unfold(restored.ridges),
         mask=mask,
         # The restored ridges give the finer flow, and the survey's holds where they are weak.
-        flow=(found.flow + 2 * spirals.ridge_flow(ops, restored.ridges, inside, 5.0)) / 3 * inside,
+        flow=(found.flow + 2 * flow) / 3 * inside,
         clarity=found.clarity,
         period_px=_accentuated(
             ops, spirals.ridge_period(ops, restored.ridges, mask, _PERIOD_SIGMA_PX), mask

@@ -1,20 +1,21 @@
 """Says what the stages need beyond plain array functions, and provides that in NumPy.
 
 With NumPy, a worker process analyses an image of any size at once, without importing JAX or
-compiling. `flax_network.py` provides the same operations for training, accelerators and exports.
+compiling. `compiled_stages.py` does that faster with C kernels, and `flax_network.py` provides the
+same operations for training, accelerators and exports.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import safetensors.numpy
 from numpy.lib.stride_tricks import as_strided
 
 from fpvit.files.checksums import damaged, sha256_of
-from fpvit.front_ends.v2.grids import Grid, relu
+from fpvit.front_ends.v2.grids import Grid, fold, relu, unfold
 
 WEIGHTS_FILE = Path(__file__).with_name("weights.safetensors")
 # Other weights give other canvases, so they need a new front end and never a new checksum here.
@@ -22,6 +23,7 @@ _WEIGHTS_SHA256 = "7f93ec4e34901800dfd8899c5fefa7c9f9503bf2fe7518b06f1097f012314
 _CACHE_BYTES = 400_000  # A convolution unrolls about this much of its input at a time.
 
 Weights = Mapping[str, np.ndarray]  # The keys are "LAYER.kernel" and "LAYER.bias".
+Stage = TypeVar("Stage", bound=Callable[..., Any])
 
 
 class Layer(NamedTuple):
@@ -49,6 +51,49 @@ class Operations(Protocol):
         """Returns the same values, through which training sends no gradient."""
 
 
+def replaceable(stage: Stage) -> Stage:
+    """Lets operations run their own, faster method of the same name in place of a function.
+
+    The function takes the operations as its first argument, and it defines the right result.
+    """
+
+    @functools.wraps(stage)
+    def run(ops: Operations, *arguments: Any, **options: Any) -> Any:
+        return getattr(type(ops), stage.__name__, stage)(ops, *arguments, **options)
+
+    return cast(Stage, run)
+
+
+@replaceable
+def step(
+    ops: Operations,
+    name: str,
+    grid: Grid,
+    *,
+    rectified: bool = False,
+    inside: Grid | None = None,
+    folded: bool = False,
+    unfolded: bool = False,
+    onto: Grid | None = None,
+) -> Grid:
+    """Applies a learned convolution, with what comes just before and after it.
+
+    The input is first `rectified`, set to zero where `inside` is, and `folded`. The result is then
+    `unfolded` and added `onto` another grid.
+    """
+    grid = relu(grid) if rectified else grid
+    grid = grid if inside is None else grid * inside
+    grid = ops.layer(name, fold(grid) if folded else grid)
+    grid = unfold(grid) if unfolded else grid
+    return grid if onto is None else onto + grid
+
+
+@replaceable
+def only_for(ops: Operations, mask: Grid, inside: Grid) -> Operations:
+    """Returns operations for the stages after the survey, whose results count only in a mask."""
+    return ops
+
+
 def residual_layers(name: str, width: int, count: int) -> dict[str, Layer]:
     """Lists the layers that `residuals` applies."""
     return {f"{name}_{number}": Layer(3, width, width, 0.5) for number in range(count)}
@@ -57,7 +102,7 @@ def residual_layers(name: str, width: int, count: int) -> dict[str, Layer]:
 def residuals(ops: Operations, name: str, count: int, grid: Grid, inside: Grid) -> Grid:
     """Applies `count` residual convolutions."""
     for number in range(count):
-        grid = grid + ops.layer(f"{name}_{number}", relu(grid) * inside)
+        grid = step(ops, f"{name}_{number}", grid, rectified=True, inside=inside, onto=grid)
     return grid
 
 
@@ -96,10 +141,10 @@ class NumpyOperations:
             (by_image, by_row, by_column, by_row, by_value),
         )
         result = np.empty((batch, rows, columns, outputs), np.float32)
-        step = max(1, _CACHE_BYTES // patches[0, 0].nbytes)
+        height = max(1, _CACHE_BYTES // patches[0, 0].nbytes)
         for image in range(batch):
-            for top in range(0, rows, step):
-                part = image, slice(top, top + step)
+            for top in range(0, rows, height):
+                part = image, slice(top, top + height)
                 unrolled = np.ascontiguousarray(patches[part]).reshape(-1, len(matrix))
                 np.matmul(unrolled, matrix, out=result[part].reshape(-1, outputs))
         return result

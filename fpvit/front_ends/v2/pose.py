@@ -6,8 +6,8 @@ that lies outside the image, and it works for a print at any rotation.
 
 from typing import NamedTuple
 
-from fpvit.front_ends.v2.grids import Grid, centres, fold, join, pool, relu, total, unfold
-from fpvit.front_ends.v2.operations import Layer, Operations, residual_layers, residuals
+from fpvit.front_ends.v2.grids import Grid, centres, fold, join, pool, relu, total
+from fpvit.front_ends.v2.operations import Layer, Operations, residual_layers, residuals, step
 
 LAYERS = {
     "pose_stem": Layer(3, 12, 32, 2.0),
@@ -35,9 +35,9 @@ def vote(ops: Operations, flow: Grid, cover: Grid, inside: dict[int, Grid]) -> V
     xp = flow.__array_namespace__()
     fine = ops.layer("pose_stem", fold(join(flow, 0.5 * cover)))
     fine = residuals(ops, "pose_at16", 1, fine, inside[16])
-    coarse = ops.layer("pose_down32", fold(fine * inside[16]))
+    coarse = step(ops, "pose_down32", fine, inside=inside[16], folded=True)
     coarse = residuals(ops, "pose_at32", 4, coarse, inside[32])
-    fine = fine + unfold(ops.layer("pose_up16", coarse))
+    fine = step(ops, "pose_up16", coarse, unfolded=True, onto=fine)
     head = ops.layer("pose_head", relu(residuals(ops, "pose_back16", 1, fine, inside[16])))
     x, y = centres(head, 16)
     core = join(x + _REACH_PX * head[..., :1], y + _REACH_PX * head[..., 1:2])

@@ -9,8 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fpvit.front_ends.v2 import kernels
-from fpvit.front_ends.v2.grids import Grid, channel_mean, fold, join, relu, unfold
-from fpvit.front_ends.v2.operations import Layer, Operations, residual_layers, residuals
+from fpvit.front_ends.v2.grids import Grid, channel_mean, join
+from fpvit.front_ends.v2.operations import (
+    Layer,
+    Operations,
+    replaceable,
+    residual_layers,
+    residuals,
+    step,
+)
 from fpvit.front_ends.v2.survey import CONTEXT_WIDTH, STEM_WIDTH, Survey
 
 WIDTH = 32
@@ -25,8 +32,8 @@ LAYERS = {
     **residual_layers("restore_back4", WIDTH, 2),
     "restore_head": Layer(1, WIDTH, 5, 0.1),
 }
-_SHARPNESS = 12.0  # A sure flow gives about 70% of the weight to the nearest filter.
-_DOUBLED = np.array([np.cos(2 * kernels.NORMALS_RAD), np.sin(2 * kernels.NORMALS_RAD)], np.float32)
+SHARPNESS = 12.0  # A sure flow gives about 70% of the weight to the nearest filter.
+DOUBLED = np.array([np.cos(2 * kernels.NORMALS_RAD), np.sin(2 * kernels.NORMALS_RAD)], np.float32)
 _EACH_SAMPLE = np.repeat(np.eye(kernels.DIRECTIONS, dtype=np.float32), 4, axis=1)
 _OVER_DIRECTIONS = np.tile(np.eye(4, dtype=np.float32), (kernels.DIRECTIONS, 1))
 
@@ -42,26 +49,25 @@ class Restoration(NamedTuple):
 def restore(ops: Operations, found: Survey) -> Restoration:
     """Restores the ridges of a surveyed image."""
     inside = found.contrast.inside
-    guess = 1.5 * _steered(ops, found.contrast.half, ops.fixed(found.flow)) * inside[4]
-    grid = (
-        ops.layer("restore_guess", 1.5 * join(guess, found.contrast.half))
-        + ops.layer("restore_stem", relu(found.stem))
-        + unfold(ops.layer("restore_context", found.context))
-    )
+    guess = 1.5 * steered(ops, found.contrast.half, ops.fixed(found.flow)) * inside[4]
+    grid = ops.layer("restore_guess", 1.5 * join(guess, found.contrast.half))
+    grid = step(ops, "restore_stem", found.stem, rectified=True, onto=grid)
+    grid = step(ops, "restore_context", found.context, unfolded=True, onto=grid)
     grid = residuals(ops, "restore_at4", 1, grid, inside[4])
-    coarse = ops.layer("restore_down8", fold(grid * inside[4]))
+    coarse = step(ops, "restore_down8", grid, inside=inside[4], folded=True)
     coarse = residuals(ops, "restore_at8", 2, coarse, inside[8])
-    grid = grid + unfold(ops.layer("restore_up4", coarse))
+    grid = step(ops, "restore_up4", coarse, unfolded=True, onto=grid)
     grid = residuals(ops, "restore_back4", 2, grid, inside[4])
     head = ops.layer("restore_head", grid)
     return Restoration((head[..., :4] + guess * (1 + head[..., 4:])) * inside[4], grid)
 
 
-def _steered(ops: Operations, half: Grid, flow: Grid) -> Grid:
+@replaceable
+def steered(ops: Operations, half: Grid, flow: Grid) -> Grid:
     """Filters each cell with the Gabor filters whose directions are nearest to its flow."""
     xp = half.__array_namespace__()
     length = xp.sqrt(2 * channel_mean(flow * flow))
-    shares = xp.exp(_SHARPNESS * (flow @ _DOUBLED - length) / xp.maximum(length, 1))
+    shares = xp.exp(SHARPNESS * (flow @ DOUBLED - length) / xp.maximum(length, 1))
     shares = shares / (kernels.DIRECTIONS * channel_mean(shares))
     return (
         ops.convolve(half, kernels.ridge_filters()) * (shares @ _EACH_SAMPLE)

@@ -1,4 +1,4 @@
-"""Provides front end 2 as a `FrontEnd`, which takes one print at a time through NumPy."""
+"""Provides front end 2 as a `FrontEnd`, which takes one print at a time on a CPU."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from fpvit.canvas.settings import CanvasSettings
 from fpvit.front_ends.interface import NO_RIDGES, FrontEnd, Print
 from fpvit.front_ends.v1.drawing import canvas_map
 from fpvit.front_ends.v1.rescaling import to_500_ppi
+from fpvit.front_ends.v2.compiled_stages import host_operations
 from fpvit.front_ends.v2.evidence import Evidence, only_evidence
 from fpvit.front_ends.v2.findings import (
     MASK_CELL_PX,
@@ -23,7 +24,6 @@ from fpvit.front_ends.v2.findings import (
     complete,
     padded,
 )
-from fpvit.front_ends.v2.operations import NumpyOperations
 from fpvit.front_ends.v2.window import corner, draw
 from fpvit.minutiae.points import Minutiae
 from fpvit.scans.decoding import Scan, UnusableImage
@@ -73,7 +73,7 @@ def rescaled(scan: Scan, ppi: float | None = None) -> Rescaled:
 
 def analysed(image: Rescaled, ready: tuple[Assessment, Findings] | None = None) -> AnalysedPrint:
     """Runs the network on an image, unless `ready` holds its results as a batch of one."""
-    ops = NumpyOperations()
+    ops = host_operations()
     assessment = assess(ops, *padded(image.grey)) if ready is None else ready[0]
     notices = [Notice.PHOTO] * image.like_photo
     if not (mask := assessment.mask[0, ..., 0] > 0).any():

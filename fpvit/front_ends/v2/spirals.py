@@ -18,7 +18,14 @@ from fpvit.front_ends.v2.grids import (
     sigmoid,
     unfold,
 )
-from fpvit.front_ends.v2.operations import Layer, Operations, residual_layers, residuals
+from fpvit.front_ends.v2.operations import (
+    Layer,
+    Operations,
+    replaceable,
+    residual_layers,
+    residuals,
+    step,
+)
 from fpvit.front_ends.v2.restoration import WIDTH, Restoration
 from fpvit.front_ends.v2.survey import Survey, doubled_gradient
 from fpvit.minutiae.points import BIFURCATION, ENDING
@@ -33,7 +40,7 @@ LAYERS = {
     "rate_head": Layer(1, 16, 1, 0.3),
 }
 LEAST_CONFIDENCE = 0.12
-_NORMAL_SIGMA_PX = 5.0
+FLOW_SIGMA_PX = 5.0
 _SAME_PLACE_PX = 4.5
 
 
@@ -73,15 +80,26 @@ def ridge_period(ops: Operations, ridges: Grid, weight: Grid, sigma_px: float) -
     return 2 * math.pi / xp.sqrt(xp.clip(squared, 0.08, 2.0))
 
 
-def find_spirals(ops: Operations, ridges: Grid, inside: Grid) -> Spirals:
-    """Finds the squares around which the phase of the ridges winds."""
+def find_spirals(ops: Operations, ridges: Grid, inside: Grid, flow: Grid | None = None) -> Spirals:
+    """Finds the squares around which the phase of the ridges winds.
+
+    `flow` is their `ridge_flow` at `FLOW_SIGMA_PX`, if the caller has it already.
+    """
     xp = ridges.__array_namespace__()
-    cosine, sine = xp.split(ridge_flow(ops, ridges, inside, _NORMAL_SIGMA_PX), 2, axis=-1)
+    flow = ridge_flow(ops, ridges, inside, FLOW_SIGMA_PX) if flow is None else flow
+    cosine, sine = xp.split(flow, 2, axis=-1)
     length = xp.sqrt(cosine * cosine + sine * sine) + 1e-6
     # Both forms halve the angle. Each is used where it is far from zero.
     x = xp.where(cosine > 0, length + cosine, sine)
     y = xp.where(cosine > 0, sine, length - cosine)
     x, y = (part * inside / xp.sqrt(x * x + y * y) for part in (x, y))
+    return winding_squares(ops, ridges, x, y)
+
+
+@replaceable
+def winding_squares(ops: Operations, ridges: Grid, x: Grid, y: Grid) -> Spirals:
+    """Finds the spirals of ridges whose unit normal in each cell is `x` and `y`."""
+    xp = ridges.__array_namespace__()
     slope_x, slope_y = xp.split(ops.convolve(ridges, kernels.gradient()), 2, axis=-1)
     # The ridges are the cosine of a phase that grows along the normal, and this is its sine.
     quadrature = -(x * slope_x + y * slope_y)
@@ -116,50 +134,65 @@ def _corners(samples: Grid) -> list[Grid]:
     return [samples, right(samples), right(below), below]
 
 
+@replaceable
+def spirals_by_cell(ops: Operations, spirals: Spirals) -> list[Grid]:
+    """Sums the x and the y of the spirals' directions in each cell, and counts the spirals."""
+    parts = spirals.direction.__array_namespace__().split(spirals.direction, 2, axis=-1)
+    return [4 * channel_mean(fold(part)) for part in (*parts, spirals.found)]
+
+
 def rate(ops: Operations, found: Survey, restored: Restoration, spirals: Spirals) -> Grid:
     """Returns, at stride 4, the logit that a spiral in each cell is a true minutia."""
-    xp, inside = restored.ridges.__array_namespace__(), found.contrast.inside
-    x, y = (4 * channel_mean(fold(part)) for part in xp.split(spirals.direction, 2, axis=-1))
+    inside, (x, y, count) = found.contrast.inside, spirals_by_cell(ops, spirals)
     strength = channel_mean(restored.ridges * restored.ridges)
     doubt = 1 - 2 * channel_mean(found.flow * found.flow)
     clues = join(
         4 * x,
         4 * y,
-        16 * channel_mean(fold(spirals.found)),
+        4 * count,
         3 * strength - 1,
         2 * doubt,
         2 * found.cover - 1,
         3 * found.clarity - 2,
         found.edge,
     )
-    grid = ops.layer("rate_spirals", ops.fixed(clues) * inside[4])
-    grid = grid + ops.layer("rate_features", restored.features)
-    coarse = ops.layer("rate_down8", fold(relu(grid) * inside[4]))
+    grid = step(ops, "rate_spirals", ops.fixed(clues), inside=inside[4])
+    grid = step(ops, "rate_features", restored.features, onto=grid)
+    coarse = step(ops, "rate_down8", grid, rectified=True, inside=inside[4], folded=True)
     coarse = residuals(ops, "rate_at8", 3, coarse, inside[8])
-    return ops.layer("rate_head", relu(grid + unfold(ops.layer("rate_up4", relu(coarse)))))
+    grid = step(ops, "rate_up4", coarse, rectified=True, unfolded=True, onto=grid)
+    return step(ops, "rate_head", grid, rectified=True)
+
+
+@replaceable
+def best_spirals(ops: Operations, spirals: Spirals, rated: Grid) -> list[Grid]:
+    """Returns the x, y, cosine, sine and confidence of the `SLOTS` spirals that are rated best."""
+    batch, rows, columns, _ = spirals.direction.shape
+    scores = unfold(join(rated, rated, rated, rated)) * rated.__array_namespace__().sign(
+        spirals.found
+    )
+    places = ops.top(scores.reshape(batch, rows * columns), SLOTS)
+    left, top = centres(scores, 2)
+    position = spirals.offset + join(left + 0 * scores, top + 0 * scores)
+    return _pick(join(position, spirals.direction, scores), places)
+
+
+def _pick(grid: Grid, places: Grid) -> list[Grid]:
+    xp, (batch, rows, columns, channels) = grid.__array_namespace__(), grid.shape
+    flat = grid.reshape(batch, rows * columns, channels)
+    return xp.unstack(xp.take_along_axis(flat, places[..., None], axis=1), axis=-1)
 
 
 def best_minutiae(
     ops: Operations, spirals: Spirals, logits: Grid, ridges: Grid, mask: Grid
 ) -> Grid:
-    """Returns batch x `SLOTS` rows of (x, y, angle, kind, confidence), best first.
+    """Returns batch x at most `SLOTS` rows of (x, y, angle, kind, confidence), best first.
 
     The rows after the last minutia are all zeros.
     """
     xp = logits.__array_namespace__()
-    batch, rows, columns, _ = spirals.direction.shape
-
-    def pick(grid: Grid, places: Grid) -> list[Grid]:
-        flat = grid.reshape(batch, rows * columns, grid.shape[-1])
-        return xp.unstack(xp.take_along_axis(flat, places[..., None], axis=1), axis=-1)
-
-    rated = sigmoid(logits) * mask
-    scores = unfold(join(rated, rated, rated, rated)) * xp.sign(spirals.found)
-    places = ops.top(scores.reshape(batch, rows * columns), SLOTS)
-    left, top = centres(scores, 2)
-    position = spirals.offset + join(left + 0 * scores, top + 0 * scores)
-    x, y, cosine, sine, confidence = pick(join(position, spirals.direction, scores), places)
-
+    rows, columns = (2 * cells for cells in ridges.shape[1:3])
+    x, y, cosine, sine, confidence = best_spirals(ops, spirals, sigmoid(logits) * mask)
     alone, middle_x, middle_y = _merged(x, y, cosine, sine, confidence)
     # The extra line starts at the spiral. If it is a ridge this is an ending, else a bifurcation.
     ahead = kernels.USUAL_PERIOD_PX / 2
@@ -167,7 +200,7 @@ def best_minutiae(
         xp.floor((middle_x + ahead * cosine + 0.5) / 2).astype(xp.int32), 0, columns - 1
     )
     row = xp.clip(xp.floor((middle_y + ahead * sine + 0.5) / 2).astype(xp.int32), 0, rows - 1)
-    (level,) = pick(unfold(ridges), row * columns + column)
+    (level,) = _pick(unfold(ridges), row * columns + column)
     kind = xp.where(level > 0, xp.float32(ENDING), xp.float32(BIFURCATION))
     angle = xp.pi + xp.arctan2(-sine, -cosine)
     confidence = confidence * alone
@@ -187,7 +220,7 @@ def _merged(x: Grid, y: Grid, cosine: Grid, sine: Grid, confidence: Grid) -> lis
     near = (across * across + down * down < _SAME_PLACE_PX**2) & (confidence[:, None] > 0)
     alike = cosine[:, :, None] * cosine[:, None] + sine[:, :, None] * sine[:, None]
     votes = xp.sign(alike) * near.astype(xp.float32)
-    slot = xp.arange(SLOTS, dtype=xp.float32)
+    slot = xp.arange(x.shape[1], dtype=xp.float32)
     better = relu(votes) * relu(xp.sign(slot[:, None] - slot))
     group = near.astype(xp.float32)
     middle = ((group * along[:, None]).sum(-1) / (group.sum(-1) + 1e-6) for along in (x, y))

@@ -15,11 +15,18 @@ from fpvit.front_ends.v2.grids import (
     relu,
     sigmoid,
     total,
-    unfold,
 )
-from fpvit.front_ends.v2.operations import Layer, Operations, residual_layers, residuals
+from fpvit.front_ends.v2.operations import (
+    Layer,
+    Operations,
+    replaceable,
+    residual_layers,
+    residuals,
+    step,
+)
 
 STEM_WIDTH, CONTEXT_WIDTH = 32, 48
+CONTRAST_SIGMA_PX = 5.0
 LAYERS = {
     "survey_stem": Layer(3, 24, STEM_WIDTH, 1.4),
     "survey_down8": Layer(1, 4 * STEM_WIDTH, 48, 1.4),
@@ -51,6 +58,24 @@ class Contrast(NamedTuple):
     half: Grid
     level: Grid
     clues: Grid
+    inside: dict[int, Grid]
+
+
+class Evened(NamedTuple):
+    """This tuple holds what a `Contrast` is made from, and shares the names of its fields.
+
+    Attributes:
+        brightness: The mean grey value of each cell.
+        roughness: The mean distance of a cell's grey values from that mean.
+        typical: The level of the image's ridges, as a grid of one cell.
+    """
+
+    even: Grid
+    half: Grid
+    level: Grid
+    brightness: Grid
+    roughness: Grid
+    typical: Grid
     inside: dict[int, Grid]
 
 
@@ -106,19 +131,9 @@ def even_contrast(ops: Operations, grey: Grid, inside: Grid, least: Grid | float
         least: The least contrast that the print is taken to have. Training gives this, because a
             small patch may show nothing but the ghost of an earlier print.
     """
-    xp, marks = grey.__array_namespace__(), inside_by_stride(inside)
-    grey, inside, cells = fold(grey * inside, 4), fold(inside, 4), marks[4]
-    spread = kernels.smoothing(5.0, 4)
-    weight = ops.convolve(channel_mean(inside), spread) + 1e-4
-    brightness = channel_mean(grey)
-    detail = (ops.convolve(brightness, spread) / weight - grey) * inside
-    variance = ops.convolve(channel_mean(detail * detail), spread) / weight
-    level = xp.sqrt(channel_mean(variance)) * cells
-    typical = xp.maximum(total(level * level) / (total(level) + 1e-3), least) + 0.002
-    even = xp.tanh(0.8 * detail / (xp.sqrt(variance) + 0.04 * typical + 0.002))
-    half = even @ kernels.halving()
-
-    roughness = channel_mean(xp.abs(grey - brightness) * inside)
+    xp = grey.__array_namespace__()
+    even, half, level, brightness, roughness, typical, marks = evened(ops, grey, inside, least)
+    cells = marks[4]
     cosine, sine, energy = xp.split(doubled_gradient(ops, half, cells), 3, axis=-1)
     clues = join(
         cells,
@@ -133,6 +148,24 @@ def even_contrast(ops: Operations, grey: Grid, inside: Grid, least: Grid | float
     return Contrast(even, half, level, clues * cells, marks)
 
 
+@replaceable
+def evened(ops: Operations, grey: Grid, inside: Grid, least: Grid | float) -> Evened:
+    """Does the work of `even_contrast` that needs the pixels."""
+    xp, marks = grey.__array_namespace__(), inside_by_stride(inside)
+    grey, inside = fold(grey * inside, 4), fold(inside, 4)
+    spread = kernels.smoothing(CONTRAST_SIGMA_PX, 4)
+    weight = ops.convolve(channel_mean(inside), spread) + 1e-4
+    brightness = channel_mean(grey)
+    detail = (ops.convolve(brightness, spread) / weight - grey) * inside
+    variance = ops.convolve(channel_mean(detail * detail), spread) / weight
+    level = xp.sqrt(channel_mean(variance)) * marks[4]
+    typical = xp.maximum(total(level * level) / (total(level) + 1e-3), least) + 0.002
+    even = xp.tanh(0.8 * detail / (xp.sqrt(variance) + 0.04 * typical + 0.002))
+    roughness = channel_mean(xp.abs(grey - brightness) * inside)
+    return Evened(even, even @ kernels.halving(), level, brightness, roughness, typical, marks)
+
+
+@replaceable
 def doubled_gradient(ops: Operations, ridges: Grid, inside: Grid) -> Grid:
     """Returns each cell's mean gradient with its angle doubled, and its mean squared length."""
     xp = ridges.__array_namespace__()
@@ -145,18 +178,25 @@ def survey(ops: Operations, contrast: Contrast) -> Survey:
     inside = contrast.inside
 
     def down(grid: Grid, stride: int) -> Grid:
-        grid = ops.layer(f"survey_down{stride}", fold(relu(grid) * inside[stride // 2]))
+        grid = step(
+            ops,
+            f"survey_down{stride}",
+            grid,
+            rectified=True,
+            inside=inside[stride // 2],
+            folded=True,
+        )
         return residuals(ops, f"survey_at{stride}", 2, grid, inside[stride])
 
     def up(grid: Grid, skipped: Grid, stride: int) -> Grid:
-        grid = skipped + unfold(ops.layer(f"survey_up{stride}", relu(grid)))
+        grid = step(ops, f"survey_up{stride}", grid, rectified=True, unfolded=True, onto=skipped)
         return residuals(ops, f"survey_back{stride}", 1, grid, inside[stride])
 
     stem = ops.layer("survey_stem", join(1.5 * contrast.even, contrast.clues))
     at8 = down(stem, 8)
     at16 = down(at8, 16)
     context = relu(up(up(down(at16, 32), at16, 16), at8, 8))
-    fields = unfold(ops.layer("survey_head", context))
+    fields = step(ops, "survey_head", context, unfolded=True)
     return Survey(
         fields[..., :2], 0.25 * fields[..., 2:3], fields[..., 3:], stem, context, contrast
     )

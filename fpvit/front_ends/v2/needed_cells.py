@@ -1,0 +1,57 @@
+"""Says which cells each layer after the survey must compute, so that it can skip the background.
+
+A canvas uses those layers' results only in the mask, which is about half of a usual image. A cell
+further from the mask than the later layers reach cannot change them.
+"""
+
+import numpy as np
+from jaxtyping import Bool
+
+from fpvit.front_ends.v2.compiled_layers import Spans
+
+GABOR_FILTERS = "gabor_filters"  # This names the fixed convolution of `restoration.steered`.
+# Each layer has its own stride, and is needed up to so many cells of that stride from the mask.
+_REACH = {
+    "rate_head": (4, 0),
+    "rate_up4": (8, 0),
+    "rate_at8_2": (8, 0),
+    "rate_at8_1": (8, 1),
+    "rate_at8_0": (8, 2),
+    "rate_down8": (8, 3),
+    "rate_features": (4, 7),
+    "rate_spirals": (4, 7),
+    # The spirals, at 8 cells, depend on the next cell's normal. That has a blur of 3 and a slope.
+    "restore_head": (4, 13),
+    "restore_back4_1": (4, 13),
+    "restore_back4_0": (4, 14),
+    "restore_up4": (8, 8),
+    "restore_at8_1": (8, 8),
+    "restore_at8_0": (8, 9),
+    "restore_down8": (8, 10),
+    "restore_at4_0": (4, 21),
+    "restore_context": (8, 11),
+    "restore_stem": (4, 22),
+    "restore_guess": (4, 22),
+    GABOR_FILTERS: (4, 23),
+}
+
+
+def needed_spans(mask: Bool[np.ndarray, "rows columns"], used: tuple[int, int]) -> dict[str, Spans]:
+    """Returns each layer's spans for a mask at stride 4. The cells beyond `used` are padding."""
+    columns, has_any = mask.shape[1], mask.any(1)
+    # Each row has minus its first column and its end, so that widening either is a maximum.
+    ends = np.column_stack([-mask.argmax(1), columns - mask[:, ::-1].argmax(1)])
+    ends[~has_any] = -4 * sum(mask.shape)
+    spans = {}
+    for stride, own in ((4, ends), (8, -(-np.maximum(ends[::2], ends[1::2]) // 2))):
+        limits = 0, -(-used[1] * 4 // stride)
+        for reach in range(max(most for at, most in _REACH.values() if at == stride) + 1):
+            if (stride, reach) in _REACH.values():
+                spans[stride, reach] = found = np.minimum(own, limits) * (-1, 1)
+                found[-(-used[0] * 4 // stride) :] = 0
+                found[found[:, 0] >= found[:, 1]] = 0
+            wider = own + 1
+            np.maximum(wider[1:], own[:-1] + 1, out=wider[1:])
+            np.maximum(wider[:-1], own[1:] + 1, out=wider[:-1])
+            own = wider
+    return {name: spans[reach] for name, reach in _REACH.items()}

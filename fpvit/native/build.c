@@ -1,0 +1,13 @@
+// Tells library.py what a library was built from, and which build the processor can run.
+
+#include "common.h"
+
+uint32_t source_checksum(void) { return SOURCE_CHECKSUM; }
+
+int has_avx2(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+    return 0;
+#endif
+}

@@ -1,0 +1,97 @@
+// Finds the search codes that are nearest to each probe. It repeats `_scan_in_numpy` in
+// matching/code_scan.py, and matching/search_codes.py explains the codes and the tables.
+
+#include "common.h"
+
+#define CODE_BYTES 128
+#define GROUP 32 // A group holds the first byte of this many codes, then their second, and so on.
+#define KEY_BITS 48
+#define TOGETHER 4 // This many probes share the work of splitting bytes.
+#define WIDTH (4 * LANES) // A vector holds this many bytes.
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+typedef uint8_t Bytes __attribute__((vector_size(WIDTH), aligned(1)));
+typedef uint16_t Words __attribute__((vector_size(WIDTH)));
+
+// Looks up values from 0 to 15 in a table. Most processors do that in one instruction.
+INLINE Bytes look_up(const uint8_t *table, Bytes nibbles) {
+#if defined(__AVX2__)
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+    return (Bytes)_mm256_shuffle_epi8(twice, (__m256i)nibbles);
+#elif defined(__aarch64__)
+    return (Bytes)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
+#else
+    for (int i = 0; i < WIDTH; i++) nibbles[i] = table[nibbles[i]];
+    return nibbles;
+#endif
+}
+
+// Puts a value in the place of a heap's largest one, which is its first.
+static void replace_largest(uint64_t *heap, Size size, uint64_t value) {
+    Size at = 0;
+    for (Size child = 1; child < size; at = child, child = 2 * at + 1) {
+        child += child + 1 < size && heap[child + 1] > heap[child];
+        if (heap[child] <= value) break;
+        heap[at] = heap[child];
+    }
+    heap[at] = value;
+}
+
+// Offers a heap the distances of some codes. Padding has the key 0.
+INLINE void offer(uint64_t *heap, Size size, Words distances, const Size *keys) {
+    Words near = (Words)(distances <= (uint16_t)(heap[0] >> KEY_BITS));
+    uint64_t parts[WIDTH / 8], any = 0;
+    memcpy(parts, &near, WIDTH);
+    for (int i = 0; i < WIDTH / 8; i++) any |= parts[i];
+    for (int i = 0; any && i < WIDTH / 2; i++) {
+        uint64_t entry = (uint64_t)distances[i] << KEY_BITS | keys[2 * i];
+        if (entry < heap[0] && keys[2 * i]) replace_largest(heap, size, entry);
+    }
+}
+
+// Measures WIDTH codes of a group against some probes.
+INLINE void measure(const uint8_t *codes, const Size *keys, const uint8_t *tables, const int probes,
+                    uint64_t *heaps, Size size) {
+    // A word holds the sums of two codes. The odd one's is kept apart too, and taken out at the end.
+    Words both[TOGETHER] = {0}, odd[TOGETHER] = {0};
+    for (int first = 0; first < CODE_BYTES; first += 4) {
+        Bytes sums[TOGETHER] = {0}; // No entry of a table exceeds 31, so eight fit in a byte.
+#pragma GCC unroll 1
+        for (int at = first; at < first + 4; at++) {
+            Bytes bytes = *(const Bytes *)(codes + at * GROUP);
+            Bytes high = (Bytes)((Words)bytes >> 4) & 15, low = bytes & 15;
+            for (int probe = 0; probe < probes; probe++) {
+                const uint8_t *table = tables + (probe * CODE_BYTES + at) * 32;
+                sums[probe] += look_up(table, high) + look_up(table + 16, low);
+            }
+        }
+        for (int probe = 0; probe < probes; probe++) {
+            both[probe] += (Words)sums[probe];
+            odd[probe] += (Words)sums[probe] >> 8;
+        }
+    }
+    for (int probe = 0; probe < probes; probe++) {
+        offer(heaps + probe * size, size, both[probe] - (odd[probe] << 8), keys);
+        offer(heaps + probe * size, size, odd[probe], keys + 1);
+    }
+}
+
+// Updates each probe's heap of the `size` lowest entries, which are a distance followed by a key.
+int scan_codes(const uint8_t *codes, const Size *keys, Size count, const uint8_t *tables,
+               Size probes, uint64_t *heaps, Size size) {
+    const Size in_cache = 1024;
+    for (Size first = 0; first < count; first += in_cache)
+        for (Size probe = 0, taken; probe < probes; probe += taken) {
+            const uint8_t *own = tables + probe * CODE_BYTES * 32;
+            taken = probes - probe >= TOGETHER ? TOGETHER : 1;
+            for (Size at = first; at < smaller(count, first + in_cache); at += WIDTH) {
+                const uint8_t *some = codes + at / GROUP * GROUP * CODE_BYTES + at % GROUP;
+                if (taken == 1) measure(some, keys + at, own, 1, heaps + probe * size, size);
+                else measure(some, keys + at, own, TOGETHER, heaps + probe * size, size);
+            }
+        }
+    return 0;
+}

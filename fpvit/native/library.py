@@ -1,0 +1,97 @@
+"""Loads the compiled kernels, and calls them with arrays whose types are checked."""
+
+import ctypes
+import functools
+import logging
+import math
+import os
+import sys
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fpvit.errors import unknown
+
+SETTING = "FPVIT_KERNELS"
+_CHOICES = ("auto", "portable", "numpy")
+_FOLDER = Path(__file__).parent
+_SCALARS = {int: ctypes.c_int64, float: ctypes.c_float}
+_log = logging.getLogger(__name__)
+
+
+class Kernel:
+    """A kernel is a C function. Other threads run while it does.
+
+    Args:
+        name: The name of the function.
+        arguments: The type of each argument. It is `int` or `float` for a number, and a NumPy type
+            for an array, which must be contiguous. None may take the place of an array.
+    """
+
+    def __init__(self, name: str, *arguments: type) -> None:
+        self._name, self._arguments = name, arguments
+
+    def __call__(self, *values: Any) -> None:
+        given = []
+        for kind, value in zip(self._arguments, values, strict=True):
+            if kind in _SCALARS:
+                given.append(_SCALARS[kind](value))
+            elif value is None or (value.dtype == kind and value.flags.c_contiguous):
+                given.append(ctypes.c_void_p(None if value is None else value.ctypes.data))
+            else:
+                raise TypeError(f"Argument {len(given)} of {self._name} is no plain {kind} array.")
+        if getattr(_library(), self._name)(*given):
+            raise MemoryError(f"There is not enough memory for {self._name}.")
+
+
+def has_kernels() -> bool:
+    """Tells whether the kernels are installed and wanted. If not, callers use NumPy or JAX."""
+    return _library() is not None
+
+
+def build_in_use() -> str:
+    """Returns "avx2", "portable", or "numpy" if no kernels are in use."""
+    return Path(library._name).name.split(".")[0] if (library := _library()) else "numpy"
+
+
+def aligned(*shape: int) -> np.ndarray:
+    """Returns an empty float32 array that starts at a cache line, which kernels read faster."""
+    count = math.prod(shape)
+    room = np.empty(count + 15, np.float32)
+    start = -room.ctypes.data % 64 // 4
+    return room[start : start + count].reshape(shape)
+
+
+def _library() -> ctypes.CDLL | None:
+    return _chosen(os.environ.get(SETTING, ""))
+
+
+@functools.cache
+def _chosen(setting: str) -> ctypes.CDLL | None:
+    choice = setting.strip().lower() or "auto"
+    if choice not in _CHOICES:
+        raise unknown(f"value of {SETTING}", choice, _CHOICES)
+    if choice == "numpy":
+        return None
+    if (portable := _built("portable")) is None:
+        _log.warning(
+            "fpvit's C kernels are not built, so it runs several times slower on a CPU. Install it "
+            "again where GCC or Clang is present, or set %s=numpy to hide this message.",
+            SETTING,
+        )
+        return None
+    return (choice == "auto" and portable.has_avx2() and _built("avx2")) or portable
+
+
+def _built(name: str) -> ctypes.CDLL | None:
+    """Opens a build of the sources that lie beside this file, if there is one."""
+    checksum = zlib.crc32(b"".join(file.read_bytes() for file in sorted(_FOLDER.glob("*.[ch]"))))
+    # Python imports a checkout in the working directory before the install, which has the builds.
+    for folder in (_FOLDER, *(Path(root, "fpvit", "native") for root in sys.path)):
+        for file in folder.glob(f"{name}.*so"):
+            library = ctypes.CDLL(str(file.resolve()))
+            if library.source_checksum() & 0xFFFFFFFF == checksum:
+                return library
+    return None

@@ -1,0 +1,311 @@
+// The local matcher, version 1. It repeats matching/local.py, which explains the method and the
+// constants, and `describe` in matching/neighbourhoods.py.
+
+#include "common.h"
+
+#define MOST_SLOTS 96
+#define CANDIDATES 64
+#define STEPS 9  // The grid around a minutia has this many points along each side.
+#define CELLS 57 // This many of those points lie within 66 px of the minutia.
+#define WAVES 6
+
+// A minutia's descriptor has these four parts, in this order.
+enum {
+    COVER = 0,
+    ENERGY = CELLS,
+    NEIGHBOURS = 2 * CELLS,
+    RIDGES = NEIGHBOURS + WAVES * CELLS,
+    VALUES = RIDGES + 4 * CELLS,
+};
+
+// These arrays are those of `LocalFeatures`, with the number of minutiae of each print.
+typedef struct {
+    const float *masks, *ridge_fields, *minutiae;
+    const Size *found;
+    Size side, slots;
+    float scale, cell_px, flow_weight;
+} Features;
+
+typedef struct {
+    Size found;
+    float x[MOST_SLOTS], y[MOST_SLOTS], cos[MOST_SLOTS], sin[MOST_SLOTS];
+    float *values; // This is blocks x VALUES x LANES, with one minutia in each lane.
+} Described;
+
+typedef struct {
+    int row[CELLS], column[CELLS];
+    float weight[CELLS], squared_weights;
+    float cos[256], sin[256]; // These decode the angles of a ridge field.
+} Tables;
+
+typedef float Four __attribute__((vector_size(16), aligned(4)));
+
+INLINE float step_px(int step) { return 16.0f * (step - STEPS / 2); }
+
+static void fill_tables(Tables *tables) {
+    tables->squared_weights = 0;
+    for (int point = 0, cell = 0; point < STEPS * STEPS; point++) {
+        float distance = hypotf(step_px(point / STEPS), step_px(point % STEPS));
+        if (distance > 66) continue;
+        float weight = expf(-(distance / 80) * (distance / 80));
+        tables->row[cell] = point / STEPS, tables->column[cell] = point % STEPS;
+        tables->weight[cell++] = weight;
+        tables->squared_weights += weight * weight;
+    }
+    for (int angle = 0; angle < 256; angle++) {
+        tables->cos[angle] = cosf(angle * (float)(2 * M_PI / 256));
+        tables->sin[angle] = sinf(angle * (float)(2 * M_PI / 256));
+    }
+}
+
+// Decodes a print's cover, doubled normal and frequency into a field that has a rim of zeros.
+static void unpack_field(Features from, Size print, const Tables *tables, Four *field) {
+    const float *mask = from.masks + print * from.side * from.side;
+    const float *stored = from.ridge_fields + 3 * print * from.side * from.side;
+    memset(field, 0, (from.side + 3) * (from.side + 3) * sizeof(Four));
+    for (Size row = 0; row < from.side; row++)
+        for (Size column = 0; column < from.side; column++, mask++, stored += 3) {
+            uint8_t angle = (int)stored[0];
+            Four values = {1, tables->cos[angle], tables->sin[angle], stored[2] / 108 - 1};
+            field[(row + 1) * (from.side + 3) + column + 1] = values * *mask;
+        }
+}
+
+INLINE Four sample_field(const Four *field, Features from, float x_px, float y_px) {
+    float x = at_most(at_least((x_px + 0.5f) / from.cell_px + 0.5f, 0), from.side + 1);
+    float y = at_most(at_least((y_px + 0.5f) / from.cell_px + 0.5f, 0), from.side + 1);
+    const Four *top = field + (Size)y * (from.side + 3) + (Size)x, *below = top + from.side + 3;
+    float right = x - (Size)x, down = y - (Size)y;
+    return (top[0] + right * (top[1] - top[0])) * (1 - down) +
+           (below[0] + right * (below[1] - below[0])) * down;
+}
+
+// Sums the waves of the other minutiae at each point of the grid around minutia `own`.
+INLINE void sum_neighbours(const Described *print, Size own, const float *trust,
+                           float grid[STEPS][STEPS][8]) {
+    float cos = print->cos[own], sin = print->sin[own];
+    memset(grid, 0, STEPS * STEPS * 8 * sizeof(float));
+    for (Size other = 0; other < print->found; other++) {
+        float dx = print->x[other] - print->x[own], dy = print->y[other] - print->y[own];
+        float offsets[2] = {cos * dx + sin * dy, cos * dy - sin * dx}, bells[2][16];
+        if (other == own || !(fabsf(offsets[0]) < 110 && fabsf(offsets[1]) < 110)) continue;
+        for (int axis = 0; axis < 2; axis++)
+            for (int step = 0; step < 16; step++) {
+                float gap = (offsets[axis] - step_px(step)) / 9, squared = gap * gap;
+                float bell = exponential(-0.5f * at_most(squared, 25));
+                bells[axis][step] = squared < 25 ? bell : 0;
+            }
+        float c = print->cos[other] * cos + print->sin[other] * sin;
+        float s = print->sin[other] * cos - print->cos[other] * sin;
+        float c2 = c * c - s * s, s2 = 2 * s * c;
+        float waves[8] = {c, c2, c2 * c - s2 * s, s, s2, s2 * c + c2 * s};
+        for (int row = 0; row < STEPS; row++)
+            if (bells[0][row] > 0)
+                for (int column = 0; column < STEPS; column++)
+                    for (int wave = 0; wave < 8; wave += LANES)
+                        AT(grid[row][column] + wave) +=
+                            trust[other] * bells[0][row] * bells[1][column] * AT(waves + wave);
+    }
+}
+
+static void describe(Features from, Size index, const Tables *tables, Four *field,
+                     Described *print) {
+    const float(*minutiae)[4] = (const float(*)[4])from.minutiae + index * from.slots;
+    float trust[MOST_SLOTS], grid[STEPS][STEPS][8];
+    float flow_gain = sqrtf(from.flow_weight), beat_gain = sqrtf(1.25f - from.flow_weight);
+    print->found = from.found[index];
+    for (Size slot = 0; slot < print->found; slot++) {
+        print->x[slot] = minutiae[slot][0] / from.scale;
+        print->y[slot] = minutiae[slot][1] / from.scale;
+        print->cos[slot] = cosf(minutiae[slot][2]), print->sin[slot] = sinf(minutiae[slot][2]);
+        trust[slot] = sqrtf(at_least(minutiae[slot][3], 0.25f));
+    }
+    unpack_field(from, index, tables, field);
+    memset(print->values, 0, round_up(print->found, LANES) * VALUES * sizeof(float));
+    for (Size slot = 0; slot < print->found; slot++) {
+        float cos = print->cos[slot], sin = print->sin[slot];
+        float cos2 = cos * cos - sin * sin, sin2 = 2 * sin * cos;
+        float *lane = print->values + slot / LANES * VALUES * LANES + slot % LANES;
+        sum_neighbours(print, slot, trust, grid);
+        for (int cell = 0; cell < CELLS; cell++) {
+            float ahead = step_px(tables->row[cell]), aside = step_px(tables->column[cell]);
+            Four at = sample_field(field, from,
+                                   minutiae[slot][0] + from.scale * (cos * ahead - sin * aside),
+                                   minutiae[slot][1] + from.scale * (sin * ahead + cos * aside));
+            float cover = at[0] * tables->weight[cell], energy = 0;
+            float along = -(at[1] * cos2 + at[2] * sin2), across = at[1] * sin2 - at[2] * cos2;
+            float gain = flow_gain / (sqrtf(along * along + across * across) + 1e-3f);
+            float beat = 10 * at[3] / (at[0] + 1e-3f);
+            float ridges[4] = {gain * along, gain * across, beat_gain * cosf(beat),
+                               beat_gain * sinf(beat)};
+            for (int i = 0; i < 4; i++) lane[(RIDGES + 4 * cell + i) * LANES] = ridges[i] * cover;
+            for (int i = 0; i < WAVES; i++) {
+                float wave = grid[tables->row[cell]][tables->column[cell]][i];
+                lane[(NEIGHBOURS + WAVES * cell + i) * LANES] = wave * cover;
+                energy += wave * wave;
+            }
+            lane[(COVER + cell) * LANES] = cover;
+            lane[(ENERGY + cell) * LANES] = energy * cover;
+        }
+    }
+}
+
+// Multiplies one part of the descriptors of 4 of our minutiae by one of `blocks` blocks of theirs.
+INLINE void dot(const float *ours, const float *theirs, int length, const int blocks,
+                float result[4][3 * LANES]) {
+    Vector sums[4][3] = {0};
+#pragma GCC unroll 3
+    for (int at = 0; at < length * LANES; at += LANES)
+        for (int row = 0; row < 4; row++)
+            for (int block = 0; block < blocks; block++)
+                sums[row][block] += ours[at + row] * AT(theirs + block * VALUES * LANES + at);
+    for (int row = 0; row < 4; row++)
+        for (int block = 0; block < blocks; block++)
+            AT(result[row] + block * LANES) = sums[row][block];
+}
+
+// Rates how alike those minutiae look. The rows of `likeness` lie `width` apart.
+INLINE void rate_tile(const float *ours, const float *theirs, const int blocks, float full_cover,
+                      float *restrict likeness, Size width) {
+    float shared[4][3 * LANES], own[4][3 * LANES], other[4][3 * LANES];
+    float neighbours[4][3 * LANES], ridges[4][3 * LANES];
+    dot(ours, theirs, CELLS, blocks, shared);
+    dot(ours + ENERGY * LANES, theirs, CELLS, blocks, own);
+    dot(ours, theirs + ENERGY * LANES, CELLS, blocks, other);
+    dot(ours + NEIGHBOURS * LANES, theirs + NEIGHBOURS * LANES, WAVES * CELLS, blocks, neighbours);
+    dot(ours + RIDGES * LANES, theirs + RIDGES * LANES, 4 * CELLS, blocks, ridges);
+    for (int i = 0; i < 4; i++)
+#pragma omp simd
+        for (int j = 0; j < blocks * LANES; j++) {
+            float cover = shared[i][j] + 1e-3f;
+            float cosine = neighbours[i][j] / sqrtf((own[i][j] + 0.135f) * (other[i][j] + 0.135f));
+            float ridge_gap = 1.25f - ridges[i][j] / cover;
+            float overlap = sqrtf(sqrtf(sqrtf(cover * (1 / full_cover))));
+            float value = (cosine + 0.06f) * exponential(ridge_gap * (-1 / 0.15f)) * overlap;
+            likeness[i * width + j] = value > 1e-3f ? value : 0;
+        }
+}
+
+// Finds the places of the CANDIDATES highest values that are above 0, and returns their number.
+static int choose_candidates(const float *likeness, int count, int places[CANDIDATES]) {
+    // Positive floats are in the order of their bits, so this bisects until few enough are above.
+    union { float value; int32_t bits; } low = {1e-3f}, high = {2.0f}, middle;
+    int above_high = 0;
+    while (above_high < CANDIDATES && high.bits - low.bits > 1) {
+        middle.bits = low.bits + (high.bits - low.bits) / 2;
+        int above = 0;
+        for (int i = 0; i < count; i++) above += likeness[i] > middle.value;
+        if (above > CANDIDATES) low = middle;
+        else high = middle, above_high = above;
+    }
+    int chosen = 0, ties = CANDIDATES - above_high;
+    for (int i = 0; i < count && chosen < CANDIDATES; i++)
+        if (likeness[i] >= high.value && (likeness[i] > high.value || ties-- > 0))
+            places[chosen++] = i;
+    return chosen;
+}
+
+typedef struct {
+    float x[CANDIDATES], y[CANDIDATES], x2[CANDIDATES], y2[CANDIDATES];
+    float cos[CANDIDATES], sin[CANDIDATES]; // This is the rotation from one print to the other.
+    float ours[CANDIDATES], theirs[CANDIDATES], weight[CANDIDATES];
+} Candidates;
+
+// Returns the largest eigenvalue of the candidates' agreement, by a few rounds of power iteration.
+static float support_of(const Candidates *c) {
+    float agreement[CANDIDATES][CANDIDATES], vector[CANDIDATES];
+    for (int a = 0; a < CANDIDATES; a++)
+        for (int b = 0; b < CANDIDATES; b++) {
+            float dx = c->x[b] - c->x[a], dy = c->y[b] - c->y[a];
+            float dx2 = c->x2[b] - c->x2[a], dy2 = c->y2[b] - c->y2[a];
+            float gap = sqrtf(dx * dx + dy * dy), gap2 = sqrtf(dx2 * dx2 + dy2 * dy2);
+            float length = (gap + gap2) / 2, along = (gap - gap2) * (gap - gap2);
+            // This is the mean of `across` as seen from each of the two, multiplied out.
+            float across = 2 * gap * gap2 - (c->cos[a] + c->cos[b]) * (dx * dx2 + dy * dy2) -
+                           (c->sin[a] + c->sin[b]) * (dy * dx2 - dx * dy2);
+            float stretch = 3.5f + 0.04f * length, twist = 3.5f + 0.15f * length;
+            stretch *= stretch, twist *= twist;
+            float turn = 1 - c->cos[a] * c->cos[b] - c->sin[a] * c->sin[b];
+            float misfit = (along * twist + across * stretch) / (stretch * twist) +
+                           turn * (1 / (0.15f * 0.15f));
+            float value = exponential(-0.5f * at_most(misfit, 25)) * c->weight[a] * c->weight[b];
+            int counts = (c->ours[a] != c->ours[b]) & (c->theirs[a] != c->theirs[b]) & (misfit < 25);
+            agreement[a][b] = counts ? value : 0;
+        }
+    float squared = 1;
+    for (int a = 0; a < CANDIDATES; a++) vector[a] = 1;
+    for (int round = 0; round < 5; round++) {
+        Vector sums[CANDIDATES / LANES] = {0};
+        float gain = 1 / sqrtf(squared + 1e-20f);
+        for (int a = 0; a < CANDIDATES; a++)
+            for (int v = 0; v < CANDIDATES / LANES; v++)
+                sums[v] += vector[a] * gain * AT(agreement[a] + v * LANES);
+        memcpy(vector, sums, sizeof vector);
+        squared = 0;
+#pragma omp simd reduction(+ : squared)
+        for (int a = 0; a < CANDIDATES; a++) squared += vector[a] * vector[a];
+    }
+    return sqrtf(squared);
+}
+
+static float score_pair(const Described *ours, const Described *theirs, float full_cover) {
+    float likeness[MOST_SLOTS * MOST_SLOTS];
+    int height = round_up(ours->found, 4), width = round_up(theirs->found, LANES);
+    for (int column = 0, blocks; column < width; column += blocks * LANES) {
+        int left = (width - column) / LANES; // One block alone is too narrow to be fast.
+        blocks = left == 4 ? 2 : smaller(left, 3);
+        for (int row = 0; row < height; row += 4) {
+            const float *own = ours->values + row / LANES * VALUES * LANES + row % LANES;
+            const float *other = theirs->values + column * VALUES;
+            float *tile = likeness + row * width + column;
+            if (blocks == 3) rate_tile(own, other, 3, full_cover, tile, width);
+            else if (blocks == 2) rate_tile(own, other, 2, full_cover, tile, width);
+            else rate_tile(own, other, 1, full_cover, tile, width);
+        }
+    }
+    int places[CANDIDATES], count = choose_candidates(likeness, ours->found * width, places);
+    Candidates c = {0};
+    for (int i = 0; i < count; i++) {
+        int own = places[i] / width, other = places[i] % width;
+        c.x[i] = ours->x[own], c.y[i] = ours->y[own];
+        c.x2[i] = theirs->x[other], c.y2[i] = theirs->y[other];
+        c.cos[i] = ours->cos[own] * theirs->cos[other] + ours->sin[own] * theirs->sin[other];
+        c.sin[i] = ours->sin[own] * theirs->cos[other] - ours->cos[own] * theirs->sin[other];
+        c.ours[i] = own, c.theirs[i] = other, c.weight[i] = likeness[places[i]];
+    }
+    return sqrtf(8 * support_of(&c) / sqrtf((ours->found + 10) * (theirs->found + 10)));
+}
+
+// Scores `rows` prints against `columns` prints. It skips the pairs whose row exceeds their column
+// by more than `lead`, which a symmetric matrix has elsewhere.
+int score_prints(const float *masks, const float *ridge_fields, const float *minutiae,
+                 const Size *found, Size rows, Size columns, Size side, Size slots, float scale,
+                 float cell_px, float flow_weight, Size lead, float *scores) {
+    // The arrays hold the prints of the rows, and then those of the columns.
+    Features from = {masks, ridge_fields, minutiae, found, side, slots, scale, cell_px, flow_weight};
+    Size values = MOST_SLOTS * VALUES;
+    for (Size row = 0; row < rows; row++) values += round_up(found[row], LANES) * VALUES;
+    float *room = new_floats(values + 4 * (side + 3) * (side + 3)), *next = room;
+    Described *prints = malloc((rows + 1) * sizeof(Described));
+    if (room && prints) {
+        Four *field = (Four *)(room + values);
+        Tables tables;
+        fill_tables(&tables);
+        for (Size row = 0; row < rows; row++) {
+            prints[row].values = next;
+            describe(from, row, &tables, field, prints + row);
+            next += round_up(found[row], LANES) * VALUES;
+        }
+        Described *theirs = prints + rows;
+        theirs->values = next;
+        for (Size column = 0; column < columns; column++) {
+            describe(from, rows + column, &tables, field, theirs);
+            for (Size row = 0; row < smaller(rows, column + lead + 1); row++)
+                scores[row * columns + column] =
+                    score_pair(prints + row, theirs, tables.squared_weights);
+        }
+    }
+    int status = room && prints ? 0 : NO_MEMORY;
+    free(room), free(prints);
+    return status;
+}
