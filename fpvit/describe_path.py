@@ -39,7 +39,8 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
     if holds_export(path):
         return describe_export(path)
 
-    from fpvit.models.bundle import holds_model, load_model
+    from fpvit.models.bundle import load_model
+    from fpvit.models.bundle_files import holds_model
     from fpvit.models.describe_model import describe_model
     from fpvit.models.names import model_path
     from fpvit.reproduction.reproduce import describe_reproduction, holds_reproduction

@@ -3,15 +3,18 @@
 import logging
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 def progress(
     label: str, total: int | None, unit: str, items: Iterable[Any] | None = None, done: int = 0
-) -> tqdm:
+) -> "tqdm":
     """Returns a progress bar on standard error. In a log file it is updated only now and then."""
+    from tqdm import tqdm
+
     interval_s = 0.2 if sys.stderr.isatty() else 10.0
     quiet = logging.getLogger("fpvit").level > logging.WARNING
     return tqdm(

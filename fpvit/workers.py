@@ -1,15 +1,14 @@
-"""Maps a function over items in worker processes, in order and in bounded memory."""
+"""Maps a function over items in worker processes or threads, in order and in bounded memory."""
 
 import collections
+import functools
 import itertools
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
-
-import loky
 
 from fpvit.errors import InputError
 
@@ -29,10 +28,18 @@ WORKER_ENVIRONMENT = {
 }
 
 
+@functools.cache
+def core_count() -> int:
+    """Returns the number of cores that this process may use, within any limit of its container."""
+    import loky
+
+    return loky.cpu_count()
+
+
 def worker_count(requested: int | None, items: int) -> int:
     """Returns the number that the user asked for, or else as many as the job can keep busy."""
     if requested is None:
-        return max(1, min(loky.cpu_count(), items // _ITEMS_PER_WORKER))
+        return max(1, min(core_count(), items // _ITEMS_PER_WORKER))
     if requested < 1:
         raise InputError(f"--workers must be at least 1, not {requested}.")
     return max(1, min(requested, items))
@@ -41,7 +48,7 @@ def worker_count(requested: int | None, items: int) -> int:
 def with_workers(items: Iterable[Item], requested: int | None) -> tuple[Iterator[Item], int]:
     """Returns the same items and their `worker_count`, for which it reads only the first few."""
     waiting = iter(items)
-    enough = loky.cpu_count() * _ITEMS_PER_WORKER if requested is None else max(requested, 0)
+    enough = core_count() * _ITEMS_PER_WORKER if requested is None else max(requested, 0)
     first = list(itertools.islice(waiting, enough))
     return itertools.chain(first, waiting), worker_count(requested, len(first))
 
@@ -60,6 +67,7 @@ def ordered_map(
     if workers == 1:
         yield from map(function, items)
         return
+    import loky
 
     def submit(item: Item) -> Future[Result]:
         pool = loky.get_reusable_executor(
@@ -91,6 +99,21 @@ def ordered_map(
                     yield on_crash(item)
             started.clear()
             futures.clear()
+
+
+def on_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Yields `function(item)` in order, with a thread for each core. It suits the C kernels."""
+    waiting = iter(items)
+    if len(first := list(itertools.islice(waiting, 2))) < 2:
+        yield from map(function, first)
+        return
+    futures: collections.deque[Future[Result]] = collections.deque()
+    with ThreadPoolExecutor(core_count()) as pool:
+        for item in itertools.chain(first, waiting):
+            futures.append(pool.submit(function, item))
+            if len(futures) > 2 * core_count():
+                yield futures.popleft().result()
+        yield from (future.result() for future in futures)
 
 
 def end_with(parent: int) -> None:

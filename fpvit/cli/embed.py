@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import fpvit
 from fpvit.cli.arguments import add_image_options, add_model, add_paths, image_options, output_file
-from fpvit.cli.host_flags import add_hosts
+from fpvit.cli.host_flags import add_hosts, has_many_hosts
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,14 +24,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from fpvit.matching.codes import require_codes
-    from fpvit.parallel import hosts
 
     out = output_file(options.out, ".npz")
     embedder = fpvit.load(options.model, workers=options.workers)
     if options.bits:
         require_codes(embedder.width)
-    result = embedder.embed(options.paths, distributed=True, **image_options(options))
-    hosts.on_writer(lambda: result.save(out, bits=options.bits))
+    distributed = has_many_hosts(options)
+    result = embedder.embed(options.paths, distributed=distributed, **image_options(options))
+    if distributed:
+        from fpvit.parallel import hosts
+
+        hosts.on_writer(lambda: result.save(out, bits=options.bits))
+    else:
+        result.save(out, bits=options.bits)
     count, width = result.embeddings.shape
     print(
         f"{count:,} embedding(s) of {width} values in {options.out}; {len(result.failed):,} failed"

@@ -86,7 +86,7 @@ class _Messages(logging.Handler):
     """Writes log messages to standard error without breaking a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        # Only a command that shows a bar has imported tqdm, which takes a while.
+        write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
+        write(prefix + record.getMessage(), file=sys.stderr)

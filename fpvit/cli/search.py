@@ -49,6 +49,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the lowest score that is a match, in place of --fpir",
     )
     parser.add_argument(
+        "--exact",
+        action="store_true",
+        help="score every entry of a large gallery, and not only those that its codes shortlist",
+    )
+    parser.add_argument(
         "--json", action="store_true", help="print a JSON list with one object for each print"
     )
     add_image_options(parser)
@@ -57,7 +62,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from fpvit.gallery.search import Query
 
-    query = Query(options.top, options.rerank, options.shortlist, options.fpir, options.threshold)
+    query = Query(
+        options.top,
+        options.rerank,
+        options.shortlist,
+        options.fpir,
+        options.threshold,
+        options.exact,
+    )
     gallery = existing_gallery(options, options.workers)
     results = gallery.search(options.paths, **vars(query), **image_options(options))
     if options.json:

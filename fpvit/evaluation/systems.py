@@ -29,10 +29,10 @@ from fpvit.evaluation.trials import LEAST_SUBJECTS, ListedTrials, Trials
 from fpvit.evaluation.verification import FARS, Roc, require_both_kinds
 from fpvit.matching.mate_ranks import best_of_layers, search_embeddings, standing
 from fpvit.matching.scores import listed_scores
+from fpvit.matching.unit_vectors import require_unit
 from fpvit.parallel.mesh import make_mesh
 
 UPSIDE_DOWN = "Impostors outscore mates. Higher must mean more alike, so negate any distances."
-_UNIT_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -113,12 +113,6 @@ class Scored(NamedTuple):
     trials: Trials
     search: Search | None
     notes: tuple[str, ...] = ()
-
-
-def require_unit(lengths: np.ndarray) -> None:
-    """Refuses vectors whose lengths are not 1, and those whose lengths are NaN."""
-    if not (np.abs(lengths - 1) <= _UNIT_TOLERANCE).all():
-        raise InputError("Embeddings must be unit vectors. Divide each by its length.")
 
 
 def evaluate_embeddings(

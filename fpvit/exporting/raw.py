@@ -19,8 +19,9 @@ from fpvit.canvas.canvas import BACKGROUND, GREY_PER_DEVIATION
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
 from fpvit.front_ends.v1 import separable
-from fpvit.front_ends.v1.drawing import canvas_map, even_out, smoothing_of
+from fpvit.front_ends.v1.drawing import even_out, smoothing_of
 from fpvit.front_ends.v1.foreground import SMALLEST_AREA_PX
+from fpvit.front_ends.v1.maps import canvas_map
 from fpvit.inputs.sources import FEWEST_MINUTIAE
 from fpvit.models.bundle import Model
 from fpvit.networks.fused import Fused

@@ -22,7 +22,6 @@ from fpvit.exporting.raw import require_raw_is_possible
 from fpvit.files.checksums import sha256_of
 from fpvit.files.storage import atomic, encode_json, make_document, write_bytes
 from fpvit.models.bundle import (
-    DOCUMENT,
     Model,
     description_of,
     load_model,
@@ -30,6 +29,7 @@ from fpvit.models.bundle import (
     require_no_other_files,
     save_model,
 )
+from fpvit.models.bundle_files import DOCUMENT
 from fpvit.models.calibration import EMBEDDING
 
 BUNDLE = "bundle"

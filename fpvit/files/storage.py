@@ -15,8 +15,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-import filelock
-
 from fpvit.errors import InputError
 from fpvit.files.checksums import damaged, is_intact, sealed, without_checksum
 from fpvit.files.scratch import PATTERN, remove_abandoned, scratch_for
@@ -283,6 +281,8 @@ def exclusive(folder: Path) -> Iterator[None]:
         yield
         return
     folder.mkdir(parents=True, exist_ok=True)
+    import filelock
+
     lock = filelock.FileLock(folder / ".lock")
     try:
         lock.acquire(timeout=0)

@@ -55,6 +55,7 @@ class FrontEnd:
         make_canvas: Draws the canvas of a print with its minutiae.
         canvas_map: Draws the minutiae map from rows of (x, y, angle) with a weight each, in NumPy
             or JAX. Augmentation and saliency call it after they have changed the minutiae.
+        make_bare_canvas: Draws that canvas with an empty image and map, if that is any quicker.
         on_devices: The name of a module whose `BATCHES` can take the place of `make_print`, if
             there is one. It is imported only when it is used, since it needs JAX.
     """
@@ -64,6 +65,7 @@ class FrontEnd:
     window_corner: Callable[[Any, CanvasSettings], tuple[int, int]]
     make_canvas: Callable[[Any, Minutiae, CanvasSettings], Canvas]
     canvas_map: Callable[[Any, Any, CanvasSettings], Any]
+    make_bare_canvas: Callable[[Any, Minutiae, CanvasSettings], Canvas] | None = None
     on_devices: str = ""
 
 

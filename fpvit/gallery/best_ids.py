@@ -1,124 +1,80 @@
 """Finds a gallery's best ids for each probe, by embedding and then by the local matcher."""
 
-import functools
 import threading
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fpvit.gallery.resident import Resident
-from fpvit.gallery.store import Label, Store
+from fpvit.gallery.by_codes import CodeRanker
+from fpvit.gallery.by_full_scan import FullScanRanker
+from fpvit.gallery.hits import Hit, first_of_each_id
+from fpvit.gallery.store import Store
 from fpvit.inference.scoring import match
 from fpvit.inference.template import Template
 from fpvit.inference.template_set import stacked
-from fpvit.matching.shortlist import Shortlist, coded_block_size, make_coded_block, shortlists
-from fpvit.matching.top_k import block_size, make_block, top_k
 from fpvit.models.calibration import RERANK, Calibration
-from fpvit.parallel.mesh import local_mesh, on_accelerator
+from fpvit.parallel.presence import accelerator_count
+
+if TYPE_CHECKING:
+    from fpvit.gallery.by_int8 import Int8Ranker
 
 # This many bytes of vectors stay in memory between searches, on each accelerator or on all CPUs.
 RESIDENT_BYTES = 1 << 30
-CODED_FROM = 50_000  # A gallery of at least this many prints gets an int8 copy in memory.
-_BOUNDS_PER_ID, _MOST_BOUNDS = 32, 1 << 16  # Both limits apply to each probe.
-_MOST_KEYS = 999  # An old SQLite takes no more parameters in one query.
+CODED_FROM = 50_000  # A gallery of this many prints is searched by its codes or by an int8 copy.
 _RERANKED_PER_ID = 10
 
 
-class Hit(NamedTuple):
-    """A hit is an enrolled print with its score against a probe."""
-
-    label: Label
-    score: float
-
-
 class Ranker:
-    """Ranks a gallery's ids by embedding, streaming the vectors from the file.
+    """Chooses how to rank a gallery's ids by embedding. Its first search keeps nothing in memory.
 
-    From its second search on, it keeps in memory what fits. For a large gallery that is an int8
-    copy, and then it reads only the likely entries from the file.
+    A large gallery is shortlisted by its search codes, unless it has none, an exact search is asked
+    for, or accelerators hold an int8 copy of it. Then that copy is used. A full scan serves a small
+    gallery, and any probe that a shortlist leaves in doubt.
     """
 
     def __init__(self, width: int) -> None:
-        self._mesh = mesh = local_mesh()
+        self._width, self._accelerators = width, accelerator_count()
         self._lock, self._has_searched = threading.Lock(), False
-        self._exact = Resident(make_block, block_size(mesh), width, mesh)
-        self._coded = Resident(make_coded_block, coded_block_size(mesh), width, mesh)
+        self._by_codes = CodeRanker()
+        self._by_int8: Int8Ranker | None = None
+        self._by_full_scan = FullScanRanker(width, self._accelerators > 0)
 
-    def best(self, store: Store, probes: np.ndarray, ids: int) -> list[list[Hit]]:
+    def best(
+        self, store: Store, probes: np.ndarray, ids: int, exact: bool = False
+    ) -> list[list[Hit]]:
         """Returns for each probe the best print of each of its best `ids` ids, in order."""
         ids, state = store.count_ids(most=ids), store.state()
-        room = RESIDENT_BYTES * (self._mesh.size if on_accelerator(self._mesh) else 1)
         found: dict[int, list[Hit]] = {}
         with self._lock:
-            self._exact.forget_unless(state.revision)
-            self._coded.forget_unless(state.revision)
-            room, self._has_searched = room * self._has_searched, True
-            if room and state.size >= CODED_FROM:
-                found = self._proven(store, probes, ids, room)
-                room = max(0, room - state.size * probes.shape[1])
-            self._scan(store, probes, ids, room, found)
+            self._forget_unless(state.revision)
+            room = RESIDENT_BYTES * max(1, self._accelerators) * self._has_searched
+            self._has_searched, copy_bytes = True, state.size * self._width
+            is_large, fits_devices = (
+                state.size >= CODED_FROM,
+                self._accelerators and copy_bytes <= room,
+            )
+            if is_large and store.codes and not exact and not fits_devices:
+                found, room = self._by_codes.best(store, probes, ids, keep=room > 0), 0
+            elif is_large and room:
+                found, room = self._int8().best(store, probes, ids, room), max(0, room - copy_bytes)
+            waiting = [index for index in range(len(probes)) if index not in found]
+            found |= zip(
+                waiting, self._by_full_scan.best(store, probes[waiting], ids, room), strict=True
+            )
         return [found[index] for index in range(len(probes))]
 
-    def _proven(
-        self, store: Store, probes: np.ndarray, ids: int, room: int
-    ) -> dict[int, list[Hit]]:
-        """Ranks by the int8 copy, and leaves out the probes whose order that cannot prove."""
-        found: dict[int, list[Hit]] = {}
-        parts = -(-store.state().size // self._coded.size) * self._mesh.size
-        usual = max(16, 1 << (_BOUNDS_PER_ID * ids // parts).bit_length())
-        for k in (usual, 8 * usual):
-            waiting = [index for index in range(len(probes)) if index not in found]
-            if waiting and k * parts <= _MOST_BOUNDS:
-                lists = shortlists(probes[waiting], self._coded.blocks(store, room), k, self._mesh)
-                for index, shortlist in zip(waiting, lists, strict=True):
-                    if hits := _scored_exactly(store, probes[index], shortlist, ids):
-                        found[index] = hits
-        return found
+    def _int8(self) -> "Int8Ranker":
+        from fpvit.gallery.by_int8 import Int8Ranker  # This imports JAX.
 
-    def _scan(
-        self, store: Store, probes: np.ndarray, ids: int, room: int, found: dict[int, list[Hit]]
-    ) -> None:
-        """Ranks by the exact vectors, for the probes that `found` does not have yet."""
-        size, k, label = store.state().size, 2 * ids, functools.cache(store.label)
-        # An id can have any number of prints, so the best k prints may hold too few ids.
-        while waiting := [index for index in range(len(probes)) if index not in found]:
-            k = max(1, min(k, size))
-            best = top_k(probes[waiting], self._exact.blocks(store, room // 4), k, self._mesh)
-            for index, keys in zip(waiting, best[1].tolist(), strict=True):
-                first: dict[str, int] = {}
-                for key in keys:
-                    if len(first) < ids:
-                        first.setdefault(label(key).id, key)
-                if len(first) == ids or k >= size:
-                    scored = sorted(_scored(store, probes[index], list(first.values())))
-                    found[index] = [Hit(owner, -score) for score, _, owner in scored]
-            k *= 8
+        self._by_int8 = self._by_int8 or Int8Ranker(self._width)
+        return self._by_int8
 
-
-def _scored(store: Store, probe: np.ndarray, keys: list[int]) -> Iterator[tuple[float, int, Label]]:
-    """Yields minus the score, the key and the label of each entry, as the file holds it.
-
-    Both ways of ranking take their scores from here, since their kernels round differently.
-    """
-    for start in range(0, len(keys), _MOST_KEYS):
-        found, labels, vectors = store.entries(keys[start : start + _MOST_KEYS])
-        # Unlike a matrix product, this gives equal vectors equal scores.
-        scores = np.einsum("ij,j->i", vectors, probe)
-        yield from zip((-scores).tolist(), found, labels, strict=True)
-
-
-def _scored_exactly(store: Store, probe: np.ndarray, shortlist: Shortlist, ids: int) -> list[Hit]:
-    """Scores a shortlist until no other entry can be among the best. It gives [] if that fails."""
-    bounds = np.append(shortlist.bounds, shortlist.rest)
-    scored: list[tuple[float, int, Label]] = []
-    while (start := len(scored)) < len(shortlist.keys):
-        keys = shortlist.keys[start : start + max(16, ids, start // 2)].tolist()
-        scored = sorted([*scored, *_scored(store, probe, keys)])
-        hits = _first_of_each_id((Hit(label, -score) for score, _, label in scored), ids)
-        if len(hits) == ids and hits[-1].score > bounds[len(scored)]:
-            return hits
-    return []
+    def _forget_unless(self, revision: str) -> None:
+        self._by_codes.forget_unless(revision)
+        self._by_full_scan.vectors.forget_unless(revision)
+        if self._by_int8:
+            self._by_int8.copy.forget_unless(revision)
 
 
 def rerank(
@@ -137,11 +93,4 @@ def rerank(
     sets = (stacked(templates, probe.model, RERANK) for templates in ([probe], enrolled))
     (scores,) = match(*sets, scoring=RERANK, calibration=calibration)
     hits = (Hit(labels[i], float(scores[i])) for i in np.argsort(-scores, kind="stable"))
-    return _first_of_each_id(hits, len(shortlist))
-
-
-def _first_of_each_id(hits: Iterator[Hit], ids: int) -> list[Hit]:
-    first: dict[str, Hit] = {}
-    while len(first) < ids and (hit := next(hits, None)):
-        first.setdefault(hit.label.id, hit)
-    return list(first.values())
+    return first_of_each_id(hits, len(shortlist))

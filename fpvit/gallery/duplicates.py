@@ -16,7 +16,7 @@ from fpvit.gallery.identity_claims import template_of
 from fpvit.gallery.search import Searcher
 from fpvit.gallery.store import Entry, Store
 from fpvit.inference.thresholds import USUAL_FAR, strictest_rate, threshold_at
-from fpvit.matching.top_k import MOST_PROBES
+from fpvit.matching.code_scan import MOST_PROBES
 from fpvit.models.calibration import EMBEDDING, RERANK
 from fpvit.terminal import printable, progress
 

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fpvit.errors import InputError
-from fpvit.evaluation.systems import require_unit
 from fpvit.files.storage import path_of
 from fpvit.gallery.duplicates import Duplicate
 from fpvit.gallery.store import Entry, Label, Store
 from fpvit.inference.given import Ready
 from fpvit.inference.template import Template
 from fpvit.inputs.sources import Source, settled
+from fpvit.matching.unit_vectors import require_unit
 from fpvit.scans.decoding import MAX_FILE_BYTES, Scan
 from fpvit.scans.image_files import as_text
 

@@ -22,7 +22,7 @@ from fpvit.gallery.search import Query, Searcher, SearchResults
 from fpvit.gallery.store import Entry, Label, Store, transaction
 from fpvit.inference.calls import model_for
 from fpvit.inference.deciding import MatchOptions, decide, scoring_for
-from fpvit.inference.extraction import extract, on_devices, warm_up
+from fpvit.inference.extraction import extract, warm_up
 from fpvit.inference.given import (
     Given,
     each_given,
@@ -31,17 +31,15 @@ from fpvit.inference.given import (
     require_embedding,
     with_preview,
 )
+from fpvit.inference.loading import Loaded, decode_ready, files_of, load_ready, on_devices
 from fpvit.inference.results import Comparison
+from fpvit.inference.scoring import warm_up_local_matcher
 from fpvit.inference.thresholds import check_far
 from fpvit.inputs.fingerprints import distinct, listed_if_held
 from fpvit.inputs.keywords import PrintOptions, takes_options
 from fpvit.inputs.sources import Source, Tally
-from fpvit.matching.local_features import compile_for_one_probe
 from fpvit.matching.local_inputs import LocalFeatures
-from fpvit.models.bundle import Model, load_model, model_files, model_from_files
 from fpvit.models.names import VARIABLE
-from fpvit.parallel.forks import require_no_fork
-from fpvit.parallel.mesh import local_mesh
 
 
 class Gallery:
@@ -72,13 +70,13 @@ class Gallery:
         self._opening = threading.Lock()
         self._opened: Searcher | None = None
         if model is not None or os.environ.get(VARIABLE) or self.path.exists():
-            self._open(None if model is None else load_model(model))
+            self._open(None if model is None else load_ready(model))
 
     def warm_up(self) -> None:
         """Searches for a synthetic print, so that the first real request is not slow."""
         model = self._model
         template = warm_up(model)
-        compile_for_one_probe(LocalFeatures.of([template.local], model.canvas), local_mesh())
+        warm_up_local_matcher(LocalFeatures.of([template.local], model.canvas))
         assert template.embedding is not None
         for _ in range(2):  # The second search keeps the embeddings in memory.
             self.search_embeddings(template.embedding, threshold=1)
@@ -203,6 +201,7 @@ class Gallery:
         shortlist: int = 100,
         fpir: float | None = None,
         threshold: float | None = None,
+        exact: bool = False,
         **options: Unpack[PrintOptions],
     ) -> SearchResults:
         """Finds the ids that are most like each print, and decides whether the best one matches.
@@ -214,6 +213,8 @@ class Gallery:
             shortlist: The number of ids that `rerank` scores again.
             fpir: The share of strangers who may match somebody. The default aims for 0.01.
             threshold: Your own lowest score for a match, in place of `fpir`.
+            exact: Whether to score every entry of a large gallery, and not only those that its
+                codes shortlist. That is slower, and seldom changes any but the last ids listed.
 
         Returns:
             A list with a result for each print, in order. It is true only if it holds a match.
@@ -221,7 +222,7 @@ class Gallery:
         Raises:
             InputError: None of the prints can be used. If some can, the others get a `failure`.
         """
-        query = Query(top, rerank, shortlist, fpir, threshold)
+        query = Query(top, rerank, shortlist, fpir, threshold, exact)
         sources, seen = with_preview(listed_if_held(each_given(prints, options), prints))
         searcher = self._searcher(seen)
         probes = extract(searcher.model, sources, workers=self._workers, label="search")
@@ -289,6 +290,7 @@ class Gallery:
         top: int = 5,
         fpir: float | None = None,
         threshold: float | None = None,
+        exact: bool = False,
     ) -> SearchResults:
         """Searches as `search` does, for embeddings that were made elsewhere.
 
@@ -297,28 +299,29 @@ class Gallery:
             top: The number of ids to list for each vector.
             fpir: The share of strangers who may match somebody. The default aims for 0.01.
             threshold: Your own lowest score for a match, in place of `fpir`.
+            exact: Whether to score every entry of a large gallery, and not only those that its
+                codes shortlist. That is slower, and seldom changes any but the last ids listed.
 
         Returns:
             A list with a result for each vector, in order. It is true only if it holds a match.
         """
         vectors = checked_vectors(embeddings, self._model.network.width)
-        return self._searcher().vectors(Query(top, False, top, fpir, threshold), vectors)
+        return self._searcher().vectors(Query(top, False, top, fpir, threshold, exact), vectors)
 
     @property
-    def _model(self) -> Model:
+    def _model(self) -> Loaded:
         return self._searcher().model
 
     def _searcher(self, sources: Iterable[Source] = ()) -> Searcher:
         """Returns the searcher. A new gallery that was given no model gets its model here."""
         if self._opened is None:
-            require_no_fork()
             with self._opening:
                 if self._opened is None:
                     self._open(None, sources)
         assert self._opened is not None
         return self._opened
 
-    def _open(self, model: Model | None, sources: Iterable[Source] = ()) -> None:
+    def _open(self, model: Loaded | None, sources: Iterable[Source] = ()) -> None:
         """Takes the given model, or else that of the file, of a template or of `fpvit.load`."""
         if self.path.exists():
             with transaction(self.path) as store:
@@ -326,7 +329,7 @@ class Gallery:
                     model = self._check_model(store, model)
         if model is None:
             template = first_template(sources)
-            model = load_model(model_for(None, template) if template else None)
+            model = load_ready(model_for(None, template) if template else None)
         self._opened = Searcher(on_devices(model), self._reading)
 
     @contextlib.contextmanager
@@ -346,9 +349,9 @@ class Gallery:
                 self._check_model(store, self._model)
             yield store
 
-    def _check_model(self, store: Store, given: Model | None) -> Model:
+    def _check_model(self, store: Store, given: Loaded | None) -> Loaded:
         """Returns the model to use, and refuses a given one that is not the gallery's own."""
-        stored = model_from_files(store.model_files(), self.path)
+        stored = decode_ready(store.model_files().__getitem__, self.path)
         if given and given.identity != stored.identity:
             raise InputError(
                 f"{self.path} was made with another model ({stored.identity}, not "
@@ -363,7 +366,7 @@ class Gallery:
         enrolment.touch_private(self.path)
         with self._transaction(write=True) as store:
             if store.is_new:
-                store.create(model_files(self._model))
+                store.create(files_of(self._model))
                 self._checked = store.state().identity
 
             def new() -> Iterator[Entry]:

@@ -27,6 +27,9 @@ ADDED_TABLES = (
     "CREATE TABLE ids (id TEXT PRIMARY KEY, prints INTEGER NOT NULL) WITHOUT ROWID",
     "CREATE TABLE summary (ids INTEGER NOT NULL, checksum INTEGER NOT NULL)",
 )
+# A gallery whose embeddings have search codes has this table too, from its first enrolment on.
+CODES_TABLE = """CREATE TABLE codes (
+    number INTEGER PRIMARY KEY, checksum INTEGER NOT NULL, content BLOB NOT NULL)"""
 NEVER = -1  # No content has this checksum. It marks what was damaged before an upgrade.
 
 

@@ -17,11 +17,11 @@ from fpvit.gallery.describe_gallery import model_in
 from fpvit.gallery.enrolment import PRINTS_A_COMMIT, digest_of, entry_of, touch_private
 from fpvit.gallery.removal import remove
 from fpvit.gallery.store import transaction
-from fpvit.inference.extraction import extract, on_devices
+from fpvit.inference.extraction import extract
+from fpvit.inference.loading import Loaded, files_of, load_ready, on_devices
 from fpvit.inputs.fingerprints import Prints, each_source
 from fpvit.inputs.keywords import PrintOptions, takes_options
 from fpvit.inputs.sources import Source, settled
-from fpvit.models.bundle import Model, load_model, model_files
 from fpvit.models.names import newest_unless_chosen
 from fpvit.terminal import progress
 
@@ -93,7 +93,7 @@ def reenroll(
     if out.exists():
         raise InputError(f"{out} exists already. Choose another --out, or delete it.")
     listed, sources = _listing(old), list(map(settled, each_source(prints, options)))
-    loaded = on_devices(load_model(newest_unless_chosen(model)))
+    loaded = on_devices(load_ready(newest_unless_chosen(model)))
     new = _begun(out.with_name(out.name + _UNFINISHED), loaded)
     _erase_removed(new, listed)
     images = _images_of(old, listed, set(_listing(new)), sources, workers)
@@ -117,12 +117,12 @@ def _listing(gallery: Path) -> dict[_Print, _Row]:
         return {_Print(at.id, digest): _Row(key, at.name) for key, at, digest in store.listing()}
 
 
-def _begun(new: Path, model: Model) -> Path:
+def _begun(new: Path, model: Loaded) -> Path:
     """Makes the unfinished gallery, or checks the model of one that an earlier call left."""
     touch_private(new)
     with transaction(new, write=True) as store:
         if store.is_new:
-            store.create(model_files(model))
+            store.create(files_of(model))
             return new
     if (earlier := model_in(new).identity) != model.identity:
         raise InputError(
@@ -185,7 +185,7 @@ def _recognised(
 
 def _enrol(
     new: Path,
-    model: Model,
+    model: Loaded,
     images: dict[_Print, Source],
     listed: dict[_Print, _Row],
     workers: int | None,

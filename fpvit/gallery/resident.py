@@ -1,10 +1,9 @@
-"""Puts a gallery's vectors on the devices in blocks, and keeps those that fit between searches."""
+"""Reads a gallery's vectors in blocks, and keeps those that fit between searches."""
 
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
-from jax.sharding import Mesh
 
 from fpvit.gallery.store import Store
 
@@ -12,16 +11,12 @@ Block = TypeVar("Block")
 
 
 class Resident(Generic[Block]):
-    """Reads a gallery's vectors in blocks of `size`, and caches the first ones on the devices."""
+    """Has `make` turn `size` vectors and their keys into a block, and caches the first ones."""
 
     def __init__(
-        self,
-        make: Callable[[np.ndarray, np.ndarray, Mesh], Block],
-        size: int,
-        width: int,
-        mesh: Mesh,
+        self, make: Callable[[np.ndarray, np.ndarray], Block], size: int, width: int
     ) -> None:
-        self._make, self.size, self._width, self._mesh = make, size, width, mesh
+        self._make, self.size, self._width = make, size, width
         self._revision: str | None = None
         self._kept: list[Block] = []
         self._last_kept_key = self._kept_prints = 0
@@ -38,7 +33,7 @@ class Resident(Generic[Block]):
         yield from self._kept
         after, prints = self._last_kept_key, self._kept_prints
         while len((read := store.vectors(after, self.size, self._width))[1]):
-            block, after = self._make(*read, self._mesh), int(read[1][-1])
+            block, after = self._make(*read), int(read[1][-1])
             prints += len(read[1])
             if len(self._kept) < most_values // (self.size * self._width):
                 self._kept.append(block)

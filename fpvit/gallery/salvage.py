@@ -12,7 +12,8 @@ from fpvit.files.intactness import DAMAGED, INTACT, NO_CHECKSUMS, UNCHECKED, Fin
 from fpvit.files.storage import StrPath, atomic
 from fpvit.gallery.connection import SEE_CHECK, connected, is_damage
 from fpvit.gallery.store import Entry, Store, transaction
-from fpvit.models.bundle import DOCUMENT, check_files, load_model, model_files
+from fpvit.inference.loading import files_of, load_ready
+from fpvit.models.bundle_files import DOCUMENT, check_files
 from fpvit.terminal import progress
 
 _KIND = "gallery"
@@ -80,6 +81,7 @@ class _Survey:
         )
         self._size = self._attempt(lambda: store.state().size)
         self._attempt(lambda: collections.deque(store.ids(), maxlen=0))
+        self._attempt(self._verify_codes)
         self._files = dict(self._rows("SELECT name, CAST(content AS BLOB) FROM model"))
         self._has_model = self._attempt(self._verify_model)
         if self._rows("PRAGMA integrity_check(1)") != [("ok",)]:
@@ -103,7 +105,7 @@ class _Survey:
                     f"The model in {self._path} is damaged. Give a copy of it with --model."
                 )
             return self._files
-        files = model_files(load_model(model))
+        files = files_of(load_ready(model))
         (weights,) = set(files) - {DOCUMENT}  # This name is made from a digest of the weights.
         if weights not in self._files and weights.encode() not in (
             self._files.get(DOCUMENT) or b""
@@ -136,6 +138,12 @@ class _Survey:
         query = "SELECT id, count(*) FROM prints GROUP BY id"
         rows = self._rows("SELECT id, prints FROM ids" if self._store.has_checksums else query)
         return [id for id, prints in rows if self.saved[id] != prints]
+
+    def _verify_codes(self) -> None:
+        if self._store.codes:
+            blocks = (block.keys for _, block in self._store.codes.blocks())
+            if [key for keys in blocks for key in keys.tolist() if key] != self._keys:
+                raise self._store.damaged("its search codes")
 
     def _verify_model(self) -> bool:
         check_files(self._store.model_files().__getitem__, self._path)

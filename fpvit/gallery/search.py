@@ -11,12 +11,13 @@ import numpy as np
 from fpvit.errors import InputError
 from fpvit.gallery import best_ids
 from fpvit.gallery.decision import Rule, check_request, choose_rule
+from fpvit.gallery.hits import Hit
 from fpvit.gallery.store import Store
+from fpvit.inference.loading import Loaded
 from fpvit.inference.template import Template
 from fpvit.inference.thresholds import warn_of_other_threshold
 from fpvit.inputs.sources import Outcome, Tally
-from fpvit.matching.top_k import MOST_PROBES
-from fpvit.models.bundle import Model
+from fpvit.matching.code_scan import MOST_PROBES
 from fpvit.models.calibration import EMBEDDING, RERANK
 
 MAX_TOP = 1000
@@ -86,6 +87,7 @@ class Query:
     shortlist: int
     fpir: float | None
     threshold: float | None
+    exact: bool = False
 
     def __post_init__(self) -> None:
         for name in ("top", "shortlist"):
@@ -101,7 +103,7 @@ class Searcher:
     """
 
     def __init__(
-        self, model: Model, opened: Callable[[], AbstractContextManager[Store | None]]
+        self, model: Loaded, opened: Callable[[], AbstractContextManager[Store | None]]
     ) -> None:
         self.model, self._opened = model, opened
         self.ranker = best_ids.Ranker(model.network.width)
@@ -149,19 +151,19 @@ class Searcher:
 
     def _rank(
         self, query: Query, vectors: np.ndarray, probes: Sequence[Template]
-    ) -> list[list[best_ids.Hit]]:
+    ) -> list[list[Hit]]:
         depth = max(query.top, query.shortlist) if query.rerank else query.top
         with self._opened() as store:
             if store is None or not len(vectors):
                 return [[] for _ in vectors]
-            ranked = self.ranker.best(store, vectors, int(depth))
+            ranked = self.ranker.best(store, vectors, int(depth), query.exact)
             if query.rerank:
                 pairs = zip(probes, ranked, strict=True)
                 ranked = [best_ids.rerank(store, *pair, self.model.calibration) for pair in pairs]
         return [hits[: int(query.top)] for hits in ranked]
 
 
-def _result(probe: str, hits: list[best_ids.Hit], rule: Rule, failure: str) -> SearchResult:
+def _result(probe: str, hits: list[Hit], rule: Rule, failure: str) -> SearchResult:
     candidates = [Candidate(hit.label.id, hit.score, hit.label.name) for hit in hits]
     match = None
     if rule.threshold is not None and not failure:

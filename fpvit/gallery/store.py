@@ -20,10 +20,12 @@ from fpvit.canvas.arrays import Parts
 from fpvit.errors import InputError
 from fpvit.files.checksums import damaged
 from fpvit.gallery import layout
+from fpvit.gallery.code_table import KEYS_A_ROW, CodeTable
 from fpvit.gallery.connection import SEE_CHECK, connected
 from fpvit.gallery.connection import holds_gallery as holds_gallery
 from fpvit.gallery.connection import no_gallery as no_gallery
 from fpvit.gallery.upgrade import are_unit, upgrade
+from fpvit.matching import search_codes
 
 _VECTOR = np.dtype("<f4")
 _SMALLEST_PAGE = 512
@@ -98,6 +100,7 @@ class Store:
     Attributes:
         is_new: Whether the file holds no gallery yet.
         has_checksums: Whether it has format version 2. The first change to an older one adds them.
+        codes: The table of search codes, if the gallery has one.
     """
 
     def __init__(self, link: sqlite3.Connection, path: Path) -> None:
@@ -108,6 +111,7 @@ class Store:
             raise self.damaged("its list of tables") from error
         program, version = self._one("PRAGMA application_id"), self._one("PRAGMA user_version")
         self.has_checksums = version != 1
+        self.codes = CodeTable(link, self.damaged) if layout.CODES_TABLE in tables else None
         # SQLite takes an empty file for an empty database. A killed first enrolment leaves one.
         self.is_new = not tables and program != layout.APPLICATION_ID
         if self.is_new:
@@ -190,10 +194,13 @@ class Store:
     def add(self, entries: Iterable[Entry]) -> None:
         """Stores the entries, and gives the gallery a new revision if there are any."""
         count = new_ids = last_key = 0
+        uncoded: dict[int, np.ndarray] = {}
         for label, digest, embedding, local in entries:
             if not count:
                 self._begin_change()
                 last_key = self._one("SELECT coalesce(max(key), 0) FROM prints")
+                if len(embedding) == search_codes.WIDTH and not self.codes:
+                    self._begin_codes()
             count += 1
             key, vector, of_template = last_key + count, embedding.astype(_VECTOR).tobytes(), None
             # The checksum covers types, so these are the plain ones that reading gives.
@@ -212,13 +219,20 @@ class Store:
                 new_ids += 1
             else:
                 self._run("UPDATE ids SET prints = prints + 1 WHERE id = ?", columns[1:2])
+            if self.codes:
+                uncoded[key] = np.frombuffer(vector, _VECTOR)
+                if (key + 1) % KEYS_A_ROW == 0:
+                    self._add_codes(uncoded)
         if count:
+            self._add_codes(uncoded)
             self._end_change(count, new_ids)
 
     def remove(self, id: str) -> int:
         """Deletes the prints of an id and returns their number. `sweep` erases their traces."""
-        if count := len(self._rows_of(id)):
+        if count := len(keys := self.keys_of(id)):
             self._begin_change()
+            if self.codes:
+                self.codes.remove(keys)
             self._run("DELETE FROM prints WHERE id = ?", (id,))
             self._run("DELETE FROM ids WHERE id = ?", (id,))
             self._run("UPDATE gallery SET unswept = unswept + ?", (count,))
@@ -249,11 +263,20 @@ class Store:
 
     def entries(self, keys: list[int]) -> tuple[list[int], list[Label], np.ndarray]:
         """Returns these keys in some order, with their labels and embeddings."""
-        where = f"WHERE key IN ({','.join('?' * len(keys))}) ORDER BY key"
-        rows, (found, vectors) = list(self._rows(where, *keys)), self._embeddings(where, *keys)
-        if not [row.key for row in rows] == found.tolist() == sorted(set(keys)):
-            raise self.damaged("its list of prints")
-        return found.tolist(), [row.label for row in rows], vectors
+        labels, (found, vectors) = self.labels(keys), self.embeddings(keys)
+        return found, list(labels.values()), vectors
+
+    def embeddings(self, keys: list[int]) -> tuple[list[int], np.ndarray]:
+        """Returns these keys in ascending order, with their embeddings."""
+        found, vectors = self._embeddings(_among(keys), *keys)
+        self._require_keys(found.tolist(), keys)
+        return found.tolist(), vectors
+
+    def labels(self, keys: list[int]) -> dict[int, Label]:
+        """Returns the labels of some keys, in ascending order of the keys."""
+        rows = list(self._rows(_among(keys), *keys))
+        self._require_keys([row.key for row in rows], keys)
+        return {row.key: row.label for row in rows}
 
     def entry(self, key: int) -> Entry:
         """Returns all that is stored of one print."""
@@ -363,6 +386,10 @@ class Store:
             self._require_each(keys, are_unit(vectors).tolist())
         return np.array(keys, np.int64), vectors
 
+    def _require_keys(self, found: list[int], wanted: list[int]) -> None:
+        if found != sorted(set(wanted)):
+            raise self.damaged("its list of prints")
+
     def _require_each(self, keys: Sequence[int], intact: list[bool]) -> None:
         if not all(intact):
             raise self._damaged_print(keys[intact.index(False)], "embedding")
@@ -389,6 +416,20 @@ class Store:
             self.has_checksums = True
             self._seal_summary()
 
+    def _begin_codes(self) -> None:
+        """Makes the table of search codes, and fills it for any prints that are there already."""
+        self._run(layout.CODES_TABLE)
+        self.codes, after = CodeTable(self._link, self.damaged), 0
+        while len((read := self.vectors(after, KEYS_A_ROW, search_codes.WIDTH))[1]):
+            self.codes.add(read[1].tolist(), read[0])
+            after = int(read[1][-1])
+
+    def _add_codes(self, vectors: dict[int, np.ndarray]) -> None:
+        """Stores the codes of some vectors by their keys, and empties the dictionary."""
+        if self.codes and vectors:
+            self.codes.add(list(vectors), np.stack(list(vectors.values())))
+        vectors.clear()
+
     def _end_change(self, prints: int, ids: int) -> None:
         """Records that the gallery has grown by so many prints and ids, which may be negative."""
         revision = secrets.token_hex(8)
@@ -403,6 +444,10 @@ class Store:
     def _one(self, query: str, *values: object) -> Any:
         """Returns the first value that a query gives, or None."""
         return (self._run(query, values).fetchone() or [None])[0]
+
+
+def _among(keys: list[int]) -> str:
+    return f"WHERE key IN ({','.join('?' * len(keys))}) ORDER BY key"
 
 
 def _as_stored(quality: float | None) -> float | None:

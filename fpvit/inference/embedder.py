@@ -16,19 +16,17 @@ from fpvit.inference.deciding import (
     scoring_for,
     sources_to_score,
 )
-from fpvit.inference.extraction import extract, on_devices, warm_up
+from fpvit.inference.extraction import extract, warm_up
 from fpvit.inference.given import Given, OneGiven, each_given, given_pair, is_alone, is_one_given
+from fpvit.inference.loading import Loaded, load_ready, on_devices, with_flax
 from fpvit.inference.results import Comparison, Embedded, Embeddings, Scores
-from fpvit.inference.sharing import own_sources, require_same_model
 from fpvit.inference.template import Template
 from fpvit.inference.template_set import collect, stacked
 from fpvit.inference.thresholds import threshold_at
 from fpvit.inputs.fingerprints import Prints, distinct, each_source, listed_if_held
 from fpvit.inputs.keywords import PrintOptions, takes_options
 from fpvit.inputs.sources import Source, Tally, required
-from fpvit.models.bundle import Model, load_model
 from fpvit.models.calibration import EMBEDDING
-from fpvit.models.describe_model import describe_model
 
 
 class Embedder:
@@ -43,7 +41,7 @@ class Embedder:
         workers: The number of processes that extract minutiae, as for `fpvit.load`.
     """
 
-    def __init__(self, model: Model, workers: int | None = None) -> None:
+    def __init__(self, model: Loaded, workers: int | None = None) -> None:
         self._model, self._workers = on_devices(model), workers
 
     @property
@@ -62,7 +60,9 @@ class Embedder:
         return copy.deepcopy(self._model.calibration.thresholds)
 
     def __repr__(self) -> str:
-        return describe_model(self._model)
+        from fpvit.models.describe_model import describe_model
+
+        return describe_model(with_flax(self._model))
 
     def warm_up(self) -> None:
         """Runs a synthetic print through the model, so that the first real one is not slow."""
@@ -134,6 +134,8 @@ class Embedder:
 
         sources, identity = listed_if_held(noted(), prints), self._model.identity
         if distributed:
+            from fpvit.inference.sharing import own_sources, require_same_model
+
             require_same_model(self._model)
             sources = own_sources(list(sources))
         outcomes = extract(self._model, sources, EMBEDDING, self._workers)
@@ -226,7 +228,7 @@ def load(model: StrPath | None = None, *, workers: int | None = None) -> Embedde
     Returns:
         An `Embedder`, which runs the network on all the devices of this machine.
     """
-    return Embedder(load_model(model), workers)
+    return Embedder(load_ready(model), workers)
 
 
 @takes_options

@@ -10,7 +10,6 @@ import io
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sized
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -18,16 +17,14 @@ from PIL import Image
 
 from fpvit.canvas.arrays import Parts
 from fpvit.errors import InputError
-from fpvit.inference.forward import embed_each, placed
 from fpvit.inference.given import Ready, require_embedding
+from fpvit.inference.loading import HostModel, Loaded, embeddings_of
 from fpvit.inference.template import NO_MODEL, Template
 from fpvit.inference.template_set import require_one_model
 from fpvit.inputs.sources import Outcome, Source, canvas_parts
 from fpvit.matching.local_inputs import READS
-from fpvit.models.bundle import Model
 from fpvit.models.calibration import EMBEDDING, MINUTIAE
 from fpvit.parallel.forks import require_no_fork
-from fpvit.parallel.mesh import local_mesh
 from fpvit.scans.resolution import PPI
 from fpvit.terminal import progress
 
@@ -35,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 def extract(
-    model: Model,
+    model: Loaded,
     sources: Iterable[Source],
     scoring: str = EMBEDDING,
     workers: int | None = None,
@@ -53,7 +50,10 @@ def extract(
     Returns:
         One outcome for each source, in order. It holds the template, or the reason for a failure.
     """
-    require_no_fork()
+    if not isinstance(model, HostModel):
+        require_no_fork()
+    # Drawing the image and the map takes a tenth of the time, and not every network reads them.
+    pictures = scoring != MINUTIAE and not set(model.network.reads) <= set(READS)
 
     def outcomes() -> Iterator[Outcome[Template]]:
         checked = _checked(model, sources, scoring)
@@ -61,7 +61,7 @@ def extract(
             if is_ready:
                 yield from (_passed(model, cast(Ready, source), scoring) for source in run)
             else:
-                canvases = canvas_parts(run, model.canvas, workers)
+                canvases = canvas_parts(run, model.canvas, workers, pictures)
                 yield from extract_from_canvases(model, canvases, scoring)
 
     if label is None:
@@ -71,22 +71,17 @@ def extract(
 
 
 def extract_from_canvases(
-    model: Model, canvases: Iterable[Outcome[Parts]], scoring: str = EMBEDDING
+    model: Loaded, canvases: Iterable[Outcome[Parts]], scoring: str = EMBEDDING
 ) -> Iterator[Outcome[Template]]:
     """Makes a template of each canvas. A failure passes through and keeps its place."""
     if scoring == MINUTIAE:
         return (_with_template(model, canvas, None) for canvas in canvases)
     waiting, ahead = itertools.tee(canvases)
-    embeddings = embed_each(model.network, (canvas.product for canvas in ahead), local_mesh())
+    embeddings = embeddings_of(model, (canvas.product for canvas in ahead))
     return (_with_template(model, *pair) for pair in zip(waiting, embeddings, strict=True))
 
 
-def on_devices(model: Model) -> Model:
-    """Moves a model's weights to this host's devices, so that each extraction finds them there."""
-    return replace(model, network=placed(model.network, local_mesh()))
-
-
-def warm_up(model: Model) -> Template:
+def warm_up(model: Loaded) -> Template:
     """Makes the template of a synthetic print, which loads and compiles all that real ones need."""
     from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
 
@@ -100,7 +95,7 @@ def warm_up(model: Model) -> Template:
     return outcome.product
 
 
-def warn_of_other_minutiae(model: Model, origins: Iterable[str], scoring: str) -> None:
+def warn_of_other_minutiae(model: Loaded, origins: Iterable[str], scoring: str) -> None:
     """Warns if the network learnt from another minutiae extractor than these prints come from."""
     trained, given = model.training.get("minutiae_from", []), sorted(origins)
     matters = trained and model.network.uses_minutiae and scoring != MINUTIAE
@@ -112,7 +107,7 @@ def warn_of_other_minutiae(model: Model, origins: Iterable[str], scoring: str) -
         )
 
 
-def _checked(model: Model, sources: Iterable[Source], scoring: str) -> Iterator[Source]:
+def _checked(model: Loaded, sources: Iterable[Source], scoring: str) -> Iterator[Source]:
     origins = set()
     for source in sources:
         if not isinstance(source, Ready) and source.minutiae_from not in origins:
@@ -121,7 +116,7 @@ def _checked(model: Model, sources: Iterable[Source], scoring: str) -> Iterator[
         yield source
 
 
-def _passed(model: Model, source: Ready, scoring: str) -> Outcome[Template]:
+def _passed(model: Loaded, source: Ready, scoring: str) -> Outcome[Template]:
     if scoring != MINUTIAE:
         require_embedding(source)
     outcome = source.outcome()
@@ -131,7 +126,7 @@ def _passed(model: Model, source: Ready, scoring: str) -> Outcome[Template]:
 
 
 def _with_template(
-    model: Model, canvas: Outcome[Parts], embedding: np.ndarray | None
+    model: Loaded, canvas: Outcome[Parts], embedding: np.ndarray | None
 ) -> Outcome[Template]:
     return canvas.map(
         lambda parts: Template(

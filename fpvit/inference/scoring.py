@@ -14,12 +14,19 @@ from jaxtyping import Float
 from fpvit.errors import InputError
 from fpvit.inference.template_set import TemplateSet, require_one_model
 from fpvit.matching.codes import score_codes, to_codes
+from fpvit.matching.compiled_local import match_compiled
+from fpvit.matching.local_inputs import LocalFeatures
 from fpvit.matching.on_host import match_on_host
 from fpvit.models.calibration import CODES, EMBEDDING, MINUTIAE, RERANK, Calibration
+from fpvit.native.library import has_kernels
+from fpvit.parallel.forks import require_no_fork
+from fpvit.parallel.presence import has_accelerator
 
 MAX_PRINTS = 10_000  # The whole matrix of this many prints, 50 million pairs, fits in memory.
-# NumPy takes about three times as long for a pair as JAX does, but has nothing to compile. It gets
-# at most this many pairs, and more if JAX would also have to be imported.
+# The C kernel scores this many pairs sooner than an accelerator has compiled its programs.
+_COMPILED_PAIRS = 100_000
+# Without that kernel, NumPy takes about three times as long for a pair as JAX does, but has
+# nothing to compile. It gets at most this many pairs, and more if JAX would have to be imported.
 _HOST_PAIRS, _HOST_PAIRS_WITHOUT_JAX = 64, 100 * 101 // 2
 
 Matrix = Float[np.ndarray, "probes gallery"]
@@ -96,6 +103,15 @@ def require_few_enough(count: int) -> None:
         )
 
 
+def warm_up_local_matcher(example: LocalFeatures) -> None:
+    """Compiles any programs that re-ranking one probe like `example` would need."""
+    if not has_kernels():
+        from fpvit.matching.local_features import compile_for_one_probe
+        from fpvit.parallel.mesh import local_mesh
+
+        compile_for_one_probe(example, local_mesh())
+
+
 def _cosines(probes: TemplateSet, gallery: TemplateSet) -> Matrix:
     assert probes.embeddings is not None and gallery.embeddings is not None
     # JAX would compile a program for each new number of prints, which takes longer than this.
@@ -112,12 +128,25 @@ def _local_scores(probes: TemplateSet, gallery: TemplateSet | None) -> Matrix:
     assert probes.local is not None and (gallery is None or gallery.local is not None)
     rows, columns = probes.local, gallery.local if gallery else None
     pairs = len(rows) * (len(rows) + 1) // 2 if columns is None else len(rows) * len(columns)
+    is_large = pairs > _COMPILED_PAIRS
+    if has_kernels() and not (is_large and (_is_shared(probes) or has_accelerator())):
+        return match_compiled(rows, columns)
     if pairs <= (_HOST_PAIRS if "jax" in sys.modules else _HOST_PAIRS_WITHOUT_JAX):
         return match_on_host(rows, columns)
     from fpvit.matching import local_features
     from fpvit.parallel.mesh import local_mesh, make_mesh
 
+    require_no_fork()
     mesh = make_mesh() if probes.on_all_hosts else local_mesh()
     if columns is None:
         return local_features.match_all(rows, mesh)
     return local_features.match(rows, columns, mesh)
+
+
+def _is_shared(templates: TemplateSet) -> bool:
+    """Tells whether several hosts are there to divide the pairs among them."""
+    if not templates.on_all_hosts:
+        return False
+    from fpvit.parallel import hosts
+
+    return hosts.count() > 1

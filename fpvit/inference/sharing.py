@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from fpvit.canvas.arrays import Arrays
+from fpvit.inference.loading import Loaded, files_of
 from fpvit.inputs.sources import NAMES_SHOWN, Source, Tally
-from fpvit.models.bundle import DOCUMENT, Model, model_files
+from fpvit.models.bundle_files import DOCUMENT
 from fpvit.parallel import hosts
 
 
-def require_same_model(model: Model) -> None:
+def require_same_model(model: Loaded) -> None:
     """Refuses to go on unless every host has the same weights and thresholds."""
     if hosts.count() > 1:
-        hosts.require_alike({"the model": _digest(model_files(model)[DOCUMENT])})
+        hosts.require_alike({"the model": _digest(files_of(model)[DOCUMENT])})
 
 
 def own_sources(sources: list[Source]) -> list[Source]:

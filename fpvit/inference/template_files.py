@@ -6,12 +6,12 @@ from typing import Unpack
 from fpvit.errors import InputError
 from fpvit.files.disk import require_writable
 from fpvit.files.storage import StrPath, any_path
-from fpvit.inference.extraction import extract, on_devices
+from fpvit.inference.extraction import extract
+from fpvit.inference.loading import load_ready, on_devices
 from fpvit.inference.template_bytes import SUFFIX
 from fpvit.inputs.fingerprints import Prints, distinct, each_source, listed_if_held
 from fpvit.inputs.keywords import PrintOptions, takes_options
 from fpvit.inputs.sources import Tally
-from fpvit.models.bundle import load_model
 from fpvit.models.names import newest_unless_chosen
 
 
@@ -37,7 +37,7 @@ def write_templates(
     """
     out, sources = any_path(out), listed_if_held(distinct(each_source(prints, options)), prints)
     require_writable(out)
-    loaded = on_devices(load_model(newest_unless_chosen(model)))
+    loaded = on_devices(load_ready(newest_unless_chosen(model)))
     tally, written = Tally(), {}
     for outcome in extract(loaded, sources, workers=workers, label="template"):
         tally.add(outcome)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
-from scipy import ndimage
 
 from fpvit.canvas.arrays import Parts, parts_of
 from fpvit.canvas.canvas import Canvas
@@ -251,19 +250,27 @@ def _decoded(rescale: Callable[[Scan, float | None], Any], source: Source) -> Ou
 
 
 def canvases(
-    sources: Iterable[Source], settings: CanvasSettings, workers: int | None = None
+    sources: Iterable[Source],
+    settings: CanvasSettings,
+    workers: int | None = None,
+    pictures: bool = True,
 ) -> Iterator[Outcome[Canvas]]:
-    """Makes the canvas of each source, for shards and for inference alike."""
-    return process_all(
-        functools.partial(usable_canvas, settings=settings), sources, settings, workers
-    )
+    """Makes the canvas of each source, for shards and for inference alike.
+
+    Without `pictures`, a front end may leave the image and the map empty.
+    """
+    make = functools.partial(usable_canvas, settings=settings, pictures=pictures)
+    return process_all(make, sources, settings, workers)
 
 
 def canvas_parts(
-    sources: Iterable[Source], settings: CanvasSettings, workers: int | None = None
+    sources: Iterable[Source],
+    settings: CanvasSettings,
+    workers: int | None = None,
+    pictures: bool = True,
 ) -> Iterator[Outcome[Parts]]:
     """Makes the canvas of each source, as the arrays that a record of a shard would hold."""
-    return (outcome.map(parts_of) for outcome in canvases(sources, settings, workers))
+    return (outcome.map(parts_of) for outcome in canvases(sources, settings, workers, pictures))
 
 
 def canvas_of(source: Source, settings: CanvasSettings) -> Parts:
@@ -282,11 +289,16 @@ def required(outcomes: Iterable[Outcome[Product]]) -> Iterator[Product]:
     tally.report_notices()
 
 
-def usable_canvas(print_: Print, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
+def usable_canvas(
+    print_: Print, minutiae: Minutiae, settings: CanvasSettings, pictures: bool = True
+) -> Canvas:
     """Makes a canvas. It refuses one with too few minutiae, since such prints match each other."""
-    canvas = front_end_of(settings).make_canvas(print_, minutiae, settings)
+    front_end = front_end_of(settings)
+    make = (not pictures and front_end.make_bare_canvas) or front_end.make_canvas
+    canvas = make(print_, minutiae, settings)
     cells = (np.array([canvas.minutiae.y_px, canvas.minutiae.x_px]) + 0.5) / FIELD_CELL_PX - 0.5
-    found = int(ndimage.map_coordinates(canvas.mask, cells, order=0).sum())
+    inside = cells[:, ((cells >= 0) & (cells <= len(canvas.mask) - 1)).all(0)]
+    found = int(canvas.mask[tuple((inside + 0.5).astype(int))].sum())
     if found < FEWEST_MINUTIAE:
         raise UnusableImage(
             f"it has {found} minutiae on its ridges, and {FEWEST_MINUTIAE} are needed"

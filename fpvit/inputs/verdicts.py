@@ -56,7 +56,7 @@ def _reasons(settings: CanvasSettings, print_: Print, minutiae: Minutiae) -> lis
     if print_.flaws:
         return list(print_.flaws)
     try:
-        usable_canvas(print_, minutiae, settings)
+        usable_canvas(print_, minutiae, settings, pictures=False)
     except UnusableImage as error:
         return [str(error)]
     return []

@@ -18,7 +18,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from fpvit.matching.top_k import MOST_PROBES
+from fpvit.matching.code_scan import MOST_PROBES
 from fpvit.parallel.mesh import ROWS, by_rows, pad_rows, replicated, round_up, rows_at_once
 
 _GROUP = 64

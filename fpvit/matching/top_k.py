@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from fpvit.matching.code_scan import MOST_PROBES
 from fpvit.matching.scores import cosine_scores
 from fpvit.parallel.mesh import ROWS, by_rows, pad_rows, replicated, rows_at_once
 
-MOST_PROBES = 256  # One pass over the gallery takes at most this many probes.
 _FEW_PROBES = 8
 _FEWEST_KEPT = 16
 

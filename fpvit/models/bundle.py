@@ -16,11 +16,9 @@ from flax import nnx
 
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
-from fpvit.files.checksums import damaged, naming_damage
 from fpvit.files.disk import require_writable
 from fpvit.files.storage import (
     StrPath,
-    decode_document,
     encode_json,
     exclusive,
     is_remote,
@@ -29,20 +27,25 @@ from fpvit.files.storage import (
     write_bytes,
 )
 from fpvit.matching import local
+from fpvit.models.bundle_files import (
+    DOCUMENT,
+    KIND,
+    VERSION,
+    Read,
+    bundle_folder,
+    description_in,
+    reader_of,
+    weights_file,
+)
 from fpvit.models.calibration import Calibration
 from fpvit.models.corrections import corrected_calibration
 from fpvit.models.identity import ModelIdentity
-from fpvit.models.names import VARIABLE, model_path
 from fpvit.networks.network import Network
 from fpvit.networks.runtime import Runtime
 from fpvit.networks.table import build, from_description, own_code, to_description
 from fpvit.networks.variables import Blueprint, by_name, replaced, stored_tree
 from fpvit.parallel.forks import require_no_fork
 from fpvit.parallel.gpus import allocate_on_demand
-
-DOCUMENT = "model.json"
-IN_WORKDIR = "model"
-_KIND, _VERSION = "fpvit model", 1
 
 
 @dataclass(frozen=True)
@@ -82,11 +85,6 @@ def history(training: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Lists the training records of a model, its members and all that they started from."""
     earlier = [*training.get("members", []), *filter(None, [training.get("before")])]
     return [training, *(run for one in earlier for run in history(one))]
-
-
-def holds_model(path: Path) -> bool:
-    """Tells whether a folder is a bundle, or a workdir with a bundle in it."""
-    return (path / DOCUMENT).is_file() or (path / IN_WORKDIR / DOCUMENT).is_file()
 
 
 def require_no_other_files(folder: Path) -> None:
@@ -138,7 +136,7 @@ def model_files(model: Model) -> dict[str, bytes]:
     weights = {"file": f"weights-{digest[:12]}.safetensors", "sha256": digest}
     names = {"name": model.identity.name, "identity": model.identity.digest}
     described = {**names, **description_of(model), "weights": weights}
-    document = make_document(_KIND, _VERSION, described)
+    document = make_document(KIND, VERSION, described)
     return {weights["file"]: content, DOCUMENT: encode_json(document)}
 
 
@@ -154,33 +152,13 @@ def save_model(model: Model, folder: Path) -> None:
 
 def load_model(path: StrPath | None) -> Model:
     """Opens a bundle, a workdir or a packaged model. `choose_model` says what None stands for."""
-    allocate_on_demand()  # Training has taken its devices by the time it loads a model.
-    folder = model_path(path)
-    if not holds_model(folder):
-        origin = f" (from {VARIABLE})" if path is None else ""
-        raise InputError(
-            f"{folder}{origin} holds no model weights. Give a bundle (a folder with {DOCUMENT}), "
-            "or the workdir of a training run that has reached its first checkpoint. 'fpvit export "
-            "--format bundle' makes one from a checkpoint or a gallery."
-        )
-    if not (folder / DOCUMENT).is_file():
-        folder /= IN_WORKDIR
-    return _decode(lambda name: (folder / name).read_bytes(), folder)
+    folder = bundle_folder(path)
+    return decode_model(reader_of(folder), folder)
 
 
 def model_from_files(files: Mapping[str, bytes], place: Path) -> Model:
     """Rebuilds a model from the result of `model_files`. Error messages name `place`."""
-    return _decode(files.__getitem__, place)
-
-
-def read_description(folder: Path) -> dict[str, Any]:
-    """Reads the model.json of a bundle, without loading the weights."""
-    return _description(lambda name: (folder / name).read_bytes(), folder)
-
-
-def check_files(read: Callable[[str], bytes], place: Path) -> None:
-    """Verifies the files of a bundle, which `read` gives by name, without building its network."""
-    _weights_file(_description(read, place), read, place)
+    return decode_model(files.__getitem__, place)
 
 
 def assemble(
@@ -208,37 +186,15 @@ def assemble(
     return Model(network, canvas, description.get("training", {}), calibration)
 
 
-def _decode(read: Callable[[str], bytes], place: Path) -> Model:
-    document = _description(read, place)
+def decode_model(read: Read, place: Path) -> Model:
+    """Builds a model from the files of its bundle. Error messages name `place`."""
+    allocate_on_demand()  # Training has taken its devices by the time it loads a model.
+    document = description_in(read, place)
     return assemble(
         document,
-        lambda: safetensors.numpy.load(_weights_file(document, read, place)),
+        lambda: safetensors.numpy.load(weights_file(document, read, place)),
         place / DOCUMENT,
     )
-
-
-def _description(read: Callable[[str], bytes], place: Path) -> dict[str, Any]:
-    try:
-        content = read(DOCUMENT)
-    except KeyError:
-        raise damaged(place, f"its model lacks {DOCUMENT}") from None
-    needs = ("architecture", "canvas", "calibration", "weights")
-    return decode_document(content, place / DOCUMENT, _KIND, _VERSION, needs)
-
-
-def _weights_file(document: dict[str, Any], read: Callable[[str], bytes], place: Path) -> bytes:
-    """Returns the content of the weights file that a description names, if it is whole."""
-    with naming_damage(place / DOCUMENT):
-        name, digest = document["weights"]["file"], document["weights"]["sha256"]
-        try:
-            content = read(name)
-        except (FileNotFoundError, KeyError):
-            raise InputError(
-                f"The weights file {place / name} is missing. Copy the whole model folder."
-            ) from None
-    if hashlib.sha256(content).hexdigest() != digest:
-        raise InputError(f"The weights file {place / name} is cut short or damaged. Copy it again.")
-    return content
 
 
 def weights_of(network: Network) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 //
 // Winograd's method gives a tile of 4 x 4 results with 36 products in place of 144. It evaluates
 // polynomials at 0, +-NEAR, +-FAR and infinity, which round less than whole numbers would.
-// front_ends/v2/compiled_layers.py transforms the kernel with the same points.
+// convolving.py transforms the kernel with the same points.
 
 #include "layer.h"
 

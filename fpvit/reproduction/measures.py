@@ -23,7 +23,8 @@ from fpvit.inference.forward import batch_size_on, embed_canvases, placed
 from fpvit.inference.saliency import occlusion_saliency, share_used
 from fpvit.inference.template_set import collect
 from fpvit.matching.scores import ScoreMatrix
-from fpvit.models.bundle import IN_WORKDIR, Model, load_model, read_description
+from fpvit.models.bundle import Model, load_model
+from fpvit.models.bundle_files import IN_WORKDIR, read_description
 from fpvit.models.calibration import EMBEDDING
 from fpvit.networks.network import count_parameters
 from fpvit.parallel.mesh import local_mesh

@@ -18,7 +18,7 @@ from fpvit.data.shards import Shards
 from fpvit.errors import InputError, unknown
 from fpvit.files.storage import StrPath
 from fpvit.inference.scoring import MAX_PRINTS
-from fpvit.models.bundle import holds_model
+from fpvit.models.bundle_files import holds_model
 from fpvit.reproduction.data_sets import DataSet
 from fpvit.reproduction.run_configs import (
     FINETUNE,

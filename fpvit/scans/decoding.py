@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import wsq  # noqa: F401  This import registers the WSQ format with Pillow.
 from jaxtyping import Float
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, Jpeg2KImagePlugin, TiffImagePlugin  # noqa: F401  Else Pillow loads every plugin.
 
 from fpvit.errors import InputError
 

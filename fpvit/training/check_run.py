@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fpvit.files.checksums import damaged, is_sealed
 from fpvit.files.intactness import DAMAGED, Finding, examined
-from fpvit.models.bundle import IN_WORKDIR
+from fpvit.models.bundle_files import IN_WORKDIR
 from fpvit.training.checkpoints import description_in, verify_checkpoint, whole_steps
 from fpvit.training.logs import METRICS, logged_lines
 from fpvit.training.workdir import CHECKPOINTS

@@ -16,7 +16,8 @@ from etils import epath
 from fpvit.errors import InputError
 from fpvit.files.checksums import damaged
 from fpvit.files.storage import check_document, is_remote, make_document, move_folder, remove_folder
-from fpvit.models.bundle import IN_WORKDIR, Model, assemble, description_of
+from fpvit.models.bundle import Model, assemble, description_of
+from fpvit.models.bundle_files import IN_WORKDIR
 from fpvit.networks.variables import by_name
 from fpvit.parallel import hosts
 from fpvit.training.array_checksums import changed_arrays, checksums_of

@@ -23,7 +23,8 @@ from fpvit.errors import InputError
 from fpvit.evaluation.verification import roc_of_matrix
 from fpvit.inference.forward import embed_canvases
 from fpvit.matching.scores import ScoreMatrix
-from fpvit.models.bundle import IN_WORKDIR, Model, holds_model, read_description, save_model
+from fpvit.models.bundle import Model, save_model
+from fpvit.models.bundle_files import IN_WORKDIR, holds_model, read_description
 from fpvit.networks.losses import Metrics
 from fpvit.networks.network import Network
 from fpvit.parallel import hosts

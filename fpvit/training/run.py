@@ -15,7 +15,7 @@ from fpvit.data.shards import Shards
 from fpvit.data.staging import staged
 from fpvit.errors import InputError
 from fpvit.files.storage import StrPath, any_path, exclusive, is_path, is_remote, local_path
-from fpvit.models.bundle import IN_WORKDIR
+from fpvit.models.bundle_files import IN_WORKDIR
 from fpvit.parallel import hosts
 from fpvit.parallel.machine import own_share
 from fpvit.training.checkpoints import Checkpoints, set_aside_after

@@ -13,7 +13,7 @@ from fpvit.data.shards import Shards
 from fpvit.errors import InputError
 from fpvit.files.checksums import naming_damage
 from fpvit.files.storage import decode_document, require_empty, write_document
-from fpvit.models.bundle import holds_model
+from fpvit.models.bundle_files import holds_model
 from fpvit.models.names import updated_record
 from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import NETWORKS

@@ -32,7 +32,8 @@ from fpvit.files.storage import (
 from fpvit.inference.scoring import match
 from fpvit.inputs.sources import Tally
 from fpvit.models import trained_on
-from fpvit.models.bundle import Model, holds_model, load_model, require_no_other_files, save_model
+from fpvit.models.bundle import Model, load_model, require_no_other_files, save_model
+from fpvit.models.bundle_files import holds_model
 from fpvit.models.calibration import EMBEDDING
 from fpvit.models.names import newest_unless_chosen, recorded_name
 from fpvit.training.workdir import config_identity

@@ -217,7 +217,7 @@ def _verify_digest(file: Path, digest: str) -> bool:
 
 
 def _verify_bundle(folder: Path) -> bool:
-    from fpvit.models.bundle import DOCUMENT, check_files
+    from fpvit.models.bundle_files import DOCUMENT, check_files
 
     check_files(lambda name: (folder / name).read_bytes(), folder)
     return is_sealed(_parsed(folder / DOCUMENT))

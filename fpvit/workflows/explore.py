@@ -12,7 +12,8 @@ from fpvit.data_prep.layouts import ListingOptions
 from fpvit.errors import InputError
 from fpvit.files.storage import StrPath, any_path
 from fpvit.inference.scoring import MAX_PRINTS
-from fpvit.models.bundle import IN_WORKDIR, load_model
+from fpvit.models.bundle import load_model
+from fpvit.models.bundle_files import IN_WORKDIR
 from fpvit.models.calibration import EMBEDDING
 from fpvit.models.names import choose_model
 from fpvit.reports.exploration import Exploration

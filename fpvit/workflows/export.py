@@ -7,7 +7,8 @@ from fpvit.exporting.writing import check_request, input_kind, write_export
 from fpvit.files.storage import StrPath, any_path
 from fpvit.gallery.describe_gallery import model_in
 from fpvit.gallery.store import holds_gallery
-from fpvit.models.bundle import Model, holds_model, load_model
+from fpvit.models.bundle import Model, load_model
+from fpvit.models.bundle_files import holds_model
 from fpvit.models.names import model_path
 from fpvit.networks.fused import Fused
 

@@ -13,14 +13,8 @@ from fpvit.evaluation.score_files import PairScores, finger_of
 from fpvit.evaluation.score_fusion import Fusion, fit_fusion
 from fpvit.files.storage import StrPath, any_path
 from fpvit.inference.scoring import match, require_few_enough
-from fpvit.models.bundle import (
-    IN_WORKDIR,
-    Model,
-    load_model,
-    new_bundle,
-    require_no_other_files,
-    save_model,
-)
+from fpvit.models.bundle import Model, load_model, new_bundle, require_no_other_files, save_model
+from fpvit.models.bundle_files import IN_WORKDIR
 from fpvit.models.calibration import EMBEDDING
 from fpvit.models.joining import fused
 from fpvit.models.names import choose_models

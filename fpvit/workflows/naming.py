@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fpvit.errors import InputError
 from fpvit.files.storage import absolute
-from fpvit.models.bundle import IN_WORKDIR
+from fpvit.models.bundle_files import IN_WORKDIR
 from fpvit.models.names import ModelChoice
 
 

@@ -15,7 +15,8 @@ from ml_collections import ConfigDict
 from fpvit import __version__
 from fpvit.errors import InputError
 from fpvit.files.checksums import sha256_of
-from fpvit.models.bundle import IN_WORKDIR, Model, description_of
+from fpvit.models.bundle import Model, description_of
+from fpvit.models.bundle_files import IN_WORKDIR
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "scipy", "pillow")
 

@@ -27,7 +27,8 @@ from fpvit.files.storage import (
     write_document,
 )
 from fpvit.inference.scoring import require_few_enough
-from fpvit.models.bundle import IN_WORKDIR, Model, load_model, save_model
+from fpvit.models.bundle import Model, load_model, save_model
+from fpvit.models.bundle_files import IN_WORKDIR
 from fpvit.models.joining import fused
 from fpvit.synthesis.dataset import synthesize
 from fpvit.terminal import aligned

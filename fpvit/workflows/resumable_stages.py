@@ -11,7 +11,7 @@ from fpvit.data import schema
 from fpvit.deadline import time_limit
 from fpvit.errors import InputError
 from fpvit.files.storage import StrPath
-from fpvit.models.bundle import IN_WORKDIR, holds_model, read_description
+from fpvit.models.bundle_files import IN_WORKDIR, holds_model, read_description
 from fpvit.parallel import hosts
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.logs import read_metrics

@@ -10,7 +10,8 @@ from fpvit.evaluation.curves import Curves, restored_estimates
 from fpvit.evaluation.summaries import paired_differences
 from fpvit.files.checksums import naming_damage
 from fpvit.files.storage import StrPath, any_path, as_paths
-from fpvit.models.bundle import holds_model, load_model
+from fpvit.models.bundle import load_model
+from fpvit.models.bundle_files import holds_model
 from fpvit.models.calibration import EMBEDDING
 from fpvit.models.names import ModelChoice
 from fpvit.reports.evaluation_folder import METRICS, read_evaluation

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from fpvit import Template
-from fpvit.inference.extraction import extract, on_devices
+from fpvit.inference.extraction import extract
+from fpvit.inference.loading import on_devices
 from fpvit.inference.template_set import stacked
 from fpvit.inputs.fingerprints import find_sources
 from fpvit.models.bundle import load_model

@@ -18,7 +18,8 @@ from fpvit.files.storage import read_document
 from fpvit.gallery.removal import remove
 from fpvit.gallery.store import Entry, Label, transaction
 from fpvit.inference.template import Template
-from fpvit.models.bundle import check_files, load_model, model_files
+from fpvit.models.bundle import load_model, model_files
+from fpvit.models.bundle_files import check_files
 from fpvit.training.checkpoints import load_checkpoint
 from fpvit.training.logs import read_metrics
 from fpvit.training.workdir import describe_run, fold_of

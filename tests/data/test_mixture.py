@@ -11,7 +11,7 @@ from fpvit.data.batches import Batches
 from fpvit.data.draws import Draws, apportioned
 from fpvit.data.mixture import Mixture
 from fpvit.data.route import Route
-from fpvit.models.bundle import read_description
+from fpvit.models.bundle_files import read_description
 from fpvit.parallel.mesh import make_mesh
 from fpvit.training.config import require_divisible
 from fpvit.training.logs import read_metrics

@@ -11,7 +11,7 @@ from fpvit.data_prep.layouts import list_prints
 from fpvit.files.storage import write_document
 from fpvit.inputs.sources import canvas_parts
 from fpvit.models import trained_on
-from fpvit.models.bundle import read_description
+from fpvit.models.bundle_files import read_description
 from fpvit.models.names import PACKAGED
 
 

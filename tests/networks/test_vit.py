@@ -8,7 +8,7 @@ from scipy import special
 from skimage.measure import block_reduce
 
 import fpvit
-from fpvit.models.bundle import read_description
+from fpvit.models.bundle_files import read_description
 from fpvit.models.names import model_path
 from fpvit.networks.attention_kernels import attend
 from fpvit.networks.layers import unit

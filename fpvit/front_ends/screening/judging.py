@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import scipy  # This loads scipy.ndimage only when it is used, which most prints never need.
 from jaxtyping import Float
-from scipy import ndimage
 
 from fpvit.front_ends.interface import NO_RIDGES, Print
 from fpvit.front_ends.screening.plain_checks import (
@@ -91,7 +91,7 @@ def _flaws(evidence: Evidence, grey: Float[np.ndarray, "height width"]) -> list[
 
 def _darkened_px(evidence: Evidence, grey: Float[np.ndarray, "height width"]) -> int:
     """Returns the area that is about as dark as the ridged part, which includes any smears."""
-    shade = ndimage.uniform_filter(grey, 3 * MASK_CELL_PX)[::MASK_CELL_PX, ::MASK_CELL_PX]
+    shade = scipy.ndimage.uniform_filter(grey, 3 * MASK_CELL_PX)[::MASK_CELL_PX, ::MASK_CELL_PX]
     ridged = evidence.mask[: shade.shape[0], : shade.shape[1], 0] > 0
     halfway = (np.percentile(shade, 95) + shade[ridged].mean()) / 2
     return MASK_CELL_PX**2 * int((shade < halfway).sum())

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # This loads scipy.ndimage only when it is used, which most prints never need.
 from jaxtyping import Float
 from PIL import Image
-from scipy import ndimage
 
 from fpvit.front_ends.screening.plain_checks import (
     AMPLE_AREA_PX,
@@ -109,7 +109,7 @@ def _busiest_point(grey: Float[np.ndarray, "height width"]) -> tuple[float, floa
     change = np.abs(sample - np.roll(sample, 1, 0)) + np.abs(sample - np.roll(sample, 1, 1))
     # The cap keeps black writing and borders from outweighing fainter ridges.
     change = np.minimum(change, np.percentile(change, 90))
-    busy = ndimage.gaussian_filter(change, min(sample.shape) / 8, mode="constant", truncate=2)
+    busy = scipy.ndimage.gaussian_filter(change, min(sample.shape) / 8, mode="constant", truncate=2)
     y, x = np.unravel_index(busy.argmax(), busy.shape)
     return step * float(x), step * float(y)
 

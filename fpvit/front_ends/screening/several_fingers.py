@@ -4,9 +4,8 @@ import itertools
 
 import numpy as np
 from jaxtyping import Bool, Complex
-from scipy import ndimage
-from skimage import morphology, segmentation
 
+from fpvit.front_ends.small_grids import depths, is_one_hill, maximum_around, without_holes
 from fpvit.front_ends.v2.evidence import Evidence
 from fpvit.front_ends.v2.grids import pool
 
@@ -56,8 +55,11 @@ def _cores(doubled: Flow) -> list[tuple[complex, complex]]:
     offsets = steps + 1j * steps[:, None]
     ring = (np.abs(offsets) > 1) & (np.abs(offsets) < _CORE_RADIUS_CELLS + 0.5)
     loop = ring * np.exp(1j * np.angle(offsets)) / ring.sum()
-    strength = np.abs(response := ndimage.correlate(doubled, loop, mode="constant"))
-    peaks = (strength >= _LEAST_CORE) & (strength == ndimage.maximum_filter(strength, len(steps)))
+    around = np.lib.stride_tricks.sliding_window_view(
+        np.pad(doubled, _CORE_RADIUS_CELLS), loop.shape
+    )
+    strength = np.abs(response := np.vecdot(loop, around).sum(2))
+    peaks = (strength >= _LEAST_CORE) & (strength == maximum_around(strength, _CORE_RADIUS_CELLS))
     return list(zip(np.argwhere(peaks) @ [1j, 1], response[peaks] / strength[peaks], strict=True))
 
 
@@ -65,11 +67,16 @@ def _lobes(
     touched: Bool[np.ndarray, "rows columns"], doubled: Flow, cell_px: float
 ) -> list[np.ndarray]:
     """Returns the middle cell of each part of the touched area that is shaped like a fingertip."""
-    touched = ndimage.binary_fill_holes(touched)
-    depth_px = cell_px * ndimage.distance_transform_edt(touched)
+    touched = without_holes(touched)
+    depth_px, least_px = cell_px * depths(touched), _THINNEST_PX / 2
+    if depth_px.max() >= least_px + _NECK_PX and is_one_hill(depth_px, least_px, _NECK_PX):
+        return []
+    from scipy import ndimage
+    from skimage import morphology, segmentation
+
     # Peaks that no deep neck parts become one plateau, and so one lobe.
     levelled = morphology.reconstruction(depth_px - _NECK_PX, depth_px)
-    peaks = morphology.local_maxima(levelled) & (2 * depth_px >= _THINNEST_PX)
+    peaks = morphology.local_maxima(levelled) & (depth_px >= least_px)
     seeds, count = ndimage.label(peaks, np.ones((3, 3)))
     if count < 2:
         return []

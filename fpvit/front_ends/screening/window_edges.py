@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
+import scipy  # This loads scipy.ndimage only when it is used, which most prints never need.
 from jaxtyping import Bool, Float
-from scipy import ndimage
 
 from fpvit.front_ends.v2.evidence import Evidence
 from fpvit.front_ends.v2.findings import MASK_CELL_PX
@@ -23,9 +23,9 @@ Cells = Bool[np.ndarray, "rows columns"]  # These lie at stride 4.
 
 def window_edges(evidence: Evidence, grey: Float[np.ndarray, "height width"]) -> Cells:
     """Marks the cells that lie near a long edge of a sensor's window."""
-    lines, _ = ndimage.label(evidence.edge[..., 0] > _LEAST_EDGE, np.ones((3, 3)))
+    lines, _ = scipy.ndimage.label(evidence.edge[..., 0] > _LEAST_EDGE, np.ones((3, 3)))
     edges = np.zeros(lines.shape, bool)
-    for number, box in enumerate(ndimage.find_objects(lines), 1):
+    for number, box in enumerate(scipy.ndimage.find_objects(lines), 1):
         is_long = MASK_CELL_PX * np.hypot(*lines[box].shape) >= _SHORTEST_PX
         if is_long and _has_step(lines == number, evidence.mask[..., 0] > 0, grey):
             edges |= lines == number
@@ -38,7 +38,7 @@ def _has_step(line: Cells, ridged: Cells, grey: Float[np.ndarray, "height width"
     Front end 1 takes such a step for a ridge. At a finger's own rim, the valleys open into the
     background without one.
     """
-    brightest = ndimage.maximum_filter(grey, _PERIOD_PX)[::MASK_CELL_PX, ::MASK_CELL_PX]
+    brightest = scipy.ndimage.maximum_filter(grey, _PERIOD_PX)[::MASK_CELL_PX, ::MASK_CELL_PX]
     on_image = tuple(map(slice, brightest.shape))
     beside = _near(line, 2 * _REACH_PX) & ~_near(line, _REACH_PX / 2)
     sides = [brightest[(beside & side)[on_image]] for side in (ridged, ~ridged)]
@@ -48,7 +48,7 @@ def _has_step(line: Cells, ridged: Cells, grey: Float[np.ndarray, "height width"
 
 
 def _near(cells: Cells, reach_px: float) -> Cells:
-    return ndimage.maximum_filter(cells, 2 * int(reach_px / MASK_CELL_PX) + 1)
+    return scipy.ndimage.maximum_filter(cells, 2 * int(reach_px / MASK_CELL_PX) + 1)
 
 
 def marked(minutiae: Minutiae, edges: Cells) -> Minutiae:
@@ -57,7 +57,7 @@ def marked(minutiae: Minutiae, edges: Cells) -> Minutiae:
     If no more lie there than skin has anyway, they are left alone and the scores stay the same.
     """
     cells = (np.array([minutiae.y_px, minutiae.x_px]) + 0.5) / MASK_CELL_PX - 0.5
-    on_edge = ndimage.map_coordinates(edges, cells, order=0, mode="nearest")
+    on_edge = scipy.ndimage.map_coordinates(edges, cells, order=0, mode="nearest")
     expected = edges.sum() * MASK_CELL_PX**2 / 2 / _AREA_OF_ONE_PX  # Half of the band is skin.
     if on_edge.sum() < max(_FEWEST_IN_A_ROW, expected):
         return minutiae

@@ -12,7 +12,7 @@ from fpvit.canvas.canvas import BACKGROUND, GREY_PER_DEVIATION, Canvas
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 from fpvit.front_ends.v1 import filters, separable
 from fpvit.front_ends.v1.analysis import RidgedPrint
-from fpvit.front_ends.v1.maps import draw_map
+from fpvit.front_ends.v1.maps import canvas_map
 from fpvit.front_ends.v1.ridges import ridge_frequency
 from fpvit.minutiae.points import Minutiae
 
@@ -57,13 +57,6 @@ def window_corner(print_: RidgedPrint, settings: CanvasSettings) -> tuple[int, i
         centre = filters.CELL_PX * np.argwhere(print_.mask).mean(0)[::-1]
     left, top = np.rint(centre - (settings.window_px - 1) / 2).astype(int)
     return left, top
-
-
-def canvas_map(rows: Any, weight: Any, settings: CanvasSettings) -> Any:
-    """Draws the minutiae map from rows of (x, y, angle, ...) in canvas pixels, in NumPy or JAX."""
-    sigma_px = settings.map_sigma_px * settings.scale
-    x, y, angle = rows[:, 0], rows[:, 1], rows[:, 2]
-    return draw_map(x, y, angle, weight, settings.size_px, settings.map_channels, sigma_px)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,15 @@
 import math
 from typing import Any
 
+from fpvit.canvas.settings import CanvasSettings
+
+
+def canvas_map(rows: Any, weight: Any, settings: CanvasSettings) -> Any:
+    """Draws the minutiae map from rows of (x, y, angle, ...) in canvas pixels, in NumPy or JAX."""
+    sigma_px = settings.map_sigma_px * settings.scale
+    x, y, angle = rows[:, 0], rows[:, 1], rows[:, 2]
+    return draw_map(x, y, angle, weight, settings.size_px, settings.map_channels, sigma_px)
+
 
 def draw_map(
     x_px: Any, y_px: Any, angle_rad: Any, weight: Any, size_px: int, channels: int, sigma_px: float

@@ -2,8 +2,9 @@
 
 from fpvit.front_ends.interface import FrontEnd
 from fpvit.front_ends.v1.analysis import make_print
-from fpvit.front_ends.v1.drawing import canvas_map, make_canvas, window_corner
+from fpvit.front_ends.v1.drawing import make_canvas, window_corner
 from fpvit.front_ends.v1.extractor import extract
+from fpvit.front_ends.v1.maps import canvas_map
 
 FRONT_END = FrontEnd(
     make_print=make_print,

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fpvit.front_ends.v2 import kernels
-from fpvit.front_ends.v2.compiled_layers import Convolution, Spans, blurred, extent, plain
 from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid
 from fpvit.front_ends.v2.needed_cells import GABOR_FILTERS, needed_spans
 from fpvit.front_ends.v2.operations import NumpyOperations, packaged_weights
 from fpvit.front_ends.v2.restoration import DOUBLED, SHARPNESS
 from fpvit.front_ends.v2.spirals import SLOTS
 from fpvit.front_ends.v2.survey import CONTRAST_SIGMA_PX, Evened
+from fpvit.native.convolving import Convolution, Spans, blurred, extent, plain
 from fpvit.native.library import Kernel, aligned, has_kernels
 
 _F = np.float32

@@ -7,7 +7,7 @@ further from the mask than the later layers reach cannot change them.
 import numpy as np
 from jaxtyping import Bool
 
-from fpvit.front_ends.v2.compiled_layers import Spans
+from fpvit.native.convolving import Spans
 
 GABOR_FILTERS = "gabor_filters"  # This names the fixed convolution of `restoration.steered`.
 # Each layer has its own stride, and is needed up to so many cells of that stride from the mask.

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy import ndimage
 
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.canvas import Canvas, Pose
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.front_ends.interface import NO_RIDGES, FrontEnd, Print
-from fpvit.front_ends.v1.drawing import canvas_map
+from fpvit.front_ends.small_grids import maximum_around
+from fpvit.front_ends.v1.maps import canvas_map
 from fpvit.front_ends.v1.rescaling import to_500_ppi
 from fpvit.front_ends.v2.compiled_stages import host_operations
 from fpvit.front_ends.v2.evidence import Evidence, only_evidence
@@ -24,7 +24,7 @@ from fpvit.front_ends.v2.findings import (
     complete,
     padded,
 )
-from fpvit.front_ends.v2.window import corner, draw
+from fpvit.front_ends.v2.window import corner, draw, draw_field, on_canvas
 from fpvit.minutiae.points import Minutiae
 from fpvit.scans.decoding import Scan, UnusableImage
 from fpvit.scans.notices import Notice
@@ -107,7 +107,7 @@ def _looks_inverted(
     if not ridged.any():
         return False
     usual = np.median(contrast[ridged])
-    around = ndimage.maximum_filter(ridged, _SURROUNDINGS_PX // side) & ~ridged
+    around = maximum_around(ridged, _SURROUNDINGS_PX // side // 2) & ~ridged
     around &= contrast < 0.5 * usual
     if around.sum() < 0.05 * ridged.sum():
         return False
@@ -135,11 +135,21 @@ def make_canvas(print_: AnalysedPrint, minutiae: Minutiae, settings: CanvasSetti
     return Canvas(image, heat, parts["mask"] > 0, ridge_field, print_.pose, placed)
 
 
+def make_bare_canvas(print_: AnalysedPrint, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
+    """Draws that canvas with an empty image and map."""
+    parts = print_.drawn.get(settings) or draw_field(print_.findings, settings)
+    placed = on_canvas(print_.findings, minutiae.to_array().astype(np.float32), settings)
+    nothing, ridge_field = np.empty((0, 0), np.uint8), parts["ridge_field"].astype(np.uint8)
+    mask, minutiae = parts["mask"] > 0, Minutiae.from_array(placed)
+    return Canvas(nothing, nothing[..., None], mask, ridge_field, print_.pose, minutiae)
+
+
 FRONT_END = FrontEnd(
     make_print=make_print,
     find_minutiae=find_minutiae,
     window_corner=window_corner,
     make_canvas=make_canvas,
     canvas_map=canvas_map,
+    make_bare_canvas=make_bare_canvas,
     on_devices="fpvit.front_ends.v2.batched",
 )

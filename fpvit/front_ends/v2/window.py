@@ -1,12 +1,13 @@
 """Cuts the window of a canvas out of one print's findings, with matrix products alone."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.canvas import BACKGROUND, GREY_PER_DEVIATION
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
-from fpvit.front_ends.v1.drawing import canvas_map
+from fpvit.front_ends.v1.maps import canvas_map
 from fpvit.front_ends.v2.findings import MASK_CELL_PX, Findings
 from fpvit.front_ends.v2.grids import centres, join
 
@@ -35,43 +36,57 @@ def draw(
         settings: The settings of the canvas.
         ridges: The result of `draw_ridges`, if a device has drawn it already.
     """
-    left_top = corner(found, settings)
-    placed = join((rows[:, :2] - left_top + 0.5) * settings.scale - 0.5, rows[:, 2:])
+    placed = on_canvas(found, rows, settings)
     heat = _as_bytes(255 * canvas_map(placed, present, settings))
     return (ridges or draw_ridges(found, settings)) | {"map": heat, "minutiae": placed}
 
 
+def on_canvas(found: Findings, rows: Any, settings: CanvasSettings) -> Any:
+    """Moves rows of minutiae from the print's pixels to those of the canvas."""
+    left_top = corner(found, settings)
+    return join((rows[:, :2] - left_top + 0.5) * settings.scale - 0.5, rows[:, 2:])
+
+
 def draw_ridges(found: Findings, settings: CanvasSettings) -> Arrays:
     """Draws the parts of a canvas that do not depend on whose minutiae it gets."""
-    xp, left_top = found.pose.__array_namespace__(), corner(found, settings)
-    size, cells = settings.size_px, settings.size_px // FIELD_CELL_PX
-
-    def cut(grid: Any, stride: int, side: int) -> Any:
-        across, down = (
-            _resampling(left_top[n], settings.window_px / side, side, stride, grid.shape[1 - n])
-            for n in (0, 1)
-        )
-        return down @ grid.transpose(2, 0, 1) @ across.T
-
+    xp, cut = found.pose.__array_namespace__(), _cutter(found, settings, settings.size_px)
     if settings.image == "enhanced":
-        ink = xp.tanh(1.5 * cut(found.ridges, 2, size)[0])
+        ink = xp.tanh(1.5 * cut(found.ridges, 2)[0])
     else:
-        ink = cut(found.even, 1, size)[0]
-    cover = xp.clip(cut(found.mask, MASK_CELL_PX, size)[0], 0, 1)
+        ink = cut(found.even, 1)[0]
+    cover = xp.clip(cut(found.mask, MASK_CELL_PX)[0], 0, 1)
+    image = _as_bytes(BACKGROUND - GREY_PER_DEVIATION * _DEVIATIONS * ink * cover)
+    return {"image": image, **draw_field(found, settings)}
+
+
+def draw_field(found: Findings, settings: CanvasSettings) -> Arrays:
+    """Draws the mask and the ridge field of a canvas."""
+    xp = found.pose.__array_namespace__()
+    cut = _cutter(found, settings, settings.size_px // FIELD_CELL_PX)
     fields = join(found.flow, found.clarity, 1000 / found.period_px) * found.mask
     share, cosine, sine, clarity, frequency = xp.unstack(
-        cut(join(found.mask, fields), MASK_CELL_PX, cells)
+        cut(join(found.mask, fields), MASK_CELL_PX)
     )
     # Halves are common along a straight rim, and rounding must not decide which side they fall on.
     mask, share = (share > 0.499).astype(xp.float32), xp.maximum(share, 0.4)
     normal = xp.floor(xp.arctan2(sine, cosine) * (128 / math.pi) + 0.5)
     normal = xp.where(normal < 0, normal + 256, normal)
     ridge_field = xp.stack([normal, 255 * clarity / share, frequency / share], axis=-1)
-    return {
-        "image": _as_bytes(BACKGROUND - GREY_PER_DEVIATION * _DEVIATIONS * ink * cover),
-        "mask": mask,
-        "ridge_field": _as_bytes(ridge_field * mask[..., None]),
-    }
+    return {"mask": mask, "ridge_field": _as_bytes(ridge_field * mask[..., None])}
+
+
+def _cutter(found: Findings, settings: CanvasSettings, side: int) -> Callable[[Any, int], Any]:
+    """Returns a function that takes a grid and its stride to channels x `side` x `side` samples."""
+    left_top = corner(found, settings)
+
+    def cut(grid: Any, stride: int) -> Any:
+        across, down = (
+            _resampling(left_top[n], settings.window_px / side, side, stride, grid.shape[1 - n])
+            for n in (0, 1)
+        )
+        return down @ grid.transpose(2, 0, 1) @ across.T
+
+    return cut
 
 
 def _as_bytes(values: Any) -> Any:

@@ -1,10 +1,11 @@
-"""Runs a convolution of front end 2 with the C kernels, on a batch of one image."""
+"""Runs a convolution with the C kernels, on a grid of 1 x rows x columns x channels."""
 
 import numpy as np
 from jaxtyping import Int
 
-from fpvit.front_ends.v2.grids import Grid
 from fpvit.native.library import Kernel, aligned
+
+Grid = np.ndarray
 
 _F = np.float32
 # These are the fields of `Layer` in native/layer.h.
@@ -49,7 +50,7 @@ class Convolution:
         unfolded: bool = False,
         onto: Grid | None = None,
     ) -> Grid:
-        """Does what `operations.step` does, at least in the `spans` of the convolution's own grid.
+        """Does what front end 2's `step` does, at least in the `spans` of the convolution's grid.
 
         `inside` must mark a rectangle at the top left.
         """

@@ -1,0 +1,48 @@
+"""Ranks a large gallery exactly, by an int8 copy of its vectors that JAX keeps on the devices."""
+
+import numpy as np
+
+from fpvit.gallery.hits import ExactScores, Hit
+from fpvit.gallery.resident import Resident
+from fpvit.gallery.store import Store
+from fpvit.matching.shortlist import Shortlist, coded_block_size, make_coded_block, shortlists
+from fpvit.parallel.forks import require_no_fork
+from fpvit.parallel.mesh import local_mesh
+
+_BOUNDS_PER_ID, _MOST_BOUNDS = 32, 1 << 16  # Both limits apply to each probe.
+
+
+class Int8Ranker:
+    """Bounds every score from the copy, and reads only the likely entries from the file."""
+
+    def __init__(self, width: int) -> None:
+        require_no_fork()
+        self._mesh = mesh = local_mesh()
+        self.copy = Resident(
+            lambda *read: make_coded_block(*read, mesh), coded_block_size(mesh), width
+        )
+
+    def best(self, store: Store, probes: np.ndarray, ids: int, room: int) -> dict[int, list[Hit]]:
+        """Ranks for each probe by its position. It leaves out those whose order it cannot prove."""
+        found: dict[int, list[Hit]] = {}
+        parts = -(-store.state().size // self.copy.size) * self._mesh.size
+        usual = max(16, 1 << (_BOUNDS_PER_ID * ids // parts).bit_length())
+        for k in (usual, 8 * usual):
+            waiting = [index for index in range(len(probes)) if index not in found]
+            if waiting and k * parts <= _MOST_BOUNDS:
+                lists = shortlists(probes[waiting], self.copy.blocks(store, room), k, self._mesh)
+                for index, shortlist in zip(waiting, lists, strict=True):
+                    if hits := _scored(store, probes[index], shortlist, ids):
+                        found[index] = hits
+        return found
+
+
+def _scored(store: Store, probe: np.ndarray, shortlist: Shortlist, ids: int) -> list[Hit]:
+    """Scores a shortlist until no other entry can be among the best. It gives [] if that fails."""
+    bounds, scores = np.append(shortlist.bounds, shortlist.rest), ExactScores(store, probe)
+    while (start := len(scores)) < len(shortlist.keys):
+        scores.add(shortlist.keys[start : start + max(16, ids, start // 2)])
+        hits = scores.best(ids)
+        if len(hits) == ids and hits[-1].score > bounds[len(scores)]:
+            return hits
+    return []

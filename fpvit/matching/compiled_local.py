@@ -1,0 +1,69 @@
+"""Runs the local matcher with its C kernel, on all the cores of a CPU."""
+
+import math
+
+import numpy as np
+from jaxtyping import Float
+
+from fpvit.canvas.settings import FIELD_CELL_PX
+from fpvit.matching.local_inputs import MOST_USED, LocalFeatures
+from fpvit.native.library import Kernel
+from fpvit.terminal import progress
+from fpvit.workers import core_count, on_threads
+
+_F = np.float32
+_score_prints = Kernel("score_prints", _F, _F, _F, np.int64, *[int] * 4, *[float] * 3, int, _F)
+# A block describes each of its prints anew, which costs as much as scoring a few pairs.
+_MOST_ROWS, _MOST_COLUMNS, _FEWEST_COLUMNS = 96, 256, 16
+_BLOCKS_PER_CORE = 3
+
+
+def match_compiled(
+    probes: LocalFeatures, gallery: LocalFeatures | None = None
+) -> Float[np.ndarray, "probes gallery"]:
+    """Scores each probe against each entry of a gallery, or with None against the other probes."""
+    columns = probes if gallery is None else gallery
+    scores = np.zeros((len(probes), len(columns)), _F)
+    height = math.ceil(len(probes) / math.ceil(len(probes) / _MOST_ROWS or 1)) or 1
+    share = len(columns) * math.ceil(len(probes) / height) / (_BLOCKS_PER_CORE * core_count())
+    width = min(_MOST_COLUMNS, max(_FEWEST_COLUMNS, math.ceil(share)))
+
+    def fill(corner: tuple[int, int]) -> int:
+        top, left = corner
+        rows, across = slice(top, top + height), slice(left, left + width)
+        lead = left - top if gallery is None else height
+        block = _block(probes[rows], columns[across], lead)
+        row, column = np.triu_indices(len(block), -lead, block.shape[1])
+        scores[top + row, left + column] = block[row, column]
+        if gallery is None:
+            scores[left + column, top + row] = block[row, column]
+        return len(row)
+
+    corners = (
+        (top, left)
+        for top in range(0, len(probes), height)
+        for left in range(top if gallery is None else 0, len(columns), width)
+    )
+    if gallery is not None:
+        list(on_threads(fill, corners))
+        return scores
+    with progress("match", math.comb(len(probes) + 1, 2), "pair") as bar:
+        for count in on_threads(fill, corners):
+            bar.update(count)
+    return scores
+
+
+def _block(rows: LocalFeatures, columns: LocalFeatures, lead: int) -> np.ndarray:
+    """Scores the pairs whose row exceeds their column by at most `lead`. The others stay 0."""
+    masks, fields, minutiae, present = (
+        np.concatenate([rows.arrays[name], columns.arrays[name]], dtype=_F)
+        for name in ("mask", "ridge_field", "minutiae", "present")
+    )
+    side, slots = masks.shape[1], present.shape[1]
+    shapes = masks.shape[1:], fields.shape[1:], minutiae.shape[1:]
+    if shapes != ((side, side), (side, side, 3), (slots, 4)) or slots > MOST_USED:
+        raise ValueError(f"The local matcher cannot take features of the shapes {shapes}.")
+    scores, found = np.zeros((len(rows), len(columns)), _F), present.sum(1).astype(np.int64)
+    settings = side, slots, rows.scale, FIELD_CELL_PX, rows.flow_weight
+    _score_prints(masks, fields, minutiae, found, *scores.shape, *settings, lead, scores)
+    return scores
