@@ -1,6 +1,6 @@
 """Gives the trials of embeddings without holding their scores, however many pairs there are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,11 +10,12 @@ from jaxtyping import Bool, Float, Int
 from fpvit.evaluation.trials import ListedTrials, Owners, Tally, Trials
 from fpvit.evaluation.verification import Roc, pair_counts, roc_of_tiles
 from fpvit.matching import histogram
-from fpvit.matching.scores import ScoreMatrix
+from fpvit.matching.scores import ScoreMatrix, Tile
 from fpvit.parallel.mesh import make_mesh
 
 _FEW_PAIRS = 1 << 21  # Sorting this many scores is quicker than compiling the counting kernels.
 _MOST_LISTED = 20_000_000
+_KEPT_BYTES = 256 << 20  # The curve and its intervals go over the scores three times.
 _NO_PAIRS = np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, np.float32)
 
 
@@ -22,7 +23,7 @@ _NO_PAIRS = np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, np.float32
 class TiledTrials:
     """These trials are every pair of the prints in `rows`, or each of them against `columns`.
 
-    The scores are computed anew, a tile at a time, for each question. A row of NaN in `embeddings`
+    Most scores are computed anew, a tile at a time, for each question. A row of NaN in `embeddings`
     is a print that failed. `bits` is as for `cosine_scores`.
     """
 
@@ -46,25 +47,28 @@ class TiledTrials:
     @cached_property
     def roc(self) -> Roc:
         """The error curve of the pairs."""
-        matrix = self._matrix()
+        matrix = self._by_units[0]
         return roc_of_tiles(matrix, self.owners.fingers[matrix.positions], self.counts)
 
     def tally(self, thresholds: Float[np.ndarray, " thresholds"]) -> Tally:
         """Counts the accepted pairs of each unit at some thresholds."""
-        units = self.owners.units
-        matrix, mixes = self._ordered_by(units)
-        across = histogram.AcceptedByPrint(
-            matrix, units[matrix.positions], np.append(-np.inf, thresholds)
-        )
+        units, (matrix, mixes) = self.owners.units.astype(np.int32), self._by_units
+        del vars(self)["_by_units"]  # This is the last use of the tiles that it keeps.
         # The devices count the pairs across units. The few within a unit are counted here.
         total = ListedTrials.of(self.owners, *_NO_PAIRS).tally(thresholds)
-        for tile in matrix.tiles():
-            across.add(tile)
-            if mixes(tile.row, tile.column):
-                pairs = matrix.pairs_in(tile, lambda a, b, _: units[a] == units[b])
-                part = ListedTrials.of(self.owners, *pairs).tally(thresholds)
-                total = Tally(*map(np.add, total, part))
-        np.add.at(total.impostor.T, units[matrix.positions], across.counts)
+
+        def tiles() -> Iterator[Tile]:
+            nonlocal total
+            for tile in matrix.tiles():
+                yield tile
+                if mixes(tile.row, tile.column):
+                    pairs = matrix.pairs_in(tile, lambda a, b, _: units[a] == units[b])
+                    part = ListedTrials.of(self.owners, *pairs).tally(thresholds)
+                    total = Tally(*map(np.add, total, part))
+
+        groups, levels = units[matrix.positions], np.append(-np.inf, thresholds)
+        across = histogram.accepted_by_print(matrix, tiles(), groups, levels)
+        np.add.at(total.impostor.T, groups, across)
         return total
 
     def within(self, groups: Int[np.ndarray, " prints"]) -> ListedTrials | None:
@@ -91,14 +95,25 @@ class TiledTrials:
         columns = None if is_square else pool[theirs[pool]]
         return replace(self, rows=self.rows[ours[self.rows]], columns=columns).settled()
 
-    def _ordered_by(self, groups: np.ndarray) -> tuple[ScoreMatrix, Callable[[int, int], bool]]:
+    @cached_property
+    def _by_units(self) -> tuple[ScoreMatrix, Callable[[int, int], bool]]:
+        return self._ordered_by(self.owners.units, _KEPT_BYTES)
+
+    def _ordered_by(
+        self, groups: np.ndarray, kept_bytes: int = 0
+    ) -> tuple[ScoreMatrix, Callable[[int, int], bool]]:
         """Returns a matrix in which few tiles have pairs within a group, and a test for those."""
         rows, columns = (
             None if side is None else side[np.argsort(groups[side], kind="stable")]
             for side in (self.rows, self.columns)
         )
         matrix = ScoreMatrix(
-            self.embeddings, make_mesh(), rows=rows, columns=columns, bits=self.bits
+            self.embeddings,
+            make_mesh(),
+            rows=rows,
+            columns=columns,
+            bits=self.bits,
+            kept_bytes=kept_bytes,
         )
         ordered = groups[matrix.positions]
 

@@ -321,7 +321,7 @@ class Gallery:
         assert self._opened is not None
         return self._opened
 
-    def _open(self, model: Loaded | None, sources: Iterable[Source] = ()) -> None:
+    def _open(self, model: "Loaded | None", sources: Iterable[Source] = ()) -> None:
         """Takes the given model, or else that of the file, of a template or of `fpvit.load`."""
         if self.path.exists():
             with transaction(self.path) as store:
@@ -349,7 +349,7 @@ class Gallery:
                 self._check_model(store, self._model)
             yield store
 
-    def _check_model(self, store: Store, given: Loaded | None) -> Loaded:
+    def _check_model(self, store: Store, given: "Loaded | None") -> Loaded:
         """Returns the model to use, and refuses a given one that is not the gallery's own."""
         stored = decode_ready(store.model_files().__getitem__, self.path)
         if given and given.identity != stored.identity:

@@ -29,8 +29,9 @@ from fpvit.files.storage import decode_document, is_remote, local_path
 from fpvit.hardware import Hardware, find_hardware
 from fpvit.launch.access import Access
 from fpvit.models.bundle import DOCUMENT as MODEL_DOCUMENT
-from fpvit.models.bundle import load_model, model_path
+from fpvit.models.bundle import load_model
 from fpvit.models.bundle_files import IN_WORKDIR
+from fpvit.models.names import model_path
 from fpvit.models.published.downloads import HUB, is_published
 from fpvit.networks.table import from_training_config
 from fpvit.reproduction import run_configs as reproductions

@@ -1,7 +1,7 @@
 """Counts the genuine and impostor scores of all pairs into bins, on the devices."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from fpvit.matching import compiled_counts
 from fpvit.matching.scores import ScoreMatrix, Tile
 from fpvit.parallel.mesh import ROWS, by_rows, fetch, pad_rows, platform_of, put, replicated
 
@@ -69,30 +70,32 @@ def count_within(
     return parts
 
 
-class AcceptedByPrint:
-    """This class counts the pairs of each print with other groups that each threshold accepts.
+def accepted_by_print(
+    matrix: ScoreMatrix, tiles: Iterable[Tile], groups: np.ndarray, thresholds: np.ndarray
+) -> Int[np.ndarray, "positions thresholds"]:
+    """Counts the pairs of each print with other groups that each threshold accepts.
 
-    `groups` has a label for each of the matrix's positions. NaN is taken for minus infinity.
+    `tiles` are the matrix's own, which the caller may look at as they pass. `groups` has a label
+    for each of the matrix's positions. NaN is taken for minus infinity.
     """
+    count = compiled_counts.count_accepted if compiled_counts.can_count(matrix) else _count_accepted
+    counts = np.zeros((len(_padded(groups, matrix)), len(thresholds)), np.int64)
+    for start, part in count(matrix, tiles, groups, thresholds):
+        counts[start : start + len(part)] += part
+    return counts[: matrix.size]
 
-    def __init__(self, matrix: ScoreMatrix, groups: np.ndarray, thresholds: np.ndarray) -> None:
-        self._matrix, self._wanted = matrix, len(thresholds)
-        couples = np.resize(thresholds.astype(np.float32), (-(-len(thresholds) // 2), 2))
-        labels = _padded(groups, matrix)
-        self._groups, self._thresholds = put((labels, couples), replicated(matrix.mesh))
-        self._counts = np.zeros((len(labels), *couples.shape), np.int64)
 
-    def add(self, tile: Tile) -> None:
-        """Counts the pairs of one tile."""
-        place, mesh = (tile.row, tile.column, self._matrix.rows), self._matrix.mesh
-        across, down = fetch(_accepted_in(tile.scores, self._groups, place, self._thresholds, mesh))
-        for start, sums in ((tile.row, across[None]), (tile.column, down)):
-            self._counts[start:][: sums.shape[1]] += np.stack(np.divmod(sums, _HIGH), -1).sum(0)
-
-    @property
-    def counts(self) -> Int[np.ndarray, "positions thresholds"]:
-        """The counts so far."""
-        return self._counts.reshape(len(self._counts), -1)[: self._matrix.size, : self._wanted]
+def _count_accepted(
+    matrix: ScoreMatrix, tiles: Iterable[Tile], groups: np.ndarray, thresholds: np.ndarray
+) -> Iterator[tuple[int, Int[np.ndarray, "positions thresholds"]]]:
+    couples = np.resize(thresholds.astype(np.float32), (-(-len(thresholds) // 2), 2))
+    labels, levels = put((_padded(groups, matrix), couples), replicated(matrix.mesh))
+    for row, column, scores in tiles:
+        place = row, column, matrix.rows
+        across, down = fetch(_accepted_in(scores, labels, place, levels, matrix.mesh))
+        for start, sums in ((row, across[None]), (column, down)):
+            both = np.stack(np.divmod(sums, _HIGH), -1).sum(0)
+            yield start, both.reshape(len(both), -1)[:, : len(thresholds)]
 
 
 def _padded(labels: np.ndarray, matrix: ScoreMatrix) -> np.ndarray:
@@ -118,6 +121,8 @@ def _count(
     matrix: ScoreMatrix, fingers: np.ndarray, binning: Binning, parameters: Any, bins: int
 ) -> np.ndarray:
     """Goes over all tiles of the matrix, and returns the (impostor, genuine) counts of each bin."""
+    if compiled_counts.can_count(matrix):
+        return compiled_counts.count_bins(matrix, fingers, parameters, bins)
     mesh = matrix.mesh
     labels, parameters = put((_padded(fingers, matrix), parameters), replicated(mesh))
     tiles_per_flush = _INT32_MAX // (matrix.tile_rows // mesh.size * matrix.tile_columns)

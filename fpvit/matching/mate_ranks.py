@@ -1,6 +1,7 @@
 """Ranks each probe's mate, the gallery print of the same finger, among that probe's scores."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -70,8 +71,9 @@ def search_embeddings(
     `probes` and `gallery` are row numbers in `embeddings`, and `mates` are positions in `gallery`.
     `layers` is as for `best_of_layers`, and `bits` as for `cosine_scores`.
     """
-    per_device = max(8, _SCORES_PER_DEVICE // len(gallery))
-    block = min(per_device * mesh.size, round_up(len(probes), mesh.size))
+    most = max(8, _SCORES_PER_DEVICE // len(gallery)) * mesh.size
+    # Blocks of equal size leave the least padding.
+    block = round_up(math.ceil(len(probes) / math.ceil(len(probes) / most)), mesh.size)
     enrolled = put((embeddings[gallery], on_watchlist), replicated(mesh))
     parts = []
     for start in range(0, len(probes), block):

@@ -74,7 +74,8 @@ class ScoreMatrix:
 
     The matrix covers every pair of the embeddings at the positions `rows`, which are all by
     default. With `columns`, it covers each of the rows against each of those. `positions` lists
-    the rows and then any columns, and a tile's corner is a place in that list.
+    the rows and then any columns, and a tile's corner is a place in that list. A CPU keeps up to
+    `kept_bytes` of tiles for later walks.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class ScoreMatrix:
         rows: Int[np.ndarray, " rows"] | None = None,
         columns: Int[np.ndarray, " columns"] | None = None,
         bits: bool = False,
+        kept_bytes: int = 0,
     ) -> None:
         tile = tile or (_ACCELERATOR_TILE if on_accelerator(mesh) else _CPU_TILE)
         rows = np.arange(len(embeddings)) if rows is None else rows
@@ -96,6 +98,9 @@ class ScoreMatrix:
         self._embeddings = np.asarray(embeddings, np.float32)
         self.tile_rows = min(tile * mesh.size, round_up(max(self.rows, 1), mesh.size))
         self.tile_columns = min(tile, max(self.size - self._first_column, 1))
+        self._kept: dict[tuple[int, int], Array] = {}
+        tile_bytes = 4 * self.tile_rows * self.tile_columns
+        self._most_kept = 0 if on_accelerator(mesh) else kept_bytes // tile_bytes
         self._row_blocks = {
             row: put(self._block(row, self.tile_rows), by_rows(mesh))
             for row in range(0, self.rows, self.tile_rows)
@@ -107,10 +112,17 @@ class ScoreMatrix:
     def tiles(self, is_wanted: Callable[[int, int], bool] | None = None) -> Iterator[Tile]:
         """Yields the tiles that cover the pairs. `is_wanted` can skip some by their corners."""
         for column in range(self._first_column, self.size, self.tile_columns):
-            columns = put(self._block(column, self.tile_columns), replicated(self.mesh))
+            columns = None
             for row, rows in self._row_blocks.items():
                 if row < column + self.tile_columns and (not is_wanted or is_wanted(row, column)):
-                    yield Tile(row, column, cosine_scores(rows, columns, self._bits))
+                    if (scores := self._kept.get((row, column))) is None:
+                        if columns is None:
+                            block = self._block(column, self.tile_columns)
+                            columns = put(block, replicated(self.mesh))
+                        scores = cosine_scores(rows, columns, self._bits)
+                        if len(self._kept) < self._most_kept:
+                            self._kept[row, column] = scores
+                    yield Tile(row, column, scores)
 
     def pairs_in(
         self, tile: Tile, keep: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray | bool]
@@ -123,8 +135,10 @@ class ScoreMatrix:
         columns = np.arange(tile.column, min(tile.column + self.tile_columns, self.size))
         scores = fetch(tile.scores)[: len(rows), : len(columns)]
         first, second = (self.positions[side].astype(np.int32) for side in (rows, columns))
-        kept = (rows[:, None] < columns) & keep(first[:, None], second, scores)
+        kept = np.broadcast_to(keep(first[:, None], second, scores), scores.shape)
         down, across = np.divmod(np.flatnonzero(kept), len(columns))
+        is_pair = rows[down] < columns[across]
+        down, across = down[is_pair], across[is_pair]
         return first[down], second[across], np.fmax(scores[down, across], -np.inf)
 
     def save(self, path: Path, positions: np.ndarray, size: int) -> None:

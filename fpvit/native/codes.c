@@ -42,11 +42,8 @@ static void replace_largest(uint64_t *heap, Size size, uint64_t value) {
 
 // Offers a heap the distances of some codes. Padding has the key 0.
 INLINE void offer(uint64_t *heap, Size size, Words distances, const Size *keys) {
-    Words near = (Words)(distances <= (uint16_t)(heap[0] >> KEY_BITS));
-    uint64_t parts[WIDTH / 8], any = 0;
-    memcpy(parts, &near, WIDTH);
-    for (int i = 0; i < WIDTH / 8; i++) any |= parts[i];
-    for (int i = 0; any && i < WIDTH / 2; i++) {
+    if (!any((Integers)(distances <= (uint16_t)(heap[0] >> KEY_BITS)))) return;
+    for (int i = 0; i < WIDTH / 2; i++) {
         uint64_t entry = (uint64_t)distances[i] << KEY_BITS | keys[2 * i];
         if (entry < heap[0] && keys[2 * i]) replace_largest(heap, size, entry);
     }

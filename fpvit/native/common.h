@@ -1,7 +1,7 @@
 // Types and functions that all the kernels use. GCC and Clang compile them for any processor.
 //
-// Plain loops are written so that the compiler can vectorise them. Matrix products use `Vector`,
-// because their sums must stay in registers. A kernel returns 0, or NO_MEMORY.
+// Plain loops are written so that the compiler can vectorise them. Where it does not, or where sums
+// must stay in registers, a loop uses `Vector`. A kernel returns 0, or NO_MEMORY.
 
 #include <math.h>
 #include <stdint.h>
@@ -21,6 +21,8 @@
 typedef int64_t Size;
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
+typedef int32_t Integers __attribute__((vector_size(4 * LANES), aligned(4)));
+
 // This is the vector that starts at a float, which need not be aligned.
 #define AT(place) (*(Vector *)(place))
 
@@ -28,6 +30,33 @@ INLINE Size smaller(Size a, Size b) { return a < b ? a : b; }
 INLINE Size round_up(Size count, Size step) { return (count + step - 1) / step * step; }
 INLINE float at_least(float value, float least) { return value > least ? value : least; }
 INLINE float at_most(float value, float most) { return value < most ? value : most; }
+
+INLINE int any(Integers truths) {
+    uint64_t parts[LANES / 2], found = 0;
+    memcpy(parts, &truths, sizeof parts);
+    for (int i = 0; i < LANES / 2; i++) found |= parts[i];
+    return found != 0;
+}
+
+// Takes each lane from one of two vectors, as a comparison of vectors says.
+INLINE Vector either(Integers is_first, Vector first, Vector second) {
+    return (Vector)((is_first & (Integers)first) | (~is_first & (Integers)second));
+}
+
+INLINE Vector all(float value) { return value - (Vector){0}; }
+
+#ifdef __AVX2__
+INLINE Vector highest(Vector a, Vector b) { return _mm256_max_ps(a, b); }
+INLINE Vector lowest(Vector a, Vector b) { return _mm256_min_ps(a, b); }
+INLINE Vector roots(Vector values) { return _mm256_sqrt_ps(values); }
+#else
+INLINE Vector highest(Vector a, Vector b) { return either(a > b, a, b); }
+INLINE Vector lowest(Vector a, Vector b) { return either(a < b, a, b); }
+INLINE Vector roots(Vector values) {
+    for (int i = 0; i < LANES; i++) values[i] = sqrtf(values[i]);
+    return values;
+}
+#endif
 
 // Returns room for some floats that starts at a cache line, or NULL. The caller frees it.
 INLINE float *new_floats(Size count) { return aligned_alloc(64, round_up(4 * count + 4, 64)); }

@@ -1,5 +1,7 @@
 """Runs a convolution with the C kernels, on a grid of 1 x rows x columns x channels."""
 
+import functools
+
 import numpy as np
 from jaxtyping import Int
 
@@ -57,7 +59,7 @@ class Convolution:
         (rows, columns, channels), outputs = grid.shape[1:], self._outputs
         less, more = 1 + folded, 1 + unfolded
         if spans is None:
-            spans = np.full((rows // less, 2), (0, columns // less), np.int64)
+            spans = _whole(rows // less, columns // less)
         result = aligned(1, rows // less * more, columns // less * more, outputs // more**2)
         if not (
             (len(grid), channels * less**2, len(spans)) == (1, self._inputs, rows // less)
@@ -85,6 +87,11 @@ def blurred(grid: Grid, kernel: np.ndarray) -> Grid:
     (rows, columns), result = grid[0, :, :, 0].shape, aligned(*grid.shape)
     _convolve_plane(plain(grid), rows, columns, plain(kernel), len(kernel), result)
     return result
+
+
+@functools.lru_cache(256)
+def _whole(rows: int, columns: int) -> Spans:
+    return np.full((rows, 2), (0, columns), np.int64)
 
 
 def plain(grid: Grid) -> np.ndarray:

@@ -31,18 +31,20 @@ class Kernel:
     """
 
     def __init__(self, name: str, *arguments: type) -> None:
-        self._name, self._arguments = name, arguments
+        self._name = name
+        self._arrays = [(n, np.dtype(a)) for n, a in enumerate(arguments) if a not in _SCALARS]
+        types = (_SCALARS.get(kind, ctypes.c_void_p) for kind in arguments)
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *types)
+        self._in = functools.cache(lambda library: prototype((name, library)))
 
     def __call__(self, *values: Any) -> None:
-        given = []
-        for kind, value in zip(self._arguments, values, strict=True):
-            if kind in _SCALARS:
-                given.append(_SCALARS[kind](value))
-            elif value is None or (value.dtype == kind and value.flags.c_contiguous):
-                given.append(ctypes.c_void_p(None if value is None else value.ctypes.data))
-            else:
-                raise TypeError(f"Argument {len(given)} of {self._name} is no plain {kind} array.")
-        if getattr(_library(), self._name)(*given):
+        given = list(values)
+        for place, dtype in self._arrays:
+            if (array := values[place]) is not None:
+                if array.dtype != dtype or not array.flags.c_contiguous:
+                    raise TypeError(f"Argument {place} of {self._name} is no plain {dtype} array.")
+                given[place] = _address(array)
+        if self._in(_library())(*given):
             raise MemoryError(f"There is not enough memory for {self._name}.")
 
 
@@ -60,8 +62,14 @@ def aligned(*shape: int) -> np.ndarray:
     """Returns an empty float32 array that starts at a cache line, which kernels read faster."""
     count = math.prod(shape)
     room = np.empty(count + 15, np.float32)
-    start = -room.ctypes.data % 64 // 4
+    start = -_address(room) % 64 // 4
     return room[start : start + count].reshape(shape)
+
+
+def _address(array: np.ndarray) -> int:
+    if array.flags.writeable and array.size:  # This takes a quarter of the time.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return array.ctypes.data
 
 
 def _library() -> ctypes.CDLL | None:

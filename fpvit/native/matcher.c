@@ -199,9 +199,14 @@ static int choose_candidates(const float *likeness, int count, int places[CANDID
         else high = middle, above_high = above;
     }
     int chosen = 0, ties = CANDIDATES - above_high;
-    for (int i = 0; i < count && chosen < CANDIDATES; i++)
-        if (likeness[i] >= high.value && (likeness[i] > high.value || ties-- > 0))
-            places[chosen++] = i;
+    for (int first = 0; first < count; first += LANES) {
+        if (!any(AT(likeness + first) >= high.value)) continue;
+        for (int i = first; i < first + LANES && chosen < CANDIDATES; i++) {
+            places[chosen] = i;
+            chosen += likeness[i] > high.value;
+            if (likeness[i] == high.value && ties-- > 0) chosen++;
+        }
+    }
     return chosen;
 }
 
@@ -215,23 +220,31 @@ typedef struct {
 static float support_of(const Candidates *c) {
     float agreement[CANDIDATES][CANDIDATES], vector[CANDIDATES];
     for (int a = 0; a < CANDIDATES; a++)
-        for (int b = 0; b < CANDIDATES; b++) {
-            float dx = c->x[b] - c->x[a], dy = c->y[b] - c->y[a];
-            float dx2 = c->x2[b] - c->x2[a], dy2 = c->y2[b] - c->y2[a];
-            float gap = sqrtf(dx * dx + dy * dy), gap2 = sqrtf(dx2 * dx2 + dy2 * dy2);
-            float length = (gap + gap2) / 2, along = (gap - gap2) * (gap - gap2);
+        for (int b = a / LANES * LANES; b < CANDIDATES; b += LANES) {
+            Vector dx = AT(c->x + b) - c->x[a], dy = AT(c->y + b) - c->y[a];
+            Vector dx2 = AT(c->x2 + b) - c->x2[a], dy2 = AT(c->y2 + b) - c->y2[a];
+            Vector gap = roots(dx * dx + dy * dy), gap2 = roots(dx2 * dx2 + dy2 * dy2);
+            Vector length = (gap + gap2) / 2, along = (gap - gap2) * (gap - gap2);
+            Vector cos = AT(c->cos + b), sin = AT(c->sin + b);
             // This is the mean of `across` as seen from each of the two, multiplied out.
-            float across = 2 * gap * gap2 - (c->cos[a] + c->cos[b]) * (dx * dx2 + dy * dy2) -
-                           (c->sin[a] + c->sin[b]) * (dy * dx2 - dx * dy2);
-            float stretch = 3.5f + 0.04f * length, twist = 3.5f + 0.15f * length;
+            Vector across = 2 * gap * gap2 - (c->cos[a] + cos) * (dx * dx2 + dy * dy2) -
+                            (c->sin[a] + sin) * (dy * dx2 - dx * dy2);
+            Vector stretch = 3.5f + 0.04f * length, twist = 3.5f + 0.15f * length;
             stretch *= stretch, twist *= twist;
-            float turn = 1 - c->cos[a] * c->cos[b] - c->sin[a] * c->sin[b];
-            float misfit = (along * twist + across * stretch) / (stretch * twist) +
-                           turn * (1 / (0.15f * 0.15f));
-            float value = exponential(-0.5f * at_most(misfit, 25)) * c->weight[a] * c->weight[b];
-            int counts = (c->ours[a] != c->ours[b]) & (c->theirs[a] != c->theirs[b]) & (misfit < 25);
-            agreement[a][b] = counts ? value : 0;
+            Vector misfit = (along * twist + across * stretch) / (stretch * twist) +
+                            (1 - c->cos[a] * cos - c->sin[a] * sin) * (1 / (0.15f * 0.15f));
+            AT(agreement[a] + b) = lowest(misfit, all(25));
         }
+    for (int a = 0; a < CANDIDATES; a++)
+#pragma omp simd
+        for (int b = a / LANES * LANES; b < CANDIDATES; b++) {
+            // This is 0 if the two candidates share a minutia, and otherwise at least 1.
+            float apart = fabsf((c->ours[a] - c->ours[b]) * (c->theirs[a] - c->theirs[b]));
+            float weight = at_most(apart, agreement[a][b] < 25) * c->weight[a] * c->weight[b];
+            agreement[a][b] = weight * exponential(-0.5f * agreement[a][b]);
+        }
+    for (int a = LANES; a < CANDIDATES; a++) // The matrix is symmetric.
+        for (int b = 0; b < a / LANES * LANES; b++) agreement[a][b] = agreement[b][a];
     float squared = 1;
     for (int a = 0; a < CANDIDATES; a++) vector[a] = 1;
     for (int round = 0; round < 5; round++) {

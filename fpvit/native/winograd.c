@@ -12,16 +12,6 @@
 
 typedef struct { Size row, column; } Corner;
 
-INLINE Vector vector_at_least(Vector values, float least) {
-#ifdef __AVX2__
-    return _mm256_max_ps(values, _mm256_set1_ps(least));
-#else
-    typedef int32_t Bits __attribute__((vector_size(4 * LANES)));
-    Bits is_above = values > least;
-    return (Vector)((is_above & (Bits)values) | (~is_above & (Bits)((Vector){0} + least)));
-#endif
-}
-
 INLINE void to_points(const Vector d[6], float *to, Size step) {
     Vector near_even = d[4] - 2 * d[2], near_odd = d[3] - 2 * d[1];
     Vector far_even = d[4] - 0.5f * d[2], far_odd = d[3] - 0.5f * d[1];
@@ -59,7 +49,7 @@ INLINE void transform_tile(const Layer *layer, Size channels, Corner tile, float
         Vector half[6][6], column[6];
         for (int j = 0; j < 6; j++) {
             for (int i = 0; i < 6; i++)
-                column[i] = vector_at_least(AT(cells + i * line + j * channels + channel), least);
+                column[i] = highest(AT(cells + i * line + j * channels + channel), all(least));
             to_points(column, (float *)&half[0][j], 6 * LANES);
         }
         for (int i = 0; i < 6; i++) to_points(half[i], to + 6 * i * step + channel, step);

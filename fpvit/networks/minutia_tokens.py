@@ -60,8 +60,8 @@ class Poses(NamedTuple):
 
 def turned(vectors: Any, cos: Any, sin: Any) -> Any:
     """Turns vectors by an angle. Their last axis holds all the x values and then all the y's."""
-    xp = namespace_of(vectors)
-    x, y = xp.split(vectors, 2, axis=-1)
+    xp, half = namespace_of(vectors), vectors.shape[-1] // 2
+    x, y = (vectors[..., :half], vectors[..., half:]) if xp is np else xp.split(vectors, 2, axis=-1)
     return xp.concatenate([x * cos - y * sin, x * sin + y * cos], axis=-1)
 
 

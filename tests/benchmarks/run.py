@@ -1,12 +1,13 @@
-"""Times fpvit beside PyTorch, FAISS and scikit-learn: python -m tests.benchmarks.run [NAME...]
+"""Times fpvit beside other libraries: python -m tests.benchmarks.run [NAME...]
 
-It needs the extra "bench" and a quiet machine. Figures are units a second, so a ratio above 1 means
-that fpvit is faster.
+It needs the extra "bench", a clone with its history, the real prints in FPVIT_TEST_DATA and a quiet
+machine. Figures are units a second, so a ratio above 1 means that fpvit is faster.
 """
 
 import argparse
 import importlib
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -18,11 +19,14 @@ from tests.benchmarks.ceilings import Ceilings
 from tests.benchmarks.timing import race
 
 MODULES = {
-    "train": "networks",
-    "embed": "networks",
+    "extract": "minutiae",
+    "rerank": "minutiae",
+    "cold_compare": "commands",
     "search_batch": "search",
     "search_single": "search",
+    "embed": "networks",
     "evaluate": "evaluation",
+    "train": "networks",
 }
 
 
@@ -35,8 +39,10 @@ def measure(name, scale, rounds):
     print(f"{name}: {ours / peer:.2f}x, in {contest.unit} a second")
     for who, rate in rates.items():
         print(f"  {who:36}{rate:10,.2f}")
-    limits = ", ".join(f"{kind} {value / 1e9:,.0f} G/s" for kind, value in vars(ceilings).items())
-    print(f"  {ours / contest.ceiling:.0%} of the ceiling ({limits})", flush=True)
+    if contest.ceiling:
+        limits = ", ".join(f"{kind} {rate / 1e9:,.0f} G/s" for kind, rate in vars(ceilings).items())
+        print(f"  {ours / contest.ceiling:.0%} of the ceiling ({limits})")
+    sys.stdout.flush()
     return {"ours": ours, "peer": peer, "ratio": ours / peer}
 
 
@@ -52,6 +58,7 @@ def main():
     if options.rounds < 1 or not options.scale > 0:
         parser.error("--rounds and --scale must be above 0")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers share the GPU.
+    logging.getLogger("fpvit").setLevel(logging.ERROR)  # This hides progress bars and notices.
     results = {}
     for name in options.names or MODULES:
         results[name] = measure(name, options.scale, options.rounds)

@@ -63,7 +63,7 @@ def test_shards_give_the_templates_of_their_images(model, outcomes):
 
 def test_a_way_of_scoring_costs_only_what_it_needs(model, outcomes, monkeypatch):
     assert collect(outcomes, model.identity, "embedding").local is None
-    monkeypatch.setattr(extraction, "embed_each", None)
+    monkeypatch.setattr(extraction, "embeddings_of", None)
     found = collect(extract(model, find_sources(FILES), "minutiae"), model.identity, "minutiae")
     assert found.embeddings is None and len(found.local) == 2
 

@@ -4,7 +4,7 @@ Each method does what the `replaceable` function of the same name does.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +53,9 @@ class CompiledOperations(NumpyOperations):
         return self.step(name, grid)
 
     def convolve(self, grid: Grid, kernel: np.ndarray) -> Grid:
-        return blurred(grid, kernel) if kernel[0, 0].size == 1 else Convolution(kernel)(grid)
+        if kernel[0, 0].size == 1:
+            return blurred(grid, kernel)
+        return _fixed(plain(kernel).tobytes(), kernel.shape)(grid)
 
     def evened(self, grey: Grid, inside: Grid, least: float) -> Evened:
         assert not least, "Only training gives a least contrast."
@@ -71,18 +73,18 @@ class CompiledOperations(NumpyOperations):
 
     def doubled_gradient(self, ridges: Grid, inside: Grid) -> Grid:
         result = aligned(*inside.shape[:3], 3)
-        slopes = _fixed(kernels.gradient)(ridges)
+        slopes = self.convolve(ridges, kernels.gradient())
         _double_slopes(slopes, plain(inside), inside.size, result)
         return result
 
     def steered(self, half: Grid, flow: Grid) -> Grid:
         result = aligned(*half.shape)
-        filtered = _fixed(kernels.ridge_filters)(half, self._spans.get(GABOR_FILTERS))
+        filtered = _gabor_filters()(half, self._spans.get(GABOR_FILTERS))
         _blend_filters(filtered, plain(flow), flow.size // 2, DOUBLED, SHARPNESS, result)
         return result
 
     def winding_squares(self, ridges: Grid, x: Grid, y: Grid) -> ListedSpirals:
-        cells, slopes = ridges.shape[1:3], _fixed(kernels.gradient)(ridges)
+        cells, slopes = ridges.shape[1:3], self.convolve(ridges, kernels.gradient())
         places, count = np.empty(ridges.size, np.int64), np.zeros(1, np.int64)
         found = aligned(ridges.size, 4)
         _list_spirals(plain(ridges), slopes, plain(x), plain(y), *cells, places, found, count)
@@ -117,12 +119,17 @@ def _learned(name: str) -> Convolution:
 
 
 @functools.cache
-def _fixed(kernel: Callable[[], np.ndarray]) -> Convolution:
-    return Convolution(kernel())
+def _fixed(kernel: bytes, shape: tuple[int, ...]) -> Convolution:
+    return Convolution(np.frombuffer(kernel, _F).reshape(shape))
+
+
+@functools.cache
+def _gabor_filters() -> Convolution:
+    return Convolution(kernels.ridge_filters())
 
 
 def _spread(marks: np.ndarray, taps: np.ndarray) -> np.ndarray:
     """Blurs the marks of the pixels along one axis, as a grid of their cells would be blurred."""
     shares = np.zeros(len(marks) // 4 + len(taps) - 1, _F)
     shares[len(taps) // 2 : -(len(taps) // 2)] = marks.reshape(-1, 4).mean(1)
-    return (np.lib.stride_tricks.sliding_window_view(shares, len(taps)) @ taps).ravel()
+    return (shares[np.arange(len(marks) // 4)[:, None] + np.arange(len(taps))] @ taps).ravel()

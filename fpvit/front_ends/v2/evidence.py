@@ -8,7 +8,7 @@ from jaxtyping import Float
 from fpvit.front_ends.v2 import kernels
 from fpvit.front_ends.v2.compiled_stages import host_operations
 from fpvit.front_ends.v2.findings import MASK_CELL_PX, Assessment, assess, padded
-from fpvit.front_ends.v2.grids import Grid, channel_mean, join, pool, total
+from fpvit.front_ends.v2.grids import Grid, channel_mean, join, pool, split, total
 from fpvit.front_ends.v2.operations import Operations
 
 _TINY = 1e-6
@@ -66,7 +66,7 @@ def evidence_of(ops: Operations, assessment: Assessment) -> Evidence:
 
     # Averaging keeps the direction of a steady curve, so only ridges that wriggle differ from it.
     coarse, blur = pool(flow), kernels.smoothing(6.0)  # At stride 8 this is 12 px.
-    cosine, sine = xp.split(coarse, 2, axis=-1)
+    cosine, sine = split(coarse, 2)
     near_cosine, near_sine = ops.convolve(cosine, blur), ops.convolve(sine, blur)
     weight = length(coarse) * length(join(near_cosine, near_sine))
     astray = xp.minimum(xp.abs(sine * near_cosine - cosine * near_sine), _MOST_WAVER * weight)

@@ -64,9 +64,10 @@ def padded(
     grey: Float[np.ndarray, "height width"], multiple: int = LARGEST_STRIDE
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns an image as a batch of one for `assess`, with the marks of its own pixels."""
-    extra = [(0, -side % multiple) for side in grey.shape]
-    image, inside = (np.pad(plane, extra)[None, :, :, None] for plane in (grey, np.ones_like(grey)))
-    return image.astype(np.float32, copy=False), inside.astype(np.float32, copy=False)
+    (height, width), sides = grey.shape, [side + -side % multiple for side in grey.shape]
+    image, inside = np.zeros((2, 1, *sides, 1), np.float32)
+    image[0, :height, :width, 0], inside[0, :height, :width] = grey, 1
+    return image, inside
 
 
 def assess(ops: Operations, grey: Grid, inside: Grid) -> Assessment:

@@ -1,6 +1,6 @@
 """Grades a print from 0 to 100, by how likely it is to match another impression of its finger."""
 
-from fpvit.front_ends.v2.grids import Grid, centres, join, sigmoid, total
+from fpvit.front_ends.v2.grids import Grid, centres, join, sigmoid, split, total
 from fpvit.front_ends.v2.operations import Layer, Operations
 from fpvit.front_ends.v2.survey import Survey
 
@@ -16,7 +16,7 @@ def measures(found: Survey, mask: Grid, pose: Grid) -> Grid:
     period, which grows when the skin is stretched.
     """
     xp, clear = mask.__array_namespace__(), mask * found.clarity
-    core_x, core_y, _, doubt_px = xp.split(pose[:, None, None, :], 4, axis=-1)
+    core_x, core_y, _, doubt_px = split(pose[:, None, None, :], 4)
     x, y = centres(mask, 4)
     across, down = (xp.minimum((gap / _CORE_SIGMA_PX) ** 2, 30) for gap in (x - core_x, y - core_y))
     near = xp.exp(-0.5 * across) * xp.exp(-0.5 * down) * (16 / (2 * xp.pi * _CORE_SIGMA_PX**2))

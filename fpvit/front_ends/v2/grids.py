@@ -5,7 +5,10 @@ Every array here is batch x rows x columns x channels. A cell of the grid with s
 4, and hold finer detail in their channels.
 """
 
+import itertools
 from typing import Any
+
+import numpy as np
 
 Grid = Any  # This is a NumPy or JAX array of float32.
 
@@ -16,36 +19,68 @@ def fold(grid: Grid, factor: int = 2) -> Grid:
     """Makes a grid coarser without loss, by moving each square of cells into the channels."""
     batch, rows, columns, channels = grid.shape
     rows, columns = rows // factor, columns // factor
-    squares = grid.reshape(batch, rows, factor, columns, factor * channels).transpose(0, 1, 3, 2, 4)
+    squares = _swapped(grid.reshape(batch, rows, factor, columns, factor * channels))
     return squares.reshape(batch, rows, columns, factor * factor * channels)
 
 
 def unfold(grid: Grid, factor: int = 2) -> Grid:
     """Undoes `fold`."""
     batch, rows, columns, channels = grid.shape
-    squares = grid.reshape(batch, rows, columns, factor, channels // factor).transpose(
-        0, 1, 3, 2, 4
-    )
+    squares = _swapped(grid.reshape(batch, rows, columns, factor, channels // factor))
     return squares.reshape(batch, rows * factor, columns * factor, channels // factor**2)
+
+
+def _swapped(runs: Grid) -> Grid:
+    """Swaps axes 2 and 3 of five."""
+    if not isinstance(runs, np.ndarray):
+        return runs.transpose(0, 1, 3, 2, 4)
+    return np.ascontiguousarray(_whole_cells(runs).swapaxes(2, 3)).view(runs.dtype)
+
+
+def _whole_cells(grid: np.ndarray) -> np.ndarray:
+    """Views the last axis as one value, since NumPy is slow to copy along a short axis."""
+    plain = grid if grid.strides[-1] == grid.itemsize else np.ascontiguousarray(grid)
+    return plain.view(f"V{grid.shape[-1] * grid.itemsize}")
 
 
 def pool(grid: Grid) -> Grid:
     """Doubles the stride, by taking the mean of each square of four cells."""
-    xp = grid.__array_namespace__()
-    first, second, third, fourth = xp.split(fold(grid), 4, axis=-1)
+    if isinstance(grid, np.ndarray):  # This adds long runs, which NumPy does much faster.
+        pairs = _whole_cells(grid[:, ::2] + grid[:, 1::2])
+        return (
+            pairs[:, :, ::2].copy().view(grid.dtype) + pairs[:, :, 1::2].copy().view(grid.dtype)
+        ) / 4
+    first, second, third, fourth = split(fold(grid), 4)
     return (first + second + third + fourth) / 4
 
 
 def join(*grids: Grid) -> Grid:
     """Concatenates the channels of grids."""
-    return grids[0].__array_namespace__().concatenate(grids, axis=-1)
+    if not all(isinstance(grid, np.ndarray) and grid.dtype == np.float32 for grid in grids):
+        return grids[0].__array_namespace__().concatenate(grids, axis=-1)
+    ends = [0, *itertools.accumulate(grid.shape[-1] for grid in grids)]
+    joined = np.empty((*grids[0].shape[:-1], ends[-1]), np.float32)
+    for grid, (start, end) in zip(grids, itertools.pairwise(ends), strict=True):
+        _whole_cells(joined[..., start:end])[...] = _whole_cells(grid)
+    return joined
+
+
+def split(grid: Grid, parts: int) -> list[Grid]:
+    """Splits the channels of a grid into equal parts."""
+    if not isinstance(grid, np.ndarray):
+        return grid.__array_namespace__().split(grid, parts, axis=-1)
+    cells = grid.reshape(*grid.shape[:-1], parts, -1)
+    return [_whole_cells(cells[..., part, :]).copy().view(grid.dtype) for part in range(parts)]
 
 
 def channel_mean(grid: Grid) -> Grid:
     """Returns the mean over the channels, as a grid with one channel."""
     xp, channels = grid.__array_namespace__(), grid.shape[-1]
     # NumPy multiplies matrices much faster than it sums along a short axis.
-    return grid @ xp.full((channels, 1), 1 / channels, xp.float32)
+    shares = xp.full((channels, 1), 1 / channels, xp.float32)
+    if isinstance(grid, np.ndarray):
+        return (grid.reshape(-1, channels) @ shares).reshape(*grid.shape[:-1], 1)
+    return grid @ shares
 
 
 def total(grid: Grid) -> Grid:

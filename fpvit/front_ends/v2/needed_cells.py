@@ -4,6 +4,8 @@ A canvas uses those layers' results only in the mask, which is about half of a u
 further from the mask than the later layers reach cannot change them.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import Bool
 
@@ -34,6 +36,7 @@ _REACH = {
     "restore_guess": (4, 22),
     GABOR_FILTERS: (4, 23),
 }
+_FURTHEST = max(reach for _, reach in _REACH.values())
 
 
 def needed_spans(mask: Bool[np.ndarray, "rows columns"], used: tuple[int, int]) -> dict[str, Spans]:
@@ -42,16 +45,16 @@ def needed_spans(mask: Bool[np.ndarray, "rows columns"], used: tuple[int, int]) 
     # Each row has minus its first column and its end, so that widening either is a maximum.
     ends = np.column_stack([-mask.argmax(1), columns - mask[:, ::-1].argmax(1)])
     ends[~has_any] = -4 * sum(mask.shape)
-    spans = {}
-    for stride, own in ((4, ends), (8, -(-np.maximum(ends[::2], ends[1::2]) // 2))):
-        limits = 0, -(-used[1] * 4 // stride)
-        for reach in range(max(most for at, most in _REACH.values() if at == stride) + 1):
-            if (stride, reach) in _REACH.values():
-                spans[stride, reach] = found = np.minimum(own, limits) * (-1, 1)
-                found[-(-used[0] * 4 // stride) :] = 0
-                found[found[:, 0] >= found[:, 1]] = 0
-            wider = own + 1
-            np.maximum(wider[1:], own[:-1] + 1, out=wider[1:])
-            np.maximum(wider[:-1], own[1:] + 1, out=wider[:-1])
-            own = wider
-    return {name: spans[reach] for name, reach in _REACH.items()}
+    coarse = -(-np.maximum(ends[::2], ends[1::2]) // 2)
+    spans = {4: _by_reach(ends, used), 8: _by_reach(coarse, [-(-cells // 2) for cells in used])}
+    return {name: spans[stride][reach] for name, (stride, reach) in _REACH.items()}
+
+
+def _by_reach(ends: np.ndarray, used: Sequence[int]) -> np.ndarray:
+    """Returns the spans of the cells within 0, 1, 2 and more cells of a mask."""
+    rows, reach = np.arange(len(ends)), np.arange(_FURTHEST + 1)[:, None]
+    above, below = (ends.take(rows + step, axis=0, mode="clip") for step in (-reach, reach))
+    widened = np.maximum.accumulate(np.maximum(above, below)) + reach[..., None]
+    starts, stops = -np.minimum(widened[..., 0], 0), np.minimum(widened[..., 1], used[1])
+    has_any = (starts < stops) & (rows < used[0])
+    return np.stack([starts * has_any, stops * has_any], axis=-1)

@@ -24,6 +24,7 @@ from fpvit.front_ends.v2.findings import (
     complete,
     padded,
 )
+from fpvit.front_ends.v2.grids import channel_mean, fold
 from fpvit.front_ends.v2.window import corner, draw, draw_field, on_canvas
 from fpvit.minutiae.points import Minutiae
 from fpvit.scans.decoding import Scan, UnusableImage
@@ -101,9 +102,10 @@ def _looks_inverted(
     """Tells whether the print has enough plain surroundings, and they are darker than it is."""
     side = 2 * MASK_CELL_PX  # A block of this size spans about one ridge and one valley.
     rows, columns = (length // side for length in grey.shape)
-    blocks = grey[: rows * side, : columns * side].reshape(rows, side, columns, side)
-    pixels = blocks.transpose(0, 2, 1, 3).reshape(rows, columns, -1)
-    shade, contrast, ridged = pixels.mean(-1), pixels.std(-1), mask[::2, ::2][:rows, :columns]
+    blocks = fold(grey[None, : rows * side, : columns * side, None], side)
+    shade, ridged = channel_mean(blocks)[0], mask[::2, ::2][:rows, :columns]
+    blocks = blocks[0] - shade
+    shade, contrast = shade[..., 0], np.sqrt(np.einsum("ijk,ijk->ij", blocks, blocks)) / side
     if not ridged.any():
         return False
     usual = np.median(contrast[ridged])

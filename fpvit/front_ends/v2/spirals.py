@@ -16,6 +16,7 @@ from fpvit.front_ends.v2.grids import (
     join,
     relu,
     sigmoid,
+    split,
     unfold,
 )
 from fpvit.front_ends.v2.operations import (
@@ -63,8 +64,7 @@ class Spirals(NamedTuple):
 
 def ridge_flow(ops: Operations, ridges: Grid, inside: Grid, sigma_px: float) -> Grid:
     """Returns the doubled normal of clean ridges at stride 4. Its length is their coherence."""
-    xp = ridges.__array_namespace__()
-    parts = xp.split(doubled_gradient(ops, ridges, inside), 3, axis=-1)
+    parts = split(doubled_gradient(ops, ridges, inside), 3)
     cosine, sine, energy = (ops.convolve(part, kernels.smoothing(sigma_px)) for part in parts)
     return join(cosine, sine) / (energy + 1e-3)
 
@@ -74,7 +74,7 @@ def ridge_period(ops: Operations, ridges: Grid, weight: Grid, sigma_px: float) -
     xp, usual = ridges.__array_namespace__(), (2 * math.pi / kernels.USUAL_PERIOD_PX) ** 2
     power, bending = (
         ops.convolve(channel_mean(ridges * part) * weight, kernels.smoothing(sigma_px))
-        for part in xp.split(ops.convolve(ridges, kernels.curvature()), 2, axis=-1)
+        for part in split(ops.convolve(ridges, kernels.curvature()), 2)
     )
     squared = (bending + 1e-3 * usual) / (relu(power) + 1e-3)
     return 2 * math.pi / xp.sqrt(xp.clip(squared, 0.08, 2.0))
@@ -87,7 +87,7 @@ def find_spirals(ops: Operations, ridges: Grid, inside: Grid, flow: Grid | None 
     """
     xp = ridges.__array_namespace__()
     flow = ridge_flow(ops, ridges, inside, FLOW_SIGMA_PX) if flow is None else flow
-    cosine, sine = xp.split(flow, 2, axis=-1)
+    cosine, sine = split(flow, 2)
     length = xp.sqrt(cosine * cosine + sine * sine) + 1e-6
     # Both forms halve the angle. Each is used where it is far from zero.
     x = xp.where(cosine > 0, length + cosine, sine)
@@ -100,7 +100,7 @@ def find_spirals(ops: Operations, ridges: Grid, inside: Grid, flow: Grid | None 
 def winding_squares(ops: Operations, ridges: Grid, x: Grid, y: Grid) -> Spirals:
     """Finds the spirals of ridges whose unit normal in each cell is `x` and `y`."""
     xp = ridges.__array_namespace__()
-    slope_x, slope_y = xp.split(ops.convolve(ridges, kernels.gradient()), 2, axis=-1)
+    slope_x, slope_y = split(ops.convolve(ridges, kernels.gradient()), 2)
     # The ridges are the cosine of a phase that grows along the normal, and this is its sine.
     quadrature = -(x * slope_x + y * slope_y)
     real, imaginary, x, y = (
@@ -137,7 +137,7 @@ def _corners(samples: Grid) -> list[Grid]:
 @replaceable
 def spirals_by_cell(ops: Operations, spirals: Spirals) -> list[Grid]:
     """Sums the x and the y of the spirals' directions in each cell, and counts the spirals."""
-    parts = spirals.direction.__array_namespace__().split(spirals.direction, 2, axis=-1)
+    parts = split(spirals.direction, 2)
     return [4 * channel_mean(fold(part)) for part in (*parts, spirals.found)]
 
 

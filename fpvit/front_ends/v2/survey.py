@@ -14,6 +14,7 @@ from fpvit.front_ends.v2.grids import (
     join,
     relu,
     sigmoid,
+    split,
     total,
 )
 from fpvit.front_ends.v2.operations import (
@@ -88,6 +89,11 @@ class Survey(NamedTuple):
         logits: The logits of `cover`, `clarity`, `edge` and `skin`, in that order.
         stem: The features at stride 4.
         context: The features at stride 8.
+        contrast: The image that was surveyed.
+        cover: The probability that a ridged surface touches the sensor here.
+        clarity: The expected correlation between the restored ridges and the true ones.
+        edge: The probability that the edge of a sensor's window cuts the ridges off here.
+        skin: The probability that the texture here is that of a finger.
     """
 
     flow: Grid
@@ -96,29 +102,10 @@ class Survey(NamedTuple):
     stem: Grid
     context: Grid
     contrast: Contrast
-
-    @property
-    def cover(self) -> Grid:
-        """The probability that a ridged surface touches the sensor here."""
-        return self._probability(0)
-
-    @property
-    def clarity(self) -> Grid:
-        """The expected correlation between the restored ridges and the true ones."""
-        return self._probability(1)
-
-    @property
-    def edge(self) -> Grid:
-        """The probability that the edge of a sensor's window cuts the ridges off here."""
-        return self._probability(2)
-
-    @property
-    def skin(self) -> Grid:
-        """The probability that the texture here is that of a finger."""
-        return self._probability(3)
-
-    def _probability(self, index: int) -> Grid:
-        return sigmoid(self.logits[..., index : index + 1]) * self.contrast.inside[4]
+    cover: Grid
+    clarity: Grid
+    edge: Grid
+    skin: Grid
 
 
 def even_contrast(ops: Operations, grey: Grid, inside: Grid, least: Grid | float = 0.0) -> Contrast:
@@ -134,7 +121,7 @@ def even_contrast(ops: Operations, grey: Grid, inside: Grid, least: Grid | float
     xp = grey.__array_namespace__()
     even, half, level, brightness, roughness, typical, marks = evened(ops, grey, inside, least)
     cells = marks[4]
-    cosine, sine, energy = xp.split(doubled_gradient(ops, half, cells), 3, axis=-1)
+    cosine, sine, energy = split(doubled_gradient(ops, half, cells), 3)
     clues = join(
         cells,
         3 * brightness - 2,
@@ -168,8 +155,7 @@ def evened(ops: Operations, grey: Grid, inside: Grid, least: Grid | float) -> Ev
 @replaceable
 def doubled_gradient(ops: Operations, ridges: Grid, inside: Grid) -> Grid:
     """Returns each cell's mean gradient with its angle doubled, and its mean squared length."""
-    xp = ridges.__array_namespace__()
-    x, y = xp.split(ops.convolve(ridges, kernels.gradient()) * inside, 2, axis=-1)
+    x, y = split(ops.convolve(ridges, kernels.gradient()) * inside, 2)
     return join(*map(channel_mean, (x * x - y * y, 2 * x * y, x * x + y * y)))
 
 
@@ -197,6 +183,7 @@ def survey(ops: Operations, contrast: Contrast) -> Survey:
     at16 = down(at8, 16)
     context = relu(up(up(down(at16, 32), at16, 16), at8, 8))
     fields = step(ops, "survey_head", context, unfolded=True)
-    return Survey(
-        fields[..., :2], 0.25 * fields[..., 2:3], fields[..., 3:], stem, context, contrast
-    )
+    cosine, sine, period, *logits = split(fields, 7)
+    shares = (sigmoid(part) * inside[4] for part in logits)
+    flow = join(cosine, sine)
+    return Survey(flow, 0.25 * period, fields[..., 3:], stem, context, contrast, *shares)

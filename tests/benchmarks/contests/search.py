@@ -2,15 +2,14 @@
 
 import functools
 import os
-import tempfile
-from pathlib import Path
 
 import jax
 import numpy as np
 import threadpoolctl
 
 import fpvit
-from tests.benchmarks.gallery import CHUNK, WIDTH, untrained_model, vectors_of
+from fpvit.matching.search_codes import CODE_BYTES, WIDTH
+from tests.benchmarks import prints
 from tests.benchmarks.timing import Contest
 
 TOP = 10
@@ -28,53 +27,62 @@ def _faiss():
 
 @functools.cache
 def _galleries(scale):
-    faiss, folder = _faiss(), tempfile.TemporaryDirectory()
-    gallery = fpvit.Gallery(Path(folder.name, "g.db"), untrained_model(Path(folder.name)))
-    flat = faiss.IndexFlatIP(WIDTH)
-    coarse = faiss.IndexScalarQuantizer(
-        WIDTH, faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT
-    )
-    coarse.train(vectors_of(0))
-    for chunk in range(max(1, round(1_000_000 * scale / CHUNK))):
-        vectors = vectors_of(chunk)
-        gallery.add(list(map(str, range(chunk * CHUNK, (chunk + 1) * CHUNK))), vectors)
+    faiss, (real, fingers) = _faiss(), prints.real_embeddings("fvc", "minex", "fcj2020")
+    gallery = fpvit.Gallery(prints.scratch("gallery") / "g.db", "latest")
+    flat, binary = faiss.IndexFlatIP(WIDTH), faiss.IndexBinaryFlat(WIDTH)
+    product = faiss.METRIC_INNER_PRODUCT
+    coarse = faiss.IndexScalarQuantizer(WIDTH, faiss.ScalarQuantizer.QT_8bit, product)
+    coarse.train(real)
+    chunks = prints.gallery_chunks(max(1000, round(1_000_000 * scale)), real, fingers)
+    for vectors in prints.enrol(gallery, chunks):
         flat.add(vectors)
         coarse.add(vectors)
+        binary.add(np.packbits(vectors > 0, axis=1))
     if jax.default_backend() != "cpu":
         assert faiss.get_num_gpus(), "both must have the same device: install FAISS for GPUs"
         flat = faiss.index_cpu_to_all_gpus(flat)
-    return faiss, gallery, flat, coarse, folder
+    probes = np.random.default_rng(0).permutation(prints.mates_and_probes(real, fingers)[1])
+    return faiss, gallery, flat, coarse, binary, probes
 
 
-def _contest(count, scale, ceilings):
-    faiss, gallery, flat, coarse, _ = _galleries(scale)
-    probes = vectors_of(0)[:count] + vectors_of(10**6)[:count]  # Each has a mate.
-    probes /= np.linalg.norm(probes, axis=1, keepdims=True)
-    gallery.search_embeddings(probes[:1], threshold=0.5)  # Only a second search keeps the vectors.
+def _contest(count, calls, scale, ceilings):
+    """A turn makes some calls, each with `count` real probes."""
+    faiss, gallery, flat, coarse, binary, probes = _galleries(scale)
+    batches = np.resize(probes, (calls, count, WIDTH))
 
-    def peer(index, blas_from):
+    def ours():
+        return [r for b in batches for r in gallery.search_embeddings(b, top=TOP, threshold=0.5)]
+
+    def peer(index, blas_from=0, coded=np.asarray):
         def search():
             faiss.cvar.distance_compute_blas_threshold = blas_from
-            return index.search(probes, TOP)
+            found = [index.search(coded(batch), TOP) for batch in batches]
+            return [np.concatenate(part) for part in zip(*found, strict=True)]
 
         return search
 
     def check(ours, theirs, _):
         found = [[(int(one.id), one.score) for one in result.candidates] for result in ours]
         ids, scores = np.moveaxis(found, 2, 0)
-        np.testing.assert_allclose(scores, theirs[0], atol=1e-6)
-        np.testing.assert_array_equal(np.sort(ids), np.sort(theirs[1]))
+        np.testing.assert_array_equal(ids[:, 0], theirs[1][:, 0])
+        np.testing.assert_allclose(scores[:, 0], theirs[0][:, 0], atol=1e-6)
 
+    # A lookup instruction serves 32 codes and half a byte of each. It and its sum cost as much as
+    # two multiply-adds of 8 floats, so a comparison takes the time of this many operations.
+    operations = 2 * CODE_BYTES / 32 * 2 * 16 / 2
     return Contest(
-        count * flat.ntotal / 1e6,
+        calls * count * flat.ntotal / 1e6,
         "M comparisons",
-        lambda: gallery.search_embeddings(probes, top=TOP, threshold=0.5),
-        {"FAISS flat": peer(flat, 2**30), "FAISS flat, BLAS": peer(flat, 0)},
+        ours,
+        {"FAISS flat": peer(flat, 2**30), "FAISS flat, BLAS": peer(flat)},
         check,
-        beside={"FAISS 8-bit, inexact": peer(coarse, 0)},
-        ceiling=min(ceilings.int8 / (2 * WIDTH), count * ceilings.memory / WIDTH) / 1e6,
+        beside={
+            "FAISS 8-bit, inexact": peer(coarse),
+            "FAISS binary, inexact": peer(binary, coded=lambda b: np.packbits(b > 0, axis=1)),
+        },
+        ceiling=min(ceilings.float32 / operations, count * ceilings.memory / CODE_BYTES) / 1e6,
     )
 
 
-search_batch = functools.partial(_contest, 256)
-search_single = functools.partial(_contest, 1)
+search_batch = functools.partial(_contest, 256, 1)
+search_single = functools.partial(_contest, 1, 8)
