@@ -14,10 +14,10 @@ from fpvit.matching.code_scan import Estimated, nearest_codes
 from fpvit.matching.search_codes import ERROR, CodeBlock
 
 RESIDENT_CODES = 16_000_000  # This many codes stay in memory between searches, which is 2.2 GB.
-# An entry that beats the best one has an estimate this far too low about once in 30,000 times.
-_BEST_MARGIN = 4 * ERROR
+# Even if the best entry only just beats the next, it is missed less than once in a thousand times.
+_BEST_MARGIN = 3.2 * ERROR
 # The other ids that are listed get this margin, and at most so many entries are read for each.
-_OTHERS_MARGIN, _READ_PER_ID = 1.5 * ERROR, 16
+_OTHERS_MARGIN, _READ_PER_ID = 1.5 * ERROR, 12
 _SHORTLIST, _FEWEST_READ = 512, 16
 
 
@@ -31,14 +31,16 @@ class CodeRanker:
 
     def best(self, store: Store, probes: np.ndarray, ids: int, keep: bool) -> dict[int, list[Hit]]:
         """Ranks for each probe by its position. It leaves out those whose best id is in doubt."""
-        found: dict[int, list[Hit]] = {}
-        usual = max(_SHORTLIST, _READ_PER_ID * ids)
-        for k in (usual, 8 * usual):
-            if waiting := [index for index in range(len(probes)) if index not in found]:
-                lists = nearest_codes(probes[waiting], self._blocks(store, keep), k)
-                for index, shortlist in zip(waiting, lists, strict=True):
-                    if hits := _scored(store, probes[index], shortlist, ids, k):
-                        found[index] = hits
+        scores, found = ExactScores(store, probes, ids), dict[int, list[Hit]]()
+        k = max(_SHORTLIST, _READ_PER_ID * ids)
+        waiting = list(range(len(probes)))
+        while waiting:
+            lists = nearest_codes(probes[waiting], self._blocks(store, keep), k)
+            found |= _scored(scores, dict(zip(waiting, lists, strict=True)), ids, k)
+            # A longer shortlist begins with the shorter one, so no entry is read twice.
+            k, waiting = 16 * k, [index for index in waiting if index not in found]
+            if 2 * k * len(waiting) > store.state().size:
+                break  # Reading so many entries one by one takes longer than a full scan.
         return found
 
     def forget_unless(self, revision: str) -> None:
@@ -60,20 +62,29 @@ class CodeRanker:
         store.require_all(prints)
 
 
-def _scored(store: Store, probe: np.ndarray, shortlist: Estimated, ids: int, k: int) -> list[Hit]:
-    """Scores as much of a shortlist as is needed. It gives [] if the list is too short for that."""
-    scores, is_whole = ExactScores(store, probe), len(shortlist.keys) < k
-    wanted = max(_FEWEST_READ, 2 * ids)
-    while True:
-        scores.add(shortlist.keys[len(scores) : wanted])
-        hits = scores.best(ids)
-        if len(hits) < ids:
-            wanted = 2 * len(scores)
-        else:
-            for_best = np.count_nonzero(shortlist.cosines > hits[0].score - _BEST_MARGIN)
-            for_others = np.count_nonzero(shortlist.cosines > hits[-1].score - _OTHERS_MARGIN)
-            wanted = max(for_best + (for_best == k), min(for_others, _READ_PER_ID * ids))
-            if wanted <= len(scores):
-                return hits
-        if len(scores) == len(shortlist.keys):
-            return hits if is_whole else []
+def _scored(
+    scores: ExactScores, shortlists: dict[int, Estimated], ids: int, k: int
+) -> dict[int, list[Hit]]:
+    """Scores as much of each shortlist as is needed. It leaves out those that are too short."""
+    found, wanted = {}, dict.fromkeys(shortlists, max(_FEWEST_READ, 2 * ids))
+    while wanted:
+        scores.add({n: shortlists[n].keys[scores.count(n) : end] for n, end in wanted.items()})
+        for probe in list(wanted):
+            hits, read, (cosines, _) = scores.best(probe), scores.count(probe), shortlists[probe]
+            wanted[probe] = (
+                _needed(hits, cosines, ids, k)
+                if len(hits) == ids
+                else min(2 * read, k + (read == k))
+            )
+            if wanted[probe] <= read or read == len(cosines) < k:
+                found[probe] = hits
+            if probe in found or wanted[probe] > k:
+                del wanted[probe]
+    return found
+
+
+def _needed(hits: list[Hit], cosines: np.ndarray, ids: int, k: int) -> int:
+    """Returns how many entries must be read, which exceeds `k` if the shortlist may lack some."""
+    for_best = np.count_nonzero(cosines > hits[0].score - _BEST_MARGIN)
+    for_others = np.count_nonzero(cosines > hits[-1].score - _OTHERS_MARGIN)
+    return max(for_best + (for_best == k), min(for_others, _READ_PER_ID * ids))

@@ -36,10 +36,10 @@ class FullScanRanker:
         while waiting := [index for index in range(len(probes)) if index not in found]:
             k = max(1, min(k, size))
             best = self._best_keys(probes[waiting], self.vectors.blocks(store, room // 4), k)
-            for index, keys in zip(waiting, best, strict=True):
-                scores = ExactScores(store, probes[index])
-                scores.add(keys[keys > 0])
-                if len(hits := scores.best(ids)) == ids or k >= size:
+            scores = ExactScores(store, probes, ids)
+            scores.add({index: keys[keys > 0] for index, keys in zip(waiting, best, strict=True)})
+            for index in waiting:
+                if len(hits := scores.best(index)) == ids or k >= size:
                     found[index] = hits
             k *= 8
         return [found[index] for index in range(len(probes))]

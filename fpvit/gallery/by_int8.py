@@ -31,18 +31,24 @@ class Int8Ranker:
             waiting = [index for index in range(len(probes)) if index not in found]
             if waiting and k * parts <= _MOST_BOUNDS:
                 lists = shortlists(probes[waiting], self.copy.blocks(store, room), k, self._mesh)
-                for index, shortlist in zip(waiting, lists, strict=True):
-                    if hits := _scored(store, probes[index], shortlist, ids):
-                        found[index] = hits
+                scores = ExactScores(store, probes, ids)
+                found |= _scored(scores, dict(zip(waiting, lists, strict=True)), ids)
         return found
 
 
-def _scored(store: Store, probe: np.ndarray, shortlist: Shortlist, ids: int) -> list[Hit]:
-    """Scores a shortlist until no other entry can be among the best. It gives [] if that fails."""
-    bounds, scores = np.append(shortlist.bounds, shortlist.rest), ExactScores(store, probe)
-    while (start := len(scores)) < len(shortlist.keys):
-        scores.add(shortlist.keys[start : start + max(16, ids, start // 2)])
-        hits = scores.best(ids)
-        if len(hits) == ids and hits[-1].score > bounds[len(scores)]:
-            return hits
-    return []
+def _scored(
+    scores: ExactScores, shortlists: dict[int, Shortlist], ids: int
+) -> dict[int, list[Hit]]:
+    """Scores each shortlist until no other entry can be among the best, if it is long enough."""
+    found, waiting, start = {}, dict(shortlists), 0
+    while waiting := {
+        n: one for n, one in waiting.items() if len(one.keys) > start and n not in found
+    }:
+        end = start + max(16, ids, start // 2)
+        scores.add({probe: one.keys[start:end] for probe, one in waiting.items()})
+        for probe, one in waiting.items():
+            hits, bound = scores.best(probe), one.bounds[end] if end < len(one.keys) else one.rest
+            if len(hits) == ids and hits[-1].score > bound:
+                found[probe] = hits
+        start = end
+    return found

@@ -1,6 +1,6 @@
 """Scores listed entries of a gallery exactly, and keeps the best print of each id."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 
 from fpvit.gallery.store import Label, Store
 
-_MOST_KEYS = 999  # An old SQLite takes no more parameters in one query.
+_KEYS_AT_ONCE = 128  # The vectors of one query then stay in the processor's cache.
 
 
 class Hit(NamedTuple):
@@ -19,40 +19,54 @@ class Hit(NamedTuple):
 
 
 class ExactScores:
-    """Gathers one probe's scores against entries as the file holds them.
+    """Gathers the scores of some probes against entries as the file holds them.
 
-    Every way of ranking takes its scores from here, since their kernels round differently.
+    Every way of ranking takes its scores from here, since their kernels round differently. The
+    entries of all probes are read together and in order, so that SQLite reads each page only once.
     """
 
-    def __init__(self, store: Store, probe: Float[np.ndarray, " width"]) -> None:
-        self._store, self._probe = store, probe
-        self._ranked: list[tuple[float, int]] = []  # These are minus the score, and the key.
+    def __init__(self, store: Store, probes: Float[np.ndarray, "probes width"], ids: int) -> None:
+        self._store, self._probes, self._ids = store, probes, ids
+        # Each probe has a sorted list of its entries, as minus the score and the key.
+        self._ranked: list[list[tuple[float, int]]] = [[] for _ in probes]
         self._labels: dict[int, Label] = {}
 
-    def __len__(self) -> int:
-        return len(self._ranked)
+    def count(self, probe: int) -> int:
+        """Returns the number of entries that have been scored against a probe."""
+        return len(self._ranked[probe])
 
-    def add(self, keys: Int[np.ndarray, " entries"]) -> None:
-        """Reads and scores some more entries."""
-        for start in range(0, len(keys), _MOST_KEYS):
-            found, vectors = self._store.embeddings(keys[start : start + _MOST_KEYS].tolist())
+    def add(self, wanted: Mapping[int, Int[np.ndarray, " entries"]]) -> None:
+        """Scores some more entries, whose keys are listed by the positions of the probes."""
+        keys = np.concatenate([np.empty(0, np.int64), *wanted.values()])
+        owners = np.repeat(list(wanted), list(map(len, wanted.values())))
+        order = np.argsort(keys)
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            part = order[start : start + _KEYS_AT_ONCE]
+            found, vectors = self._store.embeddings(keys[part].tolist())
+            own, rows = owners[part], np.searchsorted(found, keys[part])
             # Unlike a matrix product, this gives equal vectors equal scores.
-            self._ranked += zip(
-                (-np.einsum("ij,j->i", vectors, self._probe)).tolist(), found, strict=True
-            )
-        self._ranked.sort()
+            scores = np.einsum("ij,ij->i", vectors[rows], self._probes[own])
+            for probe, score, row in zip(own.tolist(), scores.tolist(), rows.tolist(), strict=True):
+                self._ranked[probe].append((-score, found[row]))
+        for probe in wanted:
+            self._ranked[probe].sort()
+        self._read_labels(entry for probe in wanted for entry in self._ranked[probe][: self._ids])
 
-    def best(self, ids: int) -> list[Hit]:
-        """Returns the best print of each of the best `ids` ids so far. The lower key wins a tie."""
+    def best(self, probe: int) -> list[Hit]:
+        """Returns the best print of each of a probe's best ids so far. The lower key wins a tie."""
 
-        def hits() -> Iterable[Hit]:
-            for place, (score, key) in enumerate(self._ranked):
+        def hits() -> Iterator[Hit]:
+            for place, (score, key) in enumerate(ranked := self._ranked[probe]):
                 if key not in self._labels:
-                    ahead = (key for _, key in self._ranked[place : place + min(ids, _MOST_KEYS)])
-                    self._labels |= self._store.labels([k for k in ahead if k not in self._labels])
+                    self._read_labels(ranked[place : place + self._ids])
                 yield Hit(self._labels[key], -score)
 
-        return first_of_each_id(hits(), ids)
+        return first_of_each_id(hits(), self._ids)
+
+    def _read_labels(self, entries: Iterable[tuple[float, int]]) -> None:
+        keys = sorted({key for _, key in entries if key not in self._labels})
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            self._labels |= self._store.labels(keys[start : start + _KEYS_AT_ONCE])
 
 
 def first_of_each_id(hits: Iterable[Hit], ids: int) -> list[Hit]:

@@ -46,12 +46,13 @@ def agreement(gallery, probes, best, mates):
 
 
 def likeness(real, fingers):
-    """Quantiles of the real prints' scores against other real fingers, and against distractors."""
-    impostors = (real @ real.T)[fingers[:, None] != fingers]
+    """Quantiles of the real prints' scores against their own set, and against distractors."""
+    sets = np.array([finger.partition("/")[0] for finger in fingers])
+    impostors = (real @ real.T)[(fingers[:, None] != fingers) & (sets[:, None] == sets)]
     drawn = real @ prints.Distractors(real).chunk(0).T
     shares = [0.9, 0.99, 0.999, 0.9999]
     return {
-        name: np.quantile(scores, shares).round(3).tolist()
+        name: np.quantile(scores, shares).astype(float).round(3).tolist()
         for name, scores in (("real_impostors", impostors), ("distractors", drawn))
     }
 

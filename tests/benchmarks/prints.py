@@ -10,6 +10,7 @@ import numpy as np
 import fpvit
 
 CHUNK = 10_000
+_PULL = 0.1
 _SHARED = Path(__file__).resolve().parents[3] / "shared/data"
 
 
@@ -54,18 +55,22 @@ def real_embeddings(*sets):
 class Distractors:
     """Draws unit vectors that have the mean and the covariance of some real embeddings.
 
-    The probes are among those embeddings, which makes a distractor a little more like a probe than
-    another real finger is. Independent random values would be three times less so.
+    Real impostor scores have a longer tail than that gives. So each vector is also drawn toward one
+    real print, by an exponential amount. large_gallery.py compares the scores with real ones.
     """
 
     def __init__(self, real):
-        self._mean = real.mean(0)
+        self._real, self._mean = real, real.mean(0)
         _, sizes, axes = np.linalg.svd(real - self._mean, full_matrices=False)
         self._axes = (sizes[:, None] * axes / np.sqrt(len(real))).astype(np.float32)
 
     def chunk(self, number, count=CHUNK):
-        noise = np.random.default_rng(number).standard_normal((count, len(self._axes)), np.float32)
-        vectors = noise @ self._axes + self._mean
+        rng = np.random.default_rng(number)
+        vectors = (
+            rng.standard_normal((count, len(self._axes)), np.float32) @ self._axes + self._mean
+        )
+        pulls = _PULL * rng.standard_exponential((count, 1), np.float32)
+        vectors += pulls * self._real[rng.integers(len(self._real), size=count)]
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
