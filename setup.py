@@ -3,6 +3,7 @@
 pyproject.toml holds the build system and the settings of the tools.
 """
 
+import os
 import platform
 import zlib
 from pathlib import Path
@@ -47,6 +48,10 @@ def kernels(name: str, *flags: str) -> Extension:
     )
 
 
+BUILDS = [kernels("portable")]
+if platform.machine() == "x86_64":
+    BUILDS.append(kernels("avx2", "-mavx2", "-mfma"))
+
 setup(
     name="fpvit",
     version="0.1.0",
@@ -65,8 +70,8 @@ setup(
         "fpvit.native": ["*.c", "*.h"],
         "fpvit.reports": ["*.jinja"],
     },
-    ext_modules=[kernels("portable")]
-    + [kernels("avx2", "-mavx2", "-mfma")] * (platform.machine() == "x86_64"),
+    # Without the kernels, a wheel that is built on one system can be installed on any other.
+    ext_modules=[] if os.environ.get("FPVIT_KERNELS") == "numpy" else BUILDS,
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
     entry_points={"console_scripts": ["fpvit = fpvit.cli.main:main"]},
     install_requires=[

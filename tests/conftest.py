@@ -15,6 +15,7 @@ from fake_buckets import FakeBuckets, on_disk
 from filelock import FileLock
 
 import fpvit
+from fpvit.native import library
 from tests.support import ON_CPU, SMALL_CANVAS, SMALL_RUN, impression
 
 # Tests in this process shard over eight devices. Commands that they start get one.
@@ -93,6 +94,14 @@ def unoptimised():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(params=["auto", "portable"])
+def kernels(request, monkeypatch):
+    """Runs a test with each build of the C kernels."""
+    monkeypatch.setenv(library.SETTING, request.param)
+    if not library.has_kernels():
+        pytest.skip("needs the C kernels")
 
 
 @pytest.fixture(scope="session")

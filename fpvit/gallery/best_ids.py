@@ -58,10 +58,9 @@ class Ranker:
                 found, room = self._by_codes.best(store, probes, ids, keep=room > 0), 0
             elif is_large and room:
                 found, room = self._int8().best(store, probes, ids, room), max(0, room - copy_bytes)
-            waiting = [index for index in range(len(probes)) if index not in found]
-            found |= zip(
-                waiting, self._by_full_scan.best(store, probes[waiting], ids, room), strict=True
-            )
+            if waiting := [index for index in range(len(probes)) if index not in found]:
+                rest = self._by_full_scan.best(store, probes[waiting], ids, room)
+                found |= zip(waiting, rest, strict=True)
         return [found[index] for index in range(len(probes))]
 
     def _int8(self) -> "Int8Ranker":

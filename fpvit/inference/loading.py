@@ -25,6 +25,7 @@ from fpvit.models.bundle_files import (
 from fpvit.models.calibration import Calibration
 from fpvit.models.corrections import corrected_calibration
 from fpvit.models.identity import ModelIdentity
+from fpvit.native.library import has_kernels
 from fpvit.networks.host_transformer import HostTransformer
 from fpvit.parallel.presence import has_accelerator
 
@@ -37,7 +38,7 @@ _KNOWN = {"name", "width", "depth", "heads", "mlp_width", "code_width", "placed_
 
 @dataclass(frozen=True)
 class HostModel:
-    """This stands for a `Model` whose network runs in NumPy. It keeps its bundle's files."""
+    """This stands for a `Model` whose network runs in C. It keeps its bundle's files."""
 
     network: HostTransformer
     canvas: CanvasSettings
@@ -120,7 +121,10 @@ def _host_model(read: Read, place: Path) -> HostModel | None:
         calibration = corrected_calibration(document["calibration"])
     except (InputError, LookupError, TypeError, ValueError, AttributeError):
         return None
-    if not is_sealed or calibration.matcher != local.VERSION or has_accelerator():
+    if (
+        not (is_sealed and calibration.matcher == local.VERSION and has_kernels())
+        or has_accelerator()
+    ):
         return None
     weights = safetensors.numpy.load(weights_file(document, remembered, place))
     network = HostTransformer(weights, canvas)

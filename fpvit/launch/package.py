@@ -195,7 +195,7 @@ def _pack(folder: Path) -> None:
 
     The `build` library would need setup.py, which an installed fpvit no longer has.
     """
-    hidden = shutil.ignore_patterns(".*", "__pycache__", "*.so")
+    hidden = shutil.ignore_patterns(".*", "__pycache__")
     with tempfile.TemporaryDirectory() as tree:
         for package in ("fpvit", "fpvit.configs", "fpvit.data_prep"):
             source = importlib.import_module(package).__path__[0]

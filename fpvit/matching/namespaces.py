@@ -53,5 +53,5 @@ def map_rows(function: Callable[..., Any], *arrays: Any) -> Any:
 def unstack(array: Any, axis: int) -> tuple[Any, ...]:
     """Splits an array along an axis."""
     if isinstance(array, np.ndarray):
-        return tuple(np.rollaxis(array, axis))  # NumPy has `unstack` only from 2.1 on.
+        return tuple(np.moveaxis(array, axis, 0))  # NumPy has `unstack` only from 2.1 on.
     return tuple(namespace_of(array).unstack(array, axis=axis))

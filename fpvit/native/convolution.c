@@ -66,7 +66,7 @@ int convolve_directly(LAYER_ARGUMENTS, Size side) {
 // Applies a kernel of side x side values to a grid of one channel.
 int convolve_plane(const float *values, Size rows, Size columns, const float *kernel, Size side,
                    float *result) {
-    Layer in = {values, rows, columns, 1, rows, columns, -INFINITY};
+    Layer in = {values, rows, columns, 1, rows, columns, .least = -INFINITY};
     Size reach = side / 2, room = round_up(columns, 4 * LANES), line = room + 2 * reach;
     float *cells = new_floats((rows + 2 * reach) * line + room);
     if (!cells) return NO_MEMORY;

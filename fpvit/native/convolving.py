@@ -59,7 +59,7 @@ class Convolution:
         (rows, columns, channels), outputs = grid.shape[1:], self._outputs
         less, more = 1 + folded, 1 + unfolded
         if spans is None:
-            spans = _whole(rows // less, columns // less)
+            spans = top_left(rows // less, rows // less, columns // less)
         result = aligned(1, rows // less * more, columns // less * more, outputs // more**2)
         if not (
             (len(grid), channels * less**2, len(spans)) == (1, self._inputs, rows // less)
@@ -84,14 +84,17 @@ class Convolution:
 
 def blurred(grid: Grid, kernel: np.ndarray) -> Grid:
     """Applies a fixed kernel that has one input and one output."""
-    (rows, columns), result = grid[0, :, :, 0].shape, aligned(*grid.shape)
-    _convolve_plane(plain(grid), rows, columns, plain(kernel), len(kernel), result)
+    if grid.shape[::3] != (1, 1) or kernel.size != len(kernel) ** 2:
+        raise ValueError(f"This blur cannot take a grid of the shape {grid.shape}.")
+    result = aligned(*grid.shape)
+    _convolve_plane(plain(grid), *grid.shape[1:3], plain(kernel), len(kernel), result)
     return result
 
 
 @functools.lru_cache(256)
-def _whole(rows: int, columns: int) -> Spans:
-    return np.full((rows, 2), (0, columns), np.int64)
+def top_left(rows: int, height: int, width: int) -> Spans:
+    """Returns the spans of a rectangle in the first corner of a grid that has so many rows."""
+    return np.outer(np.arange(rows) < height, [0, width]).astype(np.int64)
 
 
 def plain(grid: Grid) -> np.ndarray:

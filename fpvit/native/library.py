@@ -1,5 +1,6 @@
 """Loads the compiled kernels, and calls them with arrays whose types are checked."""
 
+import contextlib
 import ctypes
 import functools
 import logging
@@ -89,6 +90,7 @@ def _chosen(setting: str) -> ctypes.CDLL | None:
             "again where GCC or Clang is present, or set %s=numpy to hide this message.",
             SETTING,
         )
+        os.environ[SETTING] = "numpy"  # Worker processes then do not say it again.
         return None
     return (choice == "auto" and portable.has_avx2() and _built("avx2")) or portable
 
@@ -99,7 +101,8 @@ def _built(name: str) -> ctypes.CDLL | None:
     # Python imports a checkout in the working directory before the install, which has the builds.
     for folder in (_FOLDER, *(Path(root, "fpvit", "native") for root in sys.path)):
         for file in folder.glob(f"{name}.*so"):
-            library = ctypes.CDLL(str(file.resolve()))
-            if library.source_checksum() & 0xFFFFFFFF == checksum:
-                return library
+            with contextlib.suppress(OSError):  # A launch may have brought it from another system.
+                library = ctypes.CDLL(str(file.resolve()))
+                if library.source_checksum() & 0xFFFFFFFF == checksum:
+                    return library
     return None

@@ -1,7 +1,7 @@
 // The local matcher, version 1. It repeats matching/local.py, which explains the method and the
 // constants, and `describe` in matching/neighbourhoods.py.
 
-#include "common.h"
+#include "field.h"
 
 #define MOST_SLOTS 96
 #define CANDIDATES 64
@@ -22,8 +22,8 @@ enum {
 typedef struct {
     const float *masks, *ridge_fields, *minutiae;
     const Size *found;
-    Size side, slots;
-    float scale, cell_px, flow_weight;
+    Size slots;
+    float scale, flow_weight;
 } Features;
 
 typedef struct {
@@ -35,10 +35,7 @@ typedef struct {
 typedef struct {
     int row[CELLS], column[CELLS];
     float weight[CELLS], squared_weights;
-    float cos[256], sin[256]; // These decode the angles of a ridge field.
 } Tables;
-
-typedef float Four __attribute__((vector_size(16), aligned(4)));
 
 INLINE float step_px(int step) { return 16.0f * (step - STEPS / 2); }
 
@@ -52,32 +49,6 @@ static void fill_tables(Tables *tables) {
         tables->weight[cell++] = weight;
         tables->squared_weights += weight * weight;
     }
-    for (int angle = 0; angle < 256; angle++) {
-        tables->cos[angle] = cosf(angle * (float)(2 * M_PI / 256));
-        tables->sin[angle] = sinf(angle * (float)(2 * M_PI / 256));
-    }
-}
-
-// Decodes a print's cover, doubled normal and frequency into a field that has a rim of zeros.
-static void unpack_field(Features from, Size print, const Tables *tables, Four *field) {
-    const float *mask = from.masks + print * from.side * from.side;
-    const float *stored = from.ridge_fields + 3 * print * from.side * from.side;
-    memset(field, 0, (from.side + 3) * (from.side + 3) * sizeof(Four));
-    for (Size row = 0; row < from.side; row++)
-        for (Size column = 0; column < from.side; column++, mask++, stored += 3) {
-            uint8_t angle = (int)stored[0];
-            Four values = {1, tables->cos[angle], tables->sin[angle], stored[2] / 108 - 1};
-            field[(row + 1) * (from.side + 3) + column + 1] = values * *mask;
-        }
-}
-
-INLINE Four sample_field(const Four *field, Features from, float x_px, float y_px) {
-    float x = at_most(at_least((x_px + 0.5f) / from.cell_px + 0.5f, 0), from.side + 1);
-    float y = at_most(at_least((y_px + 0.5f) / from.cell_px + 0.5f, 0), from.side + 1);
-    const Four *top = field + (Size)y * (from.side + 3) + (Size)x, *below = top + from.side + 3;
-    float right = x - (Size)x, down = y - (Size)y;
-    return (top[0] + right * (top[1] - top[0])) * (1 - down) +
-           (below[0] + right * (below[1] - below[0])) * down;
 }
 
 // Sums the waves of the other minutiae at each point of the grid around minutia `own`.
@@ -108,7 +79,7 @@ INLINE void sum_neighbours(const Described *print, Size own, const float *trust,
     }
 }
 
-static void describe(Features from, Size index, const Tables *tables, Four *field,
+static void describe(Features from, Size index, const Tables *tables, Field *field,
                      Described *print) {
     const float(*minutiae)[4] = (const float(*)[4])from.minutiae + index * from.slots;
     float trust[MOST_SLOTS], grid[STEPS][STEPS][8];
@@ -120,23 +91,21 @@ static void describe(Features from, Size index, const Tables *tables, Four *fiel
         print->cos[slot] = cosf(minutiae[slot][2]), print->sin[slot] = sinf(minutiae[slot][2]);
         trust[slot] = sqrtf(at_least(minutiae[slot][3], 0.25f));
     }
-    unpack_field(from, index, tables, field);
+    field->mask = from.masks + index * field->side * field->side;
+    field->values = from.ridge_fields + 3 * index * field->side * field->side;
     memset(print->values, 0, round_up(print->found, LANES) * VALUES * sizeof(float));
     for (Size slot = 0; slot < print->found; slot++) {
         float cos = print->cos[slot], sin = print->sin[slot];
-        float cos2 = cos * cos - sin * sin, sin2 = 2 * sin * cos;
         float *lane = print->values + slot / LANES * VALUES * LANES + slot % LANES;
         sum_neighbours(print, slot, trust, grid);
         for (int cell = 0; cell < CELLS; cell++) {
-            float ahead = step_px(tables->row[cell]), aside = step_px(tables->column[cell]);
-            Four at = sample_field(field, from,
-                                   minutiae[slot][0] + from.scale * (cos * ahead - sin * aside),
-                                   minutiae[slot][1] + from.scale * (sin * ahead + cos * aside));
-            float cover = at[0] * tables->weight[cell], energy = 0;
-            float along = -(at[1] * cos2 + at[2] * sin2), across = at[1] * sin2 - at[2] * cos2;
-            float gain = flow_gain / (sqrtf(along * along + across * across) + 1e-3f);
-            float beat = 10 * at[3] / (at[0] + 1e-3f);
-            float ridges[4] = {gain * along, gain * across, beat_gain * cosf(beat),
+            float ahead = from.scale * step_px(tables->row[cell]);
+            float aside = from.scale * step_px(tables->column[cell]);
+            Sample at = sample_field(field, minutiae[slot], cos, sin, ahead, aside);
+            float cover = at.cover * tables->weight[cell], energy = 0;
+            float gain = flow_gain / (sqrtf(at.along * at.along + at.aside * at.aside) + 1e-3f);
+            float beat = 10 * at.frequency / (at.cover + 1e-3f);
+            float ridges[4] = {gain * at.along, gain * at.aside, beat_gain * cosf(beat),
                                beat_gain * sinf(beat)};
             for (int i = 0; i < 4; i++) lane[(RIDGES + 4 * cell + i) * LANES] = ridges[i] * cover;
             for (int i = 0; i < WAVES; i++) {
@@ -295,24 +264,25 @@ int score_prints(const float *masks, const float *ridge_fields, const float *min
                  const Size *found, Size rows, Size columns, Size side, Size slots, float scale,
                  float cell_px, float flow_weight, Size lead, float *scores) {
     // The arrays hold the prints of the rows, and then those of the columns.
-    Features from = {masks, ridge_fields, minutiae, found, side, slots, scale, cell_px, flow_weight};
+    Features from = {masks, ridge_fields, minutiae, found, slots, scale, flow_weight};
     Size values = MOST_SLOTS * VALUES;
     for (Size row = 0; row < rows; row++) values += round_up(found[row], LANES) * VALUES;
-    float *room = new_floats(values + 4 * (side + 3) * (side + 3)), *next = room;
+    float *room = new_floats(values), *next = room;
     Described *prints = malloc((rows + 1) * sizeof(Described));
     if (room && prints) {
-        Four *field = (Four *)(room + values);
+        Field field;
+        begin_field(&field, side, cell_px);
         Tables tables;
         fill_tables(&tables);
         for (Size row = 0; row < rows; row++) {
             prints[row].values = next;
-            describe(from, row, &tables, field, prints + row);
+            describe(from, row, &tables, &field, prints + row);
             next += round_up(found[row], LANES) * VALUES;
         }
         Described *theirs = prints + rows;
         theirs->values = next;
         for (Size column = 0; column < columns; column++) {
-            describe(from, rows + column, &tables, field, theirs);
+            describe(from, rows + column, &tables, &field, theirs);
             for (Size row = 0; row < smaller(rows, column + lead + 1); row++)
                 scores[row * columns + column] =
                     score_pair(prints + row, theirs, tables.squared_weights);

@@ -5,7 +5,6 @@
 #include "common.h"
 
 #define REACH 3 // Contrast is evened out over this many cells to each side.
-#define DIRECTIONS 12
 
 // Blurs a grid of one channel to a value for each pixel of one row of cells, as 4 rows of pixels.
 // The Gaussian is separable: `taps` is 7 x 4, and `wide` has been blurred along its rows.
@@ -133,35 +132,6 @@ int double_slopes(const float *slopes, const float *inside, Size cells, float *r
         result[3 * cell] = (xx - yy) * share;
         result[3 * cell + 1] = 2 * xy * share;
         result[3 * cell + 2] = (xx + yy) * share;
-    }
-    return 0;
-}
-
-// This repeats `restoration.steered`, from the 4 samples of each filter in each cell. `doubled`
-// holds the cosines and then the sines of twice the filters' angles.
-int blend_filters(const float *filtered, const float *flow, Size cells, const float *doubled,
-                  float sharpness, float *restrict result) {
-    enum { BLOCK = 64 };
-    for (Size first = 0; first < cells; first += BLOCK) {
-        Size count = smaller(BLOCK, cells - first);
-        float shares[DIRECTIONS][BLOCK];
-        for (Size i = 0; i < count; i++) {
-            float x = flow[2 * (first + i)], y = flow[2 * (first + i) + 1];
-            float length = sqrtf(x * x + y * y), gain = sharpness / at_least(length, 1), sum = 0;
-#pragma GCC unroll 12
-            for (int d = 0; d < DIRECTIONS; d++) {
-                float along = x * doubled[d] + y * doubled[DIRECTIONS + d];
-                sum += shares[d][i] = exponential(gain * (along - length));
-            }
-            for (int d = 0; d < DIRECTIONS; d++) shares[d][i] *= 1 / sum;
-        }
-        typedef float Samples __attribute__((vector_size(16), aligned(4)));
-        for (Size i = 0; i < count; i++) {
-            const Samples *own = (const Samples *)filtered + DIRECTIONS * (first + i);
-            Samples sum = {0};
-            for (int d = 0; d < DIRECTIONS; d++) sum += shares[d][i] * own[d];
-            ((Samples *)result)[first + i] = sum;
-        }
     }
     return 0;
 }

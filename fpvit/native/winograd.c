@@ -84,9 +84,10 @@ INLINE void convolve_some(const Layer *layer, const Size channels, const Size ou
     float *products = points + 36 * in_step, *spare = products + 36 * out_step;
     for (Size i = 0; i < count; i++)
         transform_tile(layer, channels, tiles[i], spare, points + i * channels, in_step);
-    for (int point = 0; point < 36; point++)
+    for (int point = 0; point < 36; point++) {
         multiply(points + point * in_step, count, (Runs){1, channels, 0, channels},
                  layer->kernel + point * channels * outputs, outputs, products + point * out_step);
+    }
     for (Size i = 0; i < count; i++) {
         Size rows = layer->rows - tiles[i].row, columns = layer->columns - tiles[i].column;
         const float *own = products + i * outputs;

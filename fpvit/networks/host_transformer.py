@@ -1,4 +1,4 @@
-"""Runs a trained `MinutiaeTransformer` in NumPy, so that a CPU needs neither JAX nor a compiler.
+"""Runs a trained `MinutiaeTransformer` with the C kernels, so that a CPU need not import JAX.
 
 minutiae_transformer.py defines the network and explains it. This module gives the same vectors. It
 takes one print at a time and pads nothing, which is also several times faster than XLA on a CPU.
@@ -9,82 +9,93 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Float
 
-from fpvit.canvas.arrays import MOST_MINUTIAE, Parts, stack
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.native.convolving import Convolution
-from fpvit.native.library import has_kernels
-from fpvit.networks.minutia_tokens import HEAD_WIDTH, Poses, head_turns, minutia_tokens, turned
+from fpvit.canvas.arrays import Parts, stack
+from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
+from fpvit.native.convolving import Convolution, plain
+from fpvit.native.library import Kernel, aligned
 
-Rows = Float[np.ndarray, "tokens width"]
+_F = np.float32
+_make_tokens = Kernel("make_tokens", _F, _F, int, _F, int, float, float, float, _F, _F, _F)
+_normalise_rows = Kernel("normalise_rows", _F, int, int, _F, _F, _F)
+_attend = Kernel("attend", _F, _F, int, int, _F, _F)
+_sum_bands = Kernel("sum_bands", _F, int, int, _F, _F, int, _F)
+# These sizes are fixed in native/transformer.c.
+_MOST_TOKENS, _TOKEN_VALUES, _HEAD_WIDTH, _BANDS = 128, 491, 16, 64
+
+# A linear layer is a convolution over a grid that has one row.
+Rows = Float[np.ndarray, "1 1 tokens width"]
 
 
 class HostTransformer:
-    """This class holds the stored weights of the network, by their dotted names."""
+    """Takes the stored weights of the network, by their dotted names."""
 
     reads, uses_minutiae = ("mask", "ridge_field", "minutiae"), True
 
     def __init__(self, weights: Mapping[str, np.ndarray], canvas: CanvasSettings) -> None:
-        self._weights, self._canvas = weights, canvas
-        self._depth = sum(name.endswith(".log_reach") for name in weights)
-        self.width = weights["readout.codes"][:, 0].size
-        # BLAS would start threads of its own, which then spin on the cores of the workers.
-        self._compiled = {
-            name.removesuffix(".kernel"): Convolution(
-                kernel[None, None], weights[name.removesuffix("kernel") + "bias"]
+        def linear(*names: str) -> Convolution:
+            kernel, bias = (
+                np.hstack([weights[f"{name}.{part}"] for name in names])
+                for part in ("kernel", "bias")
             )
-            for name, kernel in weights.items()
-            if name.endswith(".kernel") and has_kernels()
-        }
+            return Convolution(kernel[None, None], bias)
+
+        self._weights, self._canvas = weights, canvas
+        self._codes = plain(weights["readout.codes"].swapaxes(1, 2))
+        self.width = _BANDS * self._codes.shape[1]
+        self._project, self._readout = linear("project"), linear("readout.trust", "readout.phase")
+        self._blocks = [
+            (
+                f"blocks.{number}",
+                linear(*(f"blocks.{number}.attention.qkv.{part}" for part in range(3))),
+                *(linear(f"blocks.{number}.{n}") for n in ("attention.mix", "expand", "contract")),
+            )
+            for number in range(sum(name.endswith(".log_reach") for name in weights))
+        ]
 
     def embed(self, canvas: Parts) -> Float[np.ndarray, " width"]:
         """Returns the unit vector of one canvas."""
-        slots = min(max(1, len(canvas["minutiae"])), MOST_MINUTIAE)
-        values, poses, weight = minutia_tokens(stack([canvas], self.reads, slots), self._canvas)
-        poses, rows = Poses(*(part[0] for part in poses)), self._linear("project", values[0])
-        for block in (f"blocks.{number}" for number in range(self._depth)):
-            normed = self._norm(f"{block}.attention_norm", rows)
-            rows = rows + self._attention(f"{block}.attention", normed, poses)
-            hidden = self._linear(f"{block}.expand", self._norm(f"{block}.mlp_norm", rows))
-            rows = rows + self._linear(f"{block}.contract", np.maximum(hidden, 0))
-        vector = self._readout(self._norm("norm", rows), poses, weight[0])
-        return vector / np.sqrt(np.sum(vector**2) + 1e-12)
+        tokens, poses, weight = self._tokens(canvas)
+        rows = self._project(tokens)
+        for name, qkv, mix, expand, contract in self._blocks:
+            heads = qkv(self._normed(f"{name}.attention_norm", rows))
+            rows = mix(self._attended(f"{name}.attention", heads, poses), onto=rows)
+            hidden = expand(self._normed(f"{name}.mlp_norm", rows))
+            rows = contract(hidden, rectified=True, onto=rows)
+        bands = self._bands(self._normed("norm", rows), poses, weight)
+        vector = (bands / (np.vecdot(bands, bands)[:, None] + 1e-6) ** 0.25).ravel()
+        return vector / np.sqrt(vector @ vector + 1e-12)
 
-    def _linear(self, name: str, rows: Rows) -> Rows:
-        if self._compiled:
-            return self._compiled[name](rows[None, None])[0, 0]
-        return rows @ self._weights[f"{name}.kernel"] + self._weights[f"{name}.bias"]
+    def _tokens(self, canvas: Parts) -> tuple[Rows, np.ndarray, np.ndarray]:
+        count, settings = min(len(canvas["minutiae"]), _MOST_TOKENS), self._canvas
+        batch = stack([canvas], self.reads, count)
+        mask, field, minutiae = (plain(batch[name][0]) for name in self.reads)
+        assert (*mask.shape, 3) == field.shape == (len(mask), len(mask), 3)
+        found = aligned(1, 1, count, _TOKEN_VALUES), aligned(count, 4), aligned(count)
+        sizes = FIELD_CELL_PX, settings.scale, (settings.size_px - 1) / 2
+        _make_tokens(mask, field, len(mask), minutiae, count, *sizes, *found)
+        return found
 
-    def _norm(self, name: str, rows: Rows) -> Rows:
-        centred = rows - rows.sum(1, keepdims=True) / rows.shape[1]
-        centred /= np.sqrt(np.vecdot(centred, centred)[:, None] / rows.shape[1] + 1e-6)
-        return centred * self._weights[f"{name}.scale"] + self._weights[f"{name}.bias"]
+    def _normed(self, name: str, rows: Rows) -> Rows:
+        result, (_, _, count, width) = aligned(*rows.shape), rows.shape
+        scale, bias = (self._weights[f"{name}.{part}"].reshape(width) for part in ("scale", "bias"))
+        _normalise_rows(rows, count, width, scale, bias, result)
+        return result
 
-    def _attention(self, name: str, rows: Rows, poses: Poses) -> Rows:
-        (place, cos, sin, _), (cosines, sines) = poses, head_turns(poses.cos, poses.sin)
-        plain = np.stack([self._linear(f"{name}.qkv.{number}", rows) for number in range(3)])
-        by_head = plain.reshape(3, len(rows), -1, HEAD_WIDTH).swapaxes(1, 2)
-        query, key, value = turned(by_head, cosines, sines)
-        x, y = place[:, :1], place[:, 1:]
-        sharpness = np.exp(-2 * self._weights[f"{name}.log_reach"])[:, None, None] / 2
-        penalty = np.minimum(((x - x.T) ** 2 + (y - y.T) ** 2) * sharpness, 20)
-        logits = query @ key.swapaxes(1, 2) * HEAD_WIDTH**-0.5 - penalty
-        weights = np.exp(logits - logits.max(2, keepdims=True))
-        weights /= weights.sum(2, keepdims=True)
-        parts = [
-            turned(weights @ value, cosines, -sines),
-            2 * turned(weights @ place - place, cos, -sin),
-        ]
-        joined = np.concatenate(parts, axis=2).swapaxes(0, 1)
-        return self._linear(f"{name}.mix", joined.reshape(len(rows), -1))
+    def _attended(self, name: str, qkv: Rows, poses: np.ndarray) -> Rows:
+        heads = qkv.shape[3] // (3 * _HEAD_WIDTH)
+        sharpness = np.exp(-2 * self._weights[f"{name}.log_reach"].reshape(heads)) / 2
+        result = aligned(1, 1, len(poses), heads * (_HEAD_WIDTH + 2))
+        _attend(qkv, poses, len(poses), heads, sharpness, result)
+        return result
 
-    def _readout(self, rows: Rows, poses: Poses, weight: np.ndarray) -> np.ndarray:
-        phase = 1.5 * self._linear("readout.phase", rows)
+    def _bands(self, rows: Rows, poses: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        outputs = self._readout(rows)[0, 0]
+        logits, phase = outputs[:, :_BANDS], 1.5 * outputs[:, _BANDS:]
         if "readout.waves" in self._weights:
-            phase = np.hstack([np.hstack(poses[:3]) @ self._weights["readout.waves"], phase])
-        logits = self._linear("readout.trust", rows)
+            phase = np.hstack([poses @ self._weights["readout.waves"], phase])
         trust = (np.maximum(logits, 0) + np.log(1 + np.exp(-np.abs(logits)))) * weight[:, None]
-        waves = np.stack([(trust * np.cos(phase)).T, (trust * np.sin(phase)).T], axis=1)
-        with_cos, with_sin = (waves @ rows @ self._weights["readout.codes"]).swapaxes(0, 1)
-        real, imaginary = np.split(with_sin, 2, axis=1)
-        bands = with_cos + np.hstack([-imaginary, real])
-        return (bands / (np.vecdot(bands, bands)[:, None] + 1e-6) ** 0.25).ravel()
+        waves = np.hstack([trust * np.cos(phase), trust * np.sin(phase)])
+        bands = aligned(_BANDS, self.width // _BANDS)
+        codes = self._codes.reshape(*bands.shape, rows.shape[3])
+        _sum_bands(rows, *rows.shape[2:], waves, codes, bands.shape[1], bands)
+        return bands

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -24,18 +25,14 @@ from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
 from fpvit.networks.layers import apply_blocks
-from fpvit.networks.minutia_tokens import (
-    HEAD_WIDTH,
-    TOKEN_VALUES,
-    Poses,
-    head_turns,
-    minutia_tokens,
-    turned,
-)
+from fpvit.networks.minutia_tokens import TOKEN_VALUES, Poses, minutia_tokens, turned
 from fpvit.networks.network import Network, require_positive
 from fpvit.networks.runtime import Runtime
 
 BANDS = 64
+_HEAD_WIDTH = 16
+# Each pair of a head's values turns with the minutia's direction this many times.
+_TURNS = np.resize([0, 1, 0, 2], _HEAD_WIDTH // 2)
 
 Rows = Float[Array, "tokens width"]  # The tokens of all prints are rows, which is faster on a CPU.
 
@@ -70,19 +67,20 @@ class RelativeAttention(nnx.Module):
     def __init__(self, config: MinutiaeTransformerConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
         linear = functools.partial(nnx.Linear, dtype=runtime.dtype, rngs=rngs)
         self.heads = config.heads
-        self.qkv = nnx.List([linear(config.width, config.heads * HEAD_WIDTH) for _ in range(3)])
+        self.qkv = nnx.List([linear(config.width, config.heads * _HEAD_WIDTH) for _ in range(3)])
         self.mix = linear(
-            config.heads * (HEAD_WIDTH + 2), config.width, kernel_init=nnx.initializers.zeros
+            config.heads * (_HEAD_WIDTH + 2), config.width, kernel_init=nnx.initializers.zeros
         )
         self.log_reach = nnx.Param(jnp.log(jnp.geomspace(0.35, 1.0, config.heads)))
 
     def __call__(self, rows: Rows, poses: Poses) -> Rows:
         slots = poses.present.shape[1]
         place, cos, sin = (part[:, None] for part in poses[:3])
-        cosines, sines = head_turns(cos, sin)
+        cosines = jnp.where(_TURNS == 2, cos**2 - sin**2, jnp.where(_TURNS == 1, cos, 1))
+        sines = jnp.where(_TURNS == 2, 2 * sin * cos, jnp.where(_TURNS == 1, sin, 0))
         query, key, value = (
             turned(
-                layer(rows).reshape(-1, slots, self.heads, HEAD_WIDTH).swapaxes(1, 2),
+                layer(rows).reshape(-1, slots, self.heads, _HEAD_WIDTH).swapaxes(1, 2),
                 cosines,
                 sines,
             )
@@ -92,7 +90,7 @@ class RelativeAttention(nnx.Module):
         apart = (x - x.swapaxes(2, 3)) ** 2 + (y - y.swapaxes(2, 3)) ** 2
         # The penalty has a limit, since smaller weights would be denormal and slow to multiply.
         penalty = jnp.minimum(apart * jnp.exp(-2 * self.log_reach[...])[:, None, None] / 2, 20)
-        logits = query @ key.swapaxes(2, 3) * HEAD_WIDTH**-0.5 - penalty
+        logits = query @ key.swapaxes(2, 3) * _HEAD_WIDTH**-0.5 - penalty
         weights = jax.nn.softmax(jnp.where(poses.present[:, None, None], logits, -1e9))
         found = weights @ jnp.concatenate(
             [value, jnp.broadcast_to(place, value[..., :2].shape)], axis=-1

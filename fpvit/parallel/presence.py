@@ -1,6 +1,5 @@
 """Tells whether this machine has a GPU or a TPU, without importing JAX on one that cannot."""
 
-import functools
 import importlib.util
 import os
 
@@ -23,7 +22,6 @@ def accelerator_count() -> int:
     return mesh.size if on_accelerator(mesh) else 0
 
 
-@functools.cache
 def _has_driver() -> bool:
     # JAX reaches GPUs through packages in `jax_plugins`, and TPUs through `libtpu`.
     find = importlib.util.find_spec

@@ -155,14 +155,14 @@ def test_a_read_only_folder_is_found_before_the_work(command, out, tmp_path, mon
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_model_that_was_loaded_before_a_fork_says_to_load_after_it(grey):
     embedder, gallery = fpvit.load(OLD / "run"), fpvit.Gallery(SAMPLES / "gallery.db")
-    calls = (
-        lambda: embedder(grey),
-        lambda: gallery.search_embeddings(bare_vectors(), threshold=0.9),
-        lambda: fpvit.load(OLD / "run"),
-    )
+    without_jax = fpvit.load("v2")
+    vector, found = without_jax(grey), gallery.search_embeddings(bare_vectors(), threshold=0.9)
+    calls = (lambda: embedder(grey), lambda: gallery.search(grey), lambda: fpvit.load(OLD / "run"))
     if not (child := os.fork()):
         refused = 0
         try:
+            assert gallery.search_embeddings(bare_vectors(), threshold=0.9) == found
+            assert (without_jax(grey) == vector).all()
             for call in calls:
                 try:
                     call()

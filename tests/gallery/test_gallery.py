@@ -12,6 +12,7 @@ from PIL import Image
 import fpvit
 from fpvit.cli.main import main
 from fpvit.gallery import best_ids, connection
+from fpvit.gallery.by_full_scan import FullScanRanker
 from fpvit.gallery.decision import choose_rule
 from fpvit.models.bundle import load_model
 from fpvit.models.calibration import Calibration
@@ -101,9 +102,14 @@ def test_only_the_shortlist_is_reranked(people, prints):
 
 
 @pytest.mark.parametrize(
-    ("resident_blocks", "coded_from"), [(0, 10**9), (1, 10**9), (9, 10**9), (0.5, 1), (9, 6000)]
+    ("resident_blocks", "coded_from", "accelerators"),
+    [(0, 10**9, 0), (1, 10**9, 0), (9, 10**9, 0), (0.5, 1, 0), (9, 6000, 0), (1, 6000, 8)],
 )
-def test_the_best_ids_are_exact_through_changes(resident_blocks, coded_from, empty, monkeypatch):
+def test_the_best_ids_are_exact_through_changes(
+    resident_blocks, coded_from, accelerators, run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(best_ids, "accelerator_count", lambda: accelerators)
+    empty = fpvit.Gallery(tmp_path / "g.db", run)
     monkeypatch.setattr(best_ids, "CODED_FROM", coded_from)
     monkeypatch.setattr(best_ids, "RESIDENT_BYTES", resident_blocks * 4096 * 24 * 4)
     vectors, probes = units(9000), units(5, seed=1)
@@ -134,11 +140,11 @@ def test_the_int8_copy_gives_way_where_scores_are_too_close(empty, monkeypatch):
     probes = np.stack([vectors[0], -vectors[0], vectors[1]])
     exact = empty.search_embeddings(probes, top=3)
 
-    def watched(probes, *others, real=best_ids.top_k):
+    def watched(ranker, store, probes, *others, real=FullScanRanker.best):
         scanned.append(len(probes))
-        return real(probes, *others)
+        return real(ranker, store, probes, *others)
 
-    monkeypatch.setattr(best_ids, "top_k", watched)
+    monkeypatch.setattr(FullScanRanker, "best", watched)
     assert_same_candidates(empty.search_embeddings(probes, top=3), exact)
     assert [c.id for c in exact[0].candidates] == ["00000", "00002", "00004"]
     assert scanned == [1]
@@ -153,17 +159,18 @@ def assert_same_candidates(results, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folders", [["fvc/FVC2002_DB1_B"], ["fvc", "minex"]])
+@pytest.mark.parametrize(("model", "folder"), [("v1", "fvc/FVC2002_DB1_B"), ("v2", "fvc")])
 def test_the_int8_copy_gives_the_same_top_ten_of_real_prints(
-    folders, real_data, tmp_path, monkeypatch
+    model, folder, real_data, tmp_path, monkeypatch
 ):
-    vectors = np.concatenate([fpvit.embed(real_data / name).embeddings for name in folders])
-    gallery = fpvit.Gallery(tmp_path / "g.db")
+    vectors = fpvit.embed(real_data / folder, model).embeddings
+    gallery = fpvit.Gallery(tmp_path / "g.db", model)
     gallery.add(list(map(str, range(len(vectors)))), vectors)
     exact = gallery.search_embeddings(vectors, top=10, threshold=0.5)
     monkeypatch.setattr(best_ids, "CODED_FROM", 1)
-    monkeypatch.setattr(best_ids, "top_k", None)
-    assert_same_candidates(gallery.search_embeddings(vectors, top=10, threshold=0.5), exact)
+    monkeypatch.setattr(FullScanRanker, "best", None)
+    by_int8 = gallery.search_embeddings(vectors, top=10, threshold=0.5, exact=True)
+    assert_same_candidates(by_int8, exact)
 
 
 def test_enrolling_again_adds_nothing_and_a_name_never_joins_an_id(empty, prints, grey, tmp_path):

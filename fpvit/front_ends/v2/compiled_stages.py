@@ -11,18 +11,20 @@ import numpy as np
 
 from fpvit.front_ends.v2 import kernels
 from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid
-from fpvit.front_ends.v2.needed_cells import GABOR_FILTERS, needed_spans
+from fpvit.front_ends.v2.needed_cells import GABOR_FILTERS, SLOPES, needed_spans
 from fpvit.front_ends.v2.operations import NumpyOperations, packaged_weights
 from fpvit.front_ends.v2.restoration import DOUBLED, SHARPNESS
 from fpvit.front_ends.v2.spirals import SLOTS
 from fpvit.front_ends.v2.survey import CONTRAST_SIGMA_PX, Evened
-from fpvit.native.convolving import Convolution, Spans, blurred, extent, plain
+from fpvit.native.convolving import Convolution, Spans, blurred, extent, plain, top_left
 from fpvit.native.library import Kernel, aligned, has_kernels
 
 _F = np.float32
 _even_out = Kernel("even_out", _F, int, int, *[_F] * 11)
 _double_slopes = Kernel("double_slopes", _F, _F, int, _F)
-_blend_filters = Kernel("blend_filters", _F, _F, int, _F, float, _F)
+_filter_along_flow = Kernel(
+    "filter_along_flow", _F, _F, int, int, np.int64, _F, _F, float, np.int64, _F
+)
 _list_spirals = Kernel("list_spirals", *[_F] * 4, int, int, np.int64, _F, np.int64)
 
 
@@ -47,7 +49,10 @@ class CompiledOperations(NumpyOperations):
         return CompiledOperations(needed_spans(mask[0, ..., 0] > 0, extent(inside)))
 
     def step(self, name: str, grid: Grid, **options: Grid) -> Grid:
-        return _learned(name)(grid, self._spans.get(name), **options)
+        spans, inside = self._spans.get(name), options.get("inside")
+        if spans is None and inside is not None and not options.get("folded"):
+            spans = top_left(grid.shape[1], *extent(inside))  # No later layer reads the padding.
+        return _learned(name)(grid, spans, **options)
 
     def layer(self, name: str, grid: Grid) -> Grid:
         return self.step(name, grid)
@@ -55,7 +60,8 @@ class CompiledOperations(NumpyOperations):
     def convolve(self, grid: Grid, kernel: np.ndarray) -> Grid:
         if kernel[0, 0].size == 1:
             return blurred(grid, kernel)
-        return _fixed(plain(kernel).tobytes(), kernel.shape)(grid)
+        spans = self._spans.get(SLOPES) if grid.shape[3] == 4 else None  # Ridges have 4 channels.
+        return _fixed(plain(kernel).tobytes(), kernel.shape)(grid, spans)
 
     def evened(self, grey: Grid, inside: Grid, least: float) -> Evened:
         assert not least, "Only training gives a least contrast."
@@ -78,9 +84,11 @@ class CompiledOperations(NumpyOperations):
         return result
 
     def steered(self, half: Grid, flow: Grid) -> Grid:
-        result = aligned(*half.shape)
-        filtered = _gabor_filters()(half, self._spans.get(GABOR_FILTERS))
-        _blend_filters(filtered, plain(flow), flow.size // 2, DOUBLED, SHARPNESS, result)
+        cells, result = half.shape[1:3], aligned(*half.shape)
+        spans = self._spans.get(GABOR_FILTERS, top_left(cells[0], *cells))
+        assert flow.shape == (1, len(spans), cells[1], 2) and half.shape == (*flow.shape[:3], 4)
+        filters = *_paired_filters(), DOUBLED, SHARPNESS
+        _filter_along_flow(plain(half), plain(flow), *cells, *filters, spans, result)
         return result
 
     def winding_squares(self, ridges: Grid, x: Grid, y: Grid) -> ListedSpirals:
@@ -124,8 +132,18 @@ def _fixed(kernel: bytes, shape: tuple[int, ...]) -> Convolution:
 
 
 @functools.cache
-def _gabor_filters() -> Convolution:
-    return Convolution(kernels.ridge_filters())
+def _paired_filters() -> tuple[np.ndarray, np.ndarray]:
+    """Lists the Gabor filters' opposite samples and their weights, as native/gabor.c reads them."""
+    offsets = kernels.ridge_filter_offsets()
+    filters = kernels.ridge_filters().reshape(-1, kernels.DIRECTIONS, 4)
+    places, weights = [], []
+    for sample, own in enumerate(offsets.reshape(-1, 4).T):
+        is_opposite, first = own[:, None] == -own, np.arange(len(own))
+        second = np.where(is_opposite.any(1), is_opposite.argmax(1), first)
+        first, second = first[first <= second], second[first <= second]
+        places.append(np.stack(np.unravel_index(np.c_[first, second], offsets.shape[:3]), axis=-1))
+        weights.append(filters[first, :, sample] / (1 + (first == second))[:, None])
+    return np.array(places, np.int64), plain(np.array(weights))
 
 
 def _spread(marks: np.ndarray, taps: np.ndarray) -> np.ndarray:

@@ -3,6 +3,8 @@
 Every array here is batch x rows x columns x channels. A cell of the grid with stride `s` covers
 `s` x `s` pixels, so its centre lies at pixel `s * index + (s - 1) / 2`. Most layers work at stride
 4, and hold finer detail in their channels.
+
+NumPy is slow along a short last axis, so several functions have a second form for its arrays.
 """
 
 import itertools
@@ -38,14 +40,14 @@ def _swapped(runs: Grid) -> Grid:
 
 
 def _whole_cells(grid: np.ndarray) -> np.ndarray:
-    """Views the last axis as one value, since NumPy is slow to copy along a short axis."""
+    """Views the last axis as one value, which NumPy then copies at once."""
     plain = grid if grid.strides[-1] == grid.itemsize else np.ascontiguousarray(grid)
     return plain.view(f"V{grid.shape[-1] * grid.itemsize}")
 
 
 def pool(grid: Grid) -> Grid:
     """Doubles the stride, by taking the mean of each square of four cells."""
-    if isinstance(grid, np.ndarray):  # This adds long runs, which NumPy does much faster.
+    if isinstance(grid, np.ndarray):
         pairs = _whole_cells(grid[:, ::2] + grid[:, 1::2])
         return (
             pairs[:, :, ::2].copy().view(grid.dtype) + pairs[:, :, 1::2].copy().view(grid.dtype)
@@ -85,6 +87,8 @@ def channel_mean(grid: Grid) -> Grid:
 
 def total(grid: Grid) -> Grid:
     """Sums over the rows and columns, and keeps those axes."""
+    if isinstance(grid, np.ndarray):
+        grid = grid.sum(1, keepdims=True)
     return grid.sum((1, 2), keepdims=True)
 
 

@@ -73,12 +73,17 @@ def curvature() -> np.ndarray:
     return np.concatenate([bell, laplacian], axis=-1).astype(np.float32)
 
 
+def ridge_filter_offsets() -> np.ndarray:
+    """Returns the place of each sample of a ridge filter, as `_offsets` does."""
+    return _offsets(3, 2, 2)
+
+
 @functools.cache
 def ridge_filters() -> np.ndarray:
     """Returns one Gabor filter for each of `NORMALS_RAD`, with four output samples each."""
     filters = []
     for normal_rad in NORMALS_RAD:
-        turned = _offsets(3, 2, 2) * np.exp(-1j * normal_rad)
+        turned = ridge_filter_offsets() * np.exp(-1j * normal_rad)
         bell = np.exp(-0.5 * ((turned.real / _ACROSS_PX) ** 2 + (turned.imag / _ALONG_PX) ** 2))
         wave = np.cos(2 * np.pi * turned.real / USUAL_PERIOD_PX)
         gabor = bell * (wave - (bell * wave).sum((0, 1, 2)) / bell.sum((0, 1, 2)))

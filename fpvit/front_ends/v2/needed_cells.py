@@ -11,7 +11,8 @@ from jaxtyping import Bool
 
 from fpvit.native.convolving import Spans
 
-GABOR_FILTERS = "gabor_filters"  # This names the fixed convolution of `restoration.steered`.
+# These name the fixed filters of `restoration.steered`, and those that take the restored ridges.
+GABOR_FILTERS, SLOPES = "gabor_filters", "slopes"
 # Each layer has its own stride, and is needed up to so many cells of that stride from the mask.
 _REACH = {
     "rate_head": (4, 0),
@@ -23,6 +24,7 @@ _REACH = {
     "rate_features": (4, 7),
     "rate_spirals": (4, 7),
     # The spirals, at 8 cells, depend on the next cell's normal. That has a blur of 3 and a slope.
+    SLOPES: (4, 12),
     "restore_head": (4, 13),
     "restore_back4_1": (4, 13),
     "restore_back4_0": (4, 14),

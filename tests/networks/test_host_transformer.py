@@ -1,0 +1,67 @@
+"""The minutiae transformer in C gives the vectors of the one in Flax."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from flax import nnx
+
+import fpvit
+from fpvit.inference import loading
+from fpvit.inference.forward import embed_canvases
+from fpvit.models.bundle import Model, load_model, save_model
+from fpvit.models.names import PACKAGED
+from fpvit.native import library
+from fpvit.networks.minutiae_transformer import MinutiaeTransformer, MinutiaeTransformerConfig
+from fpvit.networks.runtime import Runtime
+from fpvit.parallel.mesh import local_mesh
+from tests.support import canvas_parts
+
+
+def other_model(folder):
+    """Its sizes differ from those of v2, and none of its weights is zero."""
+    sizes = {"width": 20, "depth": 3, "heads": 3, "mlp_width": 9, "code_width": 256}
+    config, canvas = MinutiaeTransformerConfig(**sizes, placed_bands=0), fpvit.CanvasSettings()
+    network = nnx.eval_shape(lambda: MinutiaeTransformer(config, canvas, Runtime(), nnx.Rngs(0)))
+    rng = np.random.default_rng(0)
+    for _, weight in nnx.to_flat_state(nnx.state(network)):
+        weight.set_value(0.2 * rng.standard_normal(weight.shape, np.float32))
+    save_model(Model(network, canvas), folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["v2", "other"])
+@pytest.mark.skipif(not library.has_kernels(), reason="needs the C kernels")
+def test_both_give_the_same_vectors_and_identity(name, tmp_path, monkeypatch):
+    path, whole = name if name == "v2" else other_model(tmp_path), canvas_parts(0)
+    many = np.random.default_rng(0).uniform([-9, -9, 0, 1, 0], [233, 233, 6, 1, 1], (150, 5))
+    lists = (whole["minutiae"], whole["minutiae"][:1], many[:0], many)
+    canvases = [{**whole, "minutiae": rows.astype(np.float32)} for rows in lists]
+    with_jax = load_model(path)
+    expected = embed_canvases(with_jax.network, canvases, local_mesh())
+    for build in ("auto", "portable"):
+        monkeypatch.setenv(library.SETTING, build)
+        model = loading.load_ready(path)
+        assert isinstance(model, loading.HostModel) and model.identity == with_jax.identity
+        found = np.array(list(loading.embeddings_of(model, canvases)))
+        assert found.dtype == np.float32
+        np.testing.assert_allclose(found, expected, atol=2e-5)
+    assert loading.with_flax(model).calibration == model.calibration == with_jax.calibration
+
+
+def test_flax_serves_an_edited_bundle_an_install_without_kernels_and_an_accelerator(
+    tmp_path, monkeypatch
+):
+    folder = shutil.copytree(PACKAGED["v2"].folder, tmp_path / "copy")
+    document = json.loads((folder / "model.json").read_text())
+    del document["checksum"]
+    document["canvas"]["window_px"] = 400
+    (folder / "model.json").write_text(json.dumps(document))
+    edited = loading.load_ready(folder)
+    assert isinstance(edited, Model) and edited.identity.name is None
+    with monkeypatch.context() as patch:
+        patch.setenv(library.SETTING, "numpy")
+        assert isinstance(loading.load_ready("v2"), Model)
+    monkeypatch.setattr(loading, "has_accelerator", lambda: True)
+    assert isinstance(loading.load_ready("v2"), Model)
