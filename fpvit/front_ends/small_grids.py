@@ -24,7 +24,7 @@ def without_holes(shape: Bool[np.ndarray, "rows columns"]) -> Bool[np.ndarray, "
     outside = np.zeros_like(shape)
     outside[0] = True
     free, count = ~shape, 0
-    while count < (count := np.count_nonzero(outside)):
+    while count < (count := int(np.count_nonzero(outside))):
         for grid, allowed in ((outside, free), (outside.T, free.T)):
             grid[1:] |= grid[:-1] & allowed[1:]
             grid[:-1] |= grid[1:] & allowed[:-1]
@@ -45,8 +45,7 @@ def depths(shape: Bool[np.ndarray, "rows columns"]) -> Float[np.ndarray, "rows c
 
 
 def is_one_hill(heights: Float[np.ndarray, "rows columns"], lowest: float, dip: float) -> bool:
-    """Tells whether the top can be reached from each cell as high as `lowest`, on a path that
-    never goes down by `dip` from that cell's height."""
+    """Tells whether cells from `lowest` up can all reach the top without going down by `dip`."""
     reached = np.zeros_like(heights)  # This is the lowest point of the best path to the top.
     reached.flat[heights.argmax()] = heights.max()
     wanted = np.where(heights >= lowest, heights - dip, -1)

@@ -54,7 +54,7 @@ class CodeRanker:
         yield from self._kept
         prints = self._kept_prints
         for row, block in store.codes.blocks(self._last_kept_row):
-            prints += np.count_nonzero(block.keys)
+            prints += int(np.count_nonzero(block.keys))
             if keep and prints <= RESIDENT_CODES:
                 self._kept.append(block)
                 self._last_kept_row, self._kept_prints = row, prints
@@ -71,11 +71,10 @@ def _scored(
         scores.add({n: shortlists[n].keys[scores.count(n) : end] for n, end in wanted.items()})
         for probe in list(wanted):
             hits, read, (cosines, _) = scores.best(probe), scores.count(probe), shortlists[probe]
-            wanted[probe] = (
-                _needed(hits, cosines, ids, k)
-                if len(hits) == ids
-                else min(2 * read, k + (read == k))
-            )
+            if len(hits) == ids:
+                wanted[probe] = _needed(hits, cosines, ids, k)
+            else:  # The entries so far belong to too few ids.
+                wanted[probe] = min(2 * read, k) if read < k else k + 1
             if wanted[probe] <= read or read == len(cosines) < k:
                 found[probe] = hits
             if probe in found or wanted[probe] > k:
@@ -85,6 +84,6 @@ def _scored(
 
 def _needed(hits: list[Hit], cosines: np.ndarray, ids: int, k: int) -> int:
     """Returns how many entries must be read, which exceeds `k` if the shortlist may lack some."""
-    for_best = np.count_nonzero(cosines > hits[0].score - _BEST_MARGIN)
-    for_others = np.count_nonzero(cosines > hits[-1].score - _OTHERS_MARGIN)
+    for_best = int((cosines > hits[0].score - _BEST_MARGIN).sum())
+    for_others = int((cosines > hits[-1].score - _OTHERS_MARGIN).sum())
     return max(for_best + (for_best == k), min(for_others, _READ_PER_ID * ids))

@@ -1,5 +1,6 @@
 """Ranks a gallery by scoring all its vectors: in NumPy on a CPU, and in JAX on an accelerator."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -26,8 +27,10 @@ class FullScanRanker:
             from fpvit.parallel.mesh import local_mesh
 
             mesh = local_mesh()
-            self.vectors = Resident(lambda *read: make_block(*read, mesh), block_size(mesh), width)
-            self._best_keys = lambda *search: top_k(*search, mesh).keys
+            self.vectors = Resident(
+                functools.partial(make_block, mesh=mesh), block_size(mesh), width
+            )
+            self._best_keys = lambda probes, blocks, k: top_k(probes, blocks, k, mesh).keys
 
     def best(self, store: Store, probes: np.ndarray, ids: int, room: int) -> list[list[Hit]]:
         """Ranks for each probe, and keeps up to `room` bytes of vectors for the next time."""

@@ -1,5 +1,7 @@
 """Ranks a large gallery exactly, by an int8 copy of its vectors that JAX keeps on the devices."""
 
+import functools
+
 import numpy as np
 
 from fpvit.gallery.hits import ExactScores, Hit
@@ -19,7 +21,7 @@ class Int8Ranker:
         require_no_fork()
         self._mesh = mesh = local_mesh()
         self.copy = Resident(
-            lambda *read: make_coded_block(*read, mesh), coded_block_size(mesh), width
+            functools.partial(make_coded_block, mesh=mesh), coded_block_size(mesh), width
         )
 
     def best(self, store: Store, probes: np.ndarray, ids: int, room: int) -> dict[int, list[Hit]]:

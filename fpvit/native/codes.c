@@ -52,7 +52,7 @@ INLINE void offer(uint64_t *heap, Size size, Words distances, const Size *keys) 
 // Measures WIDTH codes of a group against some probes.
 INLINE void measure(const uint8_t *codes, const Size *keys, const uint8_t *tables, const int probes,
                     uint64_t *heaps, Size size) {
-    // A word holds the sums of two codes. The odd one's is kept apart too, and taken out at the end.
+    // A word holds the sums of two codes. The odd one's is also kept apart, to subtract later.
     Words both[TOGETHER] = {0}, odd[TOGETHER] = {0};
     for (int first = 0; first < CODE_BYTES; first += 4) {
         Bytes sums[TOGETHER] = {0}; // No entry of a table exceeds 31, so eight fit in a byte.

@@ -1,7 +1,7 @@
 // Counts the scores of one tile of a matrix. It repeats the kernels of matching/histogram.py.
 //
-// A tile's rows lie `stride` apart, and only its first `rows` x `columns` scores are pairs. Of those,
-// a row has only the columns beyond its own number plus `lag`, which leaves out a mirror image.
+// A tile's rows lie `stride` apart, and only its first `rows` x `columns` scores are pairs. A row
+// has only the columns beyond its own number plus `lag`, which leaves out the mirror image.
 
 #include "common.h"
 

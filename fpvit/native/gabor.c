@@ -9,8 +9,8 @@
 #define REACH 3 // The filters reach this many cells to each side.
 #define PAIRS 112 // Of a filter's 196 samples, 168 have an opposite one. The others are doubled.
 
-// Gives the share of each direction in some cells. `doubled` holds the cosines and then the sines of
-// twice the filters' angles.
+// Gives the share of each direction in some cells. `doubled` holds the cosines and then the sines
+// of twice the filters' angles.
 INLINE void share_out(const float *flow, Size count, const float *doubled, float sharpness,
                       float shares[restrict DIRECTIONS][LANES]) {
     float x[LANES] = {0}, y[LANES] = {0};
@@ -28,7 +28,8 @@ INLINE void share_out(const float *flow, Size count, const float *doubled, float
 // `places` gives both samples of each pair as a row, a column and a sample of the 7 x 7 cells.
 int filter_along_flow(const float *half, const float *flow, Size rows, Size columns,
                       const Size (*places)[PAIRS][2][3], const float (*weights)[PAIRS][DIRECTIONS],
-                      const float *doubled, float sharpness, const Size (*spans)[2], float *result) {
+                      const float *doubled, float sharpness, const Size (*spans)[2],
+                      float *result) {
     Size width = columns + 2 * REACH + LANES, line = 4 * width, count = (rows + 2 * REACH) * line;
     float *planes = new_floats(count);
     if (!planes) return NO_MEMORY;

@@ -18,7 +18,7 @@ from fpvit.errors import unknown
 SETTING = "FPVIT_KERNELS"
 _CHOICES = ("auto", "portable", "numpy")
 _FOLDER = Path(__file__).parent
-_SCALARS = {int: ctypes.c_int64, float: ctypes.c_float}
+_SCALARS: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
 _log = logging.getLogger(__name__)
 
 
@@ -69,7 +69,7 @@ def aligned(*shape: int) -> np.ndarray:
 
 def _address(array: np.ndarray) -> int:
     if array.flags.writeable and array.size:  # This takes a quarter of the time.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     return array.ctypes.data
 
 

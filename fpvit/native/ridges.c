@@ -171,7 +171,8 @@ int list_spirals(const float *ridges, const float *slopes, const float *normal_x
             Size cell = row / 2 * columns + (at >> 1), sample = row % 2 * 2 + (at & 1);
             float x = below.x[at] = normal_x[cell], y = below.y[at] = normal_y[cell];
             below.real[at] = ridges[4 * cell + sample];
-            below.imaginary[at] = -(x * slopes[8 * cell + sample] + y * slopes[8 * cell + 4 + sample]);
+            const float *slope = slopes + 8 * cell + sample;
+            below.imaginary[at] = -(x * slope[0] + y * slope[4]);
         }
         if (row == 0) continue;
         for (Size at = 0; at < width - 1; at++) {
@@ -182,7 +183,8 @@ int list_spirals(const float *ridges, const float *slopes, const float *normal_x
                 int there = (here + 1) % 4;
                 float turn = real[here] * imaginary[there] - imaginary[here] * real[there];
                 // This is 1 where the wave rises through the real axis, and -1 where it falls.
-                float crossing = (imaginary[there] > 0 ? 1.0f : 0) - (imaginary[here] > 0 ? 1.0f : 0);
+                float crossing =
+                    (imaginary[there] > 0 ? 1.0f : 0) - (imaginary[here] > 0 ? 1.0f : 0);
                 winding += crossing * turn > 0 ? crossing : 0;
             }
             float far_x = below.x[at + 1], far_y = below.y[at + 1];

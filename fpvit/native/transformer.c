@@ -62,8 +62,9 @@ int make_tokens(const float *mask, const float *ridge_field, Size side, const fl
             for (int point = 0; point < NEIGHBOUR_POINTS; point++) {
                 float gap_x = x - grid[0][point], gap_y = y - grid[1][point];
                 float bump = at_least(1 - (gap_x * gap_x + gap_y * gap_y) * (1 / 225.0f), 0);
+                bump *= weight * bump * bump;
                 for (int wave = 0; wave < 3; wave++)
-                    near[wave * NEIGHBOUR_POINTS + point] += weight * waves[wave] * bump * bump * bump;
+                    near[wave * NEIGHBOUR_POINTS + point] += waves[wave] * bump;
             }
         }
         last[0] = 10 * (at_least(minutiae[i][3], 0.25f) - 0.7f);
@@ -125,8 +126,9 @@ int attend(const float *qkv, const Pose *poses, Size count, Size heads, const fl
             for (Size j = 0; j < count; j++) weights[j] = at_least(weights[j] - top, -60);
             for (Size j = 0; j < count; j++) weights[j] = exponential(weights[j]);
             for (Size j = 0; j < count; j++) {
-                sum += weights[j], dx += weights[j] * (x[j] - own.x), dy += weights[j] * (y[j] - own.y);
-                for (int k = 0; k < HEAD; k += LANES) AT(found + k) += weights[j] * AT(values[j] + k);
+                float weight = weights[j];
+                sum += weight, dx += weight * (x[j] - own.x), dy += weight * (y[j] - own.y);
+                for (int k = 0; k < HEAD; k += LANES) AT(found + k) += weight * AT(values[j] + k);
             }
             float *to = result + (i * heads + head) * (HEAD + 2);
             turn_head(found, own.cos, -own.sin, to, 1);
@@ -138,7 +140,7 @@ int attend(const float *qkv, const Pose *poses, Size count, Size heads, const fl
     return 0;
 }
 
-// Sums the tokens of each band with their `waves`, which are tokens x 2 x bands, and codes the sums.
+// Sums the tokens of each band with their `waves`, of tokens x 2 x bands, and codes the sums.
 int sum_bands(const float *rows, Size count, Size width, const float *waves, const float *codes,
               Size length, float *restrict result) {
     float *restrict sums = new_floats(2 * width);

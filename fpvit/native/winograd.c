@@ -91,8 +91,9 @@ INLINE void convolve_some(const Layer *layer, const Size channels, const Size ou
     for (Size i = 0; i < count; i++) {
         Size rows = layer->rows - tiles[i].row, columns = layer->columns - tiles[i].column;
         const float *own = products + i * outputs;
-        if (rows >= 4 && columns >= 4) finish_tile(layer, outputs, tiles[i], own, out_step, 4, 4);
-        else finish_tile(layer, outputs, tiles[i], own, out_step, smaller(4, rows), smaller(4, columns));
+        rows = smaller(4, rows), columns = smaller(4, columns);
+        if (rows * columns == 16) finish_tile(layer, outputs, tiles[i], own, out_step, 4, 4);
+        else finish_tile(layer, outputs, tiles[i], own, out_step, rows, columns);
     }
 }
 

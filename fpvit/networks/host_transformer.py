@@ -45,7 +45,6 @@ class HostTransformer:
         self._project, self._readout = linear("project"), linear("readout.trust", "readout.phase")
         self._blocks = [
             (
-                f"blocks.{number}",
                 linear(*(f"blocks.{number}.attention.qkv.{part}" for part in range(3))),
                 *(linear(f"blocks.{number}.{n}") for n in ("attention.mix", "expand", "contract")),
             )
@@ -56,7 +55,8 @@ class HostTransformer:
         """Returns the unit vector of one canvas."""
         tokens, poses, weight = self._tokens(canvas)
         rows = self._project(tokens)
-        for name, qkv, mix, expand, contract in self._blocks:
+        for number, (qkv, mix, expand, contract) in enumerate(self._blocks):
+            name = f"blocks.{number}"
             heads = qkv(self._normed(f"{name}.attention_norm", rows))
             rows = mix(self._attended(f"{name}.attention", heads, poses), onto=rows)
             hidden = expand(self._normed(f"{name}.mlp_norm", rows))

@@ -19,7 +19,6 @@ from fpvit.inference.scoring import match, reranked
 from fpvit.inference.template_set import collect
 from fpvit.inputs.sources import Outcome, canvas_parts
 from fpvit.matching.codes import has_codes
-from fpvit.models.bundle import load_model
 from tests.support import FVC_SETS
 
 FINGER = np.arange(80) // 8  # Of each print of a set, in order of name.

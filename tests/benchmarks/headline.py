@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fpvit.evaluation.verification import roc_of_scores
-from fpvit.models.bundle import load_model
+from fpvit.inference.loading import load_ready
 from tests.benchmarks.accuracy import (
     FINGER,
     canvases_of,
@@ -71,7 +71,7 @@ def trials_of(model, real_data):
 
 
 def main(real_data, path="latest"):
-    model = load_model(path)
+    model = load_ready(path)
     trials = trials_of(model, real_data)
     row("EER / TAR", "FAR", *WAYS)
     for kind, far in [*((kind, 0.001) for kind in trials), ("FCJ2020", 0.0001)]:

@@ -74,8 +74,8 @@ class CompiledOperations(NumpyOperations):
         grids = [aligned(1, rows, columns, channels) for channels in (16, 4, 1, 1, 1)]
         typical = aligned(1, 1, 1, 1)
         _even_out(plain(grey * inside), rows, columns, *marked, *weights, taps, *grids, typical)
-        strides = (4, 8, 16, LARGEST_STRIDE)
-        return Evened(*grids, typical, {s: plain(inside[:, ::s, ::s]) for s in strides})
+        by_stride = {s: plain(inside[:, ::s, ::s]) for s in (4, 8, 16, LARGEST_STRIDE)}
+        return Evened._make([*grids, typical, by_stride])
 
     def doubled_gradient(self, ridges: Grid, inside: Grid) -> Grid:
         result = aligned(*inside.shape[:3], 3)
