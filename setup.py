@@ -71,7 +71,7 @@ setup(
         "fpvit.reports": ["*.jinja"],
     },
     # Without the kernels, a wheel that is built on one system can be installed on any other.
-    ext_modules=[] if os.environ.get("FPVIT_KERNELS") == "numpy" else BUILDS,
+    ext_modules=[] if os.environ.get("FPVIT_PURE_WHEEL") else BUILDS,
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
     entry_points={"console_scripts": ["fpvit = fpvit.cli.main:main"]},
     install_requires=[

@@ -41,9 +41,12 @@ class Ranker:
         self._by_full_scan = FullScanRanker(width, self._accelerators > 0)
 
     def best(
-        self, store: Store, probes: np.ndarray, ids: int, exact: bool = False
+        self, store: Store, probes: np.ndarray, ids: int, exact: bool = False, sure: int = 1
     ) -> list[list[Hit]]:
-        """Returns for each probe the best print of each of its best `ids` ids, in order."""
+        """Returns for each probe the best print of each of its best `ids` ids, in order.
+
+        Unless the search is `exact`, codes may miss any but the first `sure` of those ids.
+        """
         ids, state = store.count_ids(most=ids), store.state()
         found: dict[int, list[Hit]] = {}
         with self._lock:
@@ -55,7 +58,7 @@ class Ranker:
                 self._accelerators and copy_bytes <= room,
             )
             if is_large and store.codes and not exact and not fits_devices:
-                found, room = self._by_codes.best(store, probes, ids, keep=room > 0), 0
+                found, room = self._by_codes.best(store, probes, ids, sure, keep=room > 0), 0
             elif is_large and room:
                 found, room = self._int8().best(store, probes, ids, room), max(0, room - copy_bytes)
             if waiting := [index for index in range(len(probes)) if index not in found]:

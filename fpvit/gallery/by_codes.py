@@ -16,8 +16,8 @@ from fpvit.matching.search_codes import ERROR, CodeBlock
 RESIDENT_CODES = 16_000_000  # This many codes stay in memory between searches, which is 2.2 GB.
 # Even if the best entry only just beats the next, it is missed less than once in a thousand times.
 _BEST_MARGIN = 3.2 * ERROR
-# The other ids that are listed get this margin, and at most so many entries are read for each.
-_OTHERS_MARGIN, _READ_PER_ID = 1.5 * ERROR, 12
+# The other ids that are listed get this margin, and at most so many more entries are read for each.
+_OTHERS_MARGIN, _READ_PER_ID = 1.5 * ERROR, 11
 _SHORTLIST, _FEWEST_READ = 512, 16
 
 
@@ -29,14 +29,19 @@ class CodeRanker:
         self._kept: list[CodeBlock] = []
         self._last_kept_row, self._kept_prints = -1, 0
 
-    def best(self, store: Store, probes: np.ndarray, ids: int, keep: bool) -> dict[int, list[Hit]]:
-        """Ranks for each probe by its position. It leaves out those whose best id is in doubt."""
+    def best(
+        self, store: Store, probes: np.ndarray, ids: int, sure: int, keep: bool
+    ) -> dict[int, list[Hit]]:
+        """Ranks for each probe by its position.
+
+        It leaves out a probe if any of its first `sure` ids is in doubt.
+        """
         scores, found = ExactScores(store, probes, ids), dict[int, list[Hit]]()
         k = max(_SHORTLIST, _READ_PER_ID * ids)
         waiting = list(range(len(probes)))
         while waiting:
             lists = nearest_codes(probes[waiting], self._blocks(store, keep), k)
-            found |= _scored(scores, dict(zip(waiting, lists, strict=True)), ids, k)
+            found |= _scored(scores, dict(zip(waiting, lists, strict=True)), ids, sure, k)
             # A longer shortlist begins with the shorter one, so no entry is read twice.
             k, waiting = 16 * k, [index for index in waiting if index not in found]
             if 2 * k * len(waiting) > store.state().size:
@@ -63,7 +68,7 @@ class CodeRanker:
 
 
 def _scored(
-    scores: ExactScores, shortlists: dict[int, Estimated], ids: int, k: int
+    scores: ExactScores, shortlists: dict[int, Estimated], ids: int, sure: int, k: int
 ) -> dict[int, list[Hit]]:
     """Scores as much of each shortlist as is needed. It leaves out those that are too short."""
     found, wanted = {}, dict.fromkeys(shortlists, max(_FEWEST_READ, 2 * ids))
@@ -72,7 +77,12 @@ def _scored(
         for probe in list(wanted):
             hits, read, (cosines, _) = scores.best(probe), scores.count(probe), shortlists[probe]
             if len(hits) == ids:
-                wanted[probe] = _needed(hits, cosines, ids, k)
+                last_sure, last = hits[:sure][-1].score, hits[-1].score
+                for_sure = int((cosines > last_sure - _BEST_MARGIN).sum())
+                for_others = int((cosines > last - _OTHERS_MARGIN).sum())
+                most = scores.count(probe, above=last) + _READ_PER_ID * ids
+                # If the whole shortlist lies within the margin, entries beyond it may do so too.
+                wanted[probe] = k + 1 if for_sure == k else max(for_sure, min(for_others, most))
             else:  # The entries so far belong to too few ids.
                 wanted[probe] = min(2 * read, k) if read < k else k + 1
             if wanted[probe] <= read or read == len(cosines) < k:
@@ -80,10 +90,3 @@ def _scored(
             if probe in found or wanted[probe] > k:
                 del wanted[probe]
     return found
-
-
-def _needed(hits: list[Hit], cosines: np.ndarray, ids: int, k: int) -> int:
-    """Returns how many entries must be read, which exceeds `k` if the shortlist may lack some."""
-    for_best = int((cosines > hits[0].score - _BEST_MARGIN).sum())
-    for_others = int((cosines > hits[-1].score - _OTHERS_MARGIN).sum())
-    return max(for_best + (for_best == k), min(for_others, _READ_PER_ID * ids))

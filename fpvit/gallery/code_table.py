@@ -5,12 +5,12 @@ thousand pieces. Every change to the prints changes their codes in the same tran
 """
 
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from fpvit.gallery import layout
-from fpvit.matching.search_codes import CODE_BYTES, GROUP, CodeBlock, search_codes
+from fpvit.matching.search_codes import CODE_BYTES, GROUP, WIDTH, CodeBlock, search_codes
 
 KEYS_A_ROW = 1024
 _ROWS_A_BLOCK = 16
@@ -30,11 +30,18 @@ class CodeTable:
             parts = zip(*map(self._verified, some), strict=True)
             yield some[-1][0], CodeBlock(*map(np.concatenate, parts))
 
-    def add(self, keys: Sequence[int], vectors: np.ndarray) -> None:
-        """Stores the codes of new prints, whose keys are higher than all the others."""
-        codes, numbers = search_codes(vectors), np.asarray(keys) // KEYS_A_ROW
-        for number in np.unique(numbers).tolist():
-            new = codes[numbers == number], np.asarray(keys)[numbers == number]
+    def fill(self, read: Callable[[int, int, int], tuple[np.ndarray, np.ndarray]]) -> None:
+        """Stores the codes of all the prints. `read` is the gallery's `Store.vectors`."""
+        vectors, keys = read(0, KEYS_A_ROW, WIDTH)
+        while len(keys):
+            self.add(dict(zip(keys.tolist(), vectors, strict=True)))
+            vectors, keys = read(int(keys[-1]), KEYS_A_ROW, WIDTH)
+
+    def add(self, vectors: Mapping[int, np.ndarray]) -> None:
+        """Stores the codes of new prints by their keys, which are higher than all the others."""
+        keys, codes = np.array(list(vectors)), search_codes(np.stack(list(vectors.values())))
+        for number in np.unique(numbers := keys // KEYS_A_ROW).tolist():
+            new = codes[numbers == number], keys[numbers == number]
             self._write(number, *map(np.concatenate, zip(self._read(number), new, strict=True)))
 
     def remove(self, keys: Sequence[int]) -> None:

@@ -118,7 +118,8 @@ class DuplicateFinder:
             return
         for_cosine, for_reranked = self._thresholds(far)
         vectors = np.stack([entry.embedding for entry in entries])
-        ranked = self._ranker.best(store, vectors, _SHORTLIST + 1)
+        # Each print finds its own id first.
+        ranked = self._ranker.best(store, vectors, _SHORTLIST + 1, sure=2)
         for entry, hits in zip(entries, ranked, strict=True):
             others = [hit for hit in hits if hit.label.id != entry.label.id]
             # Only a bare embedding has no origin of minutiae.

@@ -214,7 +214,8 @@ class Gallery:
             fpir: The share of strangers who may match somebody. The default aims for 0.01.
             threshold: Your own lowest score for a match, in place of `fpir`.
             exact: Whether to score every entry of a large gallery, and not only those that its
-                codes shortlist. That is slower, and seldom changes any but the last ids listed.
+                codes shortlist. That is slower. It can change the ids after the first, and hardly
+                ever changes the first.
 
         Returns:
             A list with a result for each print, in order. It is true only if it holds a match.
@@ -300,7 +301,8 @@ class Gallery:
             fpir: The share of strangers who may match somebody. The default aims for 0.01.
             threshold: Your own lowest score for a match, in place of `fpir`.
             exact: Whether to score every entry of a large gallery, and not only those that its
-                codes shortlist. That is slower, and seldom changes any but the last ids listed.
+                codes shortlist. That is slower. It can change the ids after the first, and hardly
+                ever changes the first.
 
         Returns:
             A list with a result for each vector, in order. It is true only if it holds a match.

@@ -1,5 +1,6 @@
 """Scores listed entries of a gallery exactly, and keeps the best print of each id."""
 
+import bisect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -31,9 +32,9 @@ class ExactScores:
         self._ranked: list[list[tuple[float, int]]] = [[] for _ in probes]
         self._labels: dict[int, Label] = {}
 
-    def count(self, probe: int) -> int:
-        """Returns the number of entries that have been scored against a probe."""
-        return len(self._ranked[probe])
+    def count(self, probe: int, above: float = -np.inf) -> int:
+        """Returns the number of entries so far that score more than `above` against a probe."""
+        return bisect.bisect_left(self._ranked[probe], (-above,))
 
     def add(self, wanted: Mapping[int, Int[np.ndarray, " entries"]]) -> None:
         """Scores some more entries, whose keys are listed by the positions of the probes."""

@@ -3,7 +3,7 @@
 from google_crc32c import extend
 
 APPLICATION_ID = int.from_bytes(b"fpvt")
-VERSION = 2
+WITH_CHECKSUMS, VERSION = 2, 3
 # The local matcher's data has the table `templates` to itself, so a plain search never reads it.
 FIRST_TABLES = (
     """CREATE TABLE gallery (
@@ -27,7 +27,7 @@ ADDED_TABLES = (
     "CREATE TABLE ids (id TEXT PRIMARY KEY, prints INTEGER NOT NULL) WITHOUT ROWID",
     "CREATE TABLE summary (ids INTEGER NOT NULL, checksum INTEGER NOT NULL)",
 )
-# A gallery whose embeddings have search codes has this table too, from its first enrolment on.
+# Version 3 adds this table. A gallery whose embeddings have no search codes stays at version 2.
 CODES_TABLE = """CREATE TABLE codes (
     number INTEGER PRIMARY KEY, checksum INTEGER NOT NULL, content BLOB NOT NULL)"""
 NEVER = -1  # No content has this checksum. It marks what was damaged before an upgrade.

@@ -5,11 +5,12 @@ Every query verifies what it returns, so damage gives an error and never another
 
 import contextlib
 import itertools
+import logging
 import math
 import secrets
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from fpvit.matching import search_codes
 _VECTOR = np.dtype("<f4")
 _SMALLEST_PAGE = 512
 _LABEL = "key, id, name, minutiae_from, digest"
+_log = logging.getLogger(__name__)
 
 
 class OtherDatabase(InputError):
@@ -99,7 +101,7 @@ class Store:
 
     Attributes:
         is_new: Whether the file holds no gallery yet.
-        has_checksums: Whether it has format version 2. The first change to an older one adds them.
+        has_checksums: Whether it has format version 2 or later. Its first change adds them.
         codes: The table of search codes, if the gallery has one.
     """
 
@@ -127,6 +129,8 @@ class Store:
             )
         ours = {*layout.FIRST_TABLES, *layout.ADDED_TABLES}
         if version < 1 or tables & ours != (ours if version > 1 else set(layout.FIRST_TABLES)):
+            raise self.damaged("its list of tables")
+        if (version == layout.VERSION) != bool(self.codes):
             raise self.damaged("its list of tables")
 
     def create(self, model_files: dict[str, bytes]) -> None:
@@ -222,17 +226,17 @@ class Store:
             if self.codes:
                 uncoded[key] = np.frombuffer(vector, _VECTOR)
                 if (key + 1) % KEYS_A_ROW == 0:
-                    self._add_codes(uncoded)
+                    self._change_codes(CodeTable.add, uncoded)
+                    uncoded = {}
         if count:
-            self._add_codes(uncoded)
+            self._change_codes(CodeTable.add, uncoded)
             self._end_change(count, new_ids)
 
     def remove(self, id: str) -> int:
         """Deletes the prints of an id and returns their number. `sweep` erases their traces."""
         if count := len(keys := self.keys_of(id)):
             self._begin_change()
-            if self.codes:
-                self.codes.remove(keys)
+            self._change_codes(CodeTable.remove, keys)
             self._run("DELETE FROM prints WHERE id = ?", (id,))
             self._run("DELETE FROM ids WHERE id = ?", (id,))
             self._run("UPDATE gallery SET unswept = unswept + ?", (count,))
@@ -419,16 +423,20 @@ class Store:
     def _begin_codes(self) -> None:
         """Makes the table of search codes, and fills it for any prints that are there already."""
         self._run(layout.CODES_TABLE)
-        self.codes, after = CodeTable(self._link, self.damaged), 0
-        while len((read := self.vectors(after, KEYS_A_ROW, search_codes.WIDTH))[1]):
-            self.codes.add(read[1].tolist(), read[0])
-            after = int(read[1][-1])
+        self._run(f"PRAGMA user_version = {layout.VERSION}")
+        self.codes = CodeTable(self._link, self.damaged)
+        self._change_codes(CodeTable.fill, self.vectors)
 
-    def _add_codes(self, vectors: dict[int, np.ndarray]) -> None:
-        """Stores the codes of some vectors by their keys, and empties the dictionary."""
-        if self.codes and vectors:
-            self.codes.add(list(vectors), np.stack(list(vectors.values())))
-        vectors.clear()
+    def _change_codes(self, change: Callable[[CodeTable, Any], None], argument: Any) -> None:
+        """Changes any codes. If that meets damage, it drops them. They can be made again."""
+        try:
+            if self.codes and argument:
+                change(self.codes, argument)
+        except InputError as error:
+            _log.warning("The gallery goes on without search codes. %s", error)
+            self._run("DROP TABLE codes")
+            self._run(f"PRAGMA user_version = {layout.WITH_CHECKSUMS}")
+            self.codes = None
 
     def _end_change(self, prints: int, ids: int) -> None:
         """Records that the gallery has grown by so many prints and ids, which may be negative."""

@@ -36,7 +36,7 @@ def upgrade(link: sqlite3.Connection) -> None:
             if is_intact(document := json.loads(content)):
                 values = encode_json(sealed(document)), name
                 link.execute("UPDATE model SET content = ? WHERE name = ?", values)
-    link.execute(f"PRAGMA user_version = {layout.VERSION}")
+    link.execute(f"PRAGMA user_version = {layout.WITH_CHECKSUMS}")
 
 
 def are_unit(vectors: np.ndarray) -> np.ndarray:

@@ -128,8 +128,9 @@ def _local_scores(probes: TemplateSet, gallery: TemplateSet | None) -> Matrix:
     assert probes.local is not None and (gallery is None or gallery.local is not None)
     rows, columns = probes.local, gallery.local if gallery else None
     pairs = len(rows) * (len(rows) + 1) // 2 if columns is None else len(rows) * len(columns)
-    is_large = pairs > _COMPILED_PAIRS
-    if has_kernels() and not (is_large and (_is_shared(probes) or has_accelerator())):
+    # Hosts must all take one route, and some of them may lack the kernels.
+    is_for_jax = _is_shared(probes) or (pairs > _COMPILED_PAIRS and has_accelerator())
+    if has_kernels() and not is_for_jax:
         return match_compiled(rows, columns)
     if pairs <= (_HOST_PAIRS if "jax" in sys.modules else _HOST_PAIRS_WITHOUT_JAX):
         return match_on_host(rows, columns)

@@ -13,12 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from fpvit.errors import unknown
+from fpvit.errors import InputError, unknown
 
 SETTING = "FPVIT_KERNELS"
 _CHOICES = ("auto", "portable", "numpy")
 _FOLDER = Path(__file__).parent
 _SCALARS: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
+_NOT_BUILT = (
+    "fpvit's C kernels are not built, so it runs several times slower on a CPU. Install it again "
+    f"where GCC or Clang is present, or set {SETTING}=numpy to hide this message."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -45,7 +49,9 @@ class Kernel:
                 if array.dtype != dtype or not array.flags.c_contiguous:
                     raise TypeError(f"Argument {place} of {self._name} is no plain {dtype} array.")
                 given[place] = _address(array)
-        if self._in(_library())(*given):
+        if (library := _library()) is None:
+            raise InputError(f"{SETTING} has changed since the model was loaded. Load it again.")
+        if self._in(library)(*given):
             raise MemoryError(f"There is not enough memory for {self._name}.")
 
 
@@ -85,12 +91,10 @@ def _chosen(setting: str) -> ctypes.CDLL | None:
     if choice == "numpy":
         return None
     if (portable := _built("portable")) is None:
-        _log.warning(
-            "fpvit's C kernels are not built, so it runs several times slower on a CPU. Install it "
-            "again where GCC or Clang is present, or set %s=numpy to hide this message.",
-            SETTING,
-        )
-        os.environ[SETTING] = "numpy"  # Worker processes then do not say it again.
+        from multiprocessing import current_process
+
+        if current_process().name == "MainProcess":  # Each worker would say it again.
+            _log.warning(_NOT_BUILT)
         return None
     return (choice == "auto" and portable.has_avx2() and _built("avx2")) or portable
 

@@ -15,6 +15,7 @@ from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.evaluation.score_files import read_scores
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.inference.extraction import extract_from_canvases
+from fpvit.inference.loading import load_ready
 from fpvit.inference.scoring import match, reranked
 from fpvit.inference.template_set import collect
 from fpvit.inputs.sources import Outcome, canvas_parts
@@ -93,7 +94,7 @@ def row(*cells):
 
 
 def main(real_data, paths):
-    model, *others = map(load_model, paths or ["latest"])
+    model, *others = map(load_ready, paths or ["latest"])
     parts = {n: canvases_of(sources_of(real_data, n), canvas=model.canvas) for n in FVC_SETS}
     whole = [matrices(model, parts[name]) for name in FVC_SETS]
     systems = {mode: [one[mode][FIRST, SECOND] for one in whole] for mode in whole[0]}

@@ -303,7 +303,7 @@ def test_files_that_are_no_gallery_are_named_and_left_alone(people, prints, tmp_
     shutil.copy(people.path, tmp_path / "new.db")
     for name, statement, message in (
         ("other.db", "CREATE TABLE t (x)", "another program's database"),
-        ("new.db", "PRAGMA user_version = 3", "Upgrade fpvit"),
+        ("new.db", "PRAGMA user_version = 4", "Upgrade fpvit"),
     ):
         with contextlib.closing(sqlite3.connect(tmp_path / name)) as link:
             link.execute(statement)

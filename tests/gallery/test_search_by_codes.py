@@ -55,7 +55,7 @@ def stored_codes(gallery):
 
 def change(gallery, statement):
     with contextlib.closing(sqlite3.connect(gallery.path)) as link, link:
-        link.execute(statement)
+        return link.execute(statement).fetchone()
 
 
 @pytest.mark.parametrize("resident", [0, 10**6])
@@ -114,11 +114,31 @@ def test_removing_a_print_erases_its_code_and_a_new_print_may_take_its_key(galle
 
 
 def test_a_gallery_without_codes_is_searched_and_gets_them_at_its_next_enrolment(gallery):
+    assert change(gallery, "PRAGMA user_version") == (3,)  # An older fpvit must not write to it.
     change(gallery, "DROP TABLE codes")
+    change(gallery, "PRAGMA user_version = 2")
     assert listed(gallery, STRANGERS[:3]) == [best_of(one)[:5] for one in STRANGERS[:3]]
     gallery.add(["new"], STRANGERS[:1])
     expected = search_codes(np.vstack([VECTORS, STRANGERS[:1]]))
     np.testing.assert_array_equal(stored_codes(gallery)[0], expected)
+
+
+def test_damage_elsewhere_stops_neither_a_removal_nor_an_enrolment(gallery, caplog):
+    change(gallery, "UPDATE codes SET checksum = 0")
+    assert gallery.remove("id 3") == 2 and "without search codes" in caplog.text
+    assert change(gallery, "PRAGMA user_version") == (2,) and fpvit.check(gallery.path)
+    change(gallery, "UPDATE prints SET embedding = zeroblob(4096) WHERE id = 'id 900'")
+    assert gallery.add(["new"], STRANGERS[:1]).added == 1
+    gallery.remove("id 900")
+    gallery.add(["newer"], STRANGERS[1:2])
+    assert len(stored_codes(gallery)[1]) == len(gallery) == 2998
+
+
+def test_the_many_prints_of_a_mate_do_not_crowd_out_the_other_ids(gallery):
+    for number, probe in enumerate(STRANGERS[:10]):
+        gallery.add([f"mate {number}"] * 80, unit(probe + 0.3 * VECTORS[:80]))
+    found, exact = listed(gallery, STRANGERS[:10]), listed(gallery, STRANGERS[:10], exact=True)
+    assert np.mean(np.equal(found, exact)) > 0.95
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The kernels are built and found, and what they cannot take is refused before they run."""
 
 import logging
-import os
 import shutil
 import subprocess
 import sys
@@ -33,7 +32,8 @@ def test_a_build_of_other_sources_is_not_used_and_that_is_said_once(tmp_path, mo
     monkeypatch.setenv(library.SETTING, "AUTO ")  # No other test has cached this spelling.
     with caplog.at_level(logging.WARNING, "fpvit"):
         assert not library.has_kernels() and library.build_in_use() == "numpy"
-    assert caplog.text.count("are not built") == 1 and os.environ[library.SETTING] == "numpy"
+    library._chosen.cache_clear()
+    assert caplog.text.count("are not built") == 1
 
 
 def test_a_mistyped_setting_is_refused(monkeypatch):
