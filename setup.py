@@ -51,6 +51,8 @@ def kernels(name: str, *flags: str) -> Extension:
 BUILDS = [kernels("portable")]
 if platform.machine() == "x86_64":
     BUILDS.append(kernels("avx2", "-mavx2", "-mfma"))
+    AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
+    BUILDS.append(kernels("avx512", *AVX512, "-mfma", "-mprefer-vector-width=512"))
 
 setup(
     name="fpvit",

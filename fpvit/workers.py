@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 
 _QUEUED_PER_WORKER = 4
 _WATCH_EVERY_S = 0.25
+_IDLE_S = 60  # A worker waits this long for the next call, which then need not start one.
 # A worker takes about as long to start as this many prints take to process.
 _ITEMS_PER_WORKER = 12
 WORKER_ENVIRONMENT = {
@@ -71,7 +72,11 @@ def ordered_map(
 
     def submit(item: Item) -> Future[Result]:
         pool = loky.get_reusable_executor(
-            workers, env=WORKER_ENVIRONMENT, initializer=end_with, initargs=(os.getpid(),)
+            workers,
+            timeout=_IDLE_S,
+            env=WORKER_ENVIRONMENT,
+            initializer=end_with,
+            initargs=(os.getpid(),),
         )
         return pool.submit(function, item)
 

@@ -96,7 +96,7 @@ def unoptimised():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-@pytest.fixture(params=["auto", "portable"])
+@pytest.fixture(params=["auto", "avx2", "portable"])
 def kernels(request, monkeypatch):
     """Runs a test with each build of the C kernels."""
     monkeypatch.setenv(library.SETTING, request.param)

@@ -11,3 +11,12 @@ int has_avx2(void) {
     return 0;
 #endif
 }
+
+int has_avx512(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#else
+    return 0;
+#endif
+}

@@ -13,6 +13,11 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#endif
+
+#if defined(__AVX512BW__)
+#define LANES 16
+#elif defined(__AVX2__)
 #define LANES 8
 #else
 #define LANES 4
@@ -32,10 +37,14 @@ INLINE float at_least(float value, float least) { return value > least ? value :
 INLINE float at_most(float value, float most) { return value < most ? value : most; }
 
 INLINE int any(Integers truths) {
+#if LANES == 16
+    return _mm512_test_epi32_mask((__m512i)truths, (__m512i)truths) != 0;
+#else
     uint64_t parts[LANES / 2], found = 0;
     memcpy(parts, &truths, sizeof parts);
     for (int i = 0; i < LANES / 2; i++) found |= parts[i];
     return found != 0;
+#endif
 }
 
 // Takes each lane from one of two vectors, as a comparison of vectors says.
@@ -45,7 +54,11 @@ INLINE Vector either(Integers is_first, Vector first, Vector second) {
 
 INLINE Vector all(float value) { return value - (Vector){0}; }
 
-#ifdef __AVX2__
+#if LANES == 16
+INLINE Vector highest(Vector a, Vector b) { return _mm512_max_ps(a, b); }
+INLINE Vector lowest(Vector a, Vector b) { return _mm512_min_ps(a, b); }
+INLINE Vector roots(Vector values) { return _mm512_sqrt_ps(values); }
+#elif LANES == 8
 INLINE Vector highest(Vector a, Vector b) { return _mm256_max_ps(a, b); }
 INLINE Vector lowest(Vector a, Vector b) { return _mm256_min_ps(a, b); }
 INLINE Vector roots(Vector values) { return _mm256_sqrt_ps(values); }

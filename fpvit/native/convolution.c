@@ -16,15 +16,24 @@ static void write_row(const Layer *layer, Size row, Size columns, Size place, co
             Vector sum = AT(sums + first + i) + AT(bias + i);
             AT(result + at + i) = onto ? sum + AT(onto + at + i) : sum;
         }
+#if LANES == 16
+        if (i == count) continue;
+        __mmask16 rest = (1 << (count - i)) - 1;
+        Vector sum = _mm512_maskz_loadu_ps(rest, sums + first + i);
+        sum += _mm512_maskz_loadu_ps(rest, bias + i);
+        if (onto) sum += _mm512_maskz_loadu_ps(rest, onto + at + i);
+        _mm512_mask_storeu_ps(result + at + i, rest, sum);
+#else
         for (int rest = 0; rest < LANES - 1 && i < count; rest++, i++)
             result[at + i] = sums[first + i] + bias[i] + (onto ? onto[at + i] : 0);
+#endif
     }
 }
 
 // Applies a kernel of one cell. It can fold the input first, or unfold the result.
 int mix_channels(LAYER_ARGUMENTS, Size folds, Size unfolds) {
     Layer layer = LAYER_GIVEN;
-    Size side = folds ? 2 : 1, across = columns / side, padded = round_up(outputs, PANEL);
+    Size side = folds ? 2 : 1, across = columns / side, padded = round_up(outputs, LANES);
     Size line = round_up(across, CELLS) * side * channels, part = unfolds ? outputs / 2 : outputs;
     float *cells = new_floats(side * line + round_up(across, CELLS) * padded);
     if (!cells) return NO_MEMORY;
@@ -46,7 +55,7 @@ int mix_channels(LAYER_ARGUMENTS, Size folds, Size unfolds) {
 // Applies a kernel of any odd side.
 int convolve_directly(LAYER_ARGUMENTS, Size side) {
     Layer layer = LAYER_GIVEN;
-    Size reach = side / 2, room = columns + CELLS, padded = round_up(outputs, PANEL);
+    Size reach = side / 2, room = columns + CELLS, padded = round_up(outputs, LANES);
     Size line = (room + 2 * reach) * channels, lines = rows + 2 * reach;
     float *cells = new_floats(round_up(lines * line, 16) + room * padded);
     if (!cells) return NO_MEMORY;

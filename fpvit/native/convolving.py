@@ -16,7 +16,7 @@ _mix_channels = Kernel("mix_channels", *_LAYER, int, int)
 _convolve_directly = Kernel("convolve_directly", *_LAYER, int)
 _convolve_by_tiles = Kernel("convolve_by_tiles", *_LAYER)
 _convolve_plane = Kernel("convolve_plane", _F, int, int, _F, int, _F)
-_PANEL = 8
+_PANEL = 16
 
 # Winograd's method evaluates a kernel at these points and at infinity, as winograd.c expects.
 _POINTS = np.array([0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5)])
@@ -32,7 +32,7 @@ class Convolution:
     def __init__(self, kernel: np.ndarray, bias: np.ndarray | None = None) -> None:
         self._side, _, self._inputs, self._outputs = kernel.shape
         self._bias = np.zeros(self._outputs, _F) if bias is None else plain(bias)
-        self._by_tiles = self._side == 3 and self._inputs % 8 == self._outputs % 8 == 0
+        self._by_tiles = self._side == 3 and self._inputs % 8 == self._outputs % _PANEL == 0
         if self._by_tiles:
             kernel = np.kron(_AT_POINTS, _AT_POINTS) @ kernel.reshape(9, -1)
         matrices = kernel.reshape(36 if self._by_tiles else 1, -1, self._outputs)

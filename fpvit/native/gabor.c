@@ -46,7 +46,7 @@ int filter_along_flow(const float *half, const float *flow, Size rows, Size colu
     }
     for (Size row = 0; row < rows; row++)
         for (Size column = spans[row][0]; column < spans[row][1]; column += LANES) {
-            Size cell = row * columns + column, cells = smaller(LANES, columns - column);
+            Size cell = row * columns + column, cells = smaller(LANES, spans[row][1] - column);
             const float *corner = planes + row * line + column;
             float shares[DIRECTIONS][LANES];
             share_out(flow + 2 * cell, cells, doubled, sharpness, shares);

@@ -4,7 +4,8 @@
 #include "common.h"
 
 #define CELLS 6 // A product works on this many cells at a time.
-#define PANEL 8 // A kernel's outputs are padded to panels of this many, stored one after another.
+#define PANEL 16 // A kernel's outputs are padded to panels of this many, stored one after another.
+#define VECTORS (LANES == 16 ? 4 : 2) // The registers hold the sums of this many for each cell.
 
 typedef struct {
     const float *values;
@@ -33,29 +34,33 @@ typedef struct { Size count, length, step, next_cell; } Runs;
 
 INLINE void multiply_cells(const float *cells, Runs runs, const float *kernel, Size outputs,
                            float *result, const int vectors) {
-    Vector sums[CELLS][2] = {0};
-    Size second = LANES == PANEL ? runs.count * runs.length * PANEL : LANES;
+    Vector sums[CELLS][4] = {0};
+    Size next = LANES == PANEL ? runs.count * runs.length * PANEL : LANES;
     for (Size run = 0; run < runs.count; run++) {
         const float *value = cells + run * runs.step, *end = value + runs.length;
 #pragma GCC unroll 1 // If it unrolls this loop, GCC runs out of registers.
         for (; value < end; value++, kernel += PANEL)
             for (int cell = 0; cell < CELLS; cell++)
                 for (int v = 0; v < vectors; v++)
-                    sums[cell][v] += value[cell * runs.next_cell] * AT(kernel + v * second);
+                    sums[cell][v] += value[cell * runs.next_cell] * AT(kernel + v * next);
     }
     for (int cell = 0; cell < CELLS; cell++)
         for (int v = 0; v < vectors; v++) AT(result + cell * outputs + v * LANES) = sums[cell][v];
 }
 
-// Multiplies cells by a kernel. Both arrays need room for `count` rounded up to CELLS.
+// Multiplies cells by a kernel. Both arrays need room for `count` rounded up to CELLS, and
+// `outputs` is a multiple of LANES.
 INLINE void multiply(const float *cells, Size count, Runs runs, const float *kernel, Size outputs,
                      float *result) {
-    for (Size output = 0; output < outputs; output += 2 * LANES)
+    for (Size output = 0; output < outputs; output += VECTORS * LANES)
         for (Size first = 0; first < count; first += CELLS) {
+            Size within = output % PANEL, vectors = smaller(VECTORS, (outputs - output) / LANES);
             const float *from = cells + first * runs.next_cell;
-            const float *panel = kernel + output * runs.count * runs.length;
+            const float *panel = kernel + (output - within) * runs.count * runs.length + within;
             float *to = result + first * outputs + output;
-            if (output + 2 * LANES <= outputs) multiply_cells(from, runs, panel, outputs, to, 2);
+            if (vectors == 4) multiply_cells(from, runs, panel, outputs, to, 4);
+            else if (vectors == 3) multiply_cells(from, runs, panel, outputs, to, 3);
+            else if (vectors == 2) multiply_cells(from, runs, panel, outputs, to, 2);
             else multiply_cells(from, runs, panel, outputs, to, 1);
         }
 }

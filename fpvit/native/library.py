@@ -16,7 +16,7 @@ import numpy as np
 from fpvit.errors import InputError, unknown
 
 SETTING = "FPVIT_KERNELS"
-_CHOICES = ("auto", "portable", "numpy")
+_CHOICES = ("auto", "avx2", "portable", "numpy")
 _FOLDER = Path(__file__).parent
 _SCALARS: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
 _NOT_BUILT = (
@@ -61,7 +61,7 @@ def has_kernels() -> bool:
 
 
 def build_in_use() -> str:
-    """Returns "avx2", "portable", or "numpy" if no kernels are in use."""
+    """Returns "avx512", "avx2", "portable", or "numpy" if no kernels are in use."""
     return Path(library._name).name.split(".")[0] if (library := _library()) else "numpy"
 
 
@@ -96,7 +96,9 @@ def _chosen(setting: str) -> ctypes.CDLL | None:
         if current_process().name == "MainProcess":  # Each worker would say it again.
             _log.warning(_NOT_BUILT)
         return None
-    return (choice == "auto" and portable.has_avx2() and _built("avx2")) or portable
+    if choice == "auto" and portable.has_avx512() and (widest := _built("avx512")):
+        return widest
+    return (choice != "portable" and portable.has_avx2() and _built("avx2")) or portable
 
 
 def _built(name: str) -> ctypes.CDLL | None:

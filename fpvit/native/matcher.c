@@ -8,6 +8,7 @@
 #define STEPS 9  // The grid around a minutia has this many points along each side.
 #define CELLS 57 // This many of those points lie within 66 px of the minutia.
 #define WAVES 6
+#define ROWS (LANES == 16 ? 8 : 4) // A tile of likenesses has this many of our minutiae.
 
 // A minutia's descriptor has these four parts, in this order.
 enum {
@@ -37,6 +38,8 @@ typedef struct {
     float weight[CELLS], squared_weights;
 } Tables;
 
+typedef float Waves __attribute__((vector_size(32))); // The first WAVES values are in use.
+
 INLINE float step_px(int step) { return 16.0f * (step - STEPS / 2); }
 
 static void fill_tables(Tables *tables) {
@@ -53,9 +56,9 @@ static void fill_tables(Tables *tables) {
 
 // Sums the waves of the other minutiae at each point of the grid around minutia `own`.
 INLINE void sum_neighbours(const Described *print, Size own, const float *trust,
-                           float grid[STEPS][STEPS][8]) {
+                           Waves grid[STEPS][STEPS]) {
     float cos = print->cos[own], sin = print->sin[own];
-    memset(grid, 0, STEPS * STEPS * 8 * sizeof(float));
+    memset(grid, 0, STEPS * STEPS * sizeof(Waves));
     for (Size other = 0; other < print->found; other++) {
         float dx = print->x[other] - print->x[own], dy = print->y[other] - print->y[own];
         float offsets[2] = {cos * dx + sin * dy, cos * dy - sin * dx}, bells[2][16];
@@ -69,20 +72,19 @@ INLINE void sum_neighbours(const Described *print, Size own, const float *trust,
         float c = print->cos[other] * cos + print->sin[other] * sin;
         float s = print->sin[other] * cos - print->cos[other] * sin;
         float c2 = c * c - s * s, s2 = 2 * s * c;
-        float waves[8] = {c, c2, c2 * c - s2 * s, s, s2, s2 * c + c2 * s};
+        Waves waves = {c, c2, c2 * c - s2 * s, s, s2, s2 * c + c2 * s};
         for (int row = 0; row < STEPS; row++)
             if (bells[0][row] > 0)
                 for (int column = 0; column < STEPS; column++)
-                    for (int wave = 0; wave < 8; wave += LANES)
-                        AT(grid[row][column] + wave) +=
-                            trust[other] * bells[0][row] * bells[1][column] * AT(waves + wave);
+                    grid[row][column] += trust[other] * bells[0][row] * bells[1][column] * waves;
     }
 }
 
 static void describe(Features from, Size index, const Tables *tables, Field *field,
                      Described *print) {
     const float(*minutiae)[4] = (const float(*)[4])from.minutiae + index * from.slots;
-    float trust[MOST_SLOTS], grid[STEPS][STEPS][8];
+    float trust[MOST_SLOTS];
+    Waves grid[STEPS][STEPS];
     float flow_gain = sqrtf(from.flow_weight), beat_gain = sqrtf(1.25f - from.flow_weight);
     print->found = from.found[index];
     for (Size slot = 0; slot < print->found; slot++) {
@@ -119,16 +121,16 @@ static void describe(Features from, Size index, const Tables *tables, Field *fie
     }
 }
 
-// Multiplies one part of the descriptors of 4 of our minutiae by one of `blocks` blocks of theirs.
+// Multiplies one part of the descriptors of ROWS of our minutiae by `blocks` blocks of theirs.
 INLINE void dot(const float *ours, const float *theirs, int length, const int blocks,
-                float result[4][3 * LANES]) {
-    Vector sums[4][3] = {0};
+                float result[ROWS][3 * LANES]) {
+    Vector sums[ROWS][3] = {0};
 #pragma GCC unroll 3
     for (int at = 0; at < length * LANES; at += LANES)
-        for (int row = 0; row < 4; row++)
+        for (int row = 0; row < ROWS; row++)
             for (int block = 0; block < blocks; block++)
                 sums[row][block] += ours[at + row] * AT(theirs + block * VALUES * LANES + at);
-    for (int row = 0; row < 4; row++)
+    for (int row = 0; row < ROWS; row++)
         for (int block = 0; block < blocks; block++)
             AT(result[row] + block * LANES) = sums[row][block];
 }
@@ -136,14 +138,14 @@ INLINE void dot(const float *ours, const float *theirs, int length, const int bl
 // Rates how alike those minutiae look. The rows of `likeness` lie `width` apart.
 INLINE void rate_tile(const float *ours, const float *theirs, const int blocks, float full_cover,
                       float *restrict likeness, Size width) {
-    float shared[4][3 * LANES], own[4][3 * LANES], other[4][3 * LANES];
-    float neighbours[4][3 * LANES], ridges[4][3 * LANES];
+    float shared[ROWS][3 * LANES], own[ROWS][3 * LANES], other[ROWS][3 * LANES];
+    float neighbours[ROWS][3 * LANES], ridges[ROWS][3 * LANES];
     dot(ours, theirs, CELLS, blocks, shared);
     dot(ours + ENERGY * LANES, theirs, CELLS, blocks, own);
     dot(ours, theirs + ENERGY * LANES, CELLS, blocks, other);
     dot(ours + NEIGHBOURS * LANES, theirs + NEIGHBOURS * LANES, WAVES * CELLS, blocks, neighbours);
     dot(ours + RIDGES * LANES, theirs + RIDGES * LANES, 4 * CELLS, blocks, ridges);
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < ROWS; i++)
 #pragma omp simd
         for (int j = 0; j < blocks * LANES; j++) {
             float cover = shared[i][j] + 1e-3f;
@@ -232,11 +234,11 @@ static float support_of(const Candidates *c) {
 
 static float score_pair(const Described *ours, const Described *theirs, float full_cover) {
     float likeness[MOST_SLOTS * MOST_SLOTS];
-    int height = round_up(ours->found, 4), width = round_up(theirs->found, LANES);
+    int height = round_up(ours->found, ROWS), width = round_up(theirs->found, LANES);
     for (int column = 0, blocks; column < width; column += blocks * LANES) {
         int left = (width - column) / LANES; // One block alone is too narrow to be fast.
         blocks = left == 4 ? 2 : smaller(left, 3);
-        for (int row = 0; row < height; row += 4) {
+        for (int row = 0; row < height; row += ROWS) {
             const float *own = ours->values + row / LANES * VALUES * LANES + row % LANES;
             const float *other = theirs->values + column * VALUES;
             float *tile = likeness + row * width + column;

@@ -39,7 +39,10 @@ INLINE void transform_tile(const Layer *layer, Size channels, Corner tile, float
                            Size step) {
     const float *cells = spare, least = layer->least;
     Size line = 6 * channels, top = tile.row - 1, left = tile.column - 1;
-    if (top >= 0 && left >= 0 && top + 6 <= layer->used_rows && left + 6 <= layer->used_columns) {
+    int is_inside = top + 6 <= layer->used_rows && left + 6 <= layer->used_columns;
+    // A last vector that is half used reads past its cell, so it must read a copy. The next tile
+    // overwrites what it stores there.
+    if (top >= 0 && left >= 0 && is_inside && channels % LANES == 0) {
         line = layer->columns * channels;
         cells = layer->values + top * line + left * channels;
     } else {
@@ -106,10 +109,11 @@ static void convolve_tiles(const Layer *layer, const Corner *tiles, Size count, 
     else convolve_some(layer, layer->channels, layer->outputs, tiles, count, room);
 }
 
-// Applies a kernel that has been transformed to 36 points. Its inputs and outputs come in eights.
+// Applies a kernel that has been transformed to 36 points. Its inputs come in eights, and its
+// outputs in whole panels.
 int convolve_by_tiles(LAYER_ARGUMENTS) {
     Layer layer = LAYER_GIVEN;
-    float *room = new_floats(36 * (step_for(channels) + step_for(outputs) + channels));
+    float *room = new_floats(36 * (step_for(channels) + step_for(outputs) + channels) + LANES);
     if (!room) return NO_MEMORY;
     memset(room, 0, 36 * step_for(channels) * sizeof(float));
     Corner tiles[TILES];

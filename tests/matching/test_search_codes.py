@@ -40,7 +40,7 @@ def test_the_error_of_an_estimate_does_not_depend_on_the_model(kind):
     assert np.sqrt(np.mean(np.square(errors))) < 1.05 * ERROR
 
 
-@pytest.mark.parametrize("build", ["auto", "portable", "numpy"])
+@pytest.mark.parametrize("build", ["auto", "avx2", "portable", "numpy"])
 @pytest.mark.parametrize(("probes", "k"), [(1, 1), (4, 50), (11, 3000)])
 def test_the_scan_keeps_the_nearest_codes(build, probes, k, monkeypatch):
     monkeypatch.setenv(library.SETTING, build)

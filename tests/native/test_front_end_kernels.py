@@ -17,7 +17,7 @@ def test_a_convolution_of_any_shape_gives_what_numpy_does(seed, kernels):
     for _ in range(60):
         side, (rows, columns) = rng.choice([1, 1, 3, 3, 7]), rng.integers(1, 30, 2)
         folded, unfolded = map(bool, (side == 1) & (rng.random(2) < 0.4))
-        inputs, outputs = rng.choice([1, 5, 8, 24, 32, 48, 64], 2)
+        inputs, outputs = rng.choice([1, 5, 8, 16, 24, 32, 48, 64], 2)
         outputs = (inputs if rng.random() < 0.5 else outputs) * (1 + 3 * unfolded)
         grid = rng.normal(size=(1, rows * (1 + folded), columns * (1 + folded), inputs))
         kernel = rng.normal(size=(side, side, inputs * (1 + 3 * folded), outputs))

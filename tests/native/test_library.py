@@ -18,10 +18,12 @@ from tests.support import ON_CPU
 def test_an_install_with_a_compiler_has_the_kernels_of_these_sources(monkeypatch):
     monkeypatch.setenv(library.SETTING, " Portable")
     assert library.build_in_use() == "portable", "Install fpvit again after a change to its C."
-    monkeypatch.setenv(library.SETTING, "")
+    monkeypatch.setenv(library.SETTING, "avx2")
     features = np._core._multiarray_umath.__cpu_features__
-    has_avx2 = features["AVX2"] and features["FMA3"]
-    assert library.build_in_use() == ("avx2" if has_avx2 else "portable")
+    narrower = "avx2" if features["AVX2"] and features["FMA3"] else "portable"
+    assert library.build_in_use() == narrower
+    monkeypatch.setenv(library.SETTING, "")
+    assert library.build_in_use() == ("avx512" if features["AVX512_SKX"] else narrower)
 
 
 def test_a_build_of_other_sources_is_not_used_and_that_is_said_once(tmp_path, monkeypatch, caplog):

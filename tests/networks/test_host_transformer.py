@@ -40,7 +40,7 @@ def test_both_give_the_same_vectors_and_identity(name, tmp_path, monkeypatch):
     canvases = [{**whole, "minutiae": rows.astype(np.float32)} for rows in lists]
     with_jax = load_model(path)
     expected = embed_canvases(with_jax.network, canvases, local_mesh())
-    for build in ("auto", "portable"):
+    for build in ("auto", "avx2", "portable"):
         monkeypatch.setenv(library.SETTING, build)
         model = loading.load_ready(path)
         assert isinstance(model, loading.HostModel) and model.identity == with_jax.identity
