@@ -15,7 +15,7 @@ _F = np.float32
 _score_prints = Kernel("score_prints", _F, _F, _F, np.int64, *[int] * 4, *[float] * 3, int, _F)
 # A block describes each of its prints anew, which costs as much as scoring a few pairs.
 _MOST_ROWS, _MOST_COLUMNS, _FEWEST_COLUMNS = 96, 256, 16
-_BLOCKS_PER_CORE = 3
+_BLOCKS_PER_CORE = 4
 
 
 def match_compiled(
@@ -42,7 +42,8 @@ def match_compiled(
     corners = (
         (top, left)
         for top in range(0, len(probes), height)
-        for left in range(top if gallery is None else 0, len(columns), width)
+        # The small blocks on the diagonal come last, so that the cores finish together.
+        for left in reversed(range(top if gallery is None else 0, len(columns), width))
     )
     if gallery is not None:
         list(on_threads(fill, corners))
@@ -54,7 +55,7 @@ def match_compiled(
 
 
 def _block(rows: LocalFeatures, columns: LocalFeatures, lead: int) -> np.ndarray:
-    """Scores the pairs whose row exceeds their column by at most `lead`. The others stay 0."""
+    """Scores all pairs, unless row `lead` is the first column. Those below that diagonal stay 0."""
     masks, fields, minutiae, present = (
         np.concatenate([rows.arrays[name], columns.arrays[name]], dtype=_F)
         for name in ("mask", "ridge_field", "minutiae", "present")

@@ -8,6 +8,7 @@
 #define STEPS 9  // The grid around a minutia has this many points along each side.
 #define CELLS 57 // This many of those points lie within 66 px of the minutia.
 #define WAVES 6
+#define TOGETHER 4 // A print is scored against this many others while it is in the cache.
 #define ROWS (LANES == 16 ? 8 : 4) // A tile of likenesses has this many of our minutiae.
 
 // A minutia's descriptor has these four parts, in this order.
@@ -260,34 +261,40 @@ static float score_pair(const Described *ours, const Described *theirs, float fu
     return sqrtf(8 * support_of(&c) / sqrtf((ours->found + 10) * (theirs->found + 10)));
 }
 
-// Scores `rows` prints against `columns` prints. It skips the pairs whose row exceeds their column
-// by more than `lead`, which a symmetric matrix has elsewhere.
+// Scores `rows` prints against `columns` prints. If there is a row `lead`, it is the print of the
+// first column, and the pairs below that diagonal of a symmetric matrix are skipped.
 int score_prints(const float *masks, const float *ridge_fields, const float *minutiae,
                  const Size *found, Size rows, Size columns, Size side, Size slots, float scale,
                  float cell_px, float flow_weight, Size lead, float *scores) {
     // The arrays hold the prints of the rows, and then those of the columns.
     Features from = {masks, ridge_fields, minutiae, found, slots, scale, flow_weight};
-    Size values = MOST_SLOTS * VALUES;
-    for (Size row = 0; row < rows; row++) values += round_up(found[row], LANES) * VALUES;
+    Size values = TOGETHER * MOST_SLOTS * VALUES, used_rows = smaller(rows, columns + lead);
+    for (Size row = 0; row < used_rows; row++) values += round_up(found[row], LANES) * VALUES;
     float *room = new_floats(values), *next = room;
-    Described *prints = malloc((rows + 1) * sizeof(Described));
+    Described *prints = malloc((rows + TOGETHER) * sizeof(Described));
     if (room && prints) {
         Field field;
         begin_field(&field, side, cell_px);
         Tables tables;
         fill_tables(&tables);
-        for (Size row = 0; row < rows; row++) {
+        for (Size row = 0; row < used_rows; row++) {
             prints[row].values = next;
             describe(from, row, &tables, &field, prints + row);
             next += round_up(found[row], LANES) * VALUES;
         }
         Described *theirs = prints + rows;
-        theirs->values = next;
-        for (Size column = 0; column < columns; column++) {
-            describe(from, rows + column, &tables, &field, theirs);
-            for (Size row = 0; row < smaller(rows, column + lead + 1); row++)
-                scores[row * columns + column] =
-                    score_pair(prints + row, theirs, tables.squared_weights);
+        for (Size first = 0; first < columns; first += TOGETHER) {
+            Size count = smaller(TOGETHER, columns - first);
+            for (Size i = 0, own = first + lead; i < count; i++, own++) {
+                theirs[i].values = next + i * MOST_SLOTS * VALUES;
+                if (own < rows) theirs[i] = prints[own];
+                else describe(from, rows + first + i, &tables, &field, theirs + i);
+            }
+            for (Size row = 0; row < used_rows; row++)
+                for (Size i = 0; i < count; i++)
+                    if (row <= first + i + lead)
+                        scores[row * columns + first + i] =
+                            score_pair(prints + row, theirs + i, tables.squared_weights);
         }
     }
     int status = room && prints ? 0 : NO_MEMORY;
