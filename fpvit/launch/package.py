@@ -187,7 +187,10 @@ def _require_usable_name(wheel: str) -> None:
         *tags.compatible_tags(PYTHON_VERSION, python, platforms),
     }
     if not offered & accepted:
-        raise InputError(f"{wheel} is not for the workers, which run Python {PYTHON} on x86 Linux.")
+        raise InputError(
+            f"{wheel} is not for the workers, which run Python {PYTHON} on x86 Linux. Build it on "
+            "such a system, or with FPVIT_PURE_WHEEL=1."
+        )
 
 
 def _pack(folder: Path) -> None:

@@ -2,6 +2,7 @@ import ast
 import io
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -46,12 +47,14 @@ def test_what_the_dockerfile_copies_builds_the_same_package(tmp_path, own_wheel)
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     build = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", "."]
     subprocess.run(build, cwd=source, check=True, capture_output=True)
-    with (
-        zipfile.ZipFile(source / "dist" / package.OWN_WHEEL) as built,
-        zipfile.ZipFile(own_wheel) as ours,
-    ):
+    (file,) = (source / "dist").iterdir()
+    with zipfile.ZipFile(file) as built, zipfile.ZipFile(own_wheel) as ours:
         first, second = ({n for n in w.namelist() if n.startswith("fpvit/")} for w in (built, ours))
-    assert first == second
+    # A checkout has compiled kernels only if it was installed in place.
+    assert all(name.endswith(".abi3.so") for name in first ^ second)
+    assert "fpvit/native/portable.abi3.so" in first or not shutil.which("cc")
+    if (sys.platform, platform.machine()) == ("linux", "x86_64"):
+        assert package.Package(str(file)).wheel == file.name
 
 
 def test_the_launchers_import_no_numerical_library():
