@@ -16,7 +16,7 @@ from filelock import FileLock
 
 import fpvit
 from fpvit.native import library
-from tests.support import ON_CPU, SMALL_CANVAS, SMALL_RUN, impression
+from tests.support import KERNEL_BUILDS, ON_CPU, SMALL_CANVAS, SMALL_RUN, impression
 
 # Tests in this process shard over eight devices. Commands that they start get one.
 jax.config.update("jax_platforms", "cpu")
@@ -96,7 +96,7 @@ def unoptimised():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-@pytest.fixture(params=["auto", "avx2", "portable"])
+@pytest.fixture(params=KERNEL_BUILDS)
 def kernels(request, monkeypatch):
     """Runs a test with each build of the C kernels."""
     monkeypatch.setenv(library.SETTING, request.param)

@@ -47,6 +47,7 @@ SMALL_RUN = {
 _WARPS = ("rotation_deg", "shift_px", "scale", "distortion_px", "lost_core_chance", "crop_chance")
 _OTHERS = ("drop_minutiae", "jitter_px", "reshape_fingers")
 PLAIN_RUN = SMALL_RUN | {f"augmentation.{key}": 0 for key in (*_WARPS, *_OTHERS)}
+KERNEL_BUILDS = ("auto", "avx2", "portable")  # Values of FPVIT_KERNELS that reach every build.
 FPVIT = [sys.executable, "-m", "fpvit"]
 ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
 

@@ -51,7 +51,8 @@ def test_what_the_dockerfile_copies_builds_the_same_package(tmp_path, own_wheel)
     with zipfile.ZipFile(file) as built, zipfile.ZipFile(own_wheel) as ours:
         first, second = ({n for n in w.namelist() if n.startswith("fpvit/")} for w in (built, ours))
     # A checkout has compiled kernels only if it was installed in place.
-    assert all(name.endswith(".abi3.so") for name in first ^ second)
+    builds = {f"fpvit/native/{name}.abi3.so" for name in ("portable", "avx2", "avx512")}
+    assert first - builds == second - builds and first >= second
     assert "fpvit/native/portable.abi3.so" in first or not shutil.which("cc")
     if (sys.platform, platform.machine()) == ("linux", "x86_64"):
         assert package.Package(str(file)).wheel == file.name

@@ -7,6 +7,7 @@ from scipy import linalg
 from fpvit.matching.code_scan import nearest_codes
 from fpvit.matching.search_codes import ERROR, CodeBlock, search_codes, tables_for
 from fpvit.native import library
+from tests.support import KERNEL_BUILDS
 
 
 def unit(vectors):
@@ -40,7 +41,7 @@ def test_the_error_of_an_estimate_does_not_depend_on_the_model(kind):
     assert np.sqrt(np.mean(np.square(errors))) < 1.05 * ERROR
 
 
-@pytest.mark.parametrize("build", ["auto", "avx2", "portable", "numpy"])
+@pytest.mark.parametrize("build", [*KERNEL_BUILDS, "numpy"])
 @pytest.mark.parametrize(("probes", "k"), [(1, 1), (4, 50), (11, 3000)])
 def test_the_scan_keeps_the_nearest_codes(build, probes, k, monkeypatch):
     monkeypatch.setenv(library.SETTING, build)

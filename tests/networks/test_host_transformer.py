@@ -16,7 +16,7 @@ from fpvit.native import library
 from fpvit.networks.minutiae_transformer import MinutiaeTransformer, MinutiaeTransformerConfig
 from fpvit.networks.runtime import Runtime
 from fpvit.parallel.mesh import local_mesh
-from tests.support import canvas_parts
+from tests.support import KERNEL_BUILDS, canvas_parts
 
 
 def other_model(folder):
@@ -40,7 +40,7 @@ def test_both_give_the_same_vectors_and_identity(name, tmp_path, monkeypatch):
     canvases = [{**whole, "minutiae": rows.astype(np.float32)} for rows in lists]
     with_jax = load_model(path)
     expected = embed_canvases(with_jax.network, canvases, local_mesh())
-    for build in ("auto", "avx2", "portable"):
+    for build in KERNEL_BUILDS:
         monkeypatch.setenv(library.SETTING, build)
         model = loading.load_ready(path)
         assert isinstance(model, loading.HostModel) and model.identity == with_jax.identity
