@@ -52,17 +52,18 @@ INLINE void multiply_cells(const float *cells, Runs runs, const float *kernel, S
 // `outputs` is a multiple of LANES.
 INLINE void multiply(const float *cells, Size count, Runs runs, const float *kernel, Size outputs,
                      float *result) {
-    for (Size output = 0; output < outputs; output += VECTORS * LANES)
+    for (Size output = 0; output < outputs; output += VECTORS * LANES) {
+        Size within = output % PANEL, vectors = smaller(VECTORS, (outputs - output) / LANES);
+        const float *panel = kernel + (output - within) * runs.count * runs.length + within;
         for (Size first = 0; first < count; first += CELLS) {
-            Size within = output % PANEL, vectors = smaller(VECTORS, (outputs - output) / LANES);
             const float *from = cells + first * runs.next_cell;
-            const float *panel = kernel + (output - within) * runs.count * runs.length + within;
             float *to = result + first * outputs + output;
             if (vectors == 4) multiply_cells(from, runs, panel, outputs, to, 4);
             else if (vectors == 3) multiply_cells(from, runs, panel, outputs, to, 3);
             else if (vectors == 2) multiply_cells(from, runs, panel, outputs, to, 2);
             else multiply_cells(from, runs, panel, outputs, to, 1);
         }
+    }
 }
 
 // Copies `count` cells of a row, rectified. Those that lie outside the used area become zeros.

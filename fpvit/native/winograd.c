@@ -39,10 +39,11 @@ INLINE void transform_tile(const Layer *layer, Size channels, Corner tile, float
                            Size step) {
     const float *cells = spare, least = layer->least;
     Size line = 6 * channels, top = tile.row - 1, left = tile.column - 1;
-    int is_inside = top + 6 <= layer->used_rows && left + 6 <= layer->used_columns;
+    int is_inside =
+        top >= 0 && left >= 0 && top + 6 <= layer->used_rows && left + 6 <= layer->used_columns;
     // A last vector that is half used reads past its cell, so it must read a copy. The next tile
     // overwrites what it stores there.
-    if (top >= 0 && left >= 0 && is_inside && channels % LANES == 0) {
+    if (is_inside && channels % LANES == 0) {
         line = layer->columns * channels;
         cells = layer->values + top * line + left * channels;
     } else {
