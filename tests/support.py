@@ -18,7 +18,7 @@ from fpvit.front_ends.v1.analysis import make_print
 from fpvit.front_ends.v1.drawing import make_canvas
 from fpvit.front_ends.v1.extractor import extract
 from fpvit.scans.decoding import Scan
-from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
+from fpvit.synthesis.generator import Generator
 
 FVC_SETS = (
     "FVC2000_DB1_B",
@@ -54,12 +54,12 @@ ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
 
 @functools.cache
 def finger(number):
-    return synthetic_finger(1, number)
+    return Generator(1).finger(number)
 
 
 @functools.cache
 def impression(number, index=1):
-    return synthetic_impression(finger(number), 1, number, index)
+    return Generator(1).prints(number, index)[-1]
 
 
 def print_of(image, ppi=500):

@@ -15,7 +15,7 @@ from fpvit.inference.forward import embed_canvases
 from fpvit.models.bundle import Model
 from fpvit.parallel.mesh import local_mesh
 from fpvit.scans.decoding import Scan
-from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
+from fpvit.synthesis.generator import Generator
 
 LOWEST_COSINE = 0.9999
 BATCHES = (1, 3, 64)
@@ -42,10 +42,7 @@ class Golden:
 
 def synthetic_images() -> list[np.ndarray]:
     """Returns the images that an export is checked on. They have one size, and are at 500 ppi."""
-    return [
-        synthetic_impression(synthetic_finger(_SEED, number), _SEED, number, 1).image
-        for number in range(_PRINTS)
-    ]
+    return [Generator(_SEED).prints(number, 1)[0].image for number in range(_PRINTS)]
 
 
 def make_golden(model: Model, raw: bool, names: list[str]) -> Golden:

@@ -10,7 +10,7 @@ from fpvit.errors import InputError
 from fpvit.front_ends.v1 import filters
 from fpvit.front_ends.v1.analysis import make_print
 from fpvit.inputs.sources import Source, scan_of
-from fpvit.synthesis.dataset import synthetic_finger
+from fpvit.synthesis.generator import Generator
 
 RELIEF_RANGE = 1.6  # A stored relief runs from minus this to plus this.
 
@@ -34,7 +34,7 @@ class Master:
 
 def synthetic_master(seed: int, number: int) -> Master:
     """Grows one synthetic finger."""
-    return Master(_relief_bytes(synthetic_finger(seed, number).ridges)[None])
+    return Master(_relief_bytes(Generator(seed).finger(number).ridges)[None])
 
 
 def real_master(source: Source) -> Master:

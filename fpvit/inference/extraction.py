@@ -83,9 +83,9 @@ def extract_from_canvases(
 
 def warm_up(model: Loaded) -> Template:
     """Makes the template of a synthetic print, which loads and compiles all that real ones need."""
-    from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
+    from fpvit.synthesis.generator import Generator
 
-    image = synthetic_impression(synthetic_finger(1, 0), 1, 0, 1).image
+    image = Generator(1).prints(0, 1)[0].image
     file = io.BytesIO()
     Image.fromarray(image).save(file, "PNG")
     source = Source("warm-up", "", PPI, content=file.getvalue())

@@ -25,7 +25,7 @@ from fpvit.reproduction.report.assemble import Pictures, write_results
 from fpvit.reproduction.report.paper_figures import PUBLISHED
 from fpvit.reproduction.run_configs import FINETUNE, PRETRAIN, fars_of
 from fpvit.reproduction.study import DISTRACTORS, Study
-from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
+from fpvit.synthesis.generator import Generator
 from fpvit.workflows import provenance
 from fpvit.workflows.resumable_stages import read_training
 
@@ -184,7 +184,7 @@ def _synthetic_pictures(study: Study) -> Pictures:
     """Makes synthetic prints and their saliency maps, so that the report shows no real print."""
     canvases = []
     for number in range(_SHOWN):
-        print_ = synthetic_impression(synthetic_finger(_SHOWN_SEED, number), _SHOWN_SEED, number, 1)
+        (print_,) = Generator(_SHOWN_SEED).prints(number, 1)
         source = Source(str(number), "", 500.0, image=print_.image)
         canvases.append(canvas_of(source, study.canvas))
     runs = {model: study.folder(model, FINETUNE, study.folds[0]) for model in study.models}

@@ -3,7 +3,6 @@
 import functools
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from fpvit.deadline import stop_if_due
@@ -20,8 +19,7 @@ from fpvit.files.storage import (
 )
 from fpvit.minutiae.text_formats import encode_xyt
 from fpvit.scans.resolution import PPI
-from fpvit.synthesis.fingers import Finger, make_finger
-from fpvit.synthesis.impressions import Impression, make_impression, make_varied_impression
+from fpvit.synthesis.generator import Generator, subject_of
 from fpvit.terminal import progress
 from fpvit.workers import ordered_map, worker_count
 
@@ -31,20 +29,6 @@ MAX_IMPRESSIONS = 1000
 # The keys are `varied` and `look_alikes`.
 _GENERATORS = {(False, False): 1, (True, False): 2, (False, True): 3, (True, True): 4}
 _DOCUMENT, _KIND, _VERSION = "synthesis.json", "fpvit synthetic set", 1
-
-
-def synthetic_finger(seed: int, number: int, look_alikes: bool = False) -> Finger:
-    """Returns the finger that has this number in the set with this seed."""
-    family = np.random.default_rng([seed, _subject(number), 0, 1]) if look_alikes else None
-    return make_finger(np.random.default_rng([seed, number, 0]), family=family)
-
-
-def synthetic_impression(
-    finger: Finger, seed: int, number: int, impression: int, wear: float = 0.0, varied: bool = False
-) -> Impression:
-    """Returns a numbered impression of the finger that `synthetic_finger(seed, number)` gave."""
-    make = make_varied_impression if varied else make_impression
-    return make(finger, np.random.default_rng([seed, number, impression]), wear)
 
 
 def synthesize(
@@ -87,9 +71,8 @@ def synthesize(
     with exclusive(out):
         generator = _GENERATORS[varied, look_alikes]
         _claim(out, {"generator": generator, "seed": seed, "wear": wear}, fingers, impressions)
-        write = functools.partial(
-            _write_finger, out.absolute(), seed, impressions, wear, varied, look_alikes, truth
-        )
+        source = Generator(seed, wear, varied, look_alikes)
+        write = functools.partial(_write_finger, out.absolute(), source, impressions, truth)
         done = ordered_map(write, range(1, fingers + 1), workers)
         for wrote in progress("synthesize", fingers, "finger", done):
             if wrote:
@@ -127,34 +110,24 @@ def _claim(out: Path, origin: dict[str, float], fingers: int, impressions: int) 
     write_document(out / _DOCUMENT, _KIND, _VERSION, origin | sizes)
 
 
-def _subject(number: int) -> int:
-    """Returns the subject of a finger in a set of look-alikes. Both are numbered from 1."""
-    return (number + 1) // 2
-
-
 def _write_finger(
-    out: Path,
-    seed: int,
-    impressions: int,
-    wear: float,
-    varied: bool,
-    look_alikes: bool,
-    truth: bool,
-    number: int,
+    out: Path, generator: Generator, impressions: int, truth: bool, number: int
 ) -> bool:
     """Writes the missing impressions of one finger, and returns whether there were any."""
-    finger = None
-    name = f"{_subject(number):06d}_{2 - number % 2}" if look_alikes else f"{number:06d}"
-    for index in range(1, impressions + 1):
-        image = out / f"{name}_{index}.png"
-        minutiae = image.with_suffix(".xyt")
-        if image.exists() and (minutiae.exists() or not truth):
+    name = f"{number:06d}"
+    if generator.look_alikes:
+        name = f"{subject_of(number):06d}_{2 - number % 2}"
+    images = [out / f"{name}_{index + 1}.png" for index in range(impressions)]
+    done = [path.exists() and (not truth or path.with_suffix(".xyt").exists()) for path in images]
+    if all(done):
+        return False
+    for path, exists, made in zip(images, done, generator.prints(number, impressions), strict=True):
+        if exists:
             continue
-        finger = finger or synthetic_finger(seed, number, look_alikes)
-        impression = synthetic_impression(finger, seed, number, index, wear, varied)
-        picture = Image.fromarray(impression.image)
-        with atomic(image) as scratch:
+        picture = Image.fromarray(made.image)
+        with atomic(path) as scratch:
             picture.save(scratch, "PNG", dpi=(PPI, PPI), compress_level=1)
         if truth:
-            write_bytes(minutiae, encode_xyt(impression.minutiae, picture.size, (PPI, PPI)))
-    return finger is not None
+            xyt = encode_xyt(made.minutiae, picture.size, (PPI, PPI))
+            write_bytes(path.with_suffix(".xyt"), xyt)
+    return True

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool, Complex, UInt8
+from jaxtyping import Bool, Complex, Float, UInt8
 from PIL import Image
 from scipy import ndimage
 
@@ -39,6 +39,12 @@ class Impression:
         touching = ndimage.map_coordinates(self.contact, cells, order=0, mode="constant")
         moved = (position.real, position.imag, np.angle(ahead - position), true.kind, true.quality)
         return Minutiae.from_array(np.column_stack(moved)[touching])
+
+    def places(self, x_px: np.ndarray, y_px: np.ndarray) -> Float[np.ndarray, "count 2"]:
+        """Returns the x and y on the finger of each point of the image, or NaN off the finger."""
+        skin = ndimage.map_coordinates(self.skin, [y_px, x_px], order=1, mode="nearest")
+        touching = ndimage.map_coordinates(self.contact, [y_px, x_px], order=0, mode="constant")
+        return np.where(touching[:, None], np.column_stack([skin.real, skin.imag]), np.nan)
 
     def locate(self, points: np.ndarray) -> np.ndarray:
         """Finds where points of the finger lie in the image, by inverting `skin` iteratively."""

@@ -12,7 +12,7 @@ from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.inputs.sources import load_print
 from fpvit.minutiae.formats import read_minutiae
 from fpvit.minutiae.points import Minutiae
-from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
+from fpvit.synthesis.generator import Generator
 from tests.support import FVC_SETS, minutiae_of, paired
 
 
@@ -20,7 +20,7 @@ def synthetic_accuracy(fingers, seed):
     """Precision and recall within 12 px and 30 degrees, up to the very edge of the contact."""
     hits = found = true = 0
     for number in range(fingers):
-        made = synthetic_impression(synthetic_finger(seed, number), seed, number, 1)
+        (made,) = Generator(seed).prints(number, 1)
         ours, truth = minutiae_of(made.image), made.minutiae
         hits, found, true = hits + len(paired(ours, truth)[0]), found + len(ours), true + len(truth)
     return hits / found, hits / true

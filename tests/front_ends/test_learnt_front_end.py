@@ -11,10 +11,10 @@ import fpvit
 from fpvit.canvas.arrays import parts_of
 from fpvit.front_ends.v2.single_print import FRONT_END
 from fpvit.scans.decoding import Scan, UnusableImage
-from fpvit.synthesis.dataset import synthetic_impression
+from fpvit.synthesis.generator import Generator
 from tests.benchmarks.front_ends import measure
 from tests.stored.make import golden_canvases
-from tests.support import FVC_SETS, canvas_parts, finger, impression, minutiae_of, paired
+from tests.support import FVC_SETS, canvas_parts, impression, minutiae_of, paired
 
 CANVAS = fpvit.CanvasSettings(front_end=2)
 STORED = Path(__file__).parents[1] / "stored"
@@ -42,7 +42,7 @@ def test_it_finds_the_true_minutiae_and_the_contact_of_a_clean_print():
 def test_on_poor_prints_it_makes_fewer_errors_than_front_end_1():
     errors = np.zeros(2)
     for number in range(12):
-        made = synthetic_impression(finger(number % 3), 1, number, 1, wear=1.0, varied=True)
+        (made,) = Generator(1, wear=1.0, varied=True).prints(number, 1)
         for index, find in enumerate((minutiae_of, lambda i: FRONT_END.find_minutiae(print_of(i)))):
             try:
                 found = find(made.image)

@@ -8,8 +8,8 @@ import fpvit
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.synthesis import non_prints, sensors, skin, textures
 from fpvit.synthesis.captures import capture
-from fpvit.synthesis.dataset import synthetic_finger, synthetic_impression
-from tests.support import finger, paired
+from fpvit.synthesis.generator import Generator
+from tests.support import paired
 
 SHAPE = (96, 128)
 WAVES = np.cos(2 * np.pi * textures.coordinates(SHAPE).real / 9)
@@ -56,8 +56,7 @@ def test_each_kind_of_non_print_follows_its_seed(kind):
 
 def test_a_varied_impression_shows_its_finger_where_its_truth_says():
     likeness = []
-    for index in range(1, 4):
-        made = synthetic_impression(finger(1), 1, 1, index, wear=0.3, varied=True)
+    for made in Generator(1, wear=0.3, varied=True).prints(1, 3):
         ridges = textures.sampled(made.finger.ridges[None], made.skin)[0]
         likeness.append(correlation(made.image[made.contact], ridges[made.contact]))
     assert np.median(likeness) < -0.5
@@ -70,7 +69,7 @@ def test_a_varied_set_is_not_mixed_into_a_plain_one(tmp_path):
 
 
 def test_look_alikes_share_a_subject_and_a_pattern_but_not_their_minutiae(tmp_path):
-    first, second = (synthetic_finger(5, number, look_alikes=True) for number in (3, 4))
+    first, second = (Generator(5, look_alikes=True).finger(number) for number in (3, 4))
     assert first.pattern == second.pattern
     # Every ridge ends at the edge of the sheet on which a finger is grown, outside any print.
     middle = first.minutiae[abs(first.minutiae.position - (224 + 256j)) < 200]
