@@ -7,6 +7,7 @@ from scipy import ndimage
 
 from fpvit.front_ends.v1 import core, filters, separable
 from fpvit.front_ends.v1.drawing import _Window
+from tests.rounding import assert_same_but_for_rounding
 
 
 def field(rng, kind=np.float32):
@@ -21,7 +22,9 @@ def test_a_gaussian_is_scipys(kind, mode):
     for sigma in rng.uniform(0.5, 8, 10):
         values = field(rng, kind)
         expected = ndimage.gaussian_filter(values, sigma, truncate=3, mode=mode)
-        np.testing.assert_allclose(separable.gaussian(values, sigma, 3, mode), expected, atol=1e-6)
+        assert_same_but_for_rounding(
+            separable.gaussian(values, sigma, 3, mode), expected, terms=100
+        )
 
 
 def test_resizing_is_pillows():
@@ -29,7 +32,7 @@ def test_resizing_is_pillows():
     for height, width in rng.integers(4, 150, (10, 2)).tolist():
         values = field(rng)
         expected = Image.fromarray(values).resize((width, height), Image.Resampling.BILINEAR)
-        np.testing.assert_allclose(filters.resize(values, (height, width)), expected, atol=1e-6)
+        assert_same_but_for_rounding(filters.resize(values, (height, width)), expected, terms=16)
 
 
 def test_a_window_of_a_grid_is_a_crop_resized_wherever_it_lies():
@@ -41,8 +44,8 @@ def test_a_window_of_a_grid_is_a_crop_resized_wherever_it_lies():
         cut = Image.fromarray(values).crop((*corner, *corner + reach))
         box = x % 1, y % 1, x % 1 + side / 2, y % 1 + side / 2
         expected = cut.resize((size, size), Image.Resampling.BILINEAR, box)
-        np.testing.assert_allclose(
-            _Window(left, top, side).of_grid(values, size), expected, atol=1e-6
+        assert_same_but_for_rounding(
+            _Window(left, top, side).of_grid(values, size), expected, terms=16
         )
 
 

@@ -16,6 +16,7 @@ from fpvit.gallery.by_full_scan import FullScanRanker
 from fpvit.gallery.decision import choose_rule
 from fpvit.models.bundle import load_model
 from fpvit.models.calibration import Calibration
+from tests.rounding import rounding_bound
 from tests.support import changed_copy, save
 
 
@@ -154,7 +155,7 @@ def assert_same_candidates(results, expected):
     for ours, theirs in zip(results, expected, strict=True):
         assert [c.id for c in ours.candidates] == [c.id for c in theirs.candidates]
         assert [c.score for c in ours.candidates] == pytest.approx(
-            [c.score for c in theirs.candidates], abs=1e-6
+            [c.score for c in theirs.candidates], abs=rounding_bound(24)
         )
 
 
@@ -246,7 +247,10 @@ def test_a_gallery_keeps_its_model_and_refuses_another(run, prints, tmp_path):
     fpvit.Gallery(path, model).enroll(prints / "000001_1.png")
     shutil.rmtree(model)
     (result,) = fpvit.Gallery(path).search(prints / "000001_1.png")
-    assert (result.match, result.candidates[0].score) == (None, pytest.approx(1, abs=1e-6))
+    assert (result.match, result.candidates[0].score) == (
+        None,
+        pytest.approx(1, abs=rounding_bound(24)),
+    )
     for attempt in (
         lambda: fpvit.Gallery(path, "default"),
         lambda: opened_before.enroll(prints / "000002_1.png"),

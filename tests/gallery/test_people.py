@@ -16,6 +16,7 @@ from fpvit.inference.deciding import decide
 from fpvit.inference.given import each_given
 from fpvit.models.calibration import Calibration
 from tests.containers import transaction, type_14
+from tests.rounding import rounding_bound
 
 TESTS = Path(__file__).parents[1]
 PRINTS, NEW_MODEL = TESTS / "released/data/prints", TESTS / "stored/v1/fused"
@@ -48,7 +49,7 @@ def test_a_claim_is_checked_against_all_the_prints_of_its_id(mode, people):
     assert two.threshold == fpvit.compare(*FILES[:2], far=0.0005, **how).threshold > one.threshold
     assert people.verify("ann", FILES[5], **how).match is False
     assert people.search(FILES[3], **how)[0].candidates[0].score == pytest.approx(
-        two.score, abs=1e-5
+        two.score, abs=rounding_bound(64**2)
     )
 
 

@@ -14,6 +14,7 @@ from fpvit.gallery import best_ids, by_codes
 from fpvit.gallery.by_full_scan import FullScanRanker
 from fpvit.gallery.store import transaction
 from fpvit.matching.search_codes import search_codes
+from tests.rounding import rounding_bound
 from tests.support import ON_CPU
 
 RNG = np.random.default_rng(0)
@@ -74,7 +75,9 @@ def test_codes_find_the_best_id_and_most_others_through_changes(resident, galler
         assert np.mean([len({*a} & {*b}) for a, b in zip(found, expected, strict=True)]) > 4.9
     (result,) = gallery.search_embeddings(probes[0], threshold=0.9)
     exact = [(VECTORS[one.id == IDS] @ probes[0]).max() for one in result.candidates]
-    assert [one.score for one in result.candidates] == pytest.approx(exact, abs=1e-6)
+    assert [one.score for one in result.candidates] == pytest.approx(
+        exact, abs=rounding_bound(1024)
+    )
 
 
 def test_an_exact_search_does_not_use_the_codes(gallery, prints, monkeypatch, capsys):

@@ -8,6 +8,7 @@ import pytest
 import fpvit
 from fpvit.cli.main import main
 from fpvit.models.bundle import load_model
+from tests.rounding import assert_same_but_for_rounding
 from tests.support import save
 
 MODES = {"embedding": {}, "rerank": {"rerank": True}, "minutiae": {"minutiae_only": True}}
@@ -52,7 +53,9 @@ def test_score_compare_and_evaluate_agree(mode, few, tmp_path):
     assert (ours["scoring"], list(ours["failed"])) == (mode, ["000002_9"])
     for key in ("eer", "tar_at_far", "search", "genuine_pairs", "impostor_pairs"):
         assert ours[key] == theirs[key]
-    np.testing.assert_allclose(np.load(tmp_path / f"matrices/{name}.npy"), scored.scores, atol=1e-5)
+    assert_same_but_for_rounding(
+        np.load(tmp_path / f"matrices/{name}.npy"), scored.scores, terms=64**2
+    )
 
 
 @pytest.mark.slow
@@ -60,8 +63,8 @@ def test_the_reranked_score_mixes_the_other_two(few):
     files = sorted(few.glob("*_[12].png"))
     plain, mixed, alone = (fpvit.score(files, **options).scores for options in MODES.values())
     vectors, share = fpvit.embed(files).embeddings, load_model(None).calibration.cosine_share
-    np.testing.assert_allclose(plain, vectors @ vectors.T, atol=1e-5)
-    np.testing.assert_allclose(mixed, share * plain + (1 - share) * alone, atol=1e-5)
+    assert_same_but_for_rounding(plain, vectors @ vectors.T, terms=1024)
+    assert_same_but_for_rounding(mixed, share * plain + (1 - share) * alone, terms=64**2)
 
 
 def test_names_stay_text_in_a_spreadsheet_and_come_back(prints, tmp_path):

@@ -9,6 +9,7 @@ from tqdm import tqdm
 import fpvit
 from fpvit.inference import forward
 from fpvit.parallel.mesh import local_mesh
+from tests.rounding import assert_same_but_for_rounding, rounding_bound
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +29,10 @@ def test_files_images_and_arrays_embed_alike(embedder, files):
     np.testing.assert_array_equal(embedder(mixed), expected)
     np.testing.assert_array_equal(embedder(mixed[1]), expected[1])
     result = embedder.compare(mixed[0], mixed[1])
-    assert result.score == pytest.approx(expected[0] @ expected[1], abs=1e-6)
+    assert result.score == pytest.approx(expected[0] @ expected[1], abs=rounding_bound(256))
     scored = embedder.score(iter(mixed))
     assert scored.names == ["0", "1", files[2].stem]
-    np.testing.assert_allclose(scored.scores, expected @ expected.T, atol=1e-6)
+    assert_same_but_for_rounding(scored.scores, expected @ expected.T, terms=256)
 
 
 def test_a_generator_with_a_length_may_fill_one_buffer(embedder, files):
@@ -95,7 +96,7 @@ def test_the_users_minutiae_are_used(embedder, grey, tmp_path):
     from_rows = embedder(fpvit.Fingerprint(grey, minutiae=rows))
     named = fpvit.Fingerprint(grey, name="a")
     from_file = embedder(named, minutiae=tmp_path, minutiae_format="xyt-m1")
-    np.testing.assert_allclose(from_rows, from_file, atol=1e-6)
+    assert_same_but_for_rounding(from_rows, from_file, terms=256)
     assert np.abs(from_rows - embedder(grey)).max() > 0.01
     with pytest.raises(fpvit.InputError, match="needs a name"):
         embedder(grey, minutiae=tmp_path, minutiae_format="xyt-m1")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fpvit
+from tests.rounding import assert_same_but_for_rounding
 from tests.support import ON_CPU, save
 
 
@@ -12,13 +13,13 @@ def test_an_embedding_does_not_depend_on_its_neighbours(prints, run):
     files = sorted(prints.glob("*.png"))[:12]
     together = fpvit.embed(files, run)
     assert together.paths == [str(file) for file in files]
-    np.testing.assert_allclose(np.linalg.norm(together.embeddings, axis=1), 1, atol=1e-6)
+    assert_same_but_for_rounding(np.linalg.norm(together.embeddings, axis=1), 1, terms=24)
     assert np.abs(together.embeddings[9] - together.embeddings[0]).max() > 0.01
-    np.testing.assert_allclose(
-        fpvit.embed(files[9], run).embeddings, together.embeddings[9:10], atol=1e-6
+    assert_same_but_for_rounding(
+        fpvit.embed(files[9], run).embeddings, together.embeddings[9:10], terms=256
     )
-    np.testing.assert_allclose(
-        fpvit.embed(files[::-1], run).embeddings[::-1], together.embeddings, atol=1e-6
+    assert_same_but_for_rounding(
+        fpvit.embed(files[::-1], run).embeddings[::-1], together.embeddings, terms=256
     )
 
 

@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 import fpvit
 from fpvit.cli.main import main
 from fpvit.matching import codes
+from tests.rounding import assert_same_but_for_rounding
 
 PRINTS = Path(__file__).parents[1] / "released/data/prints"
 
@@ -20,7 +21,7 @@ def test_a_score_is_scipys_hamming_distance_and_the_cosine_of_the_signs(width):
     expected = 1 - 2 * cdist(vectors[:4] > 0, vectors > 0, "hamming")
     np.testing.assert_allclose(codes.score_codes(packed[:4], packed, width), expected, atol=1e-6)
     signs = codes.as_signs(vectors)
-    np.testing.assert_allclose(signs[:4] @ signs.T, expected, atol=1e-5)
+    assert_same_but_for_rounding(signs[:4] @ signs.T, expected, width)
 
 
 def test_the_first_value_is_the_highest_bit_and_a_code_has_at_most_128_bytes():

@@ -21,7 +21,8 @@ def test_no_score_is_above_its_bound(devices, entries, probes, k, tails):
     size, keys = coded_block_size(mesh), np.arange(entries)
     blocks = [make_coded_block(gallery[s:][:size], keys[s:][:size], mesh) for s in keys[::size]]
     found = shortlists(queries, blocks, k, mesh)
-    for scores, (bounds, listed, rest) in zip(queries @ gallery.T, found, strict=True):
+    exact = queries.astype(float) @ gallery.T
+    for scores, (bounds, listed, rest) in zip(exact, found, strict=True):
         assert len(set(listed)) == len(listed) > 0
         assert (np.diff(bounds) <= 0).all()
         assert (scores[listed] <= bounds).all()

@@ -8,7 +8,10 @@ from fpvit.front_ends.v2 import findings
 from fpvit.front_ends.v2.compiled_stages import CompiledOperations
 from fpvit.front_ends.v2.operations import NumpyOperations, step
 from fpvit.native.convolving import Convolution, blurred
+from tests.rounding import assert_same_but_for_rounding
 from tests.support import impression
+
+NETWORK_TERMS = 4000  # An output has passed through a dozen sums of some hundred terms each.
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -28,13 +31,13 @@ def test_a_convolution_of_any_shape_gives_what_numpy_does(seed, kernels):
         options["inside"] = inside if rng.random() < 0.7 else None
         expected = step(NumpyOperations(weights), "a", grid, **options)
         onto = rng.normal(size=expected.shape)
-        convolution = Convolution(*weights.values())
-        np.testing.assert_allclose(convolution(grid, **options), expected, atol=3e-5)
+        convolution, terms = Convolution(*weights.values()), kernel[..., 0].size + 2
+        assert_same_but_for_rounding(convolution(grid, **options), expected, terms)
         spans = np.sort(rng.integers(0, columns + 1, (rows, 2)))
         needed = (spans[:, :1] <= np.arange(columns)) & (np.arange(columns) < spans[:, 1:])
         needed = needed.repeat(1 + unfolded, 0).repeat(1 + unfolded, 1)
         found = convolution(grid, spans, onto=onto, **options)
-        np.testing.assert_allclose(found[0, needed], (expected + onto)[0, needed], atol=3e-5)
+        assert_same_but_for_rounding(found[0, needed], (expected + onto)[0, needed], terms)
         assert np.isfinite(found).all()
 
 
@@ -44,7 +47,7 @@ def test_a_blur_gives_what_scipy_does(shape, kernels):
     plane, kernel = rng.normal(size=shape), rng.normal(size=(7, 7))
     expected = ndimage.correlate(plane, kernel, mode="constant")
     found = blurred(plane[None, ..., None], kernel[..., None, None])
-    np.testing.assert_allclose(found[0, ..., 0], expected, atol=1e-5)
+    assert_same_but_for_rounding(found[0, ..., 0], expected, kernel.size)
 
 
 def assert_same_findings(found, expected):
@@ -52,10 +55,10 @@ def assert_same_findings(found, expected):
     np.testing.assert_array_equal(found.mask, mask)
     for name in ("even", "clarity", "period_px", "quality", "pose"):
         np.testing.assert_allclose(getattr(found, name), getattr(expected, name), atol=5e-4)
-    np.testing.assert_allclose(found.flow * mask, expected.flow * mask, atol=1e-5)
+    assert_same_but_for_rounding(found.flow * mask, expected.flow * mask, NETWORK_TERMS)
     # The cubic weights of a canvas reach two cells beyond the mask.
     near = ndimage.maximum_filter(mask, (1, 5, 5, 1)).repeat(2, 1).repeat(2, 2)
-    np.testing.assert_allclose(found.ridges * near, expected.ridges * near, atol=2e-5)
+    assert_same_but_for_rounding(found.ridges * near, expected.ridges * near, NETWORK_TERMS)
     ours, theirs = (rows[0, rows[0, :, 4] > 0] for rows in (found.minutiae, expected.minutiae))
     order, their_order = (np.argsort(rows[:, 0] + 1000 * rows[:, 1]) for rows in (ours, theirs))
     np.testing.assert_allclose(ours[order], theirs[their_order], atol=2e-4)

@@ -12,7 +12,10 @@ from fpvit.matching.local_inputs import LocalFeatures
 from fpvit.matching.on_host import match_on_host
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.parallel.mesh import make_mesh
+from tests.rounding import assert_same_but_for_rounding
 from tests.support import canvas_parts
+
+SCORE_TERMS = 64**2  # A score sums the agreement of every two of its candidates.
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +35,7 @@ def test_the_matcher_gives_numpys_scores(flow_weight, features, kernels):
     expected = match_on_host(features, features)
     assert expected[0, 1] > 3 * expected[0, 2] > 0
     found = compiled_local.match_compiled(features, features)
-    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert_same_but_for_rounding(found, expected, SCORE_TERMS)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (3, 2), (2, 5), (4, 4)])
@@ -50,7 +53,9 @@ def test_equal_candidates_are_all_counted_or_cut_off_at_the_limit(features, kern
     arrays = features[:1].arrays
     copies = {"minutiae": arrays["minutiae"][:, [0] * 96], "present": np.arange(96)[None] < 8}
     same = replace(features, arrays=arrays | copies)
-    np.testing.assert_allclose(compiled_local.match_compiled(same), match_on_host(same), atol=1e-5)
+    assert_same_but_for_rounding(
+        compiled_local.match_compiled(same), match_on_host(same), SCORE_TERMS
+    )
     more = replace(same, arrays=same.arrays | {"present": np.ones((1, 96), bool)})
     assert 0 <= compiled_local.match_compiled(more)[0, 0] < 10
 

@@ -12,6 +12,7 @@ from fpvit.networks.attention_kernels import attend, attend_with_cudnn, cudnn_fa
 from fpvit.parallel.mesh import make_mesh
 from fpvit.training import job
 from fpvit.training.step import Trainer
+from tests.rounding import assert_same_but_for_rounding
 from tests.support import PLAIN_RUN, SMALL_CANVAS
 
 
@@ -39,7 +40,7 @@ def test_padding_changes_neither_results_nor_gradients(tokens, kernel):
     fused = functools.partial(attend_with_cudnn, mesh=make_mesh(fsdp=2))
     both = map(jax.jit(with_gradients, static_argnums=0), (fused, attend))
     for ours, theirs in zip(*both, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+        assert_same_but_for_rounding(ours, theirs, terms=8 * tokens**2)
     assert kernel == [2], "each of the eight devices gets its own rows"
 
 

@@ -16,6 +16,7 @@ from fpvit.native import library
 from fpvit.networks.minutiae_transformer import MinutiaeTransformer, MinutiaeTransformerConfig
 from fpvit.networks.runtime import Runtime
 from fpvit.parallel.mesh import local_mesh
+from tests.rounding import assert_same_but_for_rounding
 from tests.support import KERNEL_BUILDS, canvas_parts
 
 
@@ -46,7 +47,7 @@ def test_both_give_the_same_vectors_and_identity(name, tmp_path, monkeypatch):
         assert isinstance(model, loading.HostModel) and model.identity == with_jax.identity
         found = np.array(list(loading.embeddings_of(model, canvases)))
         assert found.dtype == np.float32
-        np.testing.assert_allclose(found, expected, atol=2e-5)
+        assert_same_but_for_rounding(found, expected, terms=2048)
     assert loading.with_flax(model).calibration == model.calibration == with_jax.calibration
 
 

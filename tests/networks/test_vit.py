@@ -19,6 +19,7 @@ from fpvit.networks.runtime import Runtime, choose_runtime
 from fpvit.networks.table import from_description, from_training_config, to_description
 from fpvit.networks.vit import ViT, ViTConfig
 from fpvit.training.initial import initial_weights
+from tests.rounding import assert_same_but_for_rounding
 
 CANVAS = fpvit.CanvasSettings(window_px=64, size_px=32)
 LATER_LAYERS = {"map_cell_px": 4, "gated": True, "rotary": True}
@@ -174,7 +175,7 @@ def test_the_border_is_not_seen():
     images = np.full((3, 32, 32), 128, "u1")
     images[1, 28:] = images[1, :, :4] = images[2, 27] = 0
     plain, outside, inside = np.asarray(network({"image": images}))
-    np.testing.assert_allclose(outside, plain, atol=1e-6)
+    assert_same_but_for_rounding(outside, plain, terms=256)
     assert np.abs(inside - plain).max() > 0.01
 
 
