@@ -68,7 +68,7 @@ setup(
     package_data={
         "fpvit": ["constraints.txt", "py.typed"],
         "fpvit.front_ends.v2": ["weights.safetensors"],
-        "fpvit.models": ["trained_on_v1.json", "default/*", "v2/*"],
+        "fpvit.models": ["trained_on_v1.json", "v1/*", "v2/*"],
         "fpvit.native": ["*.c", "*.h"],
         "fpvit.reports": ["*.jinja"],
     },

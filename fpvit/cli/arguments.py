@@ -1,7 +1,7 @@
 """Defines the arguments that several commands share."""
 
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from fpvit.errors import InputError
 
 _SETTING = re.compile(r"--(?P<group>config|canvas)\.(?P<key>[^=]*)(=(?P<value>.*))?", re.DOTALL)
 MODELS = "v1, v2, latest, a bundle or a workdir"
-NO_MODEL = "(default: $FPVIT_MODEL, or else v1)"
+NO_MODEL = "(default: $FPVIT_MODEL, or else latest)"
 
 
 def split_settings(arguments: Sequence[str]) -> tuple[list[str], dict[str, dict[str, str]]]:
@@ -98,13 +98,26 @@ def print_model(bundle: Path) -> None:
     print(describe_model(load_model(bundle)))
 
 
-def add_scoring_options(parser: ArgumentParser) -> None:
-    """Adds the flags that choose a way of scoring."""
+def add_rerank(parser: ArgumentParser) -> None:
+    """Adds --rerank and --no-rerank to a command that decides on a match."""
     parser.add_argument(
         "--rerank",
-        action="store_true",
-        help="also score with the local minutiae matcher, which is slower and more accurate",
+        action=BooleanOptionalAction,
+        help="also score with the local minutiae matcher, which is more accurate than the cosine "
+        "alone (default: whenever the model has thresholds for it)",
     )
+
+
+def add_scoring_options(parser: ArgumentParser, decides: bool = False) -> None:
+    """Adds the flags that choose a way of scoring. A command that `decides` re-ranks by default."""
+    if decides:
+        add_rerank(parser)
+    else:
+        parser.add_argument(
+            "--rerank",
+            action="store_true",
+            help="also score with the local minutiae matcher, which is slower and more accurate",
+        )
     parser.add_argument(
         "--minutiae-only",
         action="store_true",

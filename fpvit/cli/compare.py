@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def add_decision_options(parser: ArgumentParser) -> None:
     """Adds the flags of a command that gives a `Comparison`."""
-    add_scoring_options(parser)
+    add_scoring_options(parser, decides=True)
     parser.add_argument(
         "--far",
         type=float,

@@ -242,7 +242,7 @@ def _slurm(options: Namespace) -> Any:
 def _job(launch: Namespace) -> "Job":
     """Parses the command as the workers will, so that a mistake in it costs nothing."""
     from fpvit.launch.command import DISTRIBUTED, Job
-    from fpvit.models.names import VARIABLE, names_packaged_model
+    from fpvit.models.names import VARIABLE, packaged_name
     from fpvit.plugins import load_plugin
 
     words = launch.command[1:] if launch.command[:1] == ["fpvit"] else launch.command
@@ -280,7 +280,7 @@ def _job(launch: Namespace) -> "Job":
             path
             for name in _INPUTS
             for path in _values(given, (name,))
-            if not (name in _MODELS and (names_packaged_model(path) or path.startswith("hf:")))
+            if not (name in _MODELS and (packaged_name(path) or path.startswith("hf:")))
         ],
         outputs=_values(given, _OUTPUTS),
         config_file=preflight.config_file if preflight else None,

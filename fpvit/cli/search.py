@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from fpvit.cli.arguments import add_image_options, add_paths, image_options
+from fpvit.cli.arguments import add_image_options, add_paths, add_rerank, image_options
 from fpvit.cli.gallery_flags import add_gallery, existing_gallery
 
 if TYPE_CHECKING:
@@ -23,17 +23,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="K",
         help="the number of ids to list for each print (default: 5)",
     )
-    parser.add_argument(
-        "--rerank",
-        action="store_true",
-        help="also score the shortlist with the local minutiae matcher",
-    )
+    add_rerank(parser)
     parser.add_argument(
         "--shortlist",
         type=int,
         default=100,
         metavar="N",
-        help="the number of ids that --rerank scores, and never fewer than --top (default: 100)",
+        help="the number of ids that are re-ranked, and never fewer than --top (default: 100)",
     )
     parser.add_argument(
         "--fpir",
@@ -46,7 +42,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--threshold",
         type=float,
         metavar="T",
-        help="the lowest score that is a match, in place of --fpir",
+        help="the lowest score that is a match, in place of --fpir; it is a cosine unless you "
+        "give --rerank",
     )
     parser.add_argument(
         "--exact",

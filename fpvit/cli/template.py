@@ -3,16 +3,12 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.cli.arguments import MODELS, add_image_options, add_paths, image_options
+from fpvit.cli.arguments import add_image_options, add_model, add_paths, image_options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_paths(parser)
-    parser.add_argument(
-        "--model",
-        metavar="M",
-        help=f"the model to use: {MODELS} (default: $FPVIT_MODEL, or else latest)",
-    )
+    add_model(parser)
     parser.add_argument(
         "--out", required=True, metavar="DIR", help="the folder to write each NAME.fpt to"
     )

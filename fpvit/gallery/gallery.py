@@ -4,7 +4,6 @@ import collections
 import contextlib
 import hashlib
 import itertools
-import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Unpack
@@ -20,7 +19,7 @@ from fpvit.gallery.identity_claims import enrolled_templates
 from fpvit.gallery.removal import remove
 from fpvit.gallery.search import Query, Searcher, SearchResults
 from fpvit.gallery.store import Entry, Label, Store, transaction
-from fpvit.inference.calls import model_for
+from fpvit.inference.calls import model_for, needs_own_model
 from fpvit.inference.deciding import MatchOptions, decide, scoring_for
 from fpvit.inference.extraction import extract, warm_up
 from fpvit.inference.given import (
@@ -33,13 +32,15 @@ from fpvit.inference.given import (
 )
 from fpvit.inference.loading import Loaded, decode_ready, files_of, load_ready, on_devices
 from fpvit.inference.results import Comparison
-from fpvit.inference.scoring import warm_up_local_matcher
+from fpvit.inference.scoring import best_scoring, warm_up_local_matcher
+from fpvit.inference.template import Template
 from fpvit.inference.thresholds import check_far
 from fpvit.inputs.fingerprints import distinct, listed_if_held
 from fpvit.inputs.keywords import PrintOptions, takes_options
-from fpvit.inputs.sources import Source, Tally
+from fpvit.inputs.sources import Outcome, Source, Tally
 from fpvit.matching.local_inputs import LocalFeatures
-from fpvit.models.names import VARIABLE
+from fpvit.models.calibration import EMBEDDING
+from fpvit.models.stored_calibration import is_recalibrated
 
 
 class Gallery:
@@ -69,7 +70,8 @@ class Gallery:
         self._checked: str | None = None
         self._opening = threading.Lock()
         self._opened: Searcher | None = None
-        if model is not None or os.environ.get(VARIABLE) or self.path.exists():
+        self._was_named = model is not None
+        if self._was_named or self.path.exists():
             self._open(None if model is None else load_ready(model))
 
     def warm_up(self) -> None:
@@ -140,7 +142,7 @@ class Gallery:
 
         def entries() -> Iterator[Entry]:
             sources = listed_if_held(wanted(), prints)
-            for outcome in extract(self._model, sources, workers=self._workers, label="enroll"):
+            for outcome in self._extract(sources, EMBEDDING, "enroll"):
                 own_id, digest = labels.popleft()
                 tally.add(outcome)
                 if template := outcome.product:
@@ -197,7 +199,7 @@ class Gallery:
         prints: Given,
         *,
         top: int = 5,
-        rerank: bool = False,
+        rerank: bool | None = None,
         shortlist: int = 100,
         fpir: float | None = None,
         threshold: float | None = None,
@@ -209,10 +211,13 @@ class Gallery:
         Args:
             prints: One print, a folder of images or templates, or any iterable of those.
             top: The number of ids to list for each print.
-            rerank: Whether to score the best ids again with the local minutiae matcher.
+            rerank: Whether to score the best ids again with the local minutiae matcher. That is
+                the default if the model has thresholds for it, no entry is a bare embedding, and
+                you give no `threshold`.
             shortlist: The number of ids that `rerank` scores again.
             fpir: The share of strangers who may match somebody. The default aims for 0.01.
-            threshold: Your own lowest score for a match, in place of `fpir`.
+            threshold: Your own lowest score for a match, in place of `fpir`. It is a cosine,
+                unless `rerank` is true.
             exact: Whether to score every entry of a large gallery, and not only those that its
                 codes shortlist. That is slower. It can change the ids after the first, and hardly
                 ever changes the first.
@@ -226,8 +231,7 @@ class Gallery:
         query = Query(top, rerank, shortlist, fpir, threshold, exact)
         sources, seen = with_preview(listed_if_held(each_given(prints, options), prints))
         searcher = self._searcher(seen)
-        probes = extract(searcher.model, sources, workers=self._workers, label="search")
-        return searcher.templates(query, probes)
+        return searcher.templates(query, self._extract(sources, EMBEDDING, "search"))
 
     @takes_options
     def verify(
@@ -261,11 +265,14 @@ class Gallery:
         check_far(far)
         given = each_given(prints, options, images_only)
         sources, seen = with_preview(listed_if_held(given, prints))
-        model, scoring, tally = self._searcher(seen).model, scoring_for(seen, options), Tally()
-        sources = of_one_kind(sources)
+        model, id, tally = self._searcher(seen).model, checked_id(id), Tally()
         with self._reading() as store:
-            enrolled = enrolled_templates(store, checked_id(id), model.identity, scoring)
-        outcomes = list(extract(model, sources, scoring, self._workers, label=None))
+            usual = best_scoring(model.calibration)
+            if store and not all(map(store.has_local_parts, store.keys_of(id))):
+                usual = EMBEDDING
+            scoring = scoring_for(seen, options, usual)
+            enrolled = enrolled_templates(store, id, model.identity, scoring)
+        outcomes = list(self._extract(of_one_kind(sources), scoring, None))
         for outcome in outcomes:
             tally.add(outcome)
         tally.report()
@@ -314,6 +321,17 @@ class Gallery:
     def _model(self) -> Loaded:
         return self._searcher().model
 
+    def _extract(
+        self, sources: Iterable[Source], scoring: str, label: str | None
+    ) -> Iterator[Outcome[Template]]:
+        """Makes templates. Those of a calibrated copy get the packaged thresholds only by name."""
+        model = self._model
+        may_differ = self._was_named or is_recalibrated(model.identity, model.calibration)
+        for outcome in extract(model, sources, scoring, self._workers, label):
+            if outcome.product and outcome.product.recalibrated and not may_differ:
+                raise InputError(needs_own_model(outcome.product))
+            yield outcome
+
     def _searcher(self, sources: Iterable[Source] = ()) -> Searcher:
         """Returns the searcher. A new gallery that was given no model gets its model here."""
         if self._opened is None:
@@ -330,8 +348,7 @@ class Gallery:
                 if not store.is_new:
                     model = self._check_model(store, model)
         if model is None:
-            template = first_template(sources)
-            model = load_ready(model_for(None, template) if template else None)
+            model = load_ready(model_for(None, first_template(sources)))
         self._opened = Searcher(on_devices(model), self._reading)
 
     @contextlib.contextmanager

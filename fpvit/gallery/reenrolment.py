@@ -22,7 +22,6 @@ from fpvit.inference.loading import Loaded, files_of, load_ready, on_devices
 from fpvit.inputs.fingerprints import Prints, each_source
 from fpvit.inputs.keywords import PrintOptions, takes_options
 from fpvit.inputs.sources import Source, settled
-from fpvit.models.names import newest_unless_chosen
 from fpvit.terminal import progress
 
 _UNFINISHED = ".unfinished"
@@ -81,8 +80,7 @@ def reenroll(
         gallery: The old gallery, which is not changed.
         prints: Images or folders, among which are those that were enrolled. Others are passed over.
         out: The new gallery. It must not exist yet.
-        model: The new model, as for `load`. The default is the one in FPVIT_MODEL, or else the
-            newest.
+        model: The new model, as for `load`.
         allow_missing: Whether to finish even if some prints cannot be moved.
         workers: The number of processes, as for `load`.
 
@@ -93,7 +91,7 @@ def reenroll(
     if out.exists():
         raise InputError(f"{out} exists already. Choose another --out, or delete it.")
     listed, sources = _listing(old), list(map(settled, each_source(prints, options)))
-    loaded = on_devices(load_ready(newest_unless_chosen(model)))
+    loaded = on_devices(load_ready(model))
     new = _begun(out.with_name(out.name + _UNFINISHED), loaded)
     _erase_removed(new, listed)
     images = _images_of(old, listed, set(_listing(new)), sources, workers)

@@ -14,6 +14,7 @@ from fpvit.gallery.decision import Rule, check_request, choose_rule
 from fpvit.gallery.hits import Hit
 from fpvit.gallery.store import Store
 from fpvit.inference.loading import Loaded
+from fpvit.inference.scoring import best_scoring
 from fpvit.inference.template import Template
 from fpvit.inference.thresholds import warn_of_other_threshold
 from fpvit.inputs.sources import Outcome, Tally
@@ -83,7 +84,7 @@ class Query:
     """A query holds the settings of one search, which `Gallery.search` describes."""
 
     top: int
-    rerank: bool
+    rerank: bool | None
     shortlist: int
     fpir: float | None
     threshold: float | None
@@ -107,9 +108,12 @@ class Searcher:
     ) -> None:
         self.model, self._opened = model, opened
         self.ranker = best_ids.Ranker(model.network.width)
+        self._bare_at = ("", False)  # This says whether a revision holds bare embeddings.
 
     def templates(self, query: Query, probes: Iterable[Outcome[Template]]) -> SearchResults:
         """Searches for what `extract` gives. A probe that failed gets a result that says so."""
+        if query.rerank is None:
+            query = replace(query, rerank=self._reranks_by_default(query))
         rule, tally, results = self._rule(query), Tally(), SearchResults()
         origins: set[str] = set()
         enrolled_origins: set[str] = set()
@@ -140,6 +144,25 @@ class Searcher:
         ranked = (self._rank(query, vectors[start : start + MOST_PROBES], []) for start in starts)
         hits = enumerate(itertools.chain.from_iterable(ranked))
         return SearchResults(_result(str(index), found, rule, "") for index, found in hits)
+
+    def _reranks_by_default(self, query: Query) -> bool:
+        """Tells whether the model has thresholds for re-ranking, and every print allows it."""
+        if best_scoring(self.model.calibration) != RERANK:
+            return False
+        with self._opened() as store:
+            revision, has_bare = self._bare_at
+            if store and store.state().revision != revision:
+                has_bare = store.has_bare_embeddings()
+                self._bare_at = store.state().revision, has_bare
+        if has_bare:
+            return False
+        if query.threshold is not None:
+            _log.warning(
+                "Your threshold is taken for a cosine, so this search is not re-ranked. Add "
+                "--rerank if it is a re-ranked score, or --no-rerank if it is a cosine."
+            )
+            return False
+        return True
 
     def _rule(self, query: Query) -> Rule:
         if query.threshold is not None:

@@ -298,6 +298,15 @@ class Store:
         """Tells whether a print can be re-ranked, which a bare embedding cannot."""
         return self._row(key).of_template is not None
 
+    def has_bare_embeddings(self) -> bool:
+        """Tells whether any print of the gallery cannot be re-ranked."""
+        key = self._one(
+            "SELECT key FROM seals WHERE of_template IS NULL"
+            if self.has_checksums
+            else "SELECT key FROM prints WHERE key NOT IN (SELECT key FROM templates)"
+        )
+        return key is not None and not self.has_local_parts(key)
+
     def with_local_parts(self, id: str) -> tuple[list[int], np.ndarray]:
         """Returns the keys and embeddings of those prints of an id that can be re-ranked."""
         if not (keys := [row.key for row in self._rows_of(id) if row.of_template is not None]):

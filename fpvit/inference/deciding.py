@@ -15,7 +15,7 @@ from fpvit.inference.thresholds import ladder_for, warn_of_other_threshold
 from fpvit.inputs.fingerprints import distinct, listed_if_held
 from fpvit.inputs.keywords import PrintOptions
 from fpvit.inputs.sources import Outcome, Source
-from fpvit.models.calibration import MINUTIAE, Calibration
+from fpvit.models.calibration import EMBEDDING, MINUTIAE, Calibration
 from fpvit.models.identity import ModelIdentity
 
 
@@ -23,9 +23,9 @@ class MatchOptions(ScoringOptions, PrintOptions, total=False):
     """These are the keywords of the calls that both read prints and score them."""
 
 
-def scoring_for(sources: Iterable[Source], options: ScoringOptions) -> str:
+def scoring_for(sources: Iterable[Source], options: ScoringOptions, usual: str = EMBEDDING) -> str:
     """Returns the chosen way of scoring. A minutiae file with no image allows only one."""
-    chosen = scoring_of(options)
+    chosen = scoring_of(options, usual)
     return MINUTIAE if any(map(is_alone, sources)) else chosen
 
 

@@ -20,13 +20,14 @@ from fpvit.inference.extraction import extract, warm_up
 from fpvit.inference.given import Given, OneGiven, each_given, given_pair, is_alone, is_one_given
 from fpvit.inference.loading import Loaded, load_ready, on_devices, with_flax
 from fpvit.inference.results import Comparison, Embedded, Embeddings, Scores
+from fpvit.inference.scoring import best_scoring
 from fpvit.inference.template import Template
 from fpvit.inference.template_set import collect, stacked
 from fpvit.inference.thresholds import threshold_at
 from fpvit.inputs.fingerprints import Prints, distinct, each_source, listed_if_held
 from fpvit.inputs.keywords import PrintOptions, takes_options
 from fpvit.inputs.sources import Source, Tally, required
-from fpvit.models.calibration import EMBEDDING
+from fpvit.models.calibration import EMBEDDING, Calibration
 
 
 class Embedder:
@@ -189,7 +190,7 @@ class Embedder:
             InputError: A print cannot be used, or the model has no threshold for `far`.
         """
         sources = given_pair(first, second, options)
-        return self._compare(sources, scoring_for(sources, options), far)
+        return self._compare(sources, options, self._model.calibration, far)
 
     @takes_options
     def score(self, prints: Given, **options: Unpack[MatchOptions]) -> Scores:
@@ -204,8 +205,14 @@ class Embedder:
         sources, seen = sources_to_score(prints, options)
         return self._score(sources, scoring_for(seen, options))
 
-    def _compare(self, sources: list[Source], scoring: str, far: float | None) -> Comparison:
-        calibration = self._model.calibration
+    def _compare(
+        self,
+        sources: list[Source],
+        options: MatchOptions,
+        calibration: Calibration,
+        far: float | None,
+    ) -> Comparison:
+        scoring = scoring_for(sources, options, best_scoring(calibration))
         if far is not None and not any(map(is_alone, sources)):
             threshold_at(calibration.thresholds.get(scoring, {}), far)  # This fails early.
         first, second = required(extract(self._model, sources, scoring, workers=1, label=None))
@@ -221,7 +228,7 @@ def load(model: StrPath | None = None, *, workers: int | None = None) -> Embedde
 
     Args:
         model: The name of a packaged model ("v1", "v2", "latest"), a bundle or a training workdir.
-            The default is the model in the environment variable FPVIT_MODEL, or else v1.
+            The default is the model in the environment variable FPVIT_MODEL, or else the newest.
         workers: The number of processes that extract minutiae. The default is as many as the
             cores and the job can use.
 

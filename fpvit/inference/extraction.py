@@ -24,6 +24,7 @@ from fpvit.inference.template_set import require_one_model
 from fpvit.inputs.sources import Outcome, Source, canvas_parts
 from fpvit.matching.local_inputs import READS
 from fpvit.models.calibration import EMBEDDING, MINUTIAE
+from fpvit.models.stored_calibration import is_recalibrated
 from fpvit.parallel.forks import require_no_fork
 from fpvit.scans.resolution import PPI
 from fpvit.terminal import progress
@@ -138,5 +139,6 @@ def _with_template(
             quality=canvas.quality,
             notices=canvas.notices,
             cosine_share=model.calibration.cosine_share,
+            recalibrated=is_recalibrated(model.identity, model.calibration),
         )
     )

@@ -35,13 +35,22 @@ Matrix = Float[np.ndarray, "probes gallery"]
 class ScoringOptions(TypedDict, total=False):
     """These keywords choose a way of scoring."""
 
-    rerank: Annotated[bool, "Whether to add the local minutiae matcher. It is slower and better."]
+    rerank: Annotated[
+        bool | None,
+        "Whether to add the local minutiae matcher, which is slower and better. By default, only "
+        "a decision does, and only if the model has thresholds for that.",
+    ]
     minutiae_only: Annotated[bool, "Whether to use that matcher alone, without the embedding."]
     bits: Annotated[bool, "Whether to score the codes, which keep one bit of each value."]
 
 
-def scoring_of(options: ScoringOptions) -> str:
-    """Returns the way of scoring that the keywords choose."""
+def best_scoring(calibration: Calibration) -> str:
+    """Returns the most accurate way of scoring for which a model can give a decision."""
+    return RERANK if calibration.thresholds.get(RERANK) else EMBEDDING
+
+
+def scoring_of(options: ScoringOptions, usual: str = EMBEDDING) -> str:
+    """Returns the way of scoring that the keywords choose, or `usual` if they choose none."""
     rerank, minutiae_only = options.get("rerank"), options.get("minutiae_only")
     if rerank and minutiae_only:
         raise InputError("Choose --rerank or --minutiae-only, not both.")
@@ -49,7 +58,11 @@ def scoring_of(options: ScoringOptions) -> str:
         if rerank or minutiae_only:
             raise InputError("--bits scores the codes alone. Leave out the local matcher's flag.")
         return CODES
-    return RERANK if rerank else MINUTIAE if minutiae_only else EMBEDDING
+    if minutiae_only:
+        return MINUTIAE
+    if rerank is None:
+        return usual
+    return RERANK if rerank else EMBEDDING
 
 
 def match(

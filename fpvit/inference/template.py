@@ -50,6 +50,8 @@ class Template:
     notices: tuple[str, ...] = field(default=(), repr=False)
     # This is as in the model's `Calibration`. It serves only where that model is not at hand.
     cosine_share: float | None = field(default=None, repr=False)
+    # This is true if a calibrated copy of a packaged model made it. The two share their identity.
+    recalibrated: bool = field(default=False, repr=False)
 
     def to_bytes(self) -> bytes:
         """Encodes the template, for a database or a file.

@@ -21,10 +21,12 @@ from fpvit.files.checksums import damaged, naming_damage
 from fpvit.matching.local_inputs import MOST_USED, used_minutiae
 from fpvit.minutiae.points import UNKNOWN
 from fpvit.models.identity import ModelIdentity
+from fpvit.models.stored_calibration import packaged_calibration
 
 MAGIC, SUFFIX = b"FPVT", ".fpt"
 MAX_BYTES = 4000
-_VERSION = 1
+# Version 2 adds `recalibrated` to the text. Any other template is still written as version 1.
+_VERSION = 2
 # The header holds the magic bytes, the version, the model's digest, the width of the embedding, the
 # bits for each of its values, the number of minutiae, the bytes for each of their values, and the
 # length of the JSON text that follows.
@@ -47,12 +49,15 @@ class Contents(NamedTuple):
     minutiae_from: str
     quality: float | None
     cosine_share: float | None
+    recalibrated: bool
 
 
 def pack(contents: Contents) -> bytes:
     """Encodes a template as precisely as `MAX_BYTES` allow."""
-    model, embedding, local, *others = contents
-    facts = [dataclasses.astuple(model.canvas), *others]
+    model, embedding, local, *others, recalibrated = contents
+    version, facts = 1, [dataclasses.astuple(model.canvas), *others]
+    if recalibrated:
+        version, facts = 2, [*facts, True]
     text = json.dumps(facts, separators=(",", ":"), default=float).encode()
     minutiae = used_minutiae(local, model.canvas) / _ranges(model.canvas)
     for depth, step, fewest_bits in _PRECISIONS:
@@ -61,7 +66,7 @@ def pack(contents: Contents) -> bytes:
         room = MAX_BYTES - _HEADER.size - len(text) - len(points) - len(field) - _CHECKSUM_BYTES
         if (bits := min(_MOST_BITS, 8 * room // model.width)) >= fewest_bits:
             sizes = model.width, bits, len(minutiae), depth, len(text)
-            head = _HEADER.pack(MAGIC, _VERSION, bytes.fromhex(model.digest), *sizes)
+            head = _HEADER.pack(MAGIC, version, bytes.fromhex(model.digest), *sizes)
             body = head + text + _packed_vector(embedding, bits) + points + field
             return body + _checksum(body)
     raise InputError(
@@ -91,24 +96,32 @@ def unpack(content: bytes, place: str) -> Contents:
 
 
 def _unpacked(body: bytes) -> Contents:
-    _, _, digest, width, bits, count, depth, length = _HEADER.unpack_from(body)
+    _, version, digest, width, bits, count, depth, length = _HEADER.unpack_from(body)
     if not _FEWEST_BITS <= bits <= _MOST_BITS or count > MOST_USED or depth not in (2, 3):
         raise ValueError("its header is out of range")
     ends = np.cumsum([_HEADER.size, length, math.ceil(width * bits / 8), 4 * depth * count])
     text, vector, points, field = map(body.__getitem__, map(slice, ends, [*ends[1:], None]))
-    settings, minutiae_from, quality, share = json.loads(text)
+    facts = json.loads(text)
+    settings, minutiae_from, quality, share, recalibrated = (
+        facts if version > 1 else [*facts, False]
+    )
     names = [one.name for one in dataclasses.fields(CanvasSettings)]
     canvas = CanvasSettings.from_dict(dict(zip(names[: len(settings)], settings, strict=True)))
     mask, ridge_field = _unpacked_field(field, canvas.size_px // FIELD_CELL_PX)
     rows = _unpacked_fractions(points, depth).reshape(count, 4) * _ranges(canvas)
     minutiae = np.insert(rows, 3, UNKNOWN, axis=1).astype(np.float32)
+    model = ModelIdentity(digest.hex(), width, canvas)
+    # In release 0.1.0, only the weight of the cosine shows that a calibrated copy made a template.
+    if model.name and share not in (None, packaged_calibration(model.name).cosine_share):
+        recalibrated = True
     return Contents(
-        ModelIdentity(digest.hex(), width, canvas),
+        model,
         _unpacked_vector(vector, width, bits),
         {"mask": mask.astype(np.uint8), "ridge_field": ridge_field, "minutiae": minutiae},
         str(minutiae_from),
         _up_to(100, quality),
         _up_to(1, share),
+        bool(recalibrated),
     )
 
 

@@ -12,7 +12,6 @@ from fpvit.inference.template_bytes import SUFFIX
 from fpvit.inputs.fingerprints import Prints, distinct, each_source, listed_if_held
 from fpvit.inputs.keywords import PrintOptions, takes_options
 from fpvit.inputs.sources import Tally
-from fpvit.models.names import newest_unless_chosen
 
 
 @takes_options
@@ -29,7 +28,7 @@ def write_templates(
     Args:
         prints: One print, a folder of images, or any iterable of those.
         out: The folder for the files. A template of the same name there is replaced.
-        model: A model, as for `load`. The default is the one in FPVIT_MODEL, or else the newest.
+        model: A model, as for `load`.
         workers: The number of processes, as for `load`.
 
     Returns:
@@ -37,7 +36,7 @@ def write_templates(
     """
     out, sources = any_path(out), listed_if_held(distinct(each_source(prints, options)), prints)
     require_writable(out)
-    loaded = on_devices(load_ready(newest_unless_chosen(model)))
+    loaded = on_devices(load_ready(model))
     tally, written = Tally(), {}
     for outcome in extract(loaded, sources, workers=workers, label="template"):
         tally.add(outcome)

@@ -8,7 +8,7 @@ from typing import Any
 from fpvit.errors import InputError
 from fpvit.files.checksums import damaged, naming_damage
 from fpvit.files.storage import StrPath, decode_document
-from fpvit.models.names import VARIABLE, model_path
+from fpvit.models.names import PACKAGED, VARIABLE, model_path
 
 DOCUMENT = "model.json"
 IN_WORKDIR = "model"
@@ -28,9 +28,10 @@ def bundle_folder(path: StrPath | None) -> Path:
     if not holds_model(folder):
         origin = f" (from {VARIABLE})" if path is None else ""
         raise InputError(
-            f"{folder}{origin} holds no model weights. Give a bundle (a folder with {DOCUMENT}), "
-            "or the workdir of a training run that has reached its first checkpoint. 'fpvit export "
-            "--format bundle' makes one from a checkpoint or a gallery."
+            f"{folder}{origin} holds no model weights. Give a name ({', '.join(PACKAGED)}), a "
+            f"bundle (a folder with {DOCUMENT}), or the workdir of a training run that has reached "
+            "its first checkpoint. 'fpvit export --format bundle' makes one from a checkpoint or a "
+            "gallery."
         )
     return folder if (folder / DOCUMENT).is_file() else folder / IN_WORKDIR
 

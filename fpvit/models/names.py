@@ -4,8 +4,6 @@ Users keep vectors in their own databases, and a vector means nothing to another
 therefore never changes its weights. This module imports no JAX, so that the launcher can use it.
 """
 
-import functools
-import logging
 import os
 import re
 from collections.abc import Iterable
@@ -25,7 +23,7 @@ class Packaged(NamedTuple):
 
 PACKAGED = {
     "v1": Packaged(
-        Path(__file__).with_name("default"),
+        Path(__file__).with_name("v1"),
         "583725db23ce1df66fba99cfdb71a1d16e6930b8674bce8ff230253435a20b91",
     ),
     "v2": Packaged(
@@ -33,12 +31,9 @@ PACKAGED = {
         "df2df8cf0b6f601aae46a743001220285f07c420cbc258eb244725325a4b4df1",
     ),
 }
-FIRST = "v1"
-DEFAULT, LATEST = "default", "latest"
-ALIASES = {DEFAULT: FIRST, LATEST: list(PACKAGED)[-1]}
+FIRST, NEWEST = "v1", list(PACKAGED)[-1]
+LATEST = "latest"  # This name stands for the newest model.
 VARIABLE = "FPVIT_MODEL"
-
-_log = logging.getLogger(__name__)
 
 
 class ModelChoice(NamedTuple):
@@ -52,44 +47,26 @@ class ModelChoice(NamedTuple):
 def packaged_name(model: object) -> str | None:
     """Returns the real name of the packaged model that a text names, and None for anything else.
 
-    A file or folder in the working directory wins over a name, because release 0.1.0 took these
-    names for paths. The exception is "default", which has always been a name. A `Path` is a path.
+    A file or folder in the working directory wins over a name, and a `Path` is always a path.
     """
-    if not isinstance(model, str) or (model != DEFAULT and os.path.exists(model)):
+    if not isinstance(model, str) or os.path.exists(model):
         return None
-    name = ALIASES.get(model, model)
+    name = NEWEST if model == LATEST else model
     return name if name in PACKAGED else None
 
 
-def names_packaged_model(text: str) -> bool:
-    """Tells whether a text names a packaged model, and so stands for no file of the user's."""
-    return packaged_name(text) is not None
-
-
 def choose_model(model: StrPath | None) -> ModelChoice:
-    """Finds the model that a name or a path stands for.
-
-    With None, it is the model in FPVIT_MODEL, or else v1. Programs that name no model were written
-    when v1 was the only one, and their stored vectors must stay valid. A new command calls
-    `newest_unless_chosen` first.
-    """
+    """Finds the model that a name or a path stands for. None means FPVIT_MODEL, or the newest."""
     if model is None and (model := os.environ.get(VARIABLE) or None) is None:
-        _hint_once()
-        model = DEFAULT
+        return ModelChoice(PACKAGED[NEWEST].folder, NEWEST)
     if name := packaged_name(model):
-        # "default" stays as it is, because scripts look it up in the JSON of reports.
-        return ModelChoice(PACKAGED[name].folder, DEFAULT if model == DEFAULT else name)
+        return ModelChoice(PACKAGED[name].folder, name)
     if isinstance(model, str) and re.fullmatch(r"v\d+", model) and not os.path.exists(model):
         raise InputError(
             f"This fpvit has no model {model}, and there is no folder of that name. It has "
-            f"{', '.join(PACKAGED)}, and '{LATEST}' means {ALIASES[LATEST]}."
+            f"{', '.join(PACKAGED)}, and '{LATEST}' means {NEWEST}."
         )
     return ModelChoice(any_path(model))
-
-
-def newest_unless_chosen(model: StrPath | None) -> StrPath:
-    """Returns the model of a command that release 0.1.0 did not have, and so may be the newest."""
-    return model or os.environ.get(VARIABLE) or LATEST
 
 
 def choose_models(models: StrPath | Iterable[StrPath] | None) -> list[ModelChoice]:
@@ -103,9 +80,10 @@ def model_path(model: StrPath | None) -> Path:
     return choose_model(model).path
 
 
-def recorded_name(model: StrPath) -> str:
+def recorded_name(model: StrPath | None) -> str:
     """Returns what a file records of a model: a packaged model's real name, or a full path."""
-    return packaged_name(model) or str(model_path(model).resolve())
+    path, name = choose_model(model)
+    return name or str(path.resolve())
 
 
 def updated_record(recorded: str | None) -> str | None:
@@ -116,13 +94,3 @@ def updated_record(recorded: str | None) -> str | None:
 def name_of_digest(digest: str) -> str | None:
     """Returns the name of the packaged model that has this digest, if there is one."""
     return next((name for name, one in PACKAGED.items() if one.digest == digest), None)
-
-
-@functools.cache
-def _hint_once() -> None:
-    _log.warning(
-        "No model was named, so %s is used. Choose one with --model or %s; '%s' is the newest.",
-        FIRST,
-        VARIABLE,
-        LATEST,
-    )

@@ -1,10 +1,13 @@
 """Reads a model's thresholds without its weights, so that matching templates needs no JAX."""
 
+import functools
+
 from fpvit.files.checksums import naming_damage
 from fpvit.files.storage import StrPath, read_document
 from fpvit.matching import local
 from fpvit.models.calibration import Calibration
 from fpvit.models.corrections import corrected_calibration
+from fpvit.models.identity import ModelIdentity
 from fpvit.models.names import PACKAGED, model_path
 
 
@@ -26,3 +29,14 @@ def digest_and_calibration(model: StrPath) -> tuple[str, Calibration]:
 
     loaded = load_model(model)
     return loaded.identity.digest, loaded.calibration
+
+
+@functools.cache
+def packaged_calibration(name: str) -> Calibration:
+    """Returns the calibration that a packaged model comes with."""
+    return digest_and_calibration(PACKAGED[name].folder)[1]
+
+
+def is_recalibrated(model: ModelIdentity, calibration: Calibration) -> bool:
+    """Tells whether a model is a copy of a packaged one, with thresholds of its own."""
+    return model.name is not None and calibration != packaged_calibration(model.name)

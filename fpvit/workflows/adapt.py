@@ -35,7 +35,7 @@ from fpvit.models import trained_on
 from fpvit.models.bundle import Model, load_model, require_no_other_files, save_model
 from fpvit.models.bundle_files import holds_model
 from fpvit.models.calibration import EMBEDDING
-from fpvit.models.names import newest_unless_chosen, recorded_name
+from fpvit.models.names import recorded_name
 from fpvit.training.workdir import config_identity
 from fpvit.workflows.adapt_split import Split, split_subjects
 from fpvit.workflows.adapt_tuning import tuned, tuning_configs
@@ -78,8 +78,8 @@ def adapt(
     Returns:
         The folder of the model, the held-out figures before and after, and the verdict.
     """
-    data, out, name = any_path(data), local_path(out), newest_unless_chosen(model)
-    original = load_model(name)
+    data, out, name = any_path(data), local_path(out), recorded_name(model)
+    original = load_model(model)
     prints = _checked_prints(data, options or ListingOptions(), original, name)
     configs = tuning_configs(original, overrides or {})
     inputs = {
@@ -96,7 +96,7 @@ def adapt(
             shards, split = _prepared(prints, data, original, out, workers)
             result, figures = _adapted(original, configs, shards, split, out / _WORK)
             save_model(result, out)
-            origin = {"fpvit": __version__, "original_model": recorded_name(name)}
+            origin = {"fpvit": __version__, "original_model": name}
             write_document(out / DOCUMENT, _KIND, _VERSION, {"inputs": inputs, **origin, **figures})
             report = _claim(out, inputs)
         remove_folder(out / _WORK)

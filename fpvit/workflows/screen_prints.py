@@ -8,7 +8,7 @@ from fpvit.files.storage import StrPath, read_document
 from fpvit.inputs.fingerprints import Prints, find_sources
 from fpvit.inputs.keywords import PrintOptions, takes_options
 from fpvit.inputs.verdicts import PrintQuality, judge_all
-from fpvit.models.names import model_path, newest_unless_chosen
+from fpvit.models.names import model_path
 
 
 @takes_options
@@ -34,10 +34,10 @@ def quality(
         The judgement of each print, in order.
     """
     sources = find_sources(prints, options)
-    return judge_all(sources, _canvas_of(newest_unless_chosen(model)), workers)
+    return judge_all(sources, _canvas_of(model), workers)
 
 
-def _canvas_of(model: StrPath) -> CanvasSettings:
+def _canvas_of(model: StrPath | None) -> CanvasSettings:
     """Reads a model's canvas settings. For a bundle, that needs neither its weights nor JAX."""
     if (file := model_path(model) / "model.json").is_file():
         with naming_damage(file):

@@ -40,67 +40,52 @@ def test_v2_keeps_its_vectors():
     assert (found * golden).sum(1).min() > 0.999
 
 
-@pytest.mark.parametrize(
-    ("text", "name"), [("v1", "v1"), ("default", "v1"), ("v2", "v2"), ("latest", "v2")]
-)
+@pytest.mark.parametrize(("text", "name"), [("v1", "v1"), ("v2", "v2"), ("latest", "v2")])
 def test_what_every_name_means_today(text, name):
-    assert names.names_packaged_model(text)
+    assert names.packaged_name(text)
     assert load_model(text).identity.name == names.recorded_name(text) == name
-    assert not names.names_packaged_model(f"./{text}")
+    assert not names.packaged_name(f"./{text}")
     assert names.model_path(Path(text)) == Path(text)
 
 
 def test_a_name_of_the_future_says_what_there_is():
-    assert not names.names_packaged_model("v3")
+    assert not names.packaged_name("v3")
     with pytest.raises(fpvit.InputError, match=r"no model v3.* It has v1, v2"):
         fpvit.load("v3")
 
 
-def test_a_folder_wins_over_a_new_name_but_not_over_default_or_no_name():
-    for text in ("v1", "v2", "latest", "default"):
+def test_a_folder_wins_over_a_name_but_not_over_no_name():
+    for text in ("v1", "v2", "latest"):
         shutil.copytree(OTHER, text)
-    widths = {text: fpvit.load(text).width for text in ("v1", "v2", "latest", "default", None)}
-    assert widths == {"v1": 8, "v2": 8, "latest": 8, "default": 768, None: 768}
-    assert not names.names_packaged_model("v1")
+    widths = {text: fpvit.load(text).width for text in ("v1", "v2", "latest", None)}
+    assert widths == {"v1": 8, "v2": 8, "latest": 8, None: 1024}
+    assert not names.packaged_name("v1")
     assert names.recorded_name("v1") == str(Path("v1").resolve())
 
 
-def test_the_hint_comes_once_and_only_when_nothing_names_a_model(caplog, monkeypatch):
-    names._hint_once.cache_clear()
-    names.choose_model("default")
-    monkeypatch.setenv("FPVIT_MODEL", "latest")
-    assert names.choose_model(None).label == "v2"
-    assert not caplog.text
-    monkeypatch.setenv("FPVIT_MODEL", "")
-    assert names.choose_model(None) == names.choose_model(None) == names.choose_model("default")
-    assert caplog.text.count("FPVIT_MODEL") == len(caplog.text.splitlines()) == 1
-
-
-def test_the_names_need_no_jax_and_the_hint_goes_to_standard_error():
-    script = "import sys, fpvit.models.names as n; n.model_path(None); print('jax' in sys.modules)"
+def test_no_name_means_the_newest_model_and_needs_no_jax():
+    script = "from fpvit.models.names import *; print(recorded_name(None), 'jax' in os.sys.modules)"
     environment = ON_CPU | {"FPVIT_MODEL": ""}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
-    assert done.stdout == b"False\n" and b"FPVIT_MODEL" in done.stderr
+    assert (done.stdout, done.stderr) == (b"v2 False\n", b"")
 
 
 def test_the_variable_stands_in_only_for_a_missing_name(monkeypatch):
     monkeypatch.setenv("FPVIT_MODEL", str(OTHER))
-    assert (fpvit.load().width, fpvit.load("default").width) == (8, 768)
+    assert (fpvit.load().width, fpvit.load("v2").width) == (8, 1024)
     assert list(fpvit.explain(PRINT, "out")["prints"][PRINT.stem]["share_of_print"]) == ["run"]
     monkeypatch.setenv("FPVIT_MODEL", "absent")
     with pytest.raises(fpvit.InputError, match=r"absent \(from FPVIT_MODEL\) holds no model"):
         fpvit.load()
 
 
-def test_a_gallery_keeps_its_model_whatever_the_variable_says(monkeypatch, caplog):
+def test_a_gallery_keeps_its_model_whatever_the_variable_says(monkeypatch):
     monkeypatch.setenv("FPVIT_MODEL", str(OTHER))
     fpvit.Gallery("people.db").enroll(PRINT)
-    names._hint_once.cache_clear()
     for value in ("v1", "absent", ""):
         monkeypatch.setenv("FPVIT_MODEL", value)
         (result,) = fpvit.Gallery("people.db").search(PRINT, threshold=0.999)
         assert result.id == PRINT.stem
-    assert "FPVIT_MODEL" not in caplog.text
     with pytest.raises(fpvit.InputError, match="another model"):
         fpvit.Gallery("people.db", "latest")
 
@@ -118,9 +103,9 @@ def test_files_record_the_real_name(capsys):
 
 
 @pytest.mark.slow
-def test_a_report_has_the_real_name_but_keeps_the_released_word():
+def test_a_report_has_the_real_name():
     prints = STORED.parents[1] / "released/data/prints"
-    for model, name in [("latest", "v2"), ("v1", "v1"), ("default", "default"), ((), "default")]:
+    for model, name in [("latest", "v2"), ((), "v2")]:
         metrics = fpvit.evaluate(prints, out="out", models=model)
         assert list(metrics["systems"]) == [name]
 
