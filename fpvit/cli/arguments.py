@@ -55,11 +55,20 @@ def add_minutes(parser: ArgumentParser) -> None:
 
 
 def add_stage(parser: ArgumentParser) -> None:
-    """Adds --stage to a command that trains."""
-    parser.add_argument(
+    """Adds --stage and --no-stage to a command that trains."""
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
         "--stage",
         metavar="DIR",
-        help="copy the shards to this local folder before training, to read them faster",
+        help="keep a copy of the shards in this local folder (default: shards in a bucket get a "
+        "temporary copy if there is room)",
+    )
+    choice.add_argument(
+        "--no-stage",
+        dest="stage",
+        action="store_const",
+        const=False,
+        help="read the shards where they are, even in a bucket",
     )
 
 

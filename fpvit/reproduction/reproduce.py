@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from fpvit.configs.reproductions import NETWORKS
 from fpvit.data.folds import FOLDS, write_folds
 from fpvit.data.shards import Shards
+from fpvit.data.staging import Stage
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.deadline import OutOfTime, stop_if_due
 from fpvit.errors import InputError, unknown
@@ -76,7 +77,7 @@ def reproduce(
     dry_run: bool = False,
     minutes: float | None = None,
     workers: int | None = None,
-    stage: StrPath | None = None,
+    stage: Stage = None,
 ) -> dict[str, Any] | None:
     """Trains and tests the paper's networks, and writes its tables. Every stage resumes.
 
@@ -99,7 +100,7 @@ def reproduce(
             cost.
         minutes: The time after which to pause.
         workers: The number of processes that make and prepare prints.
-        stage: A local folder to copy the shards to before training.
+        stage: Where to copy the shards to before training, as in `train`.
 
     Returns:
         The content of results.json. It is None after a dry run, or if the time ran out first.
@@ -268,7 +269,7 @@ def _prepare(study: Study, workers: int | None) -> None:
     study.require_same_runs()
 
 
-def _train(study: Study, stage: StrPath | None) -> None:
+def _train(study: Study, stage: Stage) -> None:
     """Trains each unfinished run in turn."""
     runs = study.runs()
     for number, run in enumerate(runs, start=1):
@@ -284,7 +285,7 @@ def _train(study: Study, stage: StrPath | None) -> None:
             hosts.on_writer(stop_if_due)
 
 
-def _train_one(study: Study, run: Run, stage: StrPath | None) -> None:
+def _train_one(study: Study, run: Run, stage: Stage) -> None:
     shards = study.data[run.stage].shards
     if run.stage == PRETRAIN:
         start = study.init_from.get(run.model)

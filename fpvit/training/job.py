@@ -5,7 +5,7 @@ import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -49,7 +49,7 @@ class Job:
     workdir: Path
     init_from: StrPath | None
     fold: int | None
-    stage: Path | None
+    stage: Path | Literal[False] | None
     # If this is given, the run trains on the prints at these positions, and validates on none.
     only: np.ndarray | None = None
 

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from fpvit.data.mixture import Mixture
 from fpvit.data.route import choose_route
 from fpvit.data.shards import Shards
-from fpvit.data.staging import staged
+from fpvit.data.staging import Stage, staged
 from fpvit.errors import InputError
 from fpvit.files.storage import StrPath, any_path, exclusive, is_path, is_remote, local_path
 from fpvit.models.bundle_files import IN_WORKDIR
@@ -39,7 +39,7 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     init_from: StrPath | None = None,
     fold: int | None = None,
-    stage: StrPath | None = None,
+    stage: Stage = None,
     profile: bool = False,
     dry_run: bool = False,
     for_device: str | None = None,
@@ -58,7 +58,8 @@ def train(
         overrides: Values for config keys, such as `{"model.depth": 6}`.
         init_from: A model or published weights to start from.
         fold: The number of a fold, from 0. The run never sees that fold's test subjects.
-        stage: A local folder to which the shards are copied first.
+        stage: A local folder that keeps a copy of the shards, or False to read them where they
+            are. By default, shards in a bucket get a temporary copy if there is room.
         profile: Whether to record five steps for TensorBoard's profiler.
         dry_run: Whether only to check the run, and print what it would take.
         for_device: With `dry_run`, the hardware to check the run for, such as "h100" or
@@ -75,7 +76,8 @@ def train(
         raise InputError("--for and --save-program only check a run, so they need --dry-run.")
     config, workdir = load_config(config, overrides), any_path(workdir)
     mixture = Mixture(list(map(Shards, cast(Any, [data] if is_path(data) else data))), mix)
-    job = Job(config, mixture, workdir, init_from, fold, local_path(stage) if stage else None)
+    folder = stage if stage is None or stage is False else local_path(stage)
+    job = Job(config, mixture, workdir, init_from, fold, folder)
     if dry_run:
         with _naming_lack_of_memory():
             check_job(job, for_device, save_program)
@@ -94,17 +96,13 @@ def run_job(job: Job, profile: bool = False) -> None:
             hosts.on_writer(lambda: _clear_to_resume(job.workdir, resumed_at))
         start_from, before = job.initial_weights() if resumed_at is None else ({}, None)
         origin = hosts.on_writer(lambda: job.claim(resumed_at is not None, before))
-        data = job.data
-        if job.stage:
-            data = data.read_from([staged(shards, job.stage) for shards in data.sets])
+        data = job.data if resumed_at == total else _staged(job, stack)
         origin |= hosts.on_writer(lambda: job.record_of_prints(data))
         batches, start = job.batches(data), resumed_at or 0
         demand = batches.demand(total - start, trainer.mesh)
         share = own_share()  # This waits for all hosts, whose copies may outlast Orbax's patience.
         route = choose_route(demand, share, **job.config.input)
         size_bytes, remote = demand.size_bytes, any(is_remote(one.path) for one in data.sets)
-        if remote:
-            _log.warning("Every print is a request to the bucket. --stage FOLDER is much faster.")
         checkpoints = Checkpoints(job.workdir / CHECKPOINTS, job.config.keep_checkpoints)
         stack.callback(checkpoints.close)
         if resumed_at is None:
@@ -128,6 +126,18 @@ def run_job(job: Job, profile: bool = False) -> None:
         warning = InputWarning(remedy_for_waiting(route, share, remote, size_bytes))
         loop = Loop(trainer, data, held_out, job.workdir, checkpoints, logs, pace, warning, origin)
         loop.run(state, stream)
+
+
+def _staged(job: Job, stack: contextlib.ExitStack) -> Mixture:
+    """Returns the job's data, read from local copies that last until `stack` closes."""
+    copies = [stack.enter_context(staged(shards, job.stage)) for shards in job.data.sets]
+    lacks_room = job.stage is None and any(is_remote(copy.path) for copy in copies)
+    if any(hosts.exchange(lacks_room)):
+        _log.warning(
+            "There is no room for a local copy of the shards, so every print is a request to the "
+            "bucket. --stage DIR on a larger disk is much faster."
+        )
+    return job.data.read_from(copies)
 
 
 def _clear_to_resume(workdir: Path, step: int) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from fpvit.data import schema
+from fpvit.data.staging import Stage
 from fpvit.deadline import time_limit
 from fpvit.errors import InputError
-from fpvit.files.storage import StrPath
 from fpvit.models.bundle_files import IN_WORKDIR, holds_model, read_description
 from fpvit.parallel import hosts
 from fpvit.training.checkpoints import Checkpoints
@@ -65,7 +65,7 @@ def tune(
     run: Path,
     start: Path,
     fold: int | None = None,
-    stage: StrPath | None = None,
+    stage: Stage = None,
 ) -> Path:
     """Fine-tunes the model of `start` in the workdir `run`, or resumes doing so."""
     if not hosts.on_writer(lambda: steps_done(run)):

@@ -174,8 +174,10 @@ def test_a_flipped_label_is_noticed_even_in_shards_without_checksums(sample, tmp
 
 def test_a_staged_copy_with_damaged_labels_is_mended(tmp_path):
     shards = Shards(SAMPLES / "shards")
-    flip(staged(shards, tmp_path).path / "labels.jsonl", b"000002")
-    assert staged(shards, tmp_path).labels == shards.labels
+    with staged(shards, tmp_path) as copy:
+        flip(copy.path / "labels.jsonl", b"000002")
+    with staged(shards, tmp_path) as copy:
+        assert copy.labels == shards.labels
 
 
 def test_an_arrays_checksum_is_verified_whatever_devices_held_it():

@@ -57,7 +57,7 @@ def test_orbax_and_array_record_are_given_the_url(bucket):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["", "--stage {tmp}/stage"])
+@pytest.mark.parametrize("stage", ["", "--no-stage"])
 def test_train_and_resume(stage, cloud, bucket, run, capsys):
     line = f"train --config tiny --data {{b}}/shards --workdir {{b}}/new {stage}"
     new = on_disk(f"{bucket}/new")
@@ -68,7 +68,7 @@ def test_train_and_resume(stage, cloud, bucket, run, capsys):
     folders = {url.rstrip("0123456789").rstrip("/") for url in cloud.handed if "/new/" in url}
     assert folders == {f"{bucket}/new/checkpoints"}
     assert {url for url in cloud.handed if "/new/" not in url} == {
-        *[f"{bucket}/shards"] * (not stage)
+        *[f"{bucket}/shards"] * (stage == "--no-stage")
     }
     shutil.rmtree(new / "checkpoints/6")
     cloud(line, *flags(SMALL_RUN))
