@@ -2,9 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+from fpvit.canvas.settings import CanvasSettings
 from fpvit.data_prep import csv_list, errata, folders, fvc, pattern, printsgan, records, sd302
 from fpvit.data_prep.listing import Entry, Listing
 from fpvit.errors import InputError, unknown
@@ -26,6 +29,10 @@ LAYOUTS = {
     "pattern": pattern,
     "manifest": csv_list,
 }
+# A finger is rolled from nail to nail, so its print is wider than the usual window. A data set
+# gets the larger one if at least this share of its prints is rolled.
+ROLLED_WINDOW_PX, _ROLLED_SHARE = 512, 0.1
+_ROLLED = re.compile(r"(?<![a-z])roll(ed|s)?(?![a-z])", re.IGNORECASE)
 # These files belong beside prints, so they are not reported as skipped.
 _COMPANIONS = (
     "synthesis.json",
@@ -85,6 +92,23 @@ def list_prints(source: StrPath, options: ListingOptions) -> Listing:
             raise InputError(f"{options.errata} excludes every image.")
     _apply_source_options(listing, options)
     return listing
+
+
+def canvas_for(listing: Listing, chosen: Mapping[str, Any]) -> CanvasSettings:
+    """Returns a canvas with the `chosen` settings, and otherwise what suits the listed prints."""
+    # On a card that has plain prints too, the positions 1 to 10 are the rolled ones.
+    has_plain = any(entry.source.part.startswith("plain-") for entry in listing.entries)
+
+    def is_rolled(entry: Entry) -> bool:
+        if entry.source.part.startswith("plain-"):
+            return False
+        if has_plain and 1 <= entry.source.position <= 10:
+            return True
+        return bool(_ROLLED.search(f"{listing.root.name}/{entry.label.name}/{entry.label.sensor}"))
+
+    if sum(map(is_rolled, listing.entries)) >= _ROLLED_SHARE * len(listing.entries):
+        chosen = {"window_px": ROLLED_WINDOW_PX, **chosen}
+    return CanvasSettings.from_dict(chosen)
 
 
 def _scan(source: Path, options: ListingOptions) -> Listing:

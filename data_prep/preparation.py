@@ -2,15 +2,16 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from fpvit.canvas.settings import CanvasSettings
+from fpvit.canvas.settings import CanvasSettings, as_flags, differing_settings
 from fpvit.data import schema
 from fpvit.data.shards import UNFINISHED, Shards, holds_shards
 from fpvit.data_prep.assembly import assemble, take_back
-from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.data_prep.layouts import ListingOptions, canvas_for, list_prints
 from fpvit.data_prep.listing import Entry, Listing
 from fpvit.data_prep.shard_writer import Part, input_digest, is_written, write_shard
 from fpvit.data_prep.stamps import Stamps
@@ -31,7 +32,7 @@ def prepare(
     out: StrPath,
     *,
     options: ListingOptions | None = None,
-    canvas: CanvasSettings | None = None,
+    canvas: CanvasSettings | Mapping[str, Any] | None = None,
     workers: int | None = None,
     beam: bool = False,
     beam_options: Sequence[str] = (),
@@ -44,7 +45,8 @@ def prepare(
         source: A folder of prints, or a CSV manifest.
         out: The folder for the shards.
         options: What you know about the images.
-        canvas: The settings of the canvases. A model must have those of its shards.
+        canvas: The settings of the canvases, or some of them by name. A model must have those of
+            its shards. Unless you choose a window, a set with rolled prints gets a larger one.
         workers: The number of processes. The default is as many as the cores and the job can use.
         beam: Whether Apache Beam writes the shards. They are the same either way.
         beam_options: Options for the pipeline, such as "runner=DataflowRunner". They imply `beam`.
@@ -59,7 +61,40 @@ def prepare(
     listing = list_prints(source, options or ListingOptions())
     if job:
         job.require_reachable(listing, folder)
-    return prepare_listing(listing, folder, canvas or CanvasSettings(), workers, job)
+    return prepare_listing(listing, folder, _settings(listing, folder, canvas or {}), workers, job)
+
+
+def _settings(
+    listing: Listing, out: Path, canvas: CanvasSettings | Mapping[str, Any]
+) -> CanvasSettings:
+    """Chooses the canvas. A set that was begun keeps any front end and window that it has."""
+    chosen = vars(canvas) if isinstance(canvas, CanvasSettings) else canvas
+    settings = canvas_for(listing, chosen)
+    begun = _begun_with(listing, out, settings) or settings
+    if not (differing := differing_settings(begun, settings)):
+        return settings
+    if set(differing) - ({"front_end", "window_px"} - set(chosen)):
+        raise InputError(
+            f"{out} holds shards of other images, labels or settings. Give "
+            f"{as_flags(begun, differing)} to keep them, or choose another --out."
+        )
+    _log.info("%s was begun with %s, and keeps that.", out, as_flags(begun, differing))
+    return begun
+
+
+def _begun_with(listing: Listing, out: Path, settings: CanvasSettings) -> CanvasSettings | None:
+    """Returns the settings of finished shards, or of unfinished ones that had earlier defaults."""
+    if (out / schema.DOCUMENT).is_file():
+        return Shards(out).settings
+    if not holds_shards(out):
+        return None
+    # A receipt holds only a digest of its settings.
+    for window_px in dict.fromkeys([settings.window_px, CanvasSettings().window_px]):
+        earlier = replace(settings, front_end=1, window_px=window_px)
+        parts = _divide(out / UNFINISHED, listing.entries, earlier, Stamps(listing))
+        if any(map(is_written, parts)):
+            return earlier
+    return None
 
 
 def prepare_listing(

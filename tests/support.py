@@ -79,7 +79,7 @@ def canvas_parts(number, index=1):
 def parts_of_image(image, canvas=None):
     print_ = print_of(image)
     minutiae = extract(print_.ridges, print_.mask)
-    return parts_of(make_canvas(print_, minutiae, canvas or fpvit.CanvasSettings()))
+    return parts_of(make_canvas(print_, minutiae, canvas or fpvit.CanvasSettings(front_end=1)))
 
 
 def changed_copy(model, folder, nudge=0, **changes):

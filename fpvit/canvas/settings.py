@@ -1,7 +1,7 @@
 """Defines the settings of a canvas. Shards and models store them, and the two must agree."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ class CanvasSettings:
             centroid of the foreground.
         map_channels: The number of channels in the minutiae map, one for each range of directions.
         map_sigma_px: The standard deviation of a minutia's spot in that map, in pixels at 500 ppi.
-        front_end: The version of the front end that makes the canvas.
+        front_end: The version of the front end that makes the canvas. The default is the newest.
     """
 
     window_px: int = 448
@@ -44,7 +44,8 @@ class CanvasSettings:
     centre: str = "core"
     map_channels: int = 2
     map_sigma_px: float = 8.0
-    front_end: int = 1
+    # A model's identity leaves out a setting that has its default, or else its "unstated" value.
+    front_end: int = dataclasses.field(default=max(FRONT_ENDS), metadata={"unstated": 1})
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -96,10 +97,9 @@ class CanvasSettings:
         """
         if differing := differing_settings(self, other):
             found = ", ".join(f"{name}={getattr(self, name)}" for name in differing)
-            needed = " ".join(f"--canvas.{name}={getattr(other, name)}" for name in differing)
             raise InputError(
                 f"The shards {mine} do not fit {theirs}: they have {found}. "
-                f"Prepare them again with {needed}"
+                f"Prepare them again with {as_flags(other, differing)}"
             )
 
 
@@ -107,3 +107,8 @@ def differing_settings(first: CanvasSettings, second: CanvasSettings) -> list[st
     """Names the settings in which two canvases differ."""
     ours, theirs = dataclasses.asdict(first), dataclasses.asdict(second)
     return [name for name in ours if ours[name] != theirs[name]]
+
+
+def as_flags(settings: CanvasSettings, names: Iterable[str]) -> str:
+    """Spells some of the settings as `prepare` takes them."""
+    return " ".join(f"--canvas.{name}={getattr(settings, name)}" for name in names)

@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(settings_group="canvas")
     parser.epilog = (
         "--canvas.KEY=VALUE sets window_px, size_px, image, centre, map_channels, map_sigma_px or "
-        "front_end. Rolled prints want --canvas.window_px=512 or more."
+        "front_end. The window is 448 px, or 512 px for a set with rolled prints."
     )
 
 
@@ -32,7 +32,7 @@ def run(options: Namespace) -> None:
         options.source,
         options.out,
         options=fpvit.ListingOptions(**listing_options(options)),
-        canvas=fpvit.CanvasSettings.from_dict(options.settings),
+        canvas=options.settings,
         workers=options.workers,
         beam=options.beam,
         beam_options=options.beam_option,

@@ -77,7 +77,8 @@ def _chosen_settings(value: Any) -> Any:
         return list(map(_chosen_settings, value))
     if not dataclasses.is_dataclass(value):
         return value
-    chosen = (one.name for one in dataclasses.fields(value) if vars(value)[one.name] != one.default)
+    usual = {f.name: f.metadata.get("unstated", f.default) for f in dataclasses.fields(value)}
+    chosen = (name for name in usual if vars(value)[name] != usual[name])
     return {name: _chosen_settings(vars(value)[name]) for name in chosen}
 
 

@@ -180,12 +180,19 @@ def choose_folds(config: ConfigDict, numbers: Iterable[int] | None) -> list[int]
 
 
 def choose_canvas(
-    config: ConfigDict, overridden: Collection[str], data: Iterable[DataSet]
+    config: ConfigDict, overridden: Collection[str], data: Collection[DataSet]
 ) -> CanvasSettings:
-    """Takes the canvas of any given shards, and refuses an override that contradicts it."""
+    """Takes the canvas of any given shards, and refuses an override that contradicts it.
+
+    A reproduction that has prepared some data already keeps the front end of that.
+    """
     given = next((Shards(one.shards).settings for one in data if one.given_as_shards), None)
     if given is None:
-        return CanvasSettings(**config.canvas)
+        canvas = CanvasSettings(**config.canvas)
+        begun = next((Shards(one.shards).settings for one in data if is_prepared(one.shards)), None)
+        if begun and "canvas.front_end" not in overridden:
+            return dataclasses.replace(canvas, front_end=begun.front_end)
+        return canvas
     asked = {key: value for key, value in config.canvas.items() if f"canvas.{key}" in overridden}
     if (canvas := dataclasses.replace(given, **asked)) != CanvasSettings(**config.canvas):
         _log.warning(
