@@ -1,6 +1,6 @@
 """Set a model's thresholds on labelled prints."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 import fpvit
 from fpvit.cli.arguments import add_listing_options, add_model, listing_options, print_model
@@ -21,8 +21,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--cautious",
-        action="store_true",
-        help="allow for other fingers of the same person, and extrapolate to a FAR of 0.000001",
+        action=BooleanOptionalAction,
+        default=True,
+        help="allow for other fingers of the same person, and extrapolate to a FAR of 0.000001 "
+        "(default: on)",
     )
     add_listing_options(parser)
 

@@ -22,6 +22,9 @@ _FITTING_FAR, _FITTING_FRR = 0.01, 0.15
 _STRANGER_FAR = 0.1  # A print is a stranger to a finger if so many impostors score higher.
 # The cosine of a copy falls short of 1 by at most this share of the median genuine pair's gap.
 _COPY_SHARE = 0.05
+# The impostors' tail is extrapolated from these two rates, which a few wrong labels cannot move.
+_BULK_FARS = (0.2, 0.03)
+_CHANCE = 0.1  # At most so many honest impostor pairs of a set are expected above that tail's end.
 
 
 class Suspect(NamedTuple):
@@ -70,6 +73,39 @@ def find_suspects(trials: Trials, compared: Comparisons, are_cosines: bool) -> l
     known = {one.print for one in found}
     found += _filed_twice(strong, compared, max(fitting, typical - gap / 2), known)
     return _each_once(found)
+
+
+def hidden_mates(trials: ListedTrials) -> tuple[list[Suspect], np.ndarray]:
+    """Finds mates that are labelled as impostors, since even one such pair spoils a threshold.
+
+    A pair counts if it scores far above where the tail of the other impostors ends, and nearer to
+    the mates than to them. Unlike `find_suspects`, this needs no other impression to confirm it.
+
+    Returns:
+        A print of each such pair, which is the one that does not fit its own finger if there is
+        one. Then a mask of the impostor pairs between the fingers that such pairs link, since
+        poorer mates may hide among those.
+    """
+    fingers, impostor = trials.owners.fingers, trials.scores[~trials.genuine]
+    usual, rare = np.quantile(impostor, 1 - np.array(_BULK_FARS))
+    slope = (rare - usual) / np.log(_BULK_FARS[0] / _BULK_FARS[1])
+    end = rare + slope * np.log(_BULK_FARS[1] * len(impostor) / _CHANCE)
+    genuine = trials.where(trials.genuine)
+    bound = max(end, (rare + np.quantile(genuine.scores, _FITTING_FRR)) / 2)
+    strong = trials.where(~trials.genuine & (trials.scores > bound))
+    linked = np.zeros((fingers.max() + 1,) * 2, bool)
+    linked[fingers[strong.first], fingers[strong.second]] = True
+    doubtful = (linked | linked.T)[fingers[trials.first], fingers[trials.second]]
+
+    is_misfit, partners, found = _Partners(genuine).medians() <= bound, _Partners(strong), []
+    while len(strong.scores):
+        counts = np.bincount(np.append(strong.first, strong.second), minlength=len(fingers))
+        place = int(np.lexsort((counts, is_misfit & (counts > 0)))[-1])
+        others, scores = partners.of(place)
+        kind = OTHER_FINGER if is_misfit[place] else SAME_FINGER
+        found.append(Suspect(kind, place, int(others[0]), float(scores[0])))
+        strong = strong.where((strong.first != place) & (strong.second != place))
+    return found, doubtful
 
 
 def described(suspects: Sequence[Suspect], compared: Comparisons) -> list[dict[str, Any]]:

@@ -34,13 +34,13 @@ from fpvit.inputs.sources import Tally
 from fpvit.models import trained_on
 from fpvit.models.bundle import Model, load_model, require_no_other_files, save_model
 from fpvit.models.bundle_files import holds_model
-from fpvit.models.calibration import EMBEDDING
+from fpvit.models.calibration import EMBEDDING, MINUTIAE
 from fpvit.models.names import recorded_name
 from fpvit.training.workdir import config_identity
 from fpvit.workflows.adapt_split import Split, split_subjects
 from fpvit.workflows.adapt_tuning import tuned, tuning_configs
 from fpvit.workflows.adapt_verdict import TUNED, Adaptation, compared
-from fpvit.workflows.calibrate import calibrated
+from fpvit.workflows.calibrate import calibration_from, score_pairs
 from fpvit.workflows.labelled import LabelledPrints, require_no_options
 
 DOCUMENT = "adaptation.json"
@@ -48,6 +48,7 @@ _WORK = "work"  # This folder holds the shards and the runs until the model is w
 _KIND, _VERSION = "fpvit adaptation", 1
 # The document records these inputs, and a message calls each by these words if it has changed.
 _INPUTS = {"model": "another model", "data": "other prints", "settings": "other settings"}
+_MOST_CHECKED = 2000  # Labels are checked by scoring every pair of prints, so that has a limit.
 
 _log = logging.getLogger(__name__)
 
@@ -61,10 +62,11 @@ def adapt(
     overrides: Mapping[str, Any] | None = None,
     workers: int | None = None,
 ) -> Adaptation:
-    """Fine-tunes a model on half of your subjects, and tests and calibrates it on the others.
+    """Fine-tunes a model on half of your subjects, tests it on the others, and calibrates it.
 
     If fine-tuning did not help, the model keeps its original weights and gets only the new
-    thresholds. The same call resumes after a kill, and returns the same result once it is finished.
+    thresholds. Prints that seem to be mislabelled or copies are named and left out. The same call
+    resumes after a kill, and returns the same result once it is finished.
 
     Args:
         data: Shards, a labelled folder or a manifest. It needs at least 100 prints of 20 fingers of
@@ -93,8 +95,8 @@ def adapt(
     with exclusive(out):
         report = _claim(out, inputs)
         if "kept" not in report or not holds_model(out):
-            shards, split = _prepared(prints, data, original, out, workers)
-            result, figures = _adapted(original, configs, shards, split, out / _WORK)
+            shards, split, seen = _prepared(prints, data, original, out, workers)
+            result, figures = _adapted(original, configs, shards, split, seen, out / _WORK)
             save_model(result, out)
             origin = {"fpvit": __version__, "original_model": name}
             write_document(out / DOCUMENT, _KIND, _VERSION, {"inputs": inputs, **origin, **figures})
@@ -145,8 +147,8 @@ def _claim(out: Path, inputs: dict[str, Any]) -> dict[str, Any]:
 
 def _prepared(
     prints: Shards | Listing, data: Path, model: Model, out: Path, workers: int | None
-) -> tuple[Shards, Split]:
-    """Prepares any images, and divides the usable prints."""
+) -> tuple[Shards, Split, set[str]]:
+    """Prepares any images, divides the usable prints, and names the subjects already trained on."""
     shards = prints
     if isinstance(shards, Listing):
         shards = prepare_listing(shards, out / _WORK / "shards", model.canvas, workers)
@@ -159,7 +161,7 @@ def _prepared(
     if seen:
         _log.warning("The model was trained on %d of these subjects. None is held out.", len(seen))
     try:
-        return shards, split_subjects(shards.labels, data, set(seen), len(shards.failed))
+        return shards, split_subjects(shards.labels, data, set(seen), len(shards.failed)), set(seen)
     except InputError:  # This frees the folder for a try with more prints.
         remove_folder(out / _WORK)
         (out / DOCUMENT).unlink()
@@ -167,13 +169,23 @@ def _prepared(
 
 
 def _adapted(
-    original: Model, configs: list[ConfigDict], shards: Shards, split: Split, work: Path
+    original: Model,
+    configs: list[ConfigDict],
+    shards: Shards,
+    split: Split,
+    seen: set[str],
+    work: Path,
 ) -> tuple[Model, dict[str, Any]]:
     """Returns the model to keep, with its new thresholds, and the figures for the report."""
-    candidate = tuned(original, configs, shards, split.tuning, work)
-    tuning, held_out = ([shards.labels[position] for position in part] for part in split)
-    prints = LabelledPrints(shards.path, ListingOptions())
-    prints.keep_only({label.name for label in held_out})
+    labels = shards.labels
+    checked = np.append(split.held_out, split.tuning[: max(_MOST_CHECKED - len(split.held_out), 0)])
+    scored = score_pairs(original, _some_prints(shards, checked), None)
+    scored.warn_of_left_out()
+    is_trusted = np.array([label.name not in scored.left_out for label in labels])
+    trusted = Split(*(part[is_trusted[part]] for part in split))
+    candidate = tuned(original, configs, shards, trusted.tuning, work)
+    tuning, held_out = ([labels[position] for position in part] for part in trusted)
+    prints = _some_prints(shards, trusted.held_out)
     before, after = (
         match(
             prints.templates(one, EMBEDDING, None), scoring=EMBEDDING, calibration=one.calibration
@@ -184,19 +196,30 @@ def _adapted(
     subjects = [subject_of[name] for name in prints.names]
     old_thresholds = original.calibration.thresholds.get(EMBEDDING, {})
     figures = compared(before, after, prints.fingers, subjects, old_thresholds)
-    _log.info("Setting the thresholds on the held-out prints.")
-    kept = candidate if figures["kept"] == TUNED else original
-    # Its training record names these shards, which would raise a warning that does not apply here.
-    unrecorded = replace(kept, training={})
-    # Plain thresholds from so few prints would be too low, and would stop at a FAR near 0.1%.
-    calibration = calibrated(unrecorded, prints, ListingOptions(), None, cautious=True).calibration
+    _log.info("Setting the thresholds.")
+    if figures["kept"] == TUNED:
+        # The local matcher is not tuned, so its thresholds are the only ones that still hold.
+        local = {MINUTIAE: original.calibration.thresholds.get(MINUTIAE, {})}
+        kept = replace(candidate, calibration=replace(original.calibration, thresholds=local))
+        unseen = score_pairs(kept, _some_prints(shards, split.held_out), None).among(prints.names)
+    else:
+        kept = original
+        unseen = scored.among([label.name for label in labels if label.subject not in seen])
+    calibration = calibration_from(unseen, kept)
     return replace(kept, calibration=calibration), figures | {
         "data": shards.document["source"],
         "unusable_prints": len(shards.failed),
+        "left_out": scored.left_out,
         "tuning": _counted(tuning),
         "held_out": _counted(held_out) | {"names": sorted(set(subjects))},
         "thresholds": calibration.thresholds[EMBEDDING],
     }
+
+
+def _some_prints(shards: Shards, positions: np.ndarray) -> LabelledPrints:
+    prints = LabelledPrints(shards.path, ListingOptions())
+    prints.keep_only({shards.labels[position].name for position in positions})
+    return prints
 
 
 def _counted(labels: Sequence[Label]) -> dict[str, Any]:

@@ -68,6 +68,9 @@ class Adaptation:
             )
             for title, part in (("tuned on", report["tuning"]), ("held out", report["held_out"]))
         ]
+        if left_out := report.get("left_out"):  # Earlier reports lack this key.
+            count = f"{len(left_out):,} mislabelled or copied print(s)"
+            parts.append(("left out", f"{count}, such as {next(iter(left_out))}"))
         facts = [("model", self.path), ("thresholds", listed_thresholds(report["thresholds"]))]
         for far, figure in report["far_at_old_thresholds"].items():
             was = f"for FAR {100 * float(far):g}%, it gave {_shown(figure, digits=3)} % here"

@@ -2,15 +2,18 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.errors import InputError
+from fpvit.evaluation import suspects
 from fpvit.evaluation.systems import rate_key
-from fpvit.evaluation.tails import tail_thresholds
-from fpvit.evaluation.verification import FARS, pair_counts, roc_of_scores
+from fpvit.evaluation.tails import Limits, supported_thresholds, threshold_limits
+from fpvit.evaluation.trials import ListedTrials, Owners
+from fpvit.evaluation.verification import FARS, allowed_errors, pair_counts
 from fpvit.files.storage import StrPath, any_path
 from fpvit.inference.scoring import match, require_few_enough, reranked
 from fpvit.matching import local
@@ -19,7 +22,8 @@ from fpvit.models.bundle import Model, load_model, new_bundle, require_no_other_
 from fpvit.models.calibration import CODES, EMBEDDING, MINUTIAE, RERANK, Calibration
 from fpvit.workflows.labelled import LabelledPrints
 
-_FEWEST_IMPOSTOR_PAIRS = 100
+_FEWEST_IMPOSTOR_PAIRS, _FEWEST_FINGERS = 100, 4
+_MOST_NAMED = 20  # A warning names so many of the prints that are left out.
 # In a re-ranked score, the cosine is weighted so that its spread among impostors is this share of
 # the local score's spread.
 _COSINE_SPREAD = 0.7
@@ -34,9 +38,12 @@ def calibrate(
     *,
     options: ListingOptions | None = None,
     workers: int | None = None,
-    cautious: bool = False,
+    cautious: bool = True,
 ) -> Path:
     """Writes a copy of a model whose thresholds are set on your own prints.
+
+    Prints that are copies, or that match a finger other than their own, are named and left out. A
+    threshold is lowered only as far as the number of people in `data` can support.
 
     Args:
         data: Shards, a labelled folder or a manifest, of fingers that the model has not seen.
@@ -44,8 +51,8 @@ def calibrate(
         model: A model, as for `fpvit.load`.
         options: What you know about the images in `data`.
         workers: The number of processes that extract minutiae.
-        cautious: Whether to set the thresholds as the packaged models' are set. They then hold for
-            two fingers of one person too, and are extrapolated to a false-accept rate of 0.000001.
+        cautious: Whether the rates must hold for two fingers of one person too. The thresholds are
+            then also extrapolated to a false-accept rate of 0.000001.
 
     Returns:
         The folder of the new bundle.
@@ -59,87 +66,166 @@ def calibrate(
 
 
 def calibrated(
-    model: Model,
-    data: Path | LabelledPrints,
-    options: ListingOptions,
-    workers: int | None,
-    cautious: bool = False,
+    model: Model, data: Path, options: ListingOptions, workers: int | None, cautious: bool = True
 ) -> Model:
     """Returns the model with thresholds for each way of scoring, as measured on `data`."""
-    prints = data if isinstance(data, LabelledPrints) else LabelledPrints(data, options)
-    name = prints.origin if prints is data else data
+    prints = LabelledPrints(data, options)
     model = prints.fitted(model, "to calibrate", RERANK)
     require_few_enough(len(prints.names))
-    require_enough_pairs(prints.fingers, name)
+    require_enough_pairs(prints.fingers, data)
     prints.warn_if_seen(model, "The model", "these thresholds may be too low")
-    templates = prints.templates(model, RERANK, workers)
+    scored = score_pairs(model, prints, workers)
+    scored.warn_of_left_out()
+    return dataclasses.replace(model, calibration=calibration_from(scored, model, cautious))
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoredPairs:
+    """This class holds the pairs of prints whose labels can be trusted, with all their scores."""
+
+    prints: LabelledPrints
+    names: np.ndarray  # These are the usable prints, which the trials refer to by position.
+    trials: dict[str, ListedTrials]  # The same pairs stand under each way of scoring.
+    left_out: dict[str, str]  # This gives the reason for each print that is not trusted.
+
+    def among(self, names: Collection[str]) -> "ScoredPairs":
+        """Keeps only the pairs of some prints."""
+        chosen = np.isin(self.names, list(names))
+        trials = {way: one.between(chosen, chosen) for way, one in self.trials.items()}
+        return dataclasses.replace(self, trials=trials)
+
+    def warn_of_left_out(self) -> None:
+        """Names the prints that are not trusted, if there are any."""
+        if not self.left_out:
+            return
+        lines = [f"{name} {reason}" for name, reason in self.left_out.items()]
+        if len(lines) > _MOST_NAMED:
+            lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED:,} more"]
+        _log.warning(
+            "%d print(s) are left out, since they seem to be mislabelled or copies. Check their "
+            "labels.\n  %s",
+            len(self.left_out),
+            "\n  ".join(lines),
+        )
+
+
+def score_pairs(model: Model, prints: LabelledPrints, workers: int | None) -> ScoredPairs:
+    """Scores every pair of usable prints in each way, and leaves out those with doubtful labels."""
+    templates, marks, _ = prints.extracted(model, RERANK, workers)
     # A print that fails is never accepted, so its pairs would only flatter the false-accept rate.
-    kept = templates.of_usable(prints.fingers)
-    require_enough_pairs(kept, name)
-    pairs = np.triu(templates.usable[:, None] & templates.usable, 1)
-    genuine = _alike(prints.fingers)[pairs]
-    related = _alike(prints.subjects)[pairs] & ~genuine
-    ways = [EMBEDDING, *[CODES] * has_codes(model.network.width), MINUTIAE]
-    scores = {
-        scoring: match(templates, scoring=scoring, calibration=model.calibration)[pairs]
-        for scoring in ways
+    usable = np.flatnonzero(templates.usable)
+    names, fingers, subjects = (
+        np.array(labels)[usable] for labels in (prints.names, prints.fingers, prints.subjects)
+    )
+    require_enough_pairs(fingers.tolist(), prints.path)
+    owners, trials = Owners.of(fingers, subjects), {}
+    for way in (EMBEDDING, CODES, MINUTIAE):
+        if way != CODES or has_codes(model.network.width):
+            matrix = match(templates, scoring=way, calibration=model.calibration)
+            trials[way] = ListedTrials.of_matrix(owners, matrix[np.ix_(usable, usable)])
+
+    # Two fingers that only look alike to the network score low here, and so stay in.
+    judged = _reranked_trials(trials, model.calibration.cosine_share)
+    doubted, is_doubtful = suspects.hidden_mates(judged)
+    is_trusted = ~np.isin(np.arange(len(usable)), [one.print for one in doubted])
+    doubted += suspects.copies([marks[n] if is_trusted[i] else "" for i, n in enumerate(usable)])
+    is_trusted[[one.print for one in doubted]] = False
+    left_out = {
+        str(names[one.print]): (
+            f"is a copy of {names[one.like]}"
+            if one.kind == suspects.DUPLICATE
+            else f"is filed under {fingers[one.print]}, but matches {names[one.like]}"
+        )
+        for one in doubted
     }
-    wanted = _COSINE_SPREAD * float(scores[MINUTIAE][~genuine].std())
-    share = round(wanted / (wanted + float(scores[EMBEDDING][~genuine].std()) + 1e-9), 3)
-    scores[RERANK] = reranked(scores[EMBEDDING], scores[MINUTIAE], share)
+    kept = is_trusted[judged.first] & is_trusted[judged.second] & ~is_doubtful
+    trials = {way: one.where(kept) for way, one in trials.items()}
+    return ScoredPairs(prints, names, trials, dict(sorted(left_out.items())))
+
+
+def calibration_from(scored: ScoredPairs, model: Model, cautious: bool = True) -> Calibration:
+    """Sets a threshold for each way of scoring and each rate, starting from those of the model."""
+    prints, pairs, earlier = scored.prints, scored.trials[EMBEDDING], model.calibration
+    owners, (impostor_pairs, genuine_pairs) = pairs.owners, pairs.counts
+    used = np.union1d(pairs.first, pairs.second)
+    fingers, people = len(set(owners.fingers[used])), len(set(owners.subjects[used]))
+    _require_enough(
+        impostor_pairs, genuine_pairs, fingers, f"{prints.path}, without its doubtful prints,"
+    )
+    before = earlier.thresholds
+    if not prints.minutiae_from <= set(earlier.source.get("minutiae_from", prints.minutiae_from)):
+        before = {}  # They were set on another extractor's minutiae, and say nothing about these.
+    # With another weight of the cosine, the earlier re-ranked thresholds would mean nothing.
+    share = earlier.cosine_share if before.get(RERANK) else _cosine_share(scored.trials)
 
     thresholds = {}
-    for scoring, values in scores.items():
-        roc = roc_of_scores(values, genuine)
-        found = {rate_key(far): roc.threshold_at(far) for far in FARS}
-        if cautious:
-            found = _cautious_thresholds(values[~genuine], values[related])
-        thresholds[scoring] = {far: value for far, value in found.items() if value is not None}
-        _log.info("%s: EER %.2f%%", scoring, 100 * roc.eer)
+    for way, trials in (scored.trials | {RERANK: _reranked_trials(scored.trials, share)}).items():
+        thresholds[way] = _thresholds(trials, people, before.get(way, {}), cautious)
+        _log.info("%s: EER %.2f%%", way, 100 * trials.roc.eer)
     source = {
         "data": prints.origin,
         "minutiae_from": sorted(prints.minutiae_from),
-        "prints": len(kept),
-        "fingers": len(set(kept)),
-        "impostor_pairs": roc.impostor_pairs,
+        "prints": len(used),
+        "fingers": fingers,
+        "subjects": people,
+        "impostor_pairs": impostor_pairs,
     }
     if cautious:
-        source["same_person_pairs"] = int(related.sum())
-        if related.sum() < _FEWEST_IMPOSTOR_PAIRS:
+        source["same_person_pairs"] = related = pairs.within(owners.subjects).counts[0]
+        if related < _FEWEST_IMPOSTOR_PAIRS:
             _log.warning(
                 "%s has only %d pairs of two fingers of one person, so the thresholds do not allow "
                 "for such pairs. Check that its labels name the subjects.",
-                name,
-                related.sum(),
+                prints.path,
+                related,
             )
-    calibration = Calibration(
+    return Calibration(
         cosine_share=share, thresholds=thresholds, source=source, matcher=local.VERSION
     )
-    return dataclasses.replace(model, calibration=calibration)
 
 
-def _alike(labels: list[str]) -> np.ndarray:
-    numbers = np.unique(labels, return_inverse=True)[1]
-    return numbers[:, None] == numbers
+def _reranked_trials(trials: Mapping[str, ListedTrials], share: float) -> ListedTrials:
+    scores = reranked(trials[EMBEDDING].scores, trials[MINUTIAE].scores, share)
+    return dataclasses.replace(trials[EMBEDDING], scores=scores)
 
 
-def _cautious_thresholds(impostor: np.ndarray, related: np.ndarray) -> dict[str, float | None]:
-    """Returns thresholds that keep each rate among all impostors, and among the `related` ones.
+def _cosine_share(trials: Mapping[str, ListedTrials]) -> float:
+    """Returns the weight of the cosine in a re-ranked score."""
+    impostor = ~trials[EMBEDDING].genuine
+    wanted = _COSINE_SPREAD * float(trials[MINUTIAE].scores[impostor].std())
+    return round(wanted / (wanted + float(trials[EMBEDDING].scores[impostor].std()) + 1e-9), 3)
 
-    The fingers of one person share their pattern, their ridge period and the state of their skin.
-    They are the most alike impostors that labels can name, so they stand for a group of users, or a
-    sensor, that makes prints more alike than these are on the whole.
+
+def _thresholds(
+    trials: ListedTrials, people: int, before: Mapping[str, float], cautious: bool
+) -> dict[str, float]:
+    """Returns the thresholds of one way of scoring, by false-accept rate.
+
+    Cautious ones also keep each rate among the fingers of one person. Those share their pattern,
+    their ridge period and the state of their skin. They are the most alike impostors that labels
+    can name, so they stand for a group of users, or a sensor, that makes prints more alike than
+    these are on the whole.
     """
-    kinds = [scores for scores in (impostor, related) if len(scores) >= _FEWEST_IMPOSTOR_PAIRS]
-    highest = np.max([tail_thresholds(scores, FARS) for scores in kinds], axis=0)
-    return dict(zip(map(rate_key, FARS), highest.tolist(), strict=True))
+    impostors = trials.where(~trials.genuine)
+    rates = [far for far in FARS if cautious or allowed_errors(far, len(impostors.scores))]
+    limits, related = threshold_limits(impostors, rates), impostors.within(trials.owners.subjects)
+    if cautious and len(related.scores) >= _FEWEST_IMPOSTOR_PAIRS:
+        limits = Limits(*np.maximum(limits, threshold_limits(related, rates)))
+    keys = list(map(rate_key, rates))
+    earlier = np.array([before.get(key, np.nan) for key in keys])
+    found = supported_thresholds(limits, rates, people, earlier)
+    return dict(zip(keys, found.tolist(), strict=True))
 
 
 def require_enough_pairs(fingers: list[str], data: object) -> None:
-    """Refuses data that gives too few impostor or genuine pairs to set thresholds on."""
-    impostor, genuine = pair_counts(np.array(fingers))
-    if impostor < _FEWEST_IMPOSTOR_PAIRS or not genuine:
+    """Refuses data that gives too few fingers or pairs to set thresholds on."""
+    _require_enough(*pair_counts(np.array(fingers)), len(set(fingers)), data)
+
+
+def _require_enough(impostor: int, genuine: int, fingers: int, data: object) -> None:
+    if impostor < _FEWEST_IMPOSTOR_PAIRS or not genuine or fingers < _FEWEST_FINGERS:
         raise InputError(
-            f"{data} gives {impostor:,} impostor and {genuine:,} genuine pairs. Thresholds need "
-            f"{_FEWEST_IMPOSTOR_PAIRS:,} and 1 at the least, and 1,000 impostor pairs for FAR 0.1%."
+            f"{data} gives {impostor:,} impostor and {genuine:,} genuine pairs of {fingers:,} "
+            f"fingers. Thresholds need at least {_FEWEST_IMPOSTOR_PAIRS:,} and 1 pairs of "
+            f"{_FEWEST_FINGERS} fingers, and many people make them surer."
         )

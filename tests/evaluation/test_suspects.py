@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fpvit.evaluation.protocols import Comparisons
-from fpvit.evaluation.suspects import copies, find_suspects
-from fpvit.evaluation.trials import ListedTrials
+from fpvit.evaluation.suspects import copies, find_suspects, hidden_mates
+from fpvit.evaluation.trials import ListedTrials, Owners
 
 
 def found_in(rows, fingers):
@@ -43,3 +43,37 @@ def test_right_labels_are_not_doubted_however_weak_the_matcher(noise):
 
 def test_prints_that_have_no_key_are_not_copies_of_each_other():
     assert [(one.print, one.like) for one in copies(["a", "", "b", "", "a"])] == [(4, 0)]
+
+
+def hidden_in(rows, fingers):
+    """Returns the prints that are left out, and the highest impostor score that remains."""
+    rows = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    trials = ListedTrials.of_matrix(Owners.of(fingers), rows @ rows.T)
+    found, doubtful = hidden_mates(trials)
+    return sorted(one.print for one in found), trials.scores[~trials.genuine & ~doubtful].max()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_mates_under_other_labels_are_taken_out_of_the_impostors(seed):
+    rows, fingers = population(seed, 0.4)
+    highest = hidden_in(rows, fingers)[1]
+    fingers[[0, 6]] = fingers[[6, 0]]
+    fingers[12:16] = 3  # Most of one finger's prints are under the next.
+    fingers[297:], fingers[290] = 50, 51  # Two fingers each have two ids.
+    rows[30] = rows[40]
+    assert hidden_in(rows, fingers) == (
+        [0, 6, 12, 13, 14, 15, 30, 290, 297, 298, 299],
+        pytest.approx(highest, abs=0.03),
+    )
+
+
+@pytest.mark.parametrize("noise", [0.3, 1, 2, 30])
+def test_honest_impostors_stay_in_however_weak_the_matcher(noise):
+    assert hidden_in(*population(0, noise))[0] == []
+
+
+def test_two_fingers_that_look_alike_stay_in():
+    rows, fingers = population(0, 0.3)
+    rows[6:12] += 0.5 * rows[:6].mean(0)
+    found, highest = hidden_in(rows, fingers)
+    assert found == [] and highest > 0.4

@@ -1,23 +1,51 @@
+import shutil
+
 import numpy as np
 import pytest
 from scipy import stats
 
 import fpvit
+from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.models.bundle import load_model
-from fpvit.workflows.calibrate import _cautious_thresholds
+from fpvit.workflows.calibrate import _thresholds
 
 
 @pytest.mark.slow
-def test_each_threshold_is_the_lowest_that_keeps_its_rate(prints, shards, run, tmp_path, caplog):
-    model = fpvit.calibrate(shards.path, tmp_path / "model", run)
+def test_each_threshold_keeps_its_rate_with_a_margin(prints, shards, run, tmp_path, caplog):
+    model = fpvit.calibrate(shards.path, tmp_path / "model", run, cautious=False)
     assert "was trained on" in caplog.text
     calibration = load_model(model).calibration
     assert calibration.source["impostor_pairs"] == 1080
     others = np.triu(np.arange(48)[:, None] // 3 != np.arange(48) // 3)
-    for mode, options in (("embedding", {}), ("rerank", {"rerank": True})):
-        impostors = np.sort(fpvit.score(prints, model, **options).scores[others])
-        expected = {"0.1": impostors[-109], "0.01": impostors[-11], "0.001": impostors[-2]}
-        assert calibration.thresholds[mode] == pytest.approx(expected, abs=1e-6)
+    for mode, rerank in (("embedding", False), ("rerank", True)):
+        impostors = np.sort(fpvit.score(prints, model, rerank=rerank).scores[others])
+        measured = {"0.1": impostors[-109], "0.01": impostors[-11], "0.001": impostors[-2]}
+        assert calibration.thresholds[mode].keys() == measured.keys()
+        for far, threshold in calibration.thresholds[mode].items():
+            assert 0 < threshold - measured[far] < 3 * impostors.std()
+
+
+@pytest.mark.slow
+def test_wrong_labels_and_copies_are_named_and_barely_move_a_threshold(prints, tmp_path, caplog):
+    def calibrated(data, out):
+        return load_model(fpvit.calibrate(data, tmp_path / out, "v2", workers=1)).calibration
+
+    clean, packaged = calibrated(prints, "clean"), load_model("v2").calibration
+    assert "left out" not in caplog.text and clean.cosine_share == packaged.cosine_share
+    wrong = tmp_path / "wrong"
+    shutil.copytree(prints, wrong, ignore=shutil.ignore_patterns("*.json"))
+    (wrong / "000001_3.png").rename(wrong / "000002_9.png")
+    (wrong / "000003_3.png").rename(wrong / "000099_1.png")
+    shutil.copy(wrong / "000004_1.png", wrong / "000004_9.png")
+    shutil.copy(wrong / "000006_1.png", wrong / "000005_9.png")
+    found = calibrated(wrong, "found")
+    assert "4 print(s) are left out" in caplog.text and found.source["prints"] == 46
+    assert "000004_9 is a copy of 000004_1" in caplog.text
+    for name, mate in (("000002_9", "000001"), ("000099_1", "000003"), ("000005_9", "000006")):
+        assert f"{name} is filed under {name[:6]}, but matches {mate}" in caplog.text
+    for way, thresholds in found.thresholds.items():
+        assert thresholds == pytest.approx(clean.thresholds[way], rel=0.1)
+        assert thresholds["0.001"] >= packaged.thresholds[way]["0.001"]
 
 
 def test_too_few_pairs_are_refused(tmp_path):
@@ -27,12 +55,12 @@ def test_too_few_pairs_are_refused(tmp_path):
 
 
 def test_cautious_thresholds_also_hold_among_the_fingers_of_one_person():
-    rng = np.random.default_rng(0)
-    related = rng.normal(0.2, 0.05, 1500)
-    impostors = np.concatenate([rng.normal(0, 0.05, 20_000), related])
-    found = _cautious_thresholds(impostors, related)
+    rng, fingers = np.random.default_rng(0), np.arange(200) // 2
+    subjects = fingers // 10
+    scores = rng.normal(0.2 * (subjects[:, None] == subjects), 0.05)
+    trials = ListedTrials.of_matrix(Owners.of(fingers, subjects), scores)
+    found, plain = (_thresholds(trials, 10, {}, cautious) for cautious in (True, False))
     for rate, threshold in found.items():
-        assert stats.norm(0.2, 0.05).sf(threshold) <= 2 * float(rate)
-    assert min(map(float, found)) == 1e-6
-    # A handful of such pairs would only add noise.
-    assert _cautious_thresholds(impostors, related[:20])["0.1"] < 0.1 < found["0.1"]
+        assert stats.norm(0.2, 0.05).sf(threshold) <= float(rate)
+    assert min(map(float, found)) == 1e-6 and min(map(float, plain)) == 1e-4
+    assert plain["0.1"] < 0.2 < found["0.1"]
