@@ -1,4 +1,4 @@
-"""Start a command on TPU VMs, GKE or Slurm."""
+"""Start commands on TPU VMs, GKE or Slurm."""
 
 import dataclasses
 import os
@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from fpvit.cli.arguments import split_settings
 from fpvit.cli.parser import WORK_COMMANDS, parser_of
 from fpvit.errors import InputError
+from fpvit.files.storage import absolute
 
 if TYPE_CHECKING:
-    from fpvit.launch.command import Job
+    from fpvit.launch.command import Command, Job
     from fpvit.launch.preflight import Preflight
 
 # These options of the other commands name what those commands read and write.
@@ -21,6 +22,8 @@ _INPUTS = (
 )
 _MODELS = ("model", "init_from")
 _OUTPUTS = ("workdir", "out", "gallery")
+_THEN = "--then"
+_RECREATIONS, _RESTARTS = 3, 10  # A restart on GKE is cheaper than a new TPU VM.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         ("slurm", "sbatch", "Submit a Slurm job, with a task for each GPU.", _add_slurm, _slurm),
     ):
         route = routes.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        route.usage = "%(prog)s --name NAME [OPTIONS] -- COMMAND ARGUMENTS"
+        route.usage = "%(prog)s --name NAME [OPTIONS] -- COMMAND ARGUMENTS [--then COMMAND ...]"
         add = route.add_argument
         add("--name", required=True, help="the name of the TPU, workload or job")
         add(
@@ -77,7 +80,15 @@ def _add_place(add: Any) -> None:
     )
 
 
-def _add_requirement(add: Any, meaning: str) -> None:
+def _add_code(add: Any, meaning: str) -> None:
+    """Adds the flags that say what a config needs besides the Python files of its folder."""
+    add(
+        "--include",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="also send these files of the config's folder, as in 'tables/*.json'; repeatable",
+    )
     add(
         "--requirement",
         dest="requirements",
@@ -101,16 +112,16 @@ def _add_tpu_vm(add: Any) -> None:
     add(
         "--recreate",
         type=int,
-        default=0,
         metavar="N",
-        help="with --create: get the TPU back and resume, after at most N interruptions",
+        help="with --create: get the TPU back and resume, after at most N interruptions "
+        f"(default: {_RECREATIONS})",
     )
     add(
         "--package",
         metavar="WHEEL|URL",
         help="the fpvit package to install on the workers (default: this one)",
     )
-    _add_requirement(add, "to install on the workers")
+    _add_code(add, "to install on the workers")
     add("--detach", action="store_true", help="return once the command has started")
     add(
         "--delete",
@@ -139,13 +150,13 @@ def _add_gke(add: Any) -> None:
         required=True,
         help="the container image, built from fpvit's Dockerfile and pushed to a registry",
     )
-    _add_requirement(add, "which the image has")
+    _add_code(add, "which the image has")
     add(
         "--max-restarts",
         type=int,
-        default=0,
+        default=_RESTARTS,
         metavar="N",
-        help="how often to restart the job after a preemption (default: 0)",
+        help=f"how often to restart the job after a preemption (default: {_RESTARTS})",
     )
 
 
@@ -174,26 +185,30 @@ def _add_slurm(add: Any) -> None:
 def _tpu_vm(options: Namespace) -> Any:
     """Builds the launch on a TPU VM that the flags describe."""
     from fpvit.launch.gcloud import Gcloud, Request
-    from fpvit.launch.tpu_vm import Launch, Wishes
+    from fpvit.launch.tpu_vm import Launch, Options
 
     _check_tpu_flags(options)
     job = _job(options) if options.command else None
-    if job and options.create and "--dry-run" in job.words:
+    if job and options.create and "--dry-run" in options.command:
         raise InputError("--dry-run after -- would still create a billed TPU. Put it before --.")
     request = Request(
         options.accelerator_type, options.runtime_version, options.spot, options.extra
     )
-    wishes = Wishes(
+    recreate = options.recreate
+    if recreate is None:
+        recreate = _RECREATIONS if job and options.create and not options.detach else 0
+    chosen = Options(
         create=request if options.create else None,
-        recreate=options.recreate,
+        recreate=recreate,
         package=options.package,
         follow=not options.detach if job else options.follow,
         stop=options.stop,
         delete=options.delete,
         requirements=options.requirements,
+        include=options.include,
         allow_unlisted=options.allow_unlisted,
     )
-    return Launch(Gcloud(options.name, options.zone, options.project), job, wishes)
+    return Launch(Gcloud(options.name, options.zone, options.project), job, chosen)
 
 
 def _check_tpu_flags(options: Namespace) -> None:
@@ -204,7 +219,7 @@ def _check_tpu_flags(options: Namespace) -> None:
             if getattr(options, name.replace("-", "_")):
                 raise InputError(f"--{name} {reason}.")
 
-    if options.recreate < 0:
+    if options.recreate is not None and options.recreate < 0:
         raise InputError("--recreate must be at least 0.")
     if not options.create:
         refuse("accelerator-type runtime-version spot recreate extra", "needs --create")
@@ -215,7 +230,7 @@ def _check_tpu_flags(options: Namespace) -> None:
     if options.command:
         refuse("stop", "takes no command. Stop the old job, then launch the new one")
         return
-    refuse("recreate package detach", "needs a command after --")
+    refuse("recreate package detach include", "needs a command after --")
     if options.requirements:
         raise InputError("--requirement needs a command after --.")
     if options.create:
@@ -228,7 +243,7 @@ def _gke(options: Namespace) -> Any:
     from fpvit.launch.gke import Workload
 
     names = "name cluster zone project accelerator_type image max_restarts extra"
-    names += " requirements allow_unlisted"
+    names += " requirements include allow_unlisted"
     return Workload(_job(options), **{n: getattr(options, n) for n in names.split()})
 
 
@@ -240,14 +255,33 @@ def _slurm(options: Namespace) -> Any:
 
 
 def _job(launch: Namespace) -> "Job":
-    """Parses the command as the workers will, so that a mistake in it costs nothing."""
-    from fpvit.launch.command import DISTRIBUTED, Job
+    """Splits the words after -- into the job's commands."""
+    from fpvit.launch.command import Job
+
+    lines: list[list[str]] = [[]]
+    for word in launch.command:
+        if word == _THEN:
+            lines.append([])
+        else:
+            lines[-1].append(word)
+    commands: list[Command] = []
+    for line in lines:
+        commands.append(_command(line, commands, launch.ignore_memory))
+    return Job(commands)
+
+
+def _command(line: list[str], earlier: list["Command"], ignore_memory: bool) -> "Command":
+    """Parses a command as the workers will, so that a mistake in it costs nothing."""
+    from fpvit.launch.command import DISTRIBUTED, Command
     from fpvit.models.names import VARIABLE, packaged_name
     from fpvit.plugins import load_plugin
 
-    words = launch.command[1:] if launch.command[:1] == ["fpvit"] else launch.command
+    words = line[1:] if line[:1] == ["fpvit"] else line
     if not words or words[0] == "launch":
-        raise InputError("Give the command to start after --, as in: -- train --config ...")
+        mark = _THEN if earlier else "--"
+        raise InputError(
+            f"Give the command to start after {mark}, as in: {mark} train --config ..."
+        )
     plain, settings = split_settings(words)
     options = parser_of(*WORK_COMMANDS).parse_args(plain)
     overrides = settings.pop(getattr(options, "settings_group", ""), {})
@@ -270,23 +304,25 @@ def _job(launch: Namespace) -> "Job":
         words = [words[0], f"--model={model}", *words[1:]]
         given["model"] = model
     preflight = _preflight(words[0], given, overrides)
-    if preflight:
-        preflight = dataclasses.replace(preflight, ignore_memory=launch.ignore_memory)
     if words[0] == "reproduce":
         given["init_from"] = [start.partition("=")[2] for start in options.init_from]
-    return Job(
-        words,
-        inputs=[
-            path
-            for name in _INPUTS
-            for path in _values(given, (name,))
-            if not (name in _MODELS and (packaged_name(path) or path.startswith("hf:")))
-        ],
-        outputs=_values(given, _OUTPUTS),
-        config_file=preflight.config_file if preflight else None,
-        preflight=preflight,
-        plugins=plugins,
-    )
+    inputs = [
+        path
+        for name in _INPUTS
+        for path in _values(given, (name,))
+        if not (name in _MODELS and (packaged_name(path) or path.startswith("hf:")))
+    ]
+    written = [path for command in earlier for path in command.outputs]
+    pending = [path for path in inputs if any(_is_within(path, folder) for folder in written)]
+    if preflight:
+        preflight = dataclasses.replace(preflight, ignore_memory=ignore_memory, pending=pending)
+    inputs = [path for path in inputs if path not in pending]
+    return Command(words, inputs, _values(given, _OUTPUTS), plugins, preflight)
+
+
+def _is_within(path: str, folder: str) -> bool:
+    path, folder = (absolute(one).rstrip("/") + "/" for one in (path, folder))
+    return path.startswith(folder)
 
 
 def _values(given: dict[str, Any], names: tuple[str, ...]) -> list[str]:

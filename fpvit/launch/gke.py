@@ -13,13 +13,10 @@ import sys
 from collections.abc import Sequence
 
 from fpvit.errors import InputError
-from fpvit.hardware import Hardware
+from fpvit.hardware import Hardware, tpu_slice, why_unlisted
 from fpvit.launch import shell
-from fpvit.launch.accelerators import accelerator, objection
-from fpvit.launch.access import Access
-from fpvit.launch.command import Job, require_absolute, require_buckets
+from fpvit.launch.command import Access, Job, LibraryMissing, require_absolute, require_buckets
 from fpvit.launch.gcloud import read_object
-from fpvit.launch.imports import LibraryMissing
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +37,10 @@ class Workload:
     project: str | None
     accelerator_type: str
     image: str
-    max_restarts: int = 0
+    max_restarts: int
     extra: Sequence[str] = ()
     requirements: Sequence[str] = ()
+    include: Sequence[str] = ()
     allow_unlisted: bool = False
 
     def __post_init__(self) -> None:
@@ -53,33 +51,40 @@ class Workload:
         if self.max_restarts < 0:
             raise InputError("--max-restarts must be at least 0.")
         shell.place_flags(self.zone, self.project)
-        kind = accelerator(self.accelerator_type)
-        if not self.allow_unlisted and (problem := objection(self.zone, kind, on_gke=True)):
+        kind = tpu_slice(self.accelerator_type)
+        if not self.allow_unlisted and (problem := why_unlisted(self.zone, kind, on_gke=True)):
             raise InputError(problem)
-        devices = self.hardware().devices
-        self.job.check_size(kind.chips > 4 or devices > kind.hardware.devices, devices)
+        self.job.check_size(kind.chips > 4 or self.slices > 1, self.hardware().devices)
         paths = [*self.job.outputs, *self.job.inputs]
         if not any(word.startswith("--storage") for word in self.extra):
             require_buckets(paths, "a container's disk starts empty and ends with it")
         require_absolute(paths)
         try:
-            self.job = self.job.portable(self.requirements)
+            self.job = self.job.with_code(self.requirements, self.include)
         except LibraryMissing as error:  # Only the user knows what the image holds.
             log.warning("%s This launch goes on, and fails unless the image has it.", error)
             installed = {one.name for one in importlib.metadata.distributions()}
-            self.job = self.job.portable(sorted(installed))
-        if (size := sum(len(sent.archive) for sent in self.job.sent)) > MOST_ARCHIVE_BYTES:
+            self.job = self.job.with_code(sorted(installed), self.include)
+        if (
+            size := sum(len(archive.content) for archive in self.job.archives)
+        ) > MOST_ARCHIVE_BYTES:
             raise InputError(
-                f"The config and its modules take {size // 1000:,} kB when compressed, and a "
-                f"launch on GKE sends at most {MOST_ARCHIVE_BYTES // 1000} kB. Install the large "
-                "package here and in the image, and name it with --requirement."
+                f"The files that are listed above take {size // 1000:,} kB when compressed, and a "
+                f"launch on GKE sends at most {MOST_ARCHIVE_BYTES // 1000} kB. Give the config and "
+                "its modules a folder of their own. Or install a large package here and in the "
+                "image, and name it with --requirement."
             )
 
-    def hardware(self) -> Hardware:
-        """Returns the devices of all slices, of which xpk's --num-slices gives the number."""
+    @property
+    def slices(self) -> int:
+        """Returns the number of slices, which xpk's --num-slices sets."""
         counts = re.findall(r"--num-slices[= ](\d+)", " ".join(self.extra))
-        one = accelerator(self.accelerator_type).hardware
-        return dataclasses.replace(one, devices=one.devices * int(counts[-1] if counts else 1))
+        return int(counts[-1]) if counts else 1
+
+    def hardware(self) -> Hardware:
+        """Returns the devices of all slices."""
+        one = tpu_slice(self.accelerator_type).hardware
+        return dataclasses.replace(one, devices=one.devices * self.slices)
 
     def check_offline(self) -> None:
         """Makes the remaining checks for a dry run, which reaches no bucket."""
@@ -88,12 +93,13 @@ class Workload:
     def command(self) -> list[str]:
         """Returns the xpk command that creates the workload."""
         lines = []
-        for sent in self.job.sent:
-            text = base64.b64encode(sent.archive).decode()
-            lines.append(f"printf %s {text} | base64 -d > {sent.archive_name}")
-            lines += [" ".join(sent.unpacking), f"export PYTHONPATH={sent.folder}:$PYTHONPATH"]
-        # With exec, the SIGTERM that xpk passes on reaches fpvit and not a shell.
-        lines.append(" ".join(["exec fpvit", *map(_quote, self.job.words)]))
+        for archive in self.job.archives:
+            text = base64.b64encode(archive.content).decode()
+            lines.append(f"printf %s {text} | base64 -d > {archive.name} || exit")
+            lines.append(f"{' '.join(archive.unzip)} || exit")
+            lines.append(f"export PYTHONPATH={archive.folder}:$PYTHONPATH")
+        commands = [["fpvit", *map(_quote, command.words)] for command in self.job.commands]
+        lines.append(shell.in_turn(list(map(" ".join, commands))))
         return [
             *self._line("create"),
             f"--tpu-type={self.accelerator_type}",
@@ -101,7 +107,7 @@ class Workload:
             f"--max-restarts={self.max_restarts}",
             f"--termination-grace-period-seconds={GRACE_S}",
             *self.extra,
-            f"--command={' && '.join(lines)}",
+            f"--command={'; '.join(lines)}",
         ]
 
     def describe(self) -> str:
@@ -132,9 +138,10 @@ class Workload:
 
     def _check(self, access: Access) -> None:
         """Checks the training step, and says what a preemption of a spot node would cost."""
-        self.job.rehearse(self.hardware(), access)
-        if self.job.preflight:
-            minutes = [one.config.checkpoint_minutes for one in self.job.preflight.trainings]
+        cores = tpu_slice(self.accelerator_type).cores
+        self.job.check(self.hardware(), cores * self.slices if cores else None, access)
+        trainings = [one for preflight in self.job.preflights for one in preflight.trainings]
+        if minutes := [training.config.checkpoint_minutes for training in trainings]:
             log.info(
                 "By default, GKE gives a pod on a preempted spot node at most %d seconds, which "
                 "may be too short for a last checkpoint. %s",
@@ -143,8 +150,6 @@ class Workload:
                 if all(minutes)
                 else "This run has no timed saves. Set checkpoint_minutes to limit what it loses.",
             )
-        if not self.max_restarts:
-            log.info("Without --max-restarts, the first preemption ends this workload.")
 
     def _line(self, verb: str) -> list[str]:
         names = [f"--workload={self.name}", f"--cluster={self.cluster}"]

@@ -76,7 +76,7 @@ class Package:
     @property
     def files(self) -> list[str]:
         """Returns the names of the files that `put_files` writes."""
-        return [*filter(None, [self.wheel]), CONSTRAINTS]
+        return [self.wheel, CONSTRAINTS] if self.wheel else [CONSTRAINTS]
 
     @property
     def requirements(self) -> list[str]:
@@ -141,6 +141,40 @@ def worker_pins(constraints: str) -> dict[str, str]:
         for clause in one.specifier
         if clause.operator == "==" and "*" not in clause.version
     }
+
+
+@functools.cache
+def modules_on_workers(requirements: tuple[str, ...]) -> dict[str, bool]:
+    """Maps each top-level module that is installed here to whether the workers will have it too.
+
+    They get fpvit's dependencies, the `requirements`, and whatever these depend on.
+    """
+    waiting = list(map(parse_requirement, requirements))
+    for one in waiting:
+        if not any(importlib.metadata.distributions(name=one.name)):
+            raise InputError(
+                f"--requirement {one} is not installed here. Install it, so that the config can be "
+                "checked with it."
+            )
+    waiting.append(Requirement("fpvit[tpu]"))
+    seen = set()
+    while waiting:
+        wanted = waiting.pop()
+        if (key := (canonicalize_name(wanted.name), frozenset(wanted.extras))) in seen:
+            continue
+        seen.add(key)
+        for found in importlib.metadata.distributions(name=wanted.name):
+            extras = [{"extra": extra} for extra in ("", *wanted.extras)]
+            needs = map(Requirement, found.requires or [])
+            waiting += [n for n in needs if not n.marker or any(map(n.marker.evaluate, extras))]
+    names = {name for name, _ in seen}
+    return {
+        module: any(canonicalize_name(owner or "") in names for owner in owners)
+        for module, owners in _installed_modules().items()
+    }
+
+
+_installed_modules = functools.cache(importlib.metadata.packages_distributions)
 
 
 def parse_requirement(text: str) -> Requirement:
@@ -214,7 +248,7 @@ def _pack(folder: Path) -> None:
         # The wheel library has a command line, and no public Python interface.
         line = [sys.executable, "-P", "-m", "wheel", "pack", tree, f"--dest-dir={folder}"]
         if (done := shell.capture(line, 600)).returncode:
-            raise InputError(f"This fpvit could not be packed:\n{shell.complaint(done)}")
+            raise InputError(f"This fpvit could not be packed:\n{shell.stderr_tail(done)}")
 
 
 def _own_metadata() -> Message:

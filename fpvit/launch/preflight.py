@@ -27,7 +27,7 @@ from fpvit.data.shards import Shards, holds_shards
 from fpvit.errors import InputError, unknown
 from fpvit.files.storage import decode_document, is_remote, local_path
 from fpvit.hardware import Hardware, find_hardware
-from fpvit.launch.access import Access
+from fpvit.launch.command import Access
 from fpvit.models.bundle import DOCUMENT as MODEL_DOCUMENT
 from fpvit.models.bundle import load_model
 from fpvit.models.bundle_files import IN_WORKDIR
@@ -82,12 +82,14 @@ class Preflight:
     workdir: str | None = None  # This is given for `train`, whose workdir is that of one run.
     ignore_memory: bool = False
     mix: Sequence[float] | None = None  # These are the shares of the data sets of `train`.
+    pending: Sequence[str] = ()  # An earlier command of the job has yet to write these inputs.
 
     @property
     def bucket_documents(self) -> list[str]:
         """Returns the objects that `run` reads if it may reach buckets."""
         run = [f"{self.workdir.rstrip('/')}/{run_folder.DOCUMENT}"] if self.workdir else []
-        return list(filter(is_remote, [*map(_document_url, self.data), *run]))
+        data = [_document_url(path) for path in self.data if path not in self.pending]
+        return list(filter(is_remote, [*data, *run]))
 
     def require_divisible(self, devices: int) -> None:
         """Refuses a batch or a mesh that does not divide among so many devices."""
@@ -109,14 +111,18 @@ class Preflight:
         sizes, are_known = self._sizes(documents)
         if self.workdir:
             self._require_resumable(self.workdir, list(documents.values()), access)
-        lenient: dict[str, Any] = {"ignore_memory": True} if self.ignore_memory else {}
         for training in self.trainings:
             log.info("Checking the training step of %s for %s.", training.name, hardware.name)
             # Loading a model sets a variable, which sbatch would hand on to the job.
             with training.wording(), mock.patch.dict(os.environ):
-                _check_start(training, sizes.canvas if are_known else None, access)
+                if training.init_from not in self.pending:
+                    _check_start(training, sizes.canvas if are_known else None, access)
                 report = rehearsal.rehearse(
-                    training.config, hardware, **vars(sizes), key=training.key, **lenient
+                    training.config,
+                    hardware,
+                    **vars(sizes),
+                    key=training.key,
+                    ignore_memory=self.ignore_memory,
                 )
             log.info(aligned(report.facts()))
 
@@ -178,6 +184,8 @@ class Preflight:
 
     def _document(self, path: str, access: Access) -> dict[str, Any] | None:
         """Returns the fpvit.json of shards, or None if there is none within reach."""
+        if path in self.pending:
+            return None
         if is_remote(path):
             return self._bucket_document(_document_url(path), access)
         if not (holds_shards(local_path(path)) or (access.same_disk and self.only_shards)):

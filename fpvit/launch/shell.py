@@ -31,6 +31,18 @@ def escaped(word: str) -> str:
     return f"$'{text.decode()}'"
 
 
+def in_turn(lines: Sequence[str]) -> str:
+    """Joins quoted commands into one line of bash, which ends at the first that fails.
+
+    SIGTERM reaches whichever command is running, so that it can save its work.
+    """
+    *earlier, last = lines
+    if not earlier:
+        return f"exec {last}"
+    waits = [f"{line} & wait $! || exit" for line in earlier]
+    return "; ".join(["trap 'kill $!; wait $!; exit 143' TERM", *waits, f"exec {last}"])
+
+
 def _quote(word: str) -> str:
     # Printing would turn a byte that is not text in the output's encoding into other characters.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
@@ -93,6 +105,6 @@ def capture(
     return subprocess.CompletedProcess(command, status, *texts)
 
 
-def complaint(done: subprocess.CompletedProcess[str]) -> str:
+def stderr_tail(done: subprocess.CompletedProcess[str]) -> str:
     """Returns the last lines that a failed command wrote to standard error."""
     return "\n".join(done.stderr.strip().splitlines()[-20:]) or f"Status {done.returncode}."

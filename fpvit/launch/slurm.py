@@ -4,6 +4,7 @@ Flags follow the manual pages of sbatch and srun 22.05.8, which were not run.
 """
 
 import dataclasses
+import importlib.util
 import logging
 import os
 import re
@@ -16,14 +17,20 @@ from fpvit.errors import InputError
 from fpvit.files.storage import any_path
 from fpvit.hardware import Hardware, find_hardware
 from fpvit.launch import shell
-from fpvit.launch.access import Access
-from fpvit.launch.command import Job, on_disk
+from fpvit.launch.command import MAKING_DATA, Access, Job, on_disk
 
 log = logging.getLogger(__name__)
 
 _TIME = r"(\d+-)?\d+(:\d+){0,2}"
 # JAX takes a task's number on its node for the number of its GPU.
 _OURS = r"-[GNn]|--(gpus|gpu-bind|ntasks|nodes|gres$|gres=(.*,)?gpu\b)"
+CORES_PER_GPU = 5  # Four read the input, and one runs the training loop.
+# Slurm lists the cores of the job's nodes as in "72(x2),36". A task's share must fit on each.
+_FEWEST_CORES = "$(tr , '\\n' <<< $SLURM_JOB_CPUS_PER_NODE | cut -d'(' -f1 | sort -n | head -1)"
+_NO_CUDA = (
+    "This Python lacks JAX's CUDA plug-in, so the job would hold its GPUs and work on the CPUs. "
+    "Install fpvit with the extra 'cuda'."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,15 +80,28 @@ class BatchJob:
     def check_offline(self) -> None:
         """Makes the remaining checks for a dry run, which reaches no bucket."""
         self._check(Access(same_disk=True))
+        if self._lacks_cuda():  # A dry run may be tried away from the cluster.
+            log.warning("A launch from here would be refused. %s", _NO_CUDA)
 
     def command(self) -> list[str]:
         """Returns the sbatch command, which reads the script from standard input.
 
         The options go here and not into #SBATCH lines, which have quoting rules of their own.
         """
+        resources = []
         # A second --gres would take the place of the first, and leave the job without GPUs.
-        gres = [f"gpu:{self.gpus_per_node}"] * bool(self.gpus_per_node)
-        gres += [word.removeprefix("--gres=") for word in self.extra if word.startswith("--gres=")]
+        gres = [word.removeprefix("--gres=") for word in self.extra if word.startswith("--gres=")]
+        if self.gpus_per_node:
+            gres.insert(0, f"gpu:{self.gpus_per_node}")
+        if gres:
+            resources.append(f"--gres={','.join(gres)}")
+        # Left to itself, Slurm gives each task one core.
+        if self._takes_whole_nodes():
+            resources.append("--exclusive")
+            if not any(word.startswith("--mem") for word in self.extra):
+                resources.append("--mem=0")  # This means all of a node's memory.
+        elif self._given_cores() is None:
+            resources.append(f"--cpus-per-task={CORES_PER_GPU}")
         return [
             "sbatch",
             "--parsable",
@@ -89,7 +109,7 @@ class BatchJob:
             f"--time={self.time}",
             f"--nodes={self.nodes}",
             f"--ntasks-per-node={self.gpus_per_node or 1}",
-            *[f"--gres={','.join(gres)}"] * bool(gres),
+            *resources,
             "--signal=TERM@120",
             "--requeue",
             "--dependency=singleton",
@@ -100,15 +120,20 @@ class BatchJob:
 
     def script(self) -> str:
         """Returns the batch script, which starts one task for each GPU."""
-        # When the first task ends, Slurm must not kill those that are still saving.
-        words = ["srun", "--kill-on-bad-exit=0", sys.executable, "-m", "fpvit", *self.job.words]
-        return (
-            "#!/bin/bash\n"
-            "export PYTHONUNBUFFERED=1\n"
-            # srun does not inherit this from sbatch.
-            '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK\n'
-            f"{shell.join(words)}\n"
+        lines = ["#!/bin/bash", "export PYTHONUNBUFFERED=1"]
+        if self._uses_gpus():  # JAX then fails on a node without CUDA, and does not take its CPUs.
+            lines.append("export JAX_PLATFORMS=cuda,cpu")
+        if self._takes_whole_nodes():
+            lines.append(f"cores={_FEWEST_CORES}")
+            lines.append(f"export SLURM_CPUS_PER_TASK=$((cores / {self.gpus_per_node or 1}))")
+        # srun does not inherit this from sbatch.
+        lines.append(
+            '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK'
         )
+        # When the first task ends, Slurm must not kill those that are still saving.
+        srun = ["srun", "--kill-on-bad-exit=0", sys.executable, "-m", "fpvit"]
+        lines.append(" &&\n".join(shell.join([*srun, *one.words]) for one in self.job.commands))
+        return "\n".join(lines) + "\n"
 
     def describe(self) -> str:
         """Returns the command and the script that `run` would submit, as one shell command."""
@@ -117,6 +142,8 @@ class BatchJob:
     def run(self) -> int:
         """Checks the job, submits it and prints its number."""
         shell.require_tool("sbatch")
+        if self._lacks_cuda():
+            raise InputError(_NO_CUDA)
         self._check(Access(_read_object, same_disk=True))
         done = subprocess.run(self.command(), input=os.fsencode(self.script()), capture_output=True)
         said = done.stderr.decode(errors="replace").strip()
@@ -130,9 +157,34 @@ class BatchJob:
         return 0
 
     def _check(self, access: Access) -> None:
-        self.job.rehearse(self.hardware(), access)
-        if self.job.preflight and self.gpus_per_node and self.gpu_type is None:
+        hardware, cores = self.hardware(), self._given_cores()
+        self.job.check(hardware, cores * hardware.devices if cores else None, access)
+        if self.job.preflights and self.gpus_per_node and self.gpu_type is None:
             log.info("Give --gpu-type, such as h100, to check that the step fits in its memory.")
+
+    def _given_cores(self) -> int | None:
+        """Returns the cores of each task, if the user has chosen them."""
+        found = re.findall(r"(?:^| )(?:-c|--cpus-per-(?:task|gpu))[= ]?(\d+)", " ".join(self.extra))
+        return int(found[-1]) if found else None
+
+    def _takes_whole_nodes(self) -> bool:
+        """Tells whether the job's pace depends on its cores, and the user has chosen none."""
+        makes_data = any(command.words[0] in MAKING_DATA for command in self.job.commands)
+        return self._given_cores() is None and (makes_data or not self.gpus_per_node)
+
+    def _uses_gpus(self) -> bool:
+        names = {command.words[0] for command in self.job.commands}
+        return self.gpus_per_node > 0 and not names.issubset(MAKING_DATA)
+
+    def _lacks_cuda(self) -> bool:
+        return self._uses_gpus() and not has_cuda_plugin()
+
+
+def has_cuda_plugin() -> bool:
+    """Tells whether JAX can reach NVIDIA's GPUs from this Python. It opens none."""
+    plugins = importlib.util.find_spec("jax_plugins")
+    folders = plugins.submodule_search_locations if plugins else None
+    return any(any(Path(folder).glob("xla_cuda*")) for folder in folders or ())
 
 
 def _read_object(url: str) -> bytes | None:

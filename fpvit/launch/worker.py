@@ -104,15 +104,15 @@ def stop(job: str, reason: str = "stopped") -> int:
     return 0
 
 
-def report(job: str = "", *places: str) -> int:
+def report(job: str = "", *read_to: str) -> int:
     """Prints the state of the latest job, or the state and the new log text of `job`.
 
-    Each of `places` has the form WORKER.STREAM=BYTE, and says how far a log has been read. All
+    Each of `read_to` has the form WORKER.STREAM=BYTE, and says how far a log has been read. All
     workers print to one stream at once, so each line is short and can be read alone.
     """
     worker = f"{zlib.crc32(f'{socket.gethostname()}{Path.cwd()}'.encode()):08x}"
     busy, latest = _busy(), _read(HOME / "latest")
-    offsets = dict(place.split("=") for place in places)
+    offsets = dict(one.split("=") for one in read_to)
     sizes = {}
     for stream in STREAMS if job and (HOME / job).exists() else ():
         key = f"{worker}.{stream}"

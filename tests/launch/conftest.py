@@ -5,9 +5,10 @@ import dataclasses
 import json
 import os
 import shlex
-import shutil
 import signal
+import subprocess
 import sys
+import tempfile
 import types
 from pathlib import Path
 
@@ -15,16 +16,18 @@ import pytest
 
 from fpvit.cli.main import main
 from fpvit.data import schema
-from fpvit.launch import package, tpu
+from fpvit.launch import gcloud, package, shell, slurm, tpu_vm
 from fpvit.training import rehearsal
+from tests.launch.fakes import gcloud as fake_gcloud
 
-_REHEARSE = rehearsal.rehearse
+_REHEARSE, _CAPTURE, _PACK = rehearsal.rehearse, shell.capture, package._pack
 
 _PYTHON = shlex.quote(sys.executable)
 _SCRIPTS = {
     name: f'exec {_PYTHON} -IS {shlex.quote(str(Path(__file__).parent / "fakes" / name))}.py "$@"'
-    for name in ("gcloud", "uv", "xpk", "sbatch")
+    for name in ("gcloud", "xpk", "sbatch")
 } | {
+    "uv": (Path(__file__).parent / "fakes/uv.sh").read_text(),
     "python3": f"""[ "$1 $2" = "-m pip" ] || exec {_PYTHON} -IS "$@"
         [[ "$*" = "-m pip install -q --upgrade --target=.fpvit/uv uv=="[0-9]* ]] || exit 2
         mkdir -p .fpvit/uv/bin && cp "$FAKES/bin/uv" .fpvit/uv/bin""",
@@ -32,7 +35,7 @@ _SCRIPTS = {
     "ssh-add": '[ "$*" = -L ] && cat "$FAKES/agent"',
     "fpvit": 'source "$FAKES/job"',
     "srun": """[ "$1" = --kill-on-bad-exit=0 ] && shift || exit 2
-        for WORKER in $(seq 0 $((SLURM_NTASKS - 1))); do (source "$FAKES/job"); done""",
+        for WORKER in $(seq 0 $((SLURM_NTASKS - 1))); do (source "$FAKES/job") || exit; done""",
 }
 
 
@@ -106,11 +109,38 @@ class Fakes:
         return done
 
 
+def _capture_in_process(command, timeout_s, folder=None):
+    """Does what `shell.capture` does, but calls the fake gcloud as a function."""
+    if command[0] != "gcloud":
+        return _CAPTURE(command, timeout_s, folder)
+    with contextlib.ExitStack() as stack:
+        out, err = (
+            stack.enter_context(tempfile.TemporaryFile("a+", errors="replace")) for _ in "12"
+        )
+        stack.enter_context(contextlib.redirect_stdout(out))
+        stack.enter_context(contextlib.redirect_stderr(err))
+        stack.enter_context(contextlib.chdir(folder or "."))
+        try:
+            status = fake_gcloud.main(command[1:], os.getpid())
+        except SystemExit as stop:
+            status = stop.code
+        if isinstance(status, str):
+            status = print(status, file=err) or 1
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess(command, status or 0, out.read(), err.read())
+
+
+@pytest.fixture
+def gcloud_program(fakes, monkeypatch):
+    """Has the fake gcloud run as a program, as the real one does."""
+    monkeypatch.setattr(shell, "capture", _CAPTURE)
+
+
 @pytest.fixture(scope="session")
 def own_wheel(tmp_path_factory):
     """The wheel of this fpvit, which is packed only once."""
-    folder = tmp_path_factory.mktemp("wheel")
-    package.Package(None).put_files(folder)
+    _PACK(folder := tmp_path_factory.mktemp("wheel"))
     return folder / package.OWN_WHEEL
 
 
@@ -120,15 +150,18 @@ def real_check(fakes, monkeypatch):
 
 
 @pytest.fixture
-def fakes(tmp_path, monkeypatch, capfd, own_wheel):
+def fakes(tmp_path, monkeypatch, capfd):
     made = Fakes(tmp_path / "fakes", capfd)
     monkeypatch.setenv("FAKES", str(made.root))
     monkeypatch.setenv("PATH", f"{made.root}/bin:/usr/bin:/bin")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tpu, "POLL_S", 0.01)
+    monkeypatch.setattr(gcloud, "POLL_S", 0.01)
     monkeypatch.setattr(rehearsal, "rehearse", made.rehearse)
-    monkeypatch.setattr(package, "_pack", lambda folder: shutil.copy(own_wheel, folder))
+    monkeypatch.setattr(package, "_pack", lambda folder: (folder / package.OWN_WHEEL).touch())
+    monkeypatch.setattr(shell, "capture", _capture_in_process)
+    monkeypatch.setattr(slurm, "has_cuda_plugin", lambda: True)
+    monkeypatch.setattr(tpu_vm, "NOTICE_POLLS", 3)
     yield made
     for pid in made.root.glob("workers/*/.fpvit/*/pid"):
         if not pid.with_name("status").exists():

@@ -32,9 +32,8 @@ def test_a_config_file_travels_and_fpvit_is_the_process_that_xpk_signals(fakes, 
 def test_a_launch_says_what_the_preemption_of_a_spot_node_costs(fakes):
     said = fakes.launch(*GKE, "--dry-run", *TRAIN, "--config.checkpoint_minutes=4").err
     assert "at most 15 seconds" in said and "saves every 4 minutes" in said
-    assert "Without --max-restarts" in said
-    said = fakes.launch(*GKE, "--max-restarts=2", *TRAIN, "--config.checkpoint_minutes=0").err
-    assert "no timed saves" in said and "--max-restarts" not in said
+    said = fakes.launch(*GKE, *TRAIN, "--config.checkpoint_minutes=0").err
+    assert "no timed saves" in said and fakes.calls("--max-restarts=10")
 
 
 def test_mounted_storage_allows_disk_paths(fakes):

@@ -6,7 +6,7 @@ from string import Template
 
 import pytest
 
-from fpvit.launch.accelerators import accelerator, objection
+from fpvit.hardware import tpu_slice, why_unlisted
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -38,7 +38,7 @@ def test_every_launch_in_the_manual_is_accepted(fakes, shards, page, monkeypatch
     for words in commands(page.read_text()):
         if words[0] == "xpk":
             zone, kind = (words[words.index(flag) + 1] for flag in ("--zone", "--tpu-type"))
-            assert objection(zone, accelerator(kind), on_gke=True) is None
+            assert why_unlisted(zone, tpu_slice(kind), on_gke=True) is None
         else:
             assert fakes.launch(words[2], "--dry-run", *words[3:]).out
     assert not fakes.calls()
@@ -49,9 +49,10 @@ def test_the_readme_has_a_launch_to_check():
 
 
 @pytest.mark.parametrize("route", ["tpu-vm", "gke", "slurm"])
-def test_a_guide_launches_on_its_route_and_has_every_flag(fakes, route):
-    guide = (ROOT / "docs" / f"{route}.md").read_text()
-    assert {words[2] for words in commands(guide) if words[0] == "fpvit"} == {route}
+def test_the_guide_trains_the_recommended_recipe_on_each_route_and_has_every_flag(fakes, route):
+    guide = (ROOT / "docs/pods.md").read_text()
+    words = {word for line in commands(guide) if line[2] == route for word in line}
+    assert {"vit_pod"} < words
     flags = re.findall(r"^  (--[-a-z]+)", fakes.launch(route, "--help").out, re.MULTILINE)
-    table = " ".join(re.findall(r"^\| (`--.*?) \|", guide.partition("## Flags")[2], re.MULTILINE))
-    assert {*flags} == {*re.findall(r"`(--[-a-z]+)", table)}
+    rows = re.findall(rf"^\| (?:All|[^|]*{route}[^|]*) \| (`--.*?) \|", guide, re.MULTILINE)
+    assert {*flags} == {*re.findall(r"`(--[-a-z]+)", " ".join(rows))}

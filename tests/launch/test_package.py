@@ -26,8 +26,13 @@ def wheel(fields="", constraints=None, name="fpvit-9-py3-none-any.whl", extra="t
     return name
 
 
+@pytest.fixture(autouse=True)
+def one_worker(fakes):
+    fakes.arrange(workers=1)
+
+
 def on_worker(fakes, name):
-    return (fakes.root / "workers/1" / name).read_text()
+    return (fakes.root / "workers/0" / name).read_text()
 
 
 def test_workers_get_the_dockerfiles_python_and_the_constraints(fakes):
@@ -42,7 +47,7 @@ def test_workers_get_the_dockerfiles_python_and_the_constraints(fakes):
 def test_a_given_wheel_is_sent_as_it_is_and_brings_its_own_constraints(fakes, constraints):
     name = wheel("Requires-Dist: jax<2\nRequires-Dist: jax>5; extra == 'cuda'\n", constraints)
     fakes.launch(*CREATE, "--package", name, *EMBED)
-    assert (fakes.root / "workers/1" / name).read_bytes() == Path(name).read_bytes()
+    assert (fakes.root / "workers/0" / name).read_bytes() == Path(name).read_bytes()
     assert on_worker(fakes, "constrained") == (constraints or CONSTRAINTS)
 
 

@@ -11,10 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from fpvit.hardware import tpu_slice
 from fpvit.launch import package, shell, worker
-from fpvit.launch.accelerators import accelerator
-from fpvit.launch.gcloud import Gcloud, Phase
-from fpvit.launch.worker_logs import Logs
+from fpvit.launch.gcloud import Gcloud, Logs, Phase
 
 ROOT = Path(__file__).parents[2]
 
@@ -46,7 +45,11 @@ def test_what_the_dockerfile_copies_builds_the_same_package(tmp_path, own_wheel)
     for name in docker_sources():
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     build = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", "."]
-    subprocess.run(build, cwd=source, check=True, capture_output=True)
+    # Optimising the kernels would take most of the time, and the last such flag wins.
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0\n')
+    compiler.chmod(0o755)
+    env = os.environ | {"CC": str(compiler)}
+    subprocess.run(build, cwd=source, env=env, check=True, capture_output=True)
     (file,) = (source / "dist").iterdir()
     with zipfile.ZipFile(file) as built, zipfile.ZipFile(own_wheel) as ours:
         first, second = ({n for n in w.namelist() if n.startswith("fpvit/")} for w in (built, ours))
@@ -76,14 +79,14 @@ def test_the_worker_file_needs_only_an_old_python():
     [("v3-32", 32), ("v4-32", 16), ("v5litepod-16", 16), ("v5p-8", 4), ("v6e-4x4", 16)],
 )
 def test_a_types_name_gives_its_devices(name, devices):
-    assert accelerator(name).hardware.devices == devices
+    assert tpu_slice(name).hardware.devices == devices
 
 
 def test_a_queued_resource_with_other_tpus_is_not_ours_to_delete():
     specs = [{"nodeId": "pod"}, {"nodeId": "other"}]
     request = {"name": "q/pod", "state": {"state": "ACTIVE"}, "tpu": {"nodeSpec": specs}}
     node = {"name": "n/pod", "state": "READY"}
-    state = Gcloud("pod", "us-east5-b", None).state([request], [node])
+    state = Gcloud("pod", "us-east5-b", None).parse_state([request], [node])
     assert (state.phase, state.queued_resource) == (Phase.READY, None)
 
 
@@ -94,7 +97,7 @@ def test_a_garbled_piece_of_a_log_is_asked_for_again(capsys):
     )
     logs = Logs()
     logs.read("\n".join([first, second[:30] + third, third]))
-    assert logs.places() == ["w.stdout=3"]
+    assert logs.offsets() == ["w.stdout=3"]
     logs.read("\n".join([first, second, third]))
     assert capsys.readouterr().out == "a\nö\nc\n"
 
@@ -111,4 +114,4 @@ def test_printed_words_are_the_same_bytes_to_bash(awkward, encoding, monkeypatch
 
 def test_a_tool_that_hangs_counts_as_failed():
     done = shell.capture(["sleep", "30"], 0.05)
-    assert done.returncode and "No answer" in shell.complaint(done)
+    assert done.returncode and "No answer" in shell.stderr_tail(done)

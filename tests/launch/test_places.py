@@ -2,7 +2,7 @@
 
 import pytest
 
-from fpvit.launch.accelerators import accelerator, objection
+from fpvit.hardware import tpu_slice, why_unlisted
 
 ROUTES = {
     "tpu-vm": ["tpu-vm", "--name=pod", "--create"],
@@ -57,7 +57,7 @@ def test_a_mistake_is_refused_in_a_dry_run_and_in_a_launch(
     ],
 )
 def test_the_table_has_googles_slices(zone, kind, on_gke, accepted):
-    assert (objection(zone, accelerator(kind), on_gke) is None) == accepted
+    assert (why_unlisted(zone, tpu_slice(kind), on_gke) is None) == accepted
 
 
 def test_a_dry_run_checks_the_zone_of_an_existing_tpu_but_deleting_is_never_held_up(fakes):

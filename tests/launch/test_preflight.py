@@ -122,7 +122,7 @@ def test_a_fold_and_local_weights_are_checked(fakes, shards, run):
     assert "Each part needs two fingers" in launch(local, "--fold=0", *scarce, status=2)
     launch(local, f"--init-from={run}", status=0)
     assert "depth" in launch(local, f"--init-from={run}", "--config.model.depth=7", status=2)
-    assert "do not fit" in launch(local, "--init-from=default", status=2)
+    assert "do not fit" in launch(local, "--init-from=v1", status=2)
     assert "workers will check" in launch(local, "--init-from=hf:timm/resnet50.a1_in1k", status=0)
 
 

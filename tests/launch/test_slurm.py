@@ -1,7 +1,11 @@
+import importlib
 import subprocess
 import sys
 
 import pytest
+
+from fpvit.launch import slurm
+from fpvit.launch.slurm import has_cuda_plugin
 
 SLURM = ["slurm", "--name", "run", "--time", "1-0:00:00", "--nodes", "2", "--gpus-per-node", "2"]
 TRAIN = ["--", "train", "--config", "tiny", "--data", "gs://b/d", "--workdir", "run"]
@@ -26,11 +30,31 @@ def test_each_gpu_gets_a_task_with_the_arguments_as_the_dry_run_shows(fakes, awk
 
 
 def test_another_command_runs_as_one_task(fakes):
-    line = ["prepare", ".", "--out", "/tmp/shards"]
+    line = ["minutiae", ".", "--out", "/tmp/shards"]
     done = fakes.launch(*SLURM[:5], "--gpus-per-node", 0, "--", *line)
     assert fakes.words(0)[3:] == line and not fakes.starts(1)
     assert not any(word.startswith("--gres") for word in fakes.calls()[0])
     assert "its own /tmp/shards" in done.err
+
+
+def test_a_gpu_gets_cores_for_its_input_and_jax_may_not_fall_back_on_them(fakes, tmp_path):
+    fakes.job('echo "$SRUN_CPUS_PER_TASK:$JAX_PLATFORMS"')
+    fakes.launch(*SLURM, "--", "embed", ".", "--out=o.npz")
+    assert (tmp_path / "run-42.log").read_text().split() == 4 * ["5:cuda,cpu"]
+
+
+def test_a_python_without_cuda_gets_no_gpus(fakes, tmp_path, monkeypatch):
+    monkeypatch.setattr(slurm, "has_cuda_plugin", lambda: False)
+    embed = ["--", "embed", ".", "--out=o.npz"]
+    assert "would be refused" in fakes.launch(*SLURM, "--dry-run", *embed).err
+    assert "extra 'cuda'" in fakes.launch(*SLURM, *embed, status=2).err and not fakes.calls()
+    fakes.launch(*SLURM, "--gpus-per-node=0", *embed)
+    monkeypatch.delitem(sys.modules, "jax_plugins", raising=False)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert not has_cuda_plugin()
+    (tmp_path / "jax_plugins/xla_cuda12").mkdir(parents=True)
+    importlib.invalidate_caches()
+    assert has_cuda_plugin()
 
 
 def test_a_further_resource_joins_the_gpus(fakes, shards):
@@ -49,7 +73,7 @@ def test_a_further_resource_joins_the_gpus(fakes, shards):
         (["--time", "2h", *TRAIN], "--time must be"),
         (["--name", "a%j", *TRAIN], "--name must be"),
         (["--nodes", "0", *TRAIN], "at least 1"),
-        (["--", "prepare", ".", "--out", "shards"], "one process's work"),
+        (["--", "minutiae", ".", "--out", "found"], "one process's work"),
         (["--extra=--nonsense", "--", "embed", ".", "--out=o.npz"], "sbatch refused"),
         ([*TRAIN, "--data", "."], "holds no prepared shards"),
         (["--gpu-type=h1000", *TRAIN], "Did you mean 'h100'"),

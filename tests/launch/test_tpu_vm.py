@@ -1,6 +1,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,7 +10,7 @@ import time
 
 import pytest
 
-from fpvit.launch import tpu, tpu_vm
+from fpvit.launch import gcloud, package, tpu_vm
 from fpvit.models.bundle import load_model
 from tests.support import ON_CPU, PLAIN_RUN, flags
 
@@ -39,7 +40,10 @@ def start_long_job(fakes):
 
 
 @pytest.mark.slow
-def test_two_workers_really_train_with_the_wheel_that_was_sent(fakes, shards, tmp_path):
+def test_two_workers_really_train_with_the_wheel_that_was_sent(
+    fakes, shards, tmp_path, own_wheel, monkeypatch
+):
+    monkeypatch.setattr(package, "_pack", lambda folder: shutil.copy(own_wheel, folder))
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -53,7 +57,7 @@ def test_two_workers_really_train_with_the_wheel_that_was_sent(fakes, shards, tm
 
     fakes.launch(*CREATE)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tpu, "POLL_S", 1)
+        patch.setattr(gcloud, "POLL_S", 1)
         done = fakes.launch(*POD, "--", *train, *flags(PLAIN_RUN))
     fakes.launch(*POD, "--delete")
 
@@ -65,7 +69,7 @@ def test_two_workers_really_train_with_the_wheel_that_was_sent(fakes, shards, tm
 
 
 @pytest.mark.slow
-def test_a_dry_run_runs_nothing_and_prints_what_a_launch_runs(fakes, awkward):
+def test_a_dry_run_runs_nothing_and_prints_what_a_launch_runs(fakes, gcloud_program, awkward):
     line = [*CREATE, "--extra=--reserved", "--delete", "--", "fpvit", *awkward]
     printed = fakes.launch(line[0], "--dry-run", *line[1:]).out
     assert not fakes.calls()
@@ -144,7 +148,7 @@ def test_lost_answers_neither_repeat_a_step_nor_count_as_preemption(fakes):
 
 @pytest.mark.parametrize("step", ["scp", FOLLOWING])
 def test_unreachable_workers_are_never_deleted(fakes, step, monkeypatch):
-    monkeypatch.setattr(tpu_vm, "PATIENT_TRIES", 2)
+    monkeypatch.setattr(tpu_vm, "UNATTENDED_TRIES", 2)
     fakes.existing(spot=True)
     fakes.on(step, 99, fail="before")
     done = fakes.launch(*CREATE, "--recreate", 3, "--delete", *TRAIN, status=2)
@@ -167,7 +171,7 @@ def test_a_tpu_made_for_a_job_that_cannot_start_is_deleted_as_asked(fakes, step)
         ("scp", signal.SIGTERM, "still running"),
     ],
 )
-def test_an_interrupted_launch_says_what_is_billed(fakes, step, number, fact):
+def test_an_interrupted_launch_says_what_is_billed(fakes, gcloud_program, step, number, fact):
     fakes.on(step, signal=number)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     try:
@@ -181,17 +185,12 @@ def test_an_interrupted_launch_says_what_is_billed(fakes, step, number, fact):
 def test_a_preemption_that_the_job_hears_of_first_is_followed_by_a_new_tpu(fakes):
     fakes.job('[ $(wc -l < "$FAKES/starts$WORKER") = 2 ] || exit 143')
     fakes.on(FOLLOWING, tpu={"next": [{}, {}, PREEMPTED]})
-    fakes.launch(*CREATE, "--recreate", 2, *TRAIN)
+    fakes.launch(*CREATE, *TRAIN)
     assert (fakes.starts(), len(fakes.calls("create")), len(fakes.calls("delete"))) == (2, 2, 1)
 
 
 FIRST_TIME = '[ $(wc -l < "$FAKES/starts$WORKER") = 1 ] || exit 0; '
 MAINTENANCE = {"next": [{}, {"node": "REPAIRING"}, {"node": "RESTARTING"}, {"node": "READY"}]}
-
-
-@pytest.fixture
-def brief_notice(monkeypatch):
-    monkeypatch.setattr(tpu_vm, "NOTICE_POLLS", 2)
 
 
 @pytest.mark.slow
@@ -204,7 +203,7 @@ def brief_notice(monkeypatch):
         pytest.param(f"[ $WORKER = 0 ] || exit 143; {UNTIL_STOPPED}", id="the other worker hangs"),
     ],
 )
-def test_a_job_is_restarted_on_its_tpu_after_maintenance(fakes, brief_notice, monkeypatch, ending):
+def test_a_job_is_restarted_on_its_tpu_after_maintenance(fakes, monkeypatch, ending):
     monkeypatch.setattr(tpu_vm, "STRAGGLER_POLLS", 2)
     fakes.job(FIRST_TIME + ending)
     fakes.on(FOLLOWING, tpu=MAINTENANCE)
@@ -216,7 +215,8 @@ def test_a_job_is_restarted_on_its_tpu_after_maintenance(fakes, brief_notice, mo
 @pytest.mark.slow
 @pytest.mark.parametrize("state", [{"node": "REPAIRING"}, {"health": "UNHEALTHY_MAINTENANCE"}])
 def test_following_outlasts_a_long_maintenance(fakes, monkeypatch, state):
-    monkeypatch.setattr(tpu_vm, "PATIENT_TRIES", 2)
+    monkeypatch.setattr(tpu_vm, "UNATTENDED_TRIES", 2)
+    fakes.arrange(workers=1)
     fakes.existing()
     back = {"node": "READY", "health": "HEALTHY"}
     fakes.on(FOLLOWING, tpu=state | {"next": [{}, {}, {}, back]}, fail="before")
@@ -225,22 +225,22 @@ def test_following_outlasts_a_long_maintenance(fakes, monkeypatch, state):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("most", [0, 2])
-def test_restarts_are_bounded(fakes, brief_notice, most):
+def test_restarts_are_bounded(fakes, most):
+    fakes.arrange(workers=1)
     fakes.job("exit 143")
     fakes.launch(*CREATE, "--recreate", most, "--delete", *TRAIN, status=143)
     assert fakes.starts() == most + 1 and fakes.cloud["tpu"] is None
 
 
 @pytest.mark.slow
-def test_a_job_that_the_user_stops_while_the_launch_waits_is_not_restarted(
-    fakes, brief_notice, monkeypatch
-):
+def test_a_job_that_the_user_stops_while_the_launch_waits_is_not_restarted(fakes, monkeypatch):
     def stop_from_another_terminal(record):
         if record.getMessage().startswith("Waiting to see"):
             subprocess.run([sys.executable, "-m", "fpvit", "launch", *POD, "--stop"], check=True)
         return True
 
     monkeypatch.setattr(tpu_vm.log, "filters", [stop_from_another_terminal])
+    fakes.arrange(workers=1)
     fakes.job("exit 143")
     fakes.launch(*CREATE, "--recreate", 2, *TRAIN, status=143)
     assert fakes.starts() == 1
@@ -259,7 +259,6 @@ def test_a_refused_request_leaves_nothing_to_pay_for(fakes):
     assert "could not create" in done.err and DELETE not in done.err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("most", [0, 2])
 def test_recreation_is_bounded(fakes, most):
     fakes.on("scp", 99, tpu=PREEMPTED)
@@ -318,7 +317,6 @@ def test_disk_paths_must_be_on_every_worker(fakes, tmp_path):
     assert not fakes.starts()
 
 
-@pytest.mark.slow
 def test_what_gcloud_knows_is_checked_before_anything_is_created(fakes, monkeypatch):
     def refusal(*words):
         return fakes.launch(*words, status=2).err
@@ -374,6 +372,8 @@ REPRODUCE = "-- reproduce --config paper --finetune gs://b/f --workdir gs://b/r"
         ("{pod} --delete {train} --workdir /mnt/run", "would erase it"),
         ("{pod} --stop {train}", "takes no command"),
         ("{pod} --name pod;x {train}", "--name must be"),
+        ("{create} {train} --then", "Give the command to start after --then"),
+        ("{create} {train} --then info", "one process's work"),
         ("{pod}", "Give a command"),
     ],
 )

@@ -2,6 +2,8 @@
 
 Its flags, JSON and exit statuses follow the source of Google Cloud CLI 588.0.0. It refuses all
 other flags. $FAKES/cloud.json holds the TPU, and what the test has arranged.
+
+Most tests call `main` in their own process, which spares starting a Python for each call.
 """
 
 import argparse
@@ -13,8 +15,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(os.environ["FAKES"])
-cloud = json.loads((ROOT / "cloud.json").read_text())
+ROOT, cloud = None, {}  # Each call of `main` reads these anew.
 PLACE = "projects/p/locations/z"
 OFFERS = {
     "us-central2-b": ["v4-8", "v4-16", "v4-32"],
@@ -150,6 +151,9 @@ def ssh(options):
             ["bash", "-c", options.command],
             cwd=home,
             env=os.environ | {"HOME": str(home), "WORKER": home.name},
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stdout,
+            stderr=sys.stderr,
             start_new_session=True,
         )
         for home in homes(options.name, options.worker)
@@ -175,7 +179,10 @@ VERBS = {
 }
 
 
-def main(words):
+def main(words, caller):
+    global ROOT, cloud
+    ROOT = Path(os.environ["FAKES"])
+    cloud = json.loads((ROOT / "cloud.json").read_text())
     with (ROOT / "calls").open("a") as calls:
         print(json.dumps(["gcloud", *words]), file=calls)
     if words[:2] == ["storage", "ls"] and len(words) == 3:
@@ -197,7 +204,7 @@ def main(words):
             cloud["tpu"] |= event["tpu"]
         save()
     if "signal" in event:
-        os.kill(os.getppid(), event["signal"])
+        os.kill(caller, event["signal"])
         return 1
     if event.get("fail") == "before":
         return "ERROR: The network is down."
@@ -205,4 +212,5 @@ def main(words):
     return 255 if event.get("fail") == "after" else status
 
 
-sys.exit(main(sys.argv[1:]))
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:], os.getppid()))

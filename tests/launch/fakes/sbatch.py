@@ -12,9 +12,9 @@ with (root / "calls").open("a") as calls:
     print(json.dumps(["sbatch", *sys.argv[1:]]), file=calls)
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
-for flag in ("--parsable", "--requeue"):
+for flag in ("--parsable", "--requeue", "--exclusive"):
     parser.add_argument(flag, action="store_true")
-for flag in ("job-name", "time", "gres", "signal", "dependency", "output", "partition"):
+for flag in ("job-name", "time", "gres", "signal", "dependency", "output", "partition", "mem"):
     parser.add_argument(f"--{flag}")
 for flag in ("--nodes", "--ntasks-per-node"):
     parser.add_argument(flag, type=int, default=1)
@@ -28,8 +28,9 @@ if not script.startswith(b"#!"):
 (root / "script").write_bytes(script)
 env = {
     "SLURM_NTASKS": str(options.nodes * options.ntasks_per_node),
+    "SLURM_JOB_CPUS_PER_NODE": "128(x2),48(x3),96",
     "SLURM_CPUS_PER_TASK": options.cpus_per_task,
 }
 with open(options.output.replace("%j", "42"), "a") as log:
-    subprocess.run(["bash", root / "script"], env=os.environ | env, stdout=log, check=True)
+    subprocess.run(["bash", root / "script"], env=os.environ | env, stdout=log)
 print("42;cluster" if options.parsable else "Submitted batch job 42")

@@ -35,4 +35,4 @@ script = re.sub(
     textwrap.dedent(block),
 )
 (root / "container").mkdir()
-subprocess.run(["bash", "-c", script], cwd=root / "container", check=True)
+subprocess.run(["bash", "-c", script], cwd=root / "container")
