@@ -1,4 +1,4 @@
-# Builds an image of fpvit for TPUs on GKE; see docs/gke.md. For GPUs, give --build-arg EXTRA=cuda.
+# Builds an image of fpvit for TPUs on GKE; see docs/pods.md. For GPUs, give --build-arg EXTRA=cuda.
 # Python and the packages have the versions that CI runs.
 FROM python:3.11-slim AS build
 # A dependency that has no wheel needs a compiler, which the final image goes without.
