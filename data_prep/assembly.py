@@ -1,134 +1,149 @@
-"""Turns written shards into a TFDS data set with fpvit's own metadata."""
+"""Turns written shards into a TFDS data set with fpvit's own metadata, or adds them to one."""
 
+import contextlib
 import dataclasses
-import hashlib
-import json
 import tempfile
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import tensorflow_datasets as tfds
+import numpy as np
 
-from fpvit.canvas.settings import CanvasSettings
 from fpvit.data import schema
-from fpvit.data.shards import UNFINISHED
-from fpvit.data_prep.listing import Listing
-from fpvit.data_prep.shard_writer import read_receipt
-from fpvit.files.checksums import OF_FILES, naming_damage, sha256_of
-from fpvit.files.storage import atomic, copy_file, write_document, write_json
-from fpvit.inputs.sources import Outcome, Tally
+from fpvit.data.labels import Owners
+from fpvit.data.shards import Shards, blocks_of
+from fpvit.data_prep.shard_writer import REQUESTS_AT_ONCE, Part, Totals, read_receipt
+from fpvit.files.checksums import OF_FILES, sha256_of
+from fpvit.files.storage import atomic, write_document
+from fpvit.inputs.sources import Tally
 from fpvit.inputs.verdicts import summary_of
 
-_MOVES = f"{UNFINISHED}/moves.json"
+# The shards of a set that can grow are named without their count, so that none is ever renamed.
+_GROWING_NAMES = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
+_KEPT_OF_EARLIER = ("content_digest", "prints", "fingers", "subjects", "most_minutiae")
 
 
-def assemble(
-    out: Path, shards: Sequence[Path], listing: Listing, settings: CanvasSettings, digest: str
-) -> None:
-    """Moves the written shards into `out`, and writes their labels and metadata.
+@dataclass(frozen=True)
+class ShardSet:
+    """This is the plan of a set of shards.
 
-    The document that marks the folder as finished is written last.
+    Attributes:
+        out: The folder of the set.
+        form: What its records hold.
+        about: The keys of fpvit.json that say where the prints come from.
+        parts: The shards that the finished set in `out`, if there is one, does not have.
+        before: That finished set.
     """
-    tally, content = Tally(), hashlib.sha256()
-    fingers: Counter[str] = Counter()
-    sensors: Counter[str] = Counter()
-    minutiae: Counter[int] = Counter()
-    lengths: Counter[Path] = Counter()
-    subjects, failed, qualities = set(), [], []
-    with atomic(out / schema.LABELS) as scratch, scratch.open("w") as labels:
-        for shard in shards:
-            receipt = read_receipt(shard)
-            content.update(receipt["content"].encode())
-            for item in receipt["items"]:
-                label, outcome = item["label"], Outcome(**item["outcome"])
-                tally.add(outcome)
-                if outcome.failure:
-                    failed.append({"label": label, "reason": outcome.failure})
-                    continue
-                labels.write(json.dumps(label) + "\n")
-                lengths[shard] += 1
-                fingers[label["finger"]] += 1
-                sensors[label["sensor"]] += 1
-                minutiae[item["minutiae"]] += 1
-                subjects.add(label["subject"])
-                if outcome.quality is not None:  # The receipts of release 0.1.0 have none.
-                    qualities.append(outcome.quality)
-        tally.require_some()
-        labels.flush()
-        digests = {schema.LABELS: sha256_of(scratch)}
 
-    records = _publish(out, lengths)
-    digests |= _describe(out, records, list(lengths.values()), settings)
-    files = [out / schema.LABELS, *records]
-    document = {
-        "canvas": dataclasses.asdict(settings),
-        "source": listing.root.resolve().name or listing.root.drive,  # A bucket has no name.
-        "layout": listing.layout,
-        "prints": fingers.total(),
-        "fingers": len(fingers),
-        "subjects": len(subjects),
-        "impressions": [min(fingers.values()), max(fingers.values())],
-        "sensors": dict(sorted(sensors.items())),
-        "resolutions": tally.resolutions,
-        "minutiae_from": sorted({entry.source.minutiae_from for entry in listing.entries}),
-        "mean_minutiae": sum(count * n for count, n in minutiae.items()) / fingers.total(),
-        "most_minutiae": max(minutiae),
-        "quality": summary_of(qualities),
-        "notices": tally.notice_lines(),
-        "failed": failed,
-        "skipped": listing.skipped,
-        "files": {file.name: file.stat().st_size for file in files},
-        OF_FILES: digests,
-        "input_digest": digest,
-        "content_digest": content.hexdigest(),
-    }
+    out: Path
+    form: schema.RecordForm
+    about: dict[str, Any]
+    parts: Sequence[Part]
+    before: Shards | None = None
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether a later command may append fingers."""
+        return self.about["layout"] == schema.SYNTHETIC
+
+
+def assemble(wanted: ShardSet) -> None:
+    """Writes the labels and the metadata of a set whose shards are all written.
+
+    No shard of an earlier set is touched. The small files are made first and then put in place
+    together, with the document that marks the set as finished last.
+    """
+    out, before = wanted.out, wanted.before
+    totals, failed, lengths, sizes, earlier = Totals(), [], {}, {}, []
+    with contextlib.ExitStack() as stack:
+        names = (schema.LABELS, schema.OWNERS, *schema.TFDS_METADATA)
+        # The labels are replaced first, and their new size tells a reader what is going on.
+        small = {name: stack.enter_context(atomic(out / name)) for name in reversed(names)}
+        with small[schema.LABELS].open("wb") as labels:
+            if before is not None:
+                labels.writelines(before.label_text())
+                totals.add(before.document["totals"])
+                failed, lengths = list(before.document["failed"]), _lengths_of(before)
+                sizes = {name: before.document["files"][name] for name in lengths}
+                last = {key: before.document[key] for key in _KEPT_OF_EARLIER}
+                earlier = [*before.document["earlier"], last | {"failed": len(failed)}]
+            for part, receipt in zip(wanted.parts, _receipts(wanted.parts), strict=True):
+                labels.write(receipt["labels"].encode())
+                totals.add(receipt["totals"])
+                failed += receipt["failed"]
+                lengths[part.name], sizes[part.name] = (
+                    receipt["labels"].count("\n"),
+                    receipt["size"],
+                )
+        reasons = {item["label"]["name"]: item["reason"] for item in failed}
+        tally = Tally(reasons, totals.resolutions, totals.notices, totals.examples)
+        tally.require_some()
+        text = small[schema.LABELS]
+        owners = Owners.of_lines(blocks_of(text, text.stat().st_size, None))
+        small[schema.OWNERS].write_bytes(owners.to_bytes())
+        for name, content in _tfds_metadata(wanted, lengths, sum(sizes.values())).items():
+            small[name].write_bytes(content)
+        document = dataclasses.asdict(wanted.form) | wanted.about | _summary(owners, totals)
+        document |= {
+            "notices": tally.notice_lines(),
+            "failed": failed,
+            "files": {name: small[name].stat().st_size for name in names[:2]} | sizes,
+            OF_FILES: {name: sha256_of(file) for name, file in small.items()},
+        }
+        if wanted.can_grow:
+            document |= {"totals": vars(totals), "lengths": [*lengths.values()], "earlier": earlier}
+    for file in list(out.iterdir()):  # An unfinished command with other inputs may have left some.
+        if file.name.startswith(f"{schema.RECORD_FILES}-") and file.name not in lengths:
+            file.unlink()
     write_document(out / schema.DOCUMENT, schema.KIND, schema.VERSION, document)
 
 
-def take_back(out: Path) -> None:
-    """Moves the shards that an interrupted `assemble` had published back beside their receipts."""
-    if (out / _MOVES).is_file():
-        with naming_damage(out / _MOVES, "Delete it, and run the same command again."):
-            for shard, file in json.loads((out / _MOVES).read_bytes()).items():
-                if (out / file).is_file():
-                    (out / file).replace(out / UNFINISHED / shard)
-        (out / _MOVES).unlink()
+def _lengths_of(shards: Shards) -> dict[str, int]:
+    """Counts each shard's records without TFDS's file, which a killed extension has replaced."""
+    names = sorted(shards.document["files"].keys() - {schema.LABELS, schema.OWNERS})
+    return dict(zip(names, shards.document["lengths"], strict=True))
 
 
-def _publish(out: Path, lengths: dict[Path, int]) -> list[Path]:
-    """Moves the shards that hold records to the names that TFDS expects."""
-    count = len(lengths)
-    files = [out / f"{schema.RECORD_FILES}-{index:05d}-of-{count:05d}" for index in range(count)]
-    for stale in set(out.iterdir()) - set(files):
-        if stale.name.startswith(f"{schema.RECORD_FILES}-"):
-            stale.unlink()
-    moves = {shard.name: file.name for shard, file in zip(lengths, files, strict=True)}
-    write_json(out / _MOVES, moves)
-    for shard, file in moves.items():
-        (out / UNFINISHED / shard).replace(out / file)
-    return files
+def _receipts(parts: Sequence[Part]) -> Iterator[dict[str, Any]]:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        for start in range(0, len(parts), 8 * REQUESTS_AT_ONCE):
+            yield from threads.map(read_receipt, parts[start : start + 8 * REQUESTS_AT_ONCE])
 
 
-def _describe(
-    out: Path, files: list[Path], lengths: list[int], settings: CanvasSettings
-) -> dict[str, str]:
-    """Writes TFDS's metadata, and returns the SHA-256 of each of its files.
+def _summary(owners: Owners, totals: Totals) -> dict[str, Any]:
+    impressions, prints = np.bincount(owners.fingers), len(owners.fingers)
+    minutiae = {int(count): n for count, n in totals.minutiae.items()}
+    qualities = {float(value): n for value, n in totals.qualities.items()}
+    return {
+        "prints": prints,
+        "fingers": len(impressions),
+        "subjects": len(owners.subject_names),
+        "impressions": [int(impressions.min()), int(impressions.max())],
+        "sensors": dict(sorted(totals.sensors.items())),
+        "resolutions": totals.resolutions,
+        "mean_minutiae": sum(count * n for count, n in minutiae.items()) / prints,
+        "most_minutiae": max(minutiae),
+        "quality": summary_of([value for value, n in qualities.items() for _ in range(n)]),
+        "content_digest": totals.content,
+    }
 
-    TFDS gets only the shards' names, so that it never opens a bucket.
-    """
-    size = sum(file.stat().st_size for file in files)
+
+def _tfds_metadata(wanted: ShardSet, lengths: dict[str, int], size: int) -> dict[str, bytes]:
+    """Returns the content of TFDS's files. TFDS gets only names, so it never opens a bucket."""
+    import tensorflow_datasets as tfds  # It is slow to import.
+
     with tempfile.TemporaryDirectory() as scratch:
-        for file in files:
-            Path(scratch, file.name).touch()
+        for name in lengths:
+            Path(scratch, name).touch()
         tfds.folder_dataset.write_metadata(
             data_dir=scratch,
-            features=schema.features(settings),
-            split_infos=[tfds.core.SplitInfo(schema.SPLIT, lengths, size)],
-            version=f"{schema.VERSION}.0.0",
+            features=schema.features(wanted.form),
+            split_infos=[tfds.core.SplitInfo(schema.SPLIT, list(lengths.values()), size)],
+            version="1.0.0",
+            filename_template=_GROWING_NAMES if wanted.can_grow else None,
             description="Fingerprint canvases with precomputed minutiae maps, prepared by fpvit.",
             check_data=False,  # The check needs TensorFlow.
         )
-        for metadata in Path(scratch).glob("*.json"):
-            copy_file(metadata, out / metadata.name)
-        return {name: sha256_of(Path(scratch, name)) for name in schema.TFDS_METADATA}
+        return {name: Path(scratch, name).read_bytes() for name in schema.TFDS_METADATA}

@@ -1,28 +1,24 @@
-"""Prepares a data set in parallel, on this machine or on Apache Beam, and can resume."""
+"""Prepares labelled images as shards."""
 
-import itertools
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fpvit.canvas.settings import CanvasSettings, as_flags, differing_settings
 from fpvit.data import schema
-from fpvit.data.shards import UNFINISHED, Shards, holds_shards
-from fpvit.data_prep.assembly import assemble, take_back
+from fpvit.data.shards import Shards, holds_shards
+from fpvit.data_prep.assembly import ShardSet
 from fpvit.data_prep.layouts import ListingOptions, canvas_for, list_prints
 from fpvit.data_prep.listing import Entry, Listing
-from fpvit.data_prep.shard_writer import Part, input_digest, is_written, write_shard
+from fpvit.data_prep.shard_jobs import beam_job, begun_in, finished_in, write_set
+from fpvit.data_prep.shard_sources import ImageFiles
+from fpvit.data_prep.shard_writer import Part, input_digest
 from fpvit.data_prep.stamps import Stamps
-from fpvit.deadline import stop_if_due
 from fpvit.errors import InputError
-from fpvit.files.storage import StrPath, any_path, exclusive, remove_folder, require_empty
-from fpvit.inputs.sources import canvases
-from fpvit.terminal import progress
-
-if TYPE_CHECKING:
-    from fpvit.data_prep.beam_job import BeamJob
+from fpvit.files.storage import StrPath, absolute, any_path, joined
+from fpvit.inputs.sources import anchored
+from fpvit.synthesis.dataset import settings_in
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +29,9 @@ def prepare(
     *,
     options: ListingOptions | None = None,
     canvas: CanvasSettings | Mapping[str, Any] | None = None,
+    pictures: bool = True,
     workers: int | None = None,
+    distributed: bool = False,
     beam: bool = False,
     beam_options: Sequence[str] = (),
 ) -> Shards:
@@ -47,21 +45,47 @@ def prepare(
         options: What you know about the images.
         canvas: The settings of the canvases, or some of them by name. A model must have those of
             its shards. Unless you choose a window, a set with rolled prints gets a larger one.
+        pictures: Whether to store the image and the map, which some networks do not read.
         workers: The number of processes. The default is as many as the cores and the job can use.
+        distributed: Whether the hosts of a JAX job share the work. Each must make this call.
         beam: Whether Apache Beam writes the shards. They are the same either way.
         beam_options: Options for the pipeline, such as "runner=DataflowRunner". They imply `beam`.
 
     Returns:
         The shards, which have a `path` and a length.
     """
-    job = _beam_job(beam_options) if beam or beam_options else None
+    job = beam_job(beam, beam_options, distributed)
+    wanted = plan_preparation(source, out, options=options, canvas=canvas, pictures=pictures)
+    return write_set(wanted, workers, job, distributed)
+
+
+def plan_preparation(
+    source: StrPath,
+    out: StrPath,
+    *,
+    options: ListingOptions | None = None,
+    canvas: CanvasSettings | Mapping[str, Any] | None = None,
+    pictures: bool = True,
+) -> ShardSet:
+    """Lists the images and plans what `prepare` would write, without writing anything."""
     folder = any_path(out)
     if holds_shards(any_path(source)):
         raise InputError(f"{source} holds shards already. Give the folder of the images.")
     listing = list_prints(source, options or ListingOptions())
-    if job:
-        job.require_reachable(listing, folder)
-    return prepare_listing(listing, folder, _settings(listing, folder, canvas or {}), workers, job)
+    form = schema.RecordForm(_settings(listing, folder, canvas or {}), pictures)
+    return _planned(listing, folder, form)
+
+
+def prepare_listing(
+    listing: Listing, out: Path, settings: CanvasSettings, workers: int | None
+) -> Shards:
+    """Does the work of `prepare` for images that are listed already."""
+    return write_set(_planned(listing, out, schema.RecordForm(settings)), workers)
+
+
+def synthetic_origin(listing: Listing) -> dict[str, Any] | None:
+    """Returns the generator's settings if the listing is of a folder that `synthesize` wrote."""
+    return settings_in(listing.root) if listing.layout == "fvc" else None
 
 
 def _settings(
@@ -70,7 +94,8 @@ def _settings(
     """Chooses the canvas. A set that was begun keeps any front end and window that it has."""
     chosen = vars(canvas) if isinstance(canvas, CanvasSettings) else canvas
     settings = canvas_for(listing, chosen)
-    begun = _begun_with(listing, out, settings) or settings
+    stored = finished.document if (finished := finished_in(out)) is not None else begun_in(out)
+    begun = schema.RecordForm.from_dict(stored).canvas if stored else settings
     if not (differing := differing_settings(begun, settings)):
         return settings
     if set(differing) - ({"front_end", "window_px"} - set(chosen)):
@@ -82,94 +107,35 @@ def _settings(
     return begun
 
 
-def _begun_with(listing: Listing, out: Path, settings: CanvasSettings) -> CanvasSettings | None:
-    """Returns the settings of finished shards, or of unfinished ones that had earlier defaults."""
-    if (out / schema.DOCUMENT).is_file():
-        return Shards(out).settings
-    if not holds_shards(out):
-        return None
-    # A receipt holds only a digest of its settings.
-    for window_px in dict.fromkeys([settings.window_px, CanvasSettings().window_px]):
-        earlier = replace(settings, front_end=1, window_px=window_px)
-        parts = _divide(out / UNFINISHED, listing.entries, earlier, Stamps(listing))
-        if any(map(is_written, parts)):
-            return earlier
-    return None
-
-
-def prepare_listing(
-    listing: Listing,
-    out: Path,
-    settings: CanvasSettings,
-    workers: int | None,
-    job: "BeamJob | None" = None,
-) -> Shards:
-    """Does the work of `prepare` for images that are listed already."""
-    stamps = Stamps(listing)
-    digest = input_digest(listing.entries, settings, stamps)
-    if not holds_shards(out):
-        require_empty(out, "fpvit shards")
-    with exclusive(out):
-        if not (out / schema.DOCUMENT).is_file():
-            take_back(out)
-            (out / UNFINISHED).mkdir(exist_ok=True)
-            parts = _divide(out / UNFINISHED, listing.entries, settings, stamps)
-            pending = [part for part in parts if not is_written(part)]
-            if done := len(parts) - len(pending):
-                _log.info("Resuming: %d of %d shards are done.", done, len(parts))
-            if job and pending:
-                job.write(pending, settings, stamps, workers)
-            else:
-                _write_here(pending, settings, workers)
-            assemble(out, [part.shard for part in parts], listing, settings, digest)
-        elif Shards(out).document["input_digest"] != digest:
+def _planned(listing: Listing, out: Path, form: schema.RecordForm) -> ShardSet:
+    """Divides the images into shards, or refuses a folder that holds another finished set."""
+    stamps, entries = Stamps(listing), listing.entries
+    about = {
+        "source": listing.root.resolve().name or listing.root.drive,  # A bucket has no name.
+        "layout": listing.layout,
+        "minutiae_from": sorted({entry.source.minutiae_from for entry in entries}),
+        "skipped": listing.skipped,
+        "input_digest": input_digest(entries, form.canvas, stamps),
+        "synthetic": synthetic_origin(listing),
+    }
+    if (before := finished_in(out)) is not None:
+        if (before.document["input_digest"], before.form) != (about["input_digest"], form):
             raise InputError(
                 f"{out} holds shards of other images, labels or settings. "
                 "Choose another --out, or delete that folder."
             )
-        else:
-            _log.info("%s is finished already. To try any failed images again, delete it.", out)
-        remove_folder(out / UNFINISHED)
-    return Shards(out)
-
-
-def _beam_job(options: Sequence[str]) -> "BeamJob":
-    # Importing Beam warns that its client for BigQuery is missing.
-    logging.root.addFilter(_not_about_bigquery)
-    try:
-        from fpvit.data_prep.beam_job import BeamJob
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"--beam needs Apache Beam ({error}). Install fpvit with its extra: "
-            'pip install ".[beam]"'
-        ) from error
-    return BeamJob(options)
-
-
-def _not_about_bigquery(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith("apitools not found")
-
-
-def _divide(
-    work: Path, entries: Sequence[Entry], settings: CanvasSettings, stamps: Stamps
-) -> list[Part]:
-    """Divides the entries into parts, one for each shard."""
-    # A large shard loses more work to a kill, and small ones are many for a reader to keep open.
-    size = min(max(len(entries) // 16, 32), 2048)
-    shares = (entries[start : start + size] for start in range(0, len(entries), size))
-    return [
-        Part(work / f"{index:05d}.array_record", share, input_digest(share, settings, stamps))
+        return ShardSet(out, form, about, [], before)
+    # A core writes a whole shard, so there must be many. A reader keeps every one of them open.
+    size = min(max(len(entries) // 512, 32), 1024)
+    shares = [entries[start : start + size] for start in range(0, len(entries), size)]
+    parts = [
+        Part(
+            absolute(joined(out, f"{schema.RECORD_FILES}-{index:05d}-of-{len(shares):05d}")),
+            # Workers outlive a call, and would resolve relative paths against an earlier directory.
+            ImageFiles([Entry(anchored(entry.source), entry.label) for entry in share]),
+            form,
+            f"{input_digest(share, form.canvas, stamps)} {form.pictures}",
+        )
         for index, share in enumerate(shares)
     ]
-
-
-def _write_here(parts: Sequence[Part], settings: CanvasSettings, workers: int | None) -> None:
-    sources = [entry.source for part in parts for entry in part.entries]
-    outcomes = iter(
-        progress("prepare", len(sources), "print", canvases(sources, settings, workers))
-    )
-    for part in parts:
-        write_shard(part, itertools.islice(outcomes, len(part.entries)), settings)
-        if part is not parts[-1]:
-            stop_if_due()
-    next(outcomes, None)  # This lets the progress bar finish.
+    return ShardSet(out, form, about, parts)

@@ -2,6 +2,7 @@ from . import plots as plots
 from .canvas.settings import CanvasSettings as CanvasSettings
 from .data_prep.layouts import ListingOptions as ListingOptions
 from .data_prep.preparation import prepare as prepare
+from .data_prep.synthetic_shards import synthesize_shards as synthesize_shards
 from .errors import InputError as InputError
 from .evaluation.systems import evaluate_embeddings as evaluate_embeddings
 from .exporting.preprocessing import Preprocessor as Preprocessor

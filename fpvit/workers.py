@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -59,26 +59,30 @@ def ordered_map(
     items: Iterable[Item],
     workers: int,
     on_crash: Callable[[Item], Result] | None = None,
-) -> Iterator[Result]:
+    long_items: bool = False,
+) -> Generator[Result, None, None]:
     """Yields `function(item)` in order, never far ahead of the consumer.
 
     Image decoders are C code, so an item can kill its worker. The result for such an item is
-    `on_crash(item)`. If `workers` is 1, this process does the work itself.
+    `on_crash(item)`. If `workers` is 1, this process does the work itself. With `long_items`,
+    an error or a consumer that stops early kills the workers, which would otherwise run on.
     """
     if workers == 1:
         yield from map(function, items)
         return
     import loky
 
-    def submit(item: Item) -> Future[Result]:
-        pool = loky.get_reusable_executor(
+    def pool() -> loky.ProcessPoolExecutor:
+        return loky.get_reusable_executor(
             workers,
             timeout=_IDLE_S,
             env=WORKER_ENVIRONMENT,
             initializer=end_with,
             initargs=(os.getpid(),),
         )
-        return pool.submit(function, item)
+
+    def submit(item: Item) -> Future[Result]:
+        return pool().submit(function, item)
 
     waiting = iter(items)
     started: collections.deque[Item] = collections.deque()
@@ -104,6 +108,10 @@ def ordered_map(
                     yield on_crash(item)
             started.clear()
             futures.clear()
+        except BaseException:
+            if long_items and not all(future.done() for future in futures):
+                pool().shutdown(kill_workers=True)
+            raise
 
 
 def on_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -1,7 +1,8 @@
-"""Defines the flags that spread a command over many hosts."""
+"""Defines the flags that spread a command over many hosts, or over Beam's workers."""
 
 import contextlib
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from fpvit.errors import InputError
 
@@ -43,6 +44,46 @@ def add_hosts(parser: ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for a missing or silent host (default: 300)",
     )
+
+
+def add_shard_writing(parser: ArgumentParser) -> None:
+    """Adds the flags that the commands which write shards have in common."""
+    add = parser.add_argument
+    add(
+        "--no-pictures",
+        dest="pictures",
+        action="store_false",
+        help="leave the image and the map out of the shards, for networks that read neither",
+    )
+    add(
+        "--dry-run",
+        action="store_true",
+        help="measure a small sample, and print the time and the storage without writing",
+    )
+    add("--cores", type=int, metavar="N", help="with --dry-run: also give the time on N cores")
+    add("--beam", action="store_true", help="write the shards with Apache Beam")
+    add(
+        "--beam-option",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a Beam option, such as runner=DataflowRunner; repeatable, and implies --beam",
+    )
+    add_hosts(parser)
+    parser.set_defaults(settings_group="canvas")
+
+
+def is_dry_run(options: Namespace) -> bool:
+    """Checks --cores, and tells whether a command that writes shards is only to estimate."""
+    if options.cores is not None and not (options.dry_run and options.cores > 0):
+        raise InputError("--cores takes a number above 0 and needs --dry-run. See also --workers.")
+    return options.dry_run
+
+
+def spreading(options: Namespace) -> dict[str, Any]:
+    """Returns the keywords that say who writes the shards."""
+    beam = {"beam": options.beam, "beam_options": options.beam_option}
+    return {"workers": options.workers, "distributed": has_many_hosts(options), **beam}
 
 
 def has_many_hosts(options: Namespace) -> bool:

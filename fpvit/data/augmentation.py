@@ -15,6 +15,7 @@ from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.canvas import BACKGROUND, GREY_PER_DEVIATION
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 from fpvit.data.own_augmentations import AUGMENTATIONS, Augmentation, apply_own
+from fpvit.data.schema import PLACES
 from fpvit.data.warps import Warp
 from fpvit.front_ends.interface import front_end_of
 from fpvit.matching.neighbourhoods import USUAL_FREQUENCY, sample_field, unpack_field
@@ -67,7 +68,9 @@ class AugmentationConfig:
 
     def needs(self, reads: Sequence[str]) -> tuple[str, ...]:
         """Returns the stored parts that are needed to make the parts that a network `reads`."""
-        stored = ("minutiae" if name == "map" and self.redraws_map else name for name in reads)
+        stored = ["minutiae" if name == "map" and self.redraws_map else name for name in reads]
+        if PLACES in reads:
+            stored.append("minutiae")
         together = ("mask", "ridge_field")  # These two are warped as one.
         return tuple(dict.fromkeys([*stored, *(together if set(together) & set(reads) else ())]))
 
@@ -96,6 +99,8 @@ def augment(
         # In bfloat16, a redrawn map would differ from the stored one that inference uses.
         with jax.default_matmul_precision("highest"):
             batch = jax.vmap(move)(geometry, batch)
+    if PLACES in batch:  # A place is on the finger, so no warp of the canvas moves it.
+        batch = batch | {PLACES: jnp.where(batch["present"][..., None], batch[PLACES], jnp.nan)}
     if "image" in batch:
         shade = functools.partial(_add_noise_and_contrast, augmentation=augmentation)
         batch = batch | {"image": jax.vmap(shade)(tone, batch["image"].astype(jnp.float32))}

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from fpvit.canvas.arrays import Arrays
 from fpvit.data.cache import Cache
 from fpvit.data.draws import PRINTS, SUBJECTS, Draws, apportioned
+from fpvit.data.labels import Owners, positions_where, renumbered
 from fpvit.data.mixture import Mixture, as_mixture
 from fpvit.data.readers import Decoder, Read, in_workers
 from fpvit.data.route import Demand, Route, choose_route
@@ -47,11 +48,10 @@ class Batches:
         data = as_mixture(shards)
         self._positions, self._batch_size = positions, batch_size
         self._units = batch_size // (4 if draw_by == SUBJECTS else 2 if in_pairs else 1)
-        self.fingers, self._classes = finger_classes(data, positions)
-        owners, self._sets = data.set_of(positions), []
-        for index in range(len(data.sets)):
-            own = np.flatnonzero(owners == index)
-            subjects = [data.labels[position].subject for position in positions[own]]
+        self._classes = finger_classes(data, positions)
+        set_of, self._sets = data.set_of(positions), []
+        for index, (one, at) in enumerate(data.divided(positions)):
+            own, subjects = positions_where(set_of == index), Owners.of(one.labels).subjects[at]
             own_seed = seed + index * _SEED_STRIDE
             self._sets.append(
                 (own, Draws(self._classes[own], subjects, own_seed, in_pairs, draw_by))
@@ -65,8 +65,7 @@ class Batches:
         """Returns the batch of a step. If `rows` are given, only those are read and returned."""
         # A row depends on the draws before it, so every host makes them all.
         chosen = self.chosen(step) if rows is None else self.chosen(step)[rows]
-        fingers = self._classes[chosen].astype(np.int32)
-        return self._read(self._positions[chosen]) | {"finger": fingers}
+        return self._read(self._positions[chosen]) | {"finger": self._classes[chosen]}
 
     def chosen(self, step: int) -> np.ndarray:
         """Returns the prints of a step's batch, as indices into `positions`."""
@@ -121,9 +120,6 @@ def minutiae_slots(configured: int, most_stored: int) -> int:
     return round_up(max(1, configured or most_stored), 8)
 
 
-def finger_classes(
-    shards: Shards | Mixture, positions: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the sorted fingers of these prints, and for each print the index of its finger."""
-    labels = shards.labels
-    return np.unique([labels[i].finger for i in positions], return_inverse=True)
+def finger_classes(shards: Shards | Mixture, positions: np.ndarray) -> np.ndarray:
+    """Numbers the fingers of these prints from 0 in the order of their names, for each print."""
+    return renumbered(as_mixture(shards).fingers_at(positions))

@@ -18,7 +18,8 @@ class Cache:
 
     def __init__(self, read: Read, like: Arrays, positions: np.ndarray) -> None:
         """Reserves a row for each of the `positions`, shaped as in `like`, a result of `read`."""
-        self._read, self._positions = read, np.unique(positions)
+        is_sorted = (positions[1:] > positions[:-1]).all()  # Millions take seconds to sort.
+        self._read, self._positions = read, positions if is_sorted else np.unique(positions)
         self._arrays = empty_rows(like, len(self._positions))
         self._state = np.full(len(self._positions), _ABSENT, np.int8)
         self._changed = threading.Condition()

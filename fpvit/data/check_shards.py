@@ -34,7 +34,7 @@ def check_shards(path: Path) -> Finding:
     except InputError as error:
         faults.append(str(error))
     try:
-        labels = shards.labels
+        labels = list(shards.labels)
     except InputError as error:
         faults.append(str(error))
     try:

@@ -32,6 +32,12 @@ def _describe(shards: Shards) -> str:
         "minutiae": f"{document['mean_minutiae']:.1f} a print ({origin})",
         "canvas": shards.settings,
     }
+    if document["layout"] == schema.SYNTHETIC:
+        made = " ".join(f"{key}={value}" for key, value in document["synthetic"].items())
+        facts["shards"] = f"{shards.path}, synthesised with {made}"
+        facts["replaced"] = f"{document['totals']['replaced']:,} print(s) that screening refused"
+    if shards.form != schema.RecordForm(shards.settings):
+        facts["parts"] = ", ".join(shards.form.parts)
     if spread := document.get("quality"):
         facts["quality"] = (
             f"median {spread['median']:.0f} of 100; a tenth of the prints are below "

@@ -1,11 +1,13 @@
 """Decides which prints each batch holds. A draw depends on the seed and the step alone."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
 
+from fpvit.data.labels import renumbered
 from fpvit.data.order import shuffled
 
 PRINTS, FINGERS, SUBJECTS = "prints", "fingers", "subjects"
@@ -20,17 +22,23 @@ class Draws:
     """
 
     def __init__(
-        self, fingers: np.ndarray, subjects: Sequence[str], seed: int, in_pairs: bool, by: str
+        self, fingers: np.ndarray, subjects: np.ndarray, seed: int, in_pairs: bool, by: str
     ) -> None:
-        """Takes the finger and the subject of each print. Only a draw `by` subjects reads those."""
+        """Takes the numbers of the finger and the subject of each print."""
         self._seed, self._in_pairs, self._by = seed, in_pairs, by
-        _, firsts, self._fingers = np.unique(fingers, return_index=True, return_inverse=True)
-        self._by_finger = np.argsort(self._fingers, kind="stable")
-        self._places = np.argsort(self._by_finger)  # This says where a print is in `_by_finger`.
-        self._starts = np.searchsorted(self._fingers[self._by_finger], range(len(firsts) + 1))
+        self._fingers = renumbered(fingers)
+        self._by_finger = np.argsort(self._fingers, kind="stable").astype(np.int32)
+        self._places = np.empty_like(self._by_finger)  # This says where a print is in `_by_finger`.
+        self._places[self._by_finger] = np.arange(len(fingers), dtype=np.int32)
+        self._starts = np.append(0, np.cumsum(np.bincount(self._fingers))).astype(np.int32)
         if by == SUBJECTS:
-            self._owners = np.unique([subjects[i] for i in firsts], return_inverse=True)[1]
-        self._epoch = functools.lru_cache(maxsize=4)(self._shuffled_units)
+            self._owners = renumbered(subjects[self._by_finger[self._starts[:-1]]])
+        self._epochs = functools.lru_cache(maxsize=3)(self._shuffled_units)
+        self._shuffling = threading.Lock()
+
+    def _epoch(self, epoch: int) -> np.ndarray:
+        with self._shuffling:  # Several threads reach a new epoch at once, and one shuffle will do.
+            return self._epochs(epoch)
 
     def rows(self, start: int, stop: int, step: int) -> np.ndarray:
         """Returns the prints of units `start` to `stop - 1`, which belong to the given step."""
@@ -74,7 +82,8 @@ class Draws:
     def _shuffled_units(self, epoch: int) -> np.ndarray:
         """Returns the units of one epoch, each as a row of fingers. No finger is in two units."""
         rng = np.random.default_rng([self._seed, epoch, 1])
-        order = rng.permutation(len(self._starts) - 1)
+        order = np.arange(len(self._starts) - 1, dtype=np.int32)
+        rng.shuffle(order)
         if self._by == FINGERS:
             return order[:, None]
         order = order[np.argsort(self._owners[order], kind="stable")]

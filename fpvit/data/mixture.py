@@ -1,5 +1,6 @@
 """Joins the data sets of one training run, and keeps their fingers and subjects apart."""
 
+import copy
 import hashlib
 import json
 import math
@@ -11,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from fpvit.canvas.settings import CanvasSettings
+from fpvit.data.labels import Owners
 from fpvit.data.record_files import RecordFiles
-from fpvit.data.schema import Label
+from fpvit.data.schema import PLACES
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
 
 
 class Mixture:
-    """Gives the labels and records of one or more folders of shards, as if they were one.
+    """Gives the fingers and records of one or more folders of shards, as if they were one.
 
     Positions run through the data sets in order. Two data sets never share a finger or a subject,
     whatever their labels say, since unrelated sets reuse numbers such as 101.
@@ -33,9 +35,24 @@ class Mixture:
 
     def read_from(self, copies: Sequence[Shards]) -> "Mixture":
         """Returns the same mixture, but of copies of its data sets."""
-        mixture = Mixture(copies)
-        mixture.weights = self.weights
+        mixture = copy.copy(self)
+        vars(mixture).pop("files", None)
+        mixture.sets = [
+            new.as_it_was(old.identity) for old, new in zip(self.sets, copies, strict=True)
+        ]
+        for old, new in zip(self.sets, mixture.sets, strict=True):
+            new.labels = old.labels
         return mixture
+
+    def require_parts(self, parts: Sequence[str]) -> None:
+        """Refuses data that lacks any of these parts. One set with places is enough."""
+        for shards in self.sets:
+            shards.require_parts(parts)
+        if PLACES in parts and not any(shards.form.places for shards in self.sets):
+            raise InputError(
+                "The loss learns from the places of minutiae, which the data does not hold. Make "
+                "shards with 'fpvit synthesize --shards --places'."
+            )
 
     @property
     def identity(self) -> str:
@@ -47,16 +64,16 @@ class Mixture:
         """Returns the most minutiae that any print has."""
         return max(shards.document["most_minutiae"] for shards in self.sets)
 
-    @cached_property
-    def labels(self) -> list[Label]:
-        """Lists the label of every record. With several sets, names begin with the set's number."""
+    def fingers_at(self, positions: np.ndarray) -> np.ndarray:
+        """Returns a number for the finger of each print, which no other set's fingers have."""
         if len(self.sets) == 1:
-            return self.sets[0].labels
-        return [
-            Label(f"{n}/{one.name}", f"{n}/{one.finger}", f"{n}/{one.subject}", one.sensor)
-            for n, shards in enumerate(self.sets, start=1)
-            for one in shards.labels
-        ]
+            return Owners.of(self.sets[0].labels).fingers[positions]
+        numbers, first = {}, 0
+        # Stored classifiers have the sets in the order of their numbers as text: 1, 10, 2 and on.
+        for index in sorted(range(len(self.sets)), key=lambda index: str(index + 1)):
+            numbers[index] = Owners.of(self.sets[index].labels).fingers + first
+            first = int(numbers[index].max()) + 1
+        return np.concatenate([numbers[index] for index in sorted(numbers)])[positions]
 
     @cached_property
     def files(self) -> "RecordFiles | JoinedFiles":
@@ -66,10 +83,12 @@ class Mixture:
 
     def set_of(self, positions: np.ndarray) -> np.ndarray:
         """Returns the index of the data set that holds each position."""
-        return np.searchsorted(self.starts, positions, side="right") - 1
+        return np.searchsorted(self.starts, positions, side="right").astype(np.int16) - 1
 
     def divided(self, positions: np.ndarray) -> list[tuple[Shards, np.ndarray]]:
         """Returns each data set with those of `positions` that it holds, in its own numbering."""
+        if len(self.sets) == 1:
+            return [(self.sets[0], positions)]
         owners = self.set_of(positions)
         return [(s, positions[owners == i] - self.starts[i]) for i, s in enumerate(self.sets)]
 

@@ -33,7 +33,8 @@ class Augmentation:
             canvas: The parts that the network reads, without a batch axis. "image" is float32 from
                 0 to 255, with 128 outside the print. In place of a map there are "minutiae", as
                 rows of x, y, angle and quality, and "present", which marks the rows in use. The
-                map is drawn from those afterwards.
+                map is drawn from those afterwards. If there are "places", they have a row for each
+                minutia, and must be reordered with them.
 
         Returns:
             The parts that have changed, each in its old shape.

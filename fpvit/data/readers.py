@@ -23,9 +23,10 @@ from multiprocessing.connection import Connection, Pipe
 
 import numpy as np
 
-from fpvit.canvas.arrays import Arrays, stack
+from fpvit.canvas.arrays import Arrays, Parts, stack
 from fpvit.data.mixture import JoinedFiles
 from fpvit.data.record_files import RecordFiles
+from fpvit.data.schema import PLACES
 from fpvit.errors import InputError
 from fpvit.workers import WORKER_ENVIRONMENT, end_with
 
@@ -51,7 +52,25 @@ class Decoder:
     def __call__(self, positions: np.ndarray, one_core: bool = False) -> Arrays:
         # `stack` finds the middle of the canvas from the mask.
         records = self.files.read(positions, [*self.parts, "mask"], one_core)
-        return stack(records, self.parts, self.slots)
+        arrays = stack(records, [name for name in self.parts if name != PLACES], self.slots)
+        if PLACES in self.parts:
+            arrays[PLACES] = _stacked_places(records, self.slots)
+        return arrays
+
+
+def _stacked_places(records: Sequence[Parts], slots: int) -> np.ndarray:
+    """Returns the place of the minutia in each slot, and NaN if there is none or it has none."""
+    # Each minutia carries its row number in place of its angle, which `stack` does not sort by.
+    numbered = [{"mask": one["mask"], "minutiae": one["minutiae"].copy()} for one in records]
+    for one in numbered:
+        one["minutiae"][:, 2] = np.arange(len(one["minutiae"]))
+    rows = stack(numbered, ["minutiae"], slots)["minutiae"][..., 2].astype(np.intp)
+    places = np.full((len(records), slots, 2), np.nan, np.float32)
+    for index, record in enumerate(records):
+        if PLACES in record:
+            count = len(record[PLACES])
+            places[index, :count] = record[PLACES][rows[index, :count]]
+    return places
 
 
 def empty_rows(like: Arrays, rows: int) -> Arrays:

@@ -2,12 +2,15 @@
 
 The record holds short hashes of images and of subjects' names, and has a bounded size. An image is
 known by its canvas. A model only ever sees canvases of its own front end, so that works for shards
-and image files alike, in any file format and with any front end.
+and image files alike, in any file format and with any front end. A synthetic subject is also known
+by its generator and its number, so any other impression of it is found too.
 """
 
 import base64
 import functools
 import hashlib
+import json
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +30,8 @@ NO_MARK = b""
 
 _VERSION = 1  # This covers `mark_of` and the hashes. A record of another version is ignored.
 _MARK_BYTES, _OWNER_BYTES, _SUBJECT_BYTES = 6, 2, 4
+_MOST_NUMBERED = 1 << 16  # A record says of this many synthetic subjects whether each was used.
+_ORIGIN_BYTES = 8
 _GRID, _FEWEST_CELLS = 6, 8
 # Model v1 is older than these records, and its model.json cannot change.
 _OF_V1 = Path(__file__).with_name("trained_on_v1.json")
@@ -62,6 +67,59 @@ def mark_of(canvas: Parts | None) -> bytes:
         return NO_MARK
     angles_and_clarity = canvas["ridge_field"][np.ix_(lines, lines)][inside, :2] // 8
     return _hash(inside.tobytes() + angles_and_clarity.tobytes(), _MARK_BYTES)
+
+
+def with_subject(mark: bytes, origin: Mapping[str, Any] | None, subject: str) -> bytes:
+    """Adds to the mark of a synthetic print which subject of which generator it shows.
+
+    `origin` holds the generator's version and settings, and is None for a print that has none.
+    """
+    if not (mark and origin and subject.isascii() and subject.isdecimal()):
+        return mark
+    return mark + _origin_hash(origin) + subject.encode()
+
+
+def synthetic_record(origin: Mapping[str, Any], subjects: np.ndarray) -> dict[str, Any]:
+    """Records which synthetic subjects are trained on. `subjects` has their names as bytes."""
+    is_number = np.strings.isdigit(subjects) & (np.strings.str_len(subjects) < 10)
+    numbers = subjects[is_number].astype(np.int64)
+    used = np.zeros(_MOST_NUMBERED, bool)
+    used[numbers[numbers < _MOST_NUMBERED]] = True
+    bits = _packed([zlib.compress(np.packbits(used).tobytes())])
+    return {**_deciding(origin), "last_subject": int(numbers.max(initial=0)), "used": bits}
+
+
+def synthetic_overlap(
+    record: Mapping[str, Any], marks: Sequence[bytes], identity: str | None
+) -> list[int]:
+    """Returns the positions of the marks that name a synthetic subject of a training set."""
+    if not (known := record.get("synthetic")):
+        return []
+    used = np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(known["used"])), np.uint8))
+    # Higher numbers may have been held out, which only a test of the same shards would pick.
+    last = 0 if identity == record["data_identity"] else known["last_subject"]
+    origin, end = _origin_hash(known), _MARK_BYTES + _ORIGIN_BYTES
+    numbers = {
+        i: int(mark[end:]) for i, mark in enumerate(marks) if mark[_MARK_BYTES:end] == origin
+    }
+    return [i for i, n in numbers.items() if (used[n] if n < len(used) else n <= last)]
+
+
+def has_synthetic_subjects(
+    training: Mapping[str, Any], origin: Mapping[str, Any] | None, subjects: Iterable[str]
+) -> bool:
+    """Tells whether a model was trained on any of these subjects of a generator."""
+    marks = [with_subject(bytes(_MARK_BYTES), origin, subject) for subject in set(subjects)]
+    return any(synthetic_overlap(record, marks, None) for record in records_in(training))
+
+
+def _deciding(origin: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that decide what the fingers are, and not how they are captured."""
+    return {key: origin[key] for key in ("generator", "seed", "look_alikes")}
+
+
+def _origin_hash(origin: Mapping[str, Any]) -> bytes:
+    return _hash(json.dumps(list(map(int, _deciding(origin).values()))).encode(), _ORIGIN_BYTES)
 
 
 def record_of(
@@ -119,7 +177,8 @@ def overlap(
     Args:
         training: The model's `training` record.
         subjects: The subject of each print.
-        marks: What `mark_of` gives for each print's canvas, made with the model's settings.
+        marks: What `mark_of` gives for each print's canvas, made with the model's settings. It may
+            have passed through `with_subject`.
         identity: The identity of the prints' shards, if they come from shards.
 
     Returns:
@@ -127,12 +186,13 @@ def overlap(
     """
     hashes = {subject: _hash(subject.encode(), _SUBJECT_BYTES) for subject in set(subjects)}
     images, seen, sources, is_complete = set(), set(), set(), True
+    image_marks = [mark[:_MARK_BYTES] for mark in marks]
     for record in records_in(training):
         entries = _unpacked(record["image_hashes"], _MARK_BYTES + _OWNER_BYTES)
         known = {entry[:_MARK_BYTES] for entry in entries}
-        same = [index for index, mark in enumerate(marks) if mark in known]
-        found = {subjects[index] for index in same}
-        agree = sum(marks[i] + hashes[subjects[i]][-_OWNER_BYTES:] in entries for i in same)
+        same = [index for index, mark in enumerate(image_marks) if mark in known]
+        found = {subjects[index] for index in (*same, *synthetic_overlap(record, marks, identity))}
+        agree = sum(image_marks[i] + hashes[subjects[i]][-_OWNER_BYTES:] in entries for i in same)
         if identity == record["data_identity"] or 2 * agree > len(same):
             names = _unpacked(record["subject_hashes"], _SUBJECT_BYTES)
             found |= {subject for subject, hashed in hashes.items() if hashed in names}

@@ -1,7 +1,7 @@
 """Lets the processes of one job tell each other things. With one process, it costs nothing.
 
 A host is a process here: a TPU VM, or one GPU of a Slurm node. Every host must make the same calls
-in the same order.
+in the same order. JAX is imported on first use, so work within `alone` never loads it.
 """
 
 import contextlib
@@ -14,9 +14,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from fpvit.deadline import OutOfTime
 from fpvit.errors import InputError
@@ -36,12 +34,20 @@ _turns = itertools.count()
 
 def count() -> int:
     """Returns the number of hosts."""
-    return 1 if _alone.get() else jax.process_count()
+    if _alone.get():
+        return 1
+    import jax
+
+    return jax.process_count()
 
 
 def index() -> int:
     """Returns the number of this host, from 0."""
-    return 0 if _alone.get() else jax.process_index()
+    if _alone.get():
+        return 0
+    import jax
+
+    return jax.process_index()
 
 
 def is_writer() -> bool:
@@ -51,6 +57,8 @@ def is_writer() -> bool:
 
 def devices() -> list[Any]:
     """Returns the devices of all hosts."""
+    import jax
+
     return jax.local_devices() if _alone.get() else jax.devices()
 
 
@@ -62,6 +70,11 @@ def alone() -> Iterator[None]:
         yield
     finally:
         _alone.reset(token)
+
+
+def together(distributed: bool) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which the hosts share the work if `distributed`, and else work alone."""
+    return contextlib.nullcontext() if distributed else alone()
 
 
 def wait_for_all() -> None:
@@ -122,6 +135,8 @@ def joined_rows(rows: np.ndarray) -> np.ndarray:
 
 def _gathered(rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """Returns the rows of all hosts as one array, and a view of it for each host."""
+    from jax.experimental import multihost_utils
+
     wait_for_all()
     senders, lengths = multihost_utils.process_allgather(np.array([index(), len(rows)], np.int32)).T
     order = np.argsort(senders)  # A gather is in the order of the devices.
@@ -150,8 +165,8 @@ def require_alike(facts: Mapping[str, Any]) -> None:
             )
 
 
-def require_shared(folder: Path) -> None:
-    """Checks that all hosts see one `folder`, since each writes its own part of a checkpoint."""
+def require_shared(folder: Path, flag: str = "--workdir") -> None:
+    """Checks that all hosts see one `folder`, since each writes its own part of what it holds."""
     if count() == 1:
         return
     mark = folder / exchange(f".{uuid.uuid4().hex}.partial")[0]
@@ -163,6 +178,6 @@ def require_shared(folder: Path) -> None:
     on_writer(mark.unlink)
     if not all(seen):
         raise InputError(
-            f"Host {seen.index(False)} does not see what host 0 writes to the --workdir. All hosts "
+            f"Host {seen.index(False)} does not see what host 0 writes to the {flag}. All hosts "
             "must share it: use a gs:// path or a network file system."
         )

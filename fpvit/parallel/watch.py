@@ -31,7 +31,10 @@ BUG = 1  # This is Python's own status for an uncaught error.
 _BEAT_S = 1.0
 _FAREWELL_S = 10.0
 _DONE = "done"
-_INTACT = "The last checkpoint is intact, and the same command goes on from there."
+_INTACT = (
+    "The last checkpoint is intact, as is any finished shard, and the same command goes on from "
+    "there."
+)
 
 _log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import logging
-import tempfile
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -15,12 +15,12 @@ from fpvit.data.schema import Label
 from fpvit.data.shards import Shards, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.data_prep.listing import Entry, Listing
-from fpvit.data_prep.preparation import prepare, prepare_listing
+from fpvit.data_prep.preparation import prepare_listing
 from fpvit.data_prep.stamps import Stamps
+from fpvit.data_prep.synthetic_shards import synthesize_shards
 from fpvit.errors import InputError
-from fpvit.files.storage import StrPath, any_path, is_remote, write_bytes
+from fpvit.files.storage import StrPath, any_path, write_bytes
 from fpvit.inputs.fingerprints import find_sources
-from fpvit.synthesis.dataset import synthesize
 from fpvit.workflows.labelled import require_no_options
 from fpvit.workflows.resumable_stages import is_prepared
 
@@ -40,7 +40,7 @@ class DataSet:
         """Tells whether the user gave finished shards, so that nothing has to be prepared."""
         return self.listing is None and self.synthetic is None
 
-    def labels(self) -> tuple[list[Label], list[Label]]:
+    def labels(self) -> tuple[Sequence[Label], list[Label]]:
         """Returns the labels of the usable prints, as far as is known, and of the failed ones."""
         if is_prepared(self.shards):
             shards = Shards(self.shards)
@@ -91,11 +91,8 @@ class DataSet:
             write_bytes(self._inputs, self._digest().encode())
             return prepare_listing(self.listing, self.shards, canvas, workers)
         assert self.synthetic is not None
-        # A bucket gets only the shards, so its synthetic images stay in a temporary folder.
-        with tempfile.TemporaryDirectory() as scratch:
-            parent = Path(scratch) if is_remote(self.shards) else self.shards.parents[1]
-            prints = synthesize(parent / "synthetic", **self.synthetic, workers=workers)
-            return prepare(prints, self.shards, canvas=canvas, workers=workers)
+        wanted = {"varied": False, "look_alikes": False, **self.synthetic}
+        return synthesize_shards(self.shards, **wanted, canvas=canvas, workers=workers)
 
 
 def labelled(source: StrPath, out: Path, options: ListingOptions) -> DataSet:

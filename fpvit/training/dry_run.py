@@ -28,6 +28,7 @@ def check_job(job: Job, for_device: str | None, save_program: StrPath | None) ->
     if hardware:
         sizes = data.settings, plan.classes, plan.total_steps, data.most_minutiae
         report = lower_for(hardware, config, *sizes)
+        data.require_parts(report.parts)
         for shards, used in data.divided(plan.used):
             shards.read(used[: config.batch_size], report.parts)
         devices = hardware.devices

@@ -27,6 +27,7 @@ def abstract_batch(trainer: Trainer, slots: int) -> Arrays:
         "mask": ((cells, cells), np.uint8),
         "ridge_field": ((cells, cells, 3), np.uint8),
         "minutiae": ((slots, 4), np.float32),
+        "places": ((slots, 2), np.float32),
         "present": ((slots,), np.bool_),
         "finger": ((), np.int32),
     }

@@ -15,7 +15,8 @@ from ml_collections import ConfigDict
 from fpvit import __version__
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.data.batches import Batches
-from fpvit.data.folds import FOLDS, FoldSettings, write_folds
+from fpvit.data.folds import FOLDS
+from fpvit.data.labels import occurring
 from fpvit.data.mixture import Mixture
 from fpvit.data.shards import Shards
 from fpvit.errors import InputError
@@ -37,6 +38,8 @@ LESS_MEMORY = (
     "Any of --config.accumulation_steps=2, --config.remat=true and --config.mesh.fsdp=0 takes less."
 )
 
+_MOST_RANKED = 1 << 16  # Of more training prints, a model records an evenly spread sample.
+
 _log = logging.getLogger(__name__)
 
 
@@ -54,6 +57,7 @@ class Job:
     only: np.ndarray | None = None
 
     def __post_init__(self) -> None:
+        self.data = run_folder.as_begun(self.workdir, self.data)
         facts: dict[str, Any] = {
             "version": [__version__, jax.__version__],
             "data": self.data.identity,
@@ -63,7 +67,8 @@ class Job:
         if self.only is None:
             self.plan = plan_mixture(self.config, self.data, self.fold)
         else:
-            self.plan = plan_for(self.config, self.data.labels, self.only)
+            (shards,) = self.data.sets
+            self.plan = plan_for(self.config, shards.labels, self.only)
         self._parent = None if self.init_from is None else origin_of(self.init_from)
         hosts.on_writer(lambda: run_folder.require_run_or_empty(self.workdir))
         hosts.require_shared(self.workdir)
@@ -72,7 +77,9 @@ class Job:
     def trainer(self) -> Trainer:
         """Builds the step for this job's devices. A dry run for other hardware never uses it."""
         sizes = self.data.settings, self.plan.classes, self.plan.total_steps
-        return _trainer(json.dumps(self.config.to_dict()), *sizes, make_mesh(), registered())
+        trainer = _trainer(json.dumps(self.config.to_dict()), *sizes, make_mesh(), registered())
+        self.data.require_parts((*trainer.reads, *trainer.parts))
+        return trainer
 
     def batches(self, data: Mixture) -> Batches:
         """Returns the run's batches, read from `data`, which is this job's or a copy of it."""
@@ -102,8 +109,8 @@ class Job:
             run = run_folder.read_run(self.workdir)
             parent, before = run["init_from"], run["before"]
         run_folder.write_run(self.workdir, self.config, self.data, parent, before, self.fold)
-        if self.plan.folds:
-            write_folds(self.workdir / FOLDS, FoldSettings(**self.config.folds), self.plan.folds)
+        if self.plan.folds and self.fold is not None:
+            self.plan.folds.write(self.workdir / FOLDS, self.fold)
         return {
             "data": " + ".join(document["source"] for document in documents),
             "data_identity": self.data.identity,
@@ -147,12 +154,20 @@ class Job:
 
 def _record_of(shards: Shards, used: np.ndarray) -> dict[str, Any]:
     """Returns what a model records of the prints at the positions `used`."""
-    return trained_on.record_of(
+    owners, sample = shards.labels.owners, used
+    if len(used) > _MOST_RANKED:
+        sample = used[np.linspace(0, len(used) - 1, trained_on.MOST_SUBJECTS).astype(np.intp)]
+    record = trained_on.record_of(
         shards.document["source"],
         shards.identity,
-        [shards.labels[position].subject for position in used],
-        lambda chosen: shards.read(used[chosen], trained_on.READS),
+        owners.subjects_at(sample),
+        lambda chosen: shards.read(sample[chosen], trained_on.READS),
     )
+    subjects = owners.subject_names[np.flatnonzero(occurring(owners.subjects[used]))]
+    record |= {"prints": len(used), "subjects": len(subjects)}
+    if origin := shards.document.get("synthetic"):
+        record["synthetic"] = trained_on.synthetic_record(origin, subjects)
+    return record
 
 
 @functools.lru_cache(maxsize=1)

@@ -200,10 +200,10 @@ class Loop:
         return {"validation_eer": mean} | {f"validation_eer_{i + 1}": e for i, e in eers.items()}
 
     def _eer(self, network: Network, step: int, shards: Shards, positions: np.ndarray) -> float:
-        canvases = shards.records(hosts.own_share(positions))
+        canvases = shards.records(hosts.own_share(positions), network.reads)
         embeddings = hosts.joined_rows(embed_canvases(network, canvases, local_mesh()))
         self._require_finite(step, float(embeddings.sum()))
-        fingers = finger_classes(shards, positions)[1]
+        fingers = finger_classes(shards, positions)
         everyone = np.ones(len(fingers), bool)
         eer = roc_of_matrix(ScoreMatrix(embeddings, make_mesh()), fingers, everyone, fars=()).eer
         facts = step, 100 * eer, fingers.max() + 1, f" of {shards.path}" * (len(self.data.sets) > 1)

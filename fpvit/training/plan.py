@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from fpvit.data.folds import Fold, FoldSettings, draw_folds
+from fpvit.data.folds import Folds, FoldSettings
+from fpvit.data.labels import Owners
 from fpvit.data.mixture import Mixture
 from fpvit.data.schema import Label
 from fpvit.data.splits import hold_out
@@ -23,7 +24,7 @@ class Plan:
     fingers: int  # This counts the fingers that are trained on.
     classes: int  # This is the most fingers of any fold, so that one compiled step serves them all.
     total_steps: int
-    folds: list[Fold]  # This is empty for a run without --fold.
+    folds: Folds | None  # This is None for a run without --fold.
 
 
 def make_plan(
@@ -33,27 +34,22 @@ def make_plan(
 
     The `failed` prints have no record, but their subjects still have a place in the folds.
     """
-
-    def fingers(positions: np.ndarray) -> int:
-        return len({labels[position].finger for position in positions})
-
     if fold is None:
         sizes = config.validation.share, config.validation.max_fingers
         used, held_out = hold_out(labels, *sizes, config.seed)
-        folds, classes = [], fingers(used)
-    else:
-        settings = FoldSettings(**config.folds)
-        settings.require(fold)
-        folds = draw_folds([*labels, *failed], settings)
-        used, held_out = (folds[fold].positions(part, labels) for part in ("train", "validation"))
-        classes = max(fingers(other.positions("train", labels)) for other in folds)
-    return Plan(used, held_out, fingers(used), classes, steps_of(config, len(used)), folds)
+        return replace(plan_for(config, labels, used), held_out=held_out)
+    settings = FoldSettings(**config.folds)
+    settings.require(fold)
+    folds = Folds(labels, failed, settings)
+    used, held_out = (folds.positions(fold, part) for part in ("train", "validation"))
+    plan = plan_for(config, labels, used)
+    return replace(plan, held_out=held_out, classes=folds.most_fingers, folds=folds)
 
 
 def plan_for(config: ConfigDict, labels: Sequence[Label], used: np.ndarray) -> Plan:
     """Returns the plan of a run that trains on the prints at `used`, and validates on none."""
-    fingers = len({labels[position].finger for position in used})
-    return Plan(used, used[:0], fingers, fingers, steps_of(config, len(used)), [])
+    fingers = Owners.of(labels).finger_count(used)
+    return Plan(used, used[:0], fingers, fingers, steps_of(config, len(used)), None)
 
 
 def plan_mixture(config: ConfigDict, data: Mixture, fold: int | None) -> Plan:
@@ -64,7 +60,7 @@ def plan_mixture(config: ConfigDict, data: Mixture, fold: int | None) -> Plan:
     plans = []
     for index, shards in enumerate(data.sets):
         if fold is not None and index:
-            plans.append(plan_for(config, shards.labels, np.arange(len(shards))))
+            plans.append(plan_for(config, shards.labels, np.arange(len(shards), dtype=np.int32)))
             continue
         try:
             plans.append(make_plan(config, shards.labels, list(shards.failed), fold))
@@ -72,7 +68,7 @@ def plan_mixture(config: ConfigDict, data: Mixture, fold: int | None) -> Plan:
             if len(data.sets) == 1:
                 raise
             raise InputError(f"{shards.path}: {error}") from error
-    placed = list(zip(plans, data.starts, strict=True))
+    placed = list(zip(plans, data.starts.tolist(), strict=True))
     used = np.concatenate([plan.used + start for plan, start in placed])
     held_out = np.concatenate([plan.held_out + start for plan, start in placed])
     fingers, classes = sum(one.fingers for one in plans), sum(one.classes for one in plans)

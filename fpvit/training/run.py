@@ -130,7 +130,7 @@ def run_job(job: Job, profile: bool = False) -> None:
 
 def _staged(job: Job, stack: contextlib.ExitStack) -> Mixture:
     """Returns the job's data, read from local copies that last until `stack` closes."""
-    copies = [stack.enter_context(staged(shards, job.stage)) for shards in job.data.sets]
+    copies = [stack.enter_context(staged(one.extended or one, job.stage)) for one in job.data.sets]
     lacks_room = job.stage is None and any(is_remote(copy.path) for copy in copies)
     if any(hosts.exchange(lacks_room)):
         _log.warning(

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.data.augmentation import AugmentationConfig, augment
+from fpvit.data.schema import RecordForm
 from fpvit.errors import InputError
 from fpvit.hardware import DeviceKind
 from fpvit.networks.losses import Metrics, loss_config
@@ -92,7 +93,10 @@ class Trainer:
         self._optimised = self._learnt | names_of(modules, nnx.BatchStat)
         self.parameters = count_parameters(network)
         # These are the parts of a record that a batch must hold.
-        self.parts = self.augmentation.needs((*network.reads, *network.learns_from))
+        extra = (*network.learns_from, *getattr(modules["head"], "learns_from", ()))
+        if not {*extra} <= {*RecordForm(canvas, places=True).parts} - {"pose"}:
+            raise InputError(f"The loss learns from {extra}, and a batch has no such part.")
+        self.reads, self.parts = network.reads, self.augmentation.needs((*network.reads, *extra))
 
         layout = replicated(mesh)
         if config.mesh.fsdp != 1:

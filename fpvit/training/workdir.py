@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,8 @@ _ALWAYS_IDENTIFYING = {
     for key in keys.split()
 }
 
+_log = logging.getLogger(__name__)
+
 
 def holds_run(path: Path) -> bool:
     """Tells whether `path` is the workdir of a training run."""
@@ -70,6 +73,29 @@ def _places_of(run: dict[str, Any]) -> str:
     places = " and ".join(one["path"] for one in data.get("sets", [data]))
     mix = " ".join(f"{share:.9g}" for share in data.get("mix") or [])
     return f"{places}, with --mix {mix}" if mix else places
+
+
+def as_begun(workdir: Path, data: Mixture) -> Mixture:
+    """Returns the data without any fingers that were added after the run in `workdir` began."""
+    if not any(shards.document.get("earlier") for shards in data.sets) or not holds_run(workdir):
+        return data
+    if not (holds_model(workdir) or (workdir / CHECKPOINTS).is_dir()):
+        return data
+    recorded = read_run(workdir)["data"]
+    begun = recorded.get("sets", [recorded])
+    if len(begun) != len(data.sets):
+        return data
+    sets = [shards.as_it_was(one["identity"]) for shards, one in zip(data.sets, begun, strict=True)]
+    for shards in sets:
+        if shards.extended:
+            _log.info(
+                "%s has been extended. This run keeps to the %s prints that it began with; a new "
+                "--workdir trains on all of them.",
+                *(shards.path, f"{len(shards):,}"),
+            )
+    mixture = Mixture(sets)
+    mixture.weights = data.weights
+    return mixture
 
 
 def require_run_or_empty(workdir: Path) -> None:

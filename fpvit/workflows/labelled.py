@@ -16,15 +16,17 @@ from fpvit.canvas.arrays import Parts
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.data.shards import Shards, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.data_prep.preparation import synthetic_origin
 from fpvit.errors import InputError
 from fpvit.inference.extraction import extract, extract_from_canvases, warn_of_other_minutiae
 from fpvit.inference.sharing import joined_lists, own_sources
 from fpvit.inference.template import Template
 from fpvit.inference.template_set import TemplateSet, collect
 from fpvit.inputs.sources import Outcome, Source, canvas_of, scan_of
+from fpvit.matching.local_inputs import READS
 from fpvit.models.bundle import Model, history
 from fpvit.models.calibration import MINUTIAE
-from fpvit.models.trained_on import mark_of
+from fpvit.models.trained_on import has_synthetic_subjects, mark_of, with_subject
 from fpvit.parallel import hosts
 from fpvit.scans.decoding import UnusableImage, file_bytes
 from fpvit.terminal import progress
@@ -53,13 +55,16 @@ def require_no_options(shards: Path, options: ListingOptions) -> None:
         )
 
 
-def canvases_in(shards: Shards, names: Sequence[str]) -> Iterator[Outcome[Parts]]:
-    """Reads the canvases of some prints, whose names must be in the order of the shards.
+def canvases_in(
+    shards: Shards, names: Sequence[str], parts: Sequence[str] | None = None
+) -> Iterator[Outcome[Parts]]:
+    """Reads the canvases of some prints, whole or with only the given `parts`.
 
     A print that `prepare` could not use comes as the failure that it was then.
     """
     failed = {label.name: reason for label, reason in shards.failed.items()}
-    records = shards.records(shards.positions_of(set(names)))
+    position_of = {label.name: position for position, label in enumerate(shards.labels)}
+    records = shards.records(np.array([position_of[n] for n in names if n not in failed]), parts)
     for name in progress("embed", len(names), "print", names):
         yield (
             Outcome(name, failure=failed[name]) if name in failed else Outcome(name, next(records))
@@ -83,6 +88,7 @@ class LabelledPrints:
                 [*self._shards.labels, *self._shards.failed], key=lambda label: label.name
             )
             self.origin = self._shards.document["source"]
+            self._generator = self._shards.document.get("synthetic")
             self.identity: str | None = self._shards.identity
             self.minutiae_from = set(self._shards.document["minutiae_from"])
         else:
@@ -90,6 +96,7 @@ class LabelledPrints:
             self._sources = {entry.label.name: entry.source for entry in listing.entries}
             labels = [entry.label for entry in listing.entries]
             self.origin, self.identity = path.resolve().name, None
+            self._generator = synthetic_origin(listing)
             self.minutiae_from = {source.minutiae_from for source in self._sources.values()}
             if listing.skipped:
                 file, reason = next(iter(listing.skipped.items()))
@@ -159,16 +166,20 @@ class LabelledPrints:
             if same and (fold is None or run.get("fold") != fold):
                 _log.warning("%s was trained on %s, so %s.", name, self.path, harm)
                 return
+        if fold is None and has_synthetic_subjects(model.training, self._generator, self.subjects):
+            _log.warning("%s was trained on fingers of %s, so %s.", name, self.path, harm)
 
     def image_of(self, name: str, settings: CanvasSettings) -> np.ndarray:
         """Returns the image of a print's canvas."""
         if self._shards is not None:
-            return self._shards.read(self._shards.positions_of({name}))[0]["image"]
+            return self._shards.read(self._shards.positions_of({name}), ["image"])[0]["image"]
         return canvas_of(self._sources[name], settings)["image"]
 
     def picture_of(self, name: str) -> np.ndarray | None:
         """Returns a print's whole image or its stored canvas, or None if it has neither."""
         if self._shards is not None:
+            if not self._shards.form.pictures:
+                return None
             records = self._shards.read(self._shards.positions_of({name}))
             return records[0]["image"] if records else None
         try:
@@ -185,6 +196,7 @@ class LabelledPrints:
             return model
         if scoring != MINUTIAE:
             self._shards.settings.require_same(model.canvas, self._shards.path, f"the model {name}")
+            self._shards.require_parts(model.network.reads)
         return dataclasses.replace(model, canvas=self._shards.settings)
 
     def templates(self, model: Model, scoring: str, workers: int | None) -> TemplateSet:
@@ -202,7 +214,9 @@ class LabelledPrints:
             if self._shared:
                 hosts.require_alike({"the prints": [self.identity, len(self.names)]})
             names = hosts.own_share(self.names) if self._shared else self.names
-            outcomes = extract_from_canvases(model, canvases_in(self._shards, names), scoring)
+            parts = READS if scoring == MINUTIAE else (*READS, *model.network.reads)
+            canvases = canvases_in(self._shards, names, parts)
+            outcomes = extract_from_canvases(model, canvases, scoring)
         noted = []
 
         def noting(outcome: Outcome[Template]) -> Outcome[Template]:
@@ -215,7 +229,9 @@ class LabelledPrints:
             map(noting, outcomes), model.identity, scoring, shared=self._shared, warn=warn
         )
         marks, quality = zip(*(joined_lists(noted) if self._shared else noted), strict=True)
-        return Extracted(templates, list(map(bytes.fromhex, marks)), np.array(quality))
+        pairs = zip(map(bytes.fromhex, marks), self.subjects, strict=True)
+        named = [with_subject(mark, self._generator, subject) for mark, subject in pairs]
+        return Extracted(templates, named, np.array(quality))
 
 
 def _quality_of(template: Template) -> float:

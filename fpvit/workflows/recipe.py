@@ -15,7 +15,8 @@ from fpvit.data.shards import Shards, holds_shards
 from fpvit.data.splits import hold_out
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.data_prep.listing import Listing
-from fpvit.data_prep.preparation import prepare, prepare_listing
+from fpvit.data_prep.preparation import prepare_listing
+from fpvit.data_prep.synthetic_shards import synthesize_shards
 from fpvit.deadline import OutOfTime
 from fpvit.errors import InputError
 from fpvit.files.storage import (
@@ -30,7 +31,6 @@ from fpvit.inference.scoring import require_few_enough
 from fpvit.models.bundle import Model, load_model, save_model
 from fpvit.models.bundle_files import IN_WORKDIR
 from fpvit.models.joining import fused
-from fpvit.synthesis.dataset import synthesize
 from fpvit.terminal import aligned
 from fpvit.training.run import train
 from fpvit.training.workdir import describe_run, holds_run
@@ -149,10 +149,8 @@ def _run(recipe: ConfigDict, workdir: Path, real: dict[str, Listing], workers: i
     """Runs each unfinished stage in turn, and returns the folder of the model."""
     for name, listing in real.items():
         _prepare_real(listing, workdir / "real" / name, canvas_of(recipe), workers)
-    prints, shards = workdir / "synthetic", workdir / "shards"
-    if not is_prepared(shards):
-        synthesize(prints, **recipe.synthetic, workers=workers)
-        prepare(prints, shards, canvas=canvas_of(recipe), workers=workers)
+    if not is_prepared(shards := workdir / "shards"):
+        synthesize_shards(shards, **recipe.synthetic, canvas=canvas_of(recipe), workers=workers)
 
     members = members_of(recipe)
     models = {name: _trained(name, recipe[name], workdir, bool(real)) for name in members}

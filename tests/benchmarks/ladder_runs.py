@@ -35,7 +35,7 @@ class Prints:
     def __init__(self, shards, positions=None):
         positions = np.arange(len(shards)) if positions is None else positions
         self.canvases = shards.read(positions, _PICTURES)
-        self.fingers = finger_classes(shards, positions)[1]
+        self.fingers = finger_classes(shards, positions)
 
     def figures(self, network):
         """Returns the EER and the TAR at a FAR of 0.1% over all pairs, in percent."""

@@ -24,7 +24,8 @@ def test_an_epoch_has_each_print_once_with_its_own_label(shards):
         epoch = [batches.at(step) for step in range(first, first + 5)]
         images = [image.tobytes() for batch in epoch for image in batch["image"]]
         assert sorted(images) == sorted(finger_of)
-        fingers = batches.fingers[np.concatenate([batch["finger"] for batch in epoch])]
+        names = np.unique(list(finger_of.values()))
+        fingers = names[np.concatenate([batch["finger"] for batch in epoch])]
         assert fingers.tolist() == [finger_of[image] for image in images]
         epochs.append(images)
     assert epochs[0] != epochs[1]

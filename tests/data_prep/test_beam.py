@@ -74,8 +74,16 @@ def test_beam_writes_the_local_shards_even_if_bundles_repeat(two_shards, tmp_pat
     line = ["prepare", "few", "--out=beam", "--workers=1", *flags(vars(SMALL_CANVAS), "canvas")]
     assert main([*line, "--beam", "--beam-option", "direct_runner_bundle_repeat=1"]) == 0
     assert_same(Shards("beam"), expected)
-    assert (len(expected), len(expected.failed), len(expected.document["files"])) == (4, 30, 3)
+    assert (len(expected), len(expected.failed), len(expected.document["files"])) == (4, 30, 4)
     assert not (tmp_path / "beam" / UNFINISHED).exists()
+
+
+def test_beam_synthesises_the_local_shards_and_extends_them(bucket, tmp_path):
+    wanted = {"canvas": SMALL_CANVAS, "places": True, "impressions": 1, "workers": 1}
+    for fingers in (1, 2):
+        expected = fpvit.synthesize_shards(tmp_path / "local", fingers=fingers, **wanted)
+        fpvit.synthesize_shards(bucket, fingers=fingers, beam=True, **wanted)
+    assert_same(Shards(on_disk(bucket)), expected)
 
 
 def test_a_manifest_with_own_minutiae_and_a_missing_file(few, tmp_path):
@@ -145,11 +153,11 @@ def test_a_worker_records_no_failure_that_is_its_own(few, tmp_path, monkeypatch)
 
     def refused(message):
         with pytest.raises(fpvit.InputError, match=message):
-            beam_tasks.run_task(str(work / "00000.task"), 1)
-        assert not list(work.glob("*.array_record"))
+            beam_tasks.run_task(str(work / "fpvit-train.array_record-00000-of-00001.task"), 1)
+        assert not list(work.parent.glob("*.array_record*"))
 
     work = tmp_path / "out" / UNFINISHED
-    refused(r"cannot see .*00000\.task")
+    refused(r"cannot see .*00001\.task")
     with pytest.raises(fpvit.InputError, match="unwritten"):
         prepare(few, tmp_path / "out")
     monkeypatch.setattr("PIL.Image.open", deny)
@@ -166,7 +174,7 @@ def test_the_graph_spreads_the_shards_and_does_not_grow_with_them(tmp_path, subm
         touch(tmp_path / name, *(f"{finger}_1.png" for finger in range(count)))
         with pytest.raises(fpvit.InputError, match="unwritten"):
             prepare(tmp_path / name, tmp_path / f"{name}_out")
-    assert len(json.loads((tmp_path / "b_out" / UNFINISHED / "tasks.json").read_text())) == 17
+    assert len(json.loads((tmp_path / "b_out" / UNFINISHED / "tasks.json").read_text())) == 19
     small, large = (pipeline.to_runner_api() for pipeline in submitted)
     assert abs(large.ByteSize() - small.ByteSize()) < 200
     steps = large.components.transforms

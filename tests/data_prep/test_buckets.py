@@ -5,7 +5,7 @@ import pytest
 from fake_buckets import REQUESTS, FakeBuckets, on_disk
 
 import fpvit
-from fpvit.data.shards import UNFINISHED, Shards
+from fpvit.data.shards import Shards
 from fpvit.data_prep import assembly
 from fpvit.data_prep.layouts import list_prints
 from fpvit.data_prep.shard_writer import input_digest
@@ -46,18 +46,13 @@ def test_bucket_to_bucket_gives_the_local_shards(few, grey, bucket, tmp_path, mo
         fpvit.prepare(few, source)
 
 
-@pytest.mark.parametrize("step", [(FakeBuckets, "rm_file"), (assembly, "write_document")])
+@pytest.mark.parametrize("step", ["sha256_of", "write_document"])
 def test_a_stop_while_publishing_to_a_bucket_loses_nothing(step, few, bucket, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt
 
-    def stop_once_moving(*arguments):
-        moving = on_disk(f"{bucket}/{UNFINISHED}/moves.json").exists()
-        return (stop if moving else real)(*arguments)
-
-    real = getattr(*step)
     with monkeypatch.context() as patch:
-        patch.setattr(*step, stop_once_moving)
+        patch.setattr(assembly, step, stop)
         with pytest.raises(KeyboardInterrupt):
             fpvit.prepare(few, bucket, canvas=SMALL_CANVAS)
     with pytest.raises(fpvit.InputError, match="is unfinished"):

@@ -48,6 +48,8 @@ def test_bad_files_are_listed_and_the_rest_prepared(few, tmp_path):
     (few / "Thumbs.db").touch()
     shards = fpvit.prepare(few, tmp_path / "out", canvas=SMALL_CANVAS)
     assert [record["name"] for record in shards.read([0, 3])] == [b"000001_1", b"000002_2"]
+    source = tfds.builder_from_directory(shards.path).as_data_source("train")
+    assert [source[index]["name"] for index in (0, len(source) - 1)] == [b"000001_1", b"000002_2"]
     assert {label.finger for label in shards.failed} == {"000000", "000002"}
     summary = " ".join(describe_shards(shards).split())
     for fact in ("prints 4", "fingers 2", "impressions 2 a finger", "500 ppi (header): 4"):
@@ -80,12 +82,12 @@ def test_the_users_own_minutiae(few, tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_shards(prints, shards, tmp_path):
-    out = tmp_path / "out"
+    out, first = tmp_path / "out", "fpvit-train.array_record-00000-of-00002"
     line = ["prepare", prints, "--out", out, "--workers=1", *flags(vars(SMALL_CANVAS), "canvas")]
-    kill_when((out / UNFINISHED / "00000.json").exists, *line)
+    kill_when((out / UNFINISHED / f"{first}.json").exists, *line)
     with pytest.raises(fpvit.InputError, match="is unfinished"):
         Shards(out)
-    written = (out / UNFINISHED / "00000.array_record").stat().st_mtime_ns
+    written = (out / first).stat().st_mtime_ns
     assert "Resuming: 1 of 2" in command(*line).stderr
     assert next(out.glob("*-00000-of-*")).stat().st_mtime_ns == written
     assert Shards(out).document == shards.document

@@ -1,0 +1,168 @@
+"""Estimates the time and the storage of making a data set, by making a small sample of it."""
+
+import dataclasses
+import functools
+import json
+import logging
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fpvit.data import schema
+from fpvit.data.labels import Owners
+from fpvit.data_prep.assembly import ShardSet
+from fpvit.data_prep.shard_writer import record_writer, unwritten, write_shard
+from fpvit.errors import InputError
+from fpvit.files.disk import free_bytes
+from fpvit.files.storage import StrPath, any_path, is_remote, local_path
+from fpvit.synthesis.dataset import can_write, check_set, lacks_files, write_finger
+from fpvit.synthesis.generator import Generator
+from fpvit.terminal import aligned
+from fpvit.workers import core_count, worker_count
+
+_SAMPLE_PRINTS, _SAMPLE_SHARDS = 32, 8
+_BLOCK_BYTES = 1 << 16  # ArrayRecord pads a file to whole blocks.
+_COPIES = 16  # The sample is written this often, so that the padding does not blur its size.
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """This is what is left to do of a data set, and what that would take on cores like these.
+
+    Attributes:
+        prints: The number of prints that are still to be made.
+        tasks: The number of shards or fingers. No more cores than that can be busy.
+        sampled: The number of prints that were measured.
+        core_seconds: The processor time of all the tasks.
+        longest_seconds: The processor time of the largest task.
+        serial_seconds: The time that more cores do not shorten, for starting and for the labels.
+        size_bytes: The storage that is still needed.
+    """
+
+    prints: int = 0
+    tasks: int = 0
+    sampled: int = 0
+    core_seconds: float = 0.0
+    longest_seconds: float = 0.0
+    serial_seconds: float = 0.0
+    size_bytes: int = 0
+
+    def seconds(self, cores: int) -> float:
+        """Returns the time on this many cores in all, without any waiting for storage."""
+        return self.serial_seconds + max(self.core_seconds / cores, self.longest_seconds)
+
+    def facts(self, *cores: int) -> list[tuple[str, str]]:
+        """Lists the findings for `terminal.aligned`, with the time on each number of `cores`."""
+        if not self.prints:
+            return [("prints", "none are left to make")]
+        each_ms, each_kb = (
+            x / self.prints for x in (1e3 * self.core_seconds, self.size_bytes / 1e3)
+        )
+        return [
+            ("prints", f"{self.prints:,} to make, which can keep {self.tasks:,} core(s) busy"),
+            (
+                "sample",
+                f"{self.sampled} prints; {each_ms:.0f} ms of a core and {each_kb:.0f} kB each",
+            ),
+            ("storage", f"about {_in_bytes(self.size_bytes)}"),
+            *(("time", f"about {_in_words(self.seconds(n))} on {n:,} core(s)") for n in cores),
+        ]
+
+    def report(self, out: StrPath, workers: int | None, cores: int | None) -> None:
+        """Prints the findings for this machine and for `cores`, and warns of too small a disk."""
+        here = (
+            core_count() if workers is None else min(core_count(), worker_count(workers, workers))
+        )
+        print(aligned(self.facts(here, *filter(None, [cores]))))
+        if not is_remote(out) and self.size_bytes > (free := free_bytes(any_path(out))):
+            sizes = _in_bytes(self.size_bytes), out, _in_bytes(free)
+            _log.warning("The set needs %s in %s, and only %s is free.", *sizes)
+
+
+def estimate_shards(wanted: ShardSet) -> Estimate:
+    """Estimates the rest of a planned set. It writes only to the temporary folder."""
+    if not (parts := [wanted.parts[index] for index in unwritten(wanted.parts, wanted.out)]):
+        return Estimate()
+    chosen, form = parts[:: -(-len(parts) // _SAMPLE_SHARDS)], wanted.form
+    started = time.process_time()
+    list(parts[0].prints.sample(1).made(form, 1))  # This loads what the front end needs.
+    samples = [part.prints.sample(_SAMPLE_PRINTS // len(chosen)) for part in chosen]
+    with tempfile.TemporaryDirectory() as scratch:
+        ready = time.process_time()
+        made = [one for sample in samples for one in sample.made(form, 1)]
+        write_shard(dataclasses.replace(parts[0], shard=f"{scratch}/sample"), made)
+        spent_s = time.process_time() - ready
+        usable = [(one.product, label) for label, one in made if label and one.product]
+        records = [schema.encode(arrays, label, form) for arrays, label in usable]
+        empty, full = (_stored_bytes(records * copies, Path(scratch)) for copies in (0, _COPIES))
+    if not usable:
+        raise InputError(f"No print of the sample could be used: {made[0][1].failure}")
+    lines = "".join(json.dumps(dataclasses.asdict(label)) + "\n" for _, label in usable).encode()
+    labelling = time.process_time()
+    owners = Owners.of_lines([lines * _COPIES])
+    labels_s = (time.process_time() - labelling) / _COPIES
+    size = (full - empty + len(owners.to_bytes())) / _COPIES + len(lines)
+    sizes, sampled = [len(part.prints) for part in parts], sum(map(len, samples))
+    scale = sum(sizes) / sampled
+    return Estimate(
+        prints=sum(sizes),
+        tasks=len(parts),
+        sampled=sampled,
+        core_seconds=scale * spent_s,
+        longest_seconds=max(sizes) / sampled * spent_s,
+        serial_seconds=ready - started + scale * labels_s,
+        size_bytes=round(scale * size + len(parts) * max(empty - _BLOCK_BYTES // 2, 0)),
+    )
+
+
+def estimate_images(
+    out: StrPath,
+    fingers: int,
+    impressions: int,
+    seed: int = 0,
+    wear: float = 0.0,
+    varied: bool = False,
+    look_alikes: bool = False,
+    truth: bool = False,
+) -> Estimate:
+    """Estimates the rest of a folder of synthetic images. The arguments are as in `synthesize`."""
+    check_set(fingers, impressions, seed, wear)
+    out, generator = local_path(out), Generator(seed, wear, varied, look_alikes)
+    can_write(out, generator, fingers, impressions, truth)
+    left: Sequence[int] = range(1, fingers + 1)
+    if out.is_dir():
+        left = list(
+            filter(functools.partial(lacks_files, out, generator, impressions, truth), left)
+        )
+    if not left:
+        return Estimate()
+    sample = left[: max(1, _SAMPLE_PRINTS // impressions)]
+    with tempfile.TemporaryDirectory() as scratch:
+        started = time.process_time()
+        for number in sample:
+            write_finger(Path(scratch), generator, impressions, truth, number)
+        each_s = (time.process_time() - started) / len(sample)
+        size = sum(file.stat().st_size for file in Path(scratch).iterdir()) / len(sample)
+    counts = len(left) * impressions, len(left), len(sample) * impressions
+    return Estimate(*counts, len(left) * each_s, each_s, size_bytes=round(len(left) * size))
+
+
+def _stored_bytes(records: Sequence[bytes], folder: Path) -> int:
+    with record_writer(folder / "copies") as writer:
+        for record in records:
+            writer.write(record)
+    return (folder / "copies").stat().st_size
+
+
+def _in_bytes(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def _in_words(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:,.1f} hours"
