@@ -5,6 +5,7 @@ pyproject.toml holds the build system and the settings of the tools.
 
 import os
 import platform
+import re
 import zlib
 from pathlib import Path
 
@@ -54,9 +55,12 @@ if platform.machine() == "x86_64":
     AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
     BUILDS.append(kernels("avx512", *AVX512, "-mfma", "-mprefer-vector-width=512"))
 
+INIT = (Path(__file__).with_name("fpvit") / "__init__.py").read_text(encoding="utf-8")
+(VERSION,) = re.findall(r'^__version__ = "(.+)"$', INIT, re.MULTILINE)
+
 setup(
     name="fpvit",
-    version="0.1.0",
+    version=VERSION,
     description="Minutiae-guided fingerprint embeddings with Vision Transformers, in JAX",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

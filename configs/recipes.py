@@ -1,11 +1,11 @@
 """Defines recipes for whole models: the data, and how each network is trained and weighted.
 
     fpvit recipe --config v2 --real MINEX --workdir RUN
-    fpvit recipe --config default --real MINEX --workdir RUN
+    fpvit recipe --config v1 --real MINEX --workdir RUN
     fpvit recipe --config large --real MINEX --workdir RUN --minutes 8
     fpvit recipe --config front_end --real MINEX --workdir RUN
 
-docs/model.md has the cost and the results of `v2`, and docs/model-v1.md those of `default`. `large`
+docs/model.md has the cost and the results of `v2`, and docs/model-v1.md those of `v1`. `large`
 is for a GPU, and has run on none.
 """
 
@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from fpvit.configs import minutiae_net, minutiae_transformer, vit_full, vit_small
 
 
-def default() -> ConfigDict:
+def v1() -> ConfigDict:
     """Returns the recipe that made the packaged model v1, which a CPU can run."""
     # Each network is tuned on the real prints with these settings. 0 steps turns tuning off.
     tuning = {"real_share": 0.0, "tune_steps": 60, "tune_learning_rate": 3e-4}
@@ -61,7 +61,8 @@ def v2() -> ConfigDict:
 
 def large() -> ConfigDict:
     """Returns a recipe with more data and larger networks, for a GPU."""
-    recipe = default()
+    recipe = v1()
+    recipe.front_end = 2
     recipe.synthetic.fingers = 40_000
     recipe.vit.update(weight=0.35, train=vit_full.get_config(), tune_learning_rate=1e-4)
     recipe.minutiae_net.weight = 0.65
@@ -86,4 +87,4 @@ def front_end() -> ConfigDict:
 
 FRONT_END = "front_end"  # This recipe makes no model, so it is not in the table below.
 MEMBERS = ("vit", "minutiae_net", "minutiae_transformer")  # These sections each train a network.
-RECIPES = {"default": default, "large": large, "v2": v2}
+RECIPES = {"v1": v1, "v2": v2, "large": large}

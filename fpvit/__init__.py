@@ -8,7 +8,7 @@ import os
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Where TensorFlow is installed, as in Colab, TFDS and Orbax would otherwise load it to reach a
 # bucket. With this setting they use gcsfs, as they do everywhere else.

@@ -1,6 +1,6 @@
 """Write a model for other programs, with a list of its inputs and test data to check it by."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 
 import fpvit
 from fpvit.cli.arguments import MODELS, NO_MODEL
@@ -14,22 +14,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--format",
-        required=True,
         metavar="F",
-        help="the format to write: bundle, stablehlo or onnx",
+        help="the format to write: onnx, stablehlo or bundle (default: onnx, unless --out ends in "
+        ".stablehlo)",
     )
     parser.add_argument(
         "--out", required=True, metavar="PATH", help="the file to write, or the folder for a bundle"
     )
     parser.add_argument(
         "--pixels",
-        action="store_true",
-        help="make the graph take whole 500 ppi images of any size, and give a quality too",
-    )
-    parser.add_argument(
-        "--raw",
-        action="store_true",
-        help="make the graph take a centred 500 ppi image and ISO minutiae instead of a canvas",
+        action=BooleanOptionalAction,
+        help="make the graph take whole 500 ppi images of any size, and give a quality too, or "
+        "else canvases (default: images whenever the model allows it)",
     )
     parser.add_argument(
         "--member",
@@ -42,5 +38,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from fpvit.exporting.manifest import describe_export
 
-    choices = {name: getattr(options, name) for name in ("format", "pixels", "raw", "member")}
+    choices = {name: getattr(options, name) for name in ("format", "pixels", "member")}
     print(describe_export(fpvit.export(options.out, options.model, **choices)))

@@ -1,4 +1,4 @@
-"""Synthesise prints, train a tiny model and evaluate it, in a few minutes and with no data."""
+"""Synthesise prints, train a small model and evaluate it, in a few minutes and with no data."""
 
 from argparse import ArgumentParser, Namespace
 

@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--config",
         required=True,
         metavar="NAME",
-        help="the recipe to follow: v2, default for v1, large for a GPU, or front_end",
+        help="the recipe to follow: v2, v1, large for a GPU, or front_end",
     )
     parser.add_argument(
         "--real",

@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from fpvit.canvas.arrays import Arrays, parts_of, stack
 from fpvit.errors import InputError
-from fpvit.exporting.graphs import Runner, function_of
-from fpvit.exporting.preprocessing import joined, raw_inputs
+from fpvit.exporting.graphs import Runner
 from fpvit.front_ends.interface import front_end_of
 from fpvit.inference.forward import embed_canvases
 from fpvit.models.bundle import Model
@@ -30,9 +28,6 @@ class Golden:
 
     inputs: Arrays
     embeddings: np.ndarray
-    # These come from the real front end. They differ from `embeddings` only for a raw graph, whose
-    # canvases are slightly different.
-    of_front_end: np.ndarray
 
     @property
     def arrays(self) -> Arrays:
@@ -45,20 +40,15 @@ def synthetic_images() -> list[np.ndarray]:
     return [Generator(_SEED).prints(number, 1)[0].image for number in range(_PRINTS)]
 
 
-def make_golden(model: Model, raw: bool, names: list[str]) -> Golden:
-    """Makes the golden data from synthetic prints. `names` are the export's inputs."""
-    front_end, parts, rows = front_end_of(model.canvas), [], []
+def make_golden(model: Model) -> Golden:
+    """Makes the golden data from synthetic prints."""
+    front_end, parts = front_end_of(model.canvas), []
     for image in synthetic_images():
         print_ = front_end.make_print(Scan(image / np.float32(255)), 500)
         minutiae = front_end.find_minutiae(print_)
         parts.append(parts_of(front_end.make_canvas(print_, minutiae, model.canvas)))
-        corner = front_end.window_corner(print_, model.canvas)
-        rows.append(raw_inputs(print_.grey, minutiae, *corner, model.canvas.window_px))
     live = embed_canvases(model.network, parts, local_mesh())
-    if not raw:
-        return Golden(stack(parts, model.network.reads), live, live)
-    inputs = joined(rows, names)
-    return Golden(inputs, np.asarray(jax.jit(function_of(model, raw))(**inputs)), live)
+    return Golden(stack(parts, model.network.reads), live)
 
 
 def self_check(run: Runner, golden: Golden) -> dict[str, Any]:
@@ -75,7 +65,6 @@ def self_check(run: Runner, golden: Golden) -> dict[str, Any]:
         "batches": list(BATCHES),
         "lowest_cosine": lowest,
         "required_cosine": LOWEST_COSINE,
-        "cosine_with_front_end": float((golden.embeddings * golden.of_front_end).sum(1).min()),
     }
 
 

@@ -15,7 +15,6 @@ from jaxtyping import Array
 from fpvit.canvas.arrays import Arrays
 from fpvit.errors import InputError
 from fpvit.exporting.manifest import Tensor
-from fpvit.exporting.raw import canvases_from_raw
 from fpvit.inference.forward import unit_vectors
 from fpvit.models.bundle import Model, model_files, model_from_files
 from fpvit.plugins import Handover
@@ -26,24 +25,20 @@ OPSET = 20
 Runner = Callable[[Arrays], np.ndarray]
 
 
-def function_of(model: Model, raw: bool) -> Callable[..., Array]:
+def function_of(model: Model) -> Callable[..., Array]:
     """Returns the function to export, which takes named input arrays and gives embeddings."""
 
     def embedding(**inputs: Array) -> Array:
-        if not raw:
-            return unit_vectors(model.network, inputs)
-        with jax.default_matmul_precision("highest"):
-            canvases = canvases_from_raw(inputs, model.canvas)
-        return unit_vectors(model.network, canvases) * canvases["usable"][:, None]
+        return unit_vectors(model.network, inputs)
 
     return embedding
 
 
-def encode_stablehlo(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
+def encode_stablehlo(model: Model, tensors: list[Tensor]) -> bytes:
     """Serialises a model with `jax.export`, for any batch size on CPUs, GPUs and TPUs."""
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = {t.name: jax.ShapeDtypeStruct((batch, *t.shape[1:]), t.dtype) for t in tensors}
-    exported = jax.export.export(jax.jit(function_of(model, raw)), platforms=PLATFORMS)(**shapes)
+    exported = jax.export.export(jax.jit(function_of(model)), platforms=PLATFORMS)(**shapes)
     return bytes(exported.serialize())
 
 
@@ -62,12 +57,12 @@ def require_onnx() -> None:
         )
 
 
-def encode_onnx(model: Model, raw: bool, tensors: list[Tensor]) -> bytes:
+def encode_onnx(model: Model, tensors: list[Tensor]) -> bytes:
     """Converts a model in a process of its own, since the converter patches JAX and Flax."""
     with loky.ProcessPoolExecutor(
         1, env={"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
     ) as executor:
-        return executor.submit(_convert, Handover(), model_files(model), raw, tensors).result()
+        return executor.submit(_convert, Handover(), model_files(model), tensors).result()
 
 
 def open_onnx(content: bytes) -> Runner:
@@ -84,12 +79,10 @@ def onnx_session(content: bytes) -> Any:
     return onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
 
-def _convert(
-    own_classes: Handover, files: dict[str, bytes], raw: bool, tensors: list[Tensor]
-) -> bytes:
+def _convert(own_classes: Handover, files: dict[str, bytes], tensors: list[Tensor]) -> bytes:
     """Converts a model to ONNX. This runs in the process that `encode_onnx` starts."""
     own_classes.receive()
-    embedding = function_of(model_from_files(files, Path()), raw)
+    embedding = function_of(model_from_files(files, Path()))
     names = [tensor.name for tensor in tensors]
 
     def of_one_print(*arrays: Array) -> Array:

@@ -13,8 +13,7 @@ from fpvit.files.storage import read_document
 from fpvit.terminal import aligned, listed_thresholds
 
 KIND, VERSION = "fpvit export", 1
-CANVAS, RAW, PIXELS = "canvas", "raw", "pixels"  # These are the kinds of input.
-RAW_SLOTS = 255  # An ISO template holds this many minutiae.
+CANVAS, PIXELS = "canvas", "pixels"  # These are the kinds of input.
 WHITE = 255
 
 
@@ -116,16 +115,14 @@ def input_tensors(kind: str, reads: tuple[str, ...], canvas: CanvasSettings) -> 
     """Describes the inputs of an export of this kind, for a network that takes `reads`."""
     if kind == PIXELS:
         return [PIXEL_TENSOR]
-    return (raw_tensors if kind == RAW else canvas_tensors)(reads, canvas)
+    return canvas_tensors(reads, canvas)
 
 
 def output_tensors(kind: str, width: int) -> list[Tensor]:
     """Describes the outputs of an export of this kind. The first is the embedding."""
     content = "A unit vector. The score of two prints is their dot product."
-    content += " All 0 where the window shows no print, or too few minutiae are given." * (
-        kind == RAW
-    )
-    content += " All 0 where the image cannot be used." * (kind == PIXELS)
+    if kind == PIXELS:
+        content += " All 0 where the image cannot be used."
     embedding = Tensor("embedding", ("batch", width), "float32", (-1, 1), "None.", content)
     return [embedding, QUALITY_TENSOR] if kind == PIXELS else [embedding]
 
@@ -176,36 +173,14 @@ def canvas_tensors(reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tenso
             "x and y in canvas pixels, which may lie outside it; the angle in radians, clockwise "
             "on screen, from 0 to 2 pi; quality from 0 to 1. Best first.",
         ),
-        _present(MOST_MINUTIAE),
+        Tensor(
+            "present",
+            ("batch", MOST_MINUTIAE),
+            "bool",
+            (0, 1),
+            "False.",
+            "True for the rows of `minutiae` that hold one.",
+        ),
     ]
     wanted = {*reads, "present"} if "minutiae" in reads else set(reads)
     return [tensor for tensor in known if tensor.name in wanted]
-
-
-def raw_tensors(reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tensor]:
-    """Describes the inputs of a raw export: an image and, if the network needs them, minutiae."""
-    side = canvas.window_px
-    middle = "the core, where the ridges curve most" if canvas.centre == "core" else "the print"
-    image = Tensor(
-        "image",
-        ("batch", side, side),
-        "uint8",
-        (0, 255),
-        f"{WHITE} beyond the scan.",
-        f"Grey pixels at 500 ppi with dark ridges, cut out and not resized, centred on {middle}.",
-    )
-    minutiae = Tensor(
-        "minutiae",
-        ("batch", RAW_SLOTS, 3),
-        "float32",
-        None,
-        "Rows of 0 after the last minutia.",
-        "As in ISO 19794-2, in any order: x and y in pixels of `image` from its top left, which "
-        "may lie outside it, and the angle in degrees, counter-clockwise on screen, from 0 to 360.",
-    )
-    return [image, minutiae, _present(RAW_SLOTS)] if "map" in reads else [image]
-
-
-def _present(slots: int) -> Tensor:
-    content = "True for the rows of `minutiae` that hold one."
-    return Tensor("present", ("batch", slots), "bool", (0, 1), "False.", content)

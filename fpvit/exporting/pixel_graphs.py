@@ -58,7 +58,7 @@ def encode_onnx(model: Model) -> bytes:
     def keep_usable(vectors: Array, usable: Array) -> Arrays:
         return {"embedding": jnp.where(usable, vectors, 0)}
 
-    network = onnx.load_from_string(graphs.encode_onnx(model, False, tensors))
+    network = onnx.load_from_string(graphs.encode_onnx(model, tensors))
     as_model = functools.partial(
         onnx.helper.make_model, ir_version=network.ir_version, opset_imports=network.opset_import
     )

@@ -19,6 +19,14 @@ from fpvit.front_ends.v2.grids import LARGEST_STRIDE, join
 from fpvit.front_ends.v2.operations import packaged_weights
 from fpvit.front_ends.v2.window import draw
 from fpvit.inputs.sources import FEWEST_MINUTIAE
+from fpvit.models.bundle import Model
+
+
+def suits_pixels(model: Model) -> bool:
+    """Tells whether a graph can make the canvases that a model learnt from, minutiae included."""
+    origins = model.training.get("minutiae_from") or ["builtin"]
+    needs_other_minutiae = model.network.uses_minutiae and "builtin" not in origins
+    return model.canvas.front_end == 2 and not needs_other_minutiae
 
 
 def require_pixels_are_possible(canvas: CanvasSettings) -> None:

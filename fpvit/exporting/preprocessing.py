@@ -1,7 +1,7 @@
 """Turns prints into the named inputs of an exported model. It needs no JAX."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Unpack
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from fpvit.canvas.arrays import Arrays, parts_of, stack
 from fpvit.canvas.settings import CanvasSettings
 from fpvit.errors import InputError
-from fpvit.exporting.manifest import PIXELS, RAW, RAW_SLOTS, WHITE, read_manifest
+from fpvit.exporting.manifest import PIXELS, WHITE, read_manifest
 from fpvit.files.storage import StrPath, local_path
 from fpvit.front_ends.interface import Print, front_end_of
 from fpvit.inputs.fingerprints import Prints, each_source
@@ -17,6 +17,9 @@ from fpvit.inputs.keywords import PrintOptions, takes_options
 from fpvit.inputs.sources import Source, process_all, required, usable_canvas
 from fpvit.minutiae.points import Minutiae
 from fpvit.minutiae.rows import to_iso_rows
+
+# A stored export of this kind takes a centred window, and the 255 minutiae of an ISO template.
+_RAW, _RAW_SLOTS = "raw", 255
 
 
 class Preprocessor:
@@ -59,24 +62,20 @@ class Preprocessor:
                 f"A batch takes images of one size, and at 500 ppi these include {width} x "
                 f"{height} and {other_width} x {other_height} px. Give each size in its own call."
             )
-        return joined(rows, [tensor["name"] for tensor in self.manifest["inputs"]])
+        names = [tensor["name"] for tensor in self.manifest["inputs"]]
+        return {name: np.concatenate([row[name] for row in rows]) for name in names}
 
 
-def joined(rows: Sequence[Arrays], names: Sequence[str]) -> Arrays:
-    """Concatenates the named arrays of several batches into one batch."""
-    return {name: np.concatenate([row[name] for row in rows]) for name in names}
-
-
-def raw_inputs(grey: np.ndarray, minutiae: Minutiae, left: int, top: int, side: int) -> Arrays:
+def _raw_inputs(grey: np.ndarray, minutiae: Minutiae, left: int, top: int, side: int) -> Arrays:
     """Cuts the window at (left, top) from a print at 500 ppi, as a batch of one."""
     image = np.full((side, side), WHITE, np.uint8)
     inside = grey[max(top, 0) : max(top + side, 0), max(left, 0) : max(left + side, 0)]
     y, x = max(-top, 0), max(-left, 0)
     image[y : y + inside.shape[0], x : x + inside.shape[1]] = _as_bytes(inside)
-    best = to_iso_rows(minutiae.best(RAW_SLOTS).shifted(-left, -top))
-    rows = np.zeros((RAW_SLOTS, 3), np.float32)
+    best = to_iso_rows(minutiae.best(_RAW_SLOTS).shifted(-left, -top))
+    rows = np.zeros((_RAW_SLOTS, 3), np.float32)
     rows[: len(best)] = best[:, :3]
-    present = np.arange(RAW_SLOTS) < len(best)
+    present = np.arange(_RAW_SLOTS) < len(best)
     return {"image": image[None], "minutiae": rows[None], "present": present[None]}
 
 
@@ -89,7 +88,7 @@ def _without_minutiae(sources: Iterable[Source]) -> Iterator[Source]:
         if source.minutiae_from != "builtin":
             raise InputError(
                 f"{source}: this graph finds the minutiae itself, and cannot take yours. Export "
-                "the model without --pixels."
+                "the model with --no-pixels."
             )
         yield source
 
@@ -98,7 +97,7 @@ def _checked_inputs(print_: Print, minutiae: Minutiae, canvas: CanvasSettings, k
     parts = parts_of(usable_canvas(print_, minutiae, canvas))
     if kind == PIXELS:
         return {"image": _as_bytes(print_.grey)[None]}
-    if kind == RAW:
+    if kind == _RAW:
         corner = front_end_of(canvas).window_corner(print_, canvas)
-        return raw_inputs(print_.grey, minutiae, *corner, canvas.window_px)
+        return _raw_inputs(print_.grey, minutiae, *corner, canvas.window_px)
     return stack([parts], list(parts))

@@ -15,10 +15,9 @@ from fpvit.canvas.arrays import Arrays
 from fpvit.errors import InputError, unknown
 from fpvit.exporting import graphs, manifest, pixel_graphs
 from fpvit.exporting.checking import Golden, make_golden, self_check
-from fpvit.exporting.manifest import CANVAS, PIXELS, RAW
+from fpvit.exporting.manifest import CANVAS, PIXELS
 from fpvit.exporting.pixel_checks import check_samples, make_samples
-from fpvit.exporting.pixels import require_pixels_are_possible
-from fpvit.exporting.raw import require_raw_is_possible
+from fpvit.exporting.pixels import require_pixels_are_possible, suits_pixels
 from fpvit.files.checksums import sha256_of
 from fpvit.files.storage import atomic, encode_json, make_document, write_bytes
 from fpvit.models.bundle import (
@@ -43,18 +42,11 @@ _PIXEL_GRAPHS = {
 }
 
 
-def input_kind(raw: bool, pixels: bool) -> str:
-    """Returns the kind of input that these two flags ask for."""
-    if raw and pixels:
-        raise InputError("--raw and --pixels give a graph different inputs. Choose one of them.")
-    return RAW if raw else PIXELS if pixels else CANVAS
-
-
-def check_request(format: str, out: Path, kind: str) -> None:
+def check_request(format: str, out: Path, pixels: bool | None) -> None:
     """Refuses the mistakes that show before a model is loaded."""
     if format == BUNDLE:
-        if kind != CANVAS:
-            raise InputError(f"--{kind} is for graphs. Choose --format onnx or stablehlo.")
+        if pixels:
+            raise InputError("--pixels is for graphs. Choose --format onnx or stablehlo.")
         if out.is_file():
             raise InputError(f"{out} is a file, and a bundle is a folder. Choose another --out.")
         require_no_other_files(out)
@@ -71,12 +63,13 @@ def check_request(format: str, out: Path, kind: str) -> None:
         raise InputError(f"{taken[0]} is there, and no export. Choose another --out, or delete it.")
 
 
-def write_export(model: Model, format: str, out: Path, kind: str) -> None:
+def write_export(model: Model, format: str, out: Path, pixels: bool | None) -> None:
     """Converts a model, checks the result against the live model, and then writes it to `out`."""
-    if kind == RAW:
-        require_raw_is_possible(model)
-    if kind == PIXELS:
+    if pixels is None:
+        pixels = format != BUNDLE and suits_pixels(model)
+    elif pixels:
         require_pixels_are_possible(model.canvas)
+    kind = PIXELS if pixels else CANVAS
     tensors = manifest.input_tensors(kind, model.network.reads, model.canvas)
     facts = _facts(model, format, kind, tensors)
     if kind == PIXELS:
@@ -85,13 +78,13 @@ def write_export(model: Model, format: str, out: Path, kind: str) -> None:
         facts["self_check"] = check_samples(load(content), samples)
         _write_graph(content, out, samples[0]._asdict(), facts)
         return
-    golden = make_golden(model, kind == RAW, [tensor.name for tensor in tensors])
+    golden = make_golden(model)
     if format == BUNDLE:
         with new_bundle(out):
             _write_bundle(model, out, golden, facts)
         return
     encode, open_ = _GRAPHS[format]
-    content = encode(model, kind == RAW, tensors)
+    content = encode(model, tensors)
     facts["self_check"] = self_check(open_(content), golden)
     _write_graph(content, out, golden.arrays, facts)
 
@@ -100,8 +93,7 @@ def _facts(model: Model, format: str, kind: str, tensors: list[manifest.Tensor])
     """Returns the part of the manifest that is known before the model is converted."""
     description = description_of(model)
     calibration = description.pop("calibration")
-    # Thresholds do not hold for a raw graph, which makes its canvases in another way.
-    thresholds = {} if kind == RAW else calibration["thresholds"].get(EMBEDDING, {})
+    thresholds = calibration["thresholds"].get(EMBEDDING, {})
     outputs = list(map(dataclasses.asdict, manifest.output_tensors(kind, model.network.width)))
     return {
         "export_format": format,
@@ -131,7 +123,7 @@ def _write_bundle(model: Model, out: Path, golden: Golden, facts: dict[str, Any]
     with tempfile.TemporaryDirectory() as name:
         draft = Path(name)
         save_model(model, draft)
-        function = jax.jit(graphs.function_of(load_model(draft), raw=False))
+        function = jax.jit(graphs.function_of(load_model(draft)))
         facts["self_check"] = self_check(lambda inputs: np.asarray(function(**inputs)), golden)
         files = manifest.files_of(draft, True)
         files.golden.write_bytes(_encode_golden(golden.arrays))

@@ -80,9 +80,7 @@ def to_description(config: Any) -> dict[str, Any]:
     if isinstance(config, FusedConfig):
         members = [to_description(member) for member in config.members]
         return {"name": _FUSED, "members": members, "weights": list(config.weights)}
-    unused = getattr(config, "unused_keys", ())
-    settings = {key: one for key, one in dataclasses.asdict(config).items() if key not in unused}
-    return {"name": _names[type(config)], **settings}
+    return {"name": _names[type(config)], **dataclasses.asdict(config)}
 
 
 def own_code(config: Any) -> dict[str, str]:

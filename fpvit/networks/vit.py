@@ -22,7 +22,7 @@ from fpvit.networks.runtime import Runtime
 # A map is mostly zeros. This brings its energy near that of the image.
 _MAP_GAIN = 5.0
 _POOLS = ("class", "mean", "phase")
-# These keys make the layers differ from those of published ViTs and of release 0.1.0.
+# These keys make the layers differ from those of published ViTs.
 LAYER_KEYS = ("map_cell_px", "gated", "rotary")
 
 
@@ -60,12 +60,6 @@ class ViTConfig:
             )
         if self.rotary and self.head_width % 2:
             raise InputError("model.rotary turns pairs of values, so width / heads must be even.")
-
-    @property
-    def unused_keys(self) -> tuple[str, ...]:
-        """The keys that a model's description leaves out, so that older versions can open it."""
-        later = (*LAYER_KEYS, *["code_width"] * (self.pool != "phase"))
-        return tuple(key for key in later if getattr(self, key) == getattr(ViTConfig, key))
 
     @property
     def head_width(self) -> int:

@@ -29,7 +29,9 @@ def initial_weights(
     A fused model gives the weights of the member that is most like `architecture`.
     """
     if is_published(source):
-        _require_layers(architecture, ViTConfig(), source)
+        if isinstance(architecture, ViTConfig):
+            plain = {key: getattr(ViTConfig, key) for key in LAYER_KEYS}
+            require_settings(architecture, plain, source)
         published = read_published(source)
         return convert(published, architecture, canvas), {"published": published.name}
     model = load_model(source)
@@ -40,15 +42,7 @@ def initial_weights(
         key=lambda member: _likeness(to_description(member[0].config), ours),
     )
     require_settings(architecture, to_description(network.config), source)
-    _require_layers(architecture, network.config, source)
     return weights_of(network), training
-
-
-def _require_layers(ours: Any, theirs: Any, source: object) -> None:
-    """Compares the keys of two ViTs that a description leaves out while they have their default."""
-    if isinstance(ours, ViTConfig) and isinstance(theirs, ViTConfig):
-        differing = [key for key in LAYER_KEYS if getattr(ours, key) != getattr(theirs, key)]
-        require_settings(ours, {key: getattr(theirs, key) for key in differing}, source)
 
 
 def _members(network: Network, training: dict[str, Any]) -> list[tuple[Network, dict[str, Any]]]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fpvit.errors import InputError
-from fpvit.exporting.writing import check_request, input_kind, write_export
+from fpvit.exporting.writing import check_request, write_export
 from fpvit.files.storage import StrPath, any_path
 from fpvit.gallery.describe_gallery import model_in
 from fpvit.gallery.store import holds_gallery
@@ -17,29 +17,32 @@ def export(
     out: StrPath,
     model: StrPath | None = None,
     *,
-    format: str,
-    raw: bool = False,
+    format: str | None = None,
     member: int | None = None,
-    pixels: bool = False,
+    pixels: bool | None = None,
 ) -> Path:
     """Writes a model for other programs, after checking that it agrees with the live one.
 
     Args:
         out: The file to write, or the folder for a bundle.
         model: A model as for `fpvit.load`, a checkpoint or a gallery.
-        format: "bundle", "stablehlo" or "onnx".
-        raw: Whether the graph takes a centred 500 ppi image and ISO minutiae instead of a canvas.
+        format: "onnx", "stablehlo" or "bundle". The default is "onnx", unless `out` ends in
+            .stablehlo.
         member: The one network of a fused model to export, counting from 1.
         pixels: Whether the graph takes whole 500 ppi images of any size, and gives a quality too.
-            The model must use front end 2.
+            By default it does if the model uses front end 2 and its minutiae. Otherwise the graph
+            takes canvases.
 
     Returns:
         The path of the export.
     """
-    out, format, kind = any_path(out), format.lower(), input_kind(raw, pixels)
-    check_request(format, out, kind)
+    out = any_path(out)
+    if format is None:
+        format = "stablehlo" if out.suffix.lower() == ".stablehlo" else "onnx"
+    format = format.lower()
+    check_request(format, out, pixels)
     loaded = _open(model)
-    write_export(loaded if member is None else _member(loaded, member), format, out, kind)
+    write_export(loaded if member is None else _member(loaded, member), format, out, pixels)
     return out
 
 

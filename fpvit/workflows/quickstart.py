@@ -17,18 +17,16 @@ from fpvit.training.config import load_config
 from fpvit.training.run import train
 from fpvit.workflows.evaluate import evaluate
 
-# This canvas is the middle of each print at the usual scale, which gives a third of the usual
-# tokens.
-_CANVAS = CanvasSettings(window_px=256, size_px=128)
+_PRESET, _CANVAS = "vit_cpu", CanvasSettings()
 _FINGERS = {"train": 100, "test": 30}
 _IMPRESSIONS = 4
-_SHORT_RUN = {"total_steps": 250, "checkpoint_every": 125}
+_SHORT_RUN = {"total_steps": 150, "checkpoint_every": 75, "log_every": 25}
 
 _log = logging.getLogger(__name__)
 
 
 def quickstart(out: StrPath, *, workers: int | None = None) -> dict[str, Any]:
-    """Synthesises prints, prepares them, trains a tiny model and evaluates it.
+    """Synthesises prints, prepares them, trains the recommended ViT briefly and evaluates it.
 
     Every stage resumes, so a second call goes on where the first one stopped.
 
@@ -50,7 +48,7 @@ def quickstart(out: StrPath, *, workers: int | None = None) -> dict[str, Any]:
     for name in _FINGERS:
         prepare(out / "prints" / name, out / "shards" / name, canvas=_CANVAS, workers=workers)
     _log.info("3/4 Training")
-    train("tiny", out / "shards" / "train", out / "run", overrides=_SHORT_RUN)
+    train(_PRESET, out / "shards" / "train", out / "run", overrides=_SHORT_RUN)
     _log.info("4/4 Evaluating on %d other fingers", _FINGERS["test"])
     _save_untrained(out / "untrained")
     models = [out / "run", out / "untrained"]
@@ -58,7 +56,7 @@ def quickstart(out: StrPath, *, workers: int | None = None) -> dict[str, Any]:
 
 
 def _save_untrained(folder: Path) -> None:
-    """Saves the tiny network with random weights, as a baseline for the trained one."""
-    config = load_config("tiny")
+    """Saves the network with random weights, as a baseline for the trained one."""
+    config = load_config(_PRESET)
     network = build(from_training_config(config.model), _CANVAS, Runtime(), nnx.Rngs(config.seed))
     save_model(Model(network, _CANVAS, {"step": 0}), folder)

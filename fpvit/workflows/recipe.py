@@ -63,7 +63,7 @@ def run_recipe(
     """Makes a whole model in the way that the packaged ones were made. Every stage resumes.
 
     Args:
-        config: The name of a recipe: "v2", "default" for v1, "large" for a GPU, or
+        config: The name of a recipe: "v2", "v1", "large" for a GPU, or
             "front_end", which trains the network of front end 2 and not a model.
         workdir: The folder for the data, the runs and the model.
         real: Labelled images. The networks learn from some of their subjects, and the others set

@@ -15,10 +15,10 @@ from tests.support import FVC_SETS
 
 def mean_ms(folder):
     sources = [entry.source for entry in list_prints(folder, ListingOptions()).entries]
-    canvas_of(sources[0], fpvit.CanvasSettings())
+    canvas_of(sources[0], fpvit.CanvasSettings(front_end=1))
     started = time.process_time()
     for source in sources:
-        canvas_of(source, fpvit.CanvasSettings())
+        canvas_of(source, fpvit.CanvasSettings(front_end=1))
     return 1000 * (time.process_time() - started) / len(sources)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage, spatial
 
+from fpvit.canvas.settings import CanvasSettings
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.inputs.sources import load_print
 from fpvit.minutiae.formats import read_minutiae
@@ -70,7 +71,7 @@ def recurrence(real_data, name, impressions=8):
     entries = [entry for entry in entries if int(entry.label.name[-1]) <= impressions]
     masks, found, started = [], {"fpvit": [], "nbis": []}, time.process_time()
     for entry in entries:
-        print_, ours = load_print(entry.source)
+        print_, ours = load_print(entry.source, CanvasSettings(front_end=1))
         file = real_data / "peers/nbis_xyt" / name / f"{entry.label.name}.xyt"
         masks.append(print_.mask)
         found["fpvit"].append(ours)

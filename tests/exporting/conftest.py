@@ -9,4 +9,4 @@ def v1_onnx(shared):
     """v1 as ONNX. Converting it is slow, so whichever process comes first does that."""
     out = shared / "v1_onnx/model.onnx"
     with FileLock(shared / "v1_onnx.lock"):
-        return out if out.exists() else fpvit.export(out, format="onnx")
+        return out if out.exists() else fpvit.export(out, "v1")

@@ -8,24 +8,22 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from PIL import Image
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.exporting import graphs, raw, writing
-from fpvit.front_ends.v1.drawing import window_corner
+from fpvit.exporting import graphs, writing
 from fpvit.models.bundle import load_model
 from fpvit.training.checkpoints import load_checkpoint
-from tests.support import ON_CPU, changed_copy, parts_of_image, print_of, saved_state
+from tests.support import ON_CPU, changed_copy, saved_state
 
 MANUAL = (Path(__file__).parents[2] / "docs/export.md").read_text()
 BAR_JAX = "import sys; sys.modules.update(jax=None, jaxlib=None, flax=None)\n"
 
 
-def follow_recipe(marker, folder, prelude=BAR_JAX):
+def follow_recipe(marker, folder):
     """Runs the manual's code that holds `marker`, in a process that cannot import JAX."""
     (code,) = (c for c in re.findall(r"```python\n(.*?)```", MANUAL, re.S) if marker in c)
-    script = f"{prelude}{code}\nimport numpy; numpy.save('out.npy', embeddings)"
+    script = f"{BAR_JAX}{code}\nimport numpy; numpy.save('out.npy', embeddings)"
     subprocess.run([sys.executable, "-c", script], cwd=folder, env=ON_CPU, check=True)
     return np.load(folder / "out.npy")
 
@@ -60,7 +58,7 @@ def test_the_manuals_recipe_embeds_files_without_jax(real, onnx, prints, request
     for file, copy in zip(files, copies, strict=True):
         shutil.copyfile(file, copy)
     found = follow_recipe('fpvit.Preprocessor("model.onnx")', onnx.parent)
-    np.testing.assert_allclose(found, fpvit.load()(copies), atol=1e-4)
+    np.testing.assert_allclose(found, fpvit.load("v1")(copies), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -68,7 +66,9 @@ def test_onnx_is_as_its_manifest_says(onnx, capsys):
     check_golden(onnx, graphs.open_onnx(onnx.read_bytes()))
     assert main(["info", str(onnx)]) == 0
     assert "ridge_field: batch x 56 x 56 x 3 uint8" in capsys.readouterr().out
-    assert fpvit.Preprocessor(onnx).manifest["thresholds"] == fpvit.load().thresholds["embedding"]
+    assert (
+        fpvit.Preprocessor(onnx).manifest["thresholds"] == fpvit.load("v1").thresholds["embedding"]
+    )
 
 
 @pytest.mark.slow
@@ -89,7 +89,7 @@ def test_a_damaged_or_newer_export_is_refused(onnx, tmp_path):
 @pytest.mark.slow
 def test_stablehlo_of_a_fused_model_serves_three_platforms_and_any_batch(prints, tmp_path):
     fused = Path(__file__).parents[1] / "stored/v1/fused"
-    export = fpvit.export(tmp_path / "model.stablehlo", fused, format="stablehlo")
+    export = fpvit.export(tmp_path / "model.stablehlo", fused)
     exported = jax.export.deserialize(bytearray(export.read_bytes()))
     assert (exported.platforms, exported.nr_devices) == (("cpu", "cuda", "tpu"), 1)
     assert not set(re.findall(r"precision = \[(\w+)", exported.mlir_module())) - {"HIGHEST"}
@@ -130,7 +130,7 @@ def test_a_gallery_gives_its_model_back(run, tmp_path):
 
 @pytest.mark.slow
 def test_an_export_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
-    out = fpvit.export(tmp_path / "out/model", run, format="stablehlo")
+    out = fpvit.export(tmp_path / "out/model", run, format="stablehlo", pixels=False)
     before = {file: file.read_bytes() for file in out.parent.iterdir()}
 
     def wrong_in_large_batches(content):
@@ -142,49 +142,8 @@ def test_an_export_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
             writing._GRAPHS, "stablehlo", (graphs.encode_stablehlo, wrong_in_large_batches)
         )
         with pytest.raises(fpvit.InputError, match=r"batch of 64.*nothing was written"):
-            fpvit.export(out, run, format="stablehlo")
+            fpvit.export(out, run, format="stablehlo", pixels=False)
     broken = changed_copy(run, tmp_path / "broken", nudge=np.nan)
     with pytest.raises(fpvit.InputError, match="weights are finite"):
         fpvit.export(out.parent / "bundle", broken, format="bundle")
     assert {file: file.read_bytes() for file in out.parent.iterdir()} == before
-
-
-def test_a_raw_graph_draws_the_canvas_that_the_front_end_does(grey):
-    canvas, print_, parts = fpvit.CanvasSettings(), print_of(grey), parts_of_image(grey)
-    left, top = window_corner(print_, canvas)
-    window = Image.fromarray(grey).convert("LA").crop((left, top, left + 448, top + 448))
-    window = np.asarray(window)
-    x, y, angle = parts["minutiae"][:, :3].T
-    inputs = {
-        "image": np.where(window[..., 1], window[..., 0], 255)[None],
-        "minutiae": np.stack([2 * x + 0.5, 2 * y + 0.5, -np.degrees(angle) % 360], -1)[None],
-        "present": np.ones((1, len(x)), bool),
-    }
-    drawn = jax.jit(lambda inputs: raw.canvases_from_raw(inputs, canvas))(inputs)
-    np.testing.assert_allclose(drawn["map"][0], parts["map"], atol=1)
-    assert np.corrcoef(np.ravel(drawn["image"]), parts["image"].ravel())[0, 1] > 0.95
-    assert drawn["usable"][0]
-
-
-@pytest.mark.slow
-def test_the_manuals_raw_recipe_needs_no_fpvit(prints, tmp_path):
-    export = fpvit.export(tmp_path / "raw.onnx", format="onnx", raw=True, member=1)
-    run = graphs.open_onnx(export.read_bytes())
-    check_golden(export, run)
-    empty = {
-        name: a[:3] for name, a in np.load(f"{export}.golden.npz").items() if name != "embedding"
-    }
-    empty["image"][0], empty["image"][1], empty["present"][2, 2:] = 255, 90, False
-    assert not run(empty).any()
-    file = shutil.copy(prints / "000001_1.png", tmp_path / "a.png")
-    fpvit.write_minutiae(file, tmp_path, format="xyt-m1")
-    pose = print_of(Image.open(file)).pose
-    prelude = (
-        f"{BAR_JAX}sys.modules['fpvit'] = None; import numpy\n"
-        f"core_x, core_y = {pose.x_px}, {pose.y_px}\n"
-        "iso_minutiae = numpy.loadtxt('a.xyt')[:, :3] * [1, 1, 2]\n"
-    )
-    (found,) = follow_recipe('"raw.onnx"', tmp_path, prelude)
-    whole = fpvit.load()([file, prints / "000002_1.png"])[:, :128]
-    own, other = whole @ found / np.linalg.norm(whole, axis=1)
-    assert own > 0.98 > 0.8 > other

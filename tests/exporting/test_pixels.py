@@ -1,4 +1,4 @@
-"""A --pixels graph takes whole images of any size, and gives what fpvit does."""
+"""A pixel graph takes whole images of any size, and gives what fpvit does."""
 
 import json
 import os
@@ -88,8 +88,29 @@ def test_the_manuals_programs_need_only_an_image_reader(language, onnx, sample):
 @pytest.mark.slow
 def test_the_packaged_model_goes_from_pixels_to_its_own_vectors(sample, tmp_path):
     files = sample[0]
-    fpvit.export(tmp_path / "pixels.onnx", "v2", format="onnx", pixels=True)
+    fpvit.export(tmp_path / "pixels.onnx", "v2")
     assert_same(run_program("python", tmp_path, files), by_fpvit("v2", files))
+
+
+@pytest.mark.slow
+def test_the_recommended_vit_goes_from_pixels_with_no_flags(grey, tmp_path):
+    """One block stands for all, and `vit_cpu` has the same kinds of layer."""
+    canvas = fpvit.CanvasSettings()
+    network = random_network("vit_pod", canvas, **{"model.depth": 1})
+    save_model(Model(network, canvas), tmp_path / "model")
+    fpvit.export(tmp_path / "pixels.onnx", tmp_path / "model")
+    files = [save(grey, tmp_path / "a.png")]
+    assert_same(run_program("python", tmp_path, files), by_fpvit(tmp_path / "model", files))
+
+
+@pytest.mark.parametrize(
+    ("front_end", "origin", "suits"),
+    [(2, "builtin", True), (2, "xyt", False), (1, "builtin", False)],
+)
+def test_pixels_suit_a_model_whose_minutiae_a_graph_can_find(front_end, origin, suits):
+    canvas = fpvit.CanvasSettings(size_px=32, front_end=front_end)
+    model = Model(random_network("tiny", canvas), canvas, {"minutiae_from": [origin]})
+    assert pixels.suits_pixels(model) == suits
 
 
 @pytest.mark.slow
@@ -199,7 +220,6 @@ def test_other_networks_export_with_other_canvas_settings(
     [
         ("--format onnx --model v1", "trained on front end 2, and this one uses front end 1"),
         ("--format bundle", "--pixels is for graphs"),
-        ("--format onnx --raw", "Choose one of them"),
     ],
 )
 def test_what_cannot_take_pixels_is_refused(flags, message, tmp_path, capsys):

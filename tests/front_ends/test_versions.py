@@ -10,6 +10,7 @@ import pytest
 import fpvit
 from fpvit.canvas.settings import FRONT_ENDS
 from fpvit.front_ends.v1 import stages
+from fpvit.front_ends.v2 import single_print
 from fpvit.inference.extraction import extract
 from fpvit.inputs.fingerprints import find_sources
 from fpvit.models.bundle import load_model
@@ -17,11 +18,11 @@ from tests.support import changed_copy
 
 
 def negative_canvas(print_, minutiae, settings):
-    canvas = stages.FRONT_END.make_canvas(print_, minutiae, settings)
+    canvas = single_print.FRONT_END.make_canvas(print_, minutiae, settings)
     return dataclasses.replace(canvas, image=255 - canvas.image)
 
 
-FRONT_END = dataclasses.replace(stages.FRONT_END, make_canvas=negative_canvas)
+FRONT_END = dataclasses.replace(single_print.FRONT_END, make_canvas=negative_canvas, on_devices="")
 
 
 def test_one_line_in_the_table_adds_a_front_end_and_old_models_keep_theirs(

@@ -66,7 +66,7 @@ def test_a_list_of_results_is_true_only_if_it_holds_a_match(people, prints):
     results = people.search(stranger)
     assert not results and isinstance(results, list) and len(results) == 1
     assert people.search(mate) and people.search([stranger, mate])
-    vectors = fpvit.load("default")([mate, stranger])
+    vectors = fpvit.load()([mate, stranger])
     assert people.search_embeddings(vectors[0]) and not people.search_embeddings(vectors[1])
 
 
@@ -74,8 +74,8 @@ def test_a_list_of_results_is_true_only_if_it_holds_a_match(people, prints):
 def test_a_new_gallery_finds_nobody_and_writes_nothing(killed_enrolment, grey, tmp_path):
     if killed_enrolment:
         (tmp_path / "new.db").touch()
-    gallery = fpvit.Gallery(tmp_path / "new.db", "default")
-    searches = gallery.search(grey, rerank=True), gallery.search_embeddings(units(1, 768))
+    gallery = fpvit.Gallery(tmp_path / "new.db")
+    searches = gallery.search(grey, rerank=True), gallery.search_embeddings(units(1, 1024))
     for (result,) in searches:
         assert (result.match, result.id, result.candidates) == (False, None, [])
     assert [file.stat().st_size for file in tmp_path.iterdir()] == [0] * killed_enrolment
@@ -200,7 +200,7 @@ def test_removal_leaves_no_trace_in_the_file(people, prints, tmp_path):
     gallery = fpvit.Gallery(shutil.copy(people.path, tmp_path))
     secret = "'; DROP TABLE prints; -- Zoë"
     gallery.enroll([prints / "000007_1.png", prints / "000007_2.png"], id=secret)
-    gallery.add([f"later {n}" for n in range(200)], units(200, 768))
+    gallery.add([f"later {n}" for n in range(200)], units(200, 1024))
     with contextlib.closing(sqlite3.connect(gallery.path)) as link:
         query = (
             "SELECT digest, embedding, content FROM prints JOIN templates USING (key) WHERE id=?"
@@ -252,7 +252,7 @@ def test_a_gallery_keeps_its_model_and_refuses_another(run, prints, tmp_path):
         pytest.approx(1, abs=rounding_bound(24)),
     )
     for attempt in (
-        lambda: fpvit.Gallery(path, "default"),
+        lambda: fpvit.Gallery(path, "v2"),
         lambda: opened_before.enroll(prints / "000002_1.png"),
         lambda: opened_before.search(prints / "000002_1.png"),
     ):

@@ -11,7 +11,11 @@ from fpvit.models.bundle import load_model
 from tests.rounding import assert_same_but_for_rounding
 from tests.support import save
 
-MODES = {"embedding": {}, "rerank": {"rerank": True}, "minutiae": {"minutiae_only": True}}
+MODES = {
+    "embedding": {"rerank": False},
+    "rerank": {"rerank": True},
+    "minutiae": {"minutiae_only": True},
+}
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +47,7 @@ def test_score_compare_and_evaluate_agree(mode, few, tmp_path):
 
     metrics = fpvit.evaluate(
         few,
-        models="default",
+        models="latest",
         scores=tmp_path / "file.csv",
         out=tmp_path,
         save_matrix=True,
@@ -82,7 +86,7 @@ def test_names_stay_text_in_a_spreadsheet_and_come_back(prints, tmp_path):
 
 def test_compare_on_the_command_line(few, run, capsys):
     image, blank = str(few / "000001_1.png"), str(few / "000002_9.png")
-    assert main(["compare", image, image, "--json", "--far", "1e-2"]) == 0
+    assert main(["compare", image, image, "--json", "--no-rerank", "--far", "1e-2"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["score"], result["match"], result["far"]) == (pytest.approx(1), True, 0.01)
     assert main(["compare", image, image, "--json", "--model", str(run)]) == 0

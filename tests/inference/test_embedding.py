@@ -68,5 +68,5 @@ def test_light_work_imports_no_heavy_library(call, barred, prints, run, tmp_path
     script = f"import sys, fpvit; image, run = sys.argv[1:]; fpvit.{call}; print(*sys.modules)"
     line = [sys.executable, "-c", script, prints / "000001_1.png", run]
     modules = subprocess.check_output(line, cwd=tmp_path, env=ON_CPU, text=True).split()
-    assert "fpvit.front_ends.v1.extractor" in modules
+    assert "fpvit.front_ends.v2.single_print" in modules
     assert not set(barred) & set(modules)

@@ -37,7 +37,11 @@ RELEASED, STORED = TESTS / "released/data", TESTS / "stored/templates"
 OTHER_MODEL = TESTS / "stored/v1/fused"
 IMAGES, FILES = sorted((RELEASED / "prints").glob("*.png")), sorted(STORED.glob("*.fpt"))
 GOLDEN = dict(np.load(RELEASED / "scores.npz"))
-MODES = {"embedding": {}, "rerank": {"rerank": True}, "minutiae": {"minutiae_only": True}}
+MODES = {
+    "embedding": {"rerank": False},
+    "rerank": {"rerank": True},
+    "minutiae": {"minutiae_only": True},
+}
 
 
 @pytest.fixture(scope="module")
@@ -122,8 +126,8 @@ def test_any_flipped_bit_or_cut_is_refused():
         for damaged in (flipped, content[:at]):
             with pytest.raises(fpvit.InputError, match="damaged"):
                 fpvit.Template.from_bytes(damaged)
-    with pytest.raises(fpvit.InputError, match=r"format version 2.*Upgrade"):
-        fpvit.Template.from_bytes(resealed(content[:4] + b"\2" + content[5:-4]))
+    with pytest.raises(fpvit.InputError, match=r"format version 99.*Upgrade"):
+        fpvit.Template.from_bytes(resealed(content[:4] + bytes([99]) + content[5:-4]))
 
 
 def test_nonsense_with_a_right_checksum_gives_a_template_or_a_message():

@@ -23,7 +23,7 @@ ROUTES = {
 }
 TRAIN = ["--", "train", "--config=tiny", "--data=gs://b/data", "--workdir=gs://b/run"]
 REPRODUCE = ["--", "reproduce", "--config=small", "--finetune=gs://b/images", "--workdir=gs://b/r"]
-RECIPE = [*SLURM, "--gpus-per-node=1", "--", "recipe", "--config=default", "--workdir=run"]
+RECIPE = [*SLURM, "--gpus-per-node=1", "--", "recipe", "--config=v1", "--workdir=run"]
 
 
 def sizes(rehearsed):

@@ -25,7 +25,9 @@ def tuned_and_held_out(minex):
 def canvases_of(entries):
     """Yields the canvas of each entry, as v1 sees it."""
     sources = [entry.source for entry in entries]
-    return (one.product for one in canvas_parts(sources, fpvit.CanvasSettings(), workers=1))
+    return (
+        one.product for one in canvas_parts(sources, fpvit.CanvasSettings(front_end=1), workers=1)
+    )
 
 
 if __name__ == "__main__":

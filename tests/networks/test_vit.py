@@ -158,10 +158,9 @@ def test_sizes_that_do_not_fit_are_refused(keys, words):
         ViTConfig(**keys)
 
 
-def test_only_a_phase_coded_vit_describes_its_code_width():
+def test_a_stored_description_gains_the_later_keys_with_their_defaults():
     stored = read_description(model_path("v1"))["architecture"]["members"][0]
-    assert to_description(from_description(stored)) == stored | {"layer_scale": False}
-    assert to_description(ViTConfig(pool="phase"))["code_width"] == 512
+    assert to_description(from_description(stored)) == to_description(ViTConfig()) | stored
     with pytest.raises(fpvit.InputError, match="multiple of 64"):
         ViTConfig(pool="phase", code_width=100)
 

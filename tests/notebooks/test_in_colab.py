@@ -130,7 +130,7 @@ def test_training_on_an_uploaded_zip_resumes_from_drive_after_a_disconnect(
         for file in prints:
             archive.write(file, f"mine/{file.name.replace('_', '/')}")
     account.choose_uploads([tmp_path / "mine.zip"])
-    fields = {"PRINTS": "upload", "FINGERS": 16, "STEPS": 8, "OVERRIDES": SMALL}
+    fields = {"CONFIG": "tiny", "PRINTS": "upload", "FINGERS": 16, "STEPS": 8, "OVERRIDES": SMALL}
     with pytest.raises(DeadKernelError):
         account.run_all("2_train", DISCONNECT, **fields)
     assert account.calls[:3] == ["mount", "upload", "flush"]

@@ -27,7 +27,8 @@ def test_match(tmp_path):
 @pytest.mark.slow
 def test_train(tmp_path):
     small = {key: value for key, value in PLAIN_RUN.items() if key != "total_steps"}
-    notebook = filled_in("2_train", FOLDER="out", FINGERS=8, STEPS=4, OVERRIDES=small)
+    small |= {"model.map_cell_px": 4, "model.code_width": 64}
+    notebook = filled_in("2_train", FOLDER="out", FINGERS=16, STEPS=4, OVERRIDES=small)
     assert execute(notebook, tmp_path, ON_CPU).pictures == 2
     tuned = json.loads((tmp_path / "out/tuned/model/model.json").read_text())["training"]
     assert (tuned["data"], tuned["before"]["total_steps"]) == ("synthetic", 4)

@@ -51,14 +51,12 @@ def program_of(module, name, job, mesh):
 
 @pytest.mark.parametrize(
     "preset",
-    ["default", *(pytest.param(p, marks=pytest.mark.slow) for p in ("resnet50", "deepprint"))],
+    ["v1", *(pytest.param(p, marks=pytest.mark.slow) for p in ("resnet50", "deepprint"))],
 )
 def test_embed(preset, mesh, monkeypatch):
     canvas, kernel = fpvit.CanvasSettings(), forward._forward_on(mesh)
     network = (
-        load_model(preset).network
-        if preset == "default"
-        else random_network(preset, canvas, **NARROW)
+        load_model(preset).network if preset == "v1" else random_network(preset, canvas, **NARROW)
     )
 
     def spy(*arguments):

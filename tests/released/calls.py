@@ -1,4 +1,4 @@
-"""Calls of every released command, and the settings of the stored runs.
+"""Calls of every command of the release, and the settings of the stored runs.
 
 make.py ran these calls with the release and recorded the keys of the JSON that they gave.
 """
@@ -73,7 +73,7 @@ COMMANDS = {
     "compare": (
         [
             f"compare {_A} {_B}",
-            f"compare {_A} {_B} --model default --minutiae-only {_OWN}",
+            f"compare {_A} {_B} --model v1 --minutiae-only {_OWN}",
             f"compare {_A} {_B} --rerank --far 0.01 --json",
         ],
         ["-"],
@@ -85,7 +85,7 @@ COMMANDS = {
         ],
         ["a.csv", "b.csv"],
     ),
-    "embed": ([f"embed prints --model default --out a.npz {_OWN} --workers 1"], ["a.npz"]),
+    "embed": ([f"embed prints --model v1 --out a.npz {_OWN} --workers 1"], ["a.npz"]),
     "gallery": (
         [
             f"enroll a.db {_A} --id ann {_MODEL} {_OWN} --workers 1",
@@ -99,11 +99,11 @@ COMMANDS = {
     ),
     "export": (
         [
-            "export --format bundle --member 2 --out member",
+            "export --model v1 --format bundle --member 2 --out member",
             "export --model resnet_run/checkpoints/2 --format bundle --out step",
-            "export --model reproduction/runs/vit/fold0 --format stablehlo --raw --out a.stablehlo",
+            "export --model reproduction/runs/vit/fold0 --format stablehlo --out a.stablehlo",
         ],
-        ["member/model.json", "step/export.json", "a.stablehlo.json", "a.stablehlo.golden.npz"],
+        ["member/model.json", "step/export.json", "a.stablehlo.json"],
     ),
     "minutiae": ([f"minutiae {_A} --out a --format xyt-m1 --overlay {_OWN} --workers 1"], []),
     "evaluate": (
@@ -151,14 +151,14 @@ COMMANDS = {
         [],
     ),
     "info": (
-        ["--version", "info", "info default", f"info {_A} {_OWN}", f"info prints {_LISTED}"],
+        ["--version", "info", "info v1", f"info {_A} {_OWN}", f"info prints {_LISTED}"],
         [],
     ),
     "launch": (
         [
             f"{_TPU} --create --accelerator-type v6e-16 --runtime-version v2-alpha-tpuv6e --spot "
             f"--recreate 1 --delete --extra=--a=b -- {_TRAIN.replace('tiny', 'vit_small')} "
-            "--init-from default",
+            "--init-from v1",
             f"{_TPU} --detach --package git+https://localhost/fpvit -- {_TRAIN}",
             f"{_TPU} --follow",
             f"{_TPU} --stop",

@@ -1,17 +1,9 @@
-"""Describes the public interface as plain data, for the release and for today's code alike."""
+"""Runs commands, and lists the keys of the JSON that they give."""
 
 import contextlib
-import dataclasses
-import inspect
 import io
-import re
 import runpy
 from unittest import mock
-
-import fpvit
-
-# Users call these through syntax, as in `len(gallery)` and `if result:`.
-SPECIAL_METHODS = ("__init__", "__call__", "__len__", "__bool__")
 
 
 def run_command(*words):
@@ -23,45 +15,6 @@ def run_command(*words):
         except SystemExit as stop:
             status = stop.code or 0
     return status, out.getvalue()
-
-
-def flags_of(command):
-    """Returns each flag that a command's help lists, and whether the flag takes a value."""
-    status, text = run_command(*command.split(), "--help")
-    assert status == 0
-    return {
-        flag: bool(value) for flag, value in re.findall(r"^  (--[-a-z]+)( \S)?", text, re.MULTILINE)
-    }
-
-
-def parameters_of(function):
-    """Returns the name, kind and default of each parameter, in order."""
-    return [
-        [one.name, one.kind.name, "required" if one.default is one.empty else repr(one.default)]
-        for one in inspect.signature(function).parameters.values()
-        if one.name != "self"
-    ]
-
-
-def members_of(kind):
-    """Returns the parameters of each public method of a class, and None for each property."""
-    members = {}
-    for name, member in inspect.getmembers(kind):
-        if name.startswith("_") and name not in SPECIAL_METHODS:
-            continue
-        if inspect.isfunction(member) or inspect.ismethod(member):
-            members[name] = parameters_of(member)
-        elif isinstance(member, property):
-            members[name] = None
-    return members
-
-
-def fields_of(kind):
-    return [one.name for one in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-
-
-def public_object(name):
-    return getattr(fpvit.plots, name[6:]) if name.startswith("plots.") else getattr(fpvit, name)
 
 
 def flattened(values, prefix=""):

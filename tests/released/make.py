@@ -7,8 +7,6 @@ The files stand for what users have on their disks, so a later version must neve
 
 import contextlib
 import hashlib
-import importlib
-import inspect
 import json
 import shutil
 import sqlite3
@@ -21,37 +19,9 @@ import numpy as np
 
 import fpvit
 
-from . import calls, interface
+from . import calls
 from .calls import DATA
 
-PRESETS = [
-    "deepprint",
-    "minutiae_net",
-    "resnet50",
-    "tiny",
-    "vit",
-    "vit_concat",
-    "vit_full",
-    "vit_small",
-]
-WHOLE_JOBS = ["recipes.default", "recipes.large", "reproductions.paper", "reproductions.small"]
-COMMANDS = [
-    *[
-        "compare",
-        "score",
-        "embed",
-        "enroll",
-        "search",
-        "remove",
-        "export",
-        "minutiae",
-        "evaluate",
-        "explain",
-        "calibrate",
-    ],
-    *["quickstart", "synthesize", "prepare", "train", "fuse", "recipe", "reproduce", "info"],
-    *(f"launch {route}" for route in ("tpu-vm", "gke", "slurm")),
-]
 CANVAS = fpvit.CanvasSettings(window_px=256, size_px=32)
 MODES = {"embedding": {}, "rerank": {"rerank": True}, "minutiae": {"minutiae_only": True}}
 
@@ -149,25 +119,6 @@ def remove_local_paths():
 
 
 def snapshot():
-    names = [*fpvit.__all__, *(f"plots.{name}" for name in fpvit.plots.__all__)]
-    found = {name: interface.public_object(name) for name in names}
-    configs = {name: fpvit.load_config(name) for name in PRESETS}
-    for name in WHOLE_JOBS:
-        module, function = name.split(".")
-        configs[name] = getattr(importlib.import_module(f"fpvit.configs.{module}"), function)()
-    content = {
-        "functions": {
-            n: interface.parameters_of(f) for n, f in found.items() if inspect.isfunction(f)
-        },
-        "classes": {
-            name: {"fields": interface.fields_of(kind), "members": interface.members_of(kind)}
-            for name, kind in found.items()
-            if inspect.isclass(kind)
-        },
-        "configs": {name: interface.flattened(one.to_dict()) for name, one in configs.items()},
-        "flags": {command: interface.flags_of(command) for command in COMMANDS},
-    }
-    write_json("interface.json", content)
     keys = {}
     for name in calls.COMMANDS:
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

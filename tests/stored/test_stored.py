@@ -61,7 +61,7 @@ def test_the_gallery_is_searched_and_knows_its_prints(stored, tmp_path):
 def test_the_export_gets_its_inputs_and_the_checkpoint_describes_itself(stored):
     inputs = fpvit.Preprocessor(stored / "export")(stored / "prints")
     with np.load(stored / "embeddings.npz") as golden:
-        found = jax.jit(function_of(load_model(stored / "export"), raw=False))(**inputs)
+        found = jax.jit(function_of(load_model(stored / "export")))(**inputs)
         np.testing.assert_allclose(found, golden["embeddings"], atol=1e-3)
     assert (
         load_checkpoint(stored / "run/checkpoints/3").canvas == Shards(stored / "shards").settings

@@ -96,8 +96,7 @@ def test_a_run_remembers_the_packaged_model_by_name_wherever_it_was_installed(
     document["init_from"] = "/old/venv/lib/python3.11/site-packages/fpvit/models/default"
     (tmp_path / "run.json").write_text(json.dumps(sealed(document)))
     config = load_config("tiny", SMALL_RUN)
-    for name in ("default", "v1"):
-        assert differences(tmp_path, config, shards, origin_of(name), None) == []
+    assert differences(tmp_path, config, shards, origin_of("v1"), None) == []
     assert differences(tmp_path, config, shards, origin_of(run), None) == ["--init-from v1"]
 
 

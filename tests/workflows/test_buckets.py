@@ -131,7 +131,7 @@ def test_evaluate_embed_and_export(cloud, bucket, prints, shards, run, tmp_path)
     }
 
     cloud("export --model {b}/run/checkpoints/6 --format bundle --out {b}/last")
-    cloud("export --model {b}/run --format stablehlo --out {b}/graph")
+    cloud("export --model {b}/run --format stablehlo --no-pixels --out {b}/graph")
     cloud("embed {b}/prints/000001_1.png --model {b}/last --out {b}/one.npz")
     last = fpvit.export(tmp_path / "last", run / "checkpoints/6", format="bundle")
     expected = fpvit.embed(prints / "000001_1.png", last).embeddings

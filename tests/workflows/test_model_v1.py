@@ -18,11 +18,11 @@ from tests.support import FVC_SETS
 
 
 def scores_by_set(real_data, options_of=lambda name: {}, names=FVC_SETS):
-    model = load_model(None)
+    model = load_model("v1")
     found = [
         matrices(
             model,
-            canvases_of(sources_of(real_data, name, **options_of(name)), allow_unusable=False),
+            canvases_of(sources_of(real_data, name, **options_of(name)), False, model.canvas),
         )
         for name in names
     ]
@@ -39,8 +39,8 @@ def scores(real_data):
 
 
 def test_it_is_small_and_has_thresholds():
-    model = load_model(None)
-    assert sum(file.stat().st_size for file in model_path(None).iterdir()) <= 20e6
+    model = load_model("v1")
+    assert sum(file.stat().st_size for file in model_path("v1").iterdir()) <= 20e6
     assert model.network.width <= 768
     for thresholds in model.calibration.thresholds.values():
         assert 0 < thresholds["0.01"] < thresholds["0.001"] < 1
@@ -74,7 +74,7 @@ def test_mean_accuracy_on_fvc(mode, most_eer, least_tar, scores):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["embedding", "codes", "rerank"])
 def test_the_stored_thresholds_accept_at_most_twice_what_they_state(mode, scores):
-    thresholds = load_model(None).calibration.thresholds[mode]
+    thresholds = load_model("v1").calibration.thresholds[mode]
     for far in ("0.01", "0.001", "0.0001"):
         assert (scores[mode][:, ~GENUINE] >= thresholds[far]).mean() <= 2 * float(far)
     # Release 0.1.0 accepted 90% of the mates at what it called 0.1%, which was really 0.7%. The
