@@ -106,10 +106,15 @@ def test_each_packaged_network_is_tuned_on_pairs_as_its_own_preset_trains_it():
 
 
 @pytest.fixture
-def fusion(run, tmp_path, monkeypatch):
-    """This is a fused model that knows nothing of its training, for which 48 prints will do."""
+def little_will_do(monkeypatch):
+    """Lets the 48 shared prints be enough to adapt on."""
     monkeypatch.setattr(adapt_split, "LEAST", Amount(48, 16, 16))
     monkeypatch.setattr(adapt_split, "LEAST_IN_A_PART", Amount(24, 8, 8))
+
+
+@pytest.fixture
+def fusion(little_will_do, run, tmp_path):
+    """This is a fused model that knows nothing of its training."""
     members = {name: replace(load_model(run), training={}) for name in "ab"}
     save_model(fused(members, [1, 3]), tmp_path / "fusion")
     return tmp_path / "fusion"
@@ -180,3 +185,30 @@ def test_adapting_resumes_and_keeps_the_weights_of_its_verdict(
     # A large gallery needs the strict rates, which so few prints cannot measure.
     thresholds = kept.calibration.thresholds["embedding"]
     assert thresholds["0.01"] < thresholds["0.0001"] < thresholds["0.000001"]
+
+
+@pytest.mark.slow
+def test_mislabelled_prints_are_named_and_few_people_lower_no_threshold(
+    little_will_do, prints, tmp_path, monkeypatch, caplog
+):
+    def untuned(model, configs, shards, positions, folder):
+        tuned_on.extend(shards.labels[position].name for position in positions)
+        return model
+
+    tuned_on, data = [], tmp_path / "data"
+    monkeypatch.setattr(adapt, "tuned", untuned)
+    shutil.copytree(prints, data, ignore=shutil.ignore_patterns("*.json"))
+    (data / "000001_3.png").rename(data / "000002_9.png")
+    (data / "000002_3.png").rename(data / "000001_9.png")
+    result = fpvit.adapt(data, tmp_path / "out", "v2", workers=1)
+    assert list(result.report["left_out"]) == ["000001_9", "000002_9"]
+    assert "000002_9 is filed under 000002, but matches 000001" in caplog.text
+    assert (
+        "2 mislabelled or copied" in str(result) and not result.report["left_out"].keys() & tuned_on
+    )
+    assert len(tuned_on) + result.report["held_out"]["prints"] == 46
+    before, after = (load_model(one).calibration for one in ("v2", result.path))
+    assert after.source["prints"] == 46
+    for way, thresholds in before.thresholds.items():
+        for far in ("0.01", "0.001", "0.0001"):
+            assert thresholds[far] <= after.thresholds[way][far] < 1.5 * thresholds[far]

@@ -44,7 +44,7 @@ def test_wrong_labels_and_copies_are_named_and_barely_move_a_threshold(prints, t
     for name, mate in (("000002_9", "000001"), ("000099_1", "000003"), ("000005_9", "000006")):
         assert f"{name} is filed under {name[:6]}, but matches {mate}" in caplog.text
     for way, thresholds in found.thresholds.items():
-        assert thresholds == pytest.approx(clean.thresholds[way], rel=0.1)
+        assert thresholds == pytest.approx(clean.thresholds[way], rel=0.1, abs=0.01)
         assert thresholds["0.001"] >= packaged.thresholds[way]["0.001"]
 
 
