@@ -35,10 +35,11 @@ def stack(canvases: Sequence[Parts], names: Sequence[str], slots: int = MOST_MIN
         arrays["minutiae"] = np.zeros((len(canvases), slots, 4), np.float32)
         arrays["present"] = np.zeros((len(canvases), slots), bool)
         for index, canvas in enumerate(canvases):
-            rows = canvas["minutiae"]
+            x_px, y_px, angle_rad, _, quality = canvas["minutiae"].T
             # Some files give no quality. Ties go to the minutia nearer the middle.
             middle = len(canvas["mask"]) * FIELD_CELL_PX / 2
-            best = rows[np.lexsort((np.hypot(*(rows[:, :2] - middle).T), -rows[:, 4]))[:slots]]
-            arrays["minutiae"][index, : len(best)] = best[:, [0, 1, 2, 4]]
+            best = np.lexsort((np.hypot(x_px - middle, y_px - middle), -quality))[:slots]
+            rows = np.array([x_px, y_px, angle_rad, quality]).T
+            arrays["minutiae"][index, : len(best)] = rows[best]
             arrays["present"][index, : len(best)] = True
     return arrays

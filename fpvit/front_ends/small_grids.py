@@ -15,7 +15,7 @@ def maximum_around(values: np.ndarray, reach: int) -> np.ndarray:
         for step in range(1, reach + 1):
             np.maximum(wider[step:], values[:-step], out=wider[step:])
             np.maximum(wider[:-step], values[step:], out=wider[:-step])
-        values = wider.T
+        values = wider.T.copy()
     return values
 
 

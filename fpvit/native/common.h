@@ -32,6 +32,7 @@ typedef int32_t Integers __attribute__((vector_size(4 * LANES), aligned(4)));
 #define AT(place) (*(Vector *)(place))
 
 INLINE Size smaller(Size a, Size b) { return a < b ? a : b; }
+INLINE Size larger(Size a, Size b) { return a > b ? a : b; }
 INLINE Size round_up(Size count, Size step) { return (count + step - 1) / step * step; }
 INLINE float at_least(float value, float least) { return value > least ? value : least; }
 INLINE float at_most(float value, float most) { return value < most ? value : most; }
@@ -70,6 +71,15 @@ INLINE Vector roots(Vector values) {
     return values;
 }
 #endif
+
+// Takes `count` groups of four values to four lines, which lie `step` apart.
+INLINE void to_lines(const float *groups, Size count, float *lines, Size step) {
+#pragma omp simd
+    for (Size at = 0; at < count; at++) {
+        lines[at] = groups[4 * at], lines[step + at] = groups[4 * at + 1];
+        lines[2 * step + at] = groups[4 * at + 2], lines[3 * step + at] = groups[4 * at + 3];
+    }
+}
 
 // Returns room for some floats that starts at a cache line, or NULL. The caller frees it.
 INLINE float *new_floats(Size count) { return aligned_alloc(64, round_up(4 * count + 4, 64)); }

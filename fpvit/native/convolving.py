@@ -15,7 +15,7 @@ _LAYER = (_F, int, int, int, int, int, float, _F, _F, int, _F, _F, np.int64)
 _mix_channels = Kernel("mix_channels", *_LAYER, int, int)
 _convolve_directly = Kernel("convolve_directly", *_LAYER, int)
 _convolve_by_tiles = Kernel("convolve_by_tiles", *_LAYER)
-_convolve_plane = Kernel("convolve_plane", _F, int, int, _F, int, _F)
+_blur_plane = Kernel("blur_plane", _F, int, int, _F, int, _F)
 _PANEL = 16
 
 # Winograd's method evaluates a kernel at these points and at infinity, as winograd.c expects.
@@ -47,14 +47,14 @@ class Convolution:
         spans: Spans | None = None,
         *,
         rectified: bool = False,
-        inside: Grid | None = None,
+        used: tuple[int, int] | None = None,
         folded: bool = False,
         unfolded: bool = False,
         onto: Grid | None = None,
     ) -> Grid:
         """Does what front end 2's `step` does, at least in the `spans` of the convolution's grid.
 
-        `inside` must mark a rectangle at the top left.
+        In place of `inside`, `used` gives the number of rows and of columns that lie on the image.
         """
         (rows, columns, channels), outputs = grid.shape[1:], self._outputs
         less, more = 1 + folded, 1 + unfolded
@@ -66,10 +66,10 @@ class Convolution:
             and outputs % more**2 == 0
             and (self._side == 1 or less == more == 1)
             and (onto is None or onto.shape == result.shape)
-            and (inside is None or inside.shape[:3] == grid.shape[:3])
+            and (used is None or (used[0] <= rows and used[1] <= columns))
         ):
             raise ValueError(f"This convolution cannot take a grid of the shape {grid.shape}.")
-        used = (rows, columns) if inside is None else extent(inside)
+        used = used or (rows, columns)
         source = plain(grid), rows, columns, channels, *used, 0 if rectified else -np.inf
         onto = None if onto is None else plain(onto)
         layer = *source, self._panels, self._bias, outputs, onto, result, spans
@@ -82,12 +82,12 @@ class Convolution:
         return result
 
 
-def blurred(grid: Grid, kernel: np.ndarray) -> Grid:
-    """Applies a fixed kernel that has one input and one output."""
-    if grid.shape[::3] != (1, 1) or kernel.size != len(kernel) ** 2:
+def blurred(grid: Grid, taps: np.ndarray) -> Grid:
+    """Applies the same odd number of weights across and down a grid that has one channel."""
+    if grid.shape[::3] != (1, 1) or taps.ndim != 1 or len(taps) % 2 == 0:
         raise ValueError(f"This blur cannot take a grid of the shape {grid.shape}.")
-    result = aligned(*grid.shape)
-    _convolve_plane(plain(grid), *grid.shape[1:3], plain(kernel), len(kernel), result)
+    result = np.empty(grid.shape, _F)
+    _blur_plane(plain(grid), *grid.shape[1:3], plain(taps), len(taps), result)
     return result
 
 

@@ -24,6 +24,7 @@ _NOT_BUILT = (
     f"where GCC or Clang is present, or set {SETTING}=numpy to hide this message."
 )
 _log = logging.getLogger(__name__)
+_in_use: ctypes.CDLL | None = None  # Reading the setting takes longer than a small kernel runs.
 
 
 class Kernel:
@@ -49,14 +50,17 @@ class Kernel:
                 if array.dtype != dtype or not array.flags.c_contiguous:
                     raise TypeError(f"Argument {place} of {self._name} is no plain {dtype} array.")
                 given[place] = _address(array)
-        if (library := _library()) is None:
+        if (library := _in_use or _library()) is None:
             raise InputError(f"{SETTING} has changed since the model was loaded. Load it again.")
         if self._in(library)(*given):
             raise MemoryError(f"There is not enough memory for {self._name}.")
 
 
 def has_kernels() -> bool:
-    """Tells whether the kernels are installed and wanted. If not, callers use NumPy or JAX."""
+    """Tells whether the kernels are installed and wanted. If not, callers use NumPy or JAX.
+
+    This reads the setting, and the kernels that are called after it use the build that it names.
+    """
     return _library() is not None
 
 
@@ -67,20 +71,21 @@ def build_in_use() -> str:
 
 def aligned(*shape: int) -> np.ndarray:
     """Returns an empty float32 array that starts at a cache line, which kernels read faster."""
-    count = math.prod(shape)
-    room = np.empty(count + 15, np.float32)
-    start = -_address(room) % 64 // 4
-    return room[start : start + count].reshape(shape)
+    room = np.empty(4 * math.prod(shape) + 64, np.uint8)
+    return np.ndarray(shape, np.float32, room, -_address(room) % 64)
 
 
 def _address(array: np.ndarray) -> int:
-    if array.flags.writeable and array.size:  # This takes a quarter of the time.
+    try:  # This takes a quarter of the time, but it refuses an empty or read-only array.
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    return array.ctypes.data
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 def _library() -> ctypes.CDLL | None:
-    return _chosen(os.environ.get(SETTING, ""))
+    global _in_use
+    _in_use = _chosen(os.environ.get(SETTING, ""))
+    return _in_use
 
 
 @functools.cache

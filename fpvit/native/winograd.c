@@ -80,24 +80,25 @@ INLINE void finish_tile(const Layer *layer, Size outputs, Corner tile, const flo
 }
 
 // The extra cache line keeps the 36 points from sharing a few sets of the cache.
-INLINE Size step_for(Size channels) { return TILES * channels + 16; }
+INLINE Size step_for(Size channels, Size outputs) { return TILES * larger(channels, outputs) + 16; }
 
+// Each point's products take the place of the point before it, which is still in the cache.
 INLINE void convolve_some(const Layer *layer, const Size channels, const Size outputs,
-                          const Corner *tiles, Size count, float *points) {
-    const Size in_step = step_for(channels), out_step = step_for(outputs);
-    float *products = points + 36 * in_step, *spare = products + 36 * out_step;
+                          const Corner *tiles, Size count, float *products) {
+    const Size step = step_for(channels, outputs);
+    float *points = products + step, *spare = points + 36 * step;
     for (Size i = 0; i < count; i++)
-        transform_tile(layer, channels, tiles[i], spare, points + i * channels, in_step);
+        transform_tile(layer, channels, tiles[i], spare, points + i * channels, step);
     for (int point = 0; point < 36; point++) {
-        multiply(points + point * in_step, count, (Runs){1, channels, 0, channels},
-                 layer->kernel + point * channels * outputs, outputs, products + point * out_step);
+        multiply(points + point * step, count, (Runs){1, channels, 0, channels},
+                 layer->kernel + point * channels * outputs, outputs, products + point * step);
     }
     for (Size i = 0; i < count; i++) {
         Size rows = layer->rows - tiles[i].row, columns = layer->columns - tiles[i].column;
         const float *own = products + i * outputs;
         rows = smaller(4, rows), columns = smaller(4, columns);
-        if (rows * columns == 16) finish_tile(layer, outputs, tiles[i], own, out_step, 4, 4);
-        else finish_tile(layer, outputs, tiles[i], own, out_step, rows, columns);
+        if (rows * columns == 16) finish_tile(layer, outputs, tiles[i], own, step, 4, 4);
+        else finish_tile(layer, outputs, tiles[i], own, step, rows, columns);
     }
 }
 
@@ -114,9 +115,10 @@ static void convolve_tiles(const Layer *layer, const Corner *tiles, Size count, 
 // outputs in whole panels.
 int convolve_by_tiles(LAYER_ARGUMENTS) {
     Layer layer = LAYER_GIVEN;
-    float *room = new_floats(36 * (step_for(channels) + step_for(outputs) + channels) + LANES);
+    Size size = 37 * step_for(channels, outputs);
+    float *room = new_floats(size + 36 * channels + LANES);
     if (!room) return NO_MEMORY;
-    memset(room, 0, 36 * step_for(channels) * sizeof(float));
+    memset(room, 0, size * sizeof(float));
     Corner tiles[TILES];
     Size count = 0;
     for (Size top = 0; top < rows; top += 4) {
@@ -124,7 +126,7 @@ int convolve_by_tiles(LAYER_ARGUMENTS) {
         for (Size row = top; row < bottom; row++)
             if (spans[row][0] < spans[row][1]) {
                 start = smaller(start, spans[row][0]);
-                end = spans[row][1] > end ? spans[row][1] : end;
+                end = larger(end, spans[row][1]);
             }
         start = smaller(start, end);
         for (Size row = top; row < bottom; row++)

@@ -45,20 +45,20 @@ def test_a_mistyped_setting_is_refused(monkeypatch):
 
 
 def test_arrays_of_another_type_or_shape_never_reach_a_kernel(kernels):
-    kernel = library.Kernel("convolve_plane", np.float32, int, int, np.float32, int, np.float32)
+    kernel = library.Kernel("blur_plane", np.float32, int, int, np.float32, int, np.float32)
     plane = np.zeros((4, 4), np.float32)
     for wrong in (plane.astype(float), plane.T):
         with pytest.raises(TypeError, match="no plain float32 array"):
             kernel(wrong, 4, 4, plane, 1, plane)
     convolution, grid = Convolution(np.zeros((3, 3, 8, 8))), np.zeros((1, 4, 4, 8))
-    for wrong in ({"onto": grid[:, :2]}, {"inside": grid[:, :2]}, {"unfolded": True}):
+    for wrong in ({"onto": grid[:, :2]}, {"used": (4, 5)}, {"unfolded": True}):
         with pytest.raises(ValueError, match="cannot take"):
             convolution(grid, **wrong)
     for wrong in (grid[..., :4], np.concatenate([grid, grid])):
         with pytest.raises(ValueError, match="cannot take"):
             convolution(wrong)
         with pytest.raises(ValueError, match="cannot take"):
-            blurred(wrong, plane[:3, :3])
+            blurred(wrong, plane[0, :3])
 
 
 def test_the_commands_of_v2_import_no_large_library(prints, tmp_path):

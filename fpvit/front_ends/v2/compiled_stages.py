@@ -1,41 +1,40 @@
 """Replaces the slow stages of front end 2 with C kernels, for a batch of one image.
 
-Each method does what the `replaceable` function of the same name does.
+Each function here does what the stage that registers it does.
 """
 
 import functools
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpvit.front_ends.v2 import kernels
-from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid
-from fpvit.front_ends.v2.needed_cells import GABOR_FILTERS, SLOPES, needed_spans
+from fpvit.front_ends.v2 import kernels, operations, restoration, spirals, survey
+from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid, of_planes, planes_of, sigmoid
+from fpvit.front_ends.v2.needed_cells import CURVATURE, GABOR_FILTERS, SLOPES, needed_spans
 from fpvit.front_ends.v2.operations import NumpyOperations, packaged_weights
-from fpvit.front_ends.v2.restoration import DOUBLED, SHARPNESS
-from fpvit.front_ends.v2.spirals import SLOTS
-from fpvit.front_ends.v2.survey import CONTRAST_SIGMA_PX, Evened
 from fpvit.native.convolving import Convolution, Spans, blurred, extent, plain, top_left
-from fpvit.native.library import Kernel, aligned, has_kernels
+from fpvit.native.library import Kernel, has_kernels
 
-_F = np.float32
-_even_out = Kernel("even_out", _F, int, int, *[_F] * 11)
+_F, _I = np.float32, np.int64
+_even_out = Kernel("even_out", _F, *[int] * 4, *[_F] * 7)
 _double_slopes = Kernel("double_slopes", _F, _F, int, _F)
-_filter_along_flow = Kernel(
-    "filter_along_flow", _F, _F, int, int, np.int64, _F, _F, float, np.int64, _F
-)
-_list_spirals = Kernel("list_spirals", *[_F] * 4, int, int, np.int64, _F, np.int64)
+_join_clues = Kernel("join_clues", _F, _F, int, _F)
+_filter_along_flow = Kernel("filter_along_flow", _F, _F, int, int, _I, _F, _F, float, _I, _F)
+_correct_guess = Kernel("correct_guess", _F, _F, _F, int, _F)
+_weigh_curvature = Kernel("weigh_curvature", _F, _F, _F, int, _F)
+_list_spirals = Kernel("list_spirals", *[_F] * 4, int, int, _I, _F, _I)
+_list_clues = Kernel("list_clues", _I, _F, int, *[_F] * 5, int, _F)
+_merge_spirals = Kernel("merge_spirals", _F, _F, int, _F, int, int, float, float, float, _F)
+# The blur that evens out contrast is separable. These are its weights for 7 cells and 4 pixels.
+_CONTRAST_TAPS = plain(kernels.smoothing(survey.CONTRAST_SIGMA_PX, 4).sum(0)[:, 0, :4])
 
 
 class ListedSpirals(NamedTuple):
     """This list takes the place of `Spirals`, whose grids are nearly all zeros."""
 
-    cells: tuple[int, int]  # This is the number of rows and of columns at stride 4.
-    rows: np.ndarray  # This and the next give each spiral's square, at stride 2.
-    columns: np.ndarray
-    direction: np.ndarray
-    offset: np.ndarray
+    cells: np.ndarray  # This is each spiral's place on the flattened grid of stride 4.
+    rows: np.ndarray  # These hold the cosine and sine of its direction, and its x and y in pixels.
 
 
 class CompiledOperations(NumpyOperations):
@@ -43,82 +42,123 @@ class CompiledOperations(NumpyOperations):
 
     def __init__(self, spans: Mapping[str, Spans] | None = None) -> None:
         super().__init__()
-        self._spans = spans or {}
-
-    def only_for(self, mask: Grid, inside: Grid) -> "CompiledOperations":
-        return CompiledOperations(needed_spans(mask[0, ..., 0] > 0, extent(inside)))
-
-    def step(self, name: str, grid: Grid, **options: Grid) -> Grid:
-        spans, inside = self._spans.get(name), options.get("inside")
-        if spans is None and inside is not None and not options.get("folded"):
-            spans = top_left(grid.shape[1], *extent(inside))  # No later layer reads the padding.
-        return _learned(name)(grid, spans, **options)
+        self.spans = spans or {}
+        self._extents: dict[tuple[int, ...], tuple[Grid, tuple[int, int]]] = {}
 
     def layer(self, name: str, grid: Grid) -> Grid:
-        return self.step(name, grid)
+        return _learned(name)(grid, self.spans.get(name))
 
-    def convolve(self, grid: Grid, kernel: np.ndarray) -> Grid:
-        if kernel[0, 0].size == 1:
-            return blurred(grid, kernel)
-        spans = self._spans.get(SLOPES) if grid.shape[3] == 4 else None  # Ridges have 4 channels.
-        return _fixed(plain(kernel).tobytes(), kernel.shape)(grid, spans)
+    def convolve(self, grid: Grid, kernel: np.ndarray, name: str = "") -> Grid:
+        return _fixed(plain(kernel).tobytes(), kernel.shape)(grid, self.spans.get(name))
 
-    def evened(self, grey: Grid, inside: Grid, least: float) -> Evened:
-        assert not least, "Only training gives a least contrast."
-        rows, columns = (side // 4 for side in grey.shape[1:3])
-        # The blur is separable. These are its weights for 7 cells and the 4 pixels across one.
-        blur = kernels.smoothing(CONTRAST_SIGMA_PX, 4)
-        taps = plain(blur.sum(0)[:, 0, :4])
-        marked = plain(inside[0, :, 0, 0]), plain(inside[0, 0, :, 0])
-        weights = (_spread(marks, taps) for marks in marked)
-        grids = [aligned(1, rows, columns, channels) for channels in (16, 4, 1, 1, 1)]
-        typical = aligned(1, 1, 1, 1)
-        _even_out(plain(grey * inside), rows, columns, *marked, *weights, taps, *grids, typical)
-        by_stride = {s: plain(inside[:, ::s, ::s]) for s in (4, 8, 16, LARGEST_STRIDE)}
-        return Evened._make([*grids, typical, by_stride])
-
-    def doubled_gradient(self, ridges: Grid, inside: Grid) -> Grid:
-        result = aligned(*inside.shape[:3], 3)
-        slopes = self.convolve(ridges, kernels.gradient())
-        _double_slopes(slopes, plain(inside), inside.size, result)
-        return result
-
-    def steered(self, half: Grid, flow: Grid) -> Grid:
-        cells, result = half.shape[1:3], aligned(*half.shape)
-        spans = self._spans.get(GABOR_FILTERS, top_left(cells[0], *cells))
-        assert flow.shape == (1, len(spans), cells[1], 2) and half.shape == (*flow.shape[:3], 4)
-        filters = *_paired_filters(), DOUBLED, SHARPNESS
-        _filter_along_flow(plain(half), plain(flow), *cells, *filters, spans, result)
-        return result
-
-    def winding_squares(self, ridges: Grid, x: Grid, y: Grid) -> ListedSpirals:
-        cells, slopes = ridges.shape[1:3], self.convolve(ridges, kernels.gradient())
-        places, count = np.empty(ridges.size, np.int64), np.zeros(1, np.int64)
-        found = aligned(ridges.size, 4)
-        _list_spirals(plain(ridges), slopes, plain(x), plain(y), *cells, places, found, count)
-        rows, columns = np.divmod(places[: count[0]], 2 * cells[1])
-        return ListedSpirals(cells, rows, columns, found[: count[0], :2], found[: count[0], 2:])
-
-    def spirals_by_cell(self, spirals: ListedSpirals) -> list[Grid]:
-        (rows, columns), (x, y) = spirals.cells, spirals.direction.T
-        cells = spirals.rows // 2 * columns + spirals.columns // 2
-        sums = (np.bincount(cells, part, rows * columns) for part in (x, y, x * x + y * y))
-        return [plain(grid).reshape(1, rows, columns, 1) for grid in sums]
-
-    def best_spirals(self, spirals: ListedSpirals, rated: Grid) -> list[Grid]:
-        scores = rated[0, spirals.rows // 2, spirals.columns // 2, 0]
-        best = np.argsort(-scores, kind="stable")[: min(SLOTS, np.count_nonzero(scores))]
-        corners = plain(np.column_stack([spirals.columns[best], spirals.rows[best]])) * 2 + 0.5
-        table = np.zeros((max(1, len(best)), 5), _F)
-        table[: len(best)] = np.column_stack(
-            [spirals.offset[best] + corners, spirals.direction[best], scores[best]]
-        )
-        return list(table.T[:, None])
+    def extent(self, inside: Grid) -> tuple[int, int]:
+        """Counts the rows and columns that lie on the image, once for the marks of each stride."""
+        known = self._extents.get(inside.shape)
+        if known is None or known[0] is not inside:
+            known = self._extents[inside.shape] = inside, extent(inside)
+        return known[1]
 
 
 def host_operations() -> NumpyOperations:
     """Returns the fastest operations for one image on this CPU, with the packaged weights."""
     return CompiledOperations() if has_kernels() else NumpyOperations()
+
+
+@operations.only_for.register
+def _only_for(ops: CompiledOperations, mask: Grid, inside: Grid) -> CompiledOperations:
+    return CompiledOperations(needed_spans(mask[0, ..., 0], ops.extent(inside)))
+
+
+@operations.step.register
+def _step(ops: CompiledOperations, name: str, grid: Grid, inside: Grid = None, **rest: Any) -> Grid:
+    spans, used = ops.spans.get(name), None if inside is None else ops.extent(inside)
+    if spans is None and used and not rest.get("folded"):
+        spans = top_left(grid.shape[1], *used)  # No later layer reads the padding.
+    return _learned(name)(grid, spans, used=used, **rest)
+
+
+@survey.evened.register
+def _evened(ops: CompiledOperations, grey: Grid, inside: Grid, least: float) -> survey.Evened:
+    assert not least, "Only training gives a least contrast."
+    cells = grey.shape[1] // 4, grey.shape[2] // 4
+    grids = [np.empty((1, *cells, channels), _F) for channels in (16, 4, 1, 1, 1)]
+    typical = np.empty((1, 1, 1, 1), _F)
+    _even_out(plain(grey), *cells, *extent(inside), _CONTRAST_TAPS, *grids, typical)
+    by_stride = {s: plain(inside[:, ::s, ::s]) for s in (4, 8, 16, LARGEST_STRIDE)}
+    return survey.Evened._make([*grids, typical, by_stride])
+
+
+@survey.doubled_gradient.register
+def _doubled_gradient(ops: CompiledOperations, ridges: Grid, inside: Grid) -> Grid:
+    planes = np.empty((3, *ridges.shape[:3]), _F)
+    slopes = ops.convolve(ridges, kernels.gradient(), SLOPES)
+    _double_slopes(slopes, plain(inside), inside.size, planes)
+    return of_planes(planes)
+
+
+@survey.stem_inputs.register
+def _stem_inputs(ops: CompiledOperations, contrast: survey.Contrast) -> Grid:
+    inputs = np.empty((*contrast.even.shape[:3], 24), _F)
+    _join_clues(contrast.even, planes_of(contrast.clues), contrast.level.size, inputs)
+    return inputs
+
+
+@restoration.steered.register
+def _steered(ops: CompiledOperations, half: Grid, flow: Grid, inside: Grid) -> Grid:
+    cells, result = half.shape[1:3], np.empty(half.shape, _F)
+    spans = ops.spans.get(GABOR_FILTERS, top_left(cells[0], *ops.extent(inside)))
+    assert flow.shape == (1, len(spans), cells[1], 2) and half.shape == (*flow.shape[:3], 4)
+    filters = *_grouped_filters(), restoration.SHARPNESS
+    _filter_along_flow(plain(half), planes_of(flow), *cells, *filters, spans, result)
+    return result
+
+
+@restoration.corrected.register
+def _corrected(ops: CompiledOperations, guess: Grid, head: Grid, inside: Grid) -> Grid:
+    ridges = np.empty(guess.shape, _F)
+    _correct_guess(guess, head, plain(inside), inside.size, ridges)
+    return ridges
+
+
+@spirals.power_and_bending.register
+def _power_and_bending(ops: CompiledOperations, ridges: Grid, weight: Grid) -> list[Grid]:
+    planes = np.empty((2, *weight.shape), _F)
+    curvature = ops.convolve(ridges, kernels.curvature(), CURVATURE)
+    _weigh_curvature(plain(ridges), curvature, plain(weight), weight.size, planes)
+    return list(planes)
+
+
+@spirals.winding_squares.register
+def _winding_squares(
+    ops: CompiledOperations, ridges: Grid, inside: Grid, flow: Grid
+) -> ListedSpirals:
+    grids = plain(ridges), ops.convolve(ridges, kernels.gradient(), SLOPES), planes_of(flow)
+    cells, rows, count = np.empty(ridges.size, _I), np.empty((ridges.size, 4), _F), np.zeros(1, _I)
+    _list_spirals(*grids, plain(inside), *ridges.shape[1:3], cells, rows, count)
+    return ListedSpirals(cells[: count[0]], rows[: count[0]])
+
+
+@spirals.rating_clues.register
+def _rating_clues(
+    ops: CompiledOperations, found: survey.Survey, ridges: Grid, listed: ListedSpirals
+) -> Grid:
+    clues = np.empty((*ridges.shape[:3], 8), _F)
+    fields = map(planes_of, (found.flow, found.cover, found.clarity, found.edge))
+    _list_clues(*listed, len(listed.cells), plain(ridges), *fields, found.edge.size, clues)
+    return clues
+
+
+@spirals.best_minutiae.register
+def _best_minutiae(
+    ops: CompiledOperations, listed: ListedSpirals, logits: Grid, ridges: Grid, mask: Grid
+) -> Grid:
+    scores = sigmoid(logits.take(listed.cells)) * mask.take(listed.cells)
+    best = np.argsort(-scores, kind="stable")[: min(spirals.SLOTS, np.count_nonzero(scores))]
+    ranked = listed.rows[best], scores[best], len(best)
+    limits = spirals.SAME_PLACE_PX, spirals.AHEAD_PX, spirals.LEAST_CONFIDENCE
+    minutiae = np.zeros((1, spirals.SLOTS, 5), _F)
+    _merge_spirals(*ranked, plain(ridges), *ridges.shape[1:3], *limits, minutiae)
+    return minutiae
 
 
 @functools.cache
@@ -127,27 +167,30 @@ def _learned(name: str) -> Convolution:
 
 
 @functools.cache
-def _fixed(kernel: bytes, shape: tuple[int, ...]) -> Convolution:
-    return Convolution(np.frombuffer(kernel, _F).reshape(shape))
+def _fixed(content: bytes, shape: tuple[int, ...]) -> Callable[[Grid, Spans | None], Grid]:
+    kernel = np.frombuffer(content, _F).reshape(shape)
+    taps = kernel.sum(0)[:, 0, 0]
+    if shape[2:] == (1, 1) and np.allclose(np.outer(taps, taps), kernel[..., 0, 0]):
+        return lambda grid, _: blurred(grid, taps)
+    return Convolution(kernel)
 
 
 @functools.cache
-def _paired_filters() -> tuple[np.ndarray, np.ndarray]:
-    """Lists the Gabor filters' opposite samples and their weights, as native/gabor.c reads them."""
-    offsets = kernels.ridge_filter_offsets()
-    filters = kernels.ridge_filters().reshape(-1, kernels.DIRECTIONS, 4)
-    places, weights = [], []
+def _grouped_filters() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the Gabor filters' places, weights and directions, as native/gabor.c reads them."""
+    offsets, count = kernels.ridge_filter_offsets(), kernels.DIRECTIONS
+    order = np.roll(np.arange(count), -count // 4)  # The first is then its own mirror image.
+    filters = restoration.GAIN * kernels.ridge_filters().reshape(-1, count, 4)[:, order]
+    signs, places, weights = np.where(np.arange(count) <= count // 2, 1, -1), [], []
     for sample, own in enumerate(offsets.reshape(-1, 4).T):
-        is_opposite, first = own[:, None] == -own, np.arange(len(own))
-        second = np.where(is_opposite.any(1), is_opposite.argmax(1), first)
-        first, second = first[first <= second], second[first <= second]
-        places.append(np.stack(np.unravel_index(np.c_[first, second], offsets.shape[:3]), axis=-1))
-        weights.append(filters[first, :, sample] / (1 + (first == second))[:, None])
-    return np.array(places, np.int64), plain(np.array(weights))
-
-
-def _spread(marks: np.ndarray, taps: np.ndarray) -> np.ndarray:
-    """Blurs the marks of the pixels along one axis, as a grid of their cells would be blurred."""
-    shares = np.zeros(len(marks) // 4 + len(taps) - 1, _F)
-    shares[len(taps) // 2 : -(len(taps) // 2)] = marks.reshape(-1, 4).mean(1)
-    return (shares[np.arange(len(marks) // 4)[:, None] + np.arange(len(taps))] @ taps).ravel()
+        mirrored = 1j * own.conj()
+        is_same = np.column_stack([own, -own, mirrored, -mirrored])[..., None] == own
+        found = is_same.argmax(2)
+        # Where a filter has no such sample, the opposite one is listed twice.
+        groups = np.where(is_same.any(2), found, found[:, [1, 0, 3, 2]])
+        groups = groups[groups.min(1) == np.arange(len(own))]
+        repeats = (groups == groups[:, :1]).sum(1, keepdims=True)
+        first, second = (filters[groups[:, n], :, sample] for n in (0, 2))
+        places.append(np.stack(np.unravel_index(groups, offsets.shape[:3]), axis=-1))
+        weights.append((first + signs * second) / (2 * repeats))
+    return np.array(places, _I), plain(np.array(weights)), plain(restoration.DOUBLED[:, order])

@@ -38,7 +38,7 @@ class Findings(NamedTuple):
     """Findings are all that a canvas is drawn from. Each array has a batch axis, or else none has.
 
     Attributes:
-        even: The image with its contrast evened out, with ridges positive, at stride 1.
+        even: The image with its contrast evened out, with ridges positive, as in `Contrast`.
         ridges: The restored ridges, at stride 2. They and the flow hold only near the mask.
         mask: The mask, at stride 4 as the next three are.
         flow: The cosine and sine of twice the angle across the ridges.
@@ -95,7 +95,7 @@ def complete(ops: Operations, assessment: Assessment) -> Findings:
     candidates = spirals.find_spirals(ops, restored.ridges, inside, flow)
     logits = spirals.rate(ops, found, restored, candidates)
     return Findings(
-        even=unfold(found.contrast.even, 4),
+        even=found.contrast.even,
         ridges=unfold(restored.ridges),
         mask=mask,
         # The restored ridges give the finer flow, and the survey's holds where they are weak.

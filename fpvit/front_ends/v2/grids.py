@@ -4,7 +4,8 @@ Every array here is batch x rows x columns x channels. A cell of the grid with s
 `s` x `s` pixels, so its centre lies at pixel `s * index + (s - 1) / 2`. Most layers work at stride
 4, and hold finer detail in their channels.
 
-NumPy is slow along a short last axis, so several functions have a second form for its arrays.
+NumPy is slow along a short last axis. So `join` and `split` store a grid of few channels as one
+plane after another. That changes no shape, and NumPy's arithmetic keeps the order.
 """
 
 import itertools
@@ -48,10 +49,8 @@ def _whole_cells(grid: np.ndarray) -> np.ndarray:
 def pool(grid: Grid) -> Grid:
     """Doubles the stride, by taking the mean of each square of four cells."""
     if isinstance(grid, np.ndarray):
-        pairs = _whole_cells(grid[:, ::2] + grid[:, 1::2])
-        return (
-            pairs[:, :, ::2].copy().view(grid.dtype) + pairs[:, :, 1::2].copy().view(grid.dtype)
-        ) / 4
+        pairs = grid[:, ::2] + grid[:, 1::2]
+        return (pairs[:, :, ::2] + pairs[:, :, 1::2]) / 4
     first, second, third, fourth = split(fold(grid), 4)
     return (first + second + third + fourth) / 4
 
@@ -60,8 +59,10 @@ def join(*grids: Grid) -> Grid:
     """Concatenates the channels of grids."""
     if not all(isinstance(grid, np.ndarray) and grid.dtype == np.float32 for grid in grids):
         return grids[0].__array_namespace__().concatenate(grids, axis=-1)
-    ends = [0, *itertools.accumulate(grid.shape[-1] for grid in grids)]
-    joined = np.empty((*grids[0].shape[:-1], ends[-1]), np.float32)
+    ends, cells = [0, *itertools.accumulate(grid.shape[-1] for grid in grids)], grids[0].shape[:-1]
+    if grids[0].shape[-1] < 4:
+        return np.concatenate(grids, -1, out=of_planes(np.empty((ends[-1], *cells), np.float32)))
+    joined = np.empty((*cells, ends[-1]), np.float32)
     for grid, (start, end) in zip(grids, itertools.pairwise(ends), strict=True):
         _whole_cells(joined[..., start:end])[...] = _whole_cells(grid)
     return joined
@@ -71,13 +72,25 @@ def split(grid: Grid, parts: int) -> list[Grid]:
     """Splits the channels of a grid into equal parts."""
     if not isinstance(grid, np.ndarray):
         return grid.__array_namespace__().split(grid, parts, axis=-1)
-    cells = grid.reshape(*grid.shape[:-1], parts, -1)
-    return [_whole_cells(cells[..., part, :]).copy().view(grid.dtype) for part in range(parts)]
+    grid, width = of_planes(planes_of(grid)), grid.shape[-1] // parts
+    return [grid[..., part * width : (part + 1) * width] for part in range(parts)]
+
+
+def planes_of(grid: np.ndarray) -> np.ndarray:
+    """Returns a contiguous array that has the channels as its first axis."""
+    return np.ascontiguousarray(grid.transpose(-1, *range(grid.ndim - 1)))
+
+
+def of_planes(planes: np.ndarray) -> np.ndarray:
+    """Views such an array as a grid again."""
+    return planes.transpose(*range(1, planes.ndim), 0)
 
 
 def channel_mean(grid: Grid) -> Grid:
     """Returns the mean over the channels, as a grid with one channel."""
     xp, channels = grid.__array_namespace__(), grid.shape[-1]
+    if isinstance(grid, np.ndarray) and grid.strides[-1] > grid.itemsize:
+        return grid.sum(-1, keepdims=True) / channels
     # NumPy multiplies matrices much faster than it sums along a short axis.
     shares = xp.full((channels, 1), 1 / channels, xp.float32)
     if isinstance(grid, np.ndarray):
@@ -87,8 +100,6 @@ def channel_mean(grid: Grid) -> Grid:
 
 def total(grid: Grid) -> Grid:
     """Sums over the rows and columns, and keeps those axes."""
-    if isinstance(grid, np.ndarray):
-        grid = grid.sum(1, keepdims=True)
     return grid.sum((1, 2), keepdims=True)
 
 

@@ -4,17 +4,17 @@ A canvas uses those layers' results only in the mask, which is about half of a u
 further from the mask than the later layers reach cannot change them.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Float
 
-from fpvit.native.convolving import Spans
+from fpvit.native.convolving import Spans, plain
+from fpvit.native.library import Kernel
 
-# These name the fixed filters of `restoration.steered`, and those that take the restored ridges.
-GABOR_FILTERS, SLOPES = "gabor_filters", "slopes"
+# These name the fixed filters of `restoration.steered`, and the two that take the restored ridges.
+GABOR_FILTERS, SLOPES, CURVATURE = "gabor_filters", "slopes", "curvature"
 # Each layer has its own stride, and is needed up to so many cells of that stride from the mask.
 _REACH = {
+    CURVATURE: (4, 0),
     "rate_head": (4, 0),
     "rate_up4": (8, 0),
     "rate_at8_2": (8, 0),
@@ -38,25 +38,17 @@ _REACH = {
     "restore_guess": (4, 22),
     GABOR_FILTERS: (4, 23),
 }
-_FURTHEST = max(reach for _, reach in _REACH.values())
+_REACHES = 1 + max(reach for _, reach in _REACH.values())
+_widen_spans = Kernel("widen_spans", np.float32, *[int] * 6, np.int64)
 
 
-def needed_spans(mask: Bool[np.ndarray, "rows columns"], used: tuple[int, int]) -> dict[str, Spans]:
+def needed_spans(
+    mask: Float[np.ndarray, "rows columns"], used: tuple[int, int]
+) -> dict[str, Spans]:
     """Returns each layer's spans for a mask at stride 4. The cells beyond `used` are padding."""
-    columns, has_any = mask.shape[1], mask.any(1)
-    # Each row has minus its first column and its end, so that widening either is a maximum.
-    ends = np.column_stack([-mask.argmax(1), columns - mask[:, ::-1].argmax(1)])
-    ends[~has_any] = -4 * sum(mask.shape)
-    coarse = -(-np.maximum(ends[::2], ends[1::2]) // 2)
-    spans = {4: _by_reach(ends, used), 8: _by_reach(coarse, [-(-cells // 2) for cells in used])}
+    spans = {
+        stride: np.empty((_REACHES, 4 * len(mask) // stride, 2), np.int64) for stride in (4, 8)
+    }
+    for stride, by_reach in spans.items():
+        _widen_spans(plain(mask), *mask.shape, *used, stride // 4, _REACHES, by_reach)
     return {name: spans[stride][reach] for name, (stride, reach) in _REACH.items()}
-
-
-def _by_reach(ends: np.ndarray, used: Sequence[int]) -> np.ndarray:
-    """Returns the spans of the cells within 0, 1, 2 and more cells of a mask."""
-    rows, reach = np.arange(len(ends)), np.arange(_FURTHEST + 1)[:, None]
-    above, below = (ends.take(rows + step, axis=0, mode="clip") for step in (-reach, reach))
-    widened = np.maximum.accumulate(np.maximum(above, below)) + reach[..., None]
-    starts, stops = -np.minimum(widened[..., 0], 0), np.minimum(widened[..., 1], used[1])
-    has_any = (starts < stops) & (rows < used[0])
-    return np.stack([starts * has_any, stops * has_any], axis=-1)

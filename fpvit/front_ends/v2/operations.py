@@ -3,12 +3,15 @@
 With NumPy, a worker process analyses an image of any size at once, without importing JAX or
 compiling. `compiled_stages.py` does that faster with C kernels, and `flax_network.py` provides the
 same operations for training, accelerators and exports.
+
+A stage that is marked `singledispatch` defines the right result, and `compiled_stages.py` registers
+a faster version of it for its own operations.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import safetensors.numpy
@@ -23,7 +26,6 @@ _WEIGHTS_SHA256 = "7f93ec4e34901800dfd8899c5fefa7c9f9503bf2fe7518b06f1097f012314
 _CACHE_BYTES = 400_000  # A convolution unrolls about this much of its input at a time.
 
 Weights = Mapping[str, np.ndarray]  # The keys are "LAYER.kernel" and "LAYER.bias".
-Stage = TypeVar("Stage", bound=Callable[..., Any])
 
 
 class Layer(NamedTuple):
@@ -51,20 +53,7 @@ class Operations(Protocol):
         """Returns the same values, through which training sends no gradient."""
 
 
-def replaceable(stage: Stage) -> Stage:
-    """Lets operations run their own, faster method of the same name in place of a function.
-
-    The function takes the operations as its first argument, and it defines the right result.
-    """
-
-    @functools.wraps(stage)
-    def run(ops: Operations, *arguments: Any, **options: Any) -> Any:
-        return getattr(type(ops), stage.__name__, stage)(ops, *arguments, **options)
-
-    return cast(Stage, run)
-
-
-@replaceable
+@functools.singledispatch
 def step(
     ops: Operations,
     name: str,
@@ -88,7 +77,7 @@ def step(
     return grid if onto is None else onto + grid
 
 
-@replaceable
+@functools.singledispatch
 def only_for(ops: Operations, mask: Grid, inside: Grid) -> Operations:
     """Returns operations for the stages after the survey, whose results count only in a mask."""
     return ops

@@ -24,7 +24,7 @@ from fpvit.front_ends.v2.findings import (
     complete,
     padded,
 )
-from fpvit.front_ends.v2.grids import channel_mean, fold
+from fpvit.front_ends.v2.grids import channel_mean
 from fpvit.front_ends.v2.window import corner, draw, draw_field, on_canvas
 from fpvit.minutiae.points import Minutiae
 from fpvit.scans.decoding import Scan, UnusableImage
@@ -60,10 +60,11 @@ def make_print(scan: Scan, ppi: float | None = None) -> AnalysedPrint:
 
 def rescaled(scan: Scan, ppi: float | None = None) -> Rescaled:
     """Brings a scan to 500 ppi, and refuses one that is blank or has an implausible size."""
-    if np.ptp(scan.grey) == 0:
+    darkest, brightest = scan.grey.min(), scan.grey.max()
+    if darkest == brightest:
         raise UnusableImage("the image is blank")
     resolution, (height, width) = choose_resolution(scan, ppi), scan.grey.shape
-    grey = scan.grey.clip(0, 1)
+    grey = scan.grey if darkest >= 0 and brightest <= 1 else scan.grey.clip(0, 1)
     if (resolution.x_ppi, resolution.y_ppi) != (PPI, PPI):
         # Resizing in 8 bits gives the very pixels that a user of an exported graph gets by Pillow.
         grey = to_500_ppi(np.rint(255 * grey).astype(np.uint8), resolution) / np.float32(255)
@@ -102,18 +103,27 @@ def _looks_inverted(
     """Tells whether the print has enough plain surroundings, and they are darker than it is."""
     side = 2 * MASK_CELL_PX  # A block of this size spans about one ridge and one valley.
     rows, columns = (length // side for length in grey.shape)
-    blocks = fold(grey[None, : rows * side, : columns * side, None], side)
-    shade, ridged = channel_mean(blocks)[0], mask[::2, ::2][:rows, :columns]
-    blocks = blocks[0] - shade
-    shade, contrast = shade[..., 0], np.sqrt(np.einsum("ijk,ijk->ij", blocks, blocks)) / side
+    bands = grey[: rows * side, : columns * side].reshape(rows, side, columns * side)
+    shade, squares = (
+        channel_mean(sums.reshape(rows, columns, side))[..., 0] / side
+        for sums in (bands.sum(1), np.einsum("ijk,ijk->ik", bands, bands))
+    )
+    contrast = np.sqrt(np.maximum(squares - shade * shade, 0))
+    ridged = mask[::2, ::2][:rows, :columns]
     if not ridged.any():
         return False
-    usual = np.median(contrast[ridged])
+    usual = _median(contrast[ridged])
     around = maximum_around(ridged, _SURROUNDINGS_PX // side // 2) & ~ridged
     around &= contrast < 0.5 * usual
     if around.sum() < 0.05 * ridged.sum():
         return False
-    return bool(np.median(shade[around]) < shade[ridged].mean() - 0.4 * usual)
+    return bool(_median(shade[around]) < shade[ridged].mean() - 0.4 * usual)
+
+
+def _median(values: np.ndarray) -> float:
+    """NumPy's own takes several times as long for so few values."""
+    ordered = np.sort(values)
+    return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 
 def find_minutiae(print_: AnalysedPrint) -> Minutiae:

@@ -4,6 +4,7 @@ Going once around a minutia crosses one ridge more on one side than on the other
 back a full turn out. A small network says how likely each spiral is to be a true minutia.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -19,14 +20,7 @@ from fpvit.front_ends.v2.grids import (
     split,
     unfold,
 )
-from fpvit.front_ends.v2.operations import (
-    Layer,
-    Operations,
-    replaceable,
-    residual_layers,
-    residuals,
-    step,
-)
+from fpvit.front_ends.v2.operations import Layer, Operations, residual_layers, residuals, step
 from fpvit.front_ends.v2.restoration import WIDTH, Restoration
 from fpvit.front_ends.v2.survey import Survey, doubled_gradient
 from fpvit.minutiae.points import BIFURCATION, ENDING
@@ -42,7 +36,7 @@ LAYERS = {
 }
 LEAST_CONFIDENCE = 0.12
 FLOW_SIGMA_PX = 5.0
-_SAME_PLACE_PX = 4.5
+SAME_PLACE_PX, AHEAD_PX = 4.5, kernels.USUAL_PERIOD_PX / 2
 
 
 class Spirals(NamedTuple):
@@ -73,11 +67,18 @@ def ridge_period(ops: Operations, ridges: Grid, weight: Grid, sigma_px: float) -
     """Returns the period of clean ridges in pixels, at stride 4. Where none count, it is 9 px."""
     xp, usual = ridges.__array_namespace__(), (2 * math.pi / kernels.USUAL_PERIOD_PX) ** 2
     power, bending = (
-        ops.convolve(channel_mean(ridges * part) * weight, kernels.smoothing(sigma_px))
-        for part in split(ops.convolve(ridges, kernels.curvature()), 2)
+        ops.convolve(part, kernels.smoothing(sigma_px))
+        for part in power_and_bending(ops, ridges, weight)
     )
     squared = (bending + 1e-3 * usual) / (relu(power) + 1e-3)
     return 2 * math.pi / xp.sqrt(xp.clip(squared, 0.08, 2.0))
+
+
+@functools.singledispatch
+def power_and_bending(ops: Operations, ridges: Grid, weight: Grid) -> list[Grid]:
+    """Returns each cell's weighted mean of the ridges times their blur, and times its curvature."""
+    parts = split(ops.convolve(ridges, kernels.curvature()), 2)
+    return [channel_mean(ridges * part) * weight for part in parts]
 
 
 def find_spirals(ops: Operations, ridges: Grid, inside: Grid, flow: Grid | None = None) -> Spirals:
@@ -85,21 +86,20 @@ def find_spirals(ops: Operations, ridges: Grid, inside: Grid, flow: Grid | None 
 
     `flow` is their `ridge_flow` at `FLOW_SIGMA_PX`, if the caller has it already.
     """
-    xp = ridges.__array_namespace__()
     flow = ridge_flow(ops, ridges, inside, FLOW_SIGMA_PX) if flow is None else flow
+    return winding_squares(ops, ridges, inside, flow)
+
+
+@functools.singledispatch
+def winding_squares(ops: Operations, ridges: Grid, inside: Grid, flow: Grid) -> Spirals:
+    """Finds the spirals of ridges whose flow is known."""
+    xp = ridges.__array_namespace__()
     cosine, sine = split(flow, 2)
     length = xp.sqrt(cosine * cosine + sine * sine) + 1e-6
     # Both forms halve the angle. Each is used where it is far from zero.
     x = xp.where(cosine > 0, length + cosine, sine)
     y = xp.where(cosine > 0, sine, length - cosine)
     x, y = (part * inside / xp.sqrt(x * x + y * y) for part in (x, y))
-    return winding_squares(ops, ridges, x, y)
-
-
-@replaceable
-def winding_squares(ops: Operations, ridges: Grid, x: Grid, y: Grid) -> Spirals:
-    """Finds the spirals of ridges whose unit normal in each cell is `x` and `y`."""
-    xp = ridges.__array_namespace__()
     slope_x, slope_y = split(ops.convolve(ridges, kernels.gradient()), 2)
     # The ridges are the cosine of a phase that grows along the normal, and this is its sine.
     quadrature = -(x * slope_x + y * slope_y)
@@ -134,19 +134,14 @@ def _corners(samples: Grid) -> list[Grid]:
     return [samples, right(samples), right(below), below]
 
 
-@replaceable
-def spirals_by_cell(ops: Operations, spirals: Spirals) -> list[Grid]:
-    """Sums the x and the y of the spirals' directions in each cell, and counts the spirals."""
-    parts = split(spirals.direction, 2)
-    return [4 * channel_mean(fold(part)) for part in (*parts, spirals.found)]
-
-
-def rate(ops: Operations, found: Survey, restored: Restoration, spirals: Spirals) -> Grid:
-    """Returns, at stride 4, the logit that a spiral in each cell is a true minutia."""
-    inside, (x, y, count) = found.contrast.inside, spirals_by_cell(ops, spirals)
-    strength = channel_mean(restored.ridges * restored.ridges)
+@functools.singledispatch
+def rating_clues(ops: Operations, found: Survey, ridges: Grid, spirals: Spirals) -> Grid:
+    """Returns the summed direction and the number of each cell's spirals, and its ridges' state."""
+    parts = *split(spirals.direction, 2), spirals.found
+    x, y, count = (4 * channel_mean(fold(part)) for part in parts)
+    strength = channel_mean(ridges * ridges)
     doubt = 1 - 2 * channel_mean(found.flow * found.flow)
-    clues = join(
+    return join(
         4 * x,
         4 * y,
         4 * count,
@@ -156,6 +151,11 @@ def rate(ops: Operations, found: Survey, restored: Restoration, spirals: Spirals
         3 * found.clarity - 2,
         found.edge,
     )
+
+
+def rate(ops: Operations, found: Survey, restored: Restoration, spirals: Spirals) -> Grid:
+    """Returns, at stride 4, the logit that a spiral in each cell is a true minutia."""
+    inside, clues = found.contrast.inside, rating_clues(ops, found, restored.ridges, spirals)
     grid = step(ops, "rate_spirals", ops.fixed(clues), inside=inside[4])
     grid = step(ops, "rate_features", restored.features, onto=grid)
     coarse = step(ops, "rate_down8", grid, rectified=True, inside=inside[4], folded=True)
@@ -164,8 +164,7 @@ def rate(ops: Operations, found: Survey, restored: Restoration, spirals: Spirals
     return step(ops, "rate_head", grid, rectified=True)
 
 
-@replaceable
-def best_spirals(ops: Operations, spirals: Spirals, rated: Grid) -> list[Grid]:
+def _best_spirals(ops: Operations, spirals: Spirals, rated: Grid) -> list[Grid]:
     """Returns the x, y, cosine, sine and confidence of the `SLOTS` spirals that are rated best."""
     batch, rows, columns, _ = spirals.direction.shape
     scores = unfold(join(rated, rated, rated, rated)) * rated.__array_namespace__().sign(
@@ -183,6 +182,7 @@ def _pick(grid: Grid, places: Grid) -> list[Grid]:
     return xp.unstack(xp.take_along_axis(flat, places[..., None], axis=1), axis=-1)
 
 
+@functools.singledispatch
 def best_minutiae(
     ops: Operations, spirals: Spirals, logits: Grid, ridges: Grid, mask: Grid
 ) -> Grid:
@@ -192,14 +192,13 @@ def best_minutiae(
     """
     xp = logits.__array_namespace__()
     rows, columns = (2 * cells for cells in ridges.shape[1:3])
-    x, y, cosine, sine, confidence = best_spirals(ops, spirals, sigmoid(logits) * mask)
+    x, y, cosine, sine, confidence = _best_spirals(ops, spirals, sigmoid(logits) * mask)
     alone, middle_x, middle_y = _merged(x, y, cosine, sine, confidence)
     # The extra line starts at the spiral. If it is a ridge this is an ending, else a bifurcation.
-    ahead = kernels.USUAL_PERIOD_PX / 2
     column = xp.clip(
-        xp.floor((middle_x + ahead * cosine + 0.5) / 2).astype(xp.int32), 0, columns - 1
+        xp.floor((middle_x + AHEAD_PX * cosine + 0.5) / 2).astype(xp.int32), 0, columns - 1
     )
-    row = xp.clip(xp.floor((middle_y + ahead * sine + 0.5) / 2).astype(xp.int32), 0, rows - 1)
+    row = xp.clip(xp.floor((middle_y + AHEAD_PX * sine + 0.5) / 2).astype(xp.int32), 0, rows - 1)
     (level,) = _pick(unfold(ridges), row * columns + column)
     kind = xp.where(level > 0, xp.float32(ENDING), xp.float32(BIFURCATION))
     angle = xp.pi + xp.arctan2(-sine, -cosine)
@@ -217,7 +216,7 @@ def _merged(x: Grid, y: Grid, cosine: Grid, sine: Grid, confidence: Grid) -> lis
     """
     xp = x.__array_namespace__()
     across, down = x[:, :, None] - x[:, None], y[:, :, None] - y[:, None]
-    near = (across * across + down * down < _SAME_PLACE_PX**2) & (confidence[:, None] > 0)
+    near = (across * across + down * down < SAME_PLACE_PX**2) & (confidence[:, None] > 0)
     alike = cosine[:, :, None] * cosine[:, None] + sine[:, :, None] * sine[:, None]
     votes = xp.sign(alike) * near.astype(xp.float32)
     slot = xp.arange(x.shape[1], dtype=xp.float32)

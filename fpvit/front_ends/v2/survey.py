@@ -3,6 +3,7 @@
 This is the first stage, and the only one that quality needs. It is a U-Net from stride 4 to 32.
 """
 
+import functools
 from typing import NamedTuple
 
 from fpvit.front_ends.v2 import kernels
@@ -17,14 +18,7 @@ from fpvit.front_ends.v2.grids import (
     split,
     total,
 )
-from fpvit.front_ends.v2.operations import (
-    Layer,
-    Operations,
-    replaceable,
-    residual_layers,
-    residuals,
-    step,
-)
+from fpvit.front_ends.v2.operations import Layer, Operations, residual_layers, residuals, step
 
 STEM_WIDTH, CONTEXT_WIDTH = 32, 48
 CONTRAST_SIGMA_PX = 5.0
@@ -135,7 +129,7 @@ def even_contrast(ops: Operations, grey: Grid, inside: Grid, least: Grid | float
     return Contrast(even, half, level, clues * cells, marks)
 
 
-@replaceable
+@functools.singledispatch
 def evened(ops: Operations, grey: Grid, inside: Grid, least: Grid | float) -> Evened:
     """Does the work of `even_contrast` that needs the pixels."""
     xp, marks = grey.__array_namespace__(), inside_by_stride(inside)
@@ -152,11 +146,17 @@ def evened(ops: Operations, grey: Grid, inside: Grid, least: Grid | float) -> Ev
     return Evened(even, even @ kernels.halving(), level, brightness, roughness, typical, marks)
 
 
-@replaceable
+@functools.singledispatch
 def doubled_gradient(ops: Operations, ridges: Grid, inside: Grid) -> Grid:
     """Returns each cell's mean gradient with its angle doubled, and its mean squared length."""
     x, y = split(ops.convolve(ridges, kernels.gradient()) * inside, 2)
     return join(*map(channel_mean, (x * x - y * y, 2 * x * y, x * x + y * y)))
+
+
+@functools.singledispatch
+def stem_inputs(ops: Operations, contrast: Contrast) -> Grid:
+    """Returns the 24 values of each cell that the U-Net starts from."""
+    return join(1.5 * contrast.even, contrast.clues)
 
 
 def survey(ops: Operations, contrast: Contrast) -> Survey:
@@ -178,12 +178,12 @@ def survey(ops: Operations, contrast: Contrast) -> Survey:
         grid = step(ops, f"survey_up{stride}", grid, rectified=True, unfolded=True, onto=skipped)
         return residuals(ops, f"survey_back{stride}", 1, grid, inside[stride])
 
-    stem = ops.layer("survey_stem", join(1.5 * contrast.even, contrast.clues))
+    stem = ops.layer("survey_stem", stem_inputs(ops, contrast))
     at8 = down(stem, 8)
     at16 = down(at8, 16)
     context = relu(up(up(down(at16, 32), at16, 16), at8, 8))
     fields = step(ops, "survey_head", context, unfolded=True)
     cosine, sine, period, *logits = split(fields, 7)
-    shares = (sigmoid(part) * inside[4] for part in logits)
+    shares = split(sigmoid(join(*logits)) * inside[4], 4)
     flow = join(cosine, sine)
     return Survey(flow, 0.25 * period, fields[..., 3:], stem, context, contrast, *shares)

@@ -1,17 +1,22 @@
-"""Cuts the window of a canvas out of one print's findings, with matrix products alone."""
+"""Cuts the window of a canvas out of one print's findings. In JAX it needs only matrix products."""
 
 import math
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from fpvit.canvas.arrays import Arrays
 from fpvit.canvas.canvas import BACKGROUND, GREY_PER_DEVIATION
 from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 from fpvit.front_ends.v1.maps import canvas_map
 from fpvit.front_ends.v2.findings import MASK_CELL_PX, Findings
-from fpvit.front_ends.v2.grids import centres, join
+from fpvit.front_ends.v2.grids import centres, join, planes_of, unfold
+from fpvit.native.convolving import plain
+from fpvit.native.library import Kernel, has_kernels
 
 _DEVIATIONS = 1.5  # This scales evened ridges to about unit deviation.
+_resample_rows = Kernel("resample_rows", np.float32, *[int] * 3, *[float] * 3, int, np.float32)
 
 
 def corner(found: Findings, settings: CanvasSettings) -> Any:
@@ -53,7 +58,7 @@ def draw_ridges(found: Findings, settings: CanvasSettings) -> Arrays:
     if settings.image == "enhanced":
         ink = xp.tanh(1.5 * cut(found.ridges, 2)[0])
     else:
-        ink = cut(found.even, 1)[0]
+        ink = cut(unfold(found.even[None], 4)[0], 1)[0]
     cover = xp.clip(cut(found.mask, MASK_CELL_PX)[0], 0, 1)
     image = _as_bytes(BACKGROUND - GREY_PER_DEVIATION * _DEVIATIONS * ink * cover)
     return {"image": image, **draw_field(found, settings)}
@@ -77,16 +82,22 @@ def draw_field(found: Findings, settings: CanvasSettings) -> Arrays:
 
 def _cutter(found: Findings, settings: CanvasSettings, side: int) -> Callable[[Any, int], Any]:
     """Returns a function that takes a grid and its stride to channels x `side` x `side` samples."""
-    left_top = corner(found, settings)
+    left_top, step_px = corner(found, settings), settings.window_px / side
+    return lambda grid, stride: resampled(grid, stride, left_top, step_px, side)
 
-    def cut(grid: Any, stride: int) -> Any:
+
+def resampled(grid: Any, stride: int, left_top: Any, step_px: float, side: int) -> Any:
+    """Samples a square of a grid, which has zeros around it, as channels x `side` x `side`."""
+    if not (isinstance(grid, np.ndarray) and has_kernels()):
         across, down = (
-            _resampling(left_top[n], settings.window_px / side, side, stride, grid.shape[1 - n])
-            for n in (0, 1)
+            _resampling(left_top[n], step_px, side, stride, grid.shape[1 - n]) for n in (0, 1)
         )
         return down @ grid.transpose(2, 0, 1) @ across.T
-
-    return cut
+    planes = plain(planes_of(grid))
+    for first_px in left_top[::-1].tolist():
+        given, planes = planes, np.empty((len(planes), planes.shape[2], side), np.float32)
+        _resample_rows(given, *given.shape, stride, first_px, step_px, side, planes)
+    return planes
 
 
 def _as_bytes(values: Any) -> Any:
