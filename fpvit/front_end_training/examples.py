@@ -8,8 +8,8 @@ import numpy as np
 
 from fpvit.front_end_training.masters import RELIEF_RANGE, Master
 from fpvit.synthesis import skin
-from fpvit.synthesis.captures import capture
 from fpvit.synthesis.non_prints import non_print
+from fpvit.synthesis.sensors import capture
 from fpvit.synthesis.textures import (
     Plane,
     Shape,
@@ -126,7 +126,9 @@ def whole_print(master: Master, carelessness: float, rng: np.random.Generator) -
     stretch = complex(*rng.normal(0, 0.04, 2)) * plain.conj()
     astray = complex(rng.normal(0, 35), rng.normal(0, 55))
     points = points + carelessness * (slip + stretch + astray) + complex(width, height) / 2
-    planes = sampled(np.pad(master.planes, ((0, 0), (1, 1), (1, 1))), points) / 255
+    planes = (
+        sampled(np.pad(master.planes, ((0, 0), (1, 1), (1, 1))), points.real, points.imag) / 255
+    )
     size = 1.2 - carelessness * rng.uniform(0, 0.7)
     touch = np.clip(0.5 + 7 * (1 - np.hypot(plain.real / 140, plain.imag / 180) / size), 0, 1)
     if master.is_real and not carelessness:
@@ -165,7 +167,7 @@ def _cut(master: Master, shape: Shape, margin: float, rng: np.random.Generator) 
     free = np.maximum(sides / 2 - margin * shape[0], 0)
     y, x = sides / 2 + free * rng.uniform(-1, 1, 2)
     points = (points.conj() if rng.random() < 0.5 else points) + complex(x, y)
-    planes = sampled(master.planes, points) / 255
+    planes = sampled(master.planes, points.real, points.imag) / 255
     if master.is_real:  # Beyond the image there is blank paper.
         beyond = np.maximum(
             np.abs(points.real / sides[1] - 0.5), np.abs(points.imag / sides[0] - 0.5)

@@ -17,8 +17,8 @@ from fpvit.front_ends.v2.findings import padded
 from fpvit.front_ends.v2.grids import fold, inside_by_stride, pool
 from fpvit.front_ends.v2.operations import NumpyOperations, Operations
 from fpvit.front_ends.v2.spirals import ridge_flow
-from fpvit.synthesis.patterns import draw_pattern, ridge_direction
-from fpvit.synthesis.textures import coordinates, grain, heading, sampled
+from fpvit.synthesis.patterns import draw_pattern
+from fpvit.synthesis.textures import coordinates, grain, heading, sampled, smooth_noise
 
 _CELL_PX, _CELLS = 8, 48
 _REAL_SHARE = 0.5
@@ -46,7 +46,8 @@ def synthetic_flow(seed: int, number: int) -> Flow:
     """Draws the flow of a synthetic finger."""
     rng = np.random.default_rng([seed, number, 1])
     points = _CELL_PX * coordinates((72, 60))
-    doubled = -np.exp(2j * ridge_direction(draw_pattern(rng), points, rng))
+    waviness_rad = rng.uniform(0.04, 0.11) * smooth_noise(rng, points.shape, 14)
+    doubled = -np.exp(2j * (draw_pattern(rng).direction(points + 30j) + waviness_rad))
     mask = np.abs(points.real / 225) ** 2.5 + np.abs(points.imag / 275) ** 2.5 < 1
     return _with_core(ndimage.gaussian_filter(doubled, 0.5), mask)
 
@@ -92,7 +93,7 @@ def _touch(finger: Flow, rng: np.random.Generator) -> PoseExample:
     upright = (coordinates(shape) - core) / (turn * float(np.exp(rng.normal(0, 0.1))))
     upright += complex(*rng.normal(0, 0.04, 2)) * upright.conj()
     points = finger.core + (-upright.conj() if mirrored else upright)
-    cosine, sine, mask = sampled(finger.planes, points)
+    cosine, sine, mask = sampled(finger.planes, points.real, points.imag)
     mask *= (points.real > 0) & (points.imag > 0)
     flow = (cosine + (-1j if mirrored else 1j) * sine) * turn**2
     flow *= np.exp(1j * rng.uniform(0, 0.2) * grain(rng, shape, rng.uniform(1, 5)))

@@ -1,34 +1,32 @@
 """Generates a synthetic finger, which is all that stays the same between its impressions."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Float
 from PIL import Image, ImageDraw
-from scipy import ndimage
+from scipy import fft
 
-from fpvit.front_ends.v1 import filters
 from fpvit.minutiae.points import Minutiae
-from fpvit.synthesis.noise import smooth_noise
-from fpvit.synthesis.patterns import draw_pattern, ridge_direction
+from fpvit.synthesis.patterns import Pattern, draw_pattern
+from fpvit.synthesis.textures import Plane, Shape, smooth_noise, unit
 from fpvit.synthesis.truth import trace_minutiae
 
-HEIGHT_PX, WIDTH_PX = 512, 448
-_PERIODS_PX = (7.0, 12.0)  # Mixing these two bands gives any period between them.
-
-Skin = Float[np.ndarray, "height width"]
+SIDE_PX = 640  # The unrolled skin fills a square, from nail to nail and from the tip to the joint.
+MIDDLE = complex(SIDE_PX, SIDE_PX) / 2
+_FLOW_CELL_PX = 4
 
 
 @dataclass(frozen=True)
 class Finger:
-    """A finger is the undistorted skin of a fingertip at 500 ppi, with its pattern class."""
+    """A finger is the undistorted skin of a whole fingertip at 500 ppi. Points are x + iy."""
 
-    pattern: str
-    ridges: Skin  # The values are about 1 on a crest and -1 in a valley.
-    pores: Skin  # This and `creases` are depths in [0, 1].
-    creases: Skin
-    half_size_px: tuple[float, float]  # This is half the width and height of a usual contact.
+    pattern: Pattern
+    core: complex
+    size: float  # This is about 1, and scales the area that touches a sensor.
+    ridges: Plane  # The values are about 1 on a crest and -1 in a valley.
+    relief: Plane  # These are the ridges with their pores, creases and scars.
 
     @cached_property
     def minutiae(self) -> Minutiae:
@@ -36,73 +34,173 @@ class Finger:
         return trace_minutiae(self.ridges)
 
 
-def make_finger(
-    rng: np.random.Generator, pattern: str | None = None, family: np.random.Generator | None = None
-) -> Finger:
-    """Generates a random finger. Its pattern class is random too, unless `pattern` names one.
+def make_finger(rng: np.random.Generator, family: np.random.Generator | None = None) -> Finger:
+    """Generates a random finger.
 
     Fingers whose `family` has the same state look alike, as those of one person can. They share
     their pattern class, their ridge period and roughly their flow, but not their minutiae.
     """
     shared = family or rng
-    pattern = pattern or draw_pattern(shared)
-    y, x = np.mgrid[: HEIGHT_PX : filters.CELL_PX, : WIDTH_PX : filters.CELL_PX]
-    points = (x - WIDTH_PX / 2) + 1j * (y - HEIGHT_PX / 2)
-    along_rad = ridge_direction(pattern, _bent(points, rng) if family else points, shared)
-    if family:
-        along_rad += rng.uniform(0.03, 0.09) * smooth_noise(rng, x.shape, x.shape[0] / 7)
-    normal_rad = ((along_rad + np.pi / 2) % np.pi).astype(np.float32)
-    typical_px = float(np.clip(shared.normal(9.2, 0.8), 7.4, 11.2))
-    # Ridges are finer at the tip and coarser toward the joint.
-    variation = 0.06 * smooth_noise(rng, x.shape, 45) + rng.uniform(0, 0.14) * points.imag / 250
-    grown = _grow(normal_rad, typical_px * np.exp(variation), rng)
-    ridges = filters.to_pixels(grown, HEIGHT_PX, WIDTH_PX)
-    size = rng.normal(1, 0.06) * (typical_px / 9.2) ** 0.5
-    half_size_px = (140 * size * rng.normal(1, 0.04), 185 * size)
-    return Finger(pattern, ridges, _pores(ridges, rng), _creases(rng), half_size_px)
+    pattern = draw_pattern(shared)
+    typical_px = float(np.clip(9.0 * np.exp(shared.normal(0, 0.09)), 7.1, 11.2))
+    size = float(np.clip(shared.normal(1, 0.05), 0.85, 1.15)) * (typical_px / 9.0) ** 0.5
+    # A small pattern lies low on the finger, and a loop's core lies away from its delta.
+    core = MIDDLE + complex(-0.2 * pattern.crease.real, 65 - 0.4 * pattern.crease.imag)
+    core += complex(*rng.normal(0, 8, 2))
+
+    axis = np.arange(0, SIDE_PX, _FLOW_CELL_PX, np.float32)
+    points = axis + 1j * axis[:, None] - core
+
+    def noise(scale_px: float) -> Plane:
+        return smooth_noise(rng, points.shape, scale_px / _FLOW_CELL_PX)
+
+    bent = points * rng.normal(1, 0.05) + 6 * (noise(150) + 1j * noise(150))
+    waviness_rad = rng.uniform(0.04, 0.1) * (noise(90) + 0.6 * noise(30))
+    along_rad = pattern.direction(bent) + waviness_rad
+    # Ridges are finest around the core, and much coarser toward the joint.
+    joint = np.clip((points.imag - pattern.crease.imag + 110) / 120, 0, 1)
+    rim = np.clip(np.abs(points.real * 1.3 + 1j * points.imag) / 160 - 0.6, 0, 0.8)
+    trend = rng.normal(0.21, 0.07) * joint**2 + rng.normal(0.1, 0.06) * rim
+    # The period also changes in steps, along which minutiae gather.
+    variation = 0.07 * noise(110) + rng.uniform(0.06, 0.12) * np.tanh(2 * noise(46))
+    period_px = typical_px * np.exp(trend + variation)
+    wavenumber = 2 * np.pi / np.clip(period_px, 6.2, 15)
+    ridges = _grow(wavenumber * (1j * np.cos(along_rad) - np.sin(along_rad)), rng)
+    relief = ridges - _creases(core.imag + pattern.crease.imag, rng) * (ridges + 1.3)
+    _add_pores(relief, rng)
+    return Finger(pattern, core, size, ridges, relief)
 
 
-def _bent(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Moves points smoothly by about 15 px, which gives a finger its own version of a pattern."""
-    right, down = (smooth_noise(rng, points.shape, points.shape[0] / 4) for _ in range(2))
-    return points * rng.normal(1, 0.08) + 10 * (right + 1j * down)
+def _grow(wave_vector: np.ndarray, rng: np.random.Generator) -> Plane:
+    """Grows ridges that follow wave vectors, which are kx + i ky in radians a pixel.
 
-
-def _grow(normal_rad: np.ndarray, period_px: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Grows ridges from noise by filtering along the flow again and again.
-
-    Minutiae appear where the flow fans out, and where patches that grew out of step meet. Each
-    round heals some of the latter, so the number of rounds sets their density.
+    Ridges are the real part of a complex wave. Its phase advances by the wave vector, so a grid of
+    8 px can hold it although that is too coarse to show a ridge. The phases start at random, and
+    each is pulled into step with its neighbours again and again. Minutiae remain where the phase
+    winds around a point: where the flow fans out, and where patches that grew out of step meet.
+    Each round heals some of the latter, so the number of rounds sets their density.
     """
-    fine, coarse = _PERIODS_PX
-    share = np.clip(np.log(period_px / fine) / np.log(coarse / fine), 0, 1).astype(np.float32)
-    shape = normal_rad.shape
-    seeds = np.exp(2.5 * smooth_noise(rng, shape, 12))
-    ridges = rng.standard_normal(shape, np.float32) * seeds
-    for done in range(rng.integers(7, 12)):
-        tuned = (1 - share) * filters.band_pass(ridges, fine, 0.3)
-        tuned += share * filters.band_pass(ridges, coarse, 0.3)
-        wave = filters.follow_ridges(tuned, normal_rad, 5.0, 9.2, 0.4)
-        # Strong patches overrun weak ones at first; later the amplitude is evened out.
-        scale = filters.local_rms(wave, 30.0 if done < 5 else 3.0)
-        ridges = wave.real / (scale + 1e-6)
-    return ridges
+    coarse = wave_vector[::2, ::2]
+    rounds = int(rng.integers(7, 24))
+    wave = _relaxed(_white(coarse.shape, rng), coarse, 2 * _FLOW_CELL_PX, rounds)
+    wave, between = _refined(wave, coarse, 2 * _FLOW_CELL_PX)
+    # The new cells took the sense of their wave vectors from a neighbour.
+    np.conjugate(wave, out=wave, where=(between * wave_vector.conj()).real < 0)
+    wave *= _phasor(_short_ridges(wave_vector, rng))
+    wave += rng.uniform(0.1, 0.5) * _white(wave.shape, rng)  # This makes the ridges uneven.
+    wave = _relaxed(wave, wave_vector, _FLOW_CELL_PX, rounds=1)
+    wave, _ = _refined(wave, wave_vector, _FLOW_CELL_PX)
+    # Ridges of full depth are taken at 2 px, and interpolated through their spectrum.
+    spectrum = fft.rfft2(wave.real / (np.abs(wave) + 0.03))
+    half = len(spectrum) // 2
+    wide = np.zeros((SIDE_PX, spectrum.shape[1]), np.complex64)
+    wide[:half], wide[-half:] = 4 * spectrum[:half], 4 * spectrum[half:]
+    return fft.irfft(fft.ifft(wide, axis=0, overwrite_x=True), SIDE_PX)
 
 
-def _pores(ridges: Skin, rng: np.random.Generator) -> Skin:
+def _white(shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    return rng.standard_normal((*shape, 2), np.float32).view(np.complex64)[..., 0]
+
+
+def _phasor(angle_rad: np.ndarray) -> np.ndarray:
+    """Returns exp(i angle), several times as fast as `np.exp` does."""
+    return np.stack([np.cos(angle_rad), np.sin(angle_rad)], -1).view(np.complex64)[..., 0]
+
+
+def _relaxed(wave: np.ndarray, wave_vector: np.ndarray, cell_px: int, rounds: int) -> np.ndarray:
+    """Averages each cell with what its eight neighbours predict for it, for some rounds.
+
+    Neighbours along the ridges count most, since skin changes its spacing sooner than its flow.
+    """
+    shape, wave, vectors, links = wave.shape, wave.ravel(), wave_vector.ravel(), []
+    for step in (1 + 0j, 1j, 1 + 1j, -1 + 1j):
+        stride = int(step.real + shape[1] * step.imag)
+        here, there = vectors[:-stride], vectors[stride:]
+        # A wave vector and its opposite give the same ridges, with conjugate waves.
+        opposed = np.flatnonzero((here * there.conj()).real < 0)
+        mean = here + there
+        mean[opposed] = here[opposed] - there[opposed]
+        mean *= step.conjugate() * cell_px / 2
+        along = mean.imag**2 / (mean.real**2 + mean.imag**2)
+        onward = _phasor(mean.real) * ((0.07 + 0.9 * along * along**2) / abs(step) ** 2)
+        links.append((stride, opposed, onward, onward.conj()))
+    for _ in range(rounds):
+        for stride, opposed, onward, back in links:
+            from_before, from_after = wave[:-stride] * onward, wave[stride:] * back
+            from_before[opposed] = from_before[opposed].conj()
+            from_after[opposed] = wave[stride:][opposed].conj() * back[opposed]
+            wave[stride:] += from_before
+            wave[:-stride] += from_after
+        # Evening out the amplitude keeps strong patches from overrunning the rest.
+        size = np.abs(wave)
+        wave *= 1 / (size + 0.15 * size.mean())
+    return wave.reshape(shape)
+
+
+def _short_ridges(wave_vector: np.ndarray, rng: np.random.Generator) -> Plane:
+    """Returns the phase that adds islands, lakes and spurs. Each is a pair of close minutiae."""
+    reach, side = 7, len(wave_vector)
+    count = rng.poisson(rng.gamma(2.5, 11))
+    steps = np.arange(-reach, reach + 1)
+    rows, columns = rng.integers(reach, side - reach, (2, count, 1, 1))
+    across = unit(wave_vector[rows, columns])
+    turn = 1j * across.conj() * np.exp(1j * rng.normal(0, 0.4, across.shape))
+    offset = ((steps + 1j * steps[:, None]) * turn).astype(np.complex64)
+    half = np.minimum(1.2 + rng.exponential(0.5, across.shape), 4).astype(np.float32)
+    # Two opposite spirals of the phase add one ridge between them.
+    phase = np.angle((offset + half) * (offset - half).conj())
+    phase *= np.clip((reach - np.abs(offset)) / (reach - half - 0.5), 0, 1)
+    cells = (rows + steps[:, None]) * side + columns + steps
+    phase *= np.sign((wave_vector.ravel()[cells] * across.conj()).real)
+    return np.bincount(cells.ravel(), phase.ravel(), side**2).astype(np.float32).reshape(side, side)
+
+
+def _refined(
+    wave: np.ndarray, wave_vector: np.ndarray, cell_px: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Puts a cell between each two, across and then down. Returns the wave and its vectors."""
+
+    def interleaved(even: np.ndarray, odd: np.ndarray) -> np.ndarray:
+        return np.stack([even, odd], 1).reshape(-1, even.shape[1])
+
+    for component in (np.real, np.imag):
+        wave, wave_vector = wave.T.copy(), wave_vector.T.copy()
+        after, vector_after = np.roll(wave, -1, 0), np.roll(wave_vector, -1, 0)
+        opposed = np.nonzero((wave_vector * vector_after.conj()).real < 0)
+        after[opposed], vector_after[opposed] = after[opposed].conj(), -vector_after[opposed]
+        between = 0.5 * (wave_vector + vector_after)
+        onward = _phasor(cell_px / 2 * component(between))
+        wave = interleaved(wave, 0.5 * (wave * onward + after * onward.conj()))
+        wave_vector = interleaved(wave_vector, between)
+    return wave, wave_vector
+
+
+def _add_pores(relief: Plane, rng: np.random.Generator) -> None:
     """Scatters sweat pores along the crests of the ridges."""
-    centres = (rng.random(ridges.shape, np.float32) < rng.uniform(0.005, 0.03)) & (ridges > 0.85)
-    return np.minimum(7 * ndimage.gaussian_filter(centres.astype(np.float32), 1.0, truncate=2), 1)
+    flat, depth = relief.ravel(), rng.uniform(0, 1)
+    tries = rng.integers(SIDE_PX + 1, flat.size - SIDE_PX - 1, int(rng.uniform(2000, 12000)))
+    centres = tries[flat[tries] > 0.85]
+    for down, across in itertools.product((-1, 0, 1), repeat=2):
+        flat[centres + down * SIDE_PX + across] -= depth * 0.6 ** (down**2 + across**2)
 
 
-def _creases(rng: np.random.Generator) -> Skin:
-    """Draws thin, mostly horizontal wrinkles, and now and then a wider scar at any angle."""
-    image = Image.new("L", (WIDTH_PX, HEIGHT_PX))
-    for _ in range(rng.poisson(rng.choice([0.5, 2.0, 6.0]))):
-        scar = rng.random() < 0.15
-        start = complex(rng.uniform(0, WIDTH_PX), rng.uniform(60, HEIGHT_PX))
-        headings = rng.normal(0, 2.0 if scar else 0.35) + np.cumsum(rng.normal(0, 0.08, 8))
-        path = start + np.cumsum(rng.choice([-1, 1]) * rng.uniform(6, 26) * np.exp(1j * headings))
-        width = int(rng.integers(4, 8) if scar else rng.integers(2, 5))
-        ImageDraw.Draw(image).line([(p.real, p.imag) for p in path], 255, width, joint="curve")
-    return ndimage.gaussian_filter(np.asarray(image) / np.float32(255), 0.9, truncate=2)
+def _creases(joint_px: float, rng: np.random.Generator) -> Plane:
+    """Draws the crease of the joint, mostly level wrinkles, and now and then a scar."""
+    image = Image.new("L", (SIDE_PX, SIDE_PX))
+
+    def draw(middle: complex, heading_rad: float, step_px: float, width_px: int) -> None:
+        headings_rad = heading_rad + np.cumsum(rng.normal(0, 1 / (step_px + 8), 9))
+        path = np.cumsum(step_px * np.exp(1j * headings_rad))
+        points = [(point.real, point.imag) for point in middle + path - path[4]]
+        ImageDraw.Draw(image).line(points, int(rng.integers(170, 256)), width_px)
+
+    for _ in range(rng.integers(2, 5)):
+        middle = complex(rng.normal(MIDDLE.real, 80), joint_px + rng.uniform(15, 55))
+        draw(middle, rng.normal(0, 0.06), rng.uniform(25, 70), int(rng.integers(3, 10)))
+    for _ in range(rng.poisson(rng.choice([0.8, 3.0, 9.0]))):
+        middle = complex(*rng.uniform(60, SIDE_PX - 60, 2))
+        if rng.random() < 0.15:
+            draw(middle, rng.uniform(0, np.pi), rng.uniform(6, 22), int(rng.integers(4, 8)))
+        else:
+            draw(middle, rng.normal(0, 0.35), rng.uniform(6, 26), int(rng.integers(2, 4)))
+    return np.asarray(image) * np.float32(1 / 255)

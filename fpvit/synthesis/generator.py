@@ -30,7 +30,7 @@ class Generator:
     def finger(self, number: int) -> Finger:
         """Grows the finger that has this number."""
         family = self._random(subject_of(number), 0, 1) if self.look_alikes else None
-        return make_finger(self._random(number, 0), family=family)
+        return make_finger(self._random(number, 0), family)
 
     def prints(self, finger: int, impressions: int) -> list[Impression]:
         """Returns the first impressions of a finger. None depends on how many are asked for."""

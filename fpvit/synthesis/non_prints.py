@@ -106,7 +106,8 @@ def _photograph_named(name: str) -> Plane:
 def _photograph(shape: Shape, rng: np.random.Generator) -> Plane:
     picture = _photograph_named(str(rng.choice(_PHOTOGRAPHS)))
     points = coordinates(shape) * heading(rng) * log_uniform(rng, 0.5, 1.5)
-    return 1 - 2 * sampled(picture[None], points + anywhere(rng, picture.shape))[0]
+    points = points + anywhere(rng, picture.shape)
+    return 1 - 2 * sampled(picture[None], points.real, points.imag)[0]
 
 
 KINDS: dict[str, Callable[[Shape, np.random.Generator], Plane]] = {

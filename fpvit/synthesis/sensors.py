@@ -1,21 +1,84 @@
 """Simulates how optical, capacitive and thermal sensors and inked cards render a contact."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import UInt8
 
+from fpvit.synthesis.clutter import card_marks
 from fpvit.synthesis.textures import (
     Plane,
     Shape,
     blurred,
     coordinates,
+    fibres,
     grain,
     heading,
     log_uniform,
+    patches,
 )
 
 # A look takes the contact from 0 to 1, and returns how dark each pixel is, on about the same scale.
 Look = Callable[[Plane, np.random.Generator], Plane]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A capture is an 8-bit image, with what is known about how it was made."""
+
+    image: UInt8[np.ndarray, "height width"]
+    window_px: Plane  # This is how far each pixel lies inside the sensor's window.
+    contrast: float  # This is the difference in grey, from 0 to 1, that a full contact makes.
+
+
+def capture(
+    contact: Plane,
+    rng: np.random.Generator,
+    ghost: Plane | None = None,
+    look: str | None = None,
+    may_cut: bool = True,
+) -> Capture:
+    """Renders a contact, which runs from 0 to 1.
+
+    Args:
+        contact: How much of each pixel the finger touches.
+        rng: The source of randomness.
+        ghost: The ridges of an earlier finger, which has left a faint residue.
+        look: One of `LOOKS`. The default is a random one.
+        may_cut: Whether a slanted or rounded window may hide part of the image.
+    """
+    shape, look = contact.shape, look or _draw_look(rng)
+    if ghost is not None:
+        contact = contact + _residue(ghost, rng) * (1 - contact)
+    if rng.random() < 0.25:
+        contact = contact + _film(contact, rng) * (1 - contact)
+    if rng.random() < (0.6 if look == "inked" else 0.06):
+        contact = np.maximum(contact, rng.uniform(0.8, 1.4) * card_marks(shape, rng))
+    grey, contrast = _expose(LOOKS[look](contact, rng), rng)
+    window_px = np.full(shape, np.inf, np.float32)
+    if may_cut and rng.random() < 0.17:
+        window_px = _window(shape, rng)
+        grey = _framed(grey, window_px, rng)
+    return Capture(np.rint(255 * np.clip(grey, 0, 1)).astype(np.uint8), window_px, contrast)
+
+
+def _residue(ghost: Plane, rng: np.random.Generator) -> Plane:
+    """Returns the grease that an earlier finger left: faint ridges, often broken into droplets."""
+    droplets = rng.uniform(0, 1.3) * grain(rng, ghost.shape, rng.uniform(0.7, 1.8))
+    ridges = 0.5 + 0.5 * np.tanh(2 * (ghost + droplets - rng.uniform(0, 0.8)))
+    strength = log_uniform(rng, 0.03, 0.24) * (1 if rng.random() < 0.8 else -0.6)
+    return strength * ridges * patches(rng, ghost.shape, rng.uniform(0.5, 1), 30)
+
+
+def _film(contact: Plane, rng: np.random.Generator) -> Plane:
+    """Returns a grainy or wiped film of dirt, which the finger pushes aside where it lies."""
+    shape = contact.shape
+    wiped = rng.random() < 0.6
+    dirt = fibres(rng, shape) if wiped else grain(rng, shape, log_uniform(rng, 0.7, 3))
+    dirt = dirt + rng.uniform(0, 0.8) * grain(rng, shape, 20) - rng.uniform(-0.5, 1.2)
+    film = rng.uniform(0, 0.2) + log_uniform(rng, 0.04, 0.4) * (0.5 + 0.5 * np.tanh(1.5 * dirt))
+    return film * np.clip(1 - rng.uniform(2, 12) * blurred(contact, 5), 0, 1)
 
 
 def _optical(contact: Plane, rng: np.random.Generator) -> Plane:
@@ -53,8 +116,8 @@ def _thermal(contact: Plane, rng: np.random.Generator) -> Plane:
 
 def _inked(contact: Plane, rng: np.random.Generator) -> Plane:
     """Paper takes ink unevenly, and shows its own fibres."""
-    fibres = grain(rng, contact.shape, rng.uniform(0.5, 1.2))
-    taken = contact * (1 + rng.uniform(0.05, 0.35) * fibres) + rng.uniform(0, 0.04) * fibres
+    paper = grain(rng, contact.shape, rng.uniform(0.5, 1.2))
+    taken = contact * (1 + rng.uniform(0.05, 0.35) * paper) + rng.uniform(0, 0.04) * paper
     return blurred(taken, rng.uniform(0.4, 0.9))
 
 
@@ -67,23 +130,25 @@ LOOKS: dict[str, Look] = {
 _LOOK_SHARES = (0.5, 0.22, 0.1, 0.18)
 
 
-def draw_look(rng: np.random.Generator) -> str:
+def _draw_look(rng: np.random.Generator) -> str:
     """Picks the name of a look at random."""
     return str(rng.choice(list(LOOKS), p=_LOOK_SHARES))
 
 
-def expose(dark: Plane, rng: np.random.Generator) -> tuple[Plane, float]:
+def _expose(dark: Plane, rng: np.random.Generator) -> tuple[Plane, float]:
     """Returns grey values from 0 to 1 under uneven light, and the contrast of a full contact."""
     shape = dark.shape
     paper = rng.uniform(0.95, 1.12) if rng.random() < 0.4 else rng.uniform(0.45, 1)
     depth = paper * (rng.uniform(0.5, 1.1) if rng.random() < 0.7 else log_uniform(rng, 0.1, 0.5))
+    if paper - depth > 0.8:  # An overexposed image still shows its ridges.
+        paper = min(paper, 1.0)
     light = 1 + rng.uniform(0, 0.07) * grain(rng, shape, rng.uniform(25, 60))
     noise = depth * log_uniform(rng, 0.004, 0.09) * grain(rng, shape, log_uniform(rng, 0.3, 1.1))
     grey = np.clip((paper - depth * dark) * light + noise, 0, 1)
     return grey ** log_uniform(rng, 0.75, 1.35), depth
 
 
-def window(shape: Shape, rng: np.random.Generator) -> Plane:
+def _window(shape: Shape, rng: np.random.Generator) -> Plane:
     """Returns how far each pixel lies inside a slanted or rounded window, in pixels."""
     points, reach = coordinates(shape), min(shape) / 2
     if rng.random() < 0.35:
@@ -98,7 +163,7 @@ def window(shape: Shape, rng: np.random.Generator) -> Plane:
     return np.min(sides, axis=0)
 
 
-def framed(grey: Plane, inside_px: Plane, rng: np.random.Generator) -> Plane:
+def _framed(grey: Plane, inside_px: Plane, rng: np.random.Generator) -> Plane:
     """Fills what lies beyond a window with white, black or grey, as sensors' drivers do."""
     fill = float(rng.choice([1, 0, rng.random()], p=[0.6, 0.15, 0.25]))
     grey = fill + np.clip(inside_px / log_uniform(rng, 0.1, 2.5) + 0.5, 0, 1) * (grey - fill)

@@ -16,9 +16,9 @@ _SHEET_PX = 768
 @functools.cache
 def _sheet(step: int) -> Plane:
     """Returns a large sheet of Gaussian noise that tiles, blurred by 2 ** (step / 2) px."""
-    white = np.random.default_rng([step + 10, 7]).standard_normal((_SHEET_PX, _SHEET_PX))
-    sheet = fft.ifft2(ndimage.fourier_gaussian(fft.fft2(white), 2 ** (step / 2))).real
-    return np.tile(((sheet - sheet.mean()) / sheet.std()).astype(np.float32), (2, 2))
+    white = np.random.default_rng([step + 10, 7]).standard_normal((_SHEET_PX,) * 2, np.float32)
+    sheet = fft.irfft2(ndimage.fourier_gaussian(fft.rfft2(white), 2 ** (step / 2), _SHEET_PX))
+    return np.tile((sheet - sheet.mean()) / sheet.std(), (2, 2))
 
 
 def grain(rng: np.random.Generator, shape: Shape, sigma_px: float) -> Plane:
@@ -31,13 +31,21 @@ def grain(rng: np.random.Generator, shape: Shape, sigma_px: float) -> Plane:
     return (part[::-1] if flip & 1 else part) * np.float32(-1 if flip & 2 else 1)
 
 
+def smooth_noise(rng: np.random.Generator, shape: Shape, scale: float) -> Plane:
+    """Returns noise of about unit variance, whose features are `scale` samples across."""
+    rows, columns = (int(side / scale) + 2 for side in shape)
+    coarse = Image.fromarray(1.15 * rng.standard_normal((rows, columns), np.float32))
+    return np.asarray(coarse.resize((shape[1], shape[0]), Image.Resampling.BICUBIC))
+
+
 def fibres(rng: np.random.Generator, shape: Shape) -> Plane:
     """Returns noise that is drawn out along one slightly bent direction."""
     bend = rng.uniform(0, 8) * grain(rng, shape, 45)
     points = coordinates(shape) * heading(rng)
     stretched = points.real / rng.uniform(3, 20) + 1j * (points.imag + bend) + (384 + 384j)
     sheet = _sheet(int(rng.integers(-1, 4)))
-    return sampled(sheet[None], stretched + anywhere(rng, (_SHEET_PX, _SHEET_PX)))[0]
+    stretched += anywhere(rng, (_SHEET_PX, _SHEET_PX))
+    return sampled(sheet[None], stretched.real, stretched.imag)[0]
 
 
 def patches(rng: np.random.Generator, shape: Shape, share: float, sigma_px: float) -> Plane:
@@ -62,8 +70,26 @@ def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
 
 
 def blurred(plane: Plane, sigma_px: float | tuple[float, float]) -> Plane:
-    """Applies a Gaussian blur."""
-    return ndimage.gaussian_filter(plane, sigma_px, truncate=2.5)
+    """Applies a Gaussian blur, down and across. It is several times as fast as SciPy's."""
+    (height, width), sigmas = plane.shape, np.broadcast_to(sigma_px, 2)
+    if sigmas.min() >= 4:  # A wide blur loses nothing on a grid of 3 px.
+        padded = np.pad(plane, ((1, 5 + -height % 3), (1, 5 + -width % 3)), mode="edge")
+        coarse = np.asarray(Image.fromarray(padded.astype(np.float32, copy=False)).reduce(3))
+        coarse = ndimage.gaussian_filter(coarse, np.sqrt(sigmas**2 / 9 - 0.25), truncate=2.5)
+        return enlarged(coarse, 3)[:height, :width]
+    reach = int(2.5 * sigmas.max() + 0.5)
+    flat, stride = (
+        np.pad(plane, ((reach, reach + 1), (reach, reach)), mode="edge").ravel(),
+        width + 2 * reach,
+    )
+    for sigma, step in zip(sigmas, (stride, 1), strict=True):
+        weights = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2)
+        weights, size = (weights / weights.sum()).tolist(), len(flat) - 2 * reach * step
+        taps = [flat[tap * step :][:size] for tap in range(2 * reach + 1)]
+        flat = weights[reach] * taps[reach]
+        for tap in range(reach):
+            flat += weights[tap] * (taps[tap] + taps[-1 - tap])
+    return flat[: height * stride].reshape(height, stride)[:, :width].copy()
 
 
 def strokes(shape: Shape, paths: list[tuple[np.ndarray, float]]) -> Plane:
@@ -81,14 +107,36 @@ def anywhere(rng: np.random.Generator, shape: Shape) -> complex:
     return complex(rng.uniform(0, shape[1]), rng.uniform(0, shape[0]))
 
 
-def sampled(planes: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Interpolates planes x height x width bilinearly at x + iy. Edge pixels repeat beyond them."""
+def sampled(planes: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Interpolates planes x height x width bilinearly. Edge pixels repeat beyond them."""
     height, width = planes.shape[1:]
-    x, y = np.clip(points.real, 0, width - 1.001), np.clip(points.imag, 0, height - 1.001)
+    x, y = np.clip(x, 0, width - 1.001), np.clip(y, 0, height - 1.001)
     left, top = np.floor(x), np.floor(y)
-    index, flat = (top * width + left).astype(np.intp), planes.reshape(len(planes), -1)
-    a, b, c, d = (
-        flat.take(index + step, 1).astype(np.float32) for step in (0, 1, width, width + 1)
-    )
-    upper, lower = a + (x - left) * (b - a), c + (x - left) * (d - c)
-    return upper + (y - top) * (lower - upper)
+    x -= left
+    y -= top
+    index, values = (top * width + left).astype(np.intp), []
+    for flat in planes.reshape(len(planes), -1):
+        a, b, c, d = (
+            flat[step:].take(index, mode="wrap").astype(np.float32, copy=False)
+            for step in (0, 1, width, width + 1)
+        )
+        a += x * (b - a)
+        c += x * (d - c)
+        values.append(a + y * (c - a))
+    return np.stack(values)
+
+
+def enlarged(nodes: Plane, factor: int) -> Plane:
+    """Interpolates bilinearly between nodes that lie `factor` pixels apart, up to the last one."""
+    steps = np.arange(factor, dtype=np.float32)[:, None] / factor
+    for _ in range(2):
+        nodes = np.ascontiguousarray(nodes.T, np.float32)
+        between = np.diff(nodes, axis=0)[:, None] * steps
+        between += nodes[:-1, None]
+        nodes = between.reshape(-1, nodes.shape[1])
+    return nodes
+
+
+def unit(numbers: np.ndarray) -> np.ndarray:
+    """Scales complex numbers to a length of 1, several times as fast as `np.sign` does."""
+    return numbers * (1 / (np.abs(numbers) + 1e-12))

@@ -11,6 +11,7 @@ from fpvit.minutiae.points import BIFURCATION, ENDING, Minutiae
 
 _TRACE_STEPS = 12
 _SHORTEST_LINE = 7  # Anything shorter is a burr of the thinning, or a dot with no direction.
+_SMALLEST_PAIR_PX = 8  # Two opposed ends that lie closer are a dot, a pinhole or a nick.
 _AROUND = (1, -1, 1j, -1j, 1 + 1j, 1 - 1j, -1 + 1j, -1 - 1j)
 
 
@@ -24,7 +25,10 @@ def trace_minutiae(ridges: np.ndarray) -> Minutiae:
             path = _follow(skeleton, complex(x, y))
             if len(path) >= _SHORTEST_LINE:
                 rows.append((x, y, np.angle(path[-1] - path[0]), kind, 1.0))
-    return Minutiae.from_array(rows)
+    found = Minutiae.from_array(rows)
+    near = np.abs(found.position[:, None] - found.position) < _SMALLEST_PAIR_PX
+    opposed = np.cos(found.angle_rad[:, None] - found.angle_rad) < 0
+    return found[~(near & opposed).any(axis=1)]
 
 
 def _follow(skeleton: np.ndarray, start: complex) -> list[complex]:

@@ -147,7 +147,7 @@ def test_the_mask_keeps_faint_ridges_and_drops_borders_and_residue():
 def test_the_core_is_the_same_point_of_the_finger_in_each_impression():
     def core_on_skin(made):
         pose = print_of(made.image).pose
-        return made.skin[round(pose.y_px), round(pose.x_px)]
+        return made.skin_at(np.array([complex(pose.x_px, pose.y_px)]))[0]
 
     gaps = [abs(core_on_skin(impression(n, 1)) - core_on_skin(impression(n, 2))) for n in range(12)]
     assert np.median(gaps) < 6

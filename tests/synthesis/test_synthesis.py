@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import ndimage
 
 import fpvit
 from fpvit.front_ends.v1.checks import measure_period
 from fpvit.minutiae.formats import read_minutiae
 from fpvit.minutiae.points import BIFURCATION, ENDING, Minutiae
-from fpvit.synthesis.patterns import PATTERN_SHARES, draw_pattern, ridge_direction
+from fpvit.synthesis.generator import Generator
+from fpvit.synthesis.patterns import PATTERN_SHARES, draw_pattern
 from fpvit.synthesis.truth import trace_minutiae
 from tests.support import finger, impression, minutiae_of, paired
 
@@ -16,8 +18,8 @@ CORES = {"arch": 0, "tented_arch": 1, "left_loop": 1, "right_loop": 1, "whorl": 
 @pytest.mark.parametrize("pattern", PATTERN_SHARES)
 @pytest.mark.parametrize("seed", range(4))
 def test_each_class_has_its_cores_and_deltas(pattern, seed):
-    y, x = np.mgrid[-256:256:2, -224:224:2]
-    doubled = np.exp(2j * ridge_direction(pattern, x + 1j * y, np.random.default_rng(seed)))
+    y, x = np.mgrid[-280:360:4, -320:320:4] + 1.5
+    doubled = np.exp(2j * draw_pattern(np.random.default_rng(seed), pattern).direction(x + 1j * y))
     corners = [doubled[:-1, :-1], doubled[:-1, 1:], doubled[1:, 1:], doubled[1:, :-1]]
     index = np.rint(sum(np.angle(corners[i] / corners[i - 1]) for i in range(4)) / (2 * np.pi))
     cores, deltas = np.argwhere(index == 1), np.argwhere(index == -1)
@@ -28,11 +30,11 @@ def test_each_class_has_its_cores_and_deltas(pattern, seed):
 
 def test_all_classes_are_drawn():
     rng = np.random.default_rng(0)
-    assert {draw_pattern(rng) for _ in range(200)} == set(CORES)
+    assert {draw_pattern(rng).name for _ in range(200)} == set(CORES)
 
 
 def test_period_and_density_are_those_of_fingers():
-    assert all(7 < measure_period(finger(n).ridges, 224, 256) < 12 for n in range(8))
+    assert all(7 < measure_period(finger(n).ridges, 320, 320) < 12 for n in range(8))
     assert 30 < np.mean([len(impression(n).minutiae) for n in range(8)]) < 65
 
 
@@ -50,13 +52,29 @@ def test_impressions_share_the_minutiae_of_their_finger_only():
     def on_skin(number, index):
         made = impression(number, index)
         found = minutiae_of(made.image)
-        return made.skin[np.rint(found.y_px).astype(int), np.rint(found.x_px).astype(int)]
+        return made.skin_at(found.position)
 
     def shared(first, second):
         return (np.abs(first[:, None] - second).min(1) < 4).mean()
 
     assert np.mean([shared(on_skin(n, 1), on_skin(n, 2)) for n in range(5)]) > 0.5
     assert np.mean([shared(on_skin(n, 1), on_skin(n + 1, 2)) for n in range(5)]) < 0.12
+
+
+def test_the_ridges_follow_their_pattern():
+    for made in map(finger, range(4)):
+        down, across = np.gradient(made.ridges)
+        normal = ndimage.gaussian_filter((across + 1j * down) ** 2, 6)[40:-40:8, 40:-40:8]
+        y, x = np.mgrid[40:600:8, 40:600:8]
+        along = np.exp(2j * made.pattern.direction(x + 1j * y - made.core))
+        assert np.median(np.degrees(np.abs(np.angle(-normal / along)))) / 2 < 8
+
+
+def test_a_finger_depends_on_neither_wear_nor_variety_and_a_print_not_on_later_ones():
+    one, two = (Generator(1, 0.7, varied=True).prints(3, count) for count in (1, 2))
+    assert np.array_equal(one[0].finger.relief, finger(3).relief)
+    assert np.array_equal(one[0].image, two[0].image)
+    assert not np.array_equal(two[0].image, two[1].image)
 
 
 def test_a_print_depends_on_the_seed_and_its_numbers_alone(prints, tmp_path):

@@ -1,5 +1,7 @@
 """The varied generator: skin, sensors, clutter and non-prints."""
 
+import functools
+
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -7,9 +9,10 @@ from scipy import ndimage
 import fpvit
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.synthesis import non_prints, sensors, skin, textures
-from fpvit.synthesis.captures import capture
 from fpvit.synthesis.generator import Generator
-from tests.support import paired
+from fpvit.synthesis.impressions import KIND_SHARES, make_varied_impression
+from fpvit.synthesis.sensors import capture
+from tests.support import finger, paired
 
 SHAPE = (96, 128)
 WAVES = np.cos(2 * np.pi * textures.coordinates(SHAPE).real / 9)
@@ -22,9 +25,16 @@ def correlation(first, second):
 def test_sampling_is_scipys_bilinear_interpolation():
     rng = np.random.default_rng(0)
     planes, points = rng.random((2, 20, 30)), rng.uniform(-3, 33, (50, 2)) @ [1, 1j]
-    for plane, ours in zip(planes, textures.sampled(planes, points), strict=True):
+    for plane, ours in zip(planes, textures.sampled(planes, points.real, points.imag), strict=True):
         theirs = ndimage.map_coordinates(plane, [points.imag, points.real], order=1, mode="nearest")
         np.testing.assert_allclose(ours, theirs, atol=2e-3)
+
+
+@pytest.mark.parametrize(("sigma_px", "error"), [(0.4, 1e-5), ((1.7, 1.3), 0.01), (5, 0.03)])
+def test_blurring_is_scipys_gaussian_filter(sigma_px, error):
+    plane = textures.grain(np.random.default_rng(0), (93, 126), 3)
+    theirs = ndimage.gaussian_filter(plane, sigma_px, truncate=2.5, mode="nearest")
+    assert np.abs(textures.blurred(plane, sigma_px) - theirs).mean() < error
 
 
 @pytest.mark.parametrize("look", sensors.LOOKS)
@@ -54,12 +64,59 @@ def test_each_kind_of_non_print_follows_its_seed(kind):
     assert np.array_equal(first, again) and not np.array_equal(first, other)
 
 
-def test_a_varied_impression_shows_its_finger_where_its_truth_says():
+@functools.cache
+def touches(kind):
+    rng = np.random.default_rng(0)
+    return [make_varied_impression(finger(number), rng, 0.3, kind) for number in range(5)]
+
+
+def skin_of(made):
+    """The points of the image and of the finger, for a sample of the contact."""
+    y, x = np.argwhere(made.contact)[::23].T
+    return x + 1j * y, made.places(x, y) @ [1, 1j]
+
+
+@pytest.mark.parametrize("kind", KIND_SHARES)
+def test_each_kind_shows_its_finger_where_its_places_say(kind):
     likeness = []
-    for made in Generator(1, wear=0.3, varied=True).prints(1, 3):
-        ridges = textures.sampled(made.finger.ridges[None], made.skin)[0]
-        likeness.append(correlation(made.image[made.contact], ridges[made.contact]))
+    for made in touches(kind):
+        _, skin = skin_of(made)
+        ridges = ndimage.map_coordinates(made.finger.ridges, [skin.imag, skin.real], order=1)
+        likeness.append(correlation(made.image[made.contact][::23], ridges))
+        y, x = np.argwhere(~made.contact)[::23].T
+        assert np.isnan(made.places(np.r_[x, -5], np.r_[y, 50])).all()
     assert np.median(likeness) < -0.5
+
+    made = touches(kind)[0]
+    placed = made.places(made.minutiae.x_px, made.minutiae.y_px) @ [1, 1j]
+    gaps_px = np.abs(placed[:, None] - made.finger.minutiae.position).min(1)
+    assert len(gaps_px) > 10 and gaps_px.max() < 0.1
+
+
+def test_each_kind_shows_what_its_name_says():
+    def typical(kind, measure):
+        return np.median([measure(*skin_of(made), made.finger) for made in touches(kind)])
+
+    def affine(points, skin):
+        return np.linalg.lstsq(np.c_[points, points.conj(), np.ones(len(points))], skin)[0][:2]
+
+    def stretch(points, skin, _):
+        turn, shear = np.abs(affine(points, skin))
+        return (turn + shear) / (turn - shear) - 1
+
+    def twist_deg(points, skin, _):
+        near = np.abs(points - points.mean()) < 50
+        inner, outer = (affine(points[part], skin[part])[0] for part in (near, ~near))
+        return abs(np.angle(inner / outer, deg=True))
+
+    assert typical("rolled", lambda _, skin, __: np.ptp(skin.real)) > 440
+    assert typical("tip", lambda _, skin, finger: (skin - finger.core).imag.mean()) < -50
+    assert typical("side", lambda _, skin, __: abs(skin.real.mean() - 320)) > 50
+    assert typical("lost_core", lambda _, skin, finger: (skin - finger.core).imag.mean()) > 90
+    assert typical("stretched", stretch) > 0.12 > 2 * typical("card", stretch)
+    assert typical("twisted", twist_deg) > 4 > 2 * typical("card", twist_deg)
+    assert all(made.image.shape[0] > 1.5 * made.image.shape[1] for made in touches("swipe"))
+    assert all(max(made.image.shape) <= 240 for made in touches("small"))
 
 
 def test_a_varied_set_is_not_mixed_into_a_plain_one(tmp_path):
@@ -72,7 +129,7 @@ def test_look_alikes_share_a_subject_and_a_pattern_but_not_their_minutiae(tmp_pa
     first, second = (Generator(5, look_alikes=True).finger(number) for number in (3, 4))
     assert first.pattern == second.pattern
     # Every ridge ends at the edge of the sheet on which a finger is grown, outside any print.
-    middle = first.minutiae[abs(first.minutiae.position - (224 + 256j)) < 200]
+    middle = first.minutiae[abs(first.minutiae.position - (320 + 320j)) < 280]
     assert len(paired(middle, second.minutiae, 6, 20)[0]) < 0.2 * len(middle)
     folder = fpvit.synthesize(tmp_path, fingers=3, impressions=1, look_alikes=True, workers=1)
     labels = [entry.label for entry in list_prints(folder, ListingOptions()).entries]
