@@ -129,7 +129,7 @@ def test_front_end_2_gives_the_notices_of_front_end_1(grey):
     assert outcome_of(skin, 2, ppi=500).notices == (Notice.PHOTO,)
 
 
-@pytest.mark.parametrize("number", range(2))
+@pytest.mark.parametrize("number", [0, 2])
 def test_the_matcher_gets_no_minutiae_of_a_windows_edge_and_the_network_gets_all(number):
     image = behind_window(impression(number).image)
     parts, found = outcome_of(image).product, minutiae_of(image)
