@@ -129,9 +129,7 @@ def _power_and_bending(ops: CompiledOperations, ridges: Grid, weight: Grid) -> l
 
 
 @spirals.winding_squares.register
-def _winding_squares(
-    ops: CompiledOperations, ridges: Grid, inside: Grid, flow: Grid
-) -> ListedSpirals:
+def _winding_squares(ops: CompiledOperations, ridges: Grid, inside: Grid, flow: Grid) -> Any:
     grids = plain(ridges), ops.convolve(ridges, kernels.gradient(), SLOPES), planes_of(flow)
     cells, rows, count = np.empty(ridges.size, _I), np.empty((ridges.size, 4), _F), np.zeros(1, _I)
     _list_spirals(*grids, plain(inside), *ridges.shape[1:3], cells, rows, count)
