@@ -147,9 +147,10 @@ def assert_same_findings(found, expected):
 
 @pytest.mark.parametrize(("height", "width"), [(320, 288), (251, 301), (33, 190)])
 def test_a_whole_analysis_gives_what_numpy_does(height, width, kernels):
-    image = impression(2).image
-    top = (len(image) - height) // 2
-    grey = findings.padded(image[top : top + height, :width] / np.float32(255))
+    image, places = impression(2).image, impression(2).minutiae.position
+    middle = places[np.abs(places - places.mean()).argmin()]  # Even a strip then holds a minutia.
+    top, left = max(0, int(middle.imag) - height // 2), max(0, int(middle.real) - width // 2)
+    grey = findings.padded(image[top : top + height, left : left + width] / np.float32(255))
     found, expected = (
         findings.complete(ops, findings.assess(ops, *grey))
         for ops in (CompiledOperations(), NumpyOperations())
