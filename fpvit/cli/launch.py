@@ -5,14 +5,16 @@ import os
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
+from fpvit.cli import prepare, synthesize
 from fpvit.cli.arguments import split_settings
+from fpvit.cli.host_flags import is_dry_run
 from fpvit.cli.parser import WORK_COMMANDS, parser_of
 from fpvit.errors import InputError
-from fpvit.files.storage import absolute
+from fpvit.files.storage import absolute, local_path
 
 if TYPE_CHECKING:
     from fpvit.launch.command import Command, Job
-    from fpvit.launch.preflight import Preflight
+    from fpvit.launch.preflight import DataPreflight, Preflight
 
 # These options of the other commands name what those commands read and write.
 _INPUTS = (
@@ -272,7 +274,7 @@ def _job(launch: Namespace) -> "Job":
 
 def _command(line: list[str], earlier: list["Command"], ignore_memory: bool) -> "Command":
     """Parses a command as the workers will, so that a mistake in it costs nothing."""
-    from fpvit.launch.command import DISTRIBUTED, Command
+    from fpvit.launch.command import DISTRIBUTED, MAKING_DATA, Command
     from fpvit.models.names import VARIABLE, packaged_name
     from fpvit.plugins import load_plugin
 
@@ -293,7 +295,10 @@ def _command(line: list[str], earlier: list["Command"], ignore_memory: bool) -> 
             "Every process gets the same command, and finds its own place. Leave out "
             "--coordinator, --num-processes and --process-id."
         )
-    if words[0] in DISTRIBUTED and not given.get("distributed"):
+    uses_beam = given.get("beam") or given.get("beam_option")
+    if uses_beam and given["distributed"]:
+        raise InputError("Beam starts its own workers. Leave out --distributed.")
+    if words[0] in DISTRIBUTED and not (given.get("distributed") or uses_beam):
         words = [words[0], "--distributed", *words[1:]]
     plugins = given.get("plugin", [])
     for plugin in plugins:
@@ -313,11 +318,47 @@ def _command(line: list[str], earlier: list["Command"], ignore_memory: bool) -> 
         if not (name in _MODELS and (packaged_name(path) or path.startswith("hf:")))
     ]
     written = [path for command in earlier for path in command.outputs]
-    pending = [path for path in inputs if any(_is_within(path, folder) for folder in written)]
+    pending = {
+        path: _planned_shards(path, earlier)
+        for path in inputs
+        if any(_is_within(path, folder) for folder in written)
+    }
     if preflight:
         preflight = dataclasses.replace(preflight, ignore_memory=ignore_memory, pending=pending)
+    data_preflight = None
+    if words[0] in MAKING_DATA:
+        data_preflight = _data_preflight(words[0], options, overrides, bool(pending))
     inputs = [path for path in inputs if path not in pending]
-    return Command(words, inputs, _values(given, _OUTPUTS), plugins, preflight)
+    return Command(words, inputs, _values(given, _OUTPUTS), plugins, preflight, data_preflight)
+
+
+def _data_preflight(
+    command: str, options: Namespace, canvas: dict[str, str], is_source_pending: bool
+) -> "DataPreflight":
+    """Checks the flags of a command that makes data, and says how to estimate its work."""
+    from fpvit.launch.preflight import DataPreflight, planned_document
+
+    is_dry_run(options)  # This checks --cores.
+    given, planned = vars(options), None
+    if command == "prepare" or options.shards:
+        planned = planned_document(given, canvas)
+    else:
+        local_path(options.out)  # Image files cannot go to a bucket.
+    module = prepare if command == "prepare" else synthesize
+
+    def estimate(out: str) -> Any:
+        return module.estimate(Namespace(**given | {"out": out, "settings": canvas}))
+
+    return DataPreflight(options.out, estimate, given.get("source"), planned, is_source_pending)
+
+
+def _planned_shards(path: str, earlier: list["Command"]) -> dict[str, Any] | None:
+    """Returns what is known of the shards that an earlier command writes to `path`, if one does."""
+    for command in reversed(earlier):
+        made = command.data_preflight
+        if made and _is_within(path, made.out) and _is_within(made.out, path):
+            return made.planned
+    return None
 
 
 def _is_within(path: str, folder: str) -> bool:

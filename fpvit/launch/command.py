@@ -31,12 +31,12 @@ from fpvit.plugins import running_file
 from fpvit.terminal import printable
 
 if TYPE_CHECKING:
-    from fpvit.launch.preflight import Preflight
+    from fpvit.launch.preflight import DataPreflight, Preflight
 
 log = logging.getLogger(__name__)
 
 MAKING_DATA = ("synthesize", "prepare")
-DISTRIBUTED = ("train", "evaluate", "embed", "reproduce")
+DISTRIBUTED = (*MAKING_DATA, "train", "evaluate", "embed", "reproduce")
 MOST_BYTES, MOST_FILES = 20_000_000, 1000  # A launch sends at most this much of one folder.
 _SECRET = re.compile(r"secret|credential|passw(or)?d|(api|private)_?key", re.IGNORECASE)
 _TRIAL_S = 600
@@ -64,6 +64,7 @@ class Command:
     outputs: Sequence[str] = ()
     plugins: Sequence[str] = ()  # These are the values of --plugin.
     preflight: "Preflight | None" = None  # Only a command that trains has one.
+    data_preflight: "DataPreflight | None" = None  # Only a command that makes data has one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +108,12 @@ class Job:
         return [command.preflight for command in self.commands if command.preflight]
 
     @property
+    def bucket_documents(self) -> list[str]:
+        """Returns the objects that `check` reads if it may reach buckets."""
+        checks = [one for c in self.commands for one in (c.data_preflight, c.preflight) if one]
+        return [url for check in checks for url in check.bucket_documents]
+
+    @property
     def python_path(self) -> str:
         """Returns the folders that the workers unpack `archives` into, as PYTHONPATH lists them."""
         return ":".join(archive.folder for archive in self.archives)
@@ -142,19 +149,25 @@ class Job:
     def check_size(self, many_processes: bool, devices: int | None) -> None:
         """Refuses a command or a batch that cannot be shared out. This takes no time."""
         for command in self.commands:
-            if many_processes and command.words[0] not in DISTRIBUTED:
+            if many_processes and "--distributed" not in command.words:
                 raise InputError(
                     f"'{command.words[0]}' is one process's work, and this launch would start "
                     f"many. Run it here or on a single host. Only {', '.join(DISTRIBUTED)} share "
-                    "their work."
+                    "their work, and not with --beam."
                 )
             if command.preflight and devices:
                 command.preflight.require_divisible(devices)
 
     def check(self, hardware: Hardware | None, cores: int | None, access: Access) -> None:
-        """Builds each training step of the job for `hardware`, which takes seconds."""
-        for preflight in self.preflights:
-            preflight.run(hardware, access)
+        """Estimates the data on `cores`, and builds each training step for `hardware`.
+
+        This takes seconds. None stands for machines that are not known.
+        """
+        for command in self.commands:
+            if command.data_preflight:
+                command.data_preflight.run(cores, access)
+            if command.preflight:
+                command.preflight.run(hardware, access)
 
 
 def on_disk(paths: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Runs the checks of `train` on every network that a launched command would train.
+"""Checks the data that a launched command would make, and every network that it would train.
 
 This is the only module of the launchers that imports JAX. It opens no GPU or TPU.
 """
@@ -9,6 +9,7 @@ import functools
 import logging
 import math
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -23,9 +24,10 @@ from fpvit.configs.reproductions import REPRODUCTIONS
 from fpvit.data import schema
 from fpvit.data.folds import FoldSettings
 from fpvit.data.mixture import checked_weights, identity_of, require_mixable
-from fpvit.data.shards import Shards, holds_shards
+from fpvit.data.shards import UNFINISHED, Shards, holds_shards
+from fpvit.data_prep.costs import Estimate
 from fpvit.errors import InputError, unknown
-from fpvit.files.storage import decode_document, is_remote, local_path
+from fpvit.files.storage import any_path, decode_document, is_remote, local_path
 from fpvit.hardware import Hardware, find_hardware
 from fpvit.launch.command import Access
 from fpvit.models.bundle import DOCUMENT as MODEL_DOCUMENT
@@ -46,6 +48,9 @@ from fpvit.training.plan import make_plan
 from fpvit.workflows.recipe_config import canvas_of, in_recipe_keys, members_of, read_recipe
 
 log = logging.getLogger(__name__)
+
+_BEGUN = f"{UNFINISHED}/begun.json"  # This file says what an unfinished set is to hold.
+_SOME_CORES = (100, 1000)  # These stand in for machines that are not known.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +87,8 @@ class Preflight:
     workdir: str | None = None  # This is given for `train`, whose workdir is that of one run.
     ignore_memory: bool = False
     mix: Sequence[float] | None = None  # These are the shares of the data sets of `train`.
-    pending: Sequence[str] = ()  # An earlier command of the job has yet to write these inputs.
+    # An earlier command of the job has yet to write these inputs. Shards have their planned sizes.
+    pending: Mapping[str, dict[str, Any] | None] = dataclasses.field(default_factory=dict)
 
     @property
     def bucket_documents(self) -> list[str]:
@@ -124,6 +130,8 @@ class Preflight:
                     key=training.key,
                     ignore_memory=self.ignore_memory,
                 )
+            if self.only_shards:
+                _require_pictures(documents, report.parts)
             log.info(aligned(report.facts()))
 
     def _require_resumable(
@@ -141,8 +149,10 @@ class Preflight:
 
         if (record := read(run_folder.DOCUMENT)) and read(f"{IN_WORKDIR}/{MODEL_DOCUMENT}"):
             (training,), run = self.trainings, run_folder.decode_run(record, workdir)
-            identities = [document["content_digest"] for document in data if document]
-            identity = identity_of(identities, self.mix) if all(data) else None
+            identity = None
+            if all(data) and self.pending.keys().isdisjoint(self.data):
+                identities = [_identity_for(run, document) for document in data if document]
+                identity = identity_of(identities, self.mix)
             # The workers resolve --init-from on their own disks, so they compare that.
             changes = run_folder.differences_from(
                 run, training.config, identity, None, training.fold
@@ -155,7 +165,7 @@ class Preflight:
             [
                 (path, CanvasSettings.from_dict(document["canvas"]), document["content_digest"])
                 for path in self.data
-                if (document := documents[path])
+                if (document := documents[path]) and "content_digest" in document
             ]
         )
 
@@ -185,7 +195,7 @@ class Preflight:
     def _document(self, path: str, access: Access) -> dict[str, Any] | None:
         """Returns the fpvit.json of shards, or None if there is none within reach."""
         if path in self.pending:
-            return None
+            return self.pending[path]
         if is_remote(path):
             return self._bucket_document(_document_url(path), access)
         if not (holds_shards(local_path(path)) or (access.same_disk and self.only_shards)):
@@ -209,6 +219,75 @@ class Preflight:
         if content is None:
             return None
         return decode_document(content, cast(Path, url), schema.KIND, schema.VERSION)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataPreflight:
+    """Holds a `synthesize` or `prepare` command, whose own dry run makes the checks."""
+
+    out: str
+    estimate: Callable[[str], Estimate]  # This estimates the command for the given --out.
+    source: str | None = None  # Only `prepare` has one.
+    planned: dict[str, Any] | None = None  # This is what is known of the shards' fpvit.json.
+    is_source_pending: bool = False
+
+    @property
+    def bucket_documents(self) -> list[str]:
+        """Returns the objects that `run` reads through its `Access`."""
+        if self.source or not is_remote(self.out):
+            return []
+        return [f"{self.out.rstrip('/')}/{name}" for name in (schema.DOCUMENT, _BEGUN)]
+
+    def run(self, cores: int | None, access: Access) -> None:
+        """Refuses what the command would refuse, and logs its time on `cores` and its storage."""
+        log.info("Measuring a sample of %s on this machine's cores.", self.out)
+        try:
+            if self.source and not self._has_source(self.source, access):
+                log.warning("%s cannot be read from here, so there is no estimate.", self.source)
+                return
+            estimate = self._estimate(access)
+        except OSError as error:  # The workers may have access that this machine lacks.
+            log.warning("The data could not be read, so there is no estimate: %s", error)
+            return
+        log.info(aligned(estimate.facts(*([cores] if cores else _SOME_CORES))))
+
+    def _has_source(self, source: str, access: Access) -> bool:
+        if self.is_source_pending:
+            return False
+        if access.read_object is None:  # A dry run may be tried before the bucket is set up.
+            with contextlib.suppress(InputError):
+                return any_path(source).exists()
+            return False
+        exists = any_path(source).exists()
+        if not exists and is_remote(source):
+            raise InputError(f"{source} does not exist. The job would start only to fail.")
+        return exists
+
+    def _estimate(self, access: Access) -> Estimate:
+        """Estimates for the real --out if that is in reach, and else for a stand-in."""
+        is_in_reach = is_remote(self.source) if is_remote(self.out) else access.same_disk
+        if is_in_reach:
+            return self.estimate(self.out)
+        with tempfile.TemporaryDirectory() as folder:
+            # Its two documents say what a synthetic set holds. Without the rest, it is unfinished.
+            for url, name in zip(self.bucket_documents, (schema.DOCUMENT, _BEGUN), strict=False):
+                with contextlib.suppress(FileNotFoundError):
+                    if access.read_object and (content := access.read_object(url)):
+                        Path(folder, UNFINISHED).mkdir(exist_ok=True)
+                        Path(folder, name).write_bytes(content)
+            try:
+                return self.estimate(folder)
+            except InputError as error:
+                raise InputError(str(error).replace(folder, self.out.rstrip("/"))) from error
+
+
+def planned_document(given: Mapping[str, Any], canvas: Mapping[str, str]) -> dict[str, Any]:
+    """Returns what the options of `synthesize --shards` or `prepare` say of their fpvit.json."""
+    settings = CanvasSettings.from_dict(canvas)
+    document = dataclasses.asdict(Sizes(settings)) | {"pictures": given["pictures"]}
+    if "fingers" in given:  # `prepare` learns its fingers and its window only from the images.
+        document |= {"fingers": given["fingers"], "content_digest": given["out"]}
+    return document
 
 
 def for_train(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:
@@ -257,6 +336,21 @@ def for_recipe(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Prefli
         config, key = load_config(recipe[member].train), f"{member}.train.batch_size"
         trainings.append(Training(member, config, key, wording=wording))
     return Preflight(trainings, assumed=Sizes(canvas_of(recipe), fingers=recipe.synthetic.fingers))
+
+
+def _identity_for(run: dict[str, Any], document: dict[str, Any]) -> str:
+    """Returns the identity of shards for a run, which keeps to the fingers that it began with."""
+    begun = {one["identity"] for one in run["data"].get("sets", [run["data"]])}
+    earlier = [one["content_digest"] for one in document.get("earlier", [])]
+    return next((one for one in earlier if one in begun), document["content_digest"])
+
+
+def _require_pictures(documents: Mapping[str, dict[str, Any] | None], parts: Sequence[str]) -> None:
+    for path, document in documents.items():
+        if document and not document.get("pictures", True) and {*parts} & {*schema.PICTURES}:
+            raise InputError(
+                f"The network reads the pictures, which --no-pictures leaves out of {path}."
+            )
 
 
 def _document_url(shards: str) -> str:

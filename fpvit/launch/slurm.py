@@ -123,6 +123,8 @@ class BatchJob:
         lines = ["#!/bin/bash", "export PYTHONUNBUFFERED=1"]
         if self._uses_gpus():  # JAX then fails on a node without CUDA, and does not take its CPUs.
             lines.append("export JAX_PLATFORMS=cuda,cpu")
+        elif not self.gpus_per_node:
+            lines.append("export JAX_PLATFORMS=cpu")
         if self._takes_whole_nodes():
             lines.append(f"cores={_FEWEST_CORES}")
             lines.append(f"export SLURM_CPUS_PER_TASK=$((cores / {self.gpus_per_node or 1}))")

@@ -210,8 +210,7 @@ class Launch:
         )
         if options.create and steps and (checks := steps.bucket_checks()):
             add("Unless the TPU exists, check the buckets.", *(check.command for check in checks))
-        preflights = steps.job.preflights if steps else []
-        if urls := [url for preflight in preflights for url in preflight.bucket_documents]:
+        if steps and (urls := steps.job.bucket_documents):
             add(
                 "Read the shards' sizes and any earlier run, for the check.",
                 *map(print_object, urls),

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import os
@@ -12,8 +13,10 @@ import pytest
 
 import fpvit
 from fpvit.data import staging
+from fpvit.data.mixture import Mixture
 from fpvit.data.shards import Shards
 from fpvit.files.checksums import OF_FILES, sealed, sha256_of
+from fpvit.training import run as training_run
 
 
 @pytest.fixture
@@ -77,6 +80,15 @@ def test_a_copy_takes_half_a_disk_or_a_quarter_of_the_memory(
     monkeypatch.setattr(staging, "whole_machine", lambda: limit)
     copy = kept(remote, None)
     assert copy.path.parents[1].name == place if place else copy is remote
+
+
+@pytest.mark.parametrize("stage", [None, False])
+def test_a_run_says_when_there_is_no_room(remote, scratch, monkeypatch, caplog, stage):
+    monkeypatch.setattr(staging, "free_bytes", lambda _: 10)
+    job = SimpleNamespace(data=Mixture([remote]), stage=stage)
+    with contextlib.ExitStack() as stack:
+        assert training_run._staged(job, stack).sets[0].path == remote.path
+    assert ("no room for a local copy" in caplog.text) == (stage is None)
 
 
 def test_a_quota_leaves_the_run_with_the_bucket(remote, scratch, tmp_path, monkeypatch):

@@ -16,10 +16,12 @@ import pytest
 
 from fpvit.cli.main import main
 from fpvit.data import schema
+from fpvit.data_prep import costs
 from fpvit.launch import gcloud, package, shell, slurm, tpu_vm
 from fpvit.training import rehearsal
 from tests.launch.fakes import gcloud as fake_gcloud
 
+_ESTIMATE = costs.estimate_shards
 _REHEARSE, _CAPTURE, _PACK = rehearsal.rehearse, shell.capture, package._pack
 
 _PYTHON = shlex.quote(sys.executable)
@@ -71,7 +73,14 @@ class Fakes:
         """Stands in for the check of the training step, which takes seconds."""
         created = bool(self.calls("create") or self.calls("sbatch"))
         self.rehearsed.append({"config": config, "hardware": hardware, "late": created, **sizes})
-        return types.SimpleNamespace(facts=lambda: [("memory", "enough")])
+        return types.SimpleNamespace(facts=lambda: [("memory", "enough")], parts=["image"])
+
+    def estimate(self, wanted):
+        """Stands in for measuring a sample. A print takes 0.1 s and 30 kB."""
+        prints = sum(len(part.prints) for part in wanted.parts)
+        return costs.Estimate(
+            prints, len(wanted.parts), 32, prints / 10, size_bytes=30_000 * prints
+        )
 
     def words(self, worker=""):
         return os.fsdecode((self.root / f"words{worker}").read_bytes()).split("\0")[:-1]
@@ -147,6 +156,7 @@ def own_wheel(tmp_path_factory):
 @pytest.fixture
 def real_check(fakes, monkeypatch):
     monkeypatch.setattr(rehearsal, "rehearse", _REHEARSE)
+    monkeypatch.setattr(costs, "estimate_shards", _ESTIMATE)
 
 
 @pytest.fixture
@@ -158,6 +168,7 @@ def fakes(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gcloud, "POLL_S", 0.01)
     monkeypatch.setattr(rehearsal, "rehearse", made.rehearse)
+    monkeypatch.setattr(costs, "estimate_shards", made.estimate)
     monkeypatch.setattr(package, "_pack", lambda folder: (folder / package.OWN_WHEEL).touch())
     monkeypatch.setattr(shell, "capture", _capture_in_process)
     monkeypatch.setattr(slurm, "has_cuda_plugin", lambda: True)

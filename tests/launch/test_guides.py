@@ -29,18 +29,18 @@ def commands(page):
     "page", [page for page in PAGES if any(commands(page.read_text()))], ids=lambda page: page.name
 )
 def test_every_launch_in_the_manual_is_accepted(fakes, shards, page, monkeypatch):
-    Path("my_prints").mkdir()
     Path("my_config.py").write_text("def get_config(): return {}")
     Path("equinox-1.dist-info").mkdir()  # The manual names this library as an example.
     Path("equinox-1.dist-info/METADATA").write_text("Name: equinox\nVersion: 1\n")
     monkeypatch.syspath_prepend(Path.cwd())
-    shutil.copytree(shards.path, "shards")
     for words in commands(page.read_text()):
         if words[0] == "xpk":
             zone, kind = (words[words.index(flag) + 1] for flag in ("--zone", "--tpu-type"))
             assert why_unlisted(zone, tpu_slice(kind), on_gke=True) is None
         else:
             assert fakes.launch(words[2], "--dry-run", *words[3:]).out
+            if words[-2:] == ["--out", "shards"]:  # A later launch trains on them.
+                shutil.copytree(shards.path, "shards")
     assert not fakes.calls()
 
 
@@ -52,7 +52,7 @@ def test_the_readme_has_a_launch_to_check():
 def test_the_guide_trains_the_recommended_recipe_on_each_route_and_has_every_flag(fakes, route):
     guide = (ROOT / "docs/pods.md").read_text()
     words = {word for line in commands(guide) if line[2] == route for word in line}
-    assert {"vit_pod"} < words
+    assert {"synthesize", "vit_pod"} < words
     flags = re.findall(r"^  (--[-a-z]+)", fakes.launch(route, "--help").out, re.MULTILINE)
     rows = re.findall(rf"^\| (?:All|[^|]*{route}[^|]*) \| (`--.*?) \|", guide, re.MULTILINE)
     assert {*flags} == {*re.findall(r"`(--[-a-z]+)", " ".join(rows))}

@@ -40,8 +40,8 @@ def start_long_job(fakes):
 
 
 @pytest.mark.slow
-def test_two_workers_really_train_with_the_wheel_that_was_sent(
-    fakes, shards, tmp_path, own_wheel, monkeypatch
+def test_two_workers_really_make_data_and_train_with_the_wheel_that_was_sent(
+    fakes, tmp_path, own_wheel, monkeypatch
 ):
     monkeypatch.setattr(package, "_pack", lambda folder: shutil.copy(own_wheel, folder))
     with socket.socket() as free:
@@ -53,12 +53,14 @@ def test_two_workers_really_train_with_the_wheel_that_was_sent(
     (fakes.root / "unpack").touch()
     fakes.job(f'PYTHONPATH="$HOME/site:$PYTHONPATH" exec {python} -m fpvit "$@" {place}')
     workdir = tmp_path / 'it\'s a "run"'
-    train = ["train", "--config", "tiny", "--data", shards.path, "--workdir", workdir]
+    make = ["synthesize", "--shards", "--fingers=16", "--workers=1", "--out", tmp_path / "shards"]
+    canvas = ["--canvas.window_px=256", "--canvas.size_px=64"]
+    train = ["train", "--config", "tiny", "--data", tmp_path / "shards", "--workdir", workdir]
 
     fakes.launch(*CREATE)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gcloud, "POLL_S", 1)
-        done = fakes.launch(*POD, "--", *train, *flags(PLAIN_RUN))
+        done = fakes.launch(*POD, "--", *make, *canvas, "--then", *train, *flags(PLAIN_RUN))
     fakes.launch(*POD, "--delete")
 
     assert (workdir / "checkpoints/6").is_dir()
@@ -357,7 +359,7 @@ REPRODUCE = "-- reproduce --config paper --finetune gs://b/f --workdir gs://b/r"
         ("{create} {reproduce} --config.own.vit.batch_size=9", "own.vit.batch_size=16"),
         ("{create} {reproduce} --init-from vit=weights", "weights is not in a bucket"),
         ("{create} {reproduce} --models vti", "Did you mean 'vit'"),
-        ("{create} -- prepare gs://b/prints --out gs://b/data", "one process's work"),
+        ("{create} -- prepare gs://b/prints --out gs://b/data --beam", "one process's work"),
         ("{create} --accelerator-type v5e-16 {train}", "v5litepod-16"),
         ("{create} --accelerator-type v9-16 {train}", "--runtime-version"),
         ("{create} --accelerator-type v4-2x2x2 {train}", "gcloud calls v4-2x2x2 v4-16"),

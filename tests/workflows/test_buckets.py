@@ -12,7 +12,7 @@ from fake_buckets import FakeBuckets, on_disk
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.data import record_files
+from fpvit.data import record_files, staging
 from fpvit.data.shards import Shards
 from fpvit.files.storage import any_path
 from fpvit.training import checkpoints
@@ -58,7 +58,8 @@ def test_orbax_and_array_record_are_given_the_url(bucket):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["", "--no-stage"])
-def test_train_and_resume(stage, cloud, bucket, run, capsys):
+def test_train_and_resume(stage, cloud, bucket, run, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(staging, "_scratch_folders", lambda: [tmp_path])
     line = f"train --config tiny --data {{b}}/shards --workdir {{b}}/new {stage}"
     new = on_disk(f"{bucket}/new")
     cloud(line, "--dry-run", *flags(SMALL_RUN))
@@ -70,6 +71,7 @@ def test_train_and_resume(stage, cloud, bucket, run, capsys):
     assert {url for url in cloud.handed if "/new/" not in url} == {
         *[f"{bucket}/shards"] * (stage == "--no-stage")
     }
+    assert not list(tmp_path.rglob("*array_record*"))
     shutil.rmtree(new / "checkpoints/6")
     cloud(line, *flags(SMALL_RUN))
     assert "Resuming after step 3" in capsys.readouterr().err
