@@ -18,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ from fpvit.files.storage import is_remote
 from fpvit.hardware import Hardware
 from fpvit.launch import shell
 from fpvit.launch.package import PYTHON, PYTHON_VERSION, modules_on_workers
+from fpvit.launch.shell import Access
 from fpvit.plugins import running_file
 from fpvit.terminal import printable
 
@@ -44,15 +45,6 @@ _TRIAL_S = 600
 
 class LibraryMissing(InputError):
     """The user's code needs a library that is not among fpvit's dependencies."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Access:
-    """Says how much of a job's data a check may look at."""
-
-    # This returns a bucket's object, or None if it is out of reach. A dry run has no such function.
-    read_object: Callable[[str], bytes | None] | None = None
-    same_disk: bool = False  # The job sees the disks of the launching machine, as on Slurm.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -346,8 +338,8 @@ def answer_trial() -> None:
         answer = {"values": _values_of(Path(file), is_config)}
         # A lazy module must not be woken, so its attributes are not asked for.
         loaded = [getattr(one, "__dict__", {}).get("__file__") for one in [*sys.modules.values()]]
-        for path in {file, *loaded}:
-            if str(path).startswith(str(home)) and path.endswith(".py"):
+        for path in map(str, {file, *loaded}):
+            if path.startswith(str(home)) and path.endswith(".py"):
                 ast.parse(Path(path).read_bytes(), path, feature_version=PYTHON_VERSION)
     except Exception as error:  # This is the user's own code.
         answer = {"error": f"{type(error).__name__}: {error}"}

@@ -15,8 +15,9 @@ from collections.abc import Sequence
 from fpvit.errors import InputError
 from fpvit.hardware import Hardware, tpu_slice, why_unlisted
 from fpvit.launch import shell
-from fpvit.launch.command import Access, Job, LibraryMissing, require_absolute, require_buckets
+from fpvit.launch.command import Job, LibraryMissing, require_absolute, require_buckets
 from fpvit.launch.gcloud import read_object
+from fpvit.launch.shell import Access
 
 log = logging.getLogger(__name__)
 

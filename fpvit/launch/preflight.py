@@ -29,7 +29,7 @@ from fpvit.data_prep.costs import Estimate
 from fpvit.errors import InputError, unknown
 from fpvit.files.storage import any_path, decode_document, is_remote, local_path
 from fpvit.hardware import Hardware, find_hardware
-from fpvit.launch.command import Access
+from fpvit.launch.shell import Access
 from fpvit.models.bundle import DOCUMENT as MODEL_DOCUMENT
 from fpvit.models.bundle import load_model
 from fpvit.models.bundle_files import IN_WORKDIR

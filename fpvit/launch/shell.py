@@ -1,5 +1,6 @@
-"""Quotes words for a shell, and runs the tools that a launch needs."""
+"""Quotes words for a shell, runs the tools that a launch needs, and says what they can reach."""
 
+import dataclasses
 import os
 import re
 import shlex
@@ -7,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from fpvit.errors import InputError
@@ -17,6 +18,15 @@ _SOURCES = {
     "xpk": "Install it with 'pip install xpk', in an environment of its own",
     "sbatch": "Launch from a login node of the cluster",
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """Says how much of a job's data a check may look at."""
+
+    # This returns a bucket's object, or None if it is out of reach. A dry run has no such function.
+    read_object: Callable[[str], bytes | None] | None = None
+    same_disk: bool = False  # The job sees the disks of the launching machine, as on Slurm.
 
 
 def join(words: Iterable[str]) -> str:

@@ -17,7 +17,8 @@ from fpvit.errors import InputError
 from fpvit.files.storage import any_path
 from fpvit.hardware import Hardware, find_hardware
 from fpvit.launch import shell
-from fpvit.launch.command import MAKING_DATA, Access, Job, on_disk
+from fpvit.launch.command import MAKING_DATA, Job, on_disk
+from fpvit.launch.shell import Access
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from fpvit.errors import InputError
 from fpvit.files.storage import is_remote
 from fpvit.hardware import TpuSlice, tpu_slice, why_unlisted
 from fpvit.launch import package, shell, worker
-from fpvit.launch.command import Access, Job, on_disk, require_absolute, require_buckets
+from fpvit.launch.command import Job, on_disk, require_absolute, require_buckets
 from fpvit.launch.gcloud import (
     UNATTENDED_TRIES,
     WORKER_FILE,
@@ -38,6 +38,7 @@ from fpvit.launch.gcloud import (
     read_object,
     require_key_in_agent,
 )
+from fpvit.launch.shell import Access
 
 log = logging.getLogger(__name__)
 
