@@ -302,7 +302,7 @@ def test_files_that_are_no_gallery_are_named_and_left_alone(people, prints, tmp_
         assert path.read_bytes() == before
 
     refused(prints / "000001_1.png", "not an fpvit gallery")
-    (tmp_path / "cut.db").write_bytes(people.path.read_bytes()[:2_000_000])
+    (tmp_path / "cut.db").write_bytes(people.path.read_bytes()[:1_000_000])
     refused(tmp_path / "cut.db", "cut short or damaged")
     shutil.copy(people.path, tmp_path / "new.db")
     for name, statement, message in (

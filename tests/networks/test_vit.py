@@ -141,8 +141,9 @@ def test_rotary_heads_begin_by_looking_at_the_four_diagonal_neighbours_of_any_pa
 @pytest.mark.parametrize("source", ["v1", "hf:facebook/dinov2-small"])
 def test_weights_of_plain_layers_cannot_start_other_layers(source):
     config = fpvit.load_config("vit_small", {"model.rotary": True})
+    canvas = fpvit.CanvasSettings(front_end=1)
     with pytest.raises(fpvit.InputError, match=r"Add --config.model.rotary=False$"):
-        initial_weights(source, from_training_config(config.model), fpvit.CanvasSettings(), "data")
+        initial_weights(source, from_training_config(config.model), canvas, "data")
 
 
 @pytest.mark.parametrize(

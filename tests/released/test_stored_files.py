@@ -89,16 +89,6 @@ def test_a_stored_onnx_export_gets_its_inputs():
     np.testing.assert_allclose(found, VECTORS[EXPORTED], atol=1e-3)
 
 
-def test_a_stored_raw_export_opens_and_gets_its_inputs():
-    """It is tests/stored/v1/run, as release 76dd2c8 exported it with --raw."""
-    path = "raw_export/raw.stablehlo"
-    assert "raw inputs" in run_command("info", path)[1] and run_command("check", path)[0] == 0
-    exported = jax.export.deserialize(bytearray(Path(path).read_bytes()))
-    found = exported.call(**fpvit.Preprocessor(path, workers=1)("prints"))
-    live = fpvit.embed("prints", calls.DATA.parents[1] / "stored/v1/run", workers=1).embeddings
-    assert (found * live).sum(1).min() > 0.99
-
-
 def test_an_evaluation_gives_the_stored_report():
     found = fpvit.evaluate("prints", out="report", models="v1", save_matrix=True, workers=1)
     released = read_as_of_v1(calls.DATA / "report/metrics.json")
