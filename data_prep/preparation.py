@@ -7,7 +7,7 @@ from typing import Any
 
 from fpvit.canvas.settings import CanvasSettings, as_flags, differing_settings
 from fpvit.data import schema
-from fpvit.data.shards import Shards, holds_shards
+from fpvit.data.shards import UNFINISHED, Shards, holds_shards
 from fpvit.data_prep.assembly import ShardSet
 from fpvit.data_prep.layouts import ListingOptions, canvas_for, list_prints
 from fpvit.data_prep.listing import Entry, Listing
@@ -96,6 +96,9 @@ def _settings(
     settings = canvas_for(listing, chosen)
     stored = finished.document if (finished := finished_in(out)) is not None else begun_in(out)
     begun = schema.RecordForm.from_dict(stored).canvas if stored else settings
+    if not stored and any((out / UNFINISHED).glob("0*.json")):
+        # These are receipts of release 0.1.0, which did not note the settings of unfinished work.
+        begun = CanvasSettings.from_dict({"front_end": 1, **chosen})
     if not (differing := differing_settings(begun, settings)):
         return settings
     if set(differing) - ({"front_end", "window_px"} - set(chosen)):

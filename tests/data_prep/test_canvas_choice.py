@@ -48,3 +48,10 @@ def test_a_set_that_was_begun_with_front_end_1_goes_on_with_it(tmp_path, monkeyp
         with pytest.raises(fpvit.InputError, match=r"Give --canvas\.front_end=1 to keep"):
             fpvit.prepare(prints, out, canvas=fpvit.CanvasSettings())
         assert fpvit.prepare(prints, out).settings == earlier
+
+
+def test_unfinished_work_of_release_0_1_0_keeps_the_defaults_of_that_release(tmp_path):
+    save(impression(0).image, tmp_path / "prints/a/roll.png")
+    touch(tmp_path / "out", ".unfinished/00000.json")
+    shards = fpvit.prepare(tmp_path / "prints", tmp_path / "out", canvas={"size_px": 32})
+    assert shards.settings == fpvit.CanvasSettings(size_px=32, window_px=448, front_end=1)
