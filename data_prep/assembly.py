@@ -137,12 +137,16 @@ def _tfds_metadata(wanted: ShardSet, lengths: dict[str, int], size: int) -> dict
     with tempfile.TemporaryDirectory() as scratch:
         for name in lengths:
             Path(scratch, name).touch()
+        names = tfds.core.ShardedFileTemplate(data_dir=scratch)
+        if wanted.can_grow:
+            names = names.replace(template=_GROWING_NAMES)
+        split = tfds.core.SplitInfo(schema.SPLIT, list(lengths.values()), size, names)
         tfds.folder_dataset.write_metadata(
             data_dir=scratch,
             features=schema.features(wanted.form),
-            split_infos=[tfds.core.SplitInfo(schema.SPLIT, list(lengths.values()), size)],
+            split_infos=[split],
             version="1.0.0",
-            filename_template=_GROWING_NAMES if wanted.can_grow else None,
+            filename_template=names.template,
             description="Fingerprint canvases with precomputed minutiae maps, prepared by fpvit.",
             check_data=False,  # The check needs TensorFlow.
         )

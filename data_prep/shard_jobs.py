@@ -113,9 +113,9 @@ def _write_here(parts: Sequence[Part], workers: int | None) -> None:
     if on_devices():
         written = ordered_map(functools.partial(_write, workers=count), parts, 1)
     else:
-        # If an image crashes its decoder, its shard is written again with the images kept apart.
-        again = functools.partial(_write, workers=2)
+        # After a crash, the shards that were under way are written with their prints kept apart.
         count = min(count, max(2, len(parts)))
+        again = functools.partial(_write, workers=count)
         written = ordered_map(_write, parts, count, again, long_items=True)
     with contextlib.closing(written), progress("shards", prints, "print") as bar:
         for number, size in enumerate(written, start=1):

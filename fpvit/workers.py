@@ -65,7 +65,8 @@ def ordered_map(
 
     Image decoders are C code, so an item can kill its worker. The result for such an item is
     `on_crash(item)`. If `workers` is 1, this process does the work itself. With `long_items`,
-    an error or a consumer that stops early kills the workers, which would otherwise run on.
+    a crash gives every unfinished item to `on_crash`, and an error or a consumer that stops early
+    kills the workers, which would otherwise run on.
     """
     if workers == 1:
         yield from map(function, items)
@@ -84,12 +85,12 @@ def ordered_map(
     def submit(item: Item) -> Future[Result]:
         return pool().submit(function, item)
 
-    waiting = iter(items)
+    waiting, most = iter(items), workers * (2 if long_items else _QUEUED_PER_WORKER)
     started: collections.deque[Item] = collections.deque()
     futures: collections.deque[Future[Result]] = collections.deque()
     while True:
         try:
-            for item in itertools.islice(waiting, workers * _QUEUED_PER_WORKER - len(started)):
+            for item in itertools.islice(waiting, most - len(started)):
                 started.append(item)
                 futures.append(submit(item))
             if not started:
@@ -101,9 +102,9 @@ def ordered_map(
             if on_crash is None:
                 raise
             # A crash fails everything in flight. Running each item alone finds the culprit.
-            for item in started:
+            for item, future in itertools.zip_longest(started, futures):
                 try:
-                    yield submit(item).result()
+                    yield (future if long_items and future else submit(item)).result()
                 except loky.BrokenProcessPool:
                     yield on_crash(item)
             started.clear()

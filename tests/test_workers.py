@@ -1,4 +1,7 @@
 import os
+import time
+
+import pytest
 
 from fpvit.workers import ordered_map
 
@@ -15,3 +18,13 @@ def test_a_slow_consumer_holds_the_workers_back():
     numbers = iter(range(10_000))
     assert next(ordered_map(abs, numbers, 2)) == 0
     assert next(numbers) <= 8
+
+
+@pytest.mark.slow
+def test_long_items_do_not_outlive_their_consumer():
+    results = ordered_map(time.sleep, [0, 600, 600], 2, long_items=True)
+    next(results)
+    started = time.monotonic()
+    results.close()
+    assert list(ordered_map(abs, [-1, -2], 2)) == [1, 2]
+    assert time.monotonic() - started < 300

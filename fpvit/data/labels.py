@@ -67,7 +67,7 @@ class Owners:
         if prints >= len(self.fingers):
             return self
         fingers, subjects = self.fingers[:prints], self.subjects[:prints]
-        names = self.subject_names[occurring(subjects)]
+        names = self.subject_names[np.flatnonzero(occurring(subjects))]
         return replace(
             self, fingers=renumbered(fingers), subjects=renumbered(subjects), subject_names=names
         )

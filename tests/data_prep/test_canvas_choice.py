@@ -6,7 +6,7 @@ import pytest
 
 import fpvit
 from fpvit.data.schema import Label
-from fpvit.data_prep import preparation
+from fpvit.data_prep import shard_jobs
 from fpvit.data_prep.layouts import ListingOptions, canvas_for, list_prints
 from fpvit.data_prep.listing import Entry, Listing
 from fpvit.inputs.sources import Source
@@ -42,7 +42,7 @@ def test_a_set_that_was_begun_with_front_end_1_goes_on_with_it(tmp_path, monkeyp
     save(impression(0).image, prints / "a/roll.png")
     earlier = fpvit.CanvasSettings(front_end=1)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(preparation, "assemble", lambda *_: 1 / 0)
+        patch.setattr(shard_jobs, "assemble", lambda *_: 1 / 0)
         fpvit.prepare(prints, out, canvas=earlier)
     for _ in ("unfinished", "finished"):
         with pytest.raises(fpvit.InputError, match=r"Give --canvas\.front_end=1 to keep"):

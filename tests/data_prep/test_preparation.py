@@ -10,8 +10,10 @@ import tensorflow_datasets as tfds
 
 import fpvit
 from fpvit.data.describe_shards import describe_shards
+from fpvit.data.schema import RecordForm
 from fpvit.data.shards import UNFINISHED, Shards
-from fpvit.data_prep import assembly
+from fpvit.data_prep import assembly, preparation, shard_jobs
+from fpvit.data_prep.layouts import list_prints
 from fpvit.files.storage import exclusive
 from fpvit.inputs.fingerprints import find_sources
 from fpvit.inputs.sources import canvases
@@ -124,6 +126,23 @@ def test_a_full_disk_is_a_message(few, tmp_path):
     done = subprocess.run(line, capture_output=True, text=True)
     assert (done.returncode, "disk is full" in done.stderr) == (2, True), done.stderr
     assert len(fpvit.prepare(few, tmp_path / "out")) == 4
+
+
+@pytest.mark.slow
+def test_an_image_that_kills_its_worker_is_listed_and_the_rest_prepared(few, tmp_path):
+    class Fatal:
+        def __reduce__(self):
+            return os._exit, (1,)
+
+    listing = list_prints(few, fpvit.ListingOptions())
+    wanted = preparation._planned(listing, tmp_path / "out", RecordForm(SMALL_CANVAS))
+    (part,) = wanted.parts
+    first = part.prints.entries[0]
+    crashing = dataclasses.replace(first.source, minutiae_format=Fatal())
+    part.prints.entries[0] = dataclasses.replace(first, source=crashing)
+    shards = shard_jobs.write_set(wanted, workers=2)
+    assert (len(shards), list(shards.failed)) == (3, [first.label])
+    assert "crashed" in shards.failed[first.label]
 
 
 def test_a_file_name_that_is_not_utf8(few, tmp_path):

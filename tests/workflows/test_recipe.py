@@ -49,7 +49,7 @@ def made(prints, tmp_path_factory):
 @pytest.mark.slow
 def test_legs_end_in_a_fused_model_tuned_on_other_fingers_than_set_its_thresholds(made, capsys):
     workdir, statuses = made
-    assert statuses == [75] * 5 + [0]  # A shard of real prints, three fingers, a training step.
+    assert statuses == [75] * 2 + [0]  # These are a shard of real prints and a training step.
     model = load_model(workdir)
     assert model.network.width == 48
     vit, second = model.training["members"]
@@ -108,7 +108,7 @@ def test_the_recipe_of_v2_mixes_real_prints_in_and_sets_rare_thresholds(prints, 
     small |= {"synthetic.fingers": 4, "held_out_share": 0.5, "minutiae_transformer.real_share": 0.5}
     model = load_model(fpvit.run_recipe("v2", tmp_path, real=prints, overrides=small, workers=1))
     assert (model.canvas.front_end, model.network.width) == (2, 128)
-    synthetic = Shards(tmp_path / "shards")  # Screening refuses some of the varied prints.
+    synthetic = Shards(tmp_path / "shards")
     assert len(synthetic) + len(synthetic.failed) == 8
     assert [one["prints"] for one in model.training["trained_on"]] == [len(synthetic), 24]
     for thresholds in model.calibration.thresholds.values():
