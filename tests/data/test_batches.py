@@ -3,10 +3,11 @@ import sys
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 from fpvit import InputError
-from fpvit.data import schema
+from fpvit.data import record_files, schema
 from fpvit.data.batches import Batches
 from fpvit.data.schema import Label
 from fpvit.data.splits import hold_out
@@ -112,6 +113,18 @@ with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
     assert pool.map_async(names, range(8), 1).get(60) == [expected] * 8
 """
     subprocess.run([sys.executable, "-c", program, shards.path], check=True, timeout=300)
+
+
+def test_a_set_may_have_more_files_than_a_process_can_open(shards, tmp_path, monkeypatch):
+    name, length = next(iter(shards.files.lengths.items()))
+    for index in range(50):
+        (tmp_path / str(index)).symlink_to(shards.path / name)
+    monkeypatch.setattr(record_files, "_descriptor_limit", lambda: 32)
+    files = record_files.RecordFiles(tmp_path, {str(n): length for n in range(50)}, shards.settings)
+    before = psutil.Process().num_fds()
+    records = files.read(range(1, 50 * length, length), ["name"])
+    assert records == 50 * shards.read([1], ["name"])
+    assert psutil.Process().num_fds() < before + 10
 
 
 def test_tfds_is_imported_before_any_reading_thread_starts(shards, monkeypatch):

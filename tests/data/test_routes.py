@@ -80,7 +80,9 @@ def test_the_draws_are_those_of_the_first_release(prints, in_pairs, expected):
     assert digest(batches.at(step) for step in (0, 136, 273, 10**6)) == expected
 
 
-@pytest.mark.parametrize("prints", [1, 7, 396, 5000, 65_536, 65_537, 65_538, 300_000, 2**20 + 1, 10**7])
+@pytest.mark.parametrize(
+    "prints", [1, 7, 396, 5000, 65_536, 65_537, 65_538, 300_000, 2**20 + 1, 10**7]
+)
 def test_the_order_is_grains(prints):
     theirs, start = grain.MapDataset.range(prints).shuffle(2**31 - 1).repeat(), 20 * prints - 15
     ours = shuffled(prints, 2**31 - 1, start, start + 30)

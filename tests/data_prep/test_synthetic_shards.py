@@ -323,7 +323,7 @@ def test_a_run_resumes_on_an_extended_set_and_knows_its_fingers(nine, tmp_path, 
 
     def seen(prints):
         metrics = fpvit.evaluate(prints, models=run, out=prints.with_suffix(".report"), workers=1)
-        (system,) = metrics["systems"]
+        (system,) = metrics["systems"].values()
         found = system["training_overlap"]
         return found and (found["subjects"], found["images"])
 
