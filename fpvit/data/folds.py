@@ -57,7 +57,7 @@ class Fold:
         subjects = set(getattr(self, part))
         return np.flatnonzero([label.subject in subjects for label in labels])
 
-    def prints(self, part: str, labels: Sequence[Label]) -> list[Label]:
+    def prints(self, part: str, labels: Sequence[Label]) -> Sequence[Label]:
         """Returns the labels of the prints in `part`, which is one of `PARTS`."""
         return [labels[position] for position in self.positions(part, labels)]
 
