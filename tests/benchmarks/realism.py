@@ -19,6 +19,8 @@ from fpvit.front_ends.v2.single_print import make_canvas
 from fpvit.inference.loading import embeddings_of, load_ready
 from fpvit.inputs.sources import Source, process
 from fpvit.minutiae.points import ENDING, Minutiae
+from fpvit.synthesis.generator import Generator
+from fpvit.synthesis.impressions import make_varied_impression
 from tests.benchmarks.minutiae import align
 from tests.support import paired
 
@@ -66,7 +68,7 @@ def periods(ridges):
 
 def see(sources):
     """Takes pairs of a finger and a source. Returns the usable prints, and the share refused."""
-    model, outcomes = load_ready("v2"), []
+    model = load_ready("v2")
 
     def keep(print_, minutiae):
         found, pose = print_.findings, print_.pose
@@ -87,9 +89,6 @@ def minex_sources(folder):
 
 
 def synthetic_sources(fingers, kind=None):
-    from fpvit.synthesis.generator import Generator
-    from fpvit.synthesis.impressions import make_varied_impression
-
     generator = Generator(seed=2026, wear=0.8)
     for number in range(fingers):
         finger, rng = generator.finger(number), np.random.default_rng(number)
@@ -141,6 +140,7 @@ def figures(seen, refused, real):
     embeddings, theirs = (np.array([one.embedding for one in group]) for group in (seen, real))
     scores, fingers = embeddings @ embeddings.T, np.array([one.finger for one in seen])
     same = fingers[:, None] == fingers
+    others = fingers[:, None] != np.array([one.finger for one in real])
     genuine, impostor = scores[np.triu(same, 1)], scores[np.triu(~same, 1)]
     pairs = [mates(a, b) for a, b in itertools.pairwise(seen) if a.finger == b.finger]
     overlap, stretch, left_px, recurring = np.nanmedian(pairs, axis=0)
@@ -168,7 +168,7 @@ def figures(seen, refused, real):
         "Its lowest tenth": np.quantile(genuine, 0.1),
         "Impostor cosine": impostor.mean(),
         "Its deviation": impostor.std(),
-        "Impostor cosine with MINEX": (embeddings @ theirs.T).mean(),
+        "Impostor cosine with MINEX": (embeddings @ theirs.T)[others].mean(),
     }
 
 

@@ -1,7 +1,8 @@
 """Times fpvit beside other libraries: python -m tests.benchmarks.run [NAME...]
 
 It needs the extra "bench", a clone with its history, the real prints in FPVIT_TEST_DATA and a quiet
-machine. Figures are units a second, so a ratio above 1 means that fpvit is faster.
+machine. Figures are units a second, so a ratio above 1 means that fpvit is faster. The row
+`records` needs FPVIT_RELEASE_PYTHON, the Python of an install of the release to compare with.
 """
 
 import argparse
@@ -28,6 +29,8 @@ MODULES = {
     "evaluate": "evaluation",
     "train": "networks",
 }
+if "FPVIT_RELEASE_PYTHON" in os.environ:
+    MODULES["records"] = "records"
 
 
 def measure(name, scale, rounds):
