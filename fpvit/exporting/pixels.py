@@ -19,6 +19,7 @@ from fpvit.front_ends.v2.grids import LARGEST_STRIDE, join
 from fpvit.front_ends.v2.operations import packaged_weights
 from fpvit.front_ends.v2.window import draw
 from fpvit.inputs.sources import FEWEST_MINUTIAE
+from fpvit.matching.sufficiency import extent_of
 from fpvit.models.bundle import Model
 
 
@@ -50,6 +51,7 @@ def canvases_from_pixels(
         found = complete(ops, assessment)
         parts = jax.vmap(functools.partial(_one_canvas, canvas=canvas))(found)
         usable = parts["usable"] & passes(evidence_of(ops, assessment))
+    usable &= extent_of(parts, canvas.scale).sufficiency >= 1
     usable &= grey.max((1, 2, 3)) > grey.min((1, 2, 3))
     for side in map(jnp.asarray, image.shape[1:]):
         usable &= (side >= MIN_SIDE_PX) & (side <= MAX_SIDE_PX)

@@ -32,6 +32,7 @@ class Print:
     file_size: tuple[int, int]  # This is the width and height before rescaling to 500 ppi.
     notices: tuple[str, ...] = ()
     # Screening fills in the rest. The quality runs from 0 to 100, and a usable print has no flaws.
+    evidence: Any = None  # This is the `Evidence` that screening went by.
     quality: float | None = None
     flaws: tuple[str, ...] = ()
     # If the front end takes the edge of a sensor's window for ridges, this marks that edge.

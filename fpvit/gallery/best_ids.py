@@ -9,7 +9,9 @@ import numpy as np
 from fpvit.gallery.by_codes import CodeRanker
 from fpvit.gallery.by_full_scan import FullScanRanker
 from fpvit.gallery.hits import Hit, first_of_each_id
+from fpvit.gallery.identity_claims import template_of
 from fpvit.gallery.store import Store
+from fpvit.inference.evidence_of_pairs import RESCALED, Pair, best_at_one_scale
 from fpvit.inference.scoring import match
 from fpvit.inference.template import Template
 from fpvit.inference.template_set import stacked
@@ -85,14 +87,52 @@ def rerank(
     """Orders a shortlist by re-ranked scores, using each id's prints most like the probe."""
     if not shortlist:
         return []
-    labels, enrolled = [], []
+    labels, chosen, enrolled = [], [], []
     for hit in shortlist:
         keys, vectors = store.with_local_parts(hit.label.id)
         for index in np.argsort(-(vectors @ probe.embedding), kind="stable")[:_RERANKED_PER_ID]:
             labels.append(store.label(keys[index]))
+            chosen.append(keys[index])
             local = store.local_parts(keys[index])
             enrolled.append(Template(labels[-1].name, probe.model, vectors[index], local))
     sets = (stacked(templates, probe.model, RERANK) for templates in ([probe], enrolled))
     (scores,) = match(*sets, scoring=RERANK, calibration=calibration)
-    hits = (Hit(labels[i], float(scores[i])) for i in np.argsort(-scores, kind="stable"))
+    hits = (Hit(labels[i], float(scores[i]), chosen[i]) for i in np.argsort(-scores, kind="stable"))
     return first_of_each_id(hits, len(shortlist))
+
+
+def pair_with(
+    store: Store, probe: Template, hit: Hit, scoring: str, calibration: Calibration
+) -> Pair:
+    """Reads the enrolled print of a hit, and pairs it with the probe."""
+    enrolled = template_of(store.entry(hit.key), probe.model)
+    return Pair(probe, enrolled, probe.model, scoring, calibration)
+
+
+def weigh(
+    store: Store,
+    probe: Template,
+    hits: list[Hit],
+    scoring: str,
+    calibration: Calibration,
+    usual: float,
+) -> tuple[list[Hit], float]:
+    """Moves the best hit that matches to the front, and returns the threshold of the first hit.
+
+    The `usual` threshold rises for a pair of prints that has little evidence.
+    """
+    pairs: list[Pair] = []
+    found = None
+    for index, hit in enumerate(hits):
+        if index >= RESCALED and hit.score < usual:
+            break
+        pairs.append(pair_with(store, probe, hit, scoring, calibration))
+        if hit.score >= usual:
+            weighed = pairs[-1].weighed(hit.score, usual)
+            if hit.score >= weighed.threshold(usual):
+                found = index, weighed
+                break
+    found = found or best_at_one_scale(pairs, usual)
+    index, weighed = found or (0, pairs[0].weighed(hits[0].score, usual))
+    first = hits[index]._replace(score=weighed.score)
+    return [first, *hits[:index], *hits[index + 1 :]], weighed.threshold(usual)

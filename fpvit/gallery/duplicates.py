@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fpvit.errors import InputError
-from fpvit.gallery.best_ids import rerank
+from fpvit.gallery.best_ids import pair_with, rerank
 from fpvit.gallery.decision import USUAL_FPIR
 from fpvit.gallery.identity_claims import template_of
 from fpvit.gallery.search import Searcher
@@ -125,12 +125,20 @@ class DuplicateFinder:
             # Only a bare embedding has no origin of minutiae.
             whole = [hit for hit in others if entry.local and hit.label.minutiae_from]
             probe = template_of(entry, self._model.identity)
-            for scored, threshold in (
-                (rerank(store, probe, whole, self._model.calibration), for_reranked),
-                ([hit for hit in others if hit not in whole], for_cosine),
+            bare = [hit for hit in others if hit not in whole]
+            calibration = self._model.calibration
+            for scored, scoring, usual in (
+                (rerank(store, probe, whole, calibration), RERANK, for_reranked),
+                (bare, EMBEDDING, for_cosine),
             ):
-                for label, score in scored:
-                    ours, theirs = (entry.label.id, entry.label.name), (label.id, label.name)
-                    if score >= threshold and (pair := frozenset([ours, theirs])) not in self._seen:
-                        self._seen.add(pair)
-                        yield Duplicate(*ours, *theirs, score, threshold)
+                for hit in scored:
+                    ours, theirs = (
+                        (entry.label.id, entry.label.name),
+                        (hit.label.id, hit.label.name),
+                    )
+                    if hit.score < usual or (both := frozenset([ours, theirs])) in self._seen:
+                        continue
+                    pair = pair_with(store, probe, hit, scoring, calibration)
+                    if hit.score >= (threshold := pair.weighed(hit.score, usual).threshold(usual)):
+                        self._seen.add(both)
+                        yield Duplicate(*ours, *theirs, hit.score, threshold)

@@ -17,6 +17,7 @@ class Hit(NamedTuple):
 
     label: Label
     score: float
+    key: int
 
 
 class ExactScores:
@@ -60,7 +61,7 @@ class ExactScores:
             for place, (score, key) in enumerate(ranked := self._ranked[probe]):
                 if key not in self._labels:
                     self._read_labels(ranked[place : place + self._ids])
-                yield Hit(self._labels[key], -score)
+                yield Hit(self._labels[key], -score, key)
 
         return first_of_each_id(hits(), self._ids)
 

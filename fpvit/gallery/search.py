@@ -49,8 +49,8 @@ class SearchResult:
         match: Whether the first candidate reaches the threshold. It is None if there is no
             threshold, or if the probe failed.
         id: The id of the first candidate if it matches, and otherwise None.
-        candidates: The most similar ids, best first.
-        threshold: The lowest score that counts as a match.
+        candidates: The most similar ids, best first. One that matches always comes first.
+        threshold: The lowest score at which the first candidate is a match.
         fpir: The estimated share of strangers who would match somebody at that threshold.
         failure: The reason why the probe could not be used, or None.
         quality: The quality of the probe from 0 to 100, or None if it is not known.
@@ -120,13 +120,14 @@ class Searcher:
         waiting = iter(probes)
         while batch := list(itertools.islice(waiting, MOST_PROBES)):
             usable = [probe.product for probe in batch if probe.product]
-            ranked = iter(self._rank(query, np.array([one.embedding for one in usable]), usable))
+            vectors = np.array([one.embedding for one in usable])
+            ranked = iter(self._rank(query, rule, vectors, usable))
             for probe in batch:
                 tally.add(probe)
                 origins.update(filter(None, [probe.minutiae_from]))
-                hits = [] if probe.failure else next(ranked)
+                hits, own_rule = ([], rule) if probe.failure else next(ranked)
                 enrolled_origins.update(filter(None, (hit.label.minutiae_from for hit in hits)))
-                result = _result(probe.name, hits, rule, probe.failure)
+                result = _result(probe.name, hits, own_rule, probe.failure)
                 results.append(replace(result, quality=probe.quality))
         tally.report()
         if rule.fpir is not None:
@@ -141,9 +142,11 @@ class Searcher:
     def vectors(self, query: Query, vectors: np.ndarray) -> SearchResults:
         """Searches for bare embeddings, which are named by their position."""
         rule, starts = self._rule(query), range(0, len(vectors), MOST_PROBES)
-        ranked = (self._rank(query, vectors[start : start + MOST_PROBES], []) for start in starts)
+        ranked = (
+            self._rank(query, rule, vectors[start : start + MOST_PROBES], []) for start in starts
+        )
         hits = enumerate(itertools.chain.from_iterable(ranked))
-        return SearchResults(_result(str(index), found, rule, "") for index, found in hits)
+        return SearchResults(_result(str(index), *found, "") for index, found in hits)
 
     def _reranks_by_default(self, query: Query) -> bool:
         """Tells whether the model has thresholds for re-ranking, and every print allows it."""
@@ -173,17 +176,27 @@ class Searcher:
         return choose_rule(self.model.calibration, scoring, size, query.fpir)
 
     def _rank(
-        self, query: Query, vectors: np.ndarray, probes: Sequence[Template]
-    ) -> list[list[Hit]]:
+        self, query: Query, rule: Rule, vectors: np.ndarray, probes: Sequence[Template]
+    ) -> list[tuple[list[Hit], Rule]]:
+        """Returns the best ids for each probe, and the rule that holds for the first of them."""
         depth = max(query.top, query.shortlist) if query.rerank else query.top
         with self._opened() as store:
             if store is None or not len(vectors):
-                return [[] for _ in vectors]
+                return [([], rule) for _ in vectors]
             ranked = self.ranker.best(store, vectors, int(depth), query.exact)
-            if query.rerank:
-                pairs = zip(probes, ranked, strict=True)
-                ranked = [best_ids.rerank(store, *pair, self.model.calibration) for pair in pairs]
-        return [hits[: int(query.top)] for hits in ranked]
+            calibration, found = self.model.calibration, []
+            for hits, probe in itertools.zip_longest(ranked, probes):
+                if query.rerank:
+                    hits = best_ids.rerank(store, probe, hits, calibration)
+                threshold = rule.threshold
+                # The user's own threshold is taken as it is.
+                if probe and hits and threshold is not None and query.threshold is None:
+                    scoring = RERANK if query.rerank else EMBEDDING
+                    hits, threshold = best_ids.weigh(
+                        store, probe, hits, scoring, calibration, threshold
+                    )
+                found.append((hits[: int(query.top)], replace(rule, threshold=threshold)))
+        return found
 
 
 def _result(probe: str, hits: list[Hit], rule: Rule, failure: str) -> SearchResult:

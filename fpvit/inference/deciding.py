@@ -1,10 +1,12 @@
 """Takes templates to the results of `compare`, `verify` and `score`. This module needs no JAX."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 
 import numpy as np
 
 from fpvit.errors import InputError
+from fpvit.inference.evidence_of_pairs import RESCALED, Pair, Weighed, best_at_one_scale
 from fpvit.inference.given import Given, each_given, is_alone, with_preview
 from fpvit.inference.minutiae_thresholds import thresholds_for
 from fpvit.inference.results import Comparison, Scores
@@ -47,15 +49,31 @@ def decide(
     ladder = ladder_for(known, far, len(probes) * len(references))
     sets = (stacked(side, model, scoring) for side in (probes, references))
     scores = match(*sets, scoring=scoring, calibration=calibration).ravel().astype(float)
-    order = np.argsort(-scores, kind="stable")
-    passed = scores[order] >= (ladder.thresholds if ladder else np.inf)
-    rank = passed.argmax()  # This is the best pair if none has passed.
-    row, column = divmod(order[rank], len(references))
-    score, quality = float(scores[order[rank]]), (probes[row].quality, references[column].quality)
+    prints = list(itertools.product(probes, references))
+
+    def comparison(index: int, weighed: Weighed, usual: float | None) -> Comparison:
+        quality = prints[index][0].quality, prints[index][1].quality
+        if ladder is None or usual is None:
+            return Comparison(weighed.score, None, None, None, quality)
+        threshold = weighed.threshold(float(usual))
+        return Comparison(weighed.score, threshold, weighed.score >= threshold, ladder.far, quality)
+
     if ladder is None:
-        return Comparison(score, None, None, None, quality)
-    threshold = float(ladder.thresholds[rank])
-    return Comparison(score, threshold, bool(passed[rank]), ladder.far, quality)
+        return comparison(int(scores.argmax()), Weighed(*[float(scores.max())] * 2), None)
+    # A pair under the loosest threshold cannot count, but the best few may be at different scales.
+    loosest, order = ladder.thresholds[-1], np.argsort(-scores, kind="stable")
+    order = order[: max(RESCALED, (scores >= loosest).sum())].tolist()
+    pairs = [Pair(*prints[index], model, scoring, calibration) for index in order]
+    weighed = [
+        pair.weighed(float(scores[n]), loosest) for pair, n in zip(pairs, order, strict=True)
+    ]
+    ranked = sorted(zip(order, weighed, strict=True), key=lambda one: -one[1].credit)
+    results = [
+        comparison(*one, usual) for one, usual in zip(ranked, ladder.thresholds, strict=False)
+    ]
+    if not any(results) and (found := best_at_one_scale(pairs, ladder.thresholds[0])):
+        return comparison(order[found[0]], found[1], ladder.thresholds[0])
+    return next(filter(None, results), results[0])
 
 
 def sources_to_score(prints: Given, options: PrintOptions) -> tuple[Iterable[Source], list[Source]]:

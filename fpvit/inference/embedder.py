@@ -26,7 +26,7 @@ from fpvit.inference.template_set import collect, stacked
 from fpvit.inference.thresholds import threshold_at
 from fpvit.inputs.fingerprints import Prints, distinct, each_source, listed_if_held
 from fpvit.inputs.keywords import PrintOptions, takes_options
-from fpvit.inputs.sources import Source, Tally, required
+from fpvit.inputs.sources import Outcome, Source, Tally, required
 from fpvit.models.calibration import EMBEDDING, Calibration
 
 
@@ -108,7 +108,7 @@ class Embedder:
             InputError: A print cannot be used. `embed` lists such prints and goes on.
         """
         sources = listed_if_held(each_given(prints, options), prints)
-        templates = required(extract(self._model, sources, EMBEDDING, self._workers))
+        templates = required(self._vectors(sources))
         rows = stacked(templates, self._model.identity, EMBEDDING).all_embeddings()
         return rows[0] if is_one_given(prints) and len(rows) == 1 else rows
 
@@ -139,8 +139,7 @@ class Embedder:
 
             require_same_model(self._model)
             sources = own_sources(list(sources))
-        outcomes = extract(self._model, sources, EMBEDDING, self._workers)
-        found = collect(outcomes, identity, EMBEDDING, shared=distributed)
+        found = collect(self._vectors(sources), identity, EMBEDDING, shared=distributed)
         assert found.embeddings is not None
         names, paths = found.of_usable(found.names), found.of_usable(paths)
         model = str(identity)
@@ -159,7 +158,7 @@ class Embedder:
             A result for each print, in order.
         """
         tally = Tally()
-        for outcome in extract(self._model, each_given(prints, options), EMBEDDING, self._workers):
+        for outcome in self._vectors(each_given(prints, options)):
             if template := outcome.product:
                 tally.add(outcome)
                 yield Embedded(outcome.name, template.embedding, None, template.quality)
@@ -204,6 +203,9 @@ class Embedder:
         """
         sources, seen = sources_to_score(prints, options)
         return self._score(sources, scoring_for(seen, options))
+
+    def _vectors(self, sources: Iterable[Source]) -> Iterator[Outcome[Template]]:
+        return extract(self._model, sources, EMBEDDING, self._workers, bare=True)
 
     def _compare(
         self,

@@ -9,7 +9,9 @@
 import io
 import itertools
 import logging
+from collections import deque
 from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -17,11 +19,12 @@ from PIL import Image
 
 from fpvit.canvas.arrays import Parts
 from fpvit.errors import InputError
+from fpvit.inference.evidence_of_pairs import flaw_of_vector
 from fpvit.inference.given import Ready, require_embedding
 from fpvit.inference.loading import HostModel, Loaded, embeddings_of
 from fpvit.inference.template import NO_MODEL, Template
 from fpvit.inference.template_set import require_one_model
-from fpvit.inputs.sources import Outcome, Source, canvas_parts
+from fpvit.inputs.sources import OVERRIDE, Outcome, Source, canvas_parts
 from fpvit.matching.local_inputs import READS
 from fpvit.models.calibration import EMBEDDING, MINUTIAE
 from fpvit.models.stored_calibration import is_recalibrated
@@ -38,6 +41,7 @@ def extract(
     scoring: str = EMBEDDING,
     workers: int | None = None,
     label: str | None = "embed",
+    bare: bool = False,
 ) -> Iterator[Outcome[Template]]:
     """Makes a template of each print. It reads about one batch ahead of its caller.
 
@@ -47,6 +51,8 @@ def extract(
         scoring: How the templates will be scored. With `MINUTIAE`, the network is not run.
         workers: The number of processes that make canvases. None chooses by cores and prints.
         label: The title of the progress bar, or None for no bar.
+        bare: Whether only the embeddings will be kept. A print then fails if a decision would need
+            the rest of its template, unless its source allows unusable prints.
 
     Returns:
         One outcome for each source, in order. It holds the template, or the reason for a failure.
@@ -56,13 +62,24 @@ def extract(
     # Drawing the image and the map takes a tenth of the time, and not every network reads them.
     pictures = scoring != MINUTIAE and not set(model.network.reads) <= set(READS)
 
+    allowed: deque[bool] = deque()
+
+    def checked() -> Iterator[Source]:
+        for source in _checked(model, sources, scoring):
+            allowed.append(source.allow_unusable)
+            yield source
+
     def outcomes() -> Iterator[Outcome[Template]]:
-        checked = _checked(model, sources, scoring)
-        for is_ready, run in itertools.groupby(checked, lambda one: isinstance(one, Ready)):
+        for outcome in templates():
+            is_allowed = allowed.popleft()
+            yield _as_bare_vector(outcome, is_allowed) if bare else outcome
+
+    def templates() -> Iterator[Outcome[Template]]:
+        for is_ready, run in itertools.groupby(checked(), lambda one: isinstance(one, Ready)):
             if is_ready:
                 yield from (_passed(model, cast(Ready, source), scoring) for source in run)
             else:
-                canvases = canvas_parts(run, model.canvas, workers, pictures)
+                canvases = canvas_parts(run, model.canvas, workers, pictures, mark_faint=True)
                 yield from extract_from_canvases(model, canvases, scoring)
 
     if label is None:
@@ -115,6 +132,14 @@ def _checked(model: Loaded, sources: Iterable[Source], scoring: str) -> Iterator
             origins.add(source.minutiae_from)
             warn_of_other_minutiae(model, [source.minutiae_from], scoring)
         yield source
+
+
+def _as_bare_vector(outcome: Outcome[Template], is_allowed: bool) -> Outcome[Template]:
+    if outcome.product is None or (flaw := flaw_of_vector(outcome.product)) is None:
+        return outcome
+    if is_allowed:
+        return replace(outcome, notices=(*outcome.notices, flaw))
+    return replace(outcome, product=None, failure=f"{flaw} {OVERRIDE}")
 
 
 def _passed(model: Loaded, source: Ready, scoring: str) -> Outcome[Template]:

@@ -221,8 +221,9 @@ def _sorted_out(item: Any, options: PrintOptions) -> Iterator[Any]:
 
 def _single(item: Any, options: PrintOptions) -> Any:
     """Returns a `Ready` source if the item is one template or minutiae file, or else the item."""
+    allow = bool(options.get("allow_unusable"))
     if isinstance(item, Template):
-        return Ready(item.name, "", named=bool(item.name), template=item)
+        return Ready(item.name, "", named=bool(item.name), template=item, allow_unusable=allow)
     if isinstance(item, Fingerprint):
         if not isinstance(inner := _single(item.image, options), Ready):
             if inner is item.image:
@@ -234,6 +235,8 @@ def _single(item: Any, options: PrintOptions) -> Any:
         own: dict[str, Any] = {"ppi": item.ppi, "minutiae_format": item.minutiae_format}
         own["part"] = as_label(item.position)
         stated = {key: value for key, value in own.items() if value}
+        if item.allow_unusable is not None:
+            stated["allow_unusable"] = item.allow_unusable
         return replace(inner, name=name, named=bool(name), **stated)
     if is_held(item):
         return _of_held(item, options)
@@ -270,7 +273,7 @@ def _telling_start(file: IO[bytes]) -> bytes:
 def _recognised(source: Ready, start: bytes, options: PrintOptions) -> Ready | None:
     """Tells a template or a minutiae file from an image, by its suffix or its first bytes."""
     if suffix_of(source.path) == SUFFIX or start.startswith(MAGIC):
-        return source
+        return replace(source, allow_unusable=bool(options.get("allow_unusable")))
     # A binary file says what it is, so a stated format can describe another file beside it.
     if start.startswith(b"FMR\0") or _is_transaction_without_images(start):
         name = None

@@ -139,10 +139,18 @@ def _code_scores(probes: TemplateSet, gallery: TemplateSet) -> Matrix:
 
 def _local_scores(probes: TemplateSet, gallery: TemplateSet | None) -> Matrix:
     assert probes.local is not None and (gallery is None or gallery.local is not None)
-    rows, columns = probes.local, gallery.local if gallery else None
+    return local_scores(probes.local, gallery.local if gallery else None, probes.on_all_hosts)
+
+
+def local_scores(
+    rows: LocalFeatures, columns: LocalFeatures | None, on_all_hosts: bool = False
+) -> Matrix:
+    """Runs the local matcher by the quickest route. With None, rows are scored among themselves."""
     pairs = len(rows) * (len(rows) + 1) // 2 if columns is None else len(rows) * len(columns)
     # Hosts must all take one route, and some of them may lack the kernels.
-    is_for_jax = _is_shared(probes) or (pairs > _COMPILED_PAIRS and has_accelerator())
+    is_for_jax = (on_all_hosts and _has_other_hosts()) or (
+        pairs > _COMPILED_PAIRS and has_accelerator()
+    )
     if has_kernels() and not is_for_jax:
         return match_compiled(rows, columns)
     if pairs <= (_HOST_PAIRS if "jax" in sys.modules else _HOST_PAIRS_WITHOUT_JAX):
@@ -151,16 +159,13 @@ def _local_scores(probes: TemplateSet, gallery: TemplateSet | None) -> Matrix:
     from fpvit.parallel.mesh import local_mesh, make_mesh
 
     require_no_fork()
-    mesh = make_mesh() if probes.on_all_hosts else local_mesh()
+    mesh = make_mesh() if on_all_hosts else local_mesh()
     if columns is None:
         return local_features.match_all(rows, mesh)
     return local_features.match(rows, columns, mesh)
 
 
-def _is_shared(templates: TemplateSet) -> bool:
-    """Tells whether several hosts are there to divide the pairs among them."""
-    if not templates.on_all_hosts:
-        return False
+def _has_other_hosts() -> bool:
     from fpvit.parallel import hosts
 
     return hosts.count() > 1

@@ -19,13 +19,13 @@ from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
 from fpvit.errors import InputError
 from fpvit.files.checksums import damaged, naming_damage
 from fpvit.matching.local_inputs import MOST_USED, used_minutiae
-from fpvit.minutiae.points import UNKNOWN
+from fpvit.minutiae.points import FAINT, ON_TRACE, UNKNOWN
 from fpvit.models.identity import ModelIdentity
 from fpvit.models.stored_calibration import packaged_calibration
 
 MAGIC, SUFFIX = b"FPVT", ".fpt"
 MAX_BYTES = 4000
-# Version 2 adds `recalibrated` to the text. Any other template is still written as version 1.
+# Version 2 adds `recalibrated` and the marks of faint minutiae to the text.
 _VERSION = 2
 # The header holds the magic bytes, the version, the model's digest, the width of the embedding, the
 # bits for each of its values, the number of minutiae, the bytes for each of their values, and the
@@ -54,19 +54,18 @@ class Contents(NamedTuple):
 
 def pack(contents: Contents) -> bytes:
     """Encodes a template as precisely as `MAX_BYTES` allow."""
-    model, embedding, local, *others, recalibrated = contents
-    version, facts = 1, [dataclasses.astuple(model.canvas), *others]
-    if recalibrated:
-        version, facts = 2, [*facts, True]
+    model, embedding, local, *others = contents
+    used = used_minutiae(local, model.canvas)
+    facts = [dataclasses.astuple(model.canvas), *others, *_packed_marks(local["minutiae"], used)]
     text = json.dumps(facts, separators=(",", ":"), default=float).encode()
-    minutiae = used_minutiae(local, model.canvas) / _ranges(model.canvas)
+    minutiae = used / _ranges(model.canvas)
     for depth, step, fewest_bits in _PRECISIONS:
         points = _packed_fractions(minutiae, depth)
         field = _packed_field(local["mask"].astype(bool), local["ridge_field"], step)
         room = MAX_BYTES - _HEADER.size - len(text) - len(points) - len(field) - _CHECKSUM_BYTES
         if (bits := min(_MOST_BITS, 8 * room // model.width)) >= fewest_bits:
             sizes = model.width, bits, len(minutiae), depth, len(text)
-            head = _HEADER.pack(MAGIC, version, bytes.fromhex(model.digest), *sizes)
+            head = _HEADER.pack(MAGIC, _VERSION, bytes.fromhex(model.digest), *sizes)
             body = head + text + _packed_vector(embedding, bits) + points + field
             return body + _checksum(body)
     raise InputError(
@@ -102,14 +101,14 @@ def _unpacked(body: bytes) -> Contents:
     ends = np.cumsum([_HEADER.size, length, math.ceil(width * bits / 8), 4 * depth * count])
     text, vector, points, field = map(body.__getitem__, map(slice, ends, [*ends[1:], None]))
     facts = json.loads(text)
-    settings, minutiae_from, quality, share, recalibrated = (
-        facts if version > 1 else [*facts, False]
+    settings, minutiae_from, quality, share, recalibrated, *marks = (
+        facts if version > 1 else [*facts, False, FAINT, 0]
     )
     names = [one.name for one in dataclasses.fields(CanvasSettings)]
     canvas = CanvasSettings.from_dict(dict(zip(names[: len(settings)], settings, strict=True)))
     mask, ridge_field = _unpacked_field(field, canvas.size_px // FIELD_CELL_PX)
     rows = _unpacked_fractions(points, depth).reshape(count, 4) * _ranges(canvas)
-    minutiae = np.insert(rows, 3, UNKNOWN, axis=1).astype(np.float32)
+    minutiae = np.insert(rows, 3, _unpacked_kinds(count, *marks), axis=1).astype(np.float32)
     model = ModelIdentity(digest.hex(), width, canvas)
     # In release 0.1.0, only the weight of the cosine shows that a calibrated copy made a template.
     if model.name and share not in (None, packaged_calibration(model.name).cosine_share):
@@ -138,6 +137,19 @@ def _up_to(most: float, value: float | None) -> float | None:
 def _ranges(canvas: CanvasSettings) -> np.ndarray:
     """Returns the upper ends of a minutia's x, y, angle and quality."""
     return np.array([canvas.size_px, canvas.size_px, 2 * np.pi, 1])
+
+
+def _packed_marks(rows: np.ndarray, used: np.ndarray) -> tuple[int, int]:
+    """Returns the kind of a print's faint minutiae, and a number with a bit for each used one."""
+    faint = rows[rows[:, 3] >= FAINT]
+    is_faint = (used[:, None, :2] == faint[:, :2].astype(np.float32)).all(-1).any(1)
+    return int(faint[:, 3].max(initial=FAINT)), sum(1 << int(n) for n in np.flatnonzero(is_faint))
+
+
+def _unpacked_kinds(count: int, kind: int, bits: int) -> list[int]:
+    if kind not in (FAINT, ON_TRACE) or not isinstance(bits, int):
+        raise ValueError("the marks of its minutiae are out of range")
+    return [kind if bits >> n & 1 else UNKNOWN for n in range(count)]
 
 
 def _packed_fractions(values: np.ndarray, depth: int) -> bytes:

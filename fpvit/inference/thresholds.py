@@ -12,10 +12,7 @@ from fpvit.models.calibration import Calibration
 
 USUAL_FAR = 0.001
 _ROUNDING = 1e-9
-_REMEDY = (
-    "'fpvit calibrate' sets thresholds on labelled prints, down to one over the number of their "
-    "impostor pairs."
-)
+_REMEDY = "'fpvit calibrate' sets thresholds on labelled prints."
 _log = logging.getLogger(__name__)
 
 Thresholds = Mapping[str, float]  # These are the lowest scores of a match, by false-accept rate.

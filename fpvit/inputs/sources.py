@@ -17,6 +17,7 @@ from fpvit.errors import InputError
 from fpvit.files.storage import absolute, path_of
 from fpvit.front_ends.interface import Batches, FrontEnd, Print, front_end_of
 from fpvit.front_ends.screening.judging import screened
+from fpvit.front_ends.screening.traces import with_faint_marked
 from fpvit.front_ends.screening.window_edges import marked
 from fpvit.inputs.placement import batches_for
 from fpvit.minutiae.formats import TRANSACTION, read_enclosed, read_minutiae, require_inside
@@ -32,6 +33,7 @@ Next = TypeVar("Next")
 
 FEWEST_MINUTIAE = 3
 NAMES_SHOWN = 3
+OVERRIDE = "(--allow-unusable overrides this)"
 _log = logging.getLogger(__name__)
 
 
@@ -176,7 +178,7 @@ def process(
         else:
             print_, minutiae = _finished(source, front_end_of(settings), analyse)
         if print_.flaws and not source.allow_unusable:
-            raise UnusableImage(f"{'. '.join(print_.flaws)} (--allow-unusable overrides this)")
+            raise UnusableImage(f"{'. '.join(print_.flaws)} {OVERRIDE}")
         product = make(print_, minutiae)
     except (InputError, OSError) as error:
         return _failed(source, error)
@@ -254,12 +256,16 @@ def canvases(
     settings: CanvasSettings,
     workers: int | None = None,
     pictures: bool = True,
+    mark_faint: bool = False,
 ) -> Iterator[Outcome[Canvas]]:
     """Makes the canvas of each source, for shards and for inference alike.
 
-    Without `pictures`, a front end may leave the image and the map empty.
+    Without `pictures`, a front end may leave the image and the map empty. With `mark_faint`,
+    minutiae that may be another finger's get the kinds that templates have for them.
     """
-    make = functools.partial(usable_canvas, settings=settings, pictures=pictures)
+    make = functools.partial(
+        usable_canvas, settings=settings, pictures=pictures, mark_faint=mark_faint
+    )
     return process_all(make, sources, settings, workers)
 
 
@@ -268,9 +274,11 @@ def canvas_parts(
     settings: CanvasSettings,
     workers: int | None = None,
     pictures: bool = True,
+    mark_faint: bool = False,
 ) -> Iterator[Outcome[Parts]]:
     """Makes the canvas of each source, as the arrays that a record of a shard would hold."""
-    return (outcome.map(parts_of) for outcome in canvases(sources, settings, workers, pictures))
+    made = canvases(sources, settings, workers, pictures, mark_faint)
+    return (outcome.map(parts_of) for outcome in made)
 
 
 def canvas_of(source: Source, settings: CanvasSettings) -> Parts:
@@ -290,9 +298,15 @@ def required(outcomes: Iterable[Outcome[Product]]) -> Iterator[Product]:
 
 
 def usable_canvas(
-    print_: Print, minutiae: Minutiae, settings: CanvasSettings, pictures: bool = True
+    print_: Print,
+    minutiae: Minutiae,
+    settings: CanvasSettings,
+    pictures: bool = True,
+    mark_faint: bool = False,
 ) -> Canvas:
     """Makes a canvas. It refuses one with too few minutiae, since such prints match each other."""
+    if mark_faint:
+        minutiae = with_faint_marked(minutiae, print_.evidence)
     front_end = front_end_of(settings)
     make = (not pictures and front_end.make_bare_canvas) or front_end.make_canvas
     canvas = make(print_, minutiae, settings)

@@ -10,6 +10,9 @@ MAX_MINUTIAE = 2000
 UNKNOWN, ENDING, BIFURCATION = 0, 1, 2  # These are the type codes of ISO 19794-2.
 # This kind is a false minutia of front end 1. Its networks see it, and nothing else uses it.
 ON_WINDOW_EDGE = 3
+# Only templates have these two kinds. They mark minutiae that may belong to the trace of another
+# finger, and those that surely do.
+FAINT, ON_TRACE = 4, 5
 
 
 @dataclass(frozen=True)

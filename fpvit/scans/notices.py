@@ -10,5 +10,4 @@ class Notice(StrEnum):
     COARSE_RIDGES = "the ridges are too far apart for the resolution in use; try a higher --ppi"
     FINE_RIDGES = "the ridges are too close for the resolution in use; try a lower --ppi"
     INVERTED = "looks inverted; fpvit expects dark ridges on a light background"
-    SMALL = "shows little of the finger, so false matches are more likely than the stated rate"
     PHOTO = "looks like a camera photo; fpvit expects a contact print of known resolution"

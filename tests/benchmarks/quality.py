@@ -145,35 +145,16 @@ def report_curves(groups, out):
     (out / "discard.png").write_bytes(as_png(figure))
 
 
-def report_fragments(options):
-    """Shows why small prints are refused, on squares from the middle of different MINEX fingers."""
-    entries = entries_of(options.real_data, "minex")[::2][: options.fingers]
-    embedder, greys = fpvit.load(options.model), [scan_of(entry.source).grey for entry in entries]
-    threshold = embedder.thresholds[options.scoring][str(FAR)]
-    row("Side (px)", "Square mm", "False accepts at a stated 0.1%")
-    for side in options.fragments:
-        corners = [[max(0, (length - side) // 2) for length in grey.shape] for grey in greys]
-        cuts = [g[y : y + side, x : x + side] for g, (y, x) in zip(greys, corners, strict=True)]
-        scores = embedder.score(cuts, ppi=500, allow_unusable=True, **SCORINGS[options.scoring])
-        accepted = np.triu(scores.scores >= threshold, 1).sum()
-        pairs = len(cuts) * (len(cuts) - 1) / 2
-        row(side, f"{(side * 25.4 / 500) ** 2:.0f}", f"{accepted / pairs:.2%}")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("real_data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--model", default="v1")
+    parser.add_argument("--model", default="v2")
     parser.add_argument("--scoring", choices=SCORINGS, default="embedding")
     parser.add_argument("--sets", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--refusals-only", action="store_true")
     parser.add_argument("--without-nfiq", action="store_true")
-    parser.add_argument("--fragments", nargs="+", type=int, metavar="PX", help="measure only these")
-    parser.add_argument("--fingers", type=int, default=100, help="for --fragments")
     options = parser.parse_args()
-    if options.fragments:
-        return report_fragments(options)
     row("Set", "Prints", "Refused", "Reasons", "Median quality")
     groups = {name: [measure_set(one, options) for one in GROUPS[name]] for name in options.sets}
     return None if options.refusals_only else report_curves(groups, options.out)

@@ -47,23 +47,37 @@ def test_screening_changes_nothing_in_an_ordinary_canvas(number):
 
 
 @both
-def test_small_prints_are_refused_and_the_flag_lets_them_in(front_end, grey):
-    fragment = grey[140:290, 110:260]
+def test_only_a_tiny_print_is_refused_and_the_flag_lets_it_in(front_end, grey):
+    assert outcome_of(grey[140:290, 110:260], front_end, ppi=500).notices == ()
+    fragment = np.pad(grey[170:250, 145:225], 40, constant_values=int(np.median(grey[:8])))
     refused = outcome_of(fragment, front_end, ppi=500)
-    assert refused.product is None
-    assert refused.failure.startswith("too small") and "--allow-unusable" in refused.failure
-    allowed = outcome_of(fragment, front_end, ppi=500, allow_unusable=True)
+    assert refused.product is None and "--allow-unusable" in refused.failure
+    assert refused.failure.startswith("too small: it shows less than 21 square mm")
+    faint = np.rint(240 - 0.04 * (240 - grey.astype(float))).astype(np.uint8)
+    assert outcome_of(faint, 2).failure.startswith("too faint: its ridges are as pale as the trace")
+    allowed = outcome_of(faint, 2, ppi=500, allow_unusable=True)
     assert allowed.product is not None and allowed.quality == 0
-    assert "too small" in allowed.notices[-1]
-    assert outcome_of(fpvit.Fingerprint(fragment, allow_unusable=True), front_end).product
-    assert Notice.SMALL in outcome_of(grey[120:300, 95:275], front_end).notices
+    assert "too faint" in allowed.notices[-1]
+    assert outcome_of(fpvit.Fingerprint(faint, allow_unusable=True), 2).product
+
+
+def test_a_dark_image_with_few_grey_levels_is_no_trace(grey):
+    assert outcome_of(grey // 16, 2).failure == ""
+
+
+@both
+@pytest.mark.parametrize("shape", [(52, 103), (80, 64)])
+def test_the_frame_of_a_tiny_sensor_is_too_small_an_image(front_end, shape, grey):
+    for frame in (grey[170:, 130:], np.random.default_rng(0).integers(256, size=grey.shape)):
+        failure = outcome_of(frame[: shape[0], : shape[1]].astype(np.uint8), front_end).failure
+        assert failure.startswith("too small: the image covers only")
 
 
 @both
 def test_a_print_that_is_mostly_a_smear_is_too_faint(front_end):
     made = impression(1)
     rng, clear = np.random.default_rng(0), np.zeros(made.image.shape)
-    clear[160:270, 130:240] = 1
+    clear[165:255, 140:230] = 1
     mottle = ndimage.gaussian_filter(rng.normal(0, 25, clear.shape), 1.2) * made.contact
     smear = ndimage.gaussian_filter(made.image.astype(float), 6) + mottle
     share = ndimage.gaussian_filter(clear, 5)
@@ -91,6 +105,21 @@ def test_two_fingers_are_several_but_a_sliver_or_a_crease_makes_no_second(front_
     creased = first.copy()
     creased[195:225] = 240
     assert outcome_of(creased, front_end).failure == ""
+
+
+def test_the_sagging_sides_of_a_rolled_whorl_are_no_further_fingers():
+    y, x = 4.0 * np.indices((160, 200))
+    z = x + 1j * y
+    # By the model of Sherlock and Monro, two cores lie between two deltas.
+    doubled = -np.exp(1j * np.angle((z - 400 - 250j) * (z - 410 - 330j)))
+    doubled /= np.exp(1j * np.angle((z - 200 - 450j) * (z - 610 - 450j)))
+    for side in (60, 740):
+        near = np.exp(-(np.abs(z - side - 330j) ** 2) / 90**2)
+        doubled = (1 - near) * doubled + near * -np.exp(2j * np.arctan((side - x) / 25))
+    flow = np.stack([doubled.real, doubled.imag], -1) / np.abs(doubled)[..., None]
+    whole = np.ones((160, 200, 1), np.float32)
+    one = Evidence(*[0] * len(Evidence._fields))._replace(touched=whole, flow=flow, ridged_px=5e5)
+    assert not shows_several_fingers(one)
 
 
 def test_the_two_loops_of_a_long_whorl_are_one_finger():
@@ -141,9 +170,9 @@ def test_the_matcher_gets_no_minutiae_of_a_windows_edge_and_the_network_gets_all
 
 
 def test_the_plain_checks_do_not_depend_on_the_padding_or_the_batch(grey):
-    images = grey[100:300, 90:290] / np.float32(255), grey[150:250, 100:250] / np.float32(255)
+    images = grey[100:300, 90:290] / np.float32(255), grey[150:200, 100:250] / np.float32(255)
     ops, batch = NumpyOperations(), zip(*(findings.padded(i, 256) for i in images), strict=True)
     together = evidence_of(ops, findings.assess(ops, *map(np.concatenate, batch)))
     assert passes(together).tolist() == [True, False]
     for row, alone in enumerate(map(look_at, images)):
-        np.testing.assert_allclose([sums[row] for sums in together[4:]], alone[4:], rtol=1e-3)
+        np.testing.assert_allclose([sums[row] for sums in together[6:]], alone[6:], rtol=1e-3)

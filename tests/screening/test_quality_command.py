@@ -16,7 +16,7 @@ def mixed(tmp_path_factory):
     """Two fingers, of which the second has a fragment for its second print."""
     folder = tmp_path_factory.mktemp("mixed")
     images = [impression(number, index).image for number in (0, 1) for index in (1, 2)]
-    images[3] = images[3][130:280, 110:260]
+    images[3] = images[3][160:248, 140:228]
     for name, image in zip(("a_1", "a_2", "b_1", "b_2"), images, strict=True):
         save(image, folder / f"{name}.png", dpi=(500, 500))
     return folder
@@ -39,7 +39,7 @@ def test_the_command_lists_every_print_with_its_reasons(mixed, tmp_path, capsys)
 
 
 def test_the_quality_falls_as_less_of_the_finger_shows(grey):
-    cuts = [grey, grey[100:320, 80:290], grey[120:300, 95:275], grey[160:260, 140:240]]
+    cuts = [grey, grey[100:320, 80:290], grey[120:300, 95:275], grey[170:250, 150:230]]
     results = fpvit.quality(cuts, ppi=500, workers=1)
     assert (np.diff([result.quality for result in results]) < 0).all()
     assert list(map(bool, results)) == [True, True, True, False]

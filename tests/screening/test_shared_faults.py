@@ -1,4 +1,4 @@
-"""The real inputs on which release 0.1.0 decided wrongly."""
+"""Real inputs on which a decision is easily wrong."""
 
 import re
 from dataclasses import replace
@@ -23,14 +23,82 @@ def likely_ppi(text, in_use):
 
 
 @both
-@pytest.mark.parametrize(
-    ("folder", "count", "reason"),
-    [("fragments", 2, "too small"), ("fingertips", 2, "too small"), ("not_prints", 4, "not a fin")],
-)
-def test_fragments_and_non_prints_are_refused(real_data, front_end, folder, count, reason):
-    files = sorted((real_data / "faults" / folder).iterdir())
+def test_non_prints_are_refused(real_data, front_end):
+    files = sorted((real_data / "faults/not_prints").iterdir())
     failures = [outcome_of(file, front_end).failure for file in files]
-    assert [reason in text and "suggest" not in text for text in failures] == [True] * count
+    assert ["not a fin" in text and "suggest" not in text for text in failures] == [True] * 4
+
+
+@pytest.mark.parametrize("folder", ["fragments", "fingertips", "fingertips_larger"])
+def test_parts_of_two_fingers_never_match_and_give_no_bare_vectors(real_data, folder):
+    files, model = sorted((real_data / "faults" / folder).iterdir()), fpvit.load()
+    templates = model.template(files)
+    for scoring in ({}, {"rerank": False}, {"bits": True}, {"minutiae_only": True}):
+        assert model.compare(*files, **scoring).match is False
+        assert model.compare(*templates, **scoring).match is False
+    for prints in (files, templates):
+        assert ["too small" in one.failure for one in model.stream(prints)] == [True, True]
+        assert len(model(prints, allow_unusable=True)) == 2
+
+
+@pytest.mark.parametrize("name", ["thermal", "small_capacitive"])
+def test_a_clear_print_of_an_unusual_sensor_matches_its_mate(real_data, name):
+    folder = real_data / "faults/refused"
+    assert fpvit.compare(folder / f"{name}.png", folder / f"{name}_mate.png").match
+    assert outcome_of(folder / f"{name}.png", 1).failure == ""
+
+
+def test_a_rolled_print_is_one_finger_whichever_way_it_lies(real_data):
+    grey = read_scan(real_data / "faults/refused/rolled.png").grey
+    assert all(fpvit.quality([grey, grey[::-1].copy(), np.rot90(grey).copy()], workers=1))
+
+
+def test_a_stranger_beside_a_trace_matches_only_their_own_finger(real_data, tmp_path):
+    folder, model = real_data / "fvc/FVC2002_DB1_B", fpvit.load()
+    file = real_data / "faults/residue/stranger_over_residue.png"
+    gallery = fpvit.Gallery(tmp_path / "people.db", workers=1)
+    for id in ("104", "107"):
+        gallery.enroll([folder / f"{id}_{n}.tif" for n in (1, 2)], id=id)
+    for probe in (file, model.template(file).to_bytes()):
+        for scoring in ({}, {"rerank": False}, {"bits": True}, {"minutiae_only": True}):
+            assert model.compare(probe, folder / "104_1.tif", **scoring).match is False
+        assert gallery.verify("107", probe) and not gallery.verify("104", probe)
+        (found,) = gallery.search(probe)
+        assert found.id == found.candidates[0].id == "107"
+        assert gallery.search(probe, rerank=False)[0].id != "104"
+        with pytest.raises(fpvit.InputError, match="the trace of another"):
+            model(probe)
+    # Nor does the last finger log in as somebody who was enrolled beside its trace.
+    gallery.enroll(file, id="stranger")
+    assert not gallery.verify("stranger", folder / "104_1.tif")
+    assert all("104" not in (one.id, one.other_id) for one in gallery.duplicates())
+    (alone,) = fpvit.quality(real_data / "faults/residue/residue_alone.png")
+    assert alone.reasons[0].startswith("too faint")
+
+
+@pytest.mark.parametrize(
+    ("names", "said"),
+    [
+        (("500.bmp", "700_says_nothing.png"), "700_says_nothing is about 1.4 times as large"),
+        (("stretched.png", "stretched_mate.bmp"), "stretched is about 1.6 times as long"),
+    ],
+)
+def test_mates_at_different_scales_match_with_a_warning(real_data, names, said, caplog, tmp_path):
+    first, second = (real_data / "faults/scale" / name for name in names)
+    assert fpvit.compare(first, second) and said in caplog.text
+    assert fpvit.compare(second, first)
+    gallery = fpvit.Gallery(tmp_path / "people.db", workers=1)
+    gallery.enroll([first, real_data / "faults/refused/thermal.png"])
+    assert gallery.search(second)[0].id == first.stem
+
+
+@both
+def test_a_300_ppi_sensor_is_told_its_resolution(real_data, front_end):
+    for file in (real_data / "faults/low_resolution").iterdir():
+        failure = outcome_of(file, front_end).failure
+        assert failure.startswith("wrong resolution")
+        assert likely_ppi(failure, "500 ppi (assumed)") == 300
+        assert outcome_of(file, front_end, ppi=300).quality > 90
 
 
 @both

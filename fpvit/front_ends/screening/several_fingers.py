@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from jaxtyping import Bool, Complex
+from jaxtyping import Complex, Float
 
 from fpvit.front_ends.small_grids import depths, is_one_hill, maximum_around, without_holes
 from fpvit.front_ends.v2.evidence import Evidence
@@ -19,10 +19,13 @@ _NEAREST_PX = 200  # The middles of two fingers lie at least this far apart.
 # The ridges of a fingertip turn around its core, and those of the joint below it run straight.
 _MOST_STRAIGHTNESS = 0.8
 _CORE_RADIUS_CELLS, _LEAST_CORE = 4, 0.55
+_CORE_DEPTH_PX = 80  # Ridges also bend where a finger slips at the end of a roll.
 _MOST_SPLAY_RAD = 1.6  # A left loop and a right loop can lean this far apart.
 
 # This holds the doubled angle of the ridges, and is 0 where there are none.
 Flow = Complex[np.ndarray, "rows columns"]
+# This holds the distance of each cell from the outline of the touched area.
+Depths = Float[np.ndarray, "rows columns"]
 
 
 def shows_several_fingers(evidence: Evidence, scale: float = 1.0) -> bool:
@@ -38,18 +41,20 @@ def shows_several_fingers(evidence: Evidence, scale: float = 1.0) -> bool:
     # A smudge can part the clear ridges of one finger, but not the area that it touches.
     share, flow = (pool(pool(grid[None]))[0] for grid in (evidence.touched, evidence.flow))
     touched, doubled = np.pad(share[..., 0] > 0.4, 1), np.pad(flow @ [1, 1j], 1)
-    lobes = itertools.combinations(_lobes(touched, doubled, cell_px), 2)
+    touched = without_holes(touched)
+    depth_px = cell_px * depths(touched)
+    lobes = itertools.combinations(_lobes(depth_px, doubled, cell_px), 2)
     if any(cell_px * np.hypot(*(one - other)) >= _NEAREST_PX for one, other in lobes):
         return True
     # The two loops of one long whorl point away from each other, along the line between them.
     return any(
         abs(np.angle(way / other_way)) <= _MOST_SPLAY_RAD
         and cell_px * abs(((one - other) / np.sign(way + other_way)).imag) >= _NEAREST_PX
-        for (one, way), (other, other_way) in itertools.combinations(_cores(doubled), 2)
+        for (one, way), (other, other_way) in itertools.combinations(_cores(doubled, depth_px), 2)
     )
 
 
-def _cores(doubled: Flow) -> list[tuple[complex, complex]]:
+def _cores(doubled: Flow, depth_px: Depths) -> list[tuple[complex, complex]]:
     """Returns the cell of each loop of the ridges, and the way that it points, as x + iy."""
     steps = np.arange(-_CORE_RADIUS_CELLS, _CORE_RADIUS_CELLS + 1)
     offsets = steps + 1j * steps[:, None]
@@ -60,15 +65,30 @@ def _cores(doubled: Flow) -> list[tuple[complex, complex]]:
     )
     strength = np.abs(response := np.vecdot(loop, around).sum(2))
     peaks = (strength >= _LEAST_CORE) & (strength == maximum_around(strength, _CORE_RADIUS_CELLS))
-    return list(zip(np.argwhere(peaks) @ [1j, 1], response[peaks] / strength[peaks], strict=True))
+    peaks &= depth_px >= _CORE_DEPTH_PX
+    found = [(complex(x, y), response[y, x] / strength[y, x]) for y, x in np.argwhere(peaks)]
+    if len(found) < 2:
+        return found
+    # An arch has no true core. Nor have the ridges that sag beside the deltas of a rolled print,
+    # but those point away from its core.
+    true = [one for one in found if _is_singular(around[int(one[0].imag), int(one[0].real)])]
+    return [
+        one
+        for one in found
+        if one in true or all(abs(np.angle(one[1] / way)) <= _MOST_SPLAY_RAD for _, way in true)
+    ]
 
 
-def _lobes(
-    touched: Bool[np.ndarray, "rows columns"], doubled: Flow, cell_px: float
-) -> list[np.ndarray]:
+def _is_singular(doubled: Flow) -> bool:
+    """Tells whether the ridges make half a turn or more on a circle around a square's middle."""
+    circle = _CORE_RADIUS_CELLS * (1 + 1j + np.exp(2j * np.pi * np.arange(17) / 16))
+    met = doubled[np.rint(circle.imag).astype(int), np.rint(circle.real).astype(int)]
+    return bool(met.all() and np.angle(met[1:] / met[:-1]).sum() > np.pi)
+
+
+def _lobes(depth_px: Depths, doubled: Flow, cell_px: float) -> list[np.ndarray]:
     """Returns the middle cell of each part of the touched area that is shaped like a fingertip."""
-    touched = without_holes(touched)
-    depth_px, least_px = cell_px * depths(touched), _THINNEST_PX / 2
+    touched, least_px = depth_px > 0, _THINNEST_PX / 2
     if depth_px.max() >= least_px + _NECK_PX and is_one_hill(depth_px, least_px, _NECK_PX):
         return []
     from scipy import ndimage

@@ -23,8 +23,11 @@ class Evidence(NamedTuple):
         touched: This is 1 where a ridged surface seems to touch, whether it is clear or not.
         flow: The survey's flow within the mask.
         edge: The probability that a sensor's window cuts the ridges off.
+        level: The local standard deviation of the grey values, which run from 0 to 1.
+        brightness: The mean grey value of each cell.
         ridged_px: The area of the mask.
         touched_px: The area that is touched.
+        contrast: The level of the ridges in the mask, as a share of their brightness.
         clarity: The mean clarity in the mask.
         skin: The mean probability in the mask that the texture is a finger's.
         touched_skin: The same mean over the touched area.
@@ -38,8 +41,11 @@ class Evidence(NamedTuple):
     touched: Grid
     flow: Grid
     edge: Grid
+    level: Grid
+    brightness: Grid
     ridged_px: Grid
     touched_px: Grid
+    contrast: Grid
     clarity: Grid
     skin: Grid
     touched_skin: Grid
@@ -54,6 +60,7 @@ def evidence_of(ops: Operations, assessment: Assessment) -> Evidence:
     found, mask = assessment.survey, assessment.mask
     xp, skin, flow = mask.__array_namespace__(), found.skin, found.flow * mask
     touched = (found.cover > 0.5).astype(xp.float32)
+    level, brightness = found.contrast.level, (found.contrast.clues[..., 1:2] + 2) / 3
 
     def summed(grid: Grid) -> Grid:
         return total(grid)[:, 0, 0, 0]
@@ -75,8 +82,11 @@ def evidence_of(ops: Operations, assessment: Assessment) -> Evidence:
         touched=touched,
         flow=flow,
         edge=found.edge,
+        level=level,
+        brightness=brightness,
         ridged_px=MASK_CELL_PX**2 * summed(mask),
         touched_px=MASK_CELL_PX**2 * summed(touched),
+        contrast=mean(level, level * mask) / (mean(brightness, mask) + _TINY),
         clarity=mean(found.clarity, mask),
         skin=mean(skin, mask),
         touched_skin=mean(skin, touched),

@@ -15,7 +15,7 @@ from fpvit.front_ends.small_grids import maximum_around
 from fpvit.front_ends.v1.maps import canvas_map
 from fpvit.front_ends.v1.rescaling import to_500_ppi
 from fpvit.front_ends.v2.compiled_stages import host_operations
-from fpvit.front_ends.v2.evidence import Evidence, only_evidence
+from fpvit.front_ends.v2.evidence import only_evidence
 from fpvit.front_ends.v2.findings import (
     MASK_CELL_PX,
     Assessment,
@@ -48,7 +48,6 @@ class AnalysedPrint(Print):
     """This print also carries the network's findings, without a batch axis."""
 
     findings: Findings
-    evidence: Evidence
     # This holds any parts of a canvas that an accelerator has drawn already.
     drawn: Mapping[CanvasSettings, Arrays] = field(default_factory=dict)
 
