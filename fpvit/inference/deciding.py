@@ -63,7 +63,8 @@ def decide(
     # A pair under the loosest threshold cannot count, but the best few may be at different scales.
     loosest, order = ladder.thresholds[-1], np.argsort(-scores, kind="stable")
     order = order[: max(RESCALED, (scores >= loosest).sum())].tolist()
-    pairs = [Pair(*prints[index], model, scoring, calibration) for index in order]
+    chosen = (prints[index] for index in order)
+    pairs = [Pair(probe, reference, model, scoring, calibration) for probe, reference in chosen]
     weighed = [
         pair.weighed(float(scores[n]), loosest) for pair, n in zip(pairs, order, strict=True)
     ]

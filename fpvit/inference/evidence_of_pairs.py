@@ -175,7 +175,7 @@ class Pair:
             return np.inf
         (low, at_low), (high, at_high) = points[0], points[-1]
         beyond = (local - np.clip(local, low, high)) * (at_high - at_low) / (high - low)
-        return float(np.interp(local, *zip(*points, strict=True)) + beyond)
+        return float(np.interp(local, [x for x, _ in points], [y for _, y in points]) + beyond)
 
 
 def best_at_one_scale(pairs: list[Pair], threshold: float) -> tuple[int, Weighed] | None:

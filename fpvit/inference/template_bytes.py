@@ -10,7 +10,7 @@ import json
 import math
 import struct
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -100,10 +100,10 @@ def _unpacked(body: bytes) -> Contents:
         raise ValueError("its header is out of range")
     ends = np.cumsum([_HEADER.size, length, math.ceil(width * bits / 8), 4 * depth * count])
     text, vector, points, field = map(body.__getitem__, map(slice, ends, [*ends[1:], None]))
-    facts = json.loads(text)
-    settings, minutiae_from, quality, share, recalibrated, *marks = (
-        facts if version > 1 else [*facts, False, FAINT, 0]
-    )
+    facts: list[Any] = json.loads(text)
+    if version == 1:
+        facts += [False, FAINT, 0]
+    settings, minutiae_from, quality, share, recalibrated, *marks = facts
     names = [one.name for one in dataclasses.fields(CanvasSettings)]
     canvas = CanvasSettings.from_dict(dict(zip(names[: len(settings)], settings, strict=True)))
     mask, ridge_field = _unpacked_field(field, canvas.size_px // FIELD_CELL_PX)

@@ -123,6 +123,6 @@ def test_templates_of_a_calibrated_copy_never_get_the_packaged_thresholds(monkey
         assert fpvit.compare(own, own).threshold == threshold
 
 
-def test_a_version_1_template_of_a_calibrated_copy_is_known_by_its_weight_of_the_cosine():
+def test_an_unmarked_template_of_a_calibrated_copy_is_known_by_its_weight_of_the_cosine():
     old = dataclasses.replace(fpvit.Template.from_bytes(A), cosine_share=0.3).to_bytes()
-    assert old[4] == 1 and fpvit.compare(old, MATE).match is None
+    assert b",0.3,false," in old and fpvit.compare(old, MATE).match is None

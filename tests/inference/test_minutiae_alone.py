@@ -28,7 +28,16 @@ def test_files_of_any_format_tell_mates_from_others():
     for first in (MINUTIAE / "xyt/000001_1.xyt", (MINUTIAE / "xyt/000001_1.xyt").read_bytes()):
         result = fpvit.compare(first, io.BytesIO(content))
         assert result.score == pytest.approx(iso[0, 1], abs=0.05)
-        assert (result.match, result.threshold) == (True, TWO_FILES["0.001"])
+        assert result.match and 1 <= result.threshold / TWO_FILES["0.001"] <= 1.38
+
+
+def test_only_files_that_cover_a_large_area_get_the_stored_threshold():
+    rows = np.random.default_rng(0).integers([0, 0, 0], [400, 500, 360], (60, 3))
+    thresholds = []
+    for kept in (rows, rows[rows[:, :2].max(1) < 170]):
+        file = "".join(f"{x} {y} {angle}\n" for x, y, angle in kept).encode()
+        thresholds.append(fpvit.compare(file, file).threshold / TWO_FILES["0.001"])
+    assert thresholds == pytest.approx([1, 1.38])
 
 
 def test_the_score_does_not_depend_on_place_rotation_or_resolution(tmp_path):
@@ -45,7 +54,9 @@ def test_a_file_against_an_image_has_its_own_threshold():
     embedder, image = fpvit.load("v1"), RELEASED / "prints/000001_1.png"
     mate, other = (MINUTIAE / f"xyt-m1/00000{finger}_2.xyt" for finger in (1, 2))
     result = embedder.compare(image, mate, minutiae_format="xyt-m1")
-    assert (result.match, result.threshold) == (True, FILE_AND_IMAGE[1]["0.001"])
+    strict = embedder.compare(image, mate, minutiae_format="xyt-m1", far=1e-5)
+    stored = FILE_AND_IMAGE[1]["0.00001"] / FILE_AND_IMAGE[1]["0.001"]
+    assert result.match and strict.threshold / result.threshold == pytest.approx(stored)
     template = embedder.template(image)
     found = fpvit.compare(mate, template, minutiae_format="xyt-m1")
     assert (found.score, found.threshold) == (

@@ -56,12 +56,10 @@ def test_a_run_records_its_prints_and_not_those_that_it_held_out(run, shards):
     used, _ = hold_out(shards.labels, 0.25, 500, seed=0)
     model, subjects = load_model(run), [label.subject for label in shards.labels]
     all_marks = list(map(mark_of, shards.read(range(len(shards)), trained_on.READS)))
-    marked = [position for position in used.tolist() if all_marks[position]]
-    assert len(marked) >= len(used) - 1  # One print has too little in the middle of its canvas.
     descendant = {"data": "later", "before": fused({"a": model, "b": model}, [1, 1]).training}
     for training in (model.training, descendant):
         found = overlap(training, subjects, all_marks)
-        assert found.images == marked
+        assert found.images == used.tolist()
         assert found.subjects == sorted({subjects[position] for position in used})
 
 
