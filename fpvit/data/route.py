@@ -10,6 +10,7 @@ CACHES = ("auto", "memory", "none")
 
 # The rest of the memory is for JAX, checkpoints, the page cache and other programs.
 _CACHE_SHARE = 0.25
+_SMALL_BYTES = 1 << 30  # A larger set is kept only by a host that will read its prints again.
 _WORKERS_A_DEVICE = 4  # Four read faster than one accelerator trains.
 _PRINTS_A_WORKER = 5_000  # A worker takes about as long to start as to read this many prints.
 
@@ -46,7 +47,8 @@ def choose_route(
             f"input.cache=memory needs {demand.size_bytes / 1e9:,.1f} GB, and each "
             f"host has {share.memory_bytes / 1e9:,.1f} GB. Give --config.input.cache=auto."
         )
-    in_memory = cache == "memory" or (cache == "auto" and fits)
+    pays = demand.size_bytes <= _SMALL_BYTES or demand.rows > demand.prints
+    in_memory = cache == "memory" or (cache == "auto" and fits and pays)
     if workers == AUTOMATIC:
         reads = min(demand.rows, demand.prints) if in_memory else demand.rows
         spare_cores = share.cores - 1  # One core runs the training loop.

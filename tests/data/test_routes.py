@@ -189,6 +189,7 @@ PRINTSGAN, FINE_TUNING = (525_000, 27 * 10**9), (400, 21 * 10**6)
     ("data", "accelerators", "cores", "memory_gb", "settings", "expected"),
     [
         (PRINTSGAN, 8, 208, 1872, {}, Route(32, in_memory=True)),
+        ((10**7, 200 * 10**9), 8, 208, 1872, {}, Route(32)),
         (PRINTSGAN, 1, 12, 85, {}, Route(4)),
         (PRINTSGAN, 1, 2, 13, {}, Route(1)),
         (PRINTSGAN, 1, 1, 13, {}, Route(0)),
