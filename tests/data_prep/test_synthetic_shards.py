@@ -15,6 +15,7 @@ from fake_buckets import on_disk
 import fpvit
 from fpvit import plugins
 from fpvit.cli.main import main
+from fpvit.data import schema
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches
 from fpvit.data.mixture import Mixture
@@ -26,6 +27,7 @@ from fpvit.networks.losses import LOSSES
 from fpvit.scans.decoding import UnusableImage
 from fpvit.synthesis import dataset
 from fpvit.synthesis.generator import Generator
+from fpvit.workflows.labelled import LabelledPrints
 from tests import processes
 from tests.support import PLAIN_RUN, SMALL_CANVAS, flags, logged
 
@@ -249,6 +251,22 @@ def test_a_network_that_needs_pictures_refuses_shards_without_them(ten, run, tmp
     with pytest.raises(fpvit.InputError, match="--no-pictures"):
         fpvit.evaluate(bare.path, models=run, out=tmp_path / "report")
     assert not (tmp_path / "run/run.json").exists()
+
+
+def test_a_network_that_reads_no_picture_decodes_none_and_needs_none(tmp_path, monkeypatch):
+    def noting(*arguments):
+        decoded.update(record := real(*arguments))
+        return record
+
+    real, decoded, model, embeddings = schema.decode, {}, load_model("v2"), []
+    monkeypatch.setattr(schema, "decode", noting)
+    for pictures in (True, False):
+        out = synthesize(tmp_path / str(pictures), 1, canvas=model.canvas, pictures=pictures).path
+        prints = LabelledPrints(out, fpvit.ListingOptions())
+        fitted = prints.fitted(model, "v2", "embedding")
+        embeddings.append(prints.templates(fitted, "embedding", 1).embeddings)
+    np.testing.assert_array_equal(*embeddings)
+    assert "minutiae" in decoded and not {"image", "map"} & decoded.keys()
 
 
 def test_a_dry_run_writes_nothing_and_is_near_the_truth(nine, tmp_path, capsys):
