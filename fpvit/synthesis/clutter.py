@@ -41,10 +41,10 @@ def lettering(shape: Shape, rng: np.random.Generator, rows: int = 1) -> Plane:
     image = Image.new("L", (side, side))
     top = rng.uniform(0.2, 0.7) * side if rows == 1 else 0
     ImageDraw.Draw(image).text((0, top), text, 255, _font(size_px), stroke_width=size_px // 30)
-    turn = heading(rng)
-    corner = complex(side, side) / 2 - turn * complex(shape[1], shape[0]) / 2
+    turn, size = heading(rng), (shape[1], shape[0])
+    corner = complex(side, side) / 2 - turn * complex(*size) / 2
     matrix = (turn.real, -turn.imag, corner.real, turn.imag, turn.real, corner.imag)
-    turned = image.transform(shape[::-1], Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
+    turned = image.transform(size, Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR)
     return np.asarray(turned) / np.float32(255)
 
 

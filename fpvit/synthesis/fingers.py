@@ -48,7 +48,7 @@ def make_finger(rng: np.random.Generator, family: np.random.Generator | None = N
     core = MIDDLE + complex(-0.2 * pattern.crease.real, 65 - 0.4 * pattern.crease.imag)
     core += complex(*rng.normal(0, 8, 2))
 
-    axis = np.arange(0, SIDE_PX, _FLOW_CELL_PX, np.float32)
+    axis = np.arange(0, SIDE_PX, _FLOW_CELL_PX, dtype=np.float32)
     points = axis + 1j * axis[:, None] - core
 
     def noise(scale_px: float) -> Plane:
