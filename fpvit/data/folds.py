@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fpvit.data.labels import Owners, positions_where
+from fpvit.data.labels import Labels, Owners, positions_where
 from fpvit.data.schema import Label
 from fpvit.errors import InputError
 from fpvit.files.checksums import naming_damage
@@ -57,7 +57,7 @@ class Fold:
         subjects = set(getattr(self, part))
         return np.flatnonzero([label.subject in subjects for label in labels])
 
-    def prints(self, part: str, labels: Sequence[Label]) -> Sequence[Label]:
+    def prints(self, part: str, labels: Sequence[Label]) -> list[Label] | Labels:
         """Returns the labels of the prints in `part`, which is one of `PARTS`."""
         return [labels[position] for position in self.positions(part, labels)]
 
