@@ -3,11 +3,11 @@
 The model is the quadratic differential of Huckemann, Hotz and Munk (2008). Without cores and
 deltas, ridges are arcs over the fingertip between the two ends of the crease. The direction makes
 half a turn around each core, and half a turn back around each delta. Each of those has a mirror
-image below the crease, which keeps the ridges level there. The ranges below follow fits of that
-model to the 96 MINEX fingers that models may be trained on.
+image below the crease, which keeps the ridges level there. The ranges of loops and whorls follow
+fits of that model to the 96 MINEX fingers that models may be trained on.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,7 +20,8 @@ PATTERN_SHARES = {
     "tented_arch": 0.03,
     "left_loop": 0.31,
     "right_loop": 0.31,
-    "whorl": 0.22,
+    "whorl": 0.15,
+    "central_pocket": 0.07,
     "double_loop": 0.09,
 }
 
@@ -94,6 +95,14 @@ def draw_pattern(rng: np.random.Generator, name: str | None = None) -> Pattern:
             hairpin = normal(0.68 - 0.0018 * depth_px, 0.15, 0.05)
             delta = complex(aside_px, depth_px)
             return Pattern(name, (0j,), (delta,), crease, half_span_px, tallness, hairpin)
+        case "central_pocket":
+            # This is a loop with a small whorl at its head, which a second delta closes off.
+            side = int(rng.choice([-1, 1]))
+            loop = draw_pattern(rng, "left_loop" if side > 0 else "right_loop")
+            opening = complex(1j * np.exp(1j * side * rng.uniform(0.2, 0.9)))
+            second = opening * rng.uniform(12, 55)
+            cores, deltas = (0j, second), (*loop.deltas, second + opening * rng.uniform(20, 65))
+            return replace(loop, name=name, cores=cores, deltas=deltas, hairpin=0.6 * loop.hairpin)
         case "whorl" | "double_loop":
             gap_px, tilt_rad = min(6 + rng.gamma(2, 24), 140), normal(0, 0.3)
             if name == "double_loop":

@@ -13,6 +13,7 @@ from fpvit.synthesis.truth import trace_minutiae
 from tests.support import finger, impression, minutiae_of, paired
 
 CORES = {"arch": 0, "tented_arch": 1, "left_loop": 1, "right_loop": 1, "whorl": 2, "double_loop": 2}
+CORES["central_pocket"] = 2
 
 
 @pytest.mark.parametrize("pattern", PATTERN_SHARES)
