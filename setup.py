@@ -32,13 +32,13 @@ TESTED = [
 def kernels(name: str, *flags: str) -> Extension:
     """Describes one build of the C kernels. An install without a compiler goes on without it."""
     root = Path(__file__).parent
-    files = sorted(root.glob("fpvit/native/*.[ch]"))
-    # fpvit/native/library.py loads only a build whose checksum is that of its own sources.
+    files = sorted(root.glob("fpvit/base/native/*.[ch]"))
+    # fpvit/base/native/library.py loads only a build whose checksum is that of its own sources.
     checksum = zlib.crc32(b"".join(file.read_bytes() for file in files))
     paths = [file.relative_to(root).as_posix() for file in files]
     maths = ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd"]
     return Extension(
-        f"fpvit.native.{name}",
+        f"fpvit.base.native.{name}",
         sources=[path for path in paths if path.endswith(".c")],
         depends=paths,
         define_macros=[("SOURCE_CHECKSUM", f"{checksum}u")],
@@ -72,9 +72,9 @@ setup(
     package_data={
         "fpvit": ["constraints.txt", "py.typed"],
         "fpvit.front_ends.v2": ["weights.safetensors"],
-        "fpvit.models": ["trained_on_v1.json", "v1/*", "v2/*"],
-        "fpvit.native": ["*.c", "*.h"],
-        "fpvit.reports": ["*.jinja"],
+        "fpvit.inference": ["trained_on_v1.json", "models/*/*"],
+        "fpvit.base.native": ["*.c", "*.h"],
+        "fpvit.evaluation": ["pages/*"],
     },
     # Without the kernels, a wheel that is built on one system can be installed on any other.
     ext_modules=[] if os.environ.get("FPVIT_PURE_WHEEL") else BUILDS,

@@ -10,17 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fpvit.data import schema
+from fpvit.base.errors import InputError
+from fpvit.base.storage import StrPath, any_path, free_bytes, is_remote, local_path
+from fpvit.base.terminal import aligned
+from fpvit.base.workers import core_count, worker_count
 from fpvit.data.labels import Owners
-from fpvit.data_prep.assembly import ShardSet
-from fpvit.data_prep.shard_writer import record_writer, unwritten, write_shard
-from fpvit.errors import InputError
-from fpvit.files.disk import free_bytes
-from fpvit.files.storage import StrPath, any_path, is_remote, local_path
-from fpvit.synthesis.dataset import can_write, check_set, lacks_files, write_finger
-from fpvit.synthesis.generator import Generator
-from fpvit.terminal import aligned
-from fpvit.workers import core_count, worker_count
+from fpvit.data.records import encode
+from fpvit.data.synthesis.folders import can_write, check_set, lacks_files, write_finger
+from fpvit.data.synthesis.generator import Generator
+from fpvit.data_prep.shard_writer import ShardSet, record_writer, unwritten, write_shard
 
 _SAMPLE_PRINTS, _SAMPLE_SHARDS = 32, 8
 _BLOCK_BYTES = 1 << 16  # ArrayRecord pads a file to whole blocks.
@@ -97,7 +95,7 @@ def estimate_shards(wanted: ShardSet) -> Estimate:
         write_shard(dataclasses.replace(parts[0], shard=f"{scratch}/sample"), made)
         spent_s = time.process_time() - ready
         usable = [(one.product, label) for label, one in made if label and one.product]
-        records = [schema.encode(arrays, label, form) for arrays, label in usable]
+        records = [encode(arrays, label, form) for arrays, label in usable]
         empty, full = (_stored_bytes(records * copies, Path(scratch)) for copies in (0, _COPIES))
     if not usable:
         raise InputError(f"No print of the sample could be used: {made[0][1].failure}")

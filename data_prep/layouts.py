@@ -1,33 +1,224 @@
-"""Chooses a layout for a data set and lists its labelled images."""
+"""Recognises the layout of a data set, and lists its labelled images."""
 
+import logging
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.data_prep import csv_list, errata, folders, fvc, pattern, printsgan, records, sd302
-from fpvit.data_prep.listing import Entry, Listing
-from fpvit.errors import InputError, unknown
-from fpvit.files.storage import Stamp, StrPath, any_path
-from fpvit.minutiae.formats import FORMATS, TRANSACTION, MinutiaeFolder, format_named
-from fpvit.scans.contents import checked_path
-from fpvit.scans.file_readers import is_container
-from fpvit.scans.image_files import OWN_PICTURES, is_image, print_files, same_name, walk
-from fpvit.scans.positions import as_label
-from fpvit.scans.raw_dumps import as_raw_size
-from fpvit.scans.resolution import check_ppi
+from fpvit.base.errors import InputError, unknown
+from fpvit.base.storage import Stamp, StrPath, any_path, joined
+from fpvit.data_prep.listing import (
+    MANIFEST_NAMES,
+    PATTERN_NAMES,
+    Entry,
+    Listing,
+    apply,
+    list_manifest,
+    list_pattern,
+)
+from fpvit.front_ends.resolver import prints_of
+from fpvit.prints.canvas import CanvasSettings
+from fpvit.prints.files import (
+    CONTAINER_SUFFIXES,
+    OWN_PICTURES,
+    RawSize,
+    as_raw_size,
+    checked_path,
+    is_container,
+    is_image,
+    print_files,
+    same_name,
+    suffix_of,
+    walk,
+    without_image_suffix,
+)
+from fpvit.prints.minutiae_files import FORMATS, TRANSACTION, MinutiaeFolder, format_named
+from fpvit.prints.records import as_label, finger_of
+from fpvit.prints.scans import check_ppi
 
+# Lists a data set that has one folder for each finger.
+
+FOLDERS_NAMES = "FINGER/ANY_NAME.png: one folder for each finger, at any depth"
+
+
+def list_folders(listing: Listing, images: Iterable[str], sensor: str = "") -> None:
+    """Adds each image to `listing`, with the path of its folder as its finger."""
+    for image in images:
+        if finger := image.rpartition("/")[0]:
+            listing.add(image, finger, sensor=sensor)
+        else:
+            listing.skipped[image] = "it is not inside a finger's folder"
+
+
+# Lists FVC and similar sets, where a file's name up to its last underscore is the finger.
+
+FVC_NAMES = "FINGER_IMPRESSION.tif, such as 101_1.tif, or SUBJECT_POSITION_IMPRESSION.png"
+
+_DATABASE = re.compile(
+    r"FVC[ _-]?(200\d)(?:[ _/-]|Dbs)+DB(\d)(?:[ _-]?[AB])?(?:/|$)", re.IGNORECASE
+)
+# FVC's files carry no resolution. These are the competitions' published figures.
+_PPI = {
+    "2000": (500, 500, 500, 500),
+    "2002": (500, 569, 500, 500),
+    "2004": (500, 500, 512, 500),
+    "2006": (250, 569, 500, 500),
+}
+
+_log = logging.getLogger(__name__)
+
+
+def list_fvc(listing: Listing, images: Iterable[str]) -> None:
+    """Adds each image to `listing`. A folder named after an FVC set gives the resolution."""
+    root, unusual = listing.root.resolve(), {}
+    for image in images:
+        path = PurePosixPath(image)
+        stem = path.stem.rpartition("_")[0]
+        if not stem:
+            listing.skipped[image] = "its name is not FINGER_IMPRESSION"
+            continue
+        folder = "/".join(path.parent.parts)
+        year, database = (_DATABASE.findall(joined(root, folder)) or [("", "0")])[-1]
+        ppi = dict(enumerate(_PPI.get(year, ()), start=1)).get(int(database))
+        if ppi not in (None, 500):
+            unusual[f"FVC{year} DB{database}"] = ppi
+        # Sets reuse their numbers for other fingers, except these two, which share their fingers.
+        shared = year == "2000" and database in ("1", "2")
+        prefix = ("FVC2000_DB1+DB2/" if shared else f"{folder}/") if folder else ""
+        subject = re.fullmatch(r"(\d+)_\d+", stem)
+        listing.add(image, prefix + stem, prefix + subject[1] if subject else "", folder, ppi)
+    for name, ppi in unusual.items():
+        _log.info("A folder named after %s is %d ppi, unless --ppi is given.", name, ppi)
+
+
+# Lists PrintsGAN as public loaders do. A copy with other names needs the `pattern` layout.
+
+PRINTSGAN_NAMES = "FINGER/IMPRESSION.png; for other names, give --pattern"
+
+
+def list_printsgan(listing: Listing, images: Iterable[str]) -> None:
+    """Adds each image to `listing`, with its folder as its finger and PrintsGAN as its sensor."""
+    list_folders(listing, images, sensor="PrintsGAN")
+
+
+# Lists NIST Special Database 302, with its parts merged or side by side.
+
+SD302_NAMES = "SUBJECT_DEVICE[_PPI]_CAPTURE_FRGP.png, such as 00002302_U_500_roll_02.png"
+
+_NAME = re.compile(
+    r"(?P<subject>\d{8})_(?P<device>[A-Z])(?:_(?P<ppi>\d{3,4}))?"
+    r"_(?P<capture>roll|slap|palm|plain)_(?P<frgp>\d\d)",
+    re.IGNORECASE,
+)
+# Position codes 1 to 10 are fingers, 11 and 12 are flat thumbs, and others are slaps and palms.
+_POSITIONS = {f"{code:02d}": f"{code:02d}" for code in range(1, 11)} | {"11": "01", "12": "06"}
+
+
+def is_sd302_name(image: str) -> re.Match[str] | None:
+    """Parses an image's name as one of SD 302, or returns None if it is not one."""
+    return _NAME.fullmatch(PurePosixPath(image).stem)
+
+
+def list_sd302(listing: Listing, images: Iterable[str]) -> None:
+    """Adds one copy of each capture of a single finger to `listing`, at 500 ppi if it can."""
+    captures: dict[tuple[str, ...], list[tuple[str, re.Match[str]]]] = {}
+    for image in images:
+        if not (name := is_sd302_name(image)):
+            listing.skipped[image] = "its name is not one of SD 302"
+        elif name["frgp"] not in _POSITIONS:
+            listing.skipped[image] = "a slap or palm, not a single finger"
+        else:
+            capture = tuple(name[part].upper() for part in ("subject", "device", "capture", "frgp"))
+            captures.setdefault(capture, []).append((image, name))
+    for copies in captures.values():
+        # A capture at two resolutions would make a genuine pair of one image with itself.
+        copies.sort(key=lambda copy: (copy[1]["ppi"] != "500", "segmented" not in copy[0]))
+        (image, name), *others = copies
+        finger = f"{name['subject']}_{_POSITIONS[name['frgp']]}"
+        ppi = float(name["ppi"]) if name["ppi"] else None
+        listing.add(image, finger, name["subject"], name["device"].upper(), ppi)
+        for other, _ in others:
+            listing.skipped[other] = "another copy of this capture is used"
+            listing.used_instead[without_image_suffix(other)] = without_image_suffix(image)
+
+
+# Lists ANSI/NIST transactions and ISO 19794-4 records, which state the position of each finger.
+
+RECORDS_NAMES = "SUBJECT.an2: one ANSI/NIST or ISO 19794-4 file for each person"
+
+
+def stands_alone(file: str) -> bool:
+    """Tells whether a file is a container whose path does not group it with others."""
+    return suffix_of(file) in CONTAINER_SUFFIXES and "/" not in file and "_" not in file
+
+
+def list_records(listing: Listing, images: Iterable[str]) -> None:
+    """Adds each container to `listing` as one person, whose fingers `open_containers` finds."""
+    for image in images:
+        if is_image(image):
+            listing.skipped[image] = "it is a plain image, which states no finger position"
+        else:
+            listing.add(image, without_image_suffix(image))
+
+
+def open_containers(listing: Listing, position: str, raw_size: RawSize | None) -> None:
+    """Replaces each container of a listing by its single fingers, in any layout.
+
+    If the prints with one label have different positions, that label is a person's. Their fingers
+    are then told apart by position.
+    """
+    entries, fingers_in = [], dict[str, set[str]]()
+    for entry in listing.entries:
+        whole = replace(entry.source, part="") if entry.source.part else entry.source
+        for source, refusal in prints_of(whole, entry.source.part or position, raw_size):
+            if refusal:
+                listing.skipped[source.name] = refusal
+                continue
+            is_plain = source is entry.source
+            entries.append(
+                entry if is_plain else Entry(source, replace(entry.label, name=source.name))
+            )
+            if source.position:
+                fingers_in.setdefault(entry.label.finger, set()).add(finger_of(source.part))
+    people = {label for label, fingers in fingers_in.items() if len(fingers) > 1}
+    listing.entries = []
+    for entry in entries:
+        source, label = entry.source, entry.label
+        if label.finger in people and not source.position:
+            listing.skipped[source.name] = (
+                "its label has several fingers, and it states no position"
+            )
+        elif source.position and (label.finger in people or listing.layout == "records"):
+            finger = f"{label.finger}/{finger_of(source.part)}"
+            listing.entries.append(Entry(source, replace(label, finger=finger)))
+        elif source.part.startswith("unknown-") and listing.layout == "records":
+            # Nothing says that two prints of unknown position show the same finger.
+            listing.skipped[source.name] = "it is one of several prints that state no position"
+        else:
+            listing.entries.append(entry)
+
+
+# Chooses a layout for a data set and lists its labelled images.
+
+_LISTERS: dict[str, Callable[[Listing, list[str]], None]] = {
+    "sd302": list_sd302,
+    "printsgan": list_printsgan,
+    "fvc": list_fvc,
+    "folders": list_folders,
+    "records": list_records,
+}
+# This table says what each layout expects.
 LAYOUTS = {
-    "sd302": sd302,
-    "printsgan": printsgan,
-    "fvc": fvc,
-    "folders": folders,
-    "records": records,
-    "pattern": pattern,
-    "manifest": csv_list,
+    "sd302": SD302_NAMES,
+    "printsgan": PRINTSGAN_NAMES,
+    "fvc": FVC_NAMES,
+    "folders": FOLDERS_NAMES,
+    "records": RECORDS_NAMES,
+    "pattern": PATTERN_NAMES,
+    "manifest": MANIFEST_NAMES,
 }
 # A finger is rolled from nail to nail, so its print is wider than the usual window. A data set
 # gets the larger one if at least this share of its prints is rolled.
@@ -77,7 +268,7 @@ def list_prints(source: StrPath, options: ListingOptions) -> Listing:
     check_ppi(options.ppi)
     position, raw_size = as_label(options.position), as_raw_size(options.raw_size)
     listing = _scan(source, options)
-    records.open_containers(listing, position, raw_size)
+    open_containers(listing, position, raw_size)
     if not listing.entries:
         raise _nothing_found(source, listing, options.layout or options.pattern)
     listing.entries.sort(key=lambda entry: entry.label.name)
@@ -87,7 +278,7 @@ def list_prints(source: StrPath, options: ListingOptions) -> Listing:
                 raise InputError(f"{source} lists {first.label.name} twice. Keep one line.")
             raise same_name(first.label.name, first.source.path, second.source.path)
     if options.errata:
-        errata.apply(listing, any_path(options.errata))
+        apply(listing, any_path(options.errata))
         if not listing.entries:
             raise InputError(f"{options.errata} excludes every image.")
     _apply_source_options(listing, options)
@@ -123,13 +314,13 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
         raise InputError(f"{source}: no such file or folder.")
     if source.is_file() and layout in (None, "records") and is_container(source):
         listing = Listing("records", source.parent)
-        records.scan(listing, [source.name])
+        list_records(listing, [source.name])
         return listing
     if source.is_file() or layout == "manifest":
         if layout not in (None, "manifest") or source.is_dir() or is_image(source.name):
-            raise InputError(f"{source}: give a folder of prints, or {csv_list.EXPECTED}.")
+            raise InputError(f"{source}: give a folder of prints, or {MANIFEST_NAMES}.")
         listing = Listing("manifest", source.parent)
-        csv_list.scan(listing, source)
+        list_manifest(listing, source)
         return listing
 
     stamps: dict[str, Stamp] = {}
@@ -143,17 +334,17 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
     }
     listing = Listing(layout or _detect(source, images), source, skipped=others, stamps=stamps)
     if options.pattern:
-        pattern.scan(listing, images, options.pattern)
+        list_pattern(listing, images, options.pattern)
     else:
-        LAYOUTS[listing.layout].scan(listing, images)
+        _LISTERS[listing.layout](listing, images)
     return listing
 
 
 def _detect(source: Path, images: list[str]) -> str:
     """Returns the layout that the images' paths suggest, and refuses an ambiguous data set."""
-    if any(map(sd302.matches, images)):
+    if any(map(is_sd302_name, images)):
         return "sd302"
-    if images and all(map(records.stands_alone, images)):
+    if images and all(map(stands_alone, images)):
         return "records"
     paths = list(map(PurePosixPath, images))
     groups = Counter((str(path.parent), path.stem.rpartition("_")[0]) for path in paths)
@@ -212,7 +403,7 @@ def _nothing_found(source: Path, listing: Listing, chosen: str | None) -> InputE
         else list(LAYOUTS)
     )
     lines = [f"Found no labelled prints in {source}. Expected:"]
-    lines += [f"  {name}: {LAYOUTS[name].EXPECTED}" for name in names]
+    lines += [f"  {name}: {LAYOUTS[name]}" for name in names]
     if listing.skipped:
         file, reason = next(iter(listing.skipped.items()))
         lines.append(f"Passed over {len(listing.skipped):,} files, such as {file}: {reason}.")

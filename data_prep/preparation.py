@@ -5,20 +5,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fpvit.canvas.settings import CanvasSettings, as_flags, differing_settings
-from fpvit.data import schema
+from fpvit.base.errors import InputError
+from fpvit.base.storage import StrPath, absolute, any_path, joined
+from fpvit.data import records
 from fpvit.data.shards import UNFINISHED, Shards, holds_shards
-from fpvit.data_prep.assembly import ShardSet
+from fpvit.data.synthesis.folders import settings_in
 from fpvit.data_prep.layouts import ListingOptions, canvas_for, list_prints
 from fpvit.data_prep.listing import Entry, Listing
 from fpvit.data_prep.shard_jobs import beam_job, begun_in, finished_in, write_set
-from fpvit.data_prep.shard_sources import ImageFiles
-from fpvit.data_prep.shard_writer import Part, input_digest
-from fpvit.data_prep.stamps import Stamps
-from fpvit.errors import InputError
-from fpvit.files.storage import StrPath, absolute, any_path, joined
-from fpvit.inputs.sources import anchored
-from fpvit.synthesis.dataset import settings_in
+from fpvit.data_prep.shard_writer import ImageFiles, Part, ShardSet, Stamps, input_digest
+from fpvit.front_ends.sources import anchored
+from fpvit.prints.canvas import CanvasSettings, as_flags, differing_settings
 
 _log = logging.getLogger(__name__)
 
@@ -72,7 +69,7 @@ def plan_preparation(
     if holds_shards(any_path(source)):
         raise InputError(f"{source} holds shards already. Give the folder of the images.")
     listing = list_prints(source, options or ListingOptions())
-    form = schema.RecordForm(_settings(listing, folder, canvas or {}), pictures)
+    form = records.RecordForm(_settings(listing, folder, canvas or {}), pictures)
     return _planned(listing, folder, form)
 
 
@@ -80,7 +77,7 @@ def prepare_listing(
     listing: Listing, out: Path, settings: CanvasSettings, workers: int | None
 ) -> Shards:
     """Does the work of `prepare` for images that are listed already."""
-    return write_set(_planned(listing, out, schema.RecordForm(settings)), workers)
+    return write_set(_planned(listing, out, records.RecordForm(settings)), workers)
 
 
 def synthetic_origin(listing: Listing) -> dict[str, Any] | None:
@@ -95,7 +92,7 @@ def _settings(
     chosen = vars(canvas) if isinstance(canvas, CanvasSettings) else canvas
     settings = canvas_for(listing, chosen)
     stored = finished.document if (finished := finished_in(out)) is not None else begun_in(out)
-    begun = schema.RecordForm.from_dict(stored).canvas if stored else settings
+    begun = records.RecordForm.from_dict(stored).canvas if stored else settings
     if not stored and any((out / UNFINISHED).glob("0*.json")):
         # These are receipts of release 0.1.0, which did not note the settings of unfinished work.
         begun = CanvasSettings.from_dict({"front_end": 1, **chosen})
@@ -110,7 +107,7 @@ def _settings(
     return begun
 
 
-def _planned(listing: Listing, out: Path, form: schema.RecordForm) -> ShardSet:
+def _planned(listing: Listing, out: Path, form: records.RecordForm) -> ShardSet:
     """Divides the images into shards, or refuses a folder that holds another finished set."""
     stamps, entries = Stamps(listing), listing.entries
     about = {
@@ -133,7 +130,7 @@ def _planned(listing: Listing, out: Path, form: schema.RecordForm) -> ShardSet:
     shares = [entries[start : start + size] for start in range(0, len(entries), size)]
     parts = [
         Part(
-            absolute(joined(out, f"{schema.RECORD_FILES}-{index:05d}-of-{len(shares):05d}")),
+            absolute(joined(out, f"{records.RECORD_FILES}-{index:05d}-of-{len(shares):05d}")),
             # Workers outlive a call, and would resolve relative paths against an earlier directory.
             ImageFiles([Entry(anchored(entry.source), entry.label) for entry in share]),
             form,

@@ -9,26 +9,31 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fpvit import __version__
-from fpvit.data import schema
-from fpvit.data.shards import UNFINISHED, Shards, holds_shards
-from fpvit.data_prep.assembly import ShardSet, assemble
-from fpvit.data_prep.shard_sources import on_devices
-from fpvit.data_prep.shard_writer import Part, unwritten, write_shard
-from fpvit.deadline import stop_if_due
-from fpvit.errors import InputError
-from fpvit.files.storage import (
+from fpvit.base import hosts
+from fpvit.base.deadline import stop_if_due
+from fpvit.base.errors import InputError
+from fpvit.base.storage import (
     exclusive,
     read_document,
     remove_folder,
     require_empty,
     write_document,
 )
-from fpvit.parallel import hosts
-from fpvit.terminal import progress
-from fpvit.workers import ordered_map, worker_count
+from fpvit.base.terminal import progress
+from fpvit.base.workers import ordered_map, worker_count
+from fpvit.data import records
+from fpvit.data.shards import UNFINISHED, Shards, holds_shards
+from fpvit.data_prep.shard_writer import (
+    Part,
+    ShardSet,
+    assemble,
+    on_devices,
+    unwritten,
+    write_shard,
+)
 
 if TYPE_CHECKING:
-    from fpvit.data_prep.beam_job import BeamJob
+    from fpvit.data_prep.beam import BeamJob
 
 _BEGUN, _KIND, _VERSION = f"{UNFINISHED}/begun.json", "fpvit unfinished shards", 1
 
@@ -37,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 def finished_in(out: Path) -> Shards | None:
     """Returns the last finished set in `out`, if any. It refuses a folder with other files."""
-    if (out / schema.DOCUMENT).is_file():
+    if (out / records.DOCUMENT).is_file():
         # An extension that was cut off may have replaced the small files already.
         return Shards(out, whole=not (out / UNFINISHED).is_dir())
     if not holds_shards(out):
@@ -99,7 +104,7 @@ def _claim(wanted: ShardSet) -> None:
         if not begun or begun["input_digest"] == wanted.about["input_digest"]:
             remove_folder(out / UNFINISHED)
         return
-    if begun and (begun["layout"] == schema.SYNTHETIC) != wanted.can_grow:
+    if begun and (begun["layout"] == records.SYNTHETIC) != wanted.can_grow:
         raise InputError(
             f"{out} holds the unfinished shards of another command. Choose another --out."
         )
@@ -143,7 +148,7 @@ def beam_job(beam: bool, options: Sequence[str], distributed: bool) -> "BeamJob 
     # Importing Beam warns that its client for BigQuery is missing.
     logging.root.addFilter(_not_about_bigquery)
     try:
-        from fpvit.data_prep.beam_job import BeamJob
+        from fpvit.data_prep.beam import BeamJob
     except ModuleNotFoundError as error:
         raise InputError(
             f"--beam needs Apache Beam ({error}). Install fpvit with its extra: "

@@ -1,9 +1,13 @@
-"""Writes one ArrayRecord shard, with a receipt that says what went into it."""
+"""Writes shards from images or from a seed, and turns them into a TFDS data set."""
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
+import os
+import posixpath
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,17 +15,199 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.data import schema
-from fpvit.data.shards import UNFINISHED
-from fpvit.data_prep.listing import Entry
-from fpvit.data_prep.shard_sources import ImageFiles, Made, SyntheticFingers
-from fpvit.data_prep.stamps import Stamps
-from fpvit.errors import InputError
-from fpvit.files.storage import atomic, path_of, read_document, sizes_of, write_document
-from fpvit.inputs.sources import NAMES_SHOWN
+from fpvit.base.checksums import OF_FILES, sha256_of
+from fpvit.base.errors import InputError
+from fpvit.base.storage import (
+    Stamp,
+    any_path,
+    atomic,
+    is_remote,
+    objects_below,
+    path_of,
+    read_document,
+    sizes_of,
+    write_document,
+)
+from fpvit.base.workers import ordered_map
+from fpvit.data import records
+from fpvit.data.labels import Owners
+from fpvit.data.records import PLACES, Label, RecordForm
+from fpvit.data.shards import UNFINISHED, Shards, blocks_of
+from fpvit.data.synthesis.folders import names_of
+from fpvit.data.synthesis.generator import Generator
+from fpvit.data_prep.listing import Entry, Listing
+from fpvit.front_ends.inspection import summary_of
+from fpvit.front_ends.interface import Print
+from fpvit.front_ends.sources import (
+    NAMES_SHOWN,
+    SETTING,
+    Outcome,
+    Source,
+    Tally,
+    canvases,
+    process,
+    usable_canvas,
+)
+from fpvit.prints.canvas import Canvas, CanvasSettings, Parts, parts_of
+from fpvit.prints.minutiae import Minutiae
+from fpvit.prints.scans import PPI, Scan
+
+# Finds the size and date of each listed file, by which a rerun sees what has changed.
+
+
+class Stamps:
+    """Gives the stamps of a listing's files. A bucket is listed, never asked about one object."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._listed = listing.stamps
+        self._list(entry.source.path for entry in listing.entries)
+        self._list(entry.source.minutiae_path or "" for entry in listing.entries)
+
+    def of(self, path: str | None) -> Stamp | None:
+        """Returns the size and date of a file, or None if it is not there."""
+        if path is None:
+            return None
+        if is_remote(path):
+            return self._listed.get(path)
+        if not os.path.isfile(path):
+            return None
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns
+
+    def _list(self, paths: Iterable[str]) -> None:
+        """Lists, in each bucket, the folder that holds all the `paths` that are not known yet."""
+        folders: dict[str, set[str]] = {}
+        for path in paths:
+            if path not in self._listed and is_remote(path):
+                bucket, _, name = path.removeprefix("gs://").partition("/")
+                folders.setdefault(bucket, set()).add(posixpath.dirname(name))
+        for bucket, names in folders.items():
+            top = any_path(f"gs://{bucket}/{posixpath.commonpath(list(names))}")
+            self._listed.update(objects_below(top))
+
+
+# Makes the canvases that go into a shard, from image files or straight from the generator.
+
+# This is a print's label and its arrays or its failure. A print that another one replaces has no
+# label.
+Made = tuple[Label | None, Outcome[Parts]]
+
+_SPARE_PRINTS = 6  # A finger gets this many tries more than twice its number of impressions.
+_HOPELESS_FINGERS = 8
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """These are labelled image files, with absolute paths."""
+
+    entries: Sequence[Entry]
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def sample(self, prints: int) -> "ImageFiles":
+        """Returns some of the prints, evenly spread."""
+        return ImageFiles(self.entries[:: max(1, len(self) // prints)][:prints])
+
+    def made(self, form: RecordForm, workers: int | None) -> Iterator[Made]:
+        """Yields the label and the outcome of each print."""
+        sources, settings = [entry.source for entry in self.entries], form.canvas
+        if on_devices():
+            drawn = canvases(sources, settings, workers, form.pictures)
+            outcomes: Iterator[Outcome[Parts]] = (outcome.map(_arrays) for outcome in drawn)
+        else:
+            each = functools.partial(process, functools.partial(_drawn, form), settings=settings)
+            outcomes = ordered_map(each, sources, workers or 1, _crashed)
+        return zip((entry.label for entry in self.entries), outcomes, strict=True)
+
+
+@dataclass(frozen=True)
+class SyntheticFingers:
+    """These are numbered fingers of a generator.
+
+    A print that screening refuses is replaced by the finger's next one, so every finger has its
+    mates. Only a finger that runs out of tries has failed prints.
+    """
+
+    generator: Generator
+    numbers: range
+    impressions: int
+
+    def __len__(self) -> int:
+        return len(self.numbers) * self.impressions
+
+    def sample(self, prints: int) -> "SyntheticFingers":
+        """Returns as many of the fingers as have about this number of prints."""
+        return dataclasses.replace(self, numbers=self.numbers[: max(1, prints // self.impressions)])
+
+    def made(self, form: RecordForm, workers: int | None) -> Iterator[Made]:
+        """Yields the label and the outcome of each print."""
+        each, any_usable = functools.partial(self._finger, form), False
+        for count, prints in enumerate(ordered_map(each, self.numbers, workers or 1, _killed), 1):
+            any_usable |= any(not outcome.failure for _, outcome in prints)
+            if count == _HOPELESS_FINGERS and not any_usable:
+                raise InputError(
+                    f"No print can be used with these settings: {prints[0][1].failure}"
+                )
+            yield from prints
+
+    def _finger(self, form: RecordForm, number: int) -> list[Made]:
+        """Makes the usable prints of one finger, in the order of their names."""
+        finger, subject = names_of(self.generator, number)
+        usable: list[Outcome[Parts]] = []
+        refused: list[Outcome[Parts]] = []
+        most, asked = 2 * self.impressions + _SPARE_PRINTS, self.impressions
+        while len(usable) < self.impressions and (tried := len(usable) + len(refused)) < most:
+            for index, made in enumerate(self.generator.prints(number, asked)[tried:], tried + 1):
+                scan = Scan(made.image / np.float32(255), (PPI, PPI))
+                draw = functools.partial(_drawn, form, impression=made)
+                outcome = process(draw, Source(f"{finger}_{index}", "", image=scan), form.canvas)
+                (refused if outcome.failure else usable).append(outcome)
+                if len(usable) == self.impressions:
+                    break
+            asked = min(most, asked + self.impressions - len(usable) + 1)
+        lacking = self.impressions - len(usable)
+        kept = sorted([*usable, *refused[:lacking]], key=lambda outcome: outcome.name)
+        labelled: list[Made] = [(Label(one.name, finger, subject, ""), one) for one in kept]
+        return labelled + [(None, one) for one in refused[lacking:]]
+
+
+def on_devices() -> bool:
+    """Tells whether the user asks for the front end to run on an accelerator.
+
+    Shards are otherwise made on the cores, so that they are the same on any machine, and so that a
+    training run can keep the accelerator.
+    """
+    return os.environ.get(SETTING, "").strip().lower() == "devices"
+
+
+def _drawn(form: RecordForm, print_: Print, minutiae: Minutiae, impression: Any = None) -> Parts:
+    arrays = _arrays(usable_canvas(print_, minutiae, form.canvas, form.pictures))
+    if not form.places:
+        return arrays
+    # A canvas keeps every minutia in its order, and a synthetic image is at 500 ppi already.
+    return {**arrays, PLACES: impression.places(minutiae.x_px, minutiae.y_px)}
+
+
+def _arrays(canvas: Canvas) -> Parts:
+    return {**parts_of(canvas), "pose": np.array(dataclasses.astuple(canvas.pose), np.float32)}
+
+
+def _crashed(source: Source) -> Outcome[Parts]:
+    return Outcome(source.name, failure="reading it crashed the image decoder")
+
+
+def _killed(number: int) -> list[Made]:
+    raise InputError(
+        f"The process that made finger {number:,} was killed. If the machine ran out of memory, "
+        "lower --workers. The same command goes on from here."
+    )
+
+
+# Writes one ArrayRecord shard, with a receipt that says what went into it.
 
 REQUESTS_AT_ONCE = 32  # This many threads read or write small files, since a bucket is slow.
 _KIND, _VERSION = "fpvit receipt", 1
@@ -33,7 +219,7 @@ class Part:
 
     shard: str  # This is an absolute path or a URL.
     prints: ImageFiles | SyntheticFingers
-    form: schema.RecordForm
+    form: records.RecordForm
     digest: str  # This changes whenever the shard would.
 
     @property
@@ -155,7 +341,7 @@ def write_shard(part: Part, made: Iterable[Made]) -> None:
                     failed.append({"label": dataclasses.asdict(label), "reason": outcome.failure})
                     may_pass |= outcome.may_pass
                 else:
-                    writer.write(record := schema.encode(outcome.product, label, part.form))
+                    writer.write(record := records.encode(outcome.product, label, part.form))
                     lines.append(json.dumps(dataclasses.asdict(label)) + "\n")
                     own = {
                         "content": hashlib.sha256(record).hexdigest(),
@@ -171,3 +357,138 @@ def write_shard(part: Part, made: Iterable[Made]) -> None:
     receipt = {"input": part.digest, "size": size, "may_pass": may_pass, "failed": failed}
     receipt |= {"totals": vars(totals), "labels": "".join(lines)}
     write_document(part.receipt, _KIND, _VERSION, receipt)
+
+
+# Turns written shards into a TFDS data set with fpvit's own metadata, or adds them to one.
+
+# The shards of a set that can grow are named without their count, so that none is ever renamed.
+_GROWING_NAMES = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
+_KEPT_OF_EARLIER = ("content_digest", "prints", "fingers", "subjects", "most_minutiae")
+
+
+@dataclass(frozen=True)
+class ShardSet:
+    """This is the plan of a set of shards.
+
+    Attributes:
+        out: The folder of the set.
+        form: What its records hold.
+        about: The keys of fpvit.json that say where the prints come from.
+        parts: The shards that the finished set in `out`, if there is one, does not have.
+        before: That finished set.
+    """
+
+    out: Path
+    form: records.RecordForm
+    about: dict[str, Any]
+    parts: Sequence[Part]
+    before: Shards | None = None
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether a later command may append fingers."""
+        return self.about["layout"] == records.SYNTHETIC
+
+
+def assemble(wanted: ShardSet) -> None:
+    """Writes the labels and the metadata of a set whose shards are all written.
+
+    No shard of an earlier set is touched. The small files are made first and then put in place
+    together, with the document that marks the set as finished last.
+    """
+    out, before = wanted.out, wanted.before
+    totals, failed, lengths, sizes, earlier = Totals(), [], {}, {}, []
+    with contextlib.ExitStack() as stack:
+        names = (records.LABELS, records.OWNERS, *records.TFDS_METADATA)
+        # The labels are replaced first, and their new size tells a reader what is going on.
+        small = {name: stack.enter_context(atomic(out / name)) for name in reversed(names)}
+        with small[records.LABELS].open("wb") as labels:
+            if before is not None:
+                labels.writelines(before.label_text())
+                totals.add(before.document["totals"])
+                failed, lengths = list(before.document["failed"]), _lengths_of(before)
+                sizes = {name: before.document["files"][name] for name in lengths}
+                last = {key: before.document[key] for key in _KEPT_OF_EARLIER}
+                earlier = [*before.document["earlier"], last | {"failed": len(failed)}]
+            for part, receipt in zip(wanted.parts, _receipts(wanted.parts), strict=True):
+                labels.write(receipt["labels"].encode())
+                totals.add(receipt["totals"])
+                failed += receipt["failed"]
+                lengths[part.name], sizes[part.name] = (
+                    receipt["labels"].count("\n"),
+                    receipt["size"],
+                )
+        reasons = {item["label"]["name"]: item["reason"] for item in failed}
+        tally = Tally(reasons, totals.resolutions, totals.notices, totals.examples)
+        tally.require_some()
+        text = small[records.LABELS]
+        owners = Owners.of_lines(blocks_of(text, text.stat().st_size, None))
+        small[records.OWNERS].write_bytes(owners.to_bytes())
+        for name, content in _tfds_metadata(wanted, lengths, sum(sizes.values())).items():
+            small[name].write_bytes(content)
+        document = dataclasses.asdict(wanted.form) | wanted.about | _summary(owners, totals)
+        document |= {
+            "notices": tally.notice_lines(),
+            "failed": failed,
+            "files": {name: small[name].stat().st_size for name in names[:2]} | sizes,
+            OF_FILES: {name: sha256_of(file) for name, file in small.items()},
+        }
+        if wanted.can_grow:
+            document |= {"totals": vars(totals), "lengths": [*lengths.values()], "earlier": earlier}
+    for file in list(out.iterdir()):  # An unfinished command with other inputs may have left some.
+        if file.name.startswith(f"{records.RECORD_FILES}-") and file.name not in lengths:
+            file.unlink()
+    write_document(out / records.DOCUMENT, records.KIND, records.VERSION, document)
+
+
+def _lengths_of(shards: Shards) -> dict[str, int]:
+    """Counts each shard's records without TFDS's file, which a killed extension has replaced."""
+    names = sorted(shards.document["files"].keys() - {records.LABELS, records.OWNERS})
+    return dict(zip(names, shards.document["lengths"], strict=True))
+
+
+def _receipts(parts: Sequence[Part]) -> Iterator[dict[str, Any]]:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        for start in range(0, len(parts), 8 * REQUESTS_AT_ONCE):
+            yield from threads.map(read_receipt, parts[start : start + 8 * REQUESTS_AT_ONCE])
+
+
+def _summary(owners: Owners, totals: Totals) -> dict[str, Any]:
+    impressions, prints = np.bincount(owners.fingers), len(owners.fingers)
+    minutiae = {int(count): n for count, n in totals.minutiae.items()}
+    qualities = {float(value): n for value, n in totals.qualities.items()}
+    return {
+        "prints": prints,
+        "fingers": len(impressions),
+        "subjects": len(owners.subject_names),
+        "impressions": [int(impressions.min()), int(impressions.max())],
+        "sensors": dict(sorted(totals.sensors.items())),
+        "resolutions": totals.resolutions,
+        "mean_minutiae": sum(count * n for count, n in minutiae.items()) / prints,
+        "most_minutiae": max(minutiae),
+        "quality": summary_of([value for value, n in qualities.items() for _ in range(n)]),
+        "content_digest": totals.content,
+    }
+
+
+def _tfds_metadata(wanted: ShardSet, lengths: dict[str, int], size: int) -> dict[str, bytes]:
+    """Returns the content of TFDS's files. TFDS gets only names, so it never opens a bucket."""
+    import tensorflow_datasets as tfds  # It is slow to import.
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in lengths:
+            Path(scratch, name).touch()
+        names = tfds.core.ShardedFileTemplate(data_dir=scratch)
+        if wanted.can_grow:
+            names = names.replace(template=_GROWING_NAMES)
+        split = tfds.core.SplitInfo(records.SPLIT, list(lengths.values()), size, names)
+        tfds.folder_dataset.write_metadata(
+            data_dir=scratch,
+            features=records.features(wanted.form),
+            split_infos=[split],
+            version="1.0.0",
+            filename_template=names.template,
+            description="Fingerprint canvases with precomputed minutiae maps, prepared by fpvit.",
+            check_data=False,  # The check needs TensorFlow.
+        )
+        return {name: Path(scratch, name).read_bytes() for name in records.TFDS_METADATA}

@@ -6,17 +6,15 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.data import schema
+from fpvit.base.errors import InputError
+from fpvit.base.storage import StrPath, absolute, any_path, joined
+from fpvit.data import records
 from fpvit.data.shards import Shards
-from fpvit.data_prep.assembly import ShardSet
+from fpvit.data.synthesis.folders import check_set, require_same_set, settings_of
+from fpvit.data.synthesis.generator import Generator
 from fpvit.data_prep.shard_jobs import beam_job, begun_in, finished_in, write_set
-from fpvit.data_prep.shard_sources import SyntheticFingers
-from fpvit.data_prep.shard_writer import Part
-from fpvit.errors import InputError
-from fpvit.files.storage import StrPath, absolute, any_path, joined
-from fpvit.synthesis.dataset import check_set, require_same_set, settings_of
-from fpvit.synthesis.generator import Generator
+from fpvit.data_prep.shard_writer import Part, ShardSet, SyntheticFingers
+from fpvit.prints.canvas import CanvasSettings
 
 _WEAR = 0.8
 # A shard holds this share of the prints before it, within these bounds. A small set thus keeps
@@ -89,14 +87,14 @@ def plan_synthesis(
     check_set(fingers, impressions, seed, wear)
     if not isinstance(canvas, CanvasSettings):
         canvas = CanvasSettings.from_dict(canvas or {})
-    folder, form = any_path(out), schema.RecordForm(canvas, pictures, places)
+    folder, form = any_path(out), records.RecordForm(canvas, pictures, places)
     generator = Generator(seed, wear, varied, look_alikes)
     origin = settings_of(generator) | {"impressions": impressions}
     settings = _flat({"synthetic": origin, **dataclasses.asdict(form)})
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
     about = {
         "source": f"synthetic seed {seed}",
-        "layout": schema.SYNTHETIC,
+        "layout": records.SYNTHETIC,
         "minutiae_from": ["builtin"],
         "skipped": {},
         "input_digest": f"{digest} {fingers}",
@@ -104,7 +102,7 @@ def plan_synthesis(
     }
     before, done, shards = finished_in(folder), 0, 0
     if stored := begun_in(folder) if before is None else before.document:
-        if stored["layout"] != schema.SYNTHETIC:
+        if stored["layout"] != records.SYNTHETIC:
             raise InputError(f"{folder} holds shards of image files. Choose another --out.")
         if before is not None:
             done, shards = stored["synthetic"]["fingers"], len(stored["lengths"])
@@ -114,7 +112,7 @@ def plan_synthesis(
         require_same_set(folder, _flat(stored), settings)
     parts = [
         Part(
-            absolute(joined(folder, f"{schema.RECORD_FILES}-{index:05d}")),
+            absolute(joined(folder, f"{records.RECORD_FILES}-{index:05d}")),
             SyntheticFingers(generator, numbers, impressions),
             form,
             f"{digest} {numbers.start} {numbers.stop}",

@@ -17,11 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import fpvit
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.data import schema
-from fpvit.data.shards import Shards
-from fpvit.errors import InputError
-from fpvit.files.storage import (
+from fpvit.base.errors import InputError
+from fpvit.base.storage import (
     StrPath,
     any_path,
     is_remote,
@@ -32,6 +29,9 @@ from fpvit.files.storage import (
     upload_folder,
     write_document,
 )
+from fpvit.data import records
+from fpvit.data.shards import Shards
+from fpvit.prints.canvas import CanvasSettings
 
 UPLOAD = "upload"
 _DRIVE_ROOTS = ("MyDrive", "Shareddrives")
@@ -245,7 +245,7 @@ def _whole_shards(folder: Path) -> Shards | None:
         shards = Shards(folder)
     except InputError:
         return None
-    return shards if all((folder / name).is_file() for name in schema.TFDS_METADATA) else None
+    return shards if all((folder / name).is_file() for name in records.TFDS_METADATA) else None
 
 
 def _is_readable(step: Path) -> bool:

@@ -15,7 +15,7 @@ from fake_buckets import FakeBuckets, on_disk
 from filelock import FileLock
 
 import fpvit
-from fpvit.native import library
+from fpvit.base.native import library
 from tests.support import KERNEL_BUILDS, ON_CPU, SMALL_CANVAS, SMALL_RUN, impression
 
 # Tests in this process shard over eight devices. Commands that they start get one.

@@ -17,7 +17,7 @@ from tests.support import ON_CPU
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["tests.processes", "fpvit.reproduction.reproduce", "fpvit.workflows.evaluate"]
+    ["tests.processes", "fpvit.training.paper.reproduce", "fpvit.evaluation.evaluate"]
 )
 _LIMIT_S = 300
 # Gloo prints a line for each device, from threads whose pieces can get mixed.

@@ -13,12 +13,11 @@ from PIL import Image
 from scipy import optimize
 
 import fpvit
-from fpvit.canvas.arrays import parts_of
-from fpvit.front_ends.v1.analysis import make_print
-from fpvit.front_ends.v1.drawing import make_canvas
-from fpvit.front_ends.v1.extractor import extract
-from fpvit.scans.decoding import Scan
-from fpvit.synthesis.generator import Generator
+from fpvit.data.synthesis.generator import Generator
+from fpvit.front_ends.v1.ridges import extract
+from fpvit.front_ends.v1.stages import make_canvas, make_print
+from fpvit.prints.canvas import parts_of
+from fpvit.prints.scans import Scan
 
 FVC_SETS = (
     "FVC2000_DB1_B",
@@ -84,7 +83,7 @@ def parts_of_image(image, canvas=None):
 
 def changed_copy(model, folder, nudge=0, **changes):
     """A bundle of a ViT, with `nudge` added to its class token."""
-    from fpvit.models.bundle import load_model, save_model
+    from fpvit.inference.model import load_model, save_model
 
     loaded = dataclasses.replace(load_model(model), **changes)
     loaded.network.class_token.set_value(loaded.network.class_token.get_value() + np.float32(nudge))
@@ -105,7 +104,7 @@ def saved_state(workdir, step):
 
 def logged(workdir):
     """Without the timings."""
-    from fpvit.training.logs import read_metrics
+    from fpvit.training.workdir import read_metrics
 
     timings = dict.fromkeys(("images_per_second", "peak_flops_share", "input_wait_share"))
     return [entry | timings for entry in read_metrics(workdir)]
@@ -169,7 +168,7 @@ def random_network(preset, canvas=SMALL_CANVAS, **overrides):
     import jax
     from flax import nnx
 
-    from fpvit.networks.runtime import Runtime
+    from fpvit.networks.network import Runtime
     from fpvit.networks.table import build, from_training_config
 
     config = from_training_config(fpvit.load_config(preset, overrides).model)

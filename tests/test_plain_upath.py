@@ -1,4 +1,4 @@
-"""Shows where plain UPath falls short on a bucket, which is why `fpvit.files` has code of its own.
+"""Shows where plain UPath falls short on a bucket, which is why `fpvit.base` has code of its own.
 
 Each test does one thing with UPath and with fpvit. If a new UPath fails a test by doing the right
 thing, remove the matching override or helper.
@@ -14,8 +14,8 @@ from fake_buckets import REQUESTS, FakeBuckets, on_disk
 from upath import UPath
 
 import fpvit
-from fpvit.files import storage
-from fpvit.files.storage import any_path
+from fpvit.base import storage
+from fpvit.base.storage import any_path
 
 
 def put(bucket, *names):

@@ -12,16 +12,16 @@ import pytest
 from flax import nnx
 
 import fpvit
-from fpvit import plugins
+from fpvit.base import plugins
+from fpvit.base.hardware import find_hardware
+from fpvit.base.mesh import make_mesh
 from fpvit.cli.main import main
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches
 from fpvit.data.mixture import Mixture
-from fpvit.hardware import find_hardware
-from fpvit.models.bundle import load_model, weights_of
-from fpvit.parallel.mesh import make_mesh
-from fpvit.training.flops import traced_step
+from fpvit.inference.model import load_model, weights_of
 from fpvit.training.job import Job
+from fpvit.training.pace import traced_step
 from fpvit.training.rehearsal import rehearse
 from fpvit.training.step import Trainer
 from tests.support import PLAIN_RUN, SMALL_CANVAS, logged

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from fpvit import resampling
+from fpvit.base import resampling
+from fpvit.base.mesh import make_mesh
 from fpvit.matching import histogram
-from fpvit.matching.neighbourhoods import sample_field
-from fpvit.networks.localiser import Pose, aligned
-from fpvit.parallel.mesh import make_mesh
+from fpvit.networks.deepprint import Pose, aligned
+from fpvit.prints.neighbourhoods import sample_field
 
 
 def test_bilinear_values_are_those_of_scipy_inside_and_beyond_the_image():

@@ -4,7 +4,7 @@ import pytest
 from fake_buckets import on_disk
 
 import fpvit
-from fpvit.files import storage
+from fpvit.base import storage
 
 
 def test_a_url_keeps_its_scheme_and_leaves_nothing_on_the_local_disk(bucket, tmp_path, monkeypatch):

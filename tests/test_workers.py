@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from fpvit.workers import ordered_map
+from fpvit.base.workers import ordered_map
 
 
 def test_an_item_that_kills_its_worker_costs_only_itself():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fpvit.errors import InputError
+from fpvit.base.errors import InputError
 
 _SETTING = re.compile(r"--(?P<group>config|canvas)\.(?P<key>[^=]*)(=(?P<value>.*))?", re.DOTALL)
 MODELS = "v1, v2, latest, a bundle or a workdir"
@@ -101,8 +101,7 @@ def add_models(parser: ArgumentParser) -> None:
 
 def print_model(bundle: Path) -> None:
     """Prints the description of a model that a command has just written."""
-    from fpvit.models.bundle import load_model
-    from fpvit.models.describe_model import describe_model
+    from fpvit.inference.model import describe_model, load_model
 
     print(describe_model(load_model(bundle)))
 
@@ -146,8 +145,7 @@ def scoring_options(options: Namespace) -> dict[str, Any]:
 
 def output_file(name: str, suffix: str) -> Path:
     """Checks --out and makes its folder, so that a bad path fails before the long work begins."""
-    from fpvit.files.disk import require_writable
-    from fpvit.files.storage import any_path
+    from fpvit.base.storage import any_path, require_writable
 
     path = any_path(name)
     if path.suffix.lower() != suffix or path.is_dir():
@@ -196,7 +194,7 @@ def add_image_options(parser: ArgumentParser, workers: bool = True) -> None:
 
 def image_options(options: Namespace) -> dict[str, Any]:
     """Returns the flags of `add_image_options` as keywords for the library."""
-    from fpvit.inputs.keywords import PrintOptions
+    from fpvit.front_ends.resolver import PrintOptions
 
     return {name: getattr(options, name) for name in PrintOptions.__annotations__}
 

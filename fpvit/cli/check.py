@@ -5,7 +5,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 import fpvit
-from fpvit.errors import InputError
+from fpvit.base.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,8 +24,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.files.intactness import DAMAGED
-    from fpvit.terminal import printable
+    from fpvit.base.checksums import DAMAGED
+    from fpvit.base.terminal import printable
 
     report = fpvit.check(options.path, save_to=options.save_to, model=options.model)
     if options.json:

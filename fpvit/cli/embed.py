@@ -32,7 +32,7 @@ def run(options: Namespace) -> None:
     distributed = has_many_hosts(options)
     result = embedder.embed(options.paths, distributed=distributed, **image_options(options))
     if distributed:
-        from fpvit.parallel import hosts
+        from fpvit.base import hosts
 
         hosts.on_writer(lambda: result.save(out, bits=options.bits))
     else:

@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.terminal import printable
+    from fpvit.base.terminal import printable
 
     gallery = fpvit.Gallery(options.gallery, options.model, workers=options.workers)
     result = gallery.enroll(

@@ -11,7 +11,7 @@ from fpvit.cli.arguments import (
     scoring_options,
 )
 from fpvit.cli.host_flags import add_hosts
-from fpvit.reports.headline_table import summary_text
+from fpvit.evaluation.tables import summary_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.terminal import columns, printable
+    from fpvit.base.terminal import columns, printable
 
     found = fpvit.explain(options.paths, options.out, options.model, **image_options(options))
     shares = {name: entry["share_of_print"] for name, entry in found["prints"].items()}

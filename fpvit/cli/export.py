@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.exporting.manifest import describe_export
+    from fpvit.inference.export_manifest import describe_export
 
     choices = {name: getattr(options, name) for name in ("format", "pixels", "member")}
     print(describe_export(fpvit.export(options.out, options.model, **choices)))

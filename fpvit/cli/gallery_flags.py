@@ -17,9 +17,9 @@ def add_gallery(parser: ArgumentParser) -> None:
 
 def existing_gallery(options: Namespace, workers: int | None = None) -> "fpvit.Gallery":
     """Opens the gallery. A mistyped path must not look like a new one in which nobody is found."""
-    from fpvit.files.checksums import damaged
-    from fpvit.files.storage import local_path
-    from fpvit.gallery.store import no_gallery
+    from fpvit.base.checksums import damaged
+    from fpvit.base.storage import local_path
+    from fpvit.inference.gallery_store import no_gallery
 
     if not (path := local_path(options.gallery)).exists():
         raise no_gallery(path)

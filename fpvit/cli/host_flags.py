@@ -4,7 +4,7 @@ import contextlib
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from fpvit.errors import InputError
+from fpvit.base.errors import InputError
 
 
 def add_hosts(parser: ArgumentParser) -> None:
@@ -107,7 +107,7 @@ def on_all_hosts(options: Namespace) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
     if options.peer_timeout < 5:
         raise InputError("--peer-timeout must be at least 5 seconds.")
-    from fpvit.parallel.cluster import explicit, joined
+    from fpvit.base.cluster import explicit, joined
 
     arguments = {} if options.coordinator is None else explicit(*given)
     if options.local_device_ids is not None:

@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.describe_path import describe, gallery_ids
+    from fpvit.cli.stored import describe, gallery_ids
 
     if options.ids:
         print(*gallery_ids(options.path), sep="\n")

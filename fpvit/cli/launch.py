@@ -5,16 +5,16 @@ import os
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
+from fpvit.base.errors import InputError
+from fpvit.base.storage import absolute, local_path
 from fpvit.cli import prepare, synthesize
 from fpvit.cli.arguments import split_settings
 from fpvit.cli.host_flags import is_dry_run
 from fpvit.cli.parser import WORK_COMMANDS, parser_of
-from fpvit.errors import InputError
-from fpvit.files.storage import absolute, local_path
 
 if TYPE_CHECKING:
-    from fpvit.launch.command import Command, Job
-    from fpvit.launch.preflight import DataPreflight, Preflight
+    from fpvit.cli.launchers.command import Command, Job
+    from fpvit.cli.launchers.preflight import DataPreflight, Preflight
 
 # These options of the other commands name what those commands read and write.
 _INPUTS = (
@@ -186,8 +186,8 @@ def _add_slurm(add: Any) -> None:
 
 def _tpu_vm(options: Namespace) -> Any:
     """Builds the launch on a TPU VM that the flags describe."""
-    from fpvit.launch.gcloud import Gcloud, Request
-    from fpvit.launch.tpu_vm import Launch, Options
+    from fpvit.cli.launchers.gcloud import Gcloud, Request
+    from fpvit.cli.launchers.tpu_vm import Launch, Options
 
     _check_tpu_flags(options)
     job = _job(options) if options.command else None
@@ -242,7 +242,7 @@ def _check_tpu_flags(options: Namespace) -> None:
 
 
 def _gke(options: Namespace) -> Any:
-    from fpvit.launch.gke import Workload
+    from fpvit.cli.launchers.gke import Workload
 
     names = "name cluster zone project accelerator_type image max_restarts extra"
     names += " requirements include allow_unlisted"
@@ -250,7 +250,7 @@ def _gke(options: Namespace) -> Any:
 
 
 def _slurm(options: Namespace) -> Any:
-    from fpvit.launch.slurm import BatchJob
+    from fpvit.cli.launchers.slurm import BatchJob
 
     names = "name time nodes gpus_per_node extra gpu_type"
     return BatchJob(_job(options), **{n: getattr(options, n) for n in names.split()})
@@ -258,7 +258,7 @@ def _slurm(options: Namespace) -> Any:
 
 def _job(launch: Namespace) -> "Job":
     """Splits the words after -- into the job's commands."""
-    from fpvit.launch.command import Job
+    from fpvit.cli.launchers.command import Job
 
     lines: list[list[str]] = [[]]
     for word in launch.command:
@@ -274,9 +274,9 @@ def _job(launch: Namespace) -> "Job":
 
 def _command(line: list[str], earlier: list["Command"], ignore_memory: bool) -> "Command":
     """Parses a command as the workers will, so that a mistake in it costs nothing."""
-    from fpvit.launch.command import DISTRIBUTED, MAKING_DATA, Command
-    from fpvit.models.names import VARIABLE, packaged_name
-    from fpvit.plugins import load_plugin
+    from fpvit.base.plugins import load_plugin
+    from fpvit.cli.launchers.command import DISTRIBUTED, MAKING_DATA, Command
+    from fpvit.inference.model_files import VARIABLE, packaged_name
 
     words = line[1:] if line[:1] == ["fpvit"] else line
     if not words or words[0] == "launch":
@@ -336,7 +336,7 @@ def _data_preflight(
     command: str, options: Namespace, canvas: dict[str, str], is_source_pending: bool
 ) -> "DataPreflight":
     """Checks the flags of a command that makes data, and says how to estimate its work."""
-    from fpvit.launch.preflight import DataPreflight, planned_document
+    from fpvit.cli.launchers.preflight import DataPreflight, planned_document
 
     is_dry_run(options)  # This checks --cores.
     given, planned = vars(options), None
@@ -378,7 +378,7 @@ def _preflight(
     """Loads the config of a command that trains, which already finds a mistyped key."""
     if command not in ("train", "reproduce", "recipe"):
         return None
-    from fpvit.launch.preflight import for_recipe, for_reproduce, for_train
+    from fpvit.cli.launchers.preflight import for_recipe, for_reproduce, for_train
 
     load = {"train": for_train, "reproduce": for_reproduce, "recipe": for_recipe}[command]
     return load(given, overrides)

@@ -7,15 +7,15 @@ import os
 import sys
 from collections.abc import Sequence
 
+from fpvit.base.deadline import TERMINATED, Terminated
+from fpvit.base.errors import InputError
+from fpvit.base.machine import allocate_on_demand
+from fpvit.base.plugins import load_plugin
 from fpvit.cli import adapt, launch, quickstart, recipe, reproduce, train
 from fpvit.cli.arguments import split_settings
 from fpvit.cli.host_flags import has_many_hosts, on_all_hosts
 from fpvit.cli.parser import WORK_COMMANDS, name_of, parser_of
 from fpvit.cli.startup import start_quickly
-from fpvit.deadline import TERMINATED, Terminated
-from fpvit.errors import InputError
-from fpvit.parallel.gpus import allocate_on_demand
-from fpvit.plugins import load_plugin
 
 _TRAINING = (train, adapt, reproduce, recipe, quickstart)
 

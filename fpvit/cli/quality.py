@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.terminal import printable
+    from fpvit.base.terminal import printable
 
     results = fpvit.quality(
         options.paths, options.model, workers=options.workers, **image_options(options)

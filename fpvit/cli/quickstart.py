@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import fpvit
 from fpvit.cli.arguments import add_workers
-from fpvit.reports.headline_table import summary_text
+from fpvit.evaluation.tables import summary_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:

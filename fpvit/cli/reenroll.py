@@ -5,8 +5,8 @@ import json
 from argparse import ArgumentParser, Namespace
 
 import fpvit
+from fpvit.base.errors import InputError
 from fpvit.cli.arguments import MODELS, add_image_options, add_paths, image_options
-from fpvit.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.terminal import printable
+    from fpvit.base.terminal import printable
 
     result = fpvit.reenroll(
         options.gallery,

@@ -9,6 +9,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.gallery.removal import remove
+    from fpvit.inference.gallery import remove
 
     print(f"{remove(options.gallery, options.ids):,} print(s) erased from {options.gallery}")

@@ -3,10 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 import fpvit
+from fpvit.base.errors import InputError, convert
 from fpvit.cli.arguments import add_listing_options, add_minutes, add_stage, listing_options, paused
 from fpvit.cli.host_flags import add_hosts
-from fpvit.errors import InputError
-from fpvit.setting_values import convert
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -106,8 +105,8 @@ def run(options: Namespace) -> int:
     )
     if results is None:
         return 0 if options.dry_run else paused()
-    from fpvit.reproduction.report.tables import verification
-    from fpvit.terminal import columns
+    from fpvit.base.terminal import columns
+    from fpvit.training.paper.report import verification
 
     table = verification(results)
     print(columns(table.rows), table.note, sep="\n\n")

@@ -10,7 +10,7 @@ from fpvit.cli.arguments import add_image_options, add_paths, add_rerank, image_
 from fpvit.cli.gallery_flags import add_gallery, existing_gallery
 
 if TYPE_CHECKING:
-    from fpvit.gallery.search import SearchResult
+    from fpvit.inference.gallery_search import SearchResult
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -57,7 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.gallery.search import Query
+    from fpvit.inference.gallery_search import Query
 
     query = Query(
         options.top,
@@ -77,7 +77,7 @@ def run(options: Namespace) -> None:
 
 def _lines(result: "SearchResult") -> Iterator[str]:
     """Yields the lines that show one probe's decision and its candidates."""
-    from fpvit.terminal import printable
+    from fpvit.base.terminal import printable
 
     if result.failure:
         verdict = f"failed: {result.failure}"

@@ -4,9 +4,9 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from typing import TYPE_CHECKING, Any
 
 import fpvit
+from fpvit.base.errors import InputError
 from fpvit.cli.arguments import add_workers
 from fpvit.cli.host_flags import add_shard_writing, has_many_hosts, is_dry_run, spreading
-from fpvit.errors import InputError
 
 if TYPE_CHECKING:
     from fpvit.data_prep.costs import Estimate
@@ -65,7 +65,7 @@ def run(options: Namespace) -> None:
     if is_dry_run(options):
         estimate(options).report(options.out, options.workers, options.cores)
     elif options.shards:
-        from fpvit.data.describe_shards import describe_shards
+        from fpvit.data.shards import describe_shards
 
         print(describe_shards(fpvit.synthesize_shards(**_wanted(options), **spreading(options))))
     else:

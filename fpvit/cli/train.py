@@ -90,7 +90,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.parallel.hosts import is_writer
+    from fpvit.base.hosts import is_writer
 
     bundle = fpvit.train(
         options.config,

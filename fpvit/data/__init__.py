@@ -1,1 +1,1 @@
-"""Stores prints in shards, divides them for training, and reads and augments batches."""
+"""This package holds shards, batches, augmentation and the generator of synthetic prints."""

@@ -1,24 +1,154 @@
-"""Augments canvases on the device, inside the training step."""
+"""Augments canvases on the device, inside the training step. Users can add augmentations."""
 
 import functools
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Complex, Float
 
-from fpvit import resampling
-from fpvit.canvas.arrays import Arrays
-from fpvit.canvas.canvas import BACKGROUND, GREY_PER_DEVIATION
-from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
-from fpvit.data.own_augmentations import AUGMENTATIONS, Augmentation, apply_own
-from fpvit.data.schema import PLACES
-from fpvit.data.warps import Warp
+from fpvit.base import resampling
+from fpvit.base.plugins import Entry, Table
+from fpvit.data.records import PLACES
 from fpvit.front_ends.interface import front_end_of
-from fpvit.matching.neighbourhoods import USUAL_FREQUENCY, sample_field, unpack_field
+from fpvit.prints.canvas import (
+    BACKGROUND,
+    FIELD_CELL_PX,
+    GREY_PER_DEVIATION,
+    Arrays,
+    CanvasSettings,
+)
+from fpvit.prints.neighbourhoods import USUAL_FREQUENCY, sample_field, unpack_field
+
+# Changes a canvas's geometry in the same way for its pixels, points and directions.
+
+
+class Warp(NamedTuple):
+    """A warp mirrors, turns, scales, shifts and bends a canvas.
+
+    A point is the complex number x + iy, in pixels at 500 ppi from the middle of the canvas. It is
+    mirrored, multiplied by `turn` and shifted to w, and then lands on the z with z + bend(z) = w.
+    """
+
+    mirrored: Bool[Array, ""]
+    turn: Complex[Array, ""]
+    shift: Complex[Array, ""]
+    bends: Complex[Array, " 4"]  # These multiply conj(z), z², z conj(z) and conj(z)².
+
+    def origin(self, points: Array) -> Array:
+        """Returns where the given points of the new canvas come from."""
+        return self._mirror((points + self._bend(points) - self.shift) * (1 / self.turn))
+
+    def destination(self, points: Array) -> Array:
+        """Returns where the given points of the old canvas land, by fixed-point iteration."""
+        landed = unbent = self._mirror(points) * self.turn + self.shift
+        for _ in range(5):
+            landed = unbent - self._bend(landed)
+        return landed
+
+    def angle(self, angle_rad: Float[Array, "..."], landed: Array) -> Array:
+        """Returns the new value of each direction `angle_rad`, whose point is now at `landed`."""
+        along, against = self._slopes(landed)
+        direction = self._mirror(jnp.exp(1j * angle_rad)) * self.turn
+        return jnp.angle(along.conj() * direction - against * direction.conj())
+
+    def ridges(self, doubled_normal: Array, landed: Array) -> tuple[Array, Array]:
+        """Returns the ridges' new normals at `landed`, and the factor on their frequency.
+
+        A normal is a complex number whose angle is doubled. The given ones must have length 1.
+        """
+        along, against = self._slopes(landed)
+        normal = jnp.where(self.mirrored, doubled_normal.conj(), doubled_normal)
+        normal *= (self.turn / jnp.abs(self.turn)) ** 2
+        squared = (
+            along.conj() ** 2 * normal + 2 * along.conj() * against + against**2 * normal.conj()
+        )
+        return squared, jnp.sqrt(jnp.abs(squared)) / jnp.abs(self.turn)
+
+    def _mirror(self, points: Array) -> Array:
+        return jnp.where(self.mirrored, -points.conj(), points)
+
+    def _bend(self, z: Array) -> Array:
+        a, b, c, d = self.bends
+        return (a + c * z + d * z.conj()) * z.conj() + b * z * z
+
+    def _slopes(self, z: Array) -> tuple[Array, Array]:
+        """Returns the derivatives of z + bend(z) by z and by conj(z)."""
+        a, b, c, d = self.bends
+        return 1 + 2 * b * z + c * z.conj(), a + c * z + 2 * d * z.conj()
+
+
+# Lets users add augmentations of their own, which run before the built-in ones.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """This is the base class of a user's own augmentations.
+
+    A subclass is a frozen dataclass. Its fields are the keys of the section `augmentation.NAME` of
+    a training config, and a config that has that section uses it.
+
+    Attributes:
+        chance: The share of the prints that it is applied to.
+    """
+
+    chance: float = 1.0
+
+    def __call__(self, key: Array, canvas: Arrays) -> Arrays:
+        """Changes one print, inside the jitted training step.
+
+        Args:
+            key: A random key that depends on the seed, the step and the print's row.
+            canvas: The parts that the network reads, without a batch axis. "image" is float32 from
+                0 to 255, with 128 outside the print. In place of a map there are "minutiae", as
+                rows of x, y, angle and quality, and "present", which marks the rows in use. The
+                map is drawn from those afterwards. If there are "places", they have a row for each
+                minutia, and must be reordered with them.
+
+        Returns:
+            The parts that have changed, each in its old shape.
+        """
+        raise NotImplementedError
+
+
+AUGMENTATIONS = Table("augmentation", Augmentation, {})
+
+
+def register_augmentation(name: str) -> Callable[[Entry], Entry]:
+    """Adds a subclass of `Augmentation`, which the config section `augmentation.NAME` turns on.
+
+    Args:
+        name: Lower-case letters, digits and underscores.
+
+    Returns:
+        A class decorator.
+    """
+    return AUGMENTATIONS.register(name)
+
+
+def apply_own(key: Array, batch: Arrays, own: Mapping[str, Augmentation]) -> Arrays:
+    """Applies each augmentation to its share of the batch, in the order of their names."""
+
+    def change(key: Array, canvas: Arrays) -> Arrays:
+        for name, augmentation in sorted(own.items()):
+            chance_key, its_key = jax.random.split(
+                jax.random.fold_in(key, zlib.crc32(name.encode()))
+            )
+            chosen = jax.random.uniform(chance_key) < augmentation.chance
+            changed = augmentation(its_key, dict(canvas))
+            canvas = canvas | {n: jnp.where(chosen, new, canvas[n]) for n, new in changed.items()}
+        return canvas
+
+    if "image" in batch:
+        batch = batch | {"image": batch["image"].astype(jnp.float32)}
+    return jax.vmap(change)(jax.random.split(key, len(batch["finger"])), batch)
+
+
+# Augments canvases on the device, inside the training step.
 
 _RIM_PX = 150.0
 _CROP_LINES = 3

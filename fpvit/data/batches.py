@@ -1,8 +1,10 @@
-"""Makes training batches. Batch N depends on the seed and N alone, so resuming needs no replay."""
+"""Makes training batches. Batch N depends on the seed and N alone, so resuming is exact."""
 
 import contextlib
 import copy
+import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import grain
@@ -10,16 +12,119 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from fpvit.canvas.arrays import Arrays
-from fpvit.data.cache import Cache
+from fpvit.base.errors import InputError
+from fpvit.base.machine import Share, whole_machine
+from fpvit.base.mesh import by_rows, on_accelerator, own_rows, round_up
 from fpvit.data.draws import PRINTS, SUBJECTS, Draws, apportioned
 from fpvit.data.labels import Owners, positions_where, renumbered
 from fpvit.data.mixture import Mixture, as_mixture
-from fpvit.data.readers import Decoder, Read, in_workers
-from fpvit.data.route import Demand, Route, choose_route
+from fpvit.data.readers import Decoder, Read, empty_rows, in_workers
 from fpvit.data.shards import Shards
-from fpvit.parallel.machine import whole_machine
-from fpvit.parallel.mesh import by_rows, on_accelerator, own_rows, round_up
+from fpvit.prints.canvas import Arrays
+
+# Keeps decoded prints in memory, so that each is read from the shards only once.
+
+_ABSENT, _COMING, _HERE = range(3)
+
+
+class Cache:
+    """Wraps a `read` function and remembers its rows. Several threads may call it at once.
+
+    It fills as prints are asked for, so training starts without waiting for it.
+    """
+
+    def __init__(self, read: Read, like: Arrays, positions: np.ndarray) -> None:
+        """Reserves a row for each of the `positions`, shaped as in `like`, a result of `read`."""
+        is_sorted = (positions[1:] > positions[:-1]).all()  # Millions take seconds to sort.
+        self._read, self._positions = read, positions if is_sorted else np.unique(positions)
+        self._arrays = empty_rows(like, len(self._positions))
+        self._state = np.full(len(self._positions), _ABSENT, np.int8)
+        self._changed = threading.Condition()
+
+    def __call__(self, positions: np.ndarray) -> Arrays:
+        rows = np.searchsorted(self._positions, positions)
+        while len(absent := self._claim(rows)):
+            outcome = _ABSENT
+            try:
+                for name, array in self._read(self._positions[absent]).items():
+                    self._arrays[name][absent] = array
+                outcome = _HERE
+            finally:
+                with self._changed:
+                    self._state[absent] = outcome
+                    self._changed.notify_all()
+        taken = empty_rows(self._arrays, len(rows))
+        for name, array in self._arrays.items():
+            array.take(rows, axis=0, out=taken[name], mode="clip")  # The default mode copies twice.
+        return taken
+
+    def _claim(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the rows that this thread must read, or none once all of `rows` are here."""
+        with self._changed:
+            while True:
+                state = self._state[rows]
+                absent = np.unique(rows[state == _ABSENT])
+                if len(absent) or (state == _HERE).all():
+                    self._state[absent] = _COMING
+                    return absent
+                self._changed.wait()
+
+
+# Decides how a run reads its prints: by how many workers, and whether it keeps them in memory.
+
+AUTOMATIC = -1  # This value of `input.workers` leaves the number to `choose_route`.
+CACHES = ("auto", "memory", "none")
+
+# The rest of the memory is for JAX, checkpoints, the page cache and other programs.
+_CACHE_SHARE = 0.25
+_SMALL_BYTES = 1 << 30  # A larger set is kept only by a host that will read its prints again.
+_WORKERS_A_DEVICE = 4  # Four read faster than one accelerator trains.
+_PRINTS_A_WORKER = 5_000  # A worker takes about as long to start as to read this many prints.
+
+
+@dataclass(frozen=True)
+class Route:
+    """Says how prints get from the shards into batches. No route changes what a batch holds."""
+
+    workers: int = 0  # With 0, threads of the training process read.
+    in_memory: bool = False
+
+    def __str__(self) -> str:
+        reader = f"by {self.workers} worker process(es)" if self.workers else "in this process"
+        return f"read {reader}{' and kept in memory' * self.in_memory}"
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Says what one host needs from the shards during a run."""
+
+    prints: int  # This counts the different prints that the run trains on.
+    size_bytes: int  # This is the size of all those prints when decoded.
+    rows: int  # This counts the rows that the host takes in all the remaining steps.
+    accelerators: int  # This counts the host's own, and is 0 for a run on the CPU.
+
+
+def choose_route(
+    demand: Demand, share: Share, workers: int = AUTOMATIC, cache: str = "auto"
+) -> Route:
+    """Fills in whichever of the config's `input.workers` and `input.cache` is automatic."""
+    fits = demand.size_bytes <= _CACHE_SHARE * share.memory_bytes
+    if cache == "memory" and demand.size_bytes > share.memory_bytes:
+        raise InputError(
+            f"input.cache=memory needs {demand.size_bytes / 1e9:,.1f} GB, and each "
+            f"host has {share.memory_bytes / 1e9:,.1f} GB. Give --config.input.cache=auto."
+        )
+    pays = demand.size_bytes <= _SMALL_BYTES or demand.rows > demand.prints
+    in_memory = cache == "memory" or (cache == "auto" and fits and pays)
+    if workers == AUTOMATIC:
+        reads = min(demand.rows, demand.prints) if in_memory else demand.rows
+        spare_cores = share.cores - 1  # One core runs the training loop.
+        useful = _WORKERS_A_DEVICE * demand.accelerators, reads // _PRINTS_A_WORKER
+        workers = min(spare_cores, *useful)
+    return Route(workers, in_memory)
+
+
+# Makes training batches. Batch N depends on the seed and N alone, so resuming needs no replay.
 
 _PREFETCHED = 8
 _SEED_STRIDE = 0x9E3779B1  # The seeds of two data sets lie this far apart.

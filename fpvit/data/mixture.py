@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from fpvit.canvas.settings import CanvasSettings
+from fpvit.base.errors import InputError
 from fpvit.data.labels import Owners
-from fpvit.data.record_files import RecordFiles
-from fpvit.data.schema import PLACES
+from fpvit.data.records import PLACES, RecordFiles
 from fpvit.data.shards import Shards
-from fpvit.errors import InputError
+from fpvit.prints.canvas import CanvasSettings
 
 
 class Mixture:

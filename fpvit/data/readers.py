@@ -23,12 +23,11 @@ from multiprocessing.connection import Connection, Pipe
 
 import numpy as np
 
-from fpvit.canvas.arrays import Arrays, Parts, stack
+from fpvit.base.errors import InputError
+from fpvit.base.workers import WORKER_ENVIRONMENT, end_with
 from fpvit.data.mixture import JoinedFiles
-from fpvit.data.record_files import RecordFiles
-from fpvit.data.schema import PLACES
-from fpvit.errors import InputError
-from fpvit.workers import WORKER_ENVIRONMENT, end_with
+from fpvit.data.records import PLACES, RecordFiles
+from fpvit.prints.canvas import Arrays, Parts, stack
 
 # A function of this type takes positions in the shards, and returns one row for each.
 Read = Callable[[np.ndarray], Arrays]

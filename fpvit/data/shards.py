@@ -1,9 +1,10 @@
-"""Opens a folder of prepared shards, on disk or in a bucket."""
+"""Opens, verifies and describes a folder of shards, on a disk or in a bucket."""
 
 import copy
 import dataclasses
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +12,39 @@ from typing import Any
 
 import numpy as np
 
-from fpvit.data import schema
+from fpvit.base.checksums import (
+    DAMAGED,
+    INTACT,
+    NO_CHECKSUMS,
+    OF_FILES,
+    UNCHECKED,
+    Finding,
+    damaged,
+    naming_damage,
+)
+from fpvit.base.errors import InputError
+from fpvit.base.storage import StrPath, any_path, is_remote, read_document, sizes_of
+from fpvit.base.terminal import aligned, progress
+from fpvit.data import records
 from fpvit.data.labels import Labels, Owners
-from fpvit.data.record_files import RecordFiles
-from fpvit.data.schema import Label
-from fpvit.errors import InputError
-from fpvit.files.checksums import OF_FILES, damaged, naming_damage
-from fpvit.files.storage import StrPath, any_path, read_document, sizes_of
+from fpvit.data.records import (
+    DOCUMENT,
+    KIND,
+    LABEL_PARTS,
+    LABELS,
+    OWNERS,
+    PICTURES,
+    SYNTHETIC,
+    TFDS_INFO,
+    TFDS_METADATA,
+    VERSION,
+    Label,
+    RecordFiles,
+    RecordForm,
+    label_in,
+)
+
+# Opens a folder of prepared shards, on disk or in a bucket.
 
 UNFINISHED = ".unfinished"  # This is the folder in which an unfinished command keeps its notes.
 REMEDY = "Copy it again, or prepare the shards anew."
@@ -33,7 +60,7 @@ _KEYS = (
 
 def holds_shards(path: Path) -> bool:
     """Tells whether `path` is a folder of shards, finished or not."""
-    return (path / schema.DOCUMENT).is_file() or (path / UNFINISHED).is_dir()
+    return (path / DOCUMENT).is_file() or (path / UNFINISHED).is_dir()
 
 
 def incomplete(folder: Path, sizes: Mapping[str, int]) -> list[str]:
@@ -66,20 +93,18 @@ class Shards:
     def __init__(self, path: StrPath, *, whole: bool = True) -> None:
         """Opens the shards. Unless `whole` is off, it refuses them if a file is missing or cut."""
         self.path = any_path(path)
-        if not (self.path / schema.DOCUMENT).is_file():
+        if not (self.path / DOCUMENT).is_file():
             if holds_shards(self.path):
                 raise InputError(f"{self.path} is unfinished. {_GO_ON}")
-            if (self.path / schema.LABELS).is_file():
-                raise InputError(f"{self.path / schema.DOCUMENT} is missing. {REMEDY}")
+            if (self.path / LABELS).is_file():
+                raise InputError(f"{self.path / DOCUMENT} is missing. {REMEDY}")
             raise InputError(
                 f"{self.path} holds no prepared shards. Make them with: "
                 "fpvit prepare IMAGES --out DIR, or fpvit synthesize --shards --fingers N --out DIR"
             )
-        self.document = read_document(
-            self.path / schema.DOCUMENT, schema.KIND, schema.VERSION, _KEYS
-        )
-        with naming_damage(self.path / schema.DOCUMENT, REMEDY):
-            self.form = schema.RecordForm.from_dict(self.document)
+        self.document = read_document(self.path / DOCUMENT, KIND, VERSION, _KEYS)
+        with naming_damage(self.path / DOCUMENT, REMEDY):
+            self.form = RecordForm.from_dict(self.document)
         self.settings = self.form.canvas
         self.extended: Shards | None = None  # `as_it_was` keeps the set of today here.
         if whole:
@@ -87,7 +112,7 @@ class Shards:
 
     def require_whole(self) -> None:
         """Refuses shards of which a file is missing, or has another size than it was given."""
-        with naming_damage(self.path / schema.DOCUMENT, REMEDY):
+        with naming_damage(self.path / DOCUMENT, REMEDY):
             names = incomplete(self.path, self.document["files"])
         if names and (self.path / UNFINISHED).is_dir():
             raise InputError(f"{self.path} is being extended, or that was cut off. {_GO_ON}")
@@ -96,7 +121,7 @@ class Shards:
 
     def require_parts(self, parts: Iterable[str]) -> None:
         """Refuses shards that were written without the image or the map, if `parts` has one."""
-        if not self.form.pictures and (needed := [n for n in schema.PICTURES if n in parts]):
+        if not self.form.pictures and (needed := [n for n in PICTURES if n in parts]):
             raise InputError(
                 f"This needs the {' and the '.join(needed)} of each print, and {self.path} was "
                 "made with --no-pictures. Make shards without that flag, or use a network that "
@@ -125,24 +150,24 @@ class Shards:
     @cached_property
     def labels(self) -> Labels:
         """Lists the label of every record, without reading any image."""
-        with naming_damage(self.path / schema.LABELS, REMEDY):
-            if schema.OWNERS in self.document["files"]:
-                owners = Owners.from_bytes(self.small_file(schema.OWNERS))
+        with naming_damage(self.path / LABELS, REMEDY):
+            if OWNERS in self.document["files"]:
+                owners = Owners.from_bytes(self.small_file(OWNERS))
             else:  # Format version 1 has only the text.
                 owners = Owners.of_lines(self.label_text())
-        self._require_all(len(owners.fingers), schema.LABELS)
-        extensible = self.document["layout"] == schema.SYNTHETIC
+        self._require_all(len(owners.fingers), LABELS)
+        extensible = self.document["layout"] == SYNTHETIC
         return Labels(dataclasses.replace(owners, extensible=extensible), self.label_text)
 
     def label_text(self) -> Iterator[bytes]:
         """Yields the text of the labels file in blocks, and verifies it at the end."""
-        size, digests = self.document["files"][schema.LABELS], self.document.get(OF_FILES, {})
-        return blocks_of(self.path / schema.LABELS, size, digests.get(schema.LABELS))
+        size, digests = self.document["files"][LABELS], self.document.get(OF_FILES, {})
+        return blocks_of(self.path / LABELS, size, digests.get(LABELS))
 
     @cached_property
     def failed(self) -> dict[Label, str]:
         """Maps each image that gave no record to the reason."""
-        with naming_damage(self.path / schema.DOCUMENT, REMEDY):
+        with naming_damage(self.path / DOCUMENT, REMEDY):
             return {Label(**item["label"]): item["reason"] for item in self.document["failed"]}
 
     @property
@@ -153,11 +178,11 @@ class Shards:
     @cached_property
     def files(self) -> RecordFiles:
         """Holds the record files. TFDS's own opening would make requests for each of them."""
-        names = sorted(self.document["files"].keys() - {schema.LABELS, schema.OWNERS})
-        with naming_damage(self.path / schema.TFDS_INFO, REMEDY):
-            (split,) = json.loads(self.small_file(schema.TFDS_INFO))["splits"]
+        names = sorted(self.document["files"].keys() - {LABELS, OWNERS})
+        with naming_damage(self.path / TFDS_INFO, REMEDY):
+            (split,) = json.loads(self.small_file(TFDS_INFO))["splits"]
             lengths = dict(zip(names, map(int, split["shardLengths"]), strict=True))
-        self._require_all(sum(lengths.values()), schema.TFDS_INFO)
+        self._require_all(sum(lengths.values()), TFDS_INFO)
         return RecordFiles(self.path, lengths, self.settings)
 
     def small_file(self, name: str) -> bytes:
@@ -173,7 +198,7 @@ class Shards:
 
     def _require_all(self, count: int, name: str) -> None:
         if count != (prints := self.document["prints"]):
-            cause = f"it counts {count:,} prints, and {schema.DOCUMENT} counts {prints}"
+            cause = f"it counts {count:,} prints, and {DOCUMENT} counts {prints}"
             raise damaged(self.path / name, cause, REMEDY)
 
     def positions_of(self, names: Container[str]) -> np.ndarray:
@@ -192,10 +217,10 @@ class Shards:
         self.require_parts(parts or ())
         positions = list(map(int, positions))
         records = self.files.read(positions, parts)
-        if parts is None or {*schema.LABEL_PARTS} <= {*parts}:
+        if parts is None or {*LABEL_PARTS} <= {*parts}:
             for position, record in zip(positions, records, strict=True):
-                if not self.labels.agrees(position, schema.label_in(record)):
-                    line = f"line {position + 1:,} of {schema.LABELS}"
+                if not self.labels.agrees(position, label_in(record)):
+                    line = f"line {position + 1:,} of {LABELS}"
                     raise damaged(self.path, f"{line} is not the label of that record", REMEDY)
         return records
 
@@ -204,6 +229,139 @@ class Shards:
     ) -> Iterator[dict[str, Any]]:
         """Yields the labelled records at `positions`, holding only a few in memory at a time."""
         # `stack` finds the middle of a canvas from its mask.
-        wanted = None if parts is None else [*parts, "mask", *schema.LABEL_PARTS]
+        wanted = None if parts is None else [*parts, "mask", *LABEL_PARTS]
         for start in range(0, len(positions), _READ_AT_ONCE):
             yield from self.read(positions[start : start + _READ_AT_ONCE], wanted)
+
+
+# Verifies every file and every record of a set of shards.
+
+_KIND = "shards"
+_AT_ONCE, _MOST_LISTED = 64, 10
+
+
+def check_shards(path: Path) -> Finding:
+    """Reads all of the shards in `path`, and says which files and records are damaged."""
+    try:
+        shards = Shards(path, whole=False)
+    except InputError as error:
+        return Finding(str(path), _KIND, DAMAGED, str(error))
+    faults, labels = [], None
+    try:
+        shards.require_whole()
+    except InputError as error:
+        faults.append(str(error))
+    try:
+        for name in TFDS_METADATA:
+            with naming_damage(path / name, REMEDY):
+                json.loads(shards.small_file(name))
+    except InputError as error:
+        faults.append(str(error))
+    try:
+        labels = list(shards.labels)
+    except InputError as error:
+        faults.append(str(error))
+    try:
+        intact = _check_records(shards, labels, faults)
+    except InputError as error:
+        faults.append(str(error))
+    else:
+        if faults:
+            faults.append(f"{intact:,} of {len(shards):,} records are intact.")
+    if faults:
+        lines = dict.fromkeys(fault.removesuffix(REMEDY).strip() for fault in faults)
+        remedy = "Copy the damaged files again, or prepare the shards anew in an empty folder."
+        return Finding(str(path), _KIND, DAMAGED, "\n".join([*lines, remedy]))
+    if OF_FILES not in shards.document:
+        return Finding(str(path), _KIND, UNCHECKED, f"{NO_CHECKSUMS} Its records are intact.")
+    return Finding(str(path), _KIND, INTACT, f"They hold {len(shards):,} print(s).")
+
+
+def _check_records(shards: Shards, labels: Sequence[Label] | None, faults: list[str]) -> int:
+    """Adds a fault for each file that has a bad record, and returns the number of good ones."""
+    start = intact = 0
+    lengths = shards.files.lengths
+    for name, length in progress("check", len(lengths), "file", lengths.items()):
+        positions, bad = range(start, start + length), []
+        for first in range(0, length, _AT_ONCE):
+            bad += _bad_records(shards, labels, positions[first : first + _AT_ONCE])
+        if bad:
+            some = ", ".join(repr(labels[at].name) for at in bad[:_MOST_LISTED]) if labels else ""
+            faults.append(
+                f"{len(bad):,} of the {length:,} records of {shards.path / name} cannot be read or "
+                f"differ from their labels{f', such as {some}' * bool(some)}."
+            )
+        start, intact = start + length, intact + length - len(bad)
+    return intact
+
+
+def _bad_records(shards: Shards, labels: Sequence[Label] | None, positions: range) -> list[int]:
+    try:
+        records = shards.files.read(positions, None)
+    except InputError:
+        if len(positions) == 1 or is_remote(shards.path):  # A bucket's failed read takes a minute.
+            return list(positions)
+        return [at for at in positions if _bad_records(shards, labels, range(at, at + 1))]
+    pairs = zip(positions, records, strict=True)
+    return [at for at, record in pairs if labels and labels[at] != label_in(record)]
+
+
+# Says in words what a set of shards holds.
+
+_LISTED_PER_REASON = 20
+
+
+def describe_shards(shards: Shards) -> str:
+    """Returns aligned lines with the shards' counts, canvas, notices and unused files."""
+    with naming_damage(shards.path / records.DOCUMENT, REMEDY):
+        return _describe(shards)
+
+
+def _describe(shards: Shards) -> str:
+    document = shards.document
+    fewest, most = document["impressions"]
+    origin = ", ".join(document["minutiae_from"])
+    facts = {
+        "shards": f"{shards.path}, from {document['source']} read as layout {document['layout']}",
+        "prints": f"{document['prints']:,}",
+        "fingers": f"{document['fingers']:,}"
+        + (f" of {document['subjects']:,} subjects" * (document["subjects"] < document["fingers"])),
+        "impressions": f"{most if fewest == most else f'{fewest} to {most}'} a finger",
+        "sensors": _counts({name or "unnamed": n for name, n in document["sensors"].items()}),
+        "resolutions": _counts(document["resolutions"]),
+        "minutiae": f"{document['mean_minutiae']:.1f} a print ({origin})",
+        "canvas": shards.settings,
+    }
+    if document["layout"] == records.SYNTHETIC:
+        made = " ".join(f"{key}={value}" for key, value in document["synthetic"].items())
+        facts["shards"] = f"{shards.path}, synthesised with {made}"
+        facts["replaced"] = f"{document['totals']['replaced']:,} print(s) that screening refused"
+    if shards.form != records.RecordForm(shards.settings):
+        facts["parts"] = ", ".join(shards.form.parts)
+    if spread := document.get("quality"):
+        facts["quality"] = (
+            f"median {spread['median']:.0f} of 100; a tenth of the prints are below "
+            f"{spread['p10']:.0f}, and the lowest is {spread['lowest']:.0f}"
+        )
+    lines = list(facts.items())
+    lines += [("notice", notice) for notice in document["notices"]]
+    lines += _by_reason("failed", {label.name: why for label, why in shards.failed.items()}, shards)
+    lines += _by_reason("skipped", document["skipped"], shards)
+    return aligned(lines)
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+
+
+def _by_reason(heading: str, reasons: Mapping[str, str], shards: Shards) -> list[tuple[str, str]]:
+    files = defaultdict(list)
+    for file, reason in reasons.items():
+        files[reason].append(file)
+    lines = []
+    for reason, names in files.items():
+        lines += [(heading, f"{name}: {reason}") for name in names[:_LISTED_PER_REASON]]
+        if (more := len(names) - _LISTED_PER_REASON) > 0:
+            where = shards.path / records.DOCUMENT
+            lines.append((heading, f"{more:,} more for that reason, each listed in {where}"))
+    return lines

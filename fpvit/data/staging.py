@@ -22,13 +22,19 @@ from typing import Literal
 import filelock
 import psutil
 
-from fpvit.data import schema
+from fpvit.base.errors import InputError
+from fpvit.base.machine import whole_machine
+from fpvit.base.storage import (
+    StrPath,
+    copy_file,
+    encode_json,
+    free_bytes,
+    is_remote,
+    remove_unfinished,
+)
+from fpvit.base.terminal import progress
+from fpvit.data import records
 from fpvit.data.shards import Shards, incomplete
-from fpvit.errors import InputError
-from fpvit.files.disk import free_bytes
-from fpvit.files.storage import StrPath, copy_file, encode_json, is_remote, remove_unfinished
-from fpvit.parallel.machine import whole_machine
-from fpvit.terminal import progress
 
 # This is a folder that keeps the copy, None for a temporary copy of a bucket, or False for no copy.
 Stage = StrPath | Literal[False] | None
@@ -137,11 +143,11 @@ def _copied(shards: Shards, folder: Path) -> Iterator[Shards]:
         remove_unfinished(copy)
         missing = _missing(shards, folder)
         if missing or not _opens(copy):
-            names = list(dict.fromkeys([*missing, schema.LABELS, *schema.TFDS_METADATA]))
+            names = list(dict.fromkeys([*missing, records.LABELS, *records.TFDS_METADATA]))
             with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
                 copies = pool.map(lambda name: copy_file(shards.path / name, copy / name), names)
                 list(progress("stage", len(names), "file", copies))
-            copy_file(shards.path / schema.DOCUMENT, copy / schema.DOCUMENT)
+            copy_file(shards.path / records.DOCUMENT, copy / records.DOCUMENT)
         opened = Shards(copy)
         if opened.identity != shards.identity:
             raise InputError(f"{shards.path} changed while it was copied. Run this command again.")
@@ -181,7 +187,7 @@ def _missing(shards: Shards, folder: Path) -> dict[str, int]:
 def _opens(copy: Path) -> bool:
     """Tells whether the small files of a copy are there and intact."""
     try:
-        return all(map(Shards(copy).small_file, [schema.LABELS, *schema.TFDS_METADATA]))
+        return all(map(Shards(copy).small_file, [records.LABELS, *records.TFDS_METADATA]))
     except InputError:
         return False
 

@@ -1,1 +1,1 @@
-"""Turns scores and labels into error rates."""
+"""This package measures error rates, sets thresholds, and writes reports and figures."""

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from fpvit.evaluation.estimates import Estimates, estimates_of, rate_key
-from fpvit.evaluation.intervals import Rate, grain_of
+from fpvit.evaluation.intervals import Estimates, Rate, estimates_of, grain_of, rate_key
 from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.evaluation.verification import Roc, roc_of_scores
-from fpvit.matching.mate_ranks import Standing
+from fpvit.matching.scores import Standing
 
 LEFT_OUT_SHARE = 0.2
 FPIRS = (0.1, 0.01, 0.001)

@@ -1,22 +1,68 @@
 """Reads and writes CSV files with the columns probe, gallery and score."""
 
 import array
-import csv
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from fpvit.errors import InputError
-from fpvit.evaluation.decimal_marks import DecimalMarks
-from fpvit.evaluation.pair_lists import SIDES, NameIndex, Pairs, pair_in
-from fpvit.files.storage import atomic
-from fpvit.files.text_files import Row, read_table
-from fpvit.scans.image_files import without_image_suffix
+from fpvit.base.errors import InputError
+from fpvit.base.text_files import Row, read_table
+from fpvit.evaluation.protocols import SIDES, NameIndex, Pairs, pair_in
+from fpvit.prints.files import without_image_suffix
+
+# Notices when a point or a comma in a table's numbers may group thousands.
+
+_GROUPED = re.compile(r"\D?[1-9]\d{0,2}[.,]\d{3}")
+_HUNDREDS = re.compile(r"\D?[1-9]\d\d")
+
+
+class DecimalMarks:
+    """This class watches one column of a table that is separated by semicolons.
+
+    Such a table may use either decimal mark, so only its other numbers tell what 1.234 means.
+    """
+
+    def __init__(self, column: str) -> None:
+        self._column = column
+        self._doubtful: dict[str, Row] = {}  # This is the first row like 1.234, for each mark.
+        self._decimal: set[str] = set()  # These marks were seen where they cannot group digits.
+        self._has_hundreds = False
+
+    def add(self, row: Row) -> None:
+        """Notes how a row writes its number."""
+        if not row.decimal_comma:
+            return
+        text = row[self._column]
+        mark = "," if "," in text else "." if "." in text else ""
+        if _GROUPED.fullmatch(text):
+            self._doubtful.setdefault(mark, row)
+        elif mark:
+            self._decimal.add(mark)
+        elif _HUNDREDS.fullmatch(text):
+            self._has_hundreds = True
+
+    def require_clear(self) -> None:
+        """Refuses the table if one of its numbers could be read in two ways."""
+        for mark, row in self._doubtful.items():
+            is_mixed = bool({*self._decimal, *self._doubtful} - {mark})
+            # Whole numbers, as a spreadsheet groups them, run from 987 to 1.234.
+            is_whole = mark == "." and self._has_hundreds and not self._decimal
+            if is_mixed or is_whole:
+                text = row[self._column]
+                raise row.error(
+                    f"{self._column} '{text}' could mean {text.replace(',', '.')} or "
+                    f"{text.replace(mark, '')}, so it is ambiguous. Save the file with one decimal "
+                    "mark and no thousands separators."
+                )
+
+
+# Reads and writes CSV files with the columns probe, gallery and score.
 
 _MAX_ADDED_PAIRS = 50_000_000
 
@@ -90,40 +136,6 @@ def finger_of(name: str) -> str:
             "or give the labelled prints as DATA."
         )
     return finger
-
-
-def write_scores(path: Path, names: Sequence[str], scores: Float[np.ndarray, "n n"]) -> None:
-    """Writes each unordered pair once, with enough digits to give every float32 back."""
-    rows = (
-        (row, column, score)
-        for row in range(len(names))
-        for column, score in enumerate(scores[row, row + 1 :].tolist(), start=row + 1)
-    )
-    write_listed_scores(path, names, rows)
-
-
-def write_listed_scores(
-    path: Path, names: Sequence[str], rows: Iterable[tuple[int, int, float]]
-) -> None:
-    """Writes a line for each row, which has two positions in `names` and their score."""
-    shown = list(map(as_cell, names))
-    with (
-        atomic(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        # The csv module quotes a carriage return only if its lines end with one.
-        ending = "\r\n" if any("\r" in name for name in shown) else "\n"
-        writer = csv.writer(file, lineterminator=ending)
-        writer.writerow(("probe", "gallery", "score"))
-        writer.writerows((shown[row], shown[column], f"{score:.9g}") for row, column, score in rows)
-
-
-def as_cell(name: str) -> str:
-    """Returns the text that stands for a name in a file, and that reads back as that name."""
-    # A spreadsheet would take =, +, - or @ at the start for a formula. ./ names the same file.
-    text = name if name[0].isalnum() else f"./{name}"
-    # A reader drops the spaces at the end of a cell, and then one extension.
-    return f"{text}.png" if text[-1].isspace() else text
 
 
 def read_listed_scores(path: Path, names: Sequence[str] | None) -> PairScores:

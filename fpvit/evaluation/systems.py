@@ -1,5 +1,7 @@
 """Computes all the figures of one system, from its embeddings or from its pair scores."""
 
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -7,9 +9,8 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from fpvit.errors import InputError
-from fpvit.evaluation import breakdowns
-from fpvit.evaluation.estimates import Estimates, estimates_of, rate_key
+from fpvit.base.errors import InputError
+from fpvit.base.mesh import make_mesh
 from fpvit.evaluation.identification import (
     FPIRS,
     LEFT_OUT_SHARE,
@@ -21,16 +22,188 @@ from fpvit.evaluation.identification import (
     search_estimates,
     search_rates,
 )
+from fpvit.evaluation.intervals import (
+    ENOUGH_FALSE_ACCEPTS,
+    Estimate,
+    Estimates,
+    Rate,
+    difference,
+    estimates_of,
+    grain_of,
+    rate_key,
+)
 from fpvit.evaluation.protocols import Comparisons
 from fpvit.evaluation.score_files import PairScores
-from fpvit.evaluation.summaries import unsupported, verification_entry
-from fpvit.evaluation.tiled_trials import TiledTrials
-from fpvit.evaluation.trials import LEAST_SUBJECTS, ListedTrials, Trials
-from fpvit.evaluation.verification import FARS, Roc, require_both_kinds
-from fpvit.matching.mate_ranks import best_of_layers, search_embeddings, standing
-from fpvit.matching.scores import listed_scores
-from fpvit.matching.unit_vectors import require_unit
-from fpvit.parallel.mesh import make_mesh
+from fpvit.evaluation.trials import LEAST_SUBJECTS, ListedTrials, TiledTrials, Trials
+from fpvit.evaluation.verification import FARS, Roc, allowed_errors, require_both_kinds
+from fpvit.matching.codes import require_unit
+from fpvit.matching.scores import best_of_layers, listed_scores, search_embeddings, standing
+
+# Turns estimates into the nested values of metrics.json.
+
+_VERIFICATION = (
+    *("eer", "fmr100", "fmr1000", "zero_fmr"),
+    *(f"{name}_at_far/{rate_key(far)}" for name in ("tar", "threshold") for far in FARS),
+)
+
+
+def verification_entry(counts: tuple[int, int], estimates: Estimates) -> dict[str, Any]:
+    """Returns the one-to-one figures of so many impostor and genuine pairs, and their intervals."""
+    impostor, genuine = counts
+    figures = figures_of({key: estimates.get(key) for key in _VERIFICATION})
+    pairs = {"genuine_pairs": genuine, "impostor_pairs": impostor}
+    return pairs | figures | {"unsupported_fars": unsupported(FARS, impostor)}
+
+
+def figures_of(estimates: Mapping[str, Estimate | None]) -> dict[str, Any]:
+    """Nests the values by their paths, and the intervals likewise under the key "intervals"."""
+    values = nested({key: one and one.value for key, one in estimates.items()})
+    return values | {"intervals": nested({k: one and one.interval for k, one in estimates.items()})}
+
+
+def unsupported(rates: Iterable[float], trials: int) -> list[str]:
+    """Lists the false-accept rates that allow too few errors in so many trials to be trusted."""
+    return [rate_key(rate) for rate in rates if allowed_errors(rate, trials) < ENOUGH_FALSE_ACCEPTS]
+
+
+def differences_of(first: Estimates, second: Estimates) -> dict[str, Any]:
+    """Returns first minus second for each rate that both systems have, with the intervals."""
+    keys = (key for key in first if key in second and not key.startswith("threshold"))
+    return figures_of({key: difference(first[key], second[key]) for key in keys})
+
+
+def paired_differences(
+    estimates: Mapping[str, Estimates], measured_on: Mapping[str, str]
+) -> list[dict[str, Any]]:
+    """Compares each two systems that have the same value in `measured_on`, by name."""
+    return [
+        {"systems": [first, second], **differences_of(estimates[first], estimates[second])}
+        for first, second in itertools.combinations(estimates, 2)
+        if measured_on[first] == measured_on[second]
+    ]
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns keys such as "tar_at_far/0.01" into dicts within dicts."""
+    tree: dict[str, Any] = {}
+    for path, value in flat.items():
+        *parents, last = path.split("/")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[last] = value
+    return tree
+
+
+# Measures parts of an evaluation apart: sensors, fingers of one person, and the better prints.
+
+MOST_SENSORS = 32
+DISCARDED_SHARES = np.arange(51) / 100
+_DISCARD_FARS = (0.001, 0.01, 0.1)  # The first that can be measured sets the threshold.
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Discard:
+    """This is the error-versus-discard curve, at the threshold for one FAR on all the pairs."""
+
+    far: float
+    discarded: list[float]  # These are the shares of the genuine pairs that are set aside.
+    frr: list[Estimate] = field(repr=False)  # These are the rates among the pairs that are left.
+
+
+def by_sensor(
+    trials: Trials, compared: Comparisons, whole: Estimates
+) -> tuple[dict[str, Entry], list[Entry]]:
+    """Returns the figures within each sensor, and for each two that have a finger in common.
+
+    With a gallery, the first of two sensors is that of the probes.
+    """
+    sensors, fingers = np.array(compared.sensors), compared.owners.fingers
+    names = sorted(set(compared.sensors) - {""})
+    if len(names) > MOST_SENSORS:
+        return {}, []
+    is_probe = is_enrolled = np.ones(len(sensors), bool)
+    if compared.probes is not None:
+        is_probe = np.arange(len(sensors)) < compared.probes
+        is_enrolled = ~is_probe
+    own, across = {}, []
+    for first, second in itertools.product(names, repeat=2):
+        ours, theirs = is_probe & (sensors == first), is_enrolled & (sensors == second)
+        is_repeat = compared.probes is None and first > second
+        if is_repeat or not ours.any() or not theirs.any():
+            continue
+        if first != second and not np.isin(fingers[ours], fingers[theirs]).any():
+            continue
+        if (ours | theirs).all() and (first == second or compared.probes is not None):
+            entry = verification_entry(trials.counts, whole)
+        else:
+            entry = _entry_of(trials.between(ours, theirs))
+        if first == second:
+            own[first] = entry
+        elif entry["genuine_pairs"]:
+            across.append({"sensors": [first, second], **entry})
+    return own, across
+
+
+def same_person(trials: ListedTrials, whole: Estimates) -> Entry | None:
+    """Measures the pairs within each subject, so that all impostors are another finger of theirs.
+
+    `far_at_threshold` is the share of those impostors that the thresholds for all pairs accept.
+    """
+    total = trials.counts[0]
+    if not total:
+        return None
+    keys = [key for key in map(rate_key, FARS) if f"threshold_at_far/{key}" in whole]
+    levels = np.array([whole[f"threshold_at_far/{key}"].value for key in keys])
+    impostors = trials.where(~trials.genuine)
+    pairs, *accepted = impostors.tally(levels).impostor
+    rates = {}
+    for key, level, errors in zip(keys, levels, accepted, strict=True):
+        share = float(np.mean(impostors.scores >= level))
+        rates[key] = Rate.of(share, errors, pairs, total, _finger_pair_share(impostors)).estimate()
+    entry = _entry_of(trials)
+    entry["intervals"]["far_at_threshold"] = {key: rate.interval for key, rate in rates.items()}
+    return entry | {"far_at_threshold": {key: rate.value for key, rate in rates.items()}}
+
+
+def error_versus_discard(
+    genuine: ListedTrials, quality: Sequence[float] | np.ndarray, whole: Estimates
+) -> Discard | None:
+    """Sets aside the genuine pairs whose worse print has the lowest quality, more and more of them.
+
+    Pairs of equal quality go together, so a share may fall short of the one that was aimed at.
+    """
+    far = next((f for f in _DISCARD_FARS if f"threshold_at_far/{rate_key(f)}" in whole), None)
+    if far is None:
+        return None
+    owners, first, second = genuine.owners, genuine.first, genuine.second
+    worse: Float[np.ndarray, " pairs"] = np.minimum(*np.asarray(quality)[[first, second]])
+    missed = genuine.scores < whole[f"threshold_at_far/{rate_key(far)}"].value
+    shares, rates = [], []
+    for least in np.unique(np.sort(worse)[(DISCARDED_SHARES * len(worse)).astype(int)]):
+        kept = worse >= least
+        grain = grain_of(np.bincount(np.append(first[kept], second[kept])))
+        errors, pairs = owners.count(first[kept & missed]), owners.count(first[kept])
+        rate = Rate.of(float(missed[kept].mean()), errors, pairs, int(kept.sum()), grain)
+        shares.append(float(np.mean(~kept)))
+        rates.append(rate.estimate())
+    return Discard(far, shares, rates)
+
+
+def _entry_of(trials: Trials) -> Entry:
+    return verification_entry(trials.counts, estimates_of(trials) if all(trials.counts) else {})
+
+
+def _finger_pair_share(impostors: ListedTrials) -> float:
+    """Returns the share of the pairs that two fingers have, which look alike or not as one."""
+    fingers = impostors.owners.fingers
+    ours, theirs = np.sort([fingers[impostors.first], fingers[impostors.second]], axis=0)
+    return 1 / len(np.unique(ours * len(fingers) + theirs))
+
+
+# Computes all the figures of one system, from its embeddings or from its pair scores.
 
 UPSIDE_DOWN = "Impostors outscore mates. Higher must mean more alike, so negate any distances."
 
@@ -56,7 +229,7 @@ class Result:
     notes: tuple[str, ...] = ()
     scoring: str | None = None
     estimates: Estimates = field(default_factory=dict, repr=False)
-    discard: breakdowns.Discard | None = field(default=None, repr=False)
+    discard: Discard | None = field(default=None, repr=False)
     # These are the entries of `metrics()` for parts of the pairs, such as "by_sensor".
     parts: dict[str, Any] = field(default_factory=dict, repr=False)
 
@@ -151,20 +324,20 @@ def measure(scored: Scored, compared: Comparisons, quality: np.ndarray | None = 
     """Computes every figure of a system. `quality` has a value for each print, higher if better."""
     trials, search, owners, notes = scored.trials, scored.search, compared.owners, [*scored.notes]
     estimates = estimates_of(trials) | (search_estimates(search, owners) if search else {})
-    own, across = breakdowns.by_sensor(trials, compared, estimates)
+    own, across = by_sensor(trials, compared, estimates)
     parts: dict[str, Any] = {"by_sensor": own, "by_sensor_pair": across, "same_person": None}
-    if (sensors := len(set(compared.sensors))) > breakdowns.MOST_SENSORS + ("" in compared.sensors):
+    if (sensors := len(set(compared.sensors))) > MOST_SENSORS + ("" in compared.sensors):
         notes.append(f"There are {sensors:,} sensors, which are too many to show apart.")
     if owners.knows_subjects:
         if kin := trials.within(owners.subjects):
-            parts["same_person"] = breakdowns.same_person(kin, estimates)
+            parts["same_person"] = same_person(kin, estimates)
         else:
             notes.append("The pairs within one subject are too many to show apart.")
         if owners.resampled != "subjects":
             notes.append(f"The intervals resample fingers, for want of {LEAST_SUBJECTS} subjects.")
     discard = None
     if quality is not None and (genuine := trials.within(owners.fingers)):
-        discard = breakdowns.error_versus_discard(genuine, quality, estimates)
+        discard = error_versus_discard(genuine, quality, estimates)
     parts |= {"resampled": owners.resampled, "training_overlap": None}
     return Result(trials.roc, search, {}, tuple(notes), None, estimates, discard, parts)
 
@@ -257,3 +430,82 @@ def _search(embeddings: np.ndarray, protocol: Protocol, bits: bool) -> Search:
     who = protocol.probes, protocol.gallery, protocol.mates, protocol.on_watchlist
     found = search_embeddings(embeddings, *who, make_mesh(), protocol.layers, bits)
     return search_rates(protocol, found)
+
+
+# Turns a result's curves into lists of points, which can be stored and drawn again.
+
+Points = dict[str, list[Any]]  # Each key is a column, and all columns have one length.
+Curves = dict[str, Any]  # This is one system's entry in curves.json.
+
+_MOST_POINTS = 4000
+_MOST_RANKS = 1000
+_PAIRED = ("eer", "fmr100", "fmr1000", "zero_fmr", "search/cmc/1")
+
+
+def error_points(roc: Roc) -> Points:
+    """Lists the corners of an error curve, from the lowest threshold to the highest.
+
+    The threshold of the last point is None, since it lies above every score. Of a curve with very
+    many corners, those are kept that lie nearest to evenly spaced points of both logarithmic axes.
+    """
+    # Bin 0 is left out, because a threshold there would accept the prints that failed.
+    bins = 1 + np.flatnonzero(roc.impostor[1:] + roc.genuine[1:])
+    course = (roc.impostor[bins] > 0) + 2 * (roc.genuine[bins] > 0)
+    turns = (np.diff(course, prepend=0) != 0) | (course == 3)
+    places = np.append(bins[turns], len(roc.thresholds))
+    if len(places) > _MOST_POINTS:
+        fars, frrs = (
+            np.geomspace(1 / pairs, 1, _MOST_POINTS // 4)
+            for pairs in (roc.impostor_pairs, roc.genuine_pairs)
+        )
+        near = np.append(
+            np.searchsorted(-roc.far[places], -fars), np.searchsorted(roc.frr[places], frrs)
+        )
+        kept = np.concatenate([[0, len(places) - 1], near, near - 1]).clip(0, len(places) - 1)
+        places = places[np.unique(kept)]
+    return {
+        "threshold": [*roc.thresholds[places[:-1]].tolist(), None],
+        "far": roc.far[places].tolist(),
+        "frr": roc.frr[places].tolist(),
+    }
+
+
+def curves_of(result: Result) -> Curves:
+    """Returns the points of each curve that a result has, by the curve's name."""
+    curves: Curves = {"det": error_points(result.roc)}
+    if search := result.search:
+        found = search.cmc[:_MOST_RANKS].tolist()
+        curves["cmc"] = {"rank": list(range(1, len(found) + 1)), "found": found}
+        if search.open_set:
+            points = error_points(search.open_set).values()
+            curves["open_set"] = dict(zip(("threshold", "fpir", "fnir"), points, strict=True))
+    if discard := result.discard:
+        curves["discard"] = {
+            "far": [discard.far] * len(discard.frr),
+            "discarded": discard.discarded,
+            **{
+                column: [getattr(rate, part) for rate in discard.frr]
+                for column, part in (("frr", "value"), ("frr_low", "low"), ("frr_high", "high"))
+            },
+        }
+    return curves
+
+
+def stored_estimates(estimates: Estimates) -> dict[str, Any]:
+    """Returns, as JSON values, what a paired difference needs to know of the headline figures."""
+    return {
+        key: {
+            "value": one.value,
+            "low": one.low,
+            "high": one.high,
+            "grain": min(one.grain, 2.0),  # JSON has no infinity, and 2 spans every difference.
+            "pulls": [float(f"{pull:.5g}") for pull in one.pulls],
+        }
+        for key, one in estimates.items()
+        if key in _PAIRED or key.startswith("tar_at_far/")
+    }
+
+
+def restored_estimates(stored: Mapping[str, Any]) -> Estimates:
+    """Reads what `stored_estimates` gave."""
+    return {key: Estimate(**one | {"pulls": np.array(one["pulls"])}) for key, one in stored.items()}

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from fpvit.errors import InputError
+from fpvit.base.errors import InputError
 from fpvit.matching import histogram
 from fpvit.matching.scores import ScoreMatrix
 

@@ -1,1 +1,1 @@
-"""Holds the front ends, which turn a scan into a canvas. `canvas.settings` lists their versions."""
+"""This package turns what users give into screened prints and canvases."""

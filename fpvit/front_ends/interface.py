@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from fpvit.canvas.canvas import Canvas, Pose
-from fpvit.canvas.settings import FRONT_ENDS, CanvasSettings
-from fpvit.minutiae.points import Minutiae
-from fpvit.scans.decoding import Scan
-from fpvit.scans.resolution import Resolution
+from fpvit.prints.canvas import FRONT_ENDS, Canvas, CanvasSettings, Pose
+from fpvit.prints.minutiae import Minutiae
+from fpvit.prints.scans import Resolution, Scan
 
 NO_RIDGES = "no fingerprint ridges found"  # Every front end begins that refusal with these words.
 

@@ -1,33 +1,58 @@
-"""Embeds, compares and scores prints. Each call is a thin layer over `extract` and `match`."""
+"""Embeds, compares, scores and grades prints. Each call is a thin layer over `extract`."""
 
 import collections
 import copy
+import logging
+import os
 from collections.abc import Iterable, Iterator
-from typing import Any, Unpack
+from pathlib import Path
+from typing import Any, Unpack, cast
 
 import numpy as np
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.files.storage import StrPath
-from fpvit.inference.deciding import (
-    MatchOptions,
-    decide,
-    score_all,
-    scoring_for,
-    sources_to_score,
+from fpvit.base.checksums import naming_damage
+from fpvit.base.errors import InputError
+from fpvit.base.storage import StrPath, any_path, read_document, require_writable
+from fpvit.front_ends.inspection import PrintQuality, judge_all
+from fpvit.front_ends.resolver import (
+    PrintOptions,
+    Prints,
+    distinct,
+    each_source,
+    find_sources,
+    listed_if_held,
+    takes_options,
 )
+from fpvit.front_ends.sources import Outcome, Source, Tally, required
+from fpvit.inference.decisions import MatchOptions, decide, score_all, scoring_for, sources_to_score
 from fpvit.inference.extraction import extract, warm_up
-from fpvit.inference.given import Given, OneGiven, each_given, given_pair, is_alone, is_one_given
+from fpvit.inference.given import (
+    Given,
+    OneGiven,
+    Ready,
+    each_given,
+    first_template,
+    given_pair,
+    is_alone,
+    is_one_given,
+)
 from fpvit.inference.loading import Loaded, load_ready, on_devices, with_flax
+from fpvit.inference.model_files import (
+    EMBEDDING,
+    PACKAGED,
+    VARIABLE,
+    Calibration,
+    model_path,
+    name_of_digest,
+)
 from fpvit.inference.results import Comparison, Embedded, Embeddings, Scores
-from fpvit.inference.scoring import best_scoring
-from fpvit.inference.template import Template
-from fpvit.inference.template_set import collect, stacked
-from fpvit.inference.thresholds import threshold_at
-from fpvit.inputs.fingerprints import Prints, distinct, each_source, listed_if_held
-from fpvit.inputs.keywords import PrintOptions, takes_options
-from fpvit.inputs.sources import Outcome, Source, Tally, required
-from fpvit.models.calibration import EMBEDDING, Calibration
+from fpvit.inference.scoring import best_scoring, collect, require_one_model, scoring_of, stacked
+from fpvit.inference.stored_calibration import digest_and_calibration, is_recalibrated
+from fpvit.inference.template import NO_MODEL, SUFFIX, Template
+from fpvit.inference.thresholds import check_far, threshold_at
+from fpvit.prints.canvas import CanvasSettings
+
+# Embeds, compares and scores prints. Each call is a thin layer over `extract` and `match`.
 
 
 class Embedder:
@@ -61,7 +86,7 @@ class Embedder:
         return copy.deepcopy(self._model.calibration.thresholds)
 
     def __repr__(self) -> str:
-        from fpvit.models.describe_model import describe_model
+        from fpvit.inference.model import describe_model
 
         return describe_model(with_flax(self._model))
 
@@ -261,3 +286,201 @@ def embed(
         The vectors with their names, and the reason why each other print failed.
     """
     return load(model, workers=workers).embed(prints, distributed=distributed, **options)
+
+
+# Compares or scores prints in a single call. Only an image makes that call load a model.
+#
+# Templates and minutiae files are therefore matched without JAX.
+
+_log = logging.getLogger(__name__)
+
+
+@takes_options
+def compare(
+    first: OneGiven,
+    second: OneGiven,
+    model: StrPath | None = None,
+    *,
+    far: float | None = None,
+    **options: Unpack[MatchOptions],
+) -> Comparison:
+    """Decides whether two prints show the same finger.
+
+    Args:
+        first: An image, a template or a minutiae file. It may be a path, bytes, an open file, a
+            Pillow image, an array, a `Fingerprint` or a `Template`.
+        second: The print to compare it with.
+        model: A model, as for `load`. If a template is given, the default is its packaged model.
+        far: The share of impostor pairs that may match. The default is 0.001.
+
+    Returns:
+        The score, the threshold and the decision. The result is true only for a match.
+    """
+    check_far(far)
+    sources = given_pair(first, second, options)
+    scoring_of(options)  # This refuses keywords that contradict each other.
+    # A template that has other thresholds than the packaged ones decides for both prints.
+    templates = filter(None, (first_template([source]) for source in sources))
+    template = max(templates, key=lambda one: one.recalibrated, default=None)
+    if not all(isinstance(source, Ready) for source in sources):
+        embedder = _embedder(model, template, None)
+        calibration = _calibration(model, template) if template else embedder._model.calibration
+        return embedder._compare(sources, options, calibration, far)
+    one, other = (source.read() for source in cast(list[Ready], sources))
+    if NO_MODEL not in (one.model, other.model):
+        require_one_model(one.model, other.model)
+    calibration = _calibration(model, template)
+    scoring = scoring_for(sources, options, best_scoring(calibration))
+    return decide([one], [other], scoring, calibration, far)
+
+
+@takes_options
+def score(
+    prints: Given,
+    model: StrPath | None = None,
+    *,
+    workers: int | None = None,
+    **options: Unpack[MatchOptions],
+) -> Scores:
+    """Scores every pair of prints.
+
+    Args:
+        prints: A folder of images, templates or minutiae files, or any iterable of prints and
+            folders.
+        model: A model, as for `load`. If a template is given, the default is its packaged model.
+        workers: The number of processes, as for `load`.
+
+    Returns:
+        The matrix of scores with the names of its rows, and the prints that failed.
+    """
+    sources, seen = sources_to_score(prints, options)
+    scoring, template = scoring_for(seen, options), first_template(seen)
+    if seen is not sources or not all(isinstance(source, Ready) for source in seen):
+        return _embedder(model, template, workers)._score(sources, scoring)
+    outcomes = (source.outcome() for source in cast(list[Ready], seen))
+    identity = template.model if template else NO_MODEL
+    return score_all(outcomes, identity, scoring, _calibration(model, template))
+
+
+def model_for(model: StrPath | None, template: Template | None) -> StrPath | None:
+    """Returns the model that the user gave, or else the one that made a template, if it is known.
+
+    FPVIT_MODEL counts if it holds the template's model. A calibrated copy can be found in no other
+    way, so its templates get the packaged model, which has the same weights.
+    """
+    if model or template is None:
+        return model
+    variable = os.environ.get(VARIABLE)
+    if variable and digest_and_calibration(variable)[0] == template.model.digest:
+        return variable
+    return PACKAGED[template.model.name].folder if template.model.name else None
+
+
+def needs_own_model(template: Template) -> str:
+    """Says why the packaged thresholds are not used for a template of a calibrated copy."""
+    return (
+        f"The template '{template.name}' was made by a calibrated copy of {template.model}, which "
+        "has its own thresholds. Give that copy with --model."
+    )
+
+
+def _embedder(model: StrPath | None, template: Template | None, workers: int | None) -> "Embedder":
+
+    return load(model_for(model, template), workers=workers)
+
+
+def _calibration(model: StrPath | None, template: Template | None) -> Calibration:
+    """Returns the calibration of a template's model. A template never sets its own threshold."""
+    if template is None:
+        return Calibration()
+    if chosen := model_for(model, template):
+        digest, calibration = digest_and_calibration(chosen)
+        if digest != template.model.digest:
+            raise InputError(
+                f"The template '{template.name}' was made by the model {template.model}, and the "
+                f"model in use is {name_of_digest(digest) or digest[:12]}. Give its own model with "
+                "--model."
+            )
+        if model or not template.recalibrated or is_recalibrated(template.model, calibration):
+            return calibration
+        _log.warning("%s", needs_own_model(template))
+    share = template.cosine_share
+    return Calibration() if share is None else Calibration(cosine_share=share)
+
+
+# Writes a template file for each of many prints.
+
+
+@takes_options
+def write_templates(
+    prints: Prints,
+    out: StrPath,
+    model: StrPath | None = None,
+    *,
+    workers: int | None = None,
+    **options: Unpack[PrintOptions],
+) -> dict[str, Path]:
+    """Writes the template of each usable print to NAME.fpt, and warns of the others.
+
+    Args:
+        prints: One print, a folder of images, or any iterable of those.
+        out: The folder for the files. A template of the same name there is replaced.
+        model: A model, as for `load`.
+        workers: The number of processes, as for `load`.
+
+    Returns:
+        The file that was written for each usable print, by name.
+    """
+    out, sources = any_path(out), listed_if_held(distinct(each_source(prints, options)), prints)
+    require_writable(out)
+    loaded = on_devices(load_ready(model))
+    tally, written = Tally(), {}
+    for outcome in extract(loaded, sources, workers=workers, label="template"):
+        tally.add(outcome)
+        if outcome.product:
+            if outcome.name.startswith("/") or ".." in outcome.name.split("/"):
+                raise InputError(f"The name {outcome.name!r} would lead out of the folder {out}.")
+            written[outcome.name] = out / (outcome.name + SUFFIX)
+            outcome.product.save(written[outcome.name])
+    tally.report()
+    return written
+
+
+# Grades prints as a given model would see them.
+
+
+@takes_options
+def quality(
+    prints: Prints,
+    model: StrPath | None = None,
+    *,
+    workers: int | None = None,
+    **options: Unpack[PrintOptions],
+) -> list[PrintQuality]:
+    """Grades prints from 0 to 100, and says why any of them would be refused.
+
+    A file that cannot be read is listed as unusable. `allow_unusable` changes nothing here.
+
+    Args:
+        prints: One print, a folder of images, or any iterable of those.
+        model: The model that is to match the prints, as for `load`. It decides only whether its
+            front end finds enough minutiae. The default is the one in FPVIT_MODEL, or else the
+            newest.
+        workers: The number of processes. The default is as many as the cores and the job can use.
+
+    Returns:
+        The judgement of each print, in order.
+    """
+    sources = find_sources(prints, options)
+    return judge_all(sources, _canvas_of(model), workers)
+
+
+def _canvas_of(model: StrPath | None) -> CanvasSettings:
+    """Reads a model's canvas settings. For a bundle, that needs neither its weights nor JAX."""
+    if (file := model_path(model) / "model.json").is_file():
+        with naming_damage(file):
+            document = read_document(file, "fpvit model", 1, ["canvas"])
+            return CanvasSettings.from_dict(document["canvas"])
+    from fpvit.inference.model import load_model
+
+    return load_model(model).canvas

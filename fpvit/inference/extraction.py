@@ -17,20 +17,20 @@ from typing import cast
 import numpy as np
 from PIL import Image
 
-from fpvit.canvas.arrays import Parts
-from fpvit.errors import InputError
-from fpvit.inference.evidence_of_pairs import flaw_of_vector
+from fpvit.base.errors import InputError
+from fpvit.base.terminal import progress
+from fpvit.base.workers import require_no_fork
+from fpvit.front_ends.sources import OVERRIDE, Outcome, Source, canvas_parts
+from fpvit.inference.decisions import flaw_of_vector
 from fpvit.inference.given import Ready, require_embedding
 from fpvit.inference.loading import HostModel, Loaded, embeddings_of
+from fpvit.inference.model_files import EMBEDDING, MINUTIAE
+from fpvit.inference.scoring import require_one_model
+from fpvit.inference.stored_calibration import is_recalibrated
 from fpvit.inference.template import NO_MODEL, Template
-from fpvit.inference.template_set import require_one_model
-from fpvit.inputs.sources import OVERRIDE, Outcome, Source, canvas_parts
-from fpvit.matching.local_inputs import READS
-from fpvit.models.calibration import EMBEDDING, MINUTIAE
-from fpvit.models.stored_calibration import is_recalibrated
-from fpvit.parallel.forks import require_no_fork
-from fpvit.scans.resolution import PPI
-from fpvit.terminal import progress
+from fpvit.matching.features import READS
+from fpvit.prints.canvas import Parts
+from fpvit.prints.scans import PPI
 
 _log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ def extract_from_canvases(
 
 def warm_up(model: Loaded) -> Template:
     """Makes the template of a synthetic print, which loads and compiles all that real ones need."""
-    from fpvit.synthesis.generator import Generator
+    from fpvit.data.synthesis.generator import Generator
 
     image = Generator(1).prints(0, 1)[0].image
     file = io.BytesIO()

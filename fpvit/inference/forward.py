@@ -11,12 +11,18 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from fpvit.canvas.arrays import Arrays, Parts, stack
+from fpvit.base.mesh import (
+    by_rows,
+    compiler_options,
+    pad_rows,
+    platform_of,
+    replicated,
+    rows_at_once,
+)
+from fpvit.base.resampling import method_for
 from fpvit.networks.layers import unit
 from fpvit.networks.network import Network
-from fpvit.parallel.compiling import compiler_options
-from fpvit.parallel.mesh import by_rows, pad_rows, platform_of, replicated, rows_at_once
-from fpvit.resampling import method_for
+from fpvit.prints.canvas import Arrays, Parts, stack
 
 
 def placed(network: Network, mesh: Mesh) -> Network:

@@ -14,30 +14,37 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from fpvit.errors import InputError
-from fpvit.files.storage import is_path, joined, path_of
-from fpvit.inference.template import NO_MODEL, Template
-from fpvit.inference.template_bytes import MAGIC, MAX_BYTES, SUFFIX
-from fpvit.inputs.containers import split_position
-from fpvit.inputs.fingerprints import (
+from fpvit.base.errors import InputError
+from fpvit.base.storage import is_path, joined, path_of
+from fpvit.front_ends.resolver import (
     Fingerprint,
     OnePrint,
+    PrintOptions,
     each_source,
     is_one_print,
     items_of,
     one_source,
     pair_of_sources,
+    split_position,
 )
-from fpvit.inputs.keywords import PrintOptions
-from fpvit.inputs.sources import FEWEST_MINUTIAE, Outcome, Source
-from fpvit.minutiae.formats import FORMATS, TRANSACTION, format_named, read_alone
-from fpvit.scans import transactions
-from fpvit.scans.contents import checked_path, file_name_of, held_bytes, is_held
-from fpvit.scans.decoding import MAX_FILE_BYTES
-from fpvit.scans.file_readers import prints_in
-from fpvit.scans.image_files import CONTAINER_SUFFIXES, as_text, is_image, suffix_of, walk
-from fpvit.scans.positions import as_label
-from fpvit.scans.resolution import check_ppi
+from fpvit.front_ends.sources import FEWEST_MINUTIAE, Outcome, Source
+from fpvit.inference.template import MAGIC, MAX_BYTES, NO_MODEL, SUFFIX, Template
+from fpvit.prints import standards
+from fpvit.prints.files import (
+    CONTAINER_SUFFIXES,
+    as_text,
+    checked_path,
+    file_name_of,
+    held_bytes,
+    is_held,
+    is_image,
+    prints_in,
+    suffix_of,
+    walk,
+)
+from fpvit.prints.minutiae_files import FORMATS, TRANSACTION, format_named, read_alone
+from fpvit.prints.records import as_label
+from fpvit.prints.scans import MAX_FILE_BYTES, check_ppi
 
 OneGiven = OnePrint | Template
 Given = OneGiven | Iterable[OneGiven]
@@ -267,7 +274,7 @@ def _of_held(held: Any, options: PrintOptions) -> Any:
 def _telling_start(file: IO[bytes]) -> bytes:
     """Reads as much of a file as it takes to tell whether it holds an image."""
     start = file.read(_HEAD_BYTES)
-    return start + held_bytes(file, MAX_FILE_BYTES) if transactions.START.match(start) else start
+    return start + held_bytes(file, MAX_FILE_BYTES) if standards.START.match(start) else start
 
 
 def _recognised(source: Ready, start: bytes, options: PrintOptions) -> Ready | None:
@@ -287,7 +294,7 @@ def _recognised(source: Ready, start: bytes, options: PrintOptions) -> Ready | N
 
 def _is_transaction_without_images(content: bytes) -> bool:
     try:
-        return bool(transactions.START.match(content)) and not prints_in(content)
+        return bool(standards.START.match(content)) and not prints_in(content)
     except InputError:
         return False
 

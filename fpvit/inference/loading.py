@@ -9,28 +9,27 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import safetensors.numpy
 
-from fpvit.canvas.arrays import Parts
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.errors import InputError
-from fpvit.files.storage import StrPath
-from fpvit.matching import local
-from fpvit.models.bundle_files import (
+from fpvit.base.errors import InputError
+from fpvit.base.machine import has_accelerator
+from fpvit.base.native.library import has_kernels
+from fpvit.base.storage import StrPath
+from fpvit.inference.model_files import (
     DOCUMENT,
+    Calibration,
+    ModelIdentity,
     Read,
     bundle_folder,
+    corrected_calibration,
     description_in,
     reader_of,
     weights_file,
 )
-from fpvit.models.calibration import Calibration
-from fpvit.models.corrections import corrected_calibration
-from fpvit.models.identity import ModelIdentity
-from fpvit.native.library import has_kernels
+from fpvit.matching import local
 from fpvit.networks.host_transformer import HostTransformer
-from fpvit.parallel.presence import has_accelerator
+from fpvit.prints.canvas import CanvasSettings, Parts
 
 if TYPE_CHECKING:
-    from fpvit.models.bundle import Model
+    from fpvit.inference.model import Model
 
 # The host's network knows these settings. A bundle with another one is from a later fpvit.
 _KNOWN = {"name", "width", "depth", "heads", "mlp_width", "code_width", "placed_bands"}
@@ -61,7 +60,7 @@ def decode_ready(read: Read, place: Path) -> Loaded:
     """Builds a model from the files of its bundle. Error messages name `place`."""
     if on_host := _host_model(read, place):
         return on_host
-    from fpvit.models.bundle import decode_model
+    from fpvit.inference.model import decode_model
 
     return decode_model(read, place)
 
@@ -70,8 +69,8 @@ def on_devices(model: Loaded) -> Loaded:
     """Moves a model's weights to this host's devices, so that each extraction finds them there."""
     if isinstance(model, HostModel):
         return model
+    from fpvit.base.mesh import local_mesh
     from fpvit.inference.forward import placed
-    from fpvit.parallel.mesh import local_mesh
 
     return replace(model, network=placed(model.network, local_mesh()))
 
@@ -81,8 +80,8 @@ def embeddings_of(model: Loaded, canvases: Iterable[Parts | None]) -> Iterator[n
     if isinstance(model, HostModel):
         embed = model.network.embed
         return (None if canvas is None else embed(canvas) for canvas in canvases)
+    from fpvit.base.mesh import local_mesh
     from fpvit.inference.forward import embed_each
-    from fpvit.parallel.mesh import local_mesh
 
     return embed_each(model.network, canvases, local_mesh())
 
@@ -91,14 +90,14 @@ def files_of(model: Loaded) -> dict[str, bytes]:
     """Returns the files of a model's bundle by name."""
     if isinstance(model, HostModel):
         return dict(model.files)
-    from fpvit.models.bundle import model_files
+    from fpvit.inference.model import model_files
 
     return model_files(model)
 
 
 def with_flax(model: Loaded) -> "Model":
     """Returns the same model with its Flax network."""
-    from fpvit.models.bundle import model_from_files
+    from fpvit.inference.model import model_from_files
 
     return model_from_files(model.files, Path()) if isinstance(model, HostModel) else model
 

@@ -1,13 +1,15 @@
 """Defines the results that an `Embedder` returns."""
 
+import csv
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from fpvit.evaluation.score_files import write_scores
-from fpvit.files.storage import StrPath, any_path, atomic
+from fpvit.base.storage import StrPath, any_path, atomic
 from fpvit.matching.codes import to_codes
 
 
@@ -122,3 +124,37 @@ class Comparison:
 
     def __bool__(self) -> bool:
         return bool(self.match)
+
+
+def write_scores(path: Path, names: Sequence[str], scores: Float[np.ndarray, "n n"]) -> None:
+    """Writes each unordered pair once, with enough digits to give every float32 back."""
+    rows = (
+        (row, column, score)
+        for row in range(len(names))
+        for column, score in enumerate(scores[row, row + 1 :].tolist(), start=row + 1)
+    )
+    write_listed_scores(path, names, rows)
+
+
+def write_listed_scores(
+    path: Path, names: Sequence[str], rows: Iterable[tuple[int, int, float]]
+) -> None:
+    """Writes a line for each row, which has two positions in `names` and their score."""
+    shown = list(map(as_cell, names))
+    with (
+        atomic(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        # The csv module quotes a carriage return only if its lines end with one.
+        ending = "\r\n" if any("\r" in name for name in shown) else "\n"
+        writer = csv.writer(file, lineterminator=ending)
+        writer.writerow(("probe", "gallery", "score"))
+        writer.writerows((shown[row], shown[column], f"{score:.9g}") for row, column, score in rows)
+
+
+def as_cell(name: str) -> str:
+    """Returns the text that stands for a name in a file, and that reads back as that name."""
+    # A spreadsheet would take =, +, - or @ at the start for a formula. ./ names the same file.
+    text = name if name[0].isalnum() else f"./{name}"
+    # A reader drops the spaces at the end of a cell, and then one extension.
+    return f"{text}.png" if text[-1].isspace() else text

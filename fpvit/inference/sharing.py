@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fpvit.canvas.arrays import Arrays
+from fpvit.base import hosts
+from fpvit.front_ends.sources import NAMES_SHOWN, Source, Tally
 from fpvit.inference.loading import Loaded, files_of
-from fpvit.inputs.sources import NAMES_SHOWN, Source, Tally
-from fpvit.models.bundle_files import DOCUMENT
-from fpvit.parallel import hosts
+from fpvit.inference.model_files import DOCUMENT
+from fpvit.prints.canvas import Arrays
 
 
 def require_same_model(model: Loaded) -> None:

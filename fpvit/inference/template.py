@@ -1,24 +1,230 @@
-"""Defines the template, which is everything that matching needs from one print.
+"""Defines the template, which is all that matching needs from one print, and its 4,000 bytes."""
 
-`extraction.extract` makes templates and `scoring.match` scores them. This module needs no JAX.
-"""
-
+import dataclasses
 import functools
+import json
+import math
+import struct
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Float
 
-from fpvit.canvas.arrays import Parts
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.errors import InputError
-from fpvit.files.storage import StrPath, any_path, is_path, write_bytes
-from fpvit.inference.template_bytes import MAX_BYTES, Contents, pack, unpack
-from fpvit.models.identity import ModelIdentity
-from fpvit.scans.contents import Held, checked_path, file_name_of, held_bytes, is_held
-from fpvit.scans.image_files import as_text
+from fpvit.base.checksums import damaged, naming_damage
+from fpvit.base.errors import InputError
+from fpvit.base.storage import StrPath, any_path, is_path, write_bytes
+from fpvit.inference.model_files import ModelIdentity
+from fpvit.inference.stored_calibration import packaged_calibration
+from fpvit.matching.features import MOST_USED, used_minutiae
+from fpvit.prints.canvas import FIELD_CELL_PX, CanvasSettings, Parts
+from fpvit.prints.files import Held, as_text, checked_path, file_name_of, held_bytes, is_held
+from fpvit.prints.minutiae import FAINT, ON_TRACE, UNKNOWN
+
+# Packs a template into at most 4,000 bytes, and unpacks it. docs/formats.md gives the layout.
+#
+# The local matcher's score jumps when its choice of candidates changes, whereas a cosine changes
+# smoothly. So the ridge field and the minutiae are kept exactly if they can be, and the embedding
+# gets the room that is left. This module needs no JAX.
+
+MAGIC, SUFFIX = b"FPVT", ".fpt"
+MAX_BYTES = 4000
+# Version 2 adds `recalibrated` and the marks of faint minutiae to the text.
+_VERSION = 2
+# The header holds the magic bytes, the version, the model's digest, the width of the embedding, the
+# bits for each of its values, the number of minutiae, the bytes for each of their values, and the
+# length of the JSON text that follows.
+_HEADER = struct.Struct("<4sB32sIBBBH")
+_CHECKSUM_BYTES = 4
+_FEWEST_BITS, _MOST_BITS = 8, 16
+# The first of these precisions that fits is used. Each gives the bytes for a value of a minutia,
+# the step to which the ridge field is rounded, and the fewest bits for a value of the embedding.
+_PRECISIONS = ((3, 1, 10), *((2, step, _FEWEST_BITS) for step in (1, 2, 4, 8, 16)))
+_FIELD_CHANNELS = (0, 2)  # These are the angle and the frequency. The matcher reads no clarity.
+_REMEDY = "Restore it from a copy, or make it again from the image."
+
+
+class Contents(NamedTuple):
+    """These are the attributes of a `Template` that its bytes hold."""
+
+    model: ModelIdentity
+    embedding: np.ndarray
+    local: Parts
+    minutiae_from: str
+    quality: float | None
+    cosine_share: float | None
+    recalibrated: bool
+
+
+def pack(contents: Contents) -> bytes:
+    """Encodes a template as precisely as `MAX_BYTES` allow."""
+    model, embedding, local, *others = contents
+    used = used_minutiae(local, model.canvas)
+    facts = [dataclasses.astuple(model.canvas), *others, *_packed_marks(local["minutiae"], used)]
+    text = json.dumps(facts, separators=(",", ":"), default=float).encode()
+    minutiae = used / _ranges(model.canvas)
+    for depth, step, fewest_bits in _PRECISIONS:
+        points = _packed_fractions(minutiae, depth)
+        field = _packed_field(local["mask"].astype(bool), local["ridge_field"], step)
+        room = MAX_BYTES - _HEADER.size - len(text) - len(points) - len(field) - _CHECKSUM_BYTES
+        if (bits := min(_MOST_BITS, 8 * room // model.width)) >= fewest_bits:
+            sizes = model.width, bits, len(minutiae), depth, len(text)
+            head = _HEADER.pack(MAGIC, _VERSION, bytes.fromhex(model.digest), *sizes)
+            body = head + text + _packed_vector(embedding, bits) + points + field
+            return body + _checksum(body)
+    raise InputError(
+        f"A template holds {MAX_BYTES:,} bytes, which is too few for the model {model}, with its "
+        f"{model.width:,} values and its canvas of {model.canvas.size_px} px. Use 'fpvit embed' or "
+        "a gallery."
+    )
+
+
+def unpack(content: bytes, place: str) -> Contents:
+    """Verifies and decodes what `pack` gave. Messages name `place`."""
+    if not content.startswith(MAGIC):
+        raise InputError(f"{place} is not an fpvit template, or its first bytes are damaged.")
+    body = content[:-_CHECKSUM_BYTES]
+    if not _HEADER.size < len(content) <= MAX_BYTES or body + _checksum(body) != content:
+        raise damaged(place, "it does not agree with its checksum", _REMEDY)
+    if (version := content[len(MAGIC)]) > _VERSION:
+        raise InputError(
+            f"{place} has format version {version}, and this fpvit reads up to {_VERSION}. "
+            "Upgrade fpvit."
+        )
+    try:
+        with naming_damage(place, _REMEDY):
+            return _unpacked(body)
+    except (struct.error, zlib.error, RecursionError) as error:
+        raise damaged(place, error, _REMEDY) from error
+
+
+def _unpacked(body: bytes) -> Contents:
+    _, version, digest, width, bits, count, depth, length = _HEADER.unpack_from(body)
+    if not _FEWEST_BITS <= bits <= _MOST_BITS or count > MOST_USED or depth not in (2, 3):
+        raise ValueError("its header is out of range")
+    ends = np.cumsum([_HEADER.size, length, math.ceil(width * bits / 8), 4 * depth * count])
+    text, vector, points, field = map(body.__getitem__, map(slice, ends, [*ends[1:], None]))
+    facts: list[Any] = json.loads(text)
+    if version == 1:
+        facts += [False, FAINT, 0]
+    settings, minutiae_from, quality, share, recalibrated, *marks = facts
+    names = [one.name for one in dataclasses.fields(CanvasSettings)]
+    canvas = CanvasSettings.from_dict(dict(zip(names[: len(settings)], settings, strict=True)))
+    mask, ridge_field = _unpacked_field(field, canvas.size_px // FIELD_CELL_PX)
+    rows = _unpacked_fractions(points, depth).reshape(count, 4) * _ranges(canvas)
+    minutiae = np.insert(rows, 3, _unpacked_kinds(count, *marks), axis=1).astype(np.float32)
+    model = ModelIdentity(digest.hex(), width, canvas)
+    # In release 0.1.0, only the weight of the cosine shows that a calibrated copy made a template.
+    if model.name and share not in (None, packaged_calibration(model.name).cosine_share):
+        recalibrated = True
+    return Contents(
+        model,
+        _unpacked_vector(vector, width, bits),
+        {"mask": mask.astype(np.uint8), "ridge_field": ridge_field, "minutiae": minutiae},
+        str(minutiae_from),
+        _up_to(100, quality),
+        _up_to(1, share),
+        bool(recalibrated),
+    )
+
+
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _up_to(most: float, value: float | None) -> float | None:
+    if value is not None and not 0 <= value <= most:
+        raise ValueError(f"{value} is out of range")
+    return value
+
+
+def _ranges(canvas: CanvasSettings) -> np.ndarray:
+    """Returns the upper ends of a minutia's x, y, angle and quality."""
+    return np.array([canvas.size_px, canvas.size_px, 2 * np.pi, 1])
+
+
+def _packed_marks(rows: np.ndarray, used: np.ndarray) -> tuple[int, int]:
+    """Returns the kind of a print's faint minutiae, and a number with a bit for each used one."""
+    faint = rows[rows[:, 3] >= FAINT]
+    is_faint = (used[:, None, :2] == faint[:, :2].astype(np.float32)).all(-1).any(1)
+    return int(faint[:, 3].max(initial=FAINT)), sum(1 << int(n) for n in np.flatnonzero(is_faint))
+
+
+def _unpacked_kinds(count: int, kind: int, bits: int) -> list[int]:
+    if kind not in (FAINT, ON_TRACE) or not isinstance(bits, int):
+        raise ValueError("the marks of its minutiae are out of range")
+    return [kind if bits >> n & 1 else UNKNOWN for n in range(count)]
+
+
+def _packed_fractions(values: np.ndarray, depth: int) -> bytes:
+    """Encodes numbers from 0 to 1 in `depth` bytes each."""
+    levels = np.floor(values * 256**depth).clip(0, 256**depth - 1).astype("<u4")
+    return levels.reshape(-1, 1).view(np.uint8)[:, :depth].tobytes()
+
+
+def _unpacked_fractions(content: bytes, depth: int) -> np.ndarray:
+    levels = np.frombuffer(content, np.uint8).reshape(-1, depth) @ 256 ** np.arange(depth)
+    return (levels + 0.5) / 256**depth
+
+
+def _packed_vector(vector: np.ndarray, bits: int) -> bytes:
+    """Rounds a unit vector to whole numbers. Their scale need not be stored, as its length is 1."""
+    most = (1 << bits - 1) - 1
+    levels = np.rint(vector.astype(np.float64) * most / np.abs(vector).max()).astype(int) + most
+    return np.packbits(levels[:, None] >> np.arange(bits) & 1, bitorder="little").tobytes()
+
+
+def _unpacked_vector(content: bytes, width: int, bits: int) -> np.ndarray:
+    digits = np.unpackbits(np.frombuffer(content, np.uint8), bitorder="little")[: width * bits]
+    values = digits.reshape(width, bits) @ (1 << np.arange(bits)) - ((1 << bits - 1) - 1)
+    if not values.any():
+        raise ValueError("its embedding is empty")
+    return (values / np.linalg.norm(values)).astype(np.float32)
+
+
+def _packed_field(mask: np.ndarray, ridge_field: np.ndarray, step: int) -> bytes:
+    """Compresses the mask, and the ridge field within it after rounding to multiples of `step`.
+
+    The field is smooth, so its differences down the columns and then along the rows are near zero.
+    They wrap around at 256, as the angle does.
+    """
+    edges = np.diff(mask, axis=0, prepend=False)
+    streams = [zlib.compress(np.packbits(edges).tobytes(), 9, -zlib.MAX_WBITS)]
+    rounded = np.rint(ridge_field / step) * step
+    angles, frequencies = (rounded[..., channel] for channel in _FIELD_CHANNELS)
+    for values in (angles % 256, np.minimum(frequencies, 255)):
+        down = np.zeros(mask.shape, np.uint8)
+        down.T[mask.T] = np.diff(values.T[mask.T].astype(np.uint8), prepend=np.uint8(0))
+        # The differences are noise, in which a search for repeats only wastes bits.
+        coder = zlib.compressobj(9, wbits=-zlib.MAX_WBITS, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+        streams += coder.compress(np.diff(down[mask], prepend=np.uint8(0)).tobytes()), coder.flush()
+    return b"".join(streams)
+
+
+def _unpacked_field(content: bytes, side: int) -> tuple[np.ndarray, np.ndarray]:
+    def next_stream(size: int) -> np.ndarray:
+        nonlocal content
+        decoder = zlib.decompressobj(-zlib.MAX_WBITS)
+        values, content = decoder.decompress(content, size + 1), decoder.unused_data
+        if len(values) != size or not decoder.eof:
+            raise ValueError("its ridge field does not fit its canvas")
+        return np.frombuffer(values, np.uint8)
+
+    edges = np.unpackbits(next_stream(math.ceil(side * side / 8)), count=side * side)
+    mask = np.logical_xor.accumulate(edges.reshape(side, side), axis=0)
+    ridge_field = np.zeros((side, side, 3), np.uint8)
+    for channel in _FIELD_CHANNELS:
+        values = ridge_field[..., channel]
+        values[mask] = np.cumsum(next_stream(int(mask.sum())), dtype=np.uint8)
+        values.T[mask.T] = np.cumsum(values.T[mask.T], dtype=np.uint8)
+    return mask, ridge_field
+
+
+# Defines the template, which is everything that matching needs from one print.
+#
+# `extraction.extract` makes templates and `scoring.match` scores them. This module needs no JAX.
 
 # This stands for the model of a minutiae file that came with no image. The template of such a file
 # holds only `local["minutiae"]`, in pixels at 500 ppi.

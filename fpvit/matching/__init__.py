@@ -1,1 +1,1 @@
-"""Computes match scores on the devices, from embeddings and with the local minutiae matcher."""
+"""This package scores prints: by their embeddings, by their codes and by their minutiae."""

@@ -1,6 +1,7 @@
-"""Counts the genuine and impostor scores of all pairs into bins, on the devices."""
+"""Counts the genuine and impostor scores of all pairs into bins, on the devices or in C."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,9 +11,77 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from fpvit.matching import compiled_counts
+from fpvit.base.mesh import (
+    ROWS,
+    by_rows,
+    fetch,
+    on_accelerator,
+    pad_rows,
+    platform_of,
+    put,
+    replicated,
+)
+from fpvit.base.native.library import Kernel, has_kernels
+from fpvit.base.workers import on_threads
 from fpvit.matching.scores import ScoreMatrix, Tile
-from fpvit.parallel.mesh import ROWS, by_rows, fetch, pad_rows, platform_of, put, replicated
+
+# Counts the scores of a matrix with the C kernels, which on a CPU are far quicker than XLA's.
+#
+# The scores themselves still come from JAX. histogram.py says what is counted.
+
+_TILE = (np.float32, int, int, int, int, np.int32, np.int32)
+_count_evenly = Kernel("count_evenly", *_TILE, np.int64)
+_count_within = Kernel("count_within", *_TILE, np.int32, int, np.int64)
+_count_accepted_kernel = Kernel("count_accepted", *_TILE, np.float32, int, np.int32, np.int32)
+
+
+def can_count(matrix: ScoreMatrix) -> bool:
+    """Tells whether the kernels are there, and each tile lies whole in this process's memory."""
+    return has_kernels() and matrix.mesh.size == 1 and not on_accelerator(matrix.mesh)
+
+
+def count_bins(
+    matrix: ScoreMatrix, fingers: np.ndarray, ranges: tuple[np.ndarray, ...] | None, bins: int
+) -> Int[np.ndarray, "bins 2"]:
+    """Returns the (impostor, genuine) counts of the even bins, or else of those of some ranges."""
+    labels, totals = fingers.astype(np.int32), dict[int, np.ndarray]()
+    table = None if ranges is None else np.column_stack(ranges).astype(np.int32)
+
+    def add(tile: Tile) -> None:
+        if (thread := threading.get_ident()) not in totals:
+            totals[thread] = np.zeros((bins + 1, 2), np.int64)
+        if table is None:
+            _count_evenly(*_arguments(matrix, tile, labels), totals[thread])
+        else:
+            _count_within(*_arguments(matrix, tile, labels), table, len(table), totals[thread])
+
+    list(on_threads(add, matrix.tiles()))
+    return sum(totals.values(), np.zeros((bins + 1, 2), np.int64))[:bins]
+
+
+def count_accepted(
+    matrix: ScoreMatrix, tiles: Iterable[Tile], groups: np.ndarray, thresholds: np.ndarray
+) -> Iterator[tuple[int, Int[np.ndarray, "positions thresholds"]]]:
+    """Yields a first position and the counts from there on, for each tile's rows and columns."""
+    labels, levels = groups.astype(np.int32), thresholds.astype(np.float32)
+
+    def count(tile: Tile) -> list[tuple[int, np.ndarray]]:
+        arguments = _arguments(matrix, tile, labels)
+        by_row, by_column = (np.zeros((len(levels), side), np.int32) for side in arguments[2:4])
+        _count_accepted_kernel(*arguments, levels, len(levels), by_row, by_column)
+        return [(tile.row, by_row.T), (tile.column, by_column.T)]
+
+    return (part for parts in on_threads(count, tiles) for part in parts)
+
+
+def _arguments(matrix: ScoreMatrix, tile: Tile, labels: np.ndarray) -> tuple[Any, ...]:
+    scores = np.asarray(tile.scores)
+    ours = labels[: matrix.rows][tile.row : tile.row + len(scores)]
+    theirs = labels[tile.column : tile.column + scores.shape[1]]
+    return scores, scores.shape[1], len(ours), len(theirs), tile.row - tile.column, ours, theirs
+
+
+# Counts the genuine and impostor scores of all pairs into bins, on the devices.
 
 BINS = 1 << 16
 _INT32_MAX = np.iinfo(np.int32).max
@@ -78,7 +147,7 @@ def accepted_by_print(
     `tiles` are the matrix's own, which the caller may look at as they pass. `groups` has a label
     for each of the matrix's positions. NaN is taken for minus infinity.
     """
-    count = compiled_counts.count_accepted if compiled_counts.can_count(matrix) else _count_accepted
+    count = count_accepted if can_count(matrix) else _count_accepted
     counts = np.zeros((len(_padded(groups, matrix)), len(thresholds)), np.int64)
     for start, part in count(matrix, tiles, groups, thresholds):
         counts[start : start + len(part)] += part
@@ -121,8 +190,8 @@ def _count(
     matrix: ScoreMatrix, fingers: np.ndarray, binning: Binning, parameters: Any, bins: int
 ) -> np.ndarray:
     """Goes over all tiles of the matrix, and returns the (impostor, genuine) counts of each bin."""
-    if compiled_counts.can_count(matrix):
-        return compiled_counts.count_bins(matrix, fingers, parameters, bins)
+    if can_count(matrix):
+        return count_bins(matrix, fingers, parameters, bins)
     mesh = matrix.mesh
     labels, parameters = put((_padded(fingers, matrix), parameters), replicated(mesh))
     tiles_per_flush = _INT32_MAX // (matrix.tile_rows // mesh.size * matrix.tile_columns)

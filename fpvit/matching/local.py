@@ -15,14 +15,23 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fpvit.canvas.arrays import Arrays
-from fpvit.matching.namespaces import einsum, map_rows, namespace_of, rsqrt, top_k
-from fpvit.matching.neighbourhoods import AHEAD_PX, ASIDE_PX, Neighbourhoods, describe
+from fpvit.prints.canvas import Arrays
+from fpvit.prints.neighbourhoods import (
+    AHEAD_PX,
+    ASIDE_PX,
+    Neighbourhoods,
+    describe,
+    einsum,
+    map_rows,
+    namespace_of,
+    rsqrt,
+    top_k,
+)
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
 
-    from fpvit.resampling import Method
+    from fpvit.base.resampling import Method
 
 VERSION = 1
 

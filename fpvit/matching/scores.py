@@ -1,19 +1,33 @@
-"""Computes the cosine scores of all pairs of embeddings, one tile of the matrix at a time."""
+"""Computes the cosines of all pairs in tiles, with their best few and the ranks of mates."""
 
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from fpvit.files.storage import atomic
-from fpvit.parallel import hosts
-from fpvit.parallel.mesh import by_rows, fetch, on_accelerator, pad_rows, put, replicated, round_up
+from fpvit.base import hosts
+from fpvit.base.mesh import (
+    ROWS,
+    by_rows,
+    fetch,
+    on_accelerator,
+    pad_rows,
+    put,
+    replicated,
+    round_up,
+    rows_at_once,
+)
+from fpvit.base.storage import atomic
+from fpvit.matching.codes import MOST_PROBES
+
+# Computes the cosine scores of all pairs of embeddings, one tile of the matrix at a time.
 
 # A CPU does best when a tile stays in its cache, an accelerator when launches are few.
 _CPU_TILE = 1024
@@ -177,3 +191,170 @@ def _write_mirrored(
     above, below = np.ix_(rows, columns), np.ix_(columns, rows)
     matrix[above] = scores if upper.all() else np.where(upper, scores, matrix[above])
     matrix[below] = scores.T if upper.all() else np.where(upper.T, scores.T, matrix[below])
+
+
+# Finds the exact best scores of probes in a gallery that is read one block at a time.
+
+_FEW_PROBES = 8
+_FEWEST_KEPT = 16
+
+
+class Block(NamedTuple):
+    """A block holds gallery entries, split across the devices. Padding has the key -1."""
+
+    vectors: Float[Array, "entries width"]
+    keys: Int[Array, " entries"]
+
+
+class Best(NamedTuple):
+    """This tuple holds the best scores of each probe, highest first, and their gallery keys.
+
+    If the gallery has too few entries, the remaining scores are minus infinity and their keys -1.
+    """
+
+    scores: Float[np.ndarray, "probes k"]
+    keys: Int[np.ndarray, "probes k"]
+
+
+def block_size(mesh: Mesh) -> int:
+    """Returns the number of gallery entries in one block on these devices."""
+    return rows_at_once(mesh, on_cpu=4096, on_each_accelerator=16_384)
+
+
+def make_block(vectors: np.ndarray, keys: np.ndarray, mesh: Mesh) -> Block:
+    """Pads vectors and their keys to a whole block, and places it on the devices."""
+    size = block_size(mesh)
+    padded = Block(pad_rows(vectors, size), pad_rows(keys.astype(np.int32), size, -1))  # type: ignore[arg-type]
+    return jax.device_put(padded, by_rows(mesh))
+
+
+def top_k(
+    probes: Float[np.ndarray, "probes width"], blocks: Iterable[Block], k: int, mesh: Mesh
+) -> Best:
+    """Finds the `k` best gallery entries for each probe.
+
+    Keys must ascend through the blocks, and among equal scores the lower key comes first. Each
+    device keeps the best of its own entries, so nothing passes between devices until the end.
+    Shapes are rounded up, so that few programs are compiled.
+    """
+    rows = _FEW_PROBES if len(probes) <= _FEW_PROBES else MOST_PROBES
+    shape = (mesh.size, rows, max(_FEWEST_KEPT, 1 << (k - 1).bit_length()))
+    empty = np.full(shape, -np.inf, np.float32), np.full(shape, -1, np.int32)
+    best = jax.device_put(empty, by_rows(mesh))
+    padded = jax.device_put(pad_rows(probes, rows), replicated(mesh))
+    for block in blocks:
+        # One block is scored while the next is read. Without this wait, queued blocks would fill
+        # the memory.
+        best = _merge(jax.block_until_ready(best), padded, block, mesh)
+    scores, keys = (np.concatenate(part, axis=1)[: len(probes)] for part in jax.device_get(best))
+    order = np.lexsort((keys, -scores))[:, :k]
+    return Best(np.take_along_axis(scores, order, 1), np.take_along_axis(keys, order, 1))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _merge(
+    best: tuple[Array, Array], probes: Array, block: Block, mesh: Mesh
+) -> tuple[Array, Array]:
+    """Scores one block, and merges the scores into the best that each device has so far."""
+
+    def on_one_device(
+        best: tuple[Array, Array], probes: Array, block: Block
+    ) -> tuple[Array, Array]:
+        (scores,), (keys,) = best
+        k = scores.shape[1]
+        new = jnp.where(block.keys >= 0, cosine_scores(probes, block.vectors), -jnp.inf)
+        scores, chosen = jax.lax.top_k(jnp.concatenate([scores, new], axis=1), k)
+        earlier = jnp.take_along_axis(keys, jnp.minimum(chosen, k - 1), axis=1)
+        return scores[None], jnp.where(chosen < k, earlier, block.keys[chosen - k])[None]
+
+    split = jax.P(ROWS)
+    return jax.shard_map(
+        on_one_device, mesh=mesh, in_specs=(split, jax.P(), split), out_specs=split
+    )(best, probes, block)
+
+
+# Ranks each probe's mate, the gallery print of the same finger, among that probe's scores.
+
+_SCORES_PER_DEVICE = 1 << 22
+
+
+class Standing(NamedTuple):
+    """This tuple holds the outcome of a search, with one entry for each probe in each array.
+
+    The watchlist is the part of the gallery that open-set search uses.
+    """
+
+    mate_score: Any
+    rivals: Any  # This counts the other gallery entries that score at least as high as the mate.
+    best_other_on_watchlist: Any
+
+
+def standing(scores: Any, mates: Any, on_watchlist: Any) -> Standing:
+    """Reduces a probes x gallery matrix of scores to a `Standing`, in NumPy or JAX.
+
+    `mates` holds the position of each probe's mate in the gallery, or -1 if it has none.
+    """
+    xp = scores.__array_namespace__()
+    others = mates[:, None] != xp.arange(scores.shape[1])
+    mate_score = xp.take_along_axis(scores, mates[:, None], axis=1)
+    return Standing(
+        mate_score[:, 0],
+        xp.sum(others & (scores >= mate_score), axis=1),
+        xp.max(xp.where(others & on_watchlist, scores, -xp.inf), axis=1),
+    )
+
+
+def best_of_layers(scores: Any, layers: tuple[int, ...]) -> Any:
+    """Reduces scores against several prints of each finger to the best for each finger.
+
+    The columns come in layers of these sizes. Layer k has print k of each finger that has so many,
+    and the fingers with the most prints come first. That needs no scatter.
+    """
+    if not layers:
+        return scores
+    xp, best, start = scores.__array_namespace__(), scores[:, : layers[0]], layers[0]
+    for size in layers[1:]:
+        better = xp.maximum(best[:, :size], scores[:, start : start + size])
+        best, start = xp.concat([better, best[:, size:]], axis=1), start + size
+    return best
+
+
+def search_embeddings(
+    embeddings: Float[np.ndarray, "prints width"],
+    probes: Int[np.ndarray, " probes"],
+    gallery: Int[np.ndarray, " gallery"],
+    mates: Int[np.ndarray, " probes"],
+    on_watchlist: Bool[np.ndarray, " gallery"],
+    mesh: Mesh,
+    layers: tuple[int, ...] = (),
+    bits: bool = False,
+) -> Standing:
+    """Searches the gallery for each probe, in blocks of probes that are split across the devices.
+
+    `probes` and `gallery` are row numbers in `embeddings`, and `mates` are positions in `gallery`.
+    `layers` is as for `best_of_layers`, and `bits` as for `cosine_scores`.
+    """
+    most = max(8, _SCORES_PER_DEVICE // len(gallery)) * mesh.size
+    # Blocks of equal size leave the least padding.
+    block = round_up(math.ceil(len(probes) / math.ceil(len(probes) / most)), mesh.size)
+    enrolled = put((embeddings[gallery], on_watchlist), replicated(mesh))
+    parts = []
+    for start in range(0, len(probes), block):
+        rows = (embeddings[probes[start : start + block]], mates[start : start + block])
+        padded = put([pad_rows(array, block) for array in rows], by_rows(mesh))
+        parts.append(fetch(_search_block(*padded, *enrolled, layers, bits)))
+    return Standing(*(np.concatenate(part)[: len(probes)] for part in zip(*parts, strict=True)))
+
+
+@functools.partial(jax.jit, static_argnames=("layers", "bits"))
+def _search_block(
+    probes: Array,
+    mates: Array,
+    gallery: Array,
+    on_watchlist: Array,
+    layers: tuple[int, ...],
+    bits: bool,
+) -> Standing:
+    # A print that failed is a row of NaN.
+    scores = jax.numpy.fmax(cosine_scores(probes, gallery, bits), -np.inf)
+    return standing(best_of_layers(scores, layers), mates, on_watchlist)

@@ -18,8 +18,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from fpvit.matching.code_scan import MOST_PROBES
-from fpvit.parallel.mesh import ROWS, by_rows, pad_rows, replicated, round_up, rows_at_once
+from fpvit.base.mesh import ROWS, by_rows, pad_rows, replicated, round_up, rows_at_once
+from fpvit.matching.codes import MOST_PROBES
 
 _GROUP = 64
 _LONGEST = 1.002  # A stored unit vector can be this long after rounding.

@@ -1,1 +1,1 @@
-"""Defines the networks and their losses, without any trained weights."""
+"""This package holds the networks, their losses and published weights."""

@@ -9,10 +9,9 @@ from collections.abc import Mapping
 import numpy as np
 from jaxtyping import Float
 
-from fpvit.canvas.arrays import Parts, stack
-from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
-from fpvit.native.convolving import Convolution, plain
-from fpvit.native.library import Kernel, aligned
+from fpvit.base.native.convolving import Convolution, plain
+from fpvit.base.native.library import Kernel, aligned
+from fpvit.prints.canvas import FIELD_CELL_PX, CanvasSettings, Parts, stack
 
 _F = np.float32
 _make_tokens = Kernel("make_tokens", _F, _F, int, _F, int, float, float, float, _F, _F, _F)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from flax import nnx
 
-from fpvit.networks.convolutions import Features, NormedConv, average_pool, max_pool
 from fpvit.networks.layers import apply_blocks
-from fpvit.networks.runtime import Runtime
+from fpvit.networks.network import Runtime
+from fpvit.networks.resnet import Features, NormedConv, average_pool, max_pool
 
 FULL_CHANNELS = 64  # The tables give the channel counts for this value of `model.channels`.
 

@@ -1,14 +1,19 @@
-"""Holds the small functions that several networks and losses share."""
+"""Holds the layers that the transformers share: attention, rotary positions and readouts."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from fpvit.canvas.canvas import BACKGROUND, GREY_PER_DEVIATION
+from fpvit.prints.canvas import BACKGROUND, GREY_PER_DEVIATION
+
+# Holds the small functions that several networks and losses share.
 
 
 def apply_blocks(
@@ -30,3 +35,175 @@ def ink(image: Float[Array, "batch size size"]) -> Float[Array, "batch size size
 def unit(vectors: Float[Array, "... width"]) -> Float[Array, "... width"]:
     """Scales each vector to a length of 1."""
     return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
+
+
+# Computes softmax attention, either in plain XLA or with NVIDIA's fused cuDNN kernel.
+
+Heads = Float[Array, "batch tokens heads width"]
+
+# These are the batch size, the paper's odd number of tokens, and the number of heads.
+_TRIAL_SHAPE = (2, 197, 2)
+_TRIAL_TOLERANCE = 0.05  # Rounding to bfloat16 gives relative errors near 0.005.
+
+
+def attend(query: Float[Array, "batch queries heads width"], key: Heads, value: Heads) -> Array:
+    """Computes what `jax.nn.dot_product_attention` does, with fewer passes over the weights.
+
+    The tokens x tokens weights are never transposed, and the softmax's division is applied to the
+    smaller result.
+    """
+    query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
+    query *= query.shape[-1] ** -0.5
+    logits = jnp.matmul(query, key.swapaxes(2, 3), preferred_element_type=jnp.float32)
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+    attended = weights.astype(value.dtype) @ value / weights.sum(-1, keepdims=True)
+    return attended.astype(value.dtype).swapaxes(1, 2)
+
+
+def attend_with_cudnn(query: Heads, key: Heads, value: Heads, mesh: Mesh | None) -> Heads:
+    """Computes self-attention with cuDNN, for a batch that is split over the devices of `mesh`."""
+    if mesh is None:
+        return _attend_on_one_gpu(query, key, value)
+    # Outside `shard_map`, JAX would give each GPU the sequence lengths of the whole batch.
+    rows = jax.P(mesh.axis_names)
+    on_each_gpu = jax.shard_map(
+        _attend_on_one_gpu, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False
+    )
+    return on_each_gpu(query, key, value)
+
+
+def _attend_on_one_gpu(query: Heads, key: Heads, value: Heads) -> Heads:
+    batch, tokens = query.shape[:2]
+    if tokens % 2 == 0:
+        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    # JAX refuses the gradient of an odd number of tokens, so one is added that nothing attends to.
+    padded = (jnp.pad(part, ((0, 0), (0, 1), (0, 0), (0, 0))) for part in (query, key, value))
+    lengths = jnp.full(batch, tokens, jnp.int32)
+    attended = jax.nn.dot_product_attention(
+        *padded, key_value_seq_lengths=lengths, implementation="cudnn"
+    )
+    return attended[:, :tokens]
+
+
+def cudnn_fault(head_width: int) -> str | None:
+    """Tries the cuDNN kernel on this host's first GPU, and says what is wrong with it, if anything.
+
+    Whether the kernel works depends on the GPU, the driver and the version of cuDNN. A trial takes
+    a few seconds, where a failure in the first training step would cost a whole job.
+    """
+    drawn = np.random.default_rng(0).normal(size=(4, *_TRIAL_SHAPE, head_width))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def result_and_gradients(kernel: Callable[..., Array], inputs: Array) -> Array:
+        query, key, value, cotangent = inputs.astype(jnp.bfloat16)
+        result, pull_back = jax.vjp(kernel, query, key, value)
+        return jnp.stack([result, *pull_back(cotangent)]).astype(jnp.float32).reshape(4, -1)
+
+    expected = np.asarray(result_and_gradients(attend, drawn))
+    try:
+        found = np.asarray(result_and_gradients(_attend_on_one_gpu, drawn))
+    except (RuntimeError, ValueError) as error:  # JAX's runtime errors are among these.
+        return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    return None if errors.max() < _TRIAL_TOLERANCE else "its results differ from XLA's"
+
+
+# Sums a ViT's patch tokens into one vector that keeps where each token lies.
+#
+# Each token is projected to complex features. Each feature is turned by a phase that is linear in
+# the patch's position, and the features are summed over the print. A dot product of two such sums
+# adds up the pairs of tokens that look alike and lie at about the same place, so it tolerates a
+# small shift. Other pairs have unrelated phases, and cancel.
+
+WAVES = 32  # The features are divided evenly among this many spatial frequencies.
+_TOLERANCE_PX = 50.0  # At first, two like tokens this far apart count 0.6 times as much.
+_GOLDEN_ANGLE_RAD = np.pi * (3 - 5**0.5)
+
+
+def grid_places(side: int) -> Float[np.ndarray, "patches 2"]:
+    """Returns the row and column of each patch in reading order, counted from the middle."""
+    return np.indices((side, side), np.float32).reshape(2, -1).T - (side - 1) / 2
+
+
+def normal_waves(count: int) -> Float[np.ndarray, "2 count"]:
+    """Returns spatial frequencies that follow the standard normal distribution in the plane.
+
+    They lie on a spiral, which covers the distribution more evenly than so few random draws would.
+    """
+    order = np.arange(count)
+    lengths, angles = np.sqrt(-2 * np.log(1 - (order + 0.5) / count)), _GOLDEN_ANGLE_RAD * order
+    return lengths * np.array([np.cos(angles), np.sin(angles)])
+
+
+class PhaseReadout(nnx.Module):
+    """Turns a square grid of tokens, `pitch_px` apart at 500 ppi, into `code_width` values."""
+
+    def __init__(self, width: int, code_width: int, pitch_px: float, rngs: nnx.Rngs) -> None:
+        self.pitch = pitch_px / _TOLERANCE_PX
+        self.trust = nnx.Linear(width, 1, kernel_init=nnx.initializers.zeros, rngs=rngs)
+        self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (width, code_width)))
+        self.waves = nnx.Param(jnp.float32(normal_waves(WAVES)))
+
+    def __call__(self, tokens: Float[Array, "batch patches width"]) -> Float[Array, "batch code"]:
+        _, patches, width = tokens.shape
+        side = round(patches**0.5)
+        phases = (grid_places(side) * self.pitch) @ self.waves[...]
+        turns = jnp.concatenate([jnp.cos(phases), jnp.sin(phases)], axis=1) / side
+        # The sum and the projection are both linear, and summing first is far cheaper.
+        sums = jnp.einsum("btf,tw->bwf", self.weights(tokens) * tokens, turns)
+        kernel = self.kernel[...].reshape(width, WAVES, -1)
+        (real_cos, imaginary_cos), (real_sin, imaginary_sin) = (
+            jnp.split(jnp.einsum("bwf,fwk->bwk", part, kernel), 2, axis=-1)
+            for part in jnp.split(sums, 2, axis=1)
+        )
+        code = jnp.concatenate([real_cos - imaginary_sin, real_sin + imaginary_cos], axis=-1)
+        return code.reshape(-1, self.kernel.shape[1])
+
+    def weights(
+        self, tokens: Float[Array, "batch patches width"]
+    ) -> Float[Array, "batch patches 1"]:
+        """Says how much each token counts, so that the background and smudges can be left out."""
+        return nnx.softplus(self.trust(tokens))
+
+
+# Gives attention the places of patches relative to each other, by rotary position embeddings.
+#
+# Each pair of values in a query or key is turned by an angle that is linear in the patch's
+# position, so their product depends on the offset between two patches and not on where they lie
+# (arXiv 2104.09864). What a block learns about neighbours in one part of a print then holds in all
+# parts.
+
+_RADIANS_PER_PATCH = 0.9  # This is the standard deviation of the spatial frequencies.
+_FIRST_OFFSET_PATCHES, _FIRST_LOGIT = 1.2, 6.0
+
+
+def rotated(parts: Float[Array, "batch tokens heads width"]) -> Array:
+    """Turns the queries or keys of a class token and a square grid of patches.
+
+    The class token is not turned, so it stands at the middle of the grid.
+    """
+    _, tokens, _, width = parts.shape
+    places = np.vstack([np.zeros(2), grid_places(round((tokens - 1) ** 0.5))])
+    phases = _phases(places, width)[:, None]
+    cos = jnp.asarray(np.cos(np.concatenate([phases, phases], -1)), parts.dtype)
+    sin = jnp.asarray(np.sin(np.concatenate([-phases, phases], -1)), parts.dtype)
+    # A head holds real parts and then imaginary ones. This matrix swaps the two.
+    swap = jnp.asarray(np.roll(np.eye(width), width // 2, 0), parts.dtype)
+    return parts * cos + (parts @ swap) * sin
+
+
+def neighbourly_bias(heads: int, head_width: int) -> Float[np.ndarray, " qkv"]:
+    """Returns a first bias for queries, keys and values that points each head at nearby patches.
+
+    The heads look in evenly spaced directions, so a block starts out much like a convolution.
+    """
+    angles = 2 * np.pi * (np.arange(heads) + 0.5) / heads
+    offsets = _FIRST_OFFSET_PATCHES * np.column_stack([np.cos(angles), np.sin(angles)])
+    phases = _phases(offsets, head_width)
+    query, key = (np.hstack([np.cos(angle), np.sin(angle)]) for angle in (phases, 0 * phases))
+    length = (2 * _FIRST_LOGIT / head_width**0.5) ** 0.5
+    return np.float32(length) * np.concatenate([query, key, 0 * key], dtype=np.float32).ravel()
+
+
+def _phases(places: np.ndarray, head_width: int) -> np.ndarray:
+    return places @ (_RADIANS_PER_PATCH * normal_waves(head_width // 2))

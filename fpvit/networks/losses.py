@@ -10,10 +10,10 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from fpvit.canvas.arrays import Arrays
-from fpvit.errors import InputError
+from fpvit.base.errors import InputError
+from fpvit.base.plugins import Entry, Table
 from fpvit.networks.layers import unit
-from fpvit.plugins import Entry, Table
+from fpvit.prints.canvas import Arrays
 
 Metrics = dict[str, Array]  # Metrics are named numbers for the log. Training minimises "loss".
 Embeddings = Float[Array, "batch width"]

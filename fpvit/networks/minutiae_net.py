@@ -14,13 +14,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fpvit.canvas.arrays import Arrays
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.errors import InputError
-from fpvit.matching.neighbourhoods import CELLS, Neighbourhoods, describe_batch
+from fpvit.base.errors import InputError
 from fpvit.networks.layers import apply_blocks
-from fpvit.networks.network import Network, require_positive
-from fpvit.networks.runtime import Runtime
+from fpvit.networks.network import Network, Runtime, require_positive
+from fpvit.prints.canvas import Arrays, CanvasSettings
+from fpvit.prints.neighbourhoods import CELLS, Neighbourhoods, describe_batch
 
 _HARMONICS = 3
 _TOKEN_VALUES = CELLS * (5 + 2 * _HARMONICS) + 5

@@ -1,15 +1,97 @@
-"""Defines what every network has in common."""
+"""Defines what every network has in common, and how it computes on the hardware at hand."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from fpvit.canvas.arrays import Arrays
-from fpvit.errors import InputError
+from fpvit.base.errors import InputError, unknown
+from fpvit.base.mesh import FSDP
+from fpvit.base.resampling import Method, method_for
 from fpvit.networks.losses import Head, LossConfig, make_loss
+from fpvit.prints.canvas import Arrays
+
+# Chooses how a network computes on the hardware at hand. None of it is stored with the weights.
+
+_PRECISIONS = ("auto", "float32", "bfloat16")
+_ATTENTIONS = ("auto", "xla", "cudnn")
+_RESAMPLINGS = ("auto", "gather", "matmul")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A runtime holds the choices that change a network's speed and memory, but not its function.
+
+    Attributes:
+        dtype: The type of the operands of matrix products. Weights, norms and losses are always
+            float32.
+        attention: "cudnn" selects NVIDIA's fused attention kernel.
+        remat: Whether the backward pass computes each block again, and so keeps less in memory.
+        fenced: Whether barriers separate the blocks. Without them, XLA's CPU back end adds up the
+            whole residual stream anew wherever it is used.
+        resampling: How images and ridge fields are read between their pixels.
+        mesh: The devices among which a batch is split. Only the cuDNN kernel needs to know them.
+    """
+
+    dtype: str = "float32"
+    attention: Literal["xla", "cudnn"] = "xla"
+    remat: bool = False
+    fenced: bool = False
+    resampling: Method = "gather"
+    mesh: Mesh | None = None
+
+
+def choose_runtime(
+    device: Any,
+    precision: str,
+    attention: str,
+    head_width: int | None,
+    remat: bool = False,
+    resampling: str = "auto",
+    mesh: Mesh | None = None,
+) -> Runtime:
+    """Replaces each "auto" by the fastest choice for a `jax.Device` or a `DeviceKind`.
+
+    `head_width` is the width of the network's attention heads, or None if it has no attention.
+    """
+    if precision not in _PRECISIONS:
+        raise unknown("precision", precision, _PRECISIONS)
+    if attention not in _ATTENTIONS:
+        raise unknown("attention", attention, _ATTENTIONS)
+    if resampling not in _RESAMPLINGS:
+        raise unknown("resampling", resampling, _RESAMPLINGS)
+    # NVIDIA's GPUs have bfloat16 and fused attention from Ampere on, so Colab's T4 has neither.
+    # AMD's compute capabilities are names and not numbers.
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    ampere = device.platform == "gpu" and major.isdigit() and int(major) >= 8
+    if precision == "auto":
+        precision = "bfloat16" if ampere or device.platform == "tpu" else "float32"
+    can_fuse = ampere and precision == "bfloat16" and head_width in range(8, 129, 8)
+    if attention == "cudnn" and head_width is not None and not can_fuse:
+        raise InputError(
+            "attention=cudnn needs an NVIDIA GPU from Ampere on, bfloat16, and heads whose width "
+            "is a multiple of 8, up to 128. Use --config.attention=auto"
+        )
+    fused = can_fuse and attention != "xla"
+    return Runtime(
+        dtype=precision,
+        attention="cudnn" if fused else "xla",
+        remat=remat,
+        # A fenced ViT cuts its matrices apart, which would send pieces of split weights around.
+        fenced=device.platform == "cpu" and not (mesh and FSDP in mesh.shape),
+        resampling=method_for(device.platform)
+        if resampling == "auto"
+        else cast(Method, resampling),
+        mesh=mesh if fused else None,
+    )
+
+
+# Defines what every network has in common.
 
 
 @dataclass(frozen=True)
@@ -85,3 +167,60 @@ def require_positive(config: object, *names: str) -> None:
 def count_parameters(network: nnx.Module) -> int:
     """Counts the values that gradient descent changes."""
     return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(network, nnx.Param)))
+
+
+# Takes the arrays out of a Flax module by dotted name, and puts them back.
+#
+# The keys of random layers such as dropout are never stored. Training derives them from the seed
+# and the step, so that a resumed run draws what an unbroken one would.
+
+Module = TypeVar("Module", bound=nnx.Module)
+Tree = dict[str, Any]  # A tree is nested dicts of arrays, laid out like a module's attributes.
+
+_STORED = nnx.Not(nnx.RngState)
+
+
+class Blueprint(Generic[Module]):
+    """A blueprint is a module without its arrays. It can be made from an abstract module."""
+
+    def __init__(self, module: Module) -> None:
+        parts: Any = nnx.split(module, nnx.RngKey, nnx.RngCount, ...)
+        self._graph, self._keys, self._counts, _ = parts
+        self.shapes = stored_tree(module)
+
+    def filled(self, arrays: Tree, key: jax.Array | None = None) -> Module:
+        """Builds the module with these stored arrays. Its random layers draw from `key`."""
+        leaves, layout = jax.tree.flatten(self._keys)
+        keys = [
+            jax.random.split(
+                jax.random.fold_in(jax.random.key(0) if key is None else key, i), k.shape
+            )
+            for i, k in enumerate(leaves)
+        ]
+        counts = jax.tree.map(lambda count: jnp.zeros(count.shape, count.dtype), self._counts)
+        random = map(nnx.to_pure_dict, (jax.tree.unflatten(layout, keys), counts))
+        return nnx.merge(self._graph, arrays, *random)
+
+
+def stored_tree(module: nnx.Module) -> Tree:
+    """Returns the weights, the running statistics and any other state of a module."""
+    return nnx.to_pure_dict(nnx.state(module, _STORED))
+
+
+def names_of(module: Any, kind: Any) -> set[str]:
+    """Returns the dotted names of a module's variables of one type, such as `nnx.Param`."""
+    return {".".join(map(str, path)) for path, _ in nnx.to_flat_state(nnx.state(module, kind))}
+
+
+def by_name(tree: Tree) -> dict[str, Any]:
+    """Flattens a tree to dotted names, such as "blocks.0.qkv.kernel"."""
+    return {_dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def replaced(tree: Tree, named: Mapping[str, Any]) -> Tree:
+    """Returns a copy of a tree in which the named leaves have new values."""
+    return jax.tree.map_with_path(lambda path, old: named.get(_dotted(path), old), tree)
+
+
+def _dotted(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

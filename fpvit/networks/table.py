@@ -1,22 +1,52 @@
-"""Holds the table of networks, and builds a network from a training config or a stored model."""
+"""Holds the table of networks, builds one from a config or a bundle, and fuses several."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
+import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.errors import InputError
+from fpvit.base.errors import InputError
+from fpvit.base.plugins import Entry, Table, code_of
 from fpvit.networks.deepprint import DeepPrint
-from fpvit.networks.fused import Fused, FusedConfig
+from fpvit.networks.layers import unit
 from fpvit.networks.minutiae_net import MinutiaeNet
 from fpvit.networks.minutiae_transformer import MinutiaeTransformer
-from fpvit.networks.network import Network
+from fpvit.networks.network import Network, Runtime
 from fpvit.networks.resnet import ResNet
-from fpvit.networks.runtime import Runtime
 from fpvit.networks.vit import ViT
-from fpvit.plugins import Entry, Table, code_of
+from fpvit.prints.canvas import Arrays, CanvasSettings
+
+# Defines the network that joins the embeddings of several networks into one.
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedConfig:
+    """This config holds the config and the weight of each member network."""
+
+    members: tuple[Any, ...]
+    weights: tuple[float, ...]  # They sum to 1.
+
+
+class Fused(Network):
+    """Joins its members' embeddings, so that a dot product is the weighted sum of their cosines."""
+
+    def __init__(self, members: Sequence[Network], weights: Sequence[float]) -> None:
+        self.config = FusedConfig(members=tuple(m.config for m in members), weights=tuple(weights))
+        self.width = sum(member.width for member in members)
+        self.reads = tuple(dict.fromkeys(name for member in members for name in member.reads))
+        self.members = nnx.List(members)
+
+    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+        weighted = zip(self.members, self.config.weights, strict=True)
+        return jnp.concatenate([math.sqrt(w) * unit(member(canvases)) for member, w in weighted], 1)
+
+
+# Holds the table of networks, and builds a network from a training config or a stored model.
 
 _FUSED = "fused"
 _PARTS = ("image", "map", "mask", "ridge_field", "minutiae")

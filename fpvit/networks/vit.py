@@ -9,15 +9,19 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fpvit.canvas.arrays import Arrays
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.errors import InputError, unknown
-from fpvit.networks.attention_kernels import attend, attend_with_cudnn
-from fpvit.networks.layers import apply_blocks, ink
-from fpvit.networks.network import Network, require_positive
-from fpvit.networks.phase_readout import WAVES, PhaseReadout
-from fpvit.networks.rotary import neighbourly_bias, rotated
-from fpvit.networks.runtime import Runtime
+from fpvit.base.errors import InputError, unknown
+from fpvit.networks.layers import (
+    WAVES,
+    PhaseReadout,
+    apply_blocks,
+    attend,
+    attend_with_cudnn,
+    ink,
+    neighbourly_bias,
+    rotated,
+)
+from fpvit.networks.network import Network, Runtime, require_positive
+from fpvit.prints.canvas import Arrays, CanvasSettings
 
 # A map is mostly zeros. This brings its energy near that of the image.
 _MAP_GAIN = 5.0

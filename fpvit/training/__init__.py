@@ -1,1 +1,1 @@
-"""Trains a network, and keeps the checkpoints and logs of the run."""
+"""This package trains networks and whole models."""

@@ -1,10 +1,11 @@
 """Saves, verifies and restores the whole training state with Orbax."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,70 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
+from google_crc32c import extend
 
-from fpvit.errors import InputError
-from fpvit.files.checksums import damaged
-from fpvit.files.storage import check_document, is_remote, make_document, move_folder, remove_folder
-from fpvit.models.bundle import Model, assemble, description_of
-from fpvit.models.bundle_files import IN_WORKDIR
-from fpvit.networks.variables import by_name
-from fpvit.parallel import hosts
-from fpvit.training.array_checksums import changed_arrays, checksums_of
+from fpvit.base import hosts
+from fpvit.base.checksums import DAMAGED, Finding, damaged, examined, is_sealed
+from fpvit.base.errors import InputError
+from fpvit.base.storage import check_document, is_remote, make_document, move_folder, remove_folder
+from fpvit.base.workers import on_daemon_thread
+from fpvit.inference.model import Model, assemble, description_of
+from fpvit.inference.model_files import IN_WORKDIR
+from fpvit.networks.network import by_name
 from fpvit.training.step import State
-from fpvit.training.workdir import CHECKPOINTS
-from fpvit.workers import on_daemon_thread
+from fpvit.training.workdir import CHECKPOINTS, METRICS, logged_lines
+
+# Computes and verifies a checksum for each array of a checkpoint. Orbax keeps none.
+#
+# Each host sums the blocks that its devices hold, so a split array is never gathered. The record of
+# an array is the shape of its blocks and the sum of their CRC-32Cs, and any topology can verify it.
+
+
+def checksums_of(state: Any) -> dict[str, Any]:
+    """Returns the record of each array by dotted name. All hosts must call this together."""
+    arrays = by_name(state)
+    own = [
+        sum(
+            _of_block(np.asarray(shard.data), [part.start or 0 for part in shard.index])
+            for shard in array.addressable_shards
+            if shard.replica_id == 0
+        )
+        for array in arrays.values()
+    ]
+    totals = map(sum, zip(*hosts.exchange(own), strict=True))
+    return {
+        name: {"block": list(array.sharding.shard_shape(array.shape)), "crc32c": total}
+        for (name, array), total in zip(arrays.items(), totals, strict=True)
+    }
+
+
+def changed_arrays(arrays: Mapping[str, np.ndarray], records: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the arrays that are missing, unexpected or not as they were saved."""
+    return [
+        name
+        for name in sorted({*arrays, *records})
+        if name not in arrays
+        or name not in records
+        or _of_array(np.asarray(arrays[name]), records[name]["block"]) != records[name]["crc32c"]
+    ]
+
+
+def _of_array(array: np.ndarray, block: Sequence[int]) -> int | None:
+    if array.ndim != len(block):
+        return None
+    total = 0
+    for corner in itertools.product(*map(range, [0] * array.ndim, array.shape, block)):
+        index = tuple(slice(start, start + size) for start, size in zip(corner, block, strict=True))
+        total += _of_block(array[index], corner)
+    return total
+
+
+def _of_block(values: np.ndarray, corner: Sequence[int]) -> int:
+    place = ascii([values.dtype.name, list(values.shape), list(map(int, corner))])
+    return extend(extend(0, place.encode()), values.tobytes())
+
+
+# Saves, verifies and restores the whole training state with Orbax.
 
 _KIND, _VERSION = "fpvit checkpoint", 1
 _METADATA = "_CHECKPOINT_METADATA"  # This file marks a step's folder. Only Orbax reads it.
@@ -278,3 +331,54 @@ def _read_arrays(
         if names := changed_arrays(arrays, records):
             raise damaged(f"The checkpoint {step}", f"{names[0]} does not agree with its checksum")
     return arrays
+
+
+# Verifies the record, the log and the checkpoints of a training run.
+
+
+def check_checkpoint(step: Path) -> Finding:
+    """Reads every array of one checkpoint."""
+    return examined(step, "checkpoint", lambda: verify_checkpoint(step))
+
+
+def check_progress(workdir: Path) -> list[Finding]:
+    """Checks a run's checkpoints and its log, and says from which step it can go on."""
+    folder = workdir / CHECKPOINTS
+    found = {step: check_checkpoint(folder / str(step)) for step in whole_steps(folder)}
+    good = [step for step, finding in found.items() if finding.state != DAMAGED]
+    advice = "No checkpoint is intact. --init-from can begin a new run from an intact model."
+    if good:
+        advice = (
+            f"The same 'fpvit train' goes on from step {good[-1]:,}, and 'fpvit export --model "
+            f"{folder / str(good[-1])} --format bundle' makes a model of that step."
+        )
+    findings = [
+        one if step in good else dataclasses.replace(one, detail=f"{one.detail}\n{advice}")
+        for step, one in found.items()
+    ]
+    # A step that was validated or is the last is logged and exported before it is saved.
+    records = [description_in(folder / str(step)).get("training", {}) for step in good]
+    exported = [
+        step
+        for step, record in zip(good, records, strict=True)
+        if record.get("validation_eer") is not None or step == record.get("total_steps")
+    ]
+    model = workdir / IN_WORKDIR
+    if exported and not (model.is_dir() and any(model.iterdir())):
+        findings.append(Finding(str(model), "model", DAMAGED, f"It is missing.\n{advice}"))
+    if exported or (workdir / METRICS).exists():
+        findings.append(check_log(workdir, max(exported, default=None)))
+    return findings
+
+
+def check_log(workdir: Path, reaches: int | None = None) -> Finding:
+    """Checks each line of a run's log, and that the log has not lost the step `reaches`."""
+
+    def verify() -> bool:
+        lines = list(logged_lines(workdir))
+        if reaches is not None and not any(line["step"] >= reaches for line in lines):
+            remedy = "The run can go on without the missing lines."
+            raise damaged(workdir / METRICS, f"it ends before step {reaches:,}", remedy)
+        return all(map(is_sealed, lines))
+
+    return examined(workdir / METRICS, "log", verify)

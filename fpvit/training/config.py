@@ -7,6 +7,9 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
+from fpvit.base.errors import InputError, convert, unknown
+from fpvit.base.plugins import running_file
+from fpvit.base.storage import StrPath, local_path
 from fpvit.configs import (
     base,
     deepprint,
@@ -21,15 +24,11 @@ from fpvit.configs import (
     vit_pod,
     vit_small,
 )
+from fpvit.data.augmentation import AUGMENTATIONS
+from fpvit.data.batches import AUTOMATIC, CACHES
 from fpvit.data.draws import DRAWS, FINGERS, PRINTS, SUBJECTS
-from fpvit.data.own_augmentations import AUGMENTATIONS
-from fpvit.data.route import AUTOMATIC, CACHES
-from fpvit.errors import InputError, unknown
-from fpvit.files.storage import StrPath, local_path
 from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import NETWORKS
-from fpvit.plugins import running_file
-from fpvit.setting_values import convert
 
 PRESETS = {
     preset.__name__.rpartition(".")[2]: preset.get_config

@@ -2,17 +2,22 @@
 
 from pathlib import Path
 
+from fpvit.base import hosts
+from fpvit.base.errors import InputError
+from fpvit.base.hardware import find_hardware
+from fpvit.base.storage import (
+    StrPath,
+    any_path,
+    free_bytes,
+    is_remote,
+    local_folder_for,
+    write_bytes,
+)
+from fpvit.base.terminal import aligned
 from fpvit.data.staging import require_room
-from fpvit.errors import InputError
-from fpvit.files.disk import free_bytes, local_folder_for
-from fpvit.files.storage import StrPath, any_path, is_remote, write_bytes
-from fpvit.hardware import find_hardware
-from fpvit.parallel import hosts
-from fpvit.terminal import aligned
-from fpvit.training.inspection import inspect_here
+from fpvit.training.inspection import in_bytes, inspect_here
 from fpvit.training.job import Job
 from fpvit.training.rehearsal import lower_for
-from fpvit.training.step_report import in_bytes
 
 
 def check_job(job: Job, for_device: str | None, save_program: StrPath | None) -> None:

@@ -1,22 +1,242 @@
 """Finds what a training step takes in memory, FLOPs and communication, without running it."""
 
 import collections
+import itertools
+import logging
 import math
 import os
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax.extend import core
 
-from fpvit.canvas.settings import CanvasSettings
+from fpvit.base.errors import InputError
+from fpvit.base.hardware import Hardware
+from fpvit.base.mesh import make_mesh, round_up
 from fpvit.data.batches import minutiae_slots
-from fpvit.hardware import Hardware
-from fpvit.parallel.mesh import make_mesh, round_up
+from fpvit.prints.canvas import CanvasSettings
 from fpvit.training.config import require_divisible
-from fpvit.training.flops import step_flops, traced_step
-from fpvit.training.memory import working_bytes
+from fpvit.training.pace import step_flops, traced_step
 from fpvit.training.step import Trainer
-from fpvit.training.step_report import Remedy, StepReport
+
+# Estimates how much memory a traced program needs on an accelerator, without compiling it.
+#
+# Only the accelerator's own compiler knows the true figure, and XLA's CPU back end is a poor guide,
+# because it widens bfloat16 to float32. So this module follows the program's operations in order,
+# and adds up the arrays that are alive. Like XLA, it takes a cheap operation to be fused into
+# whatever uses it: its result needs no memory, but its inputs stay alive instead.
+
+# These operations run as library kernels, which read their operands from memory.
+_KERNELS = {"dot_general", "conv_general_dilated", "sort", "top_k", "optimization_barrier"}
+_KERNEL_PREFIXES = ("dot_product_attention", "scatter")
+_LOOPS_AND_BRANCHES = {"scan", "while", "cond"}
+# A value is fused if its inputs are no larger than itself. This allows for a bias or a mean too.
+_FUSED_UP_TO = 1.1
+
+
+@dataclass(eq=False)
+class _Buffer:
+    """A buffer is a block of memory, which is alive from its first use to its last."""
+
+    size: int
+    first_use: int
+    last_use: int
+
+
+@dataclass
+class _Value:
+    """A value is an array that lies in its own buffer, or is computed from `sources` on use."""
+
+    size: int
+    sources: frozenset[_Buffer]
+    stored: bool
+
+
+def working_bytes(program: core.Jaxpr) -> int:
+    """Returns the most memory that a program needs at one time, besides its arguments."""
+    timeline = _Timeline()
+    # Arguments take no working memory, but their size decides what is fused.
+    arguments = [
+        _Value(_size(variable), frozenset([_Buffer(_size(variable), 0, 0)]), stored=True)
+        for variable in program.invars
+    ]
+    timeline.follow(program, arguments)
+    changes = [0] * (timeline.now + 2)
+    for buffer in timeline.buffers:
+        changes[buffer.first_use] += buffer.size
+        changes[buffer.last_use + 1] -= buffer.size
+    return max(itertools.accumulate(changes))
+
+
+class _Timeline:
+    """A timeline records the buffers that a program allocates, one operation after another."""
+
+    def __init__(self) -> None:
+        self.buffers: list[_Buffer] = []
+        self.now = 0
+
+    def follow(self, program: core.Jaxpr, arguments: Sequence[_Value]) -> list[_Value]:
+        """Goes through the operations of `program`, and returns the values of its results."""
+        values = dict(zip(program.invars, arguments, strict=True))
+
+        def look_up(variable: Any) -> _Value:
+            known = None if isinstance(variable, core.Literal) else values.get(variable)
+            return known or _Value(_size(variable), frozenset(), stored=True)
+
+        for operation in program.eqns:
+            results = self._apply(operation, list(map(look_up, operation.invars)))
+            values.update(zip(operation.outvars, results, strict=True))
+        return list(map(look_up, program.outvars))
+
+    def _apply(self, operation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        name, inner = operation.primitive.name, list(core.jaxprs_in_params(operation.params))
+        is_call = len(inner) == 1 and len(inner[0].invars) == len(operands)
+        if is_call and name not in _LOOPS_AND_BRANCHES:
+            if operation.params.get("differentiated"):
+                # The backward pass of `remat` starts from stored inputs.
+                for operand in operands:
+                    self._store(operand)
+            return self.follow(inner[0], operands)
+        is_kernel = bool(inner) or name in _KERNELS or name.startswith(_KERNEL_PREFIXES)
+        if is_kernel and not _is_matrix_times_vector(operation):
+            for operand in operands:
+                self._store(operand)
+        self.now += 1
+        sources = frozenset().union(*(operand.sources for operand in operands))
+        if inner:
+            self._allocate(max(map(working_bytes, inner)), sources)
+        results = [_Value(_size(variable), sources, stored=False) for variable in operation.outvars]
+        for result in results:
+            if is_kernel or sum(source.size for source in sources) > _FUSED_UP_TO * result.size:
+                self._store(result)
+        return results
+
+    def _store(self, value: _Value) -> None:
+        if not value.stored:
+            value.sources = frozenset([self._allocate(value.size, value.sources)])
+            value.stored = True
+
+    def _allocate(self, size: int, made_from: frozenset[_Buffer]) -> _Buffer:
+        for source in made_from:
+            source.last_use = self.now
+        self.buffers.append(_Buffer(size, self.now, self.now))
+        return self.buffers[-1]
+
+
+def _is_matrix_times_vector(operation: core.JaxprEqn) -> bool:
+    """Tells whether an operation multiplies a matrix by a vector.
+
+    XLA turns such a product into a sum, into which the making of the matrix is fused.
+    """
+    if operation.primitive.name != "dot_general":
+        return False
+    variables: Any = operation.invars
+    return any(
+        math.prod(n for axis, n in enumerate(operand.aval.shape) if axis not in (*summed, *batch))
+        == 1
+        for operand, summed, batch in zip(
+            variables, *operation.params["dimension_numbers"], strict=True
+        )
+    )
+
+
+def _size(variable: Any) -> int:
+    shape = getattr(variable.aval, "shape", None)
+    return 0 if shape is None else math.prod(shape) * variable.aval.dtype.itemsize
+
+
+# Holds what a dry run found out about a training step, and puts it into words.
+
+Remedy = tuple[dict[str, Any], int]  # Changes to a config, and the memory needed with them.
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepReport:
+    """A report says what one training step takes on some hardware. Memory is for one device."""
+
+    hardware: str
+    mesh: dict[str, int]
+    precision: str
+    attention: str
+    resampling: str
+    parts: tuple[str, ...]  # These are the parts of a record that a batch must hold.
+    parameters: int
+    head_parameters: int
+    flops: float
+    checkpoint_bytes: int
+    state_bytes: int
+    memory_bytes: int
+    memory_limit: int | None
+    memory_is_estimated: bool
+    # Each remedy is a set of config changes, with the memory that the step would then need.
+    remedies: tuple[Remedy, ...]
+    # This counts the arrays and the values that each kind of collective exchanges.
+    collectives: dict[str, tuple[int, int]]
+    program: str = field(repr=False)  # This is the step as StableHLO text.
+
+    def facts(self) -> list[tuple[str, str]]:
+        """Lists the findings as (name, text), for `terminal.aligned`."""
+        mesh = " x ".join(f"{size} {axis}" for axis, size in self.mesh.items())
+        limit = f" of {in_bytes(self.memory_limit)}" if self.memory_limit else ""
+        exchanged = [
+            f"{kind} of {values:,} values in {arrays:,} arrays"
+            for kind, (arrays, values) in self.collectives.items()
+        ]
+        return [
+            ("mesh", f"{mesh} on {self.hardware}"),
+            (
+                "kernels",
+                f"{self.precision}, {self.attention} attention, {self.resampling} resampling",
+            ),
+            ("parameters", f"{self.parameters:,}, and {self.head_parameters:,} in the classifier"),
+            ("FLOPs", f"{self.flops:.3g} a step"),
+            (
+                "memory",
+                f"{self._needed} a device{limit}, of which {in_bytes(self.state_bytes)} is weights "
+                "and optimiser state",
+            ),
+            ("collectives", "; ".join(exchanged) or "none"),
+        ]
+
+    def require_fit(self) -> None:
+        """Refuses a step that needs more memory than a device has, and warns of a tight one."""
+        if not self.memory_limit:
+            return
+        need = (
+            f"A step needs {self._needed} on each device, and {self.hardware} offers "
+            f"{in_bytes(self.memory_limit)}."
+        )
+        choices = [
+            " ".join(f"--config.{key}={str(value).lower()}" for key, value in changes.items())
+            + f" (about {in_bytes(memory)})"
+            for changes, memory in self.remedies
+        ]
+        if self.memory_bytes > self.memory_limit:
+            otherwise = "Choose a smaller network or batch, or devices with more memory."
+            raise InputError(f"{need} {f'Add {_either(choices)}.' if choices else otherwise}")
+        if choices:
+            _log.warning("%s If it runs out, add %s.", need, _either(choices))
+
+    @property
+    def _needed(self) -> str:
+        return "about " * self.memory_is_estimated + in_bytes(self.memory_bytes)
+
+
+def in_bytes(count: int) -> str:
+    """Writes a number of bytes in MB or GB."""
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def _either(choices: list[str]) -> str:
+    return " or ".join(choices)
+
+
+# Finds what a training step takes in memory, FLOPs and communication, without running it.
 
 _COLLECTIVES = r"all-reduce|all-gather|reduce-scatter|all-to-all|collective-\w+|send|recv"
 _LOWERING_PLATFORMS = {"gpu": "cuda"}

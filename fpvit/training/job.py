@@ -3,7 +3,9 @@
 import functools
 import json
 import logging
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,26 +15,144 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from fpvit import __version__
-from fpvit.canvas.settings import CanvasSettings
+from fpvit.base import hosts
+from fpvit.base.errors import InputError
+from fpvit.base.mesh import FSDP, make_mesh
+from fpvit.base.plugins import registered
+from fpvit.base.storage import StrPath
 from fpvit.data.batches import Batches
-from fpvit.data.folds import FOLDS
-from fpvit.data.labels import occurring
+from fpvit.data.labels import FOLDS, Folds, FoldSettings, Owners, hold_out, occurring
 from fpvit.data.mixture import Mixture
+from fpvit.data.records import Label
 from fpvit.data.shards import Shards
-from fpvit.errors import InputError
-from fpvit.files.storage import StrPath
-from fpvit.models import trained_on
-from fpvit.networks.attention_kernels import cudnn_fault
-from fpvit.networks.table import from_training_config
-from fpvit.parallel import hosts
-from fpvit.parallel.mesh import FSDP, make_mesh
-from fpvit.plugins import registered
+from fpvit.inference import trained_on
+from fpvit.inference.model import load_model, weights_of
+from fpvit.inference.model_files import recorded_name
+from fpvit.networks.layers import cudnn_fault
+from fpvit.networks.network import Network
+from fpvit.networks.published import convert, is_published, place_of, read_published
+from fpvit.networks.table import Fused, from_training_config, require_settings, to_description
+from fpvit.networks.vit import LAYER_KEYS, ViTConfig
+from fpvit.prints.canvas import CanvasSettings
 from fpvit.training import workdir as run_folder
 from fpvit.training.checkpoints import Checkpoints, intact_step
 from fpvit.training.config import draw_of, flatten
-from fpvit.training.initial import initial_weights, origin_of
-from fpvit.training.plan import plan_for, plan_mixture
 from fpvit.training.step import Trainer
+
+# Decides which prints a run trains and validates on, and for how many steps.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A plan holds the division of a run's prints, and the sizes that follow from it."""
+
+    used: np.ndarray  # These are the positions of the prints to train on.
+    held_out: np.ndarray  # These are the positions of the prints to validate on.
+    fingers: int  # This counts the fingers that are trained on.
+    classes: int  # This is the most fingers of any fold, so that one compiled step serves them all.
+    total_steps: int
+    folds: Folds | None  # This is None for a run without --fold.
+
+
+def make_plan(
+    config: ConfigDict, labels: Sequence[Label], failed: Sequence[Label], fold: int | None
+) -> Plan:
+    """Divides the prints by the given `fold`, or else by holding some subjects out.
+
+    The `failed` prints have no record, but their subjects still have a place in the folds.
+    """
+    if fold is None:
+        sizes = config.validation.share, config.validation.max_fingers
+        used, held_out = hold_out(labels, *sizes, config.seed)
+        return replace(plan_for(config, labels, used), held_out=held_out)
+    settings = FoldSettings(**config.folds)
+    settings.require(fold)
+    folds = Folds(labels, failed, settings)
+    used, held_out = (folds.positions(fold, part) for part in ("train", "validation"))
+    plan = plan_for(config, labels, used)
+    return replace(plan, held_out=held_out, classes=folds.most_fingers, folds=folds)
+
+
+def plan_for(config: ConfigDict, labels: Sequence[Label], used: np.ndarray) -> Plan:
+    """Returns the plan of a run that trains on the prints at `used`, and validates on none."""
+    fingers = Owners.of(labels).finger_count(used)
+    return Plan(used, used[:0], fingers, fingers, steps_of(config, len(used)), None)
+
+
+def plan_mixture(config: ConfigDict, data: Mixture, fold: int | None) -> Plan:
+    """Divides each data set as a run on that set alone would.
+
+    A `fold` divides only the first set, and the run trains on the whole of the others.
+    """
+    plans = []
+    for index, shards in enumerate(data.sets):
+        if fold is not None and index:
+            plans.append(plan_for(config, shards.labels, np.arange(len(shards), dtype=np.int32)))
+            continue
+        try:
+            plans.append(make_plan(config, shards.labels, list(shards.failed), fold))
+        except InputError as error:
+            if len(data.sets) == 1:
+                raise
+            raise InputError(f"{shards.path}: {error}") from error
+    placed = list(zip(plans, data.starts.tolist(), strict=True))
+    used = np.concatenate([plan.used + start for plan, start in placed])
+    held_out = np.concatenate([plan.held_out + start for plan, start in placed])
+    fingers, classes = sum(one.fingers for one in plans), sum(one.classes for one in plans)
+    return Plan(used, held_out, fingers, classes, steps_of(config, len(used)), plans[0].folds)
+
+
+def steps_of(config: ConfigDict, prints: int) -> int:
+    """Returns the config's `total_steps`, or else the steps that its epochs take over `prints`."""
+    return config.total_steps or math.ceil(config.epochs * prints / config.batch_size)
+
+
+# Reads the earlier weights that a run starts from.
+
+
+def origin_of(source: StrPath) -> str:
+    """Returns the name under which a workdir records its --init-from."""
+    return place_of(source) if is_published(source) else recorded_name(source)
+
+
+def initial_weights(
+    source: StrPath, architecture: Any, canvas: CanvasSettings, shards: object
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Returns the weights of `source` by dotted name, and a record of how they were trained.
+
+    A fused model gives the weights of the member that is most like `architecture`.
+    """
+    if is_published(source):
+        if isinstance(architecture, ViTConfig):
+            plain = {key: getattr(ViTConfig, key) for key in LAYER_KEYS}
+            require_settings(architecture, plain, source)
+        published = read_published(source)
+        return convert(published, architecture, canvas), {"published": published.name}
+    model = load_model(source)
+    canvas.require_same(model.canvas, shards, f"the model {source}")
+    ours = to_description(architecture)
+    network, training = max(
+        _members(model.network, model.training),
+        key=lambda member: _likeness(to_description(member[0].config), ours),
+    )
+    require_settings(architecture, to_description(network.config), source)
+    return weights_of(network), training
+
+
+def _members(network: Network, training: dict[str, Any]) -> list[tuple[Network, dict[str, Any]]]:
+    """Returns each single network in a possibly fused one, with its record of training."""
+    if not isinstance(network, Fused):
+        return [(network, training)]
+    parts = zip(network.members, training["members"], strict=True)
+    return [member for part in parts for member in _members(*part)]
+
+
+def _likeness(theirs: dict[str, Any], ours: dict[str, Any]) -> tuple[bool, bool]:
+    """Ranks a network: the same settings count most, and the same name comes next."""
+    return theirs == ours, theirs["name"] == ours["name"]
+
+
+# Gathers what a training run is made of, and checks it before anything is written.
 
 LESS_MEMORY = (
     "Any of --config.accumulation_steps=2, --config.remat=true and --config.mesh.fsdp=0 takes less."

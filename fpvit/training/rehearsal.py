@@ -13,11 +13,11 @@ from typing import Any
 import loky
 from ml_collections import ConfigDict
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.errors import InputError
-from fpvit.hardware import Hardware
-from fpvit.plugins import Handover
-from fpvit.training.step_report import StepReport
+from fpvit.base.errors import InputError
+from fpvit.base.hardware import Hardware
+from fpvit.base.plugins import Handover
+from fpvit.prints.canvas import CanvasSettings
+from fpvit.training.inspection import StepReport
 
 _CUDNN_VERSION = 91900
 _USUAL_CANVAS = CanvasSettings()

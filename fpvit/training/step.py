@@ -1,4 +1,4 @@
-"""Defines the state of training, and the one jitted, sharded step that advances it."""
+"""Defines the optimiser, the state of training, and the one jitted step that advances it."""
 
 import functools
 from collections.abc import Mapping
@@ -12,21 +12,75 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
-from fpvit.canvas.arrays import Arrays
-from fpvit.canvas.settings import CanvasSettings
+from fpvit.base.errors import InputError, unknown
+from fpvit.base.hardware import DeviceKind
+from fpvit.base.mesh import by_rows, by_weights, compiler_options, fetch, make_mesh, replicated
 from fpvit.data.augmentation import AugmentationConfig, augment
-from fpvit.data.schema import RecordForm
-from fpvit.errors import InputError
-from fpvit.hardware import DeviceKind
+from fpvit.data.records import RecordForm
 from fpvit.networks.losses import Metrics, loss_config
-from fpvit.networks.network import Network, count_parameters
-from fpvit.networks.runtime import choose_runtime
+from fpvit.networks.network import (
+    Blueprint,
+    Network,
+    Tree,
+    by_name,
+    choose_runtime,
+    count_parameters,
+    names_of,
+    replaced,
+    stored_tree,
+)
 from fpvit.networks.table import build, from_training_config
-from fpvit.networks.variables import Blueprint, Tree, by_name, names_of, replaced, stored_tree
-from fpvit.parallel.compiling import compiler_options
-from fpvit.parallel.mesh import by_rows, by_weights, fetch, make_mesh, replicated
+from fpvit.prints.canvas import Arrays, CanvasSettings
 from fpvit.training.config import load_config, require_divisible, rows_together
-from fpvit.training.optimizer import make_optimizer, make_schedule
+
+# Builds the learning-rate schedule and the optimiser.
+
+
+def make_schedule(config: ConfigDict, total_steps: int) -> optax.Schedule:
+    """Returns a schedule with a linear warm-up and then a polynomial decay."""
+    peak = config.learning_rate
+    warmup = round(config.warmup_share * total_steps)
+    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(1, warmup))
+    fall = optax.polynomial_schedule(
+        peak, peak * config.final_share, config.decay_power, max(1, total_steps - warmup - 1)
+    )
+    return optax.join_schedules([rise, fall], [warmup])
+
+
+def make_optimizer(config: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """Returns an optimiser that uses AdamW or Muon on kernels, and plain Adam on all else."""
+    if config.kind == "adamw":
+        for_matrices = optax.adamw(schedule, weight_decay=config.weight_decay)
+    elif config.kind == "muon":
+        # Muon's updates are scaled to the size of Adam's, so that one learning rate serves both.
+        for_matrices = optax.contrib.muon(
+            schedule,
+            weight_decay=config.weight_decay,
+            consistent_rms=0.2,
+            muon_weight_dimension_numbers=_as_matrices,
+        )
+    else:
+        raise unknown("optimizer.kind", config.kind, ("adamw", "muon"))
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    groups = {"matrix": for_matrices, "other": optax.adam(schedule)}
+    return optax.chain(clip, optax.partition(groups, _groups))
+
+
+def _as_matrices(kernels: Any) -> Any:
+    """Tells Muon to take each kernel as a matrix from all its inputs to its output channels."""
+    return jax.tree.map(
+        lambda kernel: optax.contrib.MuonDimensionNumbers(tuple(range(kernel.ndim - 1)), -1),
+        kernels,
+    )
+
+
+def _groups(params: Any) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, _: "matrix" if path[-1].key == "kernel" else "other", params
+    )
+
+
+# Defines the state of training, and the one jitted, sharded step that advances it.
 
 Named = dict[str, Array]  # This holds arrays by dotted name, such as "network.norm.scale".
 

@@ -9,17 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.data.splits import hold_out
+from fpvit.data.labels import hold_out
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.evaluation.score_files import read_scores
 from fpvit.evaluation.verification import roc_of_scores
+from fpvit.front_ends.sources import Outcome, canvas_parts
 from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.loading import load_ready
-from fpvit.inference.scoring import match, reranked
-from fpvit.inference.template_set import collect
-from fpvit.inputs.sources import Outcome, canvas_parts
+from fpvit.inference.scoring import collect, match, reranked
 from fpvit.matching.codes import has_codes
+from fpvit.prints.canvas import CanvasSettings
 from tests.support import FVC_SETS
 
 FINGER = np.arange(80) // 8  # Of each print of a set, in order of name.

@@ -9,7 +9,7 @@ import threadpoolctl
 
 import fpvit
 from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.inputs.sources import canvas_of
+from fpvit.front_ends.sources import canvas_of
 from tests.support import FVC_SETS
 
 

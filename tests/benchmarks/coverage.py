@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpvit.evaluation.estimates import estimates_of
-from fpvit.evaluation.intervals import difference
+from fpvit.evaluation.intervals import difference, estimates_of
 from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.evaluation.verification import roc_of_scores
 

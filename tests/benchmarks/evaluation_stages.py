@@ -10,13 +10,11 @@ import time
 
 import numpy as np
 
-from fpvit.evaluation.breakdowns import error_versus_discard, same_person
-from fpvit.evaluation.curves import error_points
-from fpvit.evaluation.estimates import estimates_of
 from fpvit.evaluation.identification import search_estimates
+from fpvit.evaluation.intervals import estimates_of
 from fpvit.evaluation.protocols import Comparisons
 from fpvit.evaluation.suspects import find_suspects
-from fpvit.evaluation.systems import score_vectors
+from fpvit.evaluation.systems import error_points, error_versus_discard, same_person, score_vectors
 from tests.benchmarks.pairs import clustered, peak_mib
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.inputs.sources import canvas_parts
-from fpvit.models.bundle import load_model
+from fpvit.front_ends.sources import canvas_parts
+from fpvit.inference.model import load_model
+from fpvit.prints.canvas import CanvasSettings
 from tests.benchmarks.accuracy import entries_of, figures, matrices
 from tests.support import FVC_SETS
 

@@ -10,8 +10,8 @@ import numpy as np
 from flax import nnx
 
 import fpvit
-from fpvit.models.bundle import Model, save_model
-from fpvit.networks.runtime import Runtime
+from fpvit.inference.model import Model, save_model
+from fpvit.networks.network import Runtime
 from fpvit.networks.vit import ViT, ViTConfig
 from tests.benchmarks.pairs import peak_mib
 

@@ -12,13 +12,12 @@ import numpy as np
 from flax import nnx
 
 import fpvit
-from fpvit.matching.neighbourhoods import unpack_field
-from fpvit.models.bundle import load_model
-from fpvit.models.published.conversion import convert
-from fpvit.models.published.downloads import read_published
+from fpvit.inference.model import load_model
 from fpvit.networks.layers import unit
 from fpvit.networks.losses import LossConfig, Pairs, Softmax
+from fpvit.networks.published import convert, read_published
 from fpvit.networks.vit import Block, ViT, ViTConfig, patchify
+from fpvit.prints.neighbourhoods import unpack_field
 
 
 class DroppingBlock(Block):

@@ -8,15 +8,14 @@ import jax
 import numpy as np
 
 import fpvit
+from fpvit.base.mesh import compiler_options, make_mesh, replicated
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches, finger_classes
+from fpvit.data.labels import hold_out
 from fpvit.data.mixture import Mixture
 from fpvit.data.shards import Shards
-from fpvit.data.splits import hold_out
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.inference.forward import embed_canvases
-from fpvit.parallel.compiling import compiler_options
-from fpvit.parallel.mesh import make_mesh, replicated
 from fpvit.training.step import Trainer
 
 STEPS, BATCH, BORDER_PX = 240, 32, 32

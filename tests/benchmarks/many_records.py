@@ -14,12 +14,11 @@ import time
 import numpy as np
 
 import fpvit
-from fpvit.data import schema
+from fpvit.data import records
 from fpvit.data.batches import Batches
 from fpvit.data.mixture import Mixture
 from fpvit.data.shards import Shards
-from fpvit.training.job import _record_of
-from fpvit.training.plan import plan_mixture
+from fpvit.training.job import _record_of, plan_mixture
 from tests.benchmarks.pairs import peak_mib
 
 CANVAS = fpvit.CanvasSettings(size_px=32)
@@ -27,11 +26,10 @@ LINE = '{"name": "%s", "finger": "%s", "subject": "%s", "sensor": "%s"}\n'
 
 
 def make(out, prints, own_prints=12_000):
-    from fpvit.data_prep.assembly import assemble
-    from fpvit.data_prep.shard_writer import read_receipt, write_shard
+    from fpvit.base.storage import remove_folder, write_json
+    from fpvit.data_prep.shard_writer import assemble, read_receipt, write_shard
     from fpvit.data_prep.synthetic_shards import plan_synthesis
-    from fpvit.files.storage import remove_folder, write_json
-    from fpvit.inputs.sources import Outcome
+    from fpvit.front_ends.sources import Outcome
 
     rng, written = np.random.default_rng(0), {}
     wanted = plan_synthesis(out, prints // 2, canvas=CANVAS, pictures=False)
@@ -45,7 +43,7 @@ def make(out, prints, own_prints=12_000):
         owners = [(f"{(n + 1) // 2:06d}", 2 - n % 2) for n in part.prints.numbers]
         labels = [(f"{s}_{f}_{k}", f"{s}_{f}", s, "") for s, f in owners for k in (1, 2)]
         if 2 * part.prints.numbers.start < own_prints or len(labels) not in written:
-            write_shard(part, ((schema.Label(*label), outcome()) for label in labels))
+            write_shard(part, ((records.Label(*label), outcome()) for label in labels))
             written[len(labels)] = part.shard, read_receipt(part)
         else:
             shard, receipt = written[len(labels)]
@@ -69,7 +67,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "make":
         print(f"assembled in {make(sys.argv[2], int(sys.argv[3])):.1f} CPU s, {peak_mib()} MiB")
     else:
-        schema.example_class()  # This imports TFDS.
+        records.example_class()  # This imports TFDS.
         imports_mib, started = peak_mib(), time.process_time()
         start(sys.argv[2], *map(int, sys.argv[3:]))
         spent_s = time.process_time() - started

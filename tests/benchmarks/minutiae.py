@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage, spatial
 
-from fpvit.canvas.settings import CanvasSettings
+from fpvit.data.synthesis.generator import Generator
 from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.inputs.sources import load_print
-from fpvit.minutiae.formats import read_minutiae
-from fpvit.minutiae.points import Minutiae
-from fpvit.synthesis.generator import Generator
+from fpvit.front_ends.sources import load_print
+from fpvit.prints.canvas import CanvasSettings
+from fpvit.prints.minutiae import Minutiae
+from fpvit.prints.minutiae_files import read_minutiae
 from tests.support import FVC_SETS, minutiae_of, paired
 
 

@@ -5,7 +5,7 @@
 
 MINEX_XYT holds the .xyt file that NBIS's `mindtct` writes for each MINEX print. Without MODEL, the
 second command prints the thresholds for two files. With it, it prints those for a file against an
-image that the model's front end has read. Both belong in fpvit/inference/minutiae_thresholds.py.
+image that the model's front end has read. Both belong in fpvit/inference/thresholds.py.
 """
 
 import sys
@@ -17,12 +17,11 @@ import fpvit
 from fpvit.evaluation.verification import FARS, roc_of_scores
 from fpvit.inference.extraction import extract
 from fpvit.inference.given import each_given
-from fpvit.inference.minutiae_thresholds import TWO_FILES
-from fpvit.inference.scoring import match
+from fpvit.inference.model import load_model
+from fpvit.inference.model_files import Calibration
+from fpvit.inference.scoring import match, stacked
 from fpvit.inference.template import NO_MODEL
-from fpvit.inference.template_set import stacked
-from fpvit.models.bundle import load_model
-from fpvit.models.calibration import Calibration
+from fpvit.inference.thresholds import TWO_FILES
 from tests.benchmarks.accuracy import FIRST, GENUINE, SECOND
 from tests.support import FVC_SETS
 

@@ -18,9 +18,9 @@ from PIL import Image
 
 import fpvit
 from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.evaluation.error_plots import as_png, labelled, panels
 from fpvit.evaluation.verification import allowed_errors
-from fpvit.inputs.sources import scan_of
-from fpvit.reports.figures import as_png, labelled, panels
+from fpvit.front_ends.sources import scan_of
 from tests.support import FVC_SETS
 
 FAR = 0.001

@@ -15,10 +15,9 @@ import jax
 import numpy as np
 import psutil
 
-from fpvit.data.batches import Batches
-from fpvit.data.route import Route
+from fpvit.base.mesh import make_mesh
+from fpvit.data.batches import Batches, Route
 from fpvit.data.shards import Shards
-from fpvit.parallel.mesh import make_mesh
 
 BATCH_SIZE, PARTS = 256, ("image", "minutiae")
 WARM_UP_STEPS, SECONDS = 24, 5

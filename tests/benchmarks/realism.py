@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage, spatial
 
-from fpvit.canvas.arrays import parts_of
-from fpvit.data.splits import hold_out
+from fpvit.data.labels import hold_out
+from fpvit.data.synthesis.generator import Generator
+from fpvit.data.synthesis.impressions import make_varied_impression
 from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.front_ends.sources import Source, process
 from fpvit.front_ends.v2.single_print import make_canvas
 from fpvit.inference.loading import embeddings_of, load_ready
-from fpvit.inputs.sources import Source, process
-from fpvit.minutiae.points import ENDING, Minutiae
-from fpvit.synthesis.generator import Generator
-from fpvit.synthesis.impressions import make_varied_impression
+from fpvit.prints.canvas import parts_of
+from fpvit.prints.minutiae import ENDING, Minutiae
 from tests.benchmarks.minutiae import align
 from tests.support import paired
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fpvit.canvas.settings import CanvasSettings
+from fpvit.front_ends.sources import Source, load_print
 from fpvit.inference.loading import load_ready
-from fpvit.inputs.sources import Source, load_print
+from fpvit.prints.canvas import CanvasSettings
 from tests.benchmarks.accuracy import (
     FINGER,
     canvases_of,

@@ -14,8 +14,8 @@ import numpy as np
 import simsimd
 from usearch import index as usearch
 
+from fpvit.base.mesh import make_mesh
 from fpvit.matching import shortlist
-from fpvit.parallel.mesh import make_mesh
 
 COUNT, WIDTH, TOP, CORES = 1 << 18, 384, 10, os.cpu_count()
 

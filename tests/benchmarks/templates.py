@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from fpvit import Template
+from fpvit.front_ends.resolver import find_sources
 from fpvit.inference.extraction import extract
 from fpvit.inference.loading import on_devices
-from fpvit.inference.template_set import stacked
-from fpvit.inputs.fingerprints import find_sources
-from fpvit.models.bundle import load_model
+from fpvit.inference.model import load_model
+from fpvit.inference.scoring import stacked
 from tests.benchmarks.accuracy import matched
 
 SETS = {"fvc/FVC2002_DB2_B": 569, "fvc/FVC2004_DB1_B": 500, "minex": 500}

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import fpvit
-from fpvit.files.checksums import sealed
-from fpvit.files.storage import write_json
+from fpvit.base.checksums import sealed
+from fpvit.base.storage import write_json
 from tests.stored.make import RUN
 from tests.support import PLAIN_RUN, SMALL_CANVAS
 

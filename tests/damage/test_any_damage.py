@@ -10,19 +10,17 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.data.describe_shards import describe_shards
-from fpvit.data.shards import Shards
-from fpvit.exporting.manifest import describe_export
-from fpvit.files.archives import read_npz
-from fpvit.files.storage import read_document
-from fpvit.gallery.removal import remove
-from fpvit.gallery.store import Entry, Label, transaction
+from fpvit.base.checksums import read_npz
+from fpvit.base.storage import read_document
+from fpvit.data.shards import Shards, describe_shards
+from fpvit.inference.export_manifest import describe_export
+from fpvit.inference.gallery import remove
+from fpvit.inference.gallery_store import Entry, Label, transaction
+from fpvit.inference.model import load_model, model_files
+from fpvit.inference.model_files import check_files
 from fpvit.inference.template import Template
-from fpvit.models.bundle import load_model, model_files
-from fpvit.models.bundle_files import check_files
 from fpvit.training.checkpoints import load_checkpoint
-from fpvit.training.logs import read_metrics
-from fpvit.training.workdir import describe_run, fold_of
+from fpvit.training.workdir import describe_run, fold_of, read_metrics
 from tests.damage.harm import harms
 from tests.damage.make import OLD, SAMPLES, bare_vectors
 

@@ -12,17 +12,17 @@ from fake_buckets import on_disk
 from jax.sharding import NamedSharding, PartitionSpec
 
 import fpvit
+from fpvit.base.checksums import is_intact, is_sealed, sealed
+from fpvit.base.mesh import make_mesh
+from fpvit.base.storage import any_path, decode_document, encode_json, make_document
 from fpvit.cli.main import main
 from fpvit.data.shards import Shards
 from fpvit.data.staging import staged
-from fpvit.files.checksums import is_intact, is_sealed, sealed
-from fpvit.files.storage import any_path, decode_document, encode_json, make_document
-from fpvit.gallery.removal import remove
-from fpvit.gallery.store import Entry, Label, transaction
-from fpvit.parallel.mesh import make_mesh
+from fpvit.inference.gallery import remove
+from fpvit.inference.gallery_store import Entry, Label, transaction
 from fpvit.training import checkpoints
-from fpvit.training.array_checksums import changed_arrays, checksums_of
-from fpvit.training.logs import read_metrics
+from fpvit.training.checkpoints import changed_arrays, checksums_of
+from fpvit.training.workdir import read_metrics
 from tests.damage.harm import flip, flipped
 from tests.damage.make import OLD, SAMPLES, SETTINGS, bare_vectors
 from tests.stored.make import RUN

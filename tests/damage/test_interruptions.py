@@ -15,12 +15,12 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import fpvit
+from fpvit.base import storage
 from fpvit.cli.main import main
 from fpvit.cli.startup import mend_cache_on_warnings
-from fpvit.files import scratch, storage
-from fpvit.gallery.removal import remove
-from fpvit.gallery.store import transaction
-from fpvit.workflows import calibrate
+from fpvit.evaluation import calibrate
+from fpvit.inference.gallery import remove
+from fpvit.inference.gallery_store import transaction
 from tests.damage.make import OLD, SAMPLES, bare_vectors
 from tests.support import ON_CPU, touch
 
@@ -52,8 +52,8 @@ def test_a_removal_on_a_full_disk_says_what_it_did(tmp_path, monkeypatch):
 
 KILLED_WHILE_WRITING = """
 import os, pathlib, sys
-from fpvit.files.storage import atomic
-from fpvit.workers import ordered_map
+from fpvit.base.storage import atomic
+from fpvit.base.workers import ordered_map
 with atomic(pathlib.Path(sys.argv[1])) as scratch:
     scratch.touch()
     results = ordered_map(abs, range(99), 2)
@@ -71,7 +71,7 @@ def test_workers_end_with_their_parent_and_a_rerun_clears_up(end, tmp_path):
             return False
 
     def write():
-        scratch.remove_abandoned.cache_clear()  # A new process has not looked here yet.
+        storage.remove_abandoned.cache_clear()  # A new process has not looked here yet.
         storage.write_bytes(tmp_path / "out", b"")
         return sorted(file.name for file in tmp_path.iterdir())
 

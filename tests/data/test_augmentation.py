@@ -4,12 +4,12 @@ import pytest
 
 import fpvit
 from fpvit import CanvasSettings
-from fpvit.canvas.arrays import parts_of, stack
 from fpvit.data import augmentation
 from fpvit.data.augmentation import AugmentationConfig
 from fpvit.data.batches import Batches
-from fpvit.front_ends.v1.drawing import make_canvas
 from fpvit.front_ends.v1.ridges import ridge_frequency
+from fpvit.front_ends.v1.stages import make_canvas
+from fpvit.prints.canvas import parts_of, stack
 from tests.support import canvas_parts, impression, minutiae_of, print_of
 
 

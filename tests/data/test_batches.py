@@ -7,11 +7,12 @@ import psutil
 import pytest
 
 from fpvit import InputError
-from fpvit.data import record_files, schema
+from fpvit.base.mesh import make_mesh
+from fpvit.data import records as record_files
+from fpvit.data import records as schema
 from fpvit.data.batches import Batches
-from fpvit.data.schema import Label
-from fpvit.data.splits import hold_out
-from fpvit.parallel.mesh import make_mesh
+from fpvit.data.labels import hold_out
+from fpvit.data.records import Label
 
 
 def test_an_epoch_has_each_print_once_with_its_own_label(shards):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.data.folds import PARTS, FoldSettings, draw_folds, read_folds, write_folds
-from fpvit.data.schema import Label
-from fpvit.training.plan import make_plan
+from fpvit.data.labels import PARTS, FoldSettings, draw_folds, read_folds, write_folds
+from fpvit.data.records import Label
+from fpvit.training.job import make_plan
 
 
 def people(count, fingers=2, impressions=2):

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.data import folds
+from fpvit.data import labels as folds
 from fpvit.data.draws import Draws
-from fpvit.data.labels import Labels, Owners
-from fpvit.data.schema import Label
+from fpvit.data.labels import Labels, Owners, hold_out
+from fpvit.data.records import Label
 from fpvit.data.shards import Shards
-from fpvit.data.splits import hold_out
-from fpvit.training.plan import make_plan
+from fpvit.training.job import make_plan
 from tests.benchmarks import many_records
 
 

@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.data.batches import Batches
+from fpvit.base.mesh import make_mesh
+from fpvit.data.batches import Batches, Route
 from fpvit.data.draws import Draws, apportioned
 from fpvit.data.mixture import Mixture
-from fpvit.data.route import Route
-from fpvit.models.bundle_files import read_description
-from fpvit.parallel.mesh import make_mesh
+from fpvit.inference.model_files import read_description
 from fpvit.training.config import require_divisible
-from fpvit.training.logs import read_metrics
-from fpvit.training.plan import make_plan, plan_mixture
+from fpvit.training.job import make_plan, plan_mixture
+from fpvit.training.workdir import read_metrics
 from tests.released.interface import run_command
 from tests.support import SMALL_CANVAS, SMALL_RUN, flags
 

@@ -17,14 +17,12 @@ import psutil
 import pytest
 
 from fpvit import InputError
-from fpvit.data.batches import Batches
-from fpvit.data.cache import Cache
-from fpvit.data.order import shuffled
-from fpvit.data.route import Demand, Route, choose_route
-from fpvit.data.schema import Label
+from fpvit.base.machine import Share
+from fpvit.base.mesh import make_mesh
+from fpvit.data.batches import Batches, Cache, Demand, Route, choose_route
+from fpvit.data.draws import shuffled
+from fpvit.data.records import Label
 from fpvit.data.shards import Shards
-from fpvit.parallel.machine import Share
-from fpvit.parallel.mesh import make_mesh
 from tests.support import ON_CPU
 
 STORED = Path(__file__).parents[1] / "stored/v1/shards"

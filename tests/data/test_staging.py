@@ -12,11 +12,11 @@ import fake_buckets
 import pytest
 
 import fpvit
+from fpvit.base.checksums import OF_FILES, sealed, sha256_of
 from fpvit.data import staging
 from fpvit.data.mixture import Mixture
 from fpvit.data.shards import Shards
-from fpvit.files.checksums import OF_FILES, sealed, sha256_of
-from fpvit.training import run as training_run
+from fpvit.training import loop as training_run
 
 
 @pytest.fixture

@@ -13,8 +13,9 @@ from fake_buckets import on_disk
 import fpvit
 from fpvit.cli.main import main
 from fpvit.data.shards import UNFINISHED, Shards
-from fpvit.data_prep import beam_tasks, preparation
-from fpvit.inputs import sources
+from fpvit.data_prep import beam as beam_tasks
+from fpvit.data_prep import preparation
+from fpvit.front_ends import sources
 from tests.support import SMALL_CANVAS, command, flags, touch
 
 DATAFLOW = ["runner=DataflowRunner", "extra_package=fpvit.whl"]
@@ -235,7 +236,7 @@ def test_dataflow_is_not_given_local_images(few, bucket):
 
 def test_a_missing_extra_is_named(few, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "apache_beam", None)
-    monkeypatch.delitem(sys.modules, "fpvit.data_prep.beam_job", raising=False)
+    monkeypatch.delitem(sys.modules, "fpvit.data_prep.beam", raising=False)
     with pytest.raises(fpvit.InputError, match=r"pip install \"\.\[beam\]\""):
         preparation.prepare(few, tmp_path / "out", beam=True)
 

@@ -5,16 +5,15 @@ import pytest
 from fake_buckets import REQUESTS, FakeBuckets, on_disk
 
 import fpvit
+from fpvit.base.storage import any_path
+from fpvit.base.text_files import read_table
 from fpvit.data.shards import Shards
-from fpvit.data_prep import assembly
+from fpvit.data_prep import shard_writer
 from fpvit.data_prep.layouts import list_prints
-from fpvit.data_prep.shard_writer import input_digest
-from fpvit.data_prep.stamps import Stamps
-from fpvit.files.storage import any_path
-from fpvit.files.text_files import read_table
-from fpvit.inputs.fingerprints import find_sources
-from fpvit.inputs.sources import canvases
-from fpvit.scans.image_files import walk
+from fpvit.data_prep.shard_writer import Stamps, input_digest
+from fpvit.front_ends.resolver import find_sources
+from fpvit.front_ends.sources import canvases
+from fpvit.prints.files import walk
 from tests.support import SMALL_CANVAS, save, touch
 
 
@@ -52,12 +51,12 @@ def test_a_stop_while_publishing_to_a_bucket_loses_nothing(step, few, bucket, mo
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(assembly, step, stop)
+        patch.setattr(shard_writer, step, stop)
         with pytest.raises(KeyboardInterrupt):
             fpvit.prepare(few, bucket, canvas=SMALL_CANVAS)
     with pytest.raises(fpvit.InputError, match="is unfinished"):
         Shards(bucket)
-    monkeypatch.setattr("fpvit.inputs.sources.load_print", stop)
+    monkeypatch.setattr("fpvit.front_ends.sources.load_print", stop)
     fpvit.prepare(few, bucket, canvas=SMALL_CANVAS)
     assert len(Shards(on_disk(bucket)).read(range(4))) == 4
 

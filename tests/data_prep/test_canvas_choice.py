@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 import fpvit
-from fpvit.data.schema import Label
+from fpvit.data.records import Label
 from fpvit.data_prep import shard_jobs
 from fpvit.data_prep.layouts import ListingOptions, canvas_for, list_prints
 from fpvit.data_prep.listing import Entry, Listing
-from fpvit.inputs.sources import Source
+from fpvit.front_ends.sources import Source
 from tests.support import impression, save, touch
 
 

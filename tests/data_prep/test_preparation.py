@@ -9,14 +9,13 @@ import pytest
 import tensorflow_datasets as tfds
 
 import fpvit
-from fpvit.data.describe_shards import describe_shards
-from fpvit.data.schema import RecordForm
-from fpvit.data.shards import UNFINISHED, Shards
-from fpvit.data_prep import assembly, preparation, shard_jobs
+from fpvit.base.storage import exclusive
+from fpvit.data.records import RecordForm
+from fpvit.data.shards import UNFINISHED, Shards, describe_shards
+from fpvit.data_prep import preparation, shard_jobs, shard_writer
 from fpvit.data_prep.layouts import list_prints
-from fpvit.files.storage import exclusive
-from fpvit.inputs.fingerprints import find_sources
-from fpvit.inputs.sources import canvases
+from fpvit.front_ends.resolver import find_sources
+from fpvit.front_ends.sources import canvases
 from tests.support import FPVIT, SMALL_CANVAS, command, flags, kill_when, save
 
 
@@ -101,10 +100,10 @@ def test_a_stop_while_publishing_loses_nothing(few, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(assembly, "write_document", stop)
+        patch.setattr(shard_writer, "write_document", stop)
         with pytest.raises(KeyboardInterrupt):
             fpvit.prepare(few, tmp_path / "out")
-    monkeypatch.setattr("fpvit.inputs.sources.load_print", stop)
+    monkeypatch.setattr("fpvit.front_ends.sources.load_print", stop)
     assert len(fpvit.prepare(few, tmp_path / "out").read(range(4))) == 4
 
 

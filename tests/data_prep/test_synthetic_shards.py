@@ -13,21 +13,21 @@ import tensorflow_datasets as tfds
 from fake_buckets import on_disk
 
 import fpvit
-from fpvit import plugins
+from fpvit.base import plugins
 from fpvit.cli.main import main
-from fpvit.data import schema
+from fpvit.data import records
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches
 from fpvit.data.mixture import Mixture
 from fpvit.data.shards import UNFINISHED, Shards
-from fpvit.data_prep import assembly, costs, shard_jobs, shard_sources, synthetic_shards
-from fpvit.models import trained_on
-from fpvit.models.bundle import load_model
+from fpvit.data.synthesis import folders
+from fpvit.data.synthesis.generator import Generator
+from fpvit.data_prep import costs, shard_jobs, shard_writer, synthetic_shards
+from fpvit.evaluation.labelled import LabelledPrints
+from fpvit.inference import trained_on
+from fpvit.inference.model import load_model
 from fpvit.networks.losses import LOSSES
-from fpvit.scans.decoding import UnusableImage
-from fpvit.synthesis import dataset
-from fpvit.synthesis.generator import Generator
-from fpvit.workflows.labelled import LabelledPrints
+from fpvit.prints.scans import UnusableImage
 from tests import processes
 from tests.support import PLAIN_RUN, SMALL_CANVAS, flags, logged
 
@@ -103,7 +103,7 @@ def test_an_extension_appends_and_gives_the_set_that_one_command_would(nine, ten
 def test_a_stopped_extension_in_a_bucket_goes_on(step, nine, ten, bucket, monkeypatch):
     shutil.copytree(nine.path, on_disk(out := f"{bucket}/out"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(assembly, step, stop)
+        patch.setattr(shard_writer, step, stop)
         synthesize(out, 10)
     if step == "sha256_of":
         assert_same(Shards(on_disk(synthesize(out, 9).path)), nine)
@@ -166,7 +166,7 @@ def test_no_other_generator_extends_a_set(ten, tmp_path, monkeypatch):
     with pytest.raises(fpvit.InputError, match=r"generator=1.*cannot add"):
         fpvit.synthesize(tmp_path, fingers=2, impressions=1, look_alikes=True)
     assert json.loads((tmp_path / "synthesis.json").read_text()) == old
-    monkeypatch.setattr(dataset, "VERSION", dataset.VERSION + 1)
+    monkeypatch.setattr(folders, "VERSION", folders.VERSION + 1)
     assert synthesize(ten.path, 10).document == ten.document
     with pytest.raises(fpvit.InputError, match="cannot add"):
         synthesize(ten.path, 11)
@@ -175,11 +175,11 @@ def test_no_other_generator_extends_a_set(ten, tmp_path, monkeypatch):
 def test_a_refused_print_is_replaced_until_the_finger_runs_out_of_tries(tmp_path, monkeypatch):
     def refusing(make, source, settings):
         if source.name == "000001_1_1" or source.name.startswith("000001_2"):
-            return shard_sources.Outcome(source.name, failure="too faint")
+            return shard_writer.Outcome(source.name, failure="too faint")
         return real(make, source, settings)
 
-    real = shard_sources.process
-    monkeypatch.setattr(shard_sources, "process", refusing)
+    real = shard_writer.process
+    monkeypatch.setattr(shard_writer, "process", refusing)
     shards = synthesize(tmp_path, 2)
     assert [label.name for label in shards.labels] == ["000001_1_2", "000001_1_3"]
     assert [label.name for label in shards.failed] == ["000001_2_1", "000001_2_2"]
@@ -191,7 +191,7 @@ def test_settings_that_refuse_every_print_end_the_command_early(tmp_path, monkey
 
     made = Generator().prints(1, 1)
     monkeypatch.setattr(Generator, "prints", lambda _, finger, count: made * count)
-    monkeypatch.setattr("fpvit.inputs.sources.load_print", refuse)
+    monkeypatch.setattr("fpvit.front_ends.sources.load_print", refuse)
     with pytest.raises(fpvit.InputError, match="with these settings: it is hopeless"):
         synthesize(tmp_path, 100_000)
 
@@ -258,8 +258,8 @@ def test_a_network_that_reads_no_picture_decodes_none_and_needs_none(tmp_path, m
         decoded.update(record := real(*arguments))
         return record
 
-    real, decoded, model, embeddings = schema.decode, {}, load_model("v2"), []
-    monkeypatch.setattr(schema, "decode", noting)
+    real, decoded, model, embeddings = records.decode, {}, load_model("v2"), []
+    monkeypatch.setattr(records, "decode", noting)
     for pictures in (True, False):
         out = synthesize(tmp_path / str(pictures), 1, canvas=model.canvas, pictures=pictures).path
         prints = LabelledPrints(out, fpvit.ListingOptions())
@@ -301,7 +301,7 @@ def test_a_flag_that_would_do_nothing_is_refused(flag, message, tmp_path, capsys
 
 
 def test_a_synthetic_subject_is_known_by_its_generator_and_its_number():
-    origin = dataset.settings_of(Generator(5, wear=0.8, varied=True))
+    origin = folders.settings_of(Generator(5, wear=0.8, varied=True))
     names = np.array([b"000002", b"070000", b"1000000"])
     record = {"data_identity": "id", "synthetic": trained_on.synthetic_record(origin, names)}
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fpvit.evaluation.score_fusion import equal_fusion, fit_fusion
-from fpvit.evaluation.spread import over_folds, paired_difference
+from fpvit.evaluation.fusion import equal_fusion, fit_fusion
+from fpvit.evaluation.intervals import over_folds, paired_difference
 from fpvit.evaluation.systems import evaluate_matrix
 
 FINGERS = np.arange(300) // 6

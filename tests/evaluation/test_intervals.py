@@ -3,8 +3,7 @@ import pytest
 from scipy import stats
 
 import fpvit
-from fpvit.evaluation.estimates import estimates_of_matrix, rates_at
-from fpvit.evaluation.intervals import Rate, Z, difference
+from fpvit.evaluation.intervals import Rate, Z, difference, estimates_of_matrix, rates_at
 from fpvit.evaluation.trials import ListedTrials, Owners
 from tests.benchmarks import coverage
 

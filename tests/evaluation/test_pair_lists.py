@@ -1,7 +1,7 @@
 import pytest
 
 import fpvit
-from fpvit.evaluation.pair_lists import NameIndex, read_pairs
+from fpvit.evaluation.protocols import NameIndex, read_pairs
 
 NAMES = ["day1/a_1", "day1/b_1", "day2/a_2", "day2/b_1"]
 

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.evaluation import protocols, tiled_trials
-from fpvit.evaluation.curves import error_points
+from fpvit.evaluation import protocols, trials
 from fpvit.evaluation.protocols import Comparisons, Pairs, fvc_pairs
-from fpvit.evaluation.systems import measure, score_array, score_vectors
+from fpvit.evaluation.systems import error_points, measure, score_array, score_vectors
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.matching import scores as kernels
 from tests.evaluation.reference import assert_figures, assert_has_intervals, curve, ranks
@@ -94,10 +93,10 @@ def test_scores_that_are_never_held_give_the_same_figures_and_intervals(name, mo
     compared = Comparisons(NAMES, FINGERS, SUBJECTS, probes=PROBES if name == "gallery" else None)
     rows, quality = vectors(4), np.arange(COUNT) % 7
     held = measure(score_vectors(rows, compared, 0), compared, quality)
-    monkeypatch.setattr(tiled_trials, "_FEW_PAIRS", 0)
+    monkeypatch.setattr(trials, "_FEW_PAIRS", 0)
     monkeypatch.setattr(kernels, "_CPU_TILE", 5 if name == "gallery" else 12)
     scored = score_vectors(rows, compared, 0)
-    assert isinstance(scored.trials, tiled_trials.TiledTrials)
+    assert isinstance(scored.trials, trials.TiledTrials)
     tiled = measure(scored, compared, quality)
     assert leaves(tiled.metrics()) == pytest.approx(leaves(held.metrics()), abs=1e-6)
     assert tiled.discard == held.discard

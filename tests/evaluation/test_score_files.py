@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.evaluation.score_files import finger_of, read_scores, write_scores
+from fpvit.evaluation.score_files import finger_of, read_scores
 from fpvit.evaluation.systems import evaluate_pairs
+from fpvit.inference.results import write_scores
 
 CLEAN = "probe,gallery,score\na_1,a_2,7.5\na_1,b_1,-2\na_2,b_1,1000\n"
 # EER and TAR at FAR 0.1% of NBIS 5.0.0, then of SourceAFIS 3.18.1, worked out independently.

@@ -4,7 +4,7 @@ import pytest
 import fpvit
 from fpvit.evaluation.score_files import PairScores
 from fpvit.evaluation.systems import evaluate_pairs
-from fpvit.matching import mate_ranks
+from fpvit.matching import scores as mate_ranks
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fpvit.evaluation.tails import Limits, supported_thresholds, tail_thresholds, threshold_limits
+from fpvit.evaluation.calibrate import (
+    Limits,
+    supported_thresholds,
+    tail_thresholds,
+    threshold_limits,
+)
 from fpvit.evaluation.trials import ListedTrials, Owners
 
 RATES = np.array([1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6])

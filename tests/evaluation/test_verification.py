@@ -4,10 +4,10 @@ import pytest
 from sklearn.metrics import roc_curve
 
 import fpvit
+from fpvit.base.mesh import make_mesh
 from fpvit.evaluation.verification import allowed_errors, roc_of_matrix, roc_of_scores
 from fpvit.matching import histogram
 from fpvit.matching.scores import ScoreMatrix, cosine_scores
-from fpvit.parallel.mesh import make_mesh
 
 FARS = (0.5, 0.1, 0.01, 0.001, 0.0001)
 

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 import fpvit
-from fpvit.models.bundle import Model, load_model, save_model
+from fpvit.inference.model import Model, load_model, save_model
 from tests.support import ON_CPU
 
 MANUAL = (Path(__file__).parents[2] / "docs/export.md").read_text()

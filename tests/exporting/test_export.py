@@ -11,8 +11,9 @@ import pytest
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.exporting import graphs, writing
-from fpvit.models.bundle import load_model
+from fpvit.inference import export as writing
+from fpvit.inference import export_graphs
+from fpvit.inference.model import load_model
 from fpvit.training.checkpoints import load_checkpoint
 from tests.support import ON_CPU, changed_copy, saved_state
 
@@ -63,7 +64,7 @@ def test_the_manuals_recipe_embeds_files_without_jax(real, onnx, prints, request
 
 @pytest.mark.slow
 def test_onnx_is_as_its_manifest_says(onnx, capsys):
-    check_golden(onnx, graphs.open_onnx(onnx.read_bytes()))
+    check_golden(onnx, export_graphs.open_onnx(onnx.read_bytes()))
     assert main(["info", str(onnx)]) == 0
     assert "ridge_field: batch x 56 x 56 x 3 uint8" in capsys.readouterr().out
     assert (
@@ -134,12 +135,12 @@ def test_an_export_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
     before = {file: file.read_bytes() for file in out.parent.iterdir()}
 
     def wrong_in_large_batches(content):
-        right = graphs.open_stablehlo(content)
+        right = export_graphs.open_stablehlo(content)
         return lambda inputs: np.roll(right(inputs), len(inputs["image"]) == 64, axis=0)
 
     with monkeypatch.context() as patch:
         patch.setitem(
-            writing._GRAPHS, "stablehlo", (graphs.encode_stablehlo, wrong_in_large_batches)
+            writing._GRAPHS, "stablehlo", (export_graphs.encode_stablehlo, wrong_in_large_batches)
         )
         with pytest.raises(fpvit.InputError, match=r"batch of 64.*nothing was written"):
             fpvit.export(out, run, format="stablehlo", pixels=False)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.exporting import graphs
-from fpvit.models.bundle import Model, save_model
-from fpvit.networks.fused import Fused
+from fpvit.inference import export_graphs
+from fpvit.inference.model import Model, save_model
+from fpvit.networks.table import Fused
 from tests.support import NARROW, SMALL_CANVAS, random_network
 
 
@@ -17,7 +17,7 @@ def test_resnet_and_deepprint_export_as_one_graph_of_the_image(format, prints, t
     files = sorted(prints.glob("*.png"))[:3]
     inputs = fpvit.Preprocessor(out)(files)
     assert list(inputs) == ["image"]
-    found = getattr(graphs, f"open_{format}")(out.read_bytes())(inputs)
+    found = getattr(export_graphs, f"open_{format}")(out.read_bytes())(inputs)
     expected = fpvit.embed(files, tmp_path / "both").embeddings
     assert np.abs(expected[0] - expected[1]).max() > 2e-3
     np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import pytest
 
-from fpvit.exporting import graphs
-from fpvit.exporting.onnx_writer import write_graph
 from fpvit.front_ends.v2 import grids, kernels
-from fpvit.front_ends.v2.flax_network import FrontEndNetwork
+from fpvit.front_ends.v2.batched import FrontEndNetwork
 from fpvit.front_ends.v2.operations import NumpyOperations
+from fpvit.inference import export_graphs
+from fpvit.inference.onnx_writer import write_graph
 
 GRID = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, height, width, 4"), np.float32)
 
@@ -45,10 +45,10 @@ FUNCTIONS = {
 def test_a_graph_agrees_with_numpy_at_any_size(name):
     function, rng = FUNCTIONS[name], np.random.default_rng(0)
     graph = write_graph(lambda g: {"out": function(jnp, FrontEndNetwork({}), g)}, {"in": GRID}, "g")
-    opsets = [onnx.helper.make_opsetid("", graphs.OPSET)]
+    opsets = [onnx.helper.make_opsetid("", export_graphs.OPSET)]
     model = onnx.helper.make_model(graph, ir_version=10, opset_imports=opsets)
     onnx.checker.check_model(model, full_check=True)
-    run = graphs.open_onnx(model.SerializeToString())
+    run = export_graphs.open_onnx(model.SerializeToString())
     for sizes in [(1, 1, 1), *rng.integers(1, 12, (5, 3))]:
         grid = rng.standard_normal((*sizes, 4), np.float32)
         wanted = function(np, NumpyOperations({}), grid)

@@ -12,14 +12,13 @@ from flax import nnx
 from scipy import ndimage
 
 import fpvit
-from fpvit import plugins
-from fpvit.canvas.arrays import MOST_MINUTIAE, stack
+from fpvit.base import plugins
 from fpvit.cli.main import main
-from fpvit.exporting import graphs, pixel_checks, pixel_graphs, pixels
-from fpvit.models.bundle import Model, save_model
-from fpvit.networks.fused import Fused
-from fpvit.networks.runtime import Runtime
-from fpvit.networks.table import build, from_description
+from fpvit.inference import export, export_graphs
+from fpvit.inference.model import Model, save_model
+from fpvit.networks.network import Runtime
+from fpvit.networks.table import Fused, build, from_description
+from fpvit.prints.canvas import MOST_MINUTIAE, stack
 from tests.benchmarks.accuracy import sources_of
 from tests.exporting import pixel_programs
 from tests.exporting.pixel_programs import agreement, at_500_ppi, by_fpvit, run_program
@@ -51,14 +50,14 @@ def model(tmp_path_factory):
 def onnx(model, v1_onnx):
     out = model.with_name("pixels.onnx")
     with pytest.MonkeyPatch.context() as patch:  # The network alone has been converted already.
-        patch.setattr(graphs, "encode_onnx", lambda *_: v1_onnx.read_bytes())
+        patch.setattr(export_graphs, "encode_onnx", lambda *_: v1_onnx.read_bytes())
         assert not main(["export", f"--model={model}", "--format=onnx", "--pixels", f"--out={out}"])
     return out
 
 
 @pytest.fixture(scope="module")
 def run_onnx(onnx):
-    return pixel_graphs.open_onnx(onnx.read_bytes())
+    return export_graphs.open_pixel_onnx(onnx.read_bytes())
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +109,7 @@ def test_the_recommended_vit_goes_from_pixels_with_no_flags(grey, tmp_path):
 def test_pixels_suit_a_model_whose_minutiae_a_graph_can_find(front_end, origin, suits):
     canvas = fpvit.CanvasSettings(size_px=32, front_end=front_end)
     model = Model(random_network("tiny", canvas), canvas, {"minutiae_from": [origin]})
-    assert pixels.suits_pixels(model) == suits
+    assert export_graphs.suits_pixels(model) == suits
 
 
 @pytest.mark.slow
@@ -134,7 +133,7 @@ def test_an_unusable_image_matches_nothing_and_leaves_its_batch_alone(model, run
 def test_the_manifest_and_the_golden_file_describe_the_graph(onnx, run_onnx, capsys):
     manifest = json.loads(Path(f"{onnx}.json").read_text())
     golden = np.load(f"{onnx}.golden.npz")
-    session = graphs.onnx_session(onnx.read_bytes())
+    session = export_graphs.onnx_session(onnx.read_bytes())
     declared = [(one.name, one.shape) for one in (*session.get_inputs(), *session.get_outputs())]
     assert declared == [(t["name"], t["shape"]) for t in manifest["inputs"] + manifest["outputs"]]
     assert declared == [
@@ -204,7 +203,7 @@ def test_other_networks_export_with_other_canvas_settings(
     # These have the shape of the golden images, so that StableHLO needs no further compiling.
     shape = np.load(f"{out}.golden.npz")["image"].shape
     images = np.stack([impression(n).image[: shape[1], : shape[2]] for n in range(shape[0])])
-    found = getattr(pixel_graphs, f"open_{format}")(out.read_bytes())(images)
+    found = getattr(export_graphs, f"open_{format}")(out.read_bytes())(images)
     vectors, qualities = by_fpvit(model, list(images))
     np.testing.assert_allclose(found["embedding"], vectors, atol=1e-3)
     np.testing.assert_allclose(found["quality"], qualities, atol=0.1)
@@ -238,10 +237,10 @@ def test_what_cannot_take_pixels_is_refused(flags, message, tmp_path, capsys):
 )
 def test_the_check_finds_a_graph_that_disagrees(wrong, message):
     right = {"embedding": np.diag([1.0, 0]), "quality": np.array([80.0, 0])}
-    samples = [pixel_checks.Sample(np.zeros((2, 40, 50), np.uint8), **right)]
-    assert pixel_checks.check_samples(lambda _: right, samples)["lowest_cosine"] == 1
+    samples = [export.Sample(np.zeros((2, 40, 50), np.uint8), **right)]
+    assert export.check_samples(lambda _: right, samples)["lowest_cosine"] == 1
     with pytest.raises(fpvit.InputError, match=message):
-        pixel_checks.check_samples(lambda _: right | wrong, samples)
+        export.check_samples(lambda _: right | wrong, samples)
 
 
 @pytest.mark.parametrize("count", [0, 5, MOST_MINUTIAE, 256])
@@ -251,6 +250,6 @@ def test_a_graph_chooses_and_counts_minutiae_as_fpvit_does(count):
     rows[:count] = rng.uniform(0, 1, (count, 5)) * [80, 80, 6, 0, 0] - [8, 8, 0, 0, 0]
     rows[:count, 4] = rng.integers(1, 20, count) / 20  # Many are tied.
     wanted = stack([{"minutiae": rows[:count], "mask": mask}], ["minutiae"])["minutiae"][0]
-    np.testing.assert_array_equal(jax.jit(pixels._best_first)(rows, 32), wanted)
+    np.testing.assert_array_equal(jax.jit(export_graphs._best_first)(rows, 32), wanted)
     inside = ndimage.map_coordinates(mask, (rows[:, 1::-1].T + 0.5) / 4 - 0.5, order=0)
-    np.testing.assert_array_equal(jax.jit(pixels._on_ridges)(rows, np.float32(mask)), inside)
+    np.testing.assert_array_equal(jax.jit(export_graphs._on_ridges)(rows, np.float32(mask)), inside)

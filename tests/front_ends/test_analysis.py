@@ -5,12 +5,9 @@ import pytest
 from PIL import ExifTags, Image, ImageDraw
 from scipy import ndimage
 
-from fpvit.errors import InputError
-from fpvit.front_ends.v1.analysis import make_print
-from fpvit.front_ends.v1.checks import measure_period
-from fpvit.scans.decoding import Scan, UnusableImage, read_scan
-from fpvit.scans.notices import Notice
-from fpvit.scans.resolution import choose_resolution
+from fpvit.base.errors import InputError
+from fpvit.front_ends.v1.stages import make_print, measure_period
+from fpvit.prints.scans import Notice, Scan, UnusableImage, choose_resolution, read_scan
 from tests.support import impression, minutiae_of, paired, pixel_mask, print_of, save
 
 

@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.canvas.arrays import parts_of
+from fpvit.base import mesh as meshes
+from fpvit.front_ends import sources as placement
+from fpvit.front_ends.sources import Source, canvases
 from fpvit.front_ends.v2 import batched
 from fpvit.front_ends.v2.operations import packaged_weights
 from fpvit.front_ends.v2.single_print import Rescaled
 from fpvit.front_ends.v2.spirals import SLOTS
-from fpvit.inputs import placement
-from fpvit.inputs.sources import Source, canvases
-from fpvit.minutiae.points import Minutiae
-from fpvit.parallel import mesh as meshes
+from fpvit.prints.canvas import parts_of
+from fpvit.prints.minutiae import Minutiae
 from tests.programs import is_exact, most_look_ups, products
 from tests.support import ON_CPU, impression, save
 
@@ -157,7 +157,7 @@ def test_a_mistyped_setting_is_refused(monkeypatch):
 @pytest.mark.slow
 def test_a_machine_without_an_accelerator_makes_canvases_without_importing_jax(grey, tmp_path):
     script = (
-        "import sys, fpvit; from fpvit.inputs.sources import Source, canvas_of\n"
+        "import sys, fpvit; from fpvit.front_ends.sources import Source, canvas_of\n"
         "sys.modules.update(jax_plugins=None, libtpu=None)\n"
         "canvas_of(Source('a', sys.argv[1]), fpvit.CanvasSettings(front_end=2))\n"
         "assert 'jax' not in sys.modules"

@@ -3,10 +3,9 @@ import pytest
 from scipy import ndimage
 
 from fpvit import CanvasSettings, InputError
-from fpvit.canvas.canvas import BACKGROUND
-from fpvit.front_ends.v1.checks import measure_period
-from fpvit.front_ends.v1.drawing import make_canvas
-from fpvit.minutiae.points import Minutiae
+from fpvit.front_ends.v1.stages import make_canvas, measure_period
+from fpvit.prints.canvas import BACKGROUND
+from fpvit.prints.minutiae import Minutiae
 from tests.support import minutiae_of, print_of
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from fpvit.minutiae.points import BIFURCATION, ENDING, Minutiae
+from fpvit.prints.minutiae import BIFURCATION, ENDING, Minutiae
 from tests.benchmarks.minutiae import recurrence, synthetic_accuracy
 from tests.support import minutiae_of, paired
 

@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from fpvit.front_ends.v1 import core, filters, separable
-from fpvit.front_ends.v1.drawing import _Window
+from fpvit.front_ends.v1 import ridges
+from fpvit.front_ends.v1.stages import _Window
+from fpvit.prints import filters
 from tests.rounding import assert_same_but_for_rounding
 
 
@@ -22,9 +23,7 @@ def test_a_gaussian_is_scipys(kind, mode):
     for sigma in rng.uniform(0.5, 8, 10):
         values = field(rng, kind)
         expected = ndimage.gaussian_filter(values, sigma, truncate=3, mode=mode)
-        assert_same_but_for_rounding(
-            separable.gaussian(values, sigma, 3, mode), expected, terms=100
-        )
+        assert_same_but_for_rounding(filters.gaussian(values, sigma, 3, mode), expected, terms=100)
 
 
 def test_resizing_is_pillows():
@@ -54,4 +53,4 @@ def test_the_cores_correlation_is_scipys():
     for values in (np.ones((8, 8)), *(field(rng, np.complex64) for _ in range(5))):
         kernel = rng.normal(size=(17, 17, 2)) @ [1, 1j]
         expected = ndimage.correlate(values, kernel, mode="constant")
-        np.testing.assert_allclose(core._correlate([values], [kernel])[0, 0], expected, atol=1e-4)
+        np.testing.assert_allclose(ridges._correlate([values], [kernel])[0, 0], expected, atol=1e-4)

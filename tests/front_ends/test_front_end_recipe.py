@@ -5,13 +5,11 @@ import pytest
 import safetensors.numpy
 
 import fpvit
-from fpvit.front_end_training import descent
-from fpvit.front_end_training.examples import Examples
-from fpvit.front_end_training.masters import synthetic_master
-from fpvit.front_end_training.pose_examples import pose_batch, synthetic_flow
 from fpvit.front_ends.v2 import findings, grids, pose
 from fpvit.front_ends.v2.operations import NumpyOperations, packaged_weights
 from fpvit.front_ends.v2.survey import even_contrast
+from fpvit.training import front_end
+from fpvit.training.front_end_examples import Examples, pose_batch, synthetic_flow, synthetic_master
 
 SHORT = {
     "fingers": 2,
@@ -82,7 +80,7 @@ def test_the_recipe_pauses_resumes_and_learns(prints, masters, tmp_path, monkeyp
     for file in sorted(prints.glob("*_[12].png"))[:4]:
         (real / file.name).write_bytes(file.read_bytes())
     settings = {"real": real, "overrides": SHORT | {"held_out_share": 0}, "workers": 1}
-    monkeypatch.setattr(descent, "_SAVE_EVERY", 10)
+    monkeypatch.setattr(front_end, "_SAVE_EVERY", 10)
     assert fpvit.run_recipe("front_end", workdir, minutes=1e-6, **settings) is None
     assert np.load(workdir / "ridges.npz")["step"] == 10
 

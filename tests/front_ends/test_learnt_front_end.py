@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import fpvit
-from fpvit.canvas.arrays import parts_of
+from fpvit.data.synthesis.generator import Generator
 from fpvit.front_ends.v2.single_print import FRONT_END
-from fpvit.scans.decoding import Scan, UnusableImage
-from fpvit.synthesis.generator import Generator
+from fpvit.prints.canvas import parts_of
+from fpvit.prints.scans import Scan, UnusableImage
 from tests.benchmarks.front_ends import measure
 from tests.stored.make import golden_canvases
 from tests.support import FVC_SETS, canvas_parts, impression, minutiae_of, paired

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fpvit.front_ends.v1.maps import draw_map
+from fpvit.prints.canvas import draw_map
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 12])

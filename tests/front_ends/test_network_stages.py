@@ -5,11 +5,11 @@ import pytest
 from PIL import Image
 from scipy import signal
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.errors import InputError
+from fpvit.base.errors import InputError
 from fpvit.front_ends.v2 import findings, grids, operations, spirals, window
 from fpvit.front_ends.v2.operations import NumpyOperations, packaged_weights
-from fpvit.minutiae.points import BIFURCATION, ENDING
+from fpvit.prints.canvas import CanvasSettings
+from fpvit.prints.minutiae import BIFURCATION, ENDING
 
 OPS = NumpyOperations({})
 SIDE = 128

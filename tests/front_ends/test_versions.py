@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.canvas.settings import FRONT_ENDS
+from fpvit.front_ends.resolver import find_sources
 from fpvit.front_ends.v1 import stages
 from fpvit.front_ends.v2 import single_print
 from fpvit.inference.extraction import extract
-from fpvit.inputs.fingerprints import find_sources
-from fpvit.models.bundle import load_model
+from fpvit.inference.model import load_model
+from fpvit.prints.canvas import FRONT_ENDS
 from tests.support import changed_copy
 
 

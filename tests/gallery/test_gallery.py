@@ -11,11 +11,11 @@ from PIL import Image
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.gallery import best_ids, connection
-from fpvit.gallery.by_full_scan import FullScanRanker
-from fpvit.gallery.decision import choose_rule
-from fpvit.models.bundle import load_model
-from fpvit.models.calibration import Calibration
+from fpvit.inference import gallery_ranking, gallery_store
+from fpvit.inference.gallery_ranking import FullScanRanker
+from fpvit.inference.gallery_search import choose_rule
+from fpvit.inference.model import load_model
+from fpvit.inference.model_files import Calibration
 from tests.rounding import rounding_bound
 from tests.support import changed_copy, save
 
@@ -82,8 +82,8 @@ def test_a_new_gallery_finds_nobody_and_writes_nothing(killed_enrolment, grey, t
 
 
 def test_unusable_probes_are_listed_when_a_gallery_has_an_int8_copy(empty, grey, monkeypatch):
-    monkeypatch.setattr(best_ids, "CODED_FROM", 1)
-    monkeypatch.setattr("fpvit.gallery.search.MOST_PROBES", 1)
+    monkeypatch.setattr(gallery_ranking, "CODED_FROM", 1)
+    monkeypatch.setattr("fpvit.inference.gallery_search.MOST_PROBES", 1)
     empty.add(list("abc"), units(3))
     assert len(empty.search(grey)[0].candidates) == 3  # Only later searches use the copy.
     blank, usable = empty.search([0 * grey, grey])
@@ -109,10 +109,10 @@ def test_only_the_shortlist_is_reranked(people, prints):
 def test_the_best_ids_are_exact_through_changes(
     resident_blocks, coded_from, accelerators, run, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(best_ids, "accelerator_count", lambda: accelerators)
+    monkeypatch.setattr(gallery_ranking, "accelerator_count", lambda: accelerators)
     empty = fpvit.Gallery(tmp_path / "g.db", run)
-    monkeypatch.setattr(best_ids, "CODED_FROM", coded_from)
-    monkeypatch.setattr(best_ids, "RESIDENT_BYTES", resident_blocks * 4096 * 24 * 4)
+    monkeypatch.setattr(gallery_ranking, "CODED_FROM", coded_from)
+    monkeypatch.setattr(gallery_ranking, "RESIDENT_BYTES", resident_blocks * 4096 * 24 * 4)
     vectors, probes = units(9000), units(5, seed=1)
     ids = np.array([f"id {n}" for n in np.random.default_rng(0).integers(0, 3000, 9000)], object)
     # One id whose many prints crowd the top.
@@ -134,7 +134,7 @@ def test_the_best_ids_are_exact_through_changes(
 
 
 def test_the_int8_copy_gives_way_where_scores_are_too_close(empty, monkeypatch):
-    monkeypatch.setattr(best_ids, "CODED_FROM", 1)
+    monkeypatch.setattr(gallery_ranking, "CODED_FROM", 1)
     vectors, scanned = units(20_000), []
     vectors[::2] = vectors[0]
     empty.add([f"{n:05}" for n in range(20_000)], vectors)
@@ -168,7 +168,7 @@ def test_the_int8_copy_gives_the_same_top_ten_of_real_prints(
     gallery = fpvit.Gallery(tmp_path / "g.db", model)
     gallery.add(list(map(str, range(len(vectors)))), vectors)
     exact = gallery.search_embeddings(vectors, top=10, threshold=0.5)
-    monkeypatch.setattr(best_ids, "CODED_FROM", 1)
+    monkeypatch.setattr(gallery_ranking, "CODED_FROM", 1)
     monkeypatch.setattr(FullScanRanker, "best", None)
     by_int8 = gallery.search_embeddings(vectors, top=10, threshold=0.5, exact=True)
     assert_same_candidates(by_int8, exact)
@@ -225,7 +225,7 @@ def test_no_stale_copy_of_an_id_outlives_it_even_if_the_removal_is_cut_short(emp
     ids = [rng.bytes(8).hex() for _ in range(20_000)]
     empty.add(ids, units(20_000))
     with monkeypatch.context() as patch:
-        patch.setattr("fpvit.gallery.removal.sweep", lambda path: None)
+        patch.setattr("fpvit.inference.gallery.sweep", lambda path: None)
         empty.remove(ids[::2])
     with pytest.raises(fpvit.InputError, match="has no id"):
         empty.remove(ids[::2])
@@ -312,7 +312,7 @@ def test_files_that_are_no_gallery_are_named_and_left_alone(people, prints, tmp_
         with contextlib.closing(sqlite3.connect(tmp_path / name)) as link:
             link.execute(statement)
         refused(tmp_path / name, message)
-    monkeypatch.setattr(connection, "_WAIT_S", 0.05)
+    monkeypatch.setattr(gallery_store, "_WAIT_S", 0.05)
     with contextlib.closing(sqlite3.connect(people.path)) as link:
         link.execute("BEGIN EXCLUSIVE")
         with pytest.raises(fpvit.InputError, match="locked by another program"):

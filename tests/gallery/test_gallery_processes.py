@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.gallery.store import holds_gallery, transaction
+from fpvit.inference.gallery_store import holds_gallery, transaction
 from tests.support import FPVIT, ON_CPU, kill_when
 
 # Dies in the middle of a write so large that SQLite has begun to change the file itself.
 DIE_WHILE_WRITING = """
 import os, pathlib, sys, numpy
-from fpvit.gallery.store import Entry, Label, transaction
+from fpvit.inference.gallery_store import Entry, Label, transaction
 with transaction(pathlib.Path(sys.argv[1]), write=True) as store:
     store.remove("000001_1")
     store.add(Entry(Label(str(n), "", ""), b"", numpy.ones(24), None) for n in range(100_000))

@@ -11,10 +11,10 @@ from PIL import Image
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.gallery import reenrolment
-from fpvit.inference.deciding import decide
+from fpvit.inference import gallery_upkeep
+from fpvit.inference.decisions import decide
 from fpvit.inference.given import each_given
-from fpvit.models.calibration import Calibration
+from fpvit.inference.model_files import Calibration
 from tests.containers import transaction, type_14
 from tests.rounding import rounding_bound
 
@@ -100,7 +100,7 @@ def test_a_gallery_moves_to_a_new_model_with_its_ids(copy, tmp_path, monkeypatch
     assert not first and first.moved == 2 and not out.exists()
     assert [(one["id"], one["name"]) for one in first.missing] == [("ann", "000001_1")]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(reenrolment, "entry_of", lambda *_: 1 / 0)
+        patch.setattr(gallery_upkeep, "entry_of", lambda *_: 1 / 0)
         fpvit.reenroll(copy.path, IMAGES[0], out, NEW_MODEL)
     assert copy.path.read_bytes() == before and not out.exists()
     with pytest.raises(fpvit.InputError, match="was begun with the model"):

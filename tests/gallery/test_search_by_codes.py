@@ -10,10 +10,10 @@ import pytest
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.gallery import best_ids, by_codes
-from fpvit.gallery.by_full_scan import FullScanRanker
-from fpvit.gallery.store import transaction
-from fpvit.matching.search_codes import search_codes
+from fpvit.inference import gallery_ranking
+from fpvit.inference.gallery_ranking import FullScanRanker
+from fpvit.inference.gallery_store import transaction
+from fpvit.matching.codes import search_codes
 from tests.rounding import rounding_bound
 from tests.support import ON_CPU
 
@@ -32,7 +32,7 @@ IDS = np.array([f"id {number // 2}" for number in range(3000)], object)
 
 @pytest.fixture
 def gallery(tmp_path, monkeypatch):
-    monkeypatch.setattr(best_ids, "CODED_FROM", 1)
+    monkeypatch.setattr(gallery_ranking, "CODED_FROM", 1)
     made = fpvit.Gallery(tmp_path / "g.db", "v2")
     for part in np.split(np.arange(3000), [1, 1023, 1024, 2500]):
         made.add(IDS[part], VECTORS[part])
@@ -61,7 +61,7 @@ def change(gallery, statement):
 
 @pytest.mark.parametrize("resident", [0, 10**6])
 def test_codes_find_the_best_id_and_most_others_through_changes(resident, gallery, monkeypatch):
-    monkeypatch.setattr(by_codes, "RESIDENT_CODES", resident)
+    monkeypatch.setattr(gallery_ranking, "RESIDENT_CODES", resident)
     monkeypatch.setattr(FullScanRanker, "best", None)
     probes, there = np.vstack([STRANGERS, unit(VECTORS[:9] + STRANGERS[:9])]), np.ones(3000, bool)
     for gone in (None, "id 0", "id 511"):
@@ -81,7 +81,7 @@ def test_codes_find_the_best_id_and_most_others_through_changes(resident, galler
 
 
 def test_an_exact_search_does_not_use_the_codes(gallery, prints, monkeypatch, capsys):
-    monkeypatch.setattr(by_codes.CodeRanker, "best", None)
+    monkeypatch.setattr(gallery_ranking.CodeRanker, "best", None)
     assert listed(gallery, STRANGERS, exact=True) == [best_of(one)[:5] for one in STRANGERS]
     line = ["search", str(gallery.path), str(prints / "000001_1.png"), "--exact", "--json"]
     assert main(line) == 0 and len(json.loads(capsys.readouterr().out)[0]["candidates"]) == 5
@@ -98,7 +98,7 @@ def test_near_ties_and_a_crowded_id_get_a_full_scan(gallery):
 
 
 def test_a_gallery_smaller_than_a_shortlist_lists_all_its_ids(tmp_path, monkeypatch):
-    monkeypatch.setattr(best_ids, "CODED_FROM", 1)
+    monkeypatch.setattr(gallery_ranking, "CODED_FROM", 1)
     gallery = fpvit.Gallery(tmp_path / "g.db", "v2")
     gallery.add(IDS[:5], VECTORS[:5])
     assert listed(gallery, STRANGERS[0]) == [best_of(STRANGERS[0], slice(5))]

@@ -7,7 +7,7 @@ import pytest
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.models.bundle import load_model
+from fpvit.inference.model import load_model
 from tests.rounding import assert_same_but_for_rounding
 from tests.support import save
 

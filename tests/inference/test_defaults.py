@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import fpvit
+from fpvit.base.storage import read_document, write_document
 from fpvit.cli.main import main
-from fpvit.files.storage import read_document, write_document
-from fpvit.models.names import model_path
+from fpvit.inference.model_files import model_path
 
 PRINTS = Path(__file__).parents[1] / "released/data/prints"
 A, MATE, STRANGER = "000001_1.fpt", "000001_2.fpt", "000002_1.fpt"

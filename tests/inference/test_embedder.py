@@ -7,8 +7,8 @@ from PIL import Image
 from tqdm import tqdm
 
 import fpvit
+from fpvit.base.mesh import local_mesh
 from fpvit.inference import forward
-from fpvit.parallel.mesh import local_mesh
 from tests.rounding import assert_same_but_for_rounding, rounding_bound
 
 

@@ -5,11 +5,9 @@ import pytest
 from PIL import Image
 
 import fpvit
-from fpvit.inference.evidence_of_pairs import Weighed
-from fpvit.matching.local_inputs import LocalFeatures
-from fpvit.matching.other_scales import shrunk
-from fpvit.matching.sufficiency import extent_of
-from fpvit.minutiae.points import FAINT
+from fpvit.inference.decisions import Weighed
+from fpvit.matching.features import LocalFeatures, extent_of, shrunk
+from fpvit.prints.minutiae import FAINT
 from tests.benchmarks import evidence
 from tests.support import impression
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.models.bundle import load_model
-from fpvit.models.describe_model import describe_model
+from fpvit.inference.model import describe_model, load_model
 from tests.support import PLAIN_RUN
 
 OTHER = PLAIN_RUN | {"total_steps": 1, "validation.share": 0, "model.width": 16}

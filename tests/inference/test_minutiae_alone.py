@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.canvas.settings import FRONT_ENDS
 from fpvit.evaluation.verification import roc_of_scores
-from fpvit.inference.minutiae_thresholds import FILE_AND_IMAGE, TWO_FILES
+from fpvit.inference.thresholds import FILE_AND_IMAGE, TWO_FILES
+from fpvit.prints.canvas import FRONT_ENDS
 from tests.benchmarks.minutiae_alone import GENUINE, fvc_scores
 
 RELEASED = Path(__file__).parents[1] / "released/data"

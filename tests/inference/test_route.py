@@ -7,13 +7,12 @@ import pytest
 
 import fpvit
 from fpvit.data.shards import Shards
+from fpvit.evaluation.labelled import canvases_in
+from fpvit.front_ends.resolver import find_sources
 from fpvit.inference import extraction
 from fpvit.inference.extraction import extract, extract_from_canvases
-from fpvit.inference.scoring import match
-from fpvit.inference.template_set import collect, stacked
-from fpvit.inputs.fingerprints import find_sources
-from fpvit.models.bundle import load_model
-from fpvit.workflows.labelled import canvases_in
+from fpvit.inference.model import load_model
+from fpvit.inference.scoring import collect, match, stacked
 
 STORED = Path(__file__).parents[1] / "stored/v1"
 FILES = sorted((STORED / "prints").glob("*.png"))

@@ -18,18 +18,16 @@ import numpy as np
 import pytest
 
 import fpvit
+from fpvit.base.mesh import local_mesh
 from fpvit.cli.main import main
+from fpvit.front_ends.resolver import find_sources
 from fpvit.inference.extraction import extract
-from fpvit.inference.scoring import match
-from fpvit.inference.template_set import stacked
-from fpvit.inputs.fingerprints import find_sources
-from fpvit.matching import local_features
-from fpvit.matching.local_inputs import used_minutiae
-from fpvit.matching.on_host import match_on_host
-from fpvit.models.bundle import load_model, save_model
-from fpvit.models.calibration import Calibration
-from fpvit.models.identity import ModelIdentity
-from fpvit.parallel.mesh import local_mesh
+from fpvit.inference.model import load_model, save_model
+from fpvit.inference.model_files import Calibration, ModelIdentity
+from fpvit.inference.scoring import match, stacked
+from fpvit.matching import local_on_devices
+from fpvit.matching.features import used_minutiae
+from fpvit.matching.local_on_cpu import match_on_host
 from tests.support import ON_CPU
 
 TESTS = Path(__file__).parents[1]
@@ -203,13 +201,13 @@ main(["compare", {str(FILES[0])!r}, {str(RELEASED / "minutiae/iso/000001_2.iso")
 def test_numpy_and_jax_agree_and_new_sizes_compile_nothing(monkeypatch):
     templates = list(map(fpvit.Template.from_bytes, FILES))
     features = stacked(templates * 4, templates[0].model, "minutiae").local
-    expected = local_features.match_all(features, local_mesh())
-    monkeypatch.setattr("fpvit.matching.on_host._KEPT", 4)
+    expected = local_on_devices.match_all(features, local_mesh())
+    monkeypatch.setattr("fpvit.matching.local_on_cpu._KEPT", 4)
     np.testing.assert_allclose(match_on_host(features[:6]), expected[:6, :6], atol=1e-4)
     np.testing.assert_allclose(
         match_on_host(features[:6], features[:2]), expected[:6, :2], atol=1e-4
     )
-    programs = local_features._describe, local_features._score
+    programs = local_on_devices._describe, local_on_devices._score
     compiled = [program._cache_size() for program in programs]
     for count in (2, 3, 7, 19, 23):
         some = stacked((templates * 4)[:count], templates[0].model, "rerank")

@@ -10,14 +10,14 @@ from PIL import Image
 import fpvit
 from fpvit import Fingerprint, InputError, ListingOptions
 from fpvit.cli.arguments import split_settings
+from fpvit.cli.stored import describe
 from fpvit.data_prep.layouts import list_prints
-from fpvit.describe_path import describe
-from fpvit.inputs.fingerprints import find_sources, one_source
-from fpvit.inputs.sources import canvases, load_print, settled
-from fpvit.minutiae.formats import FORMATS, read_alone
-from fpvit.minutiae.points import Minutiae
-from fpvit.scans.decoding import UnusableImage
-from fpvit.scans.file_readers import read_print
+from fpvit.front_ends.resolver import find_sources, one_source
+from fpvit.front_ends.sources import canvases, load_print, settled
+from fpvit.prints.files import read_print
+from fpvit.prints.minutiae import Minutiae
+from fpvit.prints.minutiae_files import FORMATS, read_alone
+from fpvit.prints.scans import UnusableImage
 from tests.containers import encoded, iso_2005, tagged, transaction, type_4, type_14
 from tests.support import SMALL_CANVAS
 

@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from fpvit import Fingerprint, InputError
-from fpvit.inputs.fingerprints import each_source, find_sources, is_one_print
-from fpvit.inputs.sources import canvases, load_print, settled
-from fpvit.minutiae.rows import to_iso_rows
+from fpvit.front_ends.resolver import each_source, find_sources, is_one_print
+from fpvit.front_ends.sources import canvases, load_print, settled
+from fpvit.prints.minutiae import to_iso_rows
 from tests.support import SMALL_CANVAS, save
 
 

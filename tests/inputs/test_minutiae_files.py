@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 import fpvit
-from fpvit.minutiae.formats import read_minutiae
+from fpvit.prints.minutiae_files import read_minutiae
 from tests.support import impression, paired, save
 
 

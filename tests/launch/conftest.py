@@ -14,10 +14,10 @@ from pathlib import Path
 
 import pytest
 
+from fpvit.cli.launchers import gcloud, package, shell, slurm, tpu_vm
 from fpvit.cli.main import main
-from fpvit.data import schema
+from fpvit.data import records
 from fpvit.data_prep import costs
-from fpvit.launch import gcloud, package, shell, slurm, tpu_vm
 from fpvit.training import rehearsal
 from tests.launch.fakes import gcloud as fake_gcloud
 
@@ -58,7 +58,7 @@ class Fakes:
             (root / "bin" / name).chmod(0o755)
         (root / "calls").touch()
         (root / "cloud.json").write_text(json.dumps({"tpu": None, "workers": 2, "events": []}))
-        document = {"format": schema.KIND, "format_version": 1, "canvas": {"size_px": 96}}
+        document = {"format": records.KIND, "format_version": 1, "canvas": {"size_px": 96}}
         (root / "fpvit.json").write_text(
             json.dumps(document | {"fingers": 77, "most_minutiae": 33})
         )

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from fpvit.errors import InputError
-from fpvit.launch import command
+from fpvit.base.errors import InputError
+from fpvit.cli.launchers import command
 
 POD = ["tpu-vm", "--name=pod", "--zone=us-east5-b"]
 GKE = shlex.split("gke --name=r --cluster=c --image=i --zone=us-east5-b --accelerator-type=v6e-8")

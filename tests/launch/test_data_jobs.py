@@ -11,8 +11,8 @@ import pytest
 from fake_buckets import REQUESTS, on_disk
 
 import fpvit
-from fpvit.files.checksums import sealed
-from fpvit.launch import shell
+from fpvit.base.checksums import sealed
+from fpvit.cli.launchers import shell
 from tests.support import SMALL_RUN, flags
 
 GKE = "gke --name=r --cluster=c --image=i --zone=us-east5-b --accelerator-type=v6e-16"

@@ -6,7 +6,7 @@ from string import Template
 
 import pytest
 
-from fpvit.hardware import tpu_slice, why_unlisted
+from fpvit.base.hardware import tpu_slice, why_unlisted
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

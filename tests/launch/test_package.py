@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fpvit.launch import package
+from fpvit.cli.launchers import package
 
 ROOT = Path(__file__).parents[2]
 CONSTRAINTS = (ROOT / "fpvit/constraints.txt").read_text()

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from fpvit.hardware import tpu_slice
-from fpvit.launch import package, shell, worker
-from fpvit.launch.gcloud import Gcloud, Logs, Phase
+from fpvit.base.hardware import tpu_slice
+from fpvit.cli.launchers import package, shell, worker
+from fpvit.cli.launchers.gcloud import Gcloud, Logs, Phase
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,15 +54,15 @@ def test_what_the_dockerfile_copies_builds_the_same_package(tmp_path, own_wheel)
     with zipfile.ZipFile(file) as built, zipfile.ZipFile(own_wheel) as ours:
         first, second = ({n for n in w.namelist() if n.startswith("fpvit/")} for w in (built, ours))
     # A checkout has compiled kernels only if it was installed in place.
-    builds = {f"fpvit/native/{name}.abi3.so" for name in ("portable", "avx2", "avx512")}
+    builds = {f"fpvit/base/native/{name}.abi3.so" for name in ("portable", "avx2", "avx512")}
     assert first - builds == second - builds and first >= second
-    assert "fpvit/native/portable.abi3.so" in first or not shutil.which("cc")
+    assert "fpvit/base/native/portable.abi3.so" in first or not shutil.which("cc")
     if (sys.platform, platform.machine()) == ("linux", "x86_64"):
         assert package.Package(str(file)).wheel == file.name
 
 
 def test_the_launchers_import_no_numerical_library():
-    modules = ", ".join(f"fpvit.launch.{name}" for name in ("tpu_vm", "gke", "slurm"))
+    modules = ", ".join(f"fpvit.cli.launchers.{name}" for name in ("tpu_vm", "gke", "slurm"))
     code = f"import sys, {modules}; print({{'jax', 'numpy'}} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fpvit.hardware import tpu_slice, why_unlisted
+from fpvit.base.hardware import tpu_slice, why_unlisted
 
 ROUTES = {
     "tpu-vm": ["tpu-vm", "--name=pod", "--create"],

@@ -8,8 +8,8 @@ import shutil
 import pytest
 from fake_buckets import REQUESTS, on_disk
 
-from fpvit.canvas.settings import CanvasSettings
-from fpvit.files.checksums import sealed
+from fpvit.base.checksums import sealed
+from fpvit.prints.canvas import CanvasSettings
 from tests.support import SMALL_RUN, flags
 
 POD = ["tpu-vm", "--name=pod", "--zone=us-east5-b"]

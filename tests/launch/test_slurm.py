@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from fpvit.launch import slurm
-from fpvit.launch.slurm import has_cuda_plugin
+from fpvit.cli.launchers import slurm
+from fpvit.cli.launchers.slurm import has_cuda_plugin
 
 SLURM = ["slurm", "--name", "run", "--time", "1-0:00:00", "--nodes", "2", "--gpus-per-node", "2"]
 TRAIN = ["--", "train", "--config", "tiny", "--data", "gs://b/d", "--workdir", "run"]

@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from fpvit.launch import gcloud, package, tpu_vm
-from fpvit.models.bundle import load_model
+from fpvit.cli.launchers import gcloud, package, tpu_vm
+from fpvit.inference.model import load_model
 from tests.support import ON_CPU, PLAIN_RUN, flags
 
 POD = ["tpu-vm", "--name", "pod", "--zone", "us-central2-b", "--project", "mine"]

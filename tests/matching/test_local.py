@@ -4,9 +4,9 @@ import pytest
 from PIL import Image
 
 import fpvit
-from fpvit.matching import local, local_features
-from fpvit.matching.local_features import LocalFeatures, match, match_all
-from fpvit.parallel.mesh import make_mesh
+from fpvit.base.mesh import make_mesh
+from fpvit.matching import local, local_on_devices
+from fpvit.matching.local_on_devices import LocalFeatures, match, match_all
 from tests.support import canvas_parts, impression, parts_of_image
 
 
@@ -31,7 +31,7 @@ def test_mates_score_above_all_others_and_any_blocks_give_the_same_scores(twenty
     mates = np.arange(20)[:, None] // 2 == np.arange(20) // 2
     assert both_ways[mates].min() > 1.5 * both_ways[~mates].max()
     np.testing.assert_allclose(match_all(twenty, make_mesh()), both_ways, atol=1e-4)
-    monkeypatch.setattr(local_features, "_BLOCKS_KEPT", 1)
+    monkeypatch.setattr(local_on_devices, "_BLOCKS_KEPT", 1)
     np.testing.assert_allclose(match_all(twenty, one), both_ways, atol=1e-4)
     shortlist = np.array([17, 3, 2])
     found = match(twenty[2:3], twenty[shortlist], one)

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 from scipy import ndimage
 
-from fpvit.canvas.arrays import stack
-from fpvit.matching.neighbourhoods import AHEAD_PX, ASIDE_PX, describe
+from fpvit.prints.canvas import stack
+from fpvit.prints.neighbourhoods import AHEAD_PX, ASIDE_PX, describe
 from tests.support import canvas_parts
 
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from scipy import linalg
 
-from fpvit.matching.code_scan import nearest_codes
-from fpvit.matching.search_codes import ERROR, CodeBlock, search_codes, tables_for
-from fpvit.native import library
+from fpvit.base.native import library
+from fpvit.matching.codes import ERROR, CodeBlock, nearest_codes, search_codes, tables_for
 from tests.support import KERNEL_BUILDS
 
 

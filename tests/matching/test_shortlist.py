@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
+from fpvit.base.mesh import make_mesh
 from fpvit.matching.shortlist import coded_block_size, make_coded_block, shortlists
-from fpvit.parallel.mesh import make_mesh
 
 
 def unit(vectors):

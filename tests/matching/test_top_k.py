@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from fpvit.matching.top_k import block_size, make_block, top_k
-from fpvit.parallel.mesh import make_mesh
+from fpvit.base.mesh import make_mesh
+from fpvit.matching.scores import block_size, make_block, top_k
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fpvit.errors import InputError
-from fpvit.inputs.sources import Source, load_print
-from fpvit.minutiae.formats import FORMATS, read_minutiae
-from fpvit.minutiae.points import BIFURCATION, ENDING, Minutiae
+from fpvit.base.errors import InputError
+from fpvit.front_ends.sources import Source, load_print
+from fpvit.prints.minutiae import BIFURCATION, ENDING, Minutiae
+from fpvit.prints.minutiae_files import FORMATS, read_minutiae
 from tests.containers import tagged, transaction
 from tests.support import paired
 

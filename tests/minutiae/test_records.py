@@ -3,11 +3,11 @@ import struct
 import numpy as np
 import pytest
 
-from fpvit.errors import InputError
-from fpvit.inputs.fingerprints import find_sources
-from fpvit.inputs.sources import load_print
-from fpvit.minutiae.formats import read_alone, read_enclosed, read_minutiae
-from fpvit.minutiae.points import BIFURCATION
+from fpvit.base.errors import InputError
+from fpvit.front_ends.resolver import find_sources
+from fpvit.front_ends.sources import load_print
+from fpvit.prints.minutiae import BIFURCATION
+from fpvit.prints.minutiae_files import read_alone, read_enclosed, read_minutiae
 from tests.containers import ansi_2009, iso_minutiae_2011, tagged, transaction, type_14
 from tests.support import paired
 

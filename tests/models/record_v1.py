@@ -6,13 +6,12 @@ python -m tests.models.record_v1 $FPVIT_TEST_DATA/minex
 import sys
 
 import fpvit
-from fpvit.data.splits import hold_out
+from fpvit.base.storage import write_document
+from fpvit.data.labels import hold_out
 from fpvit.data_prep.layouts import list_prints
-from fpvit.files.storage import write_document
-from fpvit.inputs.sources import canvas_parts
-from fpvit.models import trained_on
-from fpvit.models.bundle_files import read_description
-from fpvit.models.names import PACKAGED
+from fpvit.front_ends.sources import canvas_parts
+from fpvit.inference import trained_on
+from fpvit.inference.model_files import PACKAGED, read_description
 
 
 def tuned_and_held_out(minex):

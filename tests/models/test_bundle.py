@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from fpvit import InputError
-from fpvit.files.checksums import sealed
-from fpvit.models import bundle
+from fpvit.base.checksums import sealed
+from fpvit.inference import model as bundle
 
 
 @pytest.fixture

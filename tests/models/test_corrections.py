@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import fpvit
-from fpvit.files.checksums import sealed
-from fpvit.models.names import model_path
-from fpvit.models.stored_calibration import digest_and_calibration
+from fpvit.base.checksums import sealed
+from fpvit.inference.model_files import model_path
+from fpvit.inference.stored_calibration import digest_and_calibration
 
 RELEASED = json.loads((Path(__file__).parents[1] / "released/data/packaged.json").read_text())
 

@@ -9,8 +9,8 @@ import pytest
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.models import names
-from fpvit.models.bundle import load_model, save_model
+from fpvit.inference import model_files
+from fpvit.inference.model import load_model, save_model
 from tests.support import ON_CPU, changed_copy
 
 STORED = Path(__file__).parents[1] / "stored/v1"
@@ -27,10 +27,10 @@ def name_in(file):
     return json.loads(Path(file).read_text())["name"]
 
 
-@pytest.mark.parametrize("name", names.PACKAGED)
+@pytest.mark.parametrize("name", model_files.PACKAGED)
 def test_a_name_keeps_its_identity(name):
     """Stored files rely on the digest. If this fails, restore the digest and do not pin another."""
-    assert load_model(name).identity.digest == names.PACKAGED[name].digest
+    assert load_model(name).identity.digest == model_files.PACKAGED[name].digest
 
 
 def test_v2_keeps_its_vectors():
@@ -42,14 +42,14 @@ def test_v2_keeps_its_vectors():
 
 @pytest.mark.parametrize(("text", "name"), [("v1", "v1"), ("v2", "v2"), ("latest", "v2")])
 def test_what_every_name_means_today(text, name):
-    assert names.packaged_name(text)
-    assert load_model(text).identity.name == names.recorded_name(text) == name
-    assert not names.packaged_name(f"./{text}")
-    assert names.model_path(Path(text)) == Path(text)
+    assert model_files.packaged_name(text)
+    assert load_model(text).identity.name == model_files.recorded_name(text) == name
+    assert not model_files.packaged_name(f"./{text}")
+    assert model_files.model_path(Path(text)) == Path(text)
 
 
 def test_a_name_of_the_future_says_what_there_is():
-    assert not names.packaged_name("v3")
+    assert not model_files.packaged_name("v3")
     with pytest.raises(fpvit.InputError, match=r"no model v3.* It has v1, v2"):
         fpvit.load("v3")
 
@@ -59,12 +59,13 @@ def test_a_folder_wins_over_a_name_but_not_over_no_name():
         shutil.copytree(OTHER, text)
     widths = {text: fpvit.load(text).width for text in ("v1", "v2", "latest", None)}
     assert widths == {"v1": 8, "v2": 8, "latest": 8, None: 1024}
-    assert not names.packaged_name("v1")
-    assert names.recorded_name("v1") == str(Path("v1").resolve())
+    assert not model_files.packaged_name("v1")
+    assert model_files.recorded_name("v1") == str(Path("v1").resolve())
 
 
 def test_no_name_means_the_newest_model_and_needs_no_jax():
-    script = "from fpvit.models.names import *; print(recorded_name(None), 'jax' in os.sys.modules)"
+    script = "from fpvit.inference.model_files import *"
+    script += "; print(recorded_name(None), 'jax' in os.sys.modules)"
     environment = ON_CPU | {"FPVIT_MODEL": ""}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     assert (done.stdout, done.stderr) == (b"v2 False\n", b"")

@@ -8,13 +8,12 @@ import pytest
 from flax import nnx
 
 import fpvit
-from fpvit.models.bundle import assemble, load_model
-from fpvit.models.published import resnet_weights, vit_weights
-from fpvit.models.published.conversion import convert
-from fpvit.models.published.downloads import read_published
-from fpvit.networks.runtime import Runtime
+from fpvit.inference.model import assemble, load_model
+from fpvit.networks import published as resnet_weights
+from fpvit.networks import published as vit_weights
+from fpvit.networks.network import Runtime, by_name, stored_tree
+from fpvit.networks.published import convert, read_published
 from fpvit.networks.table import build, from_training_config, to_description
-from fpvit.networks.variables import by_name, stored_tree
 from tests.models.originals import GOLDEN, KEPT, picture, write_seeded
 from tests.support import PLAIN_RUN
 
@@ -34,7 +33,7 @@ def seeded(name, folder):
 
 def converted(source, size_px, **settings):
     published = read_published(source)
-    wanted = (resnet_weights if resnet_weights.matches(published) else vit_weights).architecture(
+    wanted = (resnet_weights if resnet_weights.is_resnet(published) else vit_weights).architecture(
         published
     ) | settings
     config = fpvit.load_config("vit", {f"model.{key}": value for key, value in wanted.items()})

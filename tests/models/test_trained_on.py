@@ -6,11 +6,10 @@ import json
 import numpy as np
 import pytest
 
-from fpvit.data.splits import hold_out
-from fpvit.models import trained_on
-from fpvit.models.bundle import load_model
-from fpvit.models.joining import fused
-from fpvit.models.trained_on import mark_of, overlap, record_of
+from fpvit.data.labels import hold_out
+from fpvit.inference import trained_on
+from fpvit.inference.model import fused, load_model
+from fpvit.inference.trained_on import mark_of, overlap, record_of
 from tests.models.record_v1 import canvases_of, tuned_and_held_out
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.native import library
-from fpvit.native.convolving import Convolution, blurred
+from fpvit.base.native import library
+from fpvit.base.native.convolving import Convolution, blurred
 from tests.support import ON_CPU
 
 

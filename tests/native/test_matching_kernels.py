@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from fpvit import CanvasSettings
-from fpvit.matching import compiled_counts, compiled_local, histogram
-from fpvit.matching.local_inputs import LocalFeatures
-from fpvit.matching.on_host import match_on_host
+from fpvit.base.mesh import make_mesh
+from fpvit.matching import histogram, local_on_cpu
+from fpvit.matching.features import LocalFeatures
+from fpvit.matching.local_on_cpu import match_on_host
 from fpvit.matching.scores import ScoreMatrix
-from fpvit.parallel.mesh import make_mesh
 from tests.rounding import assert_same_but_for_rounding
 from tests.support import canvas_parts
 
@@ -34,18 +34,18 @@ def test_the_matcher_gives_numpys_scores(flow_weight, features, kernels):
     features = replace(features, flow_weight=flow_weight)
     expected = match_on_host(features, features)
     assert expected[0, 1] > 3 * expected[0, 2] > 0
-    found = compiled_local.match_compiled(features, features)
+    found = local_on_cpu.match_compiled(features, features)
     assert_same_but_for_rounding(found, expected, SCORE_TERMS)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (3, 2), (2, 5), (4, 4)])
 def test_blocks_of_any_size_fill_the_same_matrix(rows, columns, features, kernels, monkeypatch):
-    whole = compiled_local.match_compiled(features, features)
-    monkeypatch.setattr(compiled_local, "_MOST_ROWS", rows)
-    monkeypatch.setattr(compiled_local, "_MOST_COLUMNS", columns)
-    np.testing.assert_array_equal(compiled_local.match_compiled(features[:7], features), whole[:7])
+    whole = local_on_cpu.match_compiled(features, features)
+    monkeypatch.setattr(local_on_cpu, "_MOST_ROWS", rows)
+    monkeypatch.setattr(local_on_cpu, "_MOST_COLUMNS", columns)
+    np.testing.assert_array_equal(local_on_cpu.match_compiled(features[:7], features), whole[:7])
     mirrored = np.triu(whole) + np.triu(whole, 1).T
-    np.testing.assert_array_equal(compiled_local.match_compiled(features), mirrored)
+    np.testing.assert_array_equal(local_on_cpu.match_compiled(features), mirrored)
 
 
 def test_equal_candidates_are_all_counted_or_cut_off_at_the_limit(features, kernels):
@@ -54,10 +54,10 @@ def test_equal_candidates_are_all_counted_or_cut_off_at_the_limit(features, kern
     copies = {"minutiae": arrays["minutiae"][:, [0] * 96], "present": np.arange(96)[None] < 8}
     same = replace(features, arrays=arrays | copies)
     assert_same_but_for_rounding(
-        compiled_local.match_compiled(same), match_on_host(same), SCORE_TERMS
+        local_on_cpu.match_compiled(same), match_on_host(same), SCORE_TERMS
     )
     more = replace(same, arrays=same.arrays | {"present": np.ones((1, 96), bool)})
-    assert 0 <= compiled_local.match_compiled(more)[0, 0] < 10
+    assert 0 <= local_on_cpu.match_compiled(more)[0, 0] < 10
 
 
 @pytest.mark.parametrize("columns", [None, np.arange(130, 300)])
@@ -71,7 +71,7 @@ def test_the_counts_are_those_of_the_listed_scores(columns, bits, kernels):
     rows, mesh = None if columns is None else np.arange(130), make_mesh(jax.devices()[:1])
     kept = 3 * 4 * 128**2  # Some tiles are kept, and the others are computed again.
     matrix = ScoreMatrix(vectors, mesh, 128, rows=rows, columns=columns, bits=bits, kept_bytes=kept)
-    assert compiled_counts.can_count(matrix)
+    assert histogram.can_count(matrix)
     listed = (matrix.pairs_in(tile, lambda *_: True) for tile in matrix.tiles())
     first, second, scores = map(np.concatenate, zip(*listed, strict=True))
     assert len(scores) == (300 * 299 // 2 if columns is None else 130 * 170)

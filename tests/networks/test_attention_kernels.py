@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.hardware import KINDS
-from fpvit.networks.attention_kernels import attend, attend_with_cudnn, cudnn_fault
-from fpvit.parallel.mesh import make_mesh
+from fpvit.base.hardware import KINDS
+from fpvit.base.mesh import make_mesh
+from fpvit.networks.layers import attend, attend_with_cudnn, cudnn_fault
 from fpvit.training import job
 from fpvit.training.step import Trainer
 from tests.rounding import assert_same_but_for_rounding

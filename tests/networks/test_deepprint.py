@@ -6,13 +6,12 @@ from flax import nnx
 from scipy import ndimage
 
 import fpvit
-from fpvit.canvas.arrays import stack
+from fpvit.base.mesh import make_mesh
 from fpvit.data.batches import Batches
-from fpvit.networks.deepprint_head import Centres
+from fpvit.networks.deepprint import Centres, Localiser, Pose, aligned, aligned_minutiae
 from fpvit.networks.layers import ink
-from fpvit.networks.localiser import Localiser, Pose, aligned, aligned_minutiae
-from fpvit.networks.runtime import Runtime
-from fpvit.parallel.mesh import make_mesh
+from fpvit.networks.network import Runtime
+from fpvit.prints.canvas import stack
 from fpvit.training.step import Trainer
 from tests.support import NARROW, PLAIN_RUN, random_network
 

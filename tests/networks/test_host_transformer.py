@@ -8,14 +8,14 @@ import pytest
 from flax import nnx
 
 import fpvit
+from fpvit.base.mesh import local_mesh
+from fpvit.base.native import library
 from fpvit.inference import loading
 from fpvit.inference.forward import embed_canvases
-from fpvit.models.bundle import Model, load_model, save_model
-from fpvit.models.names import PACKAGED
-from fpvit.native import library
+from fpvit.inference.model import Model, load_model, save_model
+from fpvit.inference.model_files import PACKAGED
 from fpvit.networks.minutiae_transformer import MinutiaeTransformer, MinutiaeTransformerConfig
-from fpvit.networks.runtime import Runtime
-from fpvit.parallel.mesh import local_mesh
+from fpvit.networks.network import Runtime
 from tests.rounding import assert_same_but_for_rounding
 from tests.support import KERNEL_BUILDS, canvas_parts
 

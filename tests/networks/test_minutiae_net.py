@@ -4,9 +4,9 @@ import pytest
 from flax import nnx
 
 import fpvit
-from fpvit.canvas.arrays import stack
 from fpvit.networks.minutiae_net import MinutiaeNet, MinutiaeNetConfig
-from fpvit.networks.runtime import Runtime
+from fpvit.networks.network import Runtime
+from fpvit.prints.canvas import stack
 from tests.support import canvas_parts
 
 

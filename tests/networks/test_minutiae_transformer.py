@@ -4,16 +4,16 @@ import pytest
 from flax import nnx
 
 import fpvit
-from fpvit.canvas.arrays import stack
-from fpvit.networks import minutia_tokens
-from fpvit.networks.minutia_tokens import Poses
+from fpvit.networks import minutiae_transformer
 from fpvit.networks.minutiae_transformer import (
     BANDS,
     BandReadout,
     MinutiaeTransformer,
     MinutiaeTransformerConfig,
+    Poses,
 )
-from fpvit.networks.runtime import Runtime
+from fpvit.networks.network import Runtime
+from fpvit.prints.canvas import stack
 from tests.support import canvas_parts
 
 SMALL = {"width": 8, "depth": 1, "heads": 2, "mlp_width": 8, "code_width": 4 * BANDS}
@@ -80,9 +80,11 @@ def test_the_readout_is_a_sum_of_one_turned_code_for_each_token():
 def test_a_neighbour_shows_where_it_lies_from_the_minutia():
     # The first minutia points down. The second lies 22 px ahead of it, and points to the left.
     x, y, angle = np.array([[[50.0], [50]], [[50], [72]], [[np.pi / 2], [np.pi]]], np.float32)
-    found = minutia_tokens._neighbours(x, y, np.cos(angle), np.sin(angle), np.ones(2, np.float32))
+    found = minutiae_transformer._neighbours(
+        x, y, np.cos(angle), np.sin(angle), np.ones(2, np.float32)
+    )
     count, cosine, sine = np.reshape(found[0], (3, -1))
-    assert minutia_tokens._NEIGHBOUR_POINTS[count.argmax()] == 22
+    assert minutiae_transformer._NEIGHBOUR_POINTS[count.argmax()] == 22
     np.testing.assert_allclose([cosine, sine], [0 * count, count], atol=1e-5)
 
 

@@ -5,12 +5,11 @@ from flax import nnx
 from scipy import ndimage, signal
 
 import fpvit
+from fpvit.base.mesh import make_mesh
 from fpvit.data.batches import Batches
-from fpvit.networks.convolutions import average_pool, max_pool
-from fpvit.networks.network import count_parameters
-from fpvit.networks.runtime import Runtime
+from fpvit.networks.network import Runtime, count_parameters
+from fpvit.networks.resnet import average_pool, max_pool
 from fpvit.networks.table import build, from_training_config
-from fpvit.parallel.mesh import make_mesh
 from fpvit.training.step import Trainer
 from tests.support import NARROW, PLAIN_RUN
 

@@ -8,17 +8,19 @@ from scipy import special
 from skimage.measure import block_reduce
 
 import fpvit
-from fpvit.models.bundle_files import read_description
-from fpvit.models.names import model_path
-from fpvit.networks.attention_kernels import attend
-from fpvit.networks.layers import unit
-from fpvit.networks.network import count_parameters
-from fpvit.networks.phase_readout import PhaseReadout, normal_waves
-from fpvit.networks.rotary import neighbourly_bias, rotated
-from fpvit.networks.runtime import Runtime, choose_runtime
+from fpvit.inference.model_files import model_path, read_description
+from fpvit.networks.layers import (
+    PhaseReadout,
+    attend,
+    neighbourly_bias,
+    normal_waves,
+    rotated,
+    unit,
+)
+from fpvit.networks.network import Runtime, choose_runtime, count_parameters
 from fpvit.networks.table import from_description, from_training_config, to_description
 from fpvit.networks.vit import ViT, ViTConfig
-from fpvit.training.initial import initial_weights
+from fpvit.training.job import initial_weights
 from tests.rounding import assert_same_but_for_rounding
 
 CANVAS = fpvit.CanvasSettings(window_px=64, size_px=32)

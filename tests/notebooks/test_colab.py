@@ -12,8 +12,8 @@ from fake_buckets import on_disk
 
 import fpvit
 from fpvit import colab
-from fpvit.files.checksums import sealed
-from fpvit.workflows.explore import held_out_prints
+from fpvit.base.checksums import sealed
+from fpvit.evaluation.explore import held_out_prints
 from tests.notebooks.running import FAKE_COLAB
 from tests.support import SMALL_CANVAS
 

@@ -10,7 +10,7 @@ import sys
 import jax
 
 import fpvit
-from fpvit.parallel.mesh import make_mesh
+from fpvit.base.mesh import make_mesh
 from fpvit.training.inspection import collectives_in, partitioned_step
 from fpvit.training.step import Trainer
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import fpvit
+from fpvit.base.mesh import make_mesh, platform_of
 from fpvit.evaluation.verification import roc_of_matrix
 from fpvit.inference import forward
-from fpvit.matching import histogram, local_features, mate_ranks, scores, shortlist, top_k
-from fpvit.models.bundle import load_model
-from fpvit.parallel.mesh import make_mesh, platform_of
+from fpvit.inference.model import load_model
+from fpvit.matching import histogram, local_on_devices, scores, shortlist
 from tests.programs import is_exact, most_look_ups, products
 from tests.support import NARROW, canvas_parts, random_network
 
@@ -78,11 +78,11 @@ def test_evaluate(mesh):
         roc_of_matrix(scores.ScoreMatrix(vectors, mesh), rows // 2, everyone, fars=())
 
     def identification():
-        mate_ranks.search_embeddings(vectors, rows, rows, rows, everyone, mesh)
+        scores.search_embeddings(vectors, rows, rows, rows, everyone, mesh)
 
     for module, name, job in (
         (scores, "cosine_scores", verification),
-        (mate_ranks, "_search_block", identification),
+        (scores, "_search_block", identification),
     ):
         (product,) = products(program_of(module, name, job, mesh))
         assert is_exact(product)
@@ -95,12 +95,12 @@ def test_search(mesh):
     rows, vectors = np.arange(16), np.eye(16, dtype=np.float32)
 
     def exact():
-        top_k.top_k(vectors, [top_k.make_block(vectors, rows, mesh)], 1, mesh)
+        scores.top_k(vectors, [scores.make_block(vectors, rows, mesh)], 1, mesh)
 
     def coded():
         shortlist.shortlists(vectors, [shortlist.make_coded_block(vectors, rows, mesh)], 8, mesh)
 
-    (product,) = products(program_of(top_k, "_merge", exact, mesh))
+    (product,) = products(program_of(scores, "_merge", exact, mesh))
     assert is_exact(product)
     assert "xi8>" in program_of(shortlist, "_encode", coded, mesh)
     (product,) = products(program_of(shortlist, "_best_bounds", coded, mesh))
@@ -109,12 +109,12 @@ def test_search(mesh):
 
 @pytest.mark.slow
 def test_rerank(mesh, monkeypatch):
-    monkeypatch.setattr(local_features, "_ACCELERATOR_BLOCK", 8)
-    prints = local_features.LocalFeatures.of(
+    monkeypatch.setattr(local_on_devices, "_ACCELERATOR_BLOCK", 8)
+    prints = local_on_devices.LocalFeatures.of(
         [canvas_parts(0), canvas_parts(1)], fpvit.CanvasSettings()
     )
     described, scored = (
-        program_of(local_features, name, lambda: local_features.match_all(prints, mesh), mesh)
+        program_of(local_on_devices, name, lambda: local_on_devices.match_all(prints, mesh), mesh)
         for name in ("_describe", "_score")
     )
     assert all(map(is_exact, products(described) + products(scored)))

@@ -55,7 +55,7 @@ def test_the_preemption_point_does_nothing_for_a_lone_process():
 
 @pytest.mark.slow
 def test_jaxs_heartbeat_aborts_the_hosts_that_are_left(tmp_path):
-    """It cannot replace parallel/watch.py, which gives status 143 and a message."""
+    """It cannot replace base/watch.py, which gives status 143 and a message."""
     with two_hosts("os._exit(2) if host else time.sleep(200)", tmp_path) as hosts:
         hosts[0].communicate(timeout=150)
         assert hosts[0].returncode == -signal.SIGABRT
@@ -63,7 +63,7 @@ def test_jaxs_heartbeat_aborts_the_hosts_that_are_left(tmp_path):
 
 @pytest.mark.slow
 def test_a_collective_gives_up_on_a_host_that_works_alone(tmp_path):
-    """It cannot replace the barrier in parallel/hosts.py."""
+    """It cannot replace the barrier in base/hosts.py."""
     program = """
 import atexit
 

@@ -9,10 +9,10 @@ import jax
 import pytest
 
 import fpvit
+from fpvit.base import hosts, machine
+from fpvit.base.machine import Share
 from fpvit.cli import compare, launch, train
 from fpvit.cli import main as command_line
-from fpvit.parallel import gpus, hosts, machine
-from fpvit.parallel.machine import Share
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
@@ -73,9 +73,9 @@ def test_processes_on_one_machine_divide_its_gpus(
     chosen, job, other_job = [], f"{uuid.uuid4()}:1", f"{uuid.uuid4()}:1"
     assert "jax_cuda_visible_devices" in jax.config.values
     monkeypatch.setattr(jax.config, "update", lambda *setting: chosen.append(setting))
-    with gpus.divided(other_job, 8, 2), contextlib.ExitStack() as joining:
+    with machine.divided(other_job, 8, 2), contextlib.ExitStack() as joining:
         for process in reversed(here):
-            joining.enter_context(gpus.divided(job, 8, process))
+            joining.enter_context(machine.divided(job, 8, process))
     assert chosen == [("jax_cuda_visible_devices", ids) for ids in expected]
 
 

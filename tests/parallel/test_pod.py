@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fpvit.parallel import mesh as meshes
+from fpvit.base import mesh as meshes
 from tests.parallel.collectives import values_in
 from tests.support import ON_CPU
 

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import fpvit
-from fpvit.minutiae.rows import to_iso_rows
+from fpvit.prints.minutiae import to_iso_rows
 from tests.support import minutiae_of
 
 from .calls import DATA

@@ -1,7 +1,7 @@
 """Draws the README's picture from a synthetic print: python -m tests.reports.readme_picture"""
 
 import fpvit
-from fpvit.synthesis.generator import Generator
+from fpvit.data.synthesis.generator import Generator
 
 if __name__ == "__main__":
     image = Generator(5, wear=0.3).prints(1, 1)[0].image

@@ -6,10 +6,10 @@ from sklearn import metrics
 
 import fpvit
 from fpvit import plots
-from fpvit.inference.saliency import occlusion_saliency
-from fpvit.matching.local_features import LocalFeatures, partners
-from fpvit.models.bundle import load_model
-from fpvit.training.logs import read_metrics
+from fpvit.inference.explanations import occlusion_saliency
+from fpvit.inference.model import load_model
+from fpvit.matching.local_on_devices import LocalFeatures, partners
+from fpvit.training.workdir import read_metrics
 from tests.support import canvas_parts, impression, parts_of_image
 
 

@@ -1,4 +1,4 @@
-from fpvit.reports.markup import Table
+from fpvit.evaluation.tables import Table
 
 TABLE = Table("A & B", [["Name", "TAR"], ["[a_b](c)|<i>\n\\input{x} 5% $#", "1 ± 2"]], "In %.")
 

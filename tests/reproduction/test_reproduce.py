@@ -14,10 +14,10 @@ import fpvit
 from fpvit.cli.main import main
 from fpvit.data.shards import Shards
 from fpvit.evaluation.verification import roc_of_scores
-from fpvit.models.bundle import load_model
-from fpvit.reproduction.measures import Measures
-from fpvit.reproduction.run_configs import load_reproduction, run_config
-from fpvit.training.logs import read_metrics
+from fpvit.inference.model import load_model
+from fpvit.training.paper.results import Measures
+from fpvit.training.paper.study import load_reproduction, run_config
+from fpvit.training.workdir import read_metrics
 from tests.processes import finish
 from tests.support import PLAIN_RUN, flags
 
@@ -224,7 +224,7 @@ def test_a_rerun_trains_nothing_and_can_add_distractors_and_prints(
     results, root, command, prints, monkeypatch
 ):
     """A distractor that is a copy of a probe outranks its mate."""
-    monkeypatch.setattr("fpvit.training.run.Loop", None)
+    monkeypatch.setattr("fpvit.training.loop.Loop", None)
     moved = shutil.copytree(
         root / "run", root / "moved", ignore=shutil.ignore_patterns("checkpoints")
     )

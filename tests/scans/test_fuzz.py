@@ -11,10 +11,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from fpvit.errors import InputError
-from fpvit.minutiae.formats import FORMATS, read_alone, read_enclosed
-from fpvit.minutiae.points import Minutiae
-from fpvit.scans.file_readers import prints_in, read_print
+from fpvit.base.errors import InputError
+from fpvit.prints.files import prints_in, read_print
+from fpvit.prints.minutiae import Minutiae
+from fpvit.prints.minutiae_files import FORMATS, read_alone, read_enclosed
 from tests import containers as write
 
 ROUNDS = int(os.environ.get("FPVIT_FUZZ_ROUNDS", 150))

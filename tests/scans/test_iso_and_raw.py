@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from fpvit.errors import InputError
-from fpvit.scans.decoding import UnusableImage
-from fpvit.scans.file_readers import prints_in, read_print
-from fpvit.scans.raw_dumps import as_raw_size
+from fpvit.base.errors import InputError
+from fpvit.prints.files import as_raw_size, prints_in, read_print
+from fpvit.prints.scans import UnusableImage
 from tests.containers import encoded, iso_2005, iso_2011
 
 PIXELS = np.random.default_rng(0).integers(0, 250, (41, 61), np.uint8)

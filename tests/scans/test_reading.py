@@ -7,10 +7,10 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image
 
-from fpvit.errors import InputError
-from fpvit.inputs.fingerprints import find_sources
-from fpvit.scans.decoding import UnusableImage, read_scan
-from fpvit.scans.image_files import walk
+from fpvit.base.errors import InputError
+from fpvit.front_ends.resolver import find_sources
+from fpvit.prints.files import walk
+from fpvit.prints.scans import UnusableImage, read_scan
 from tests.support import minutiae_of, paired, save, touch
 
 

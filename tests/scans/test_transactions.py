@@ -4,9 +4,9 @@ import nistitl
 import numpy as np
 import pytest
 
-from fpvit.scans.decoding import UnusableImage
-from fpvit.scans.file_readers import prints_in, read_print
-from fpvit.scans.transactions import records_of
+from fpvit.prints.files import prints_in, read_print
+from fpvit.prints.scans import UnusableImage
+from fpvit.prints.standards import records_of
 from tests.containers import encoded, tagged, transaction, type_4, type_14
 
 PIXELS = np.random.default_rng(0).integers(0, 250, (40, 60), np.uint8)

@@ -4,9 +4,9 @@ import numpy as np
 from PIL import Image
 
 import fpvit
-from fpvit.canvas.arrays import parts_of
-from fpvit.inputs.fingerprints import one_source
-from fpvit.inputs.sources import process, usable_canvas
+from fpvit.front_ends.resolver import one_source
+from fpvit.front_ends.sources import process, usable_canvas
+from fpvit.prints.canvas import parts_of
 
 FRONT_ENDS = (1, 2)
 

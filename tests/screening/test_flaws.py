@@ -7,15 +7,15 @@ import pytest
 from scipy import ndimage
 
 import fpvit
-from fpvit.front_ends.screening.plain_checks import passes
-from fpvit.front_ends.screening.several_fingers import shows_several_fingers
+from fpvit.data.synthesis import non_prints
+from fpvit.front_ends.other_fingers import shows_several_fingers
+from fpvit.front_ends.screening import passes
 from fpvit.front_ends.v2 import findings, survey
-from fpvit.front_ends.v2.evidence import Evidence, evidence_of, look_at
 from fpvit.front_ends.v2.operations import NumpyOperations
-from fpvit.matching.local_inputs import used_minutiae
-from fpvit.minutiae.points import ON_WINDOW_EDGE
-from fpvit.scans.notices import Notice
-from fpvit.synthesis import non_prints
+from fpvit.front_ends.v2.single_print import Evidence, evidence_of, look_at
+from fpvit.matching.features import used_minutiae
+from fpvit.prints.minutiae import ON_WINDOW_EDGE
+from fpvit.prints.scans import Notice
 from tests.screening.support import (
     FRONT_ENDS,
     behind_window,

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.inputs.fingerprints import one_source
-from fpvit.inputs.sources import load_print
-from fpvit.scans.decoding import read_scan
-from fpvit.scans.file_readers import prints_in
+from fpvit.front_ends.resolver import one_source
+from fpvit.front_ends.sources import load_print
+from fpvit.prints.files import prints_in
+from fpvit.prints.scans import read_scan
 from tests.screening.support import FRONT_ENDS, outcome_of, resized
 
 both = pytest.mark.parametrize("front_end", FRONT_ENDS)

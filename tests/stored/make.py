@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import fpvit
-from fpvit.inputs.fingerprints import find_sources
-from fpvit.inputs.sources import canvases
-from fpvit.training.logs import read_metrics
+from fpvit.front_ends.resolver import find_sources
+from fpvit.front_ends.sources import canvases
+from fpvit.training.workdir import read_metrics
 from tests.support import SMALL_CANVAS, SMALL_RUN
 
 GOLDEN = {"grey": {}, "enhanced": {"image": "enhanced", "centre": "mask", "window_px": 512}}

@@ -17,8 +17,8 @@ import jax
 import numpy as np
 
 import fpvit
-from fpvit.files.checksums import sealed
-from fpvit.models.bundle import save_model
+from fpvit.base.checksums import sealed
+from fpvit.inference.model import save_model
 from fpvit.training.checkpoints import load_checkpoint
 
 TESTS = Path(__file__).parents[1]
@@ -110,7 +110,7 @@ def exports():
 
 def front_end_recipe():
     """The recipe is left as if it had been killed while it made its first prints."""
-    killed = mock.patch("fpvit.front_end_training.course._masters", side_effect=KeyboardInterrupt)
+    killed = mock.patch("fpvit.training.front_end._masters", side_effect=KeyboardInterrupt)
     with killed, contextlib.suppress(KeyboardInterrupt):
         fpvit.run_recipe("front_end", "front_end", overrides=FRONT_END, workers=1)
     write_json("front_end_settings.json", FRONT_END)

@@ -9,10 +9,10 @@ import pytest
 
 import fpvit
 from fpvit.data.shards import Shards
-from fpvit.exporting.graphs import function_of
-from fpvit.models.bundle import load_model
+from fpvit.inference.export_graphs import function_of
+from fpvit.inference.model import load_model
 from fpvit.training.checkpoints import load_checkpoint
-from fpvit.training.logs import read_metrics
+from fpvit.training.workdir import read_metrics
 from tests.stored.make import RUN, golden_canvases
 
 

@@ -4,12 +4,11 @@ from PIL import Image
 from scipy import ndimage
 
 import fpvit
-from fpvit.front_ends.v1.checks import measure_period
-from fpvit.minutiae.formats import read_minutiae
-from fpvit.minutiae.points import BIFURCATION, ENDING, Minutiae
-from fpvit.synthesis.generator import Generator
-from fpvit.synthesis.patterns import PATTERN_SHARES, draw_pattern
-from fpvit.synthesis.truth import trace_minutiae
+from fpvit.data.synthesis.fingers import PATTERN_SHARES, draw_pattern, trace_minutiae
+from fpvit.data.synthesis.generator import Generator
+from fpvit.front_ends.v1.stages import measure_period
+from fpvit.prints.minutiae import BIFURCATION, ENDING, Minutiae
+from fpvit.prints.minutiae_files import read_minutiae
 from tests.support import finger, impression, minutiae_of, paired
 
 CORES = {"arch": 0, "tented_arch": 1, "left_loop": 1, "right_loop": 1, "whorl": 2, "double_loop": 2}

@@ -7,11 +7,11 @@ import pytest
 from scipy import ndimage
 
 import fpvit
+from fpvit.data.synthesis import non_prints, sensors, textures
+from fpvit.data.synthesis.generator import Generator
+from fpvit.data.synthesis.impressions import KIND_SHARES, make_varied_impression
+from fpvit.data.synthesis.sensors import capture
 from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.synthesis import non_prints, sensors, skin, textures
-from fpvit.synthesis.generator import Generator
-from fpvit.synthesis.impressions import KIND_SHARES, make_varied_impression
-from fpvit.synthesis.sensors import capture
 from tests.support import finger, paired
 
 SHAPE = (96, 128)
@@ -46,7 +46,7 @@ def test_every_look_shows_ridges_dark_and_in_place(look):
 def test_more_harm_hides_more_of_the_ridges_and_skin_runs_from_dry_to_wet():
     def pressed(harm):
         flat = np.ones(SHAPE, np.float32)
-        return [skin.press(WAVES, flat, harm, np.random.default_rng(n)) for n in range(30)]
+        return [sensors.press(WAVES, flat, harm, np.random.default_rng(n)) for n in range(30)]
 
     good, poor = pressed(0), pressed(1)
     clear, hidden = (np.mean([correlation(one, WAVES) for one in group]) for group in (good, poor))

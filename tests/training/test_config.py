@@ -8,10 +8,10 @@ import pytest
 from ml_collections import ConfigDict
 
 from fpvit import InputError, Network, load_config
-from fpvit.files.checksums import sealed
+from fpvit.base.checksums import sealed
 from fpvit.networks.table import NETWORKS
-from fpvit.training.initial import origin_of
-from fpvit.training.optimizer import make_schedule
+from fpvit.training.job import origin_of
+from fpvit.training.step import make_schedule
 from fpvit.training.workdir import config_identity, differences
 from tests.support import SMALL_RUN
 

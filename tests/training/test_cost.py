@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import pytest
 
 import fpvit
+from fpvit.base.mesh import make_mesh
 from fpvit.cli.main import main
-from fpvit.models.bundle import load_model
-from fpvit.parallel.mesh import make_mesh
+from fpvit.inference.model import load_model
 from fpvit.training import dry_run
-from fpvit.training.flops import count_flops, step_flops
+from fpvit.training.pace import count_flops, step_flops
 from fpvit.training.step import Trainer
 from tests.support import SMALL_RUN, flags
 

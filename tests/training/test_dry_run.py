@@ -5,8 +5,8 @@ import re
 import pytest
 
 import fpvit
+from fpvit.base.hardware import find_hardware, kind_of_device
 from fpvit.cli.main import main
-from fpvit.hardware import find_hardware, kind_of_device
 from fpvit.training.rehearsal import rehearse
 from tests.programs import most_look_ups
 from tests.support import SMALL_CANVAS, SMALL_RUN, flags

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.canvas.arrays import stack
+from fpvit.base.mesh import make_mesh
 from fpvit.networks.network import count_parameters
-from fpvit.parallel.mesh import make_mesh
+from fpvit.prints.canvas import stack
 from fpvit.training.step import Trainer
 from tests.support import PLAIN_RUN, canvas_parts
 

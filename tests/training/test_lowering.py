@@ -4,12 +4,12 @@ import jax
 import pytest
 
 import fpvit
+from fpvit.base.hardware import find_hardware
+from fpvit.base.mesh import make_mesh
 from fpvit.data.augmentation import augment
-from fpvit.hardware import find_hardware
-from fpvit.parallel.mesh import make_mesh
 from fpvit.training.config import PRESETS
-from fpvit.training.flops import abstract_batch, count_flops, step_flops, traced_step
 from fpvit.training.inspection import estimated_bytes
+from fpvit.training.pace import abstract_batch, count_flops, step_flops, traced_step
 from fpvit.training.step import Trainer
 from tests.programs import is_exact, most_look_ups, products
 

@@ -7,11 +7,10 @@ import time
 import pytest
 
 import fpvit
-from fpvit.data.batches import Batches
-from fpvit.data.route import Route
-from fpvit.parallel.machine import Share
-from fpvit.training.logs import read_metrics
+from fpvit.base.machine import Share
+from fpvit.data.batches import Batches, Route
 from fpvit.training.pace import InputWarning, Pace, remedy_for_waiting
+from fpvit.training.workdir import read_metrics
 from tests.support import SMALL_RUN, logged
 
 

@@ -7,12 +7,11 @@ import pytest
 
 import fpvit
 from fpvit.data.batches import Batches
-from fpvit.models.bundle import load_model
+from fpvit.inference.model import load_model
 from fpvit.training import loop
 from fpvit.training.checkpoints import Checkpoints
-from fpvit.training.logs import read_metrics
 from fpvit.training.pace import Pace
-from fpvit.training.workdir import config_identity
+from fpvit.training.workdir import config_identity, read_metrics
 from tests.support import (
     PLAIN_RUN,
     SMALL_CANVAS,

@@ -4,12 +4,12 @@ import pytest
 from scipy import special
 
 import fpvit
+from fpvit.base.mesh import make_mesh
 from fpvit.data.batches import Batches
-from fpvit.models.bundle import Model, weights_of
-from fpvit.networks.variables import by_name
-from fpvit.parallel.mesh import make_mesh
+from fpvit.inference.model import Model, weights_of
+from fpvit.networks.network import by_name
 from fpvit.training.checkpoints import Checkpoints, load_checkpoint, verify_checkpoint
-from fpvit.training.flops import abstract_batch
+from fpvit.training.pace import abstract_batch
 from fpvit.training.step import Trainer
 from tests.support import NARROW, PLAIN_RUN, SMALL_RUN
 

@@ -8,16 +8,13 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.data.schema import Label
+from fpvit.data.records import Label
 from fpvit.evaluation.verification import roc_of_scores
-from fpvit.models.bundle import load_model, save_model
-from fpvit.models.joining import fused
-from fpvit.models.trained_on import mark_of, overlap
+from fpvit.inference.model import fused, load_model, save_model
+from fpvit.inference.trained_on import mark_of, overlap
+from fpvit.training import adapt
+from fpvit.training.adapt import Amount, compared, split_subjects, tuning_configs
 from fpvit.training.checkpoints import Checkpoints
-from fpvit.workflows import adapt, adapt_split
-from fpvit.workflows.adapt_split import Amount, split_subjects
-from fpvit.workflows.adapt_tuning import tuning_configs
-from fpvit.workflows.adapt_verdict import compared
 from tests.released.interface import run_command
 from tests.support import flags
 
@@ -108,8 +105,8 @@ def test_each_packaged_network_is_tuned_on_pairs_as_its_own_preset_trains_it():
 @pytest.fixture
 def little_will_do(monkeypatch):
     """Lets the 48 shared prints be enough to adapt on."""
-    monkeypatch.setattr(adapt_split, "LEAST", Amount(48, 16, 16))
-    monkeypatch.setattr(adapt_split, "LEAST_IN_A_PART", Amount(24, 8, 8))
+    monkeypatch.setattr(adapt, "LEAST", Amount(48, 16, 16))
+    monkeypatch.setattr(adapt, "LEAST_IN_A_PART", Amount(24, 8, 8))
 
 
 @pytest.fixture

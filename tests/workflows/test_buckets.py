@@ -11,10 +11,10 @@ from etils import epath
 from fake_buckets import FakeBuckets, on_disk
 
 import fpvit
+from fpvit.base.storage import any_path
 from fpvit.cli.main import main
-from fpvit.data import record_files, staging
+from fpvit.data import records, staging
 from fpvit.data.shards import Shards
-from fpvit.files.storage import any_path
 from fpvit.training import checkpoints
 from tests.reproduction.test_reproduce import MINIMAL
 from tests.support import SMALL_RUN, flags, logged
@@ -31,10 +31,10 @@ def cloud(bucket, prints, shards, run, tmp_path, monkeypatch):
         handed.add(str(path))
         return on_disk(path)
 
-    for_orbax, for_array_record = checkpoints.for_orbax, record_files.for_array_record
+    for_orbax, for_array_record = checkpoints.for_orbax, records.for_array_record
     monkeypatch.setattr(checkpoints, "for_orbax", lambda path: for_orbax(redirected(path)))
     monkeypatch.setattr(
-        record_files,
+        records,
         "for_array_record",
         lambda path, name: for_array_record(redirected(path), name),
     )
@@ -52,7 +52,7 @@ def cloud(bucket, prints, shards, run, tmp_path, monkeypatch):
 
 
 def test_orbax_and_array_record_are_given_the_url(bucket):
-    assert record_files.for_array_record(any_path(f"{bucket}/a b"), "c") == f"{bucket}/a b/c"
+    assert records.for_array_record(any_path(f"{bucket}/a b"), "c") == f"{bucket}/a b/c"
     assert checkpoints.for_orbax(any_path(f"{bucket}/a b")) == epath.Path(f"{bucket}/a b")
 
 
@@ -105,14 +105,14 @@ def test_ctrl_c_ends_the_wait_for_a_bucket(cloud, bucket, monkeypatch):
         sleepers.append(threading.current_thread())
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(record_files, "time", MagicMock(sleep=sleep))
+    monkeypatch.setattr(records, "time", MagicMock(sleep=sleep))
     with pytest.raises(KeyboardInterrupt):
         remote.read(range(8))
     assert sleepers == [threading.current_thread()]
 
 
 def test_a_read_that_fails_is_tried_again(cloud, bucket, monkeypatch):
-    monkeypatch.setattr(record_files, "_PAUSES_S", (0, 0))
+    monkeypatch.setattr(records, "_PAUSES_S", (0, 0))
     remote = Shards(f"{bucket}/shards")
     raw = remote.files._source[5]
     answers = [RuntimeError("503")] * 2 + [raw] + [RuntimeError("503")] * 3

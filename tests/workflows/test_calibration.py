@@ -5,9 +5,9 @@ import pytest
 from scipy import stats
 
 import fpvit
+from fpvit.evaluation.calibrate import _thresholds
 from fpvit.evaluation.trials import ListedTrials, Owners
-from fpvit.models.bundle import load_model
-from fpvit.workflows.calibrate import _thresholds
+from fpvit.inference.model import load_model
 
 
 @pytest.mark.slow

@@ -7,10 +7,9 @@ from PIL import Image
 from scipy import special
 
 import fpvit
-from fpvit.canvas.arrays import stack
 from fpvit.cli.main import main
-from fpvit.inference.attention_rollout import attention_map
-from fpvit.inference.saliency import share_used
+from fpvit.inference.explanations import attention_map, share_used
+from fpvit.prints.canvas import stack
 from tests.support import random_network
 
 

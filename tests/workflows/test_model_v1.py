@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fpvit.models.bundle import load_model
-from fpvit.models.names import model_path
+from fpvit.inference.model import load_model
+from fpvit.inference.model_files import model_path
 from tests.benchmarks.accuracy import (
     FIRST,
     GENUINE,

@@ -7,9 +7,9 @@ import pytest
 
 import fpvit
 from fpvit.configs import recipes
-from fpvit.inputs.sources import Source
-from fpvit.models.bundle import load_model
-from fpvit.models.names import model_path
+from fpvit.front_ends.sources import Source
+from fpvit.inference.model import load_model
+from fpvit.inference.model_files import model_path
 from fpvit.networks.table import from_training_config
 from tests.benchmarks.accuracy import canvases_of, entries_of, templates_of
 from tests.benchmarks.headline import WAYS, accepted, all_pairs, rates

@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 import fpvit
 from fpvit import plots
 from fpvit.cli.main import main
+from fpvit.inference.model import load_model
 from fpvit.matching.codes import as_signs
-from fpvit.models.bundle import load_model
 from tests.evaluation.reference import assert_figures, ranks
 from tests.support import SMALL_CANVAS, changed_copy
 

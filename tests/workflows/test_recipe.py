@@ -5,7 +5,7 @@ import pytest
 import fpvit
 from fpvit.cli.main import main
 from fpvit.data.shards import Shards
-from fpvit.models.bundle import load_model
+from fpvit.inference.model import load_model
 from tests.support import flags
 
 NETWORK = {

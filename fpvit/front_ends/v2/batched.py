@@ -1,29 +1,83 @@
-"""Runs front end 2 on batches of prints, which are split across this host's devices."""
+"""Holds front end 2 as a Flax module, and runs it on batches that are split across devices."""
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from fpvit.canvas.arrays import Arrays
-from fpvit.canvas.settings import CanvasSettings
+from fpvit.base.mesh import (
+    by_rows,
+    compiler_options,
+    local_mesh,
+    replicated,
+    round_up,
+    rows_at_once,
+)
 from fpvit.front_ends.interface import Batches
-from fpvit.front_ends.v1.rescaling import MAX_SIDE_PX
 from fpvit.front_ends.v2.findings import Assessment, Findings, assess, complete
-from fpvit.front_ends.v2.flax_network import FrontEndNetwork
-from fpvit.front_ends.v2.grids import LARGEST_STRIDE
-from fpvit.front_ends.v2.operations import Weights, packaged_weights
+from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid
+from fpvit.front_ends.v2.operations import Layer, Weights, packaged_weights
 from fpvit.front_ends.v2.single_print import AnalysedPrint, Rescaled, analysed, rescaled
 from fpvit.front_ends.v2.window import draw_ridges
-from fpvit.parallel.compiling import compiler_options
-from fpvit.parallel.mesh import by_rows, local_mesh, replicated, round_up, rows_at_once
+from fpvit.prints.canvas import Arrays, CanvasSettings
+from fpvit.prints.scans import MAX_SIDE_PX
+
+# Holds the layers of front end 2 as a Flax module, for training, accelerators and exports.
+
+
+class FrontEndNetwork(nnx.Module):
+    """Provides the `Operations` of the stages in JAX, with one convolution for each layer."""
+
+    def __init__(self, weights: Weights) -> None:
+        names = sorted({key.partition(".")[0] for key in weights})
+        self.kernels = nnx.Dict({n: nnx.Param(jnp.asarray(weights[f"{n}.kernel"])) for n in names})
+        self.biases = nnx.Dict({n: nnx.Param(jnp.asarray(weights[f"{n}.bias"])) for n in names})
+
+    def layer(self, name: str, grid: Grid) -> Grid:
+        return self.convolve(grid, self.kernels[name][...]) + self.biases[name][...]
+
+    def convolve(self, grid: Grid, kernel: Grid) -> Grid:
+        if len(kernel) == 1:
+            return grid @ kernel[0, 0]
+        reach = len(kernel) // 2
+        return jax.lax.conv_general_dilated(
+            grid, kernel, (1, 1), [(reach, reach)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+
+    def top(self, scores: Grid, count: int) -> Grid:
+        return jax.lax.top_k(scores, count)[1]
+
+    def fixed(self, grid: Grid) -> Grid:
+        return jax.lax.stop_gradient(grid)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """Returns the weights in the form that the constructor and NumPy take."""
+        return {
+            f"{name}.{kind}": np.asarray(values[...])
+            for kind, group in (("kernel", self.kernels), ("bias", self.biases))
+            for name, values in group.items()
+        }
+
+
+def initial_weights(layers: Mapping[str, Layer], seed: int) -> dict[str, np.ndarray]:
+    """Draws random weights that keep the variance of each layer's input, times its gain."""
+    rng, weights = np.random.default_rng(seed), {}
+    for name, (side, inputs, outputs, gain) in layers.items():
+        noise = rng.standard_normal((side, side, inputs, outputs), np.float32)
+        weights[f"{name}.kernel"] = noise * gain / (side * inputs**0.5)
+        weights[f"{name}.bias"] = np.zeros(outputs, np.float32)
+    return weights
+
+
+# Runs front end 2 on batches of prints, which are split across this host's devices.
 
 # An image is padded to the smallest of these squares that holds it. Each is compiled once.
 SIDES_PX = (512, 800, 1280, round_up(MAX_SIDE_PX, LARGEST_STRIDE))

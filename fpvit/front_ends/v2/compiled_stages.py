@@ -9,12 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fpvit.base.native.convolving import Convolution, Spans, blurred, extent, plain, top_left
+from fpvit.base.native.library import Kernel, has_kernels
 from fpvit.front_ends.v2 import kernels, operations, restoration, spirals, survey
 from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid, of_planes, planes_of, sigmoid
-from fpvit.front_ends.v2.needed_cells import CURVATURE, GABOR_FILTERS, SLOPES, needed_spans
-from fpvit.front_ends.v2.operations import NumpyOperations, packaged_weights
-from fpvit.native.convolving import Convolution, Spans, blurred, extent, plain, top_left
-from fpvit.native.library import Kernel, has_kernels
+from fpvit.front_ends.v2.operations import (
+    CURVATURE,
+    GABOR_FILTERS,
+    SLOPES,
+    NumpyOperations,
+    needed_spans,
+    packaged_weights,
+)
 
 _F, _I = np.float32, np.int64
 _even_out = Kernel("even_out", _F, *[int] * 4, *[_F] * 7)

@@ -23,7 +23,7 @@ from fpvit.front_ends.v2.grids import (
 from fpvit.front_ends.v2.operations import Layer, Operations, residual_layers, residuals, step
 from fpvit.front_ends.v2.restoration import WIDTH, Restoration
 from fpvit.front_ends.v2.survey import Survey, doubled_gradient
-from fpvit.minutiae.points import BIFURCATION, ENDING
+from fpvit.prints.minutiae import BIFURCATION, ENDING
 
 SLOTS = 256  # An image gives at most this many minutiae. The smallest image has as many samples.
 LAYERS = {

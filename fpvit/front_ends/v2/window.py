@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from fpvit.canvas.arrays import Arrays
-from fpvit.canvas.canvas import BACKGROUND, GREY_PER_DEVIATION
-from fpvit.canvas.settings import FIELD_CELL_PX, CanvasSettings
-from fpvit.front_ends.v1.maps import canvas_map
+from fpvit.base.native.convolving import plain
+from fpvit.base.native.library import Kernel, has_kernels
 from fpvit.front_ends.v2.findings import MASK_CELL_PX, Findings
 from fpvit.front_ends.v2.grids import centres, join, planes_of, unfold
-from fpvit.native.convolving import plain
-from fpvit.native.library import Kernel, has_kernels
+from fpvit.prints.canvas import (
+    BACKGROUND,
+    FIELD_CELL_PX,
+    GREY_PER_DEVIATION,
+    Arrays,
+    CanvasSettings,
+    canvas_map,
+)
 
 _DEVIATIONS = 1.5  # This scales evened ridges to about unit deviation.
 _resample_rows = Kernel("resample_rows", np.float32, *[int] * 3, *[float] * 3, int, np.float32)

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 import fpvit
-from fpvit.matching.local_inputs import LocalFeatures
-from fpvit.workers import core_count
+from fpvit.base.workers import core_count
+from fpvit.matching.features import LocalFeatures
 from tests.benchmarks.prints import fvc_files, named
 from tests.benchmarks.timing import Contest
 

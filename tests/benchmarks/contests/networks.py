@@ -4,10 +4,10 @@ import jax
 import numpy as np
 
 import fpvit
-from fpvit.canvas.arrays import stack
+from fpvit.base.mesh import by_rows, make_mesh, on_accelerator
 from fpvit.inference.forward import batch_size_on, embed_canvases, placed
-from fpvit.parallel.mesh import by_rows, make_mesh, on_accelerator
-from fpvit.training.flops import count_flops, step_flops
+from fpvit.prints.canvas import stack
+from fpvit.training.pace import count_flops, step_flops
 from fpvit.training.step import Trainer
 from tests.benchmarks.peers import torch_vit
 from tests.benchmarks.timing import Contest

@@ -8,7 +8,7 @@ import numpy as np
 import threadpoolctl
 
 import fpvit
-from fpvit.matching.search_codes import CODE_BYTES, WIDTH
+from fpvit.matching.codes import CODE_BYTES, WIDTH
 from tests.benchmarks import prints
 from tests.benchmarks.timing import Contest
 

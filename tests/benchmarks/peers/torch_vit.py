@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fpvit.canvas.canvas import BACKGROUND, GREY_PER_DEVIATION
+from fpvit.prints.canvas import BACKGROUND, GREY_PER_DEVIATION
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # (bfloat16 autocast, compiled)

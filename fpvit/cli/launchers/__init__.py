@@ -1,0 +1,1 @@
+"""This package starts commands on TPU VMs, GKE and Slurm."""

@@ -1,0 +1,382 @@
+"""Checks the data that a launched command would make, and every network that it would train.
+
+This is the only module of the launchers that imports JAX. It opens no GPU or TPU.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, cast
+from unittest import mock
+
+import jax
+from ml_collections import ConfigDict
+
+from fpvit.base.errors import InputError, convert, unknown
+from fpvit.base.hardware import Hardware, find_hardware
+from fpvit.base.storage import any_path, decode_document, is_remote, local_path
+from fpvit.base.terminal import aligned
+from fpvit.cli.launchers.shell import Access
+from fpvit.configs.reproductions import REPRODUCTIONS
+from fpvit.data import records
+from fpvit.data.labels import FoldSettings
+from fpvit.data.mixture import checked_weights, identity_of, require_mixable
+from fpvit.data.shards import UNFINISHED, Shards, holds_shards
+from fpvit.data_prep.costs import Estimate
+from fpvit.inference.model import DOCUMENT as MODEL_DOCUMENT
+from fpvit.inference.model import load_model
+from fpvit.inference.model_files import IN_WORKDIR, model_path
+from fpvit.networks.published import HUB, is_published
+from fpvit.networks.table import from_training_config
+from fpvit.prints.canvas import CanvasSettings
+from fpvit.training import rehearsal
+from fpvit.training import workdir as run_folder
+from fpvit.training.config import PRESETS, load_config, require_divisible
+from fpvit.training.job import initial_weights, make_plan
+from fpvit.training.paper import study as reproductions
+from fpvit.training.paper.study import choose_folds, choose_models
+from fpvit.training.recipe import canvas_of, in_recipe_keys, members_of, read_recipe
+
+log = logging.getLogger(__name__)
+
+_BEGUN = f"{UNFINISHED}/begun.json"  # This file says what an unfinished set is to hold.
+_SOME_CORES = (100, 1000)  # These stand in for machines that are not known.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """Holds the facts about a data set that shape a training step."""
+
+    canvas: CanvasSettings = dataclasses.field(default_factory=CanvasSettings)
+    fingers: int = 1000
+    most_minutiae: int = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """Describes one network that the command trains."""
+
+    name: str
+    config: ConfigDict
+    key: str = "batch_size"  # This key of the command's config sets the batch size.
+    init_from: str | None = None
+    fold: int | None = None
+    # Inside this context, a message about the run's config names the command's own keys.
+    wording: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+
+
+@dataclasses.dataclass(frozen=True)
+class Preflight:
+    """Holds the networks that a command trains, and the data that it trains them on."""
+
+    trainings: Sequence[Training]
+    data: Sequence[str] = ()
+    only_shards: bool = False  # Otherwise the data may also be images.
+    assumed: Sizes = dataclasses.field(default_factory=Sizes)  # These stand in for unread data.
+    config_file: str | None = None  # This is None for a preset.
+    workdir: str | None = None  # This is given for `train`, whose workdir is that of one run.
+    ignore_memory: bool = False
+    mix: Sequence[float] | None = None  # These are the shares of the data sets of `train`.
+    # An earlier command of the job has yet to write these inputs. Shards have their planned sizes.
+    pending: Mapping[str, dict[str, Any] | None] = dataclasses.field(default_factory=dict)
+
+    @property
+    def bucket_documents(self) -> list[str]:
+        """Returns the objects that `run` reads if it may reach buckets."""
+        run = [f"{self.workdir.rstrip('/')}/{run_folder.DOCUMENT}"] if self.workdir else []
+        data = [_document_url(path) for path in self.data if path not in self.pending]
+        return list(filter(is_remote, [*data, *run]))
+
+    def require_divisible(self, devices: int) -> None:
+        """Refuses a batch or a mesh that does not divide among so many devices."""
+        for training in self.trainings:
+            require_divisible(training.config, devices, key=training.key)
+
+    def run(self, hardware: Hardware | None, access: Access) -> None:
+        """Checks every network for `hardware`, and logs what each step takes.
+
+        None stands for a TPU whose type is not known.
+        """
+        if hardware is None:
+            devices = math.lcm(*(training.config.mesh.fsdp or 1 for training in self.trainings))
+            hardware = find_hardware(f"tpu-{devices}")
+            log.info("The TPU's type is not known, so its memory and size are not checked.")
+        documents = {path: self._document(path, access) for path in self.data}
+        if self.only_shards and len(self.data) > 1:
+            self._require_mixable(documents)
+        sizes, are_known = self._sizes(documents)
+        if self.workdir:
+            self._require_resumable(self.workdir, list(documents.values()), access)
+        for training in self.trainings:
+            log.info("Checking the training step of %s for %s.", training.name, hardware.name)
+            # Loading a model sets a variable, which sbatch would hand on to the job.
+            with training.wording(), mock.patch.dict(os.environ):
+                if training.init_from not in self.pending:
+                    _check_start(training, sizes.canvas if are_known else None, access)
+                report = rehearsal.rehearse(
+                    training.config,
+                    hardware,
+                    **vars(sizes),
+                    key=training.key,
+                    ignore_memory=self.ignore_memory,
+                )
+            if self.only_shards:
+                _require_pictures(documents, report.parts)
+            log.info(aligned(report.facts()))
+
+    def _require_resumable(
+        self, workdir: str, data: Sequence[dict[str, Any] | None], access: Access
+    ) -> None:
+        """Refuses a workdir that holds the model of another run, as `train` would."""
+
+        def read(name: str) -> bytes | None:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                if is_remote(workdir) and access.read_object:
+                    return access.read_object(f"{workdir.rstrip('/')}/{name}")
+                if access.same_disk and not is_remote(workdir):
+                    return (local_path(workdir) / name).read_bytes()
+            return None
+
+        if (record := read(run_folder.DOCUMENT)) and read(f"{IN_WORKDIR}/{MODEL_DOCUMENT}"):
+            (training,), run = self.trainings, run_folder.decode_run(record, workdir)
+            identity = None
+            if all(data) and self.pending.keys().isdisjoint(self.data):
+                identities = [_identity_for(run, document) for document in data if document]
+                identity = identity_of(identities, self.mix)
+            # The workers resolve --init-from on their own disks, so they compare that.
+            changes = run_folder.differences_from(
+                run, training.config, identity, None, training.fold
+            )
+            run_folder.refuse_differences(workdir, changes)
+
+    def _require_mixable(self, documents: Mapping[str, dict[str, Any] | None]) -> None:
+        """Refuses data sets that `train` would not mix, as far as they could be read."""
+        require_mixable(
+            [
+                (path, CanvasSettings.from_dict(document["canvas"]), document["content_digest"])
+                for path in self.data
+                if (document := documents[path]) and "content_digest" in document
+            ]
+        )
+
+    def _sizes(self, documents: Mapping[str, dict[str, Any] | None]) -> tuple[Sizes, bool]:
+        """Returns the sizes of the data, and whether they were read and not assumed."""
+        known = [document for document in documents.values() if document]
+        sizes = self.assumed
+        if known:
+            sizes = Sizes(
+                CanvasSettings.from_dict(known[0]["canvas"]),
+                # `train` mixes its data sets, and the other commands train on each alone.
+                (sum if self.only_shards else max)([document["fingers"] for document in known]),
+                max(document["most_minutiae"] for document in known),
+            )
+        if not self.only_shards:  # Prints that are yet to be prepared may have more fingers.
+            sizes = dataclasses.replace(sizes, fingers=max(sizes.fingers, self.assumed.fingers))
+        if not known:
+            log.info(
+                "%s, so the check assumes a canvas of %d px, %s fingers and at most %d minutiae.",
+                f"No shards were read from {' or '.join(self.data)}"
+                if self.data
+                else "The shards do not exist yet",
+                *(sizes.canvas.size_px, f"{sizes.fingers:,}", sizes.most_minutiae),
+            )
+        return sizes, bool(known)
+
+    def _document(self, path: str, access: Access) -> dict[str, Any] | None:
+        """Returns the fpvit.json of shards, or None if there is none within reach."""
+        if path in self.pending:
+            return self.pending[path]
+        if is_remote(path):
+            return self._bucket_document(_document_url(path), access)
+        if not (holds_shards(local_path(path)) or (access.same_disk and self.only_shards)):
+            return None
+        shards = Shards(path)
+        for training in self.trainings if self.only_shards else ():
+            if training.fold is None or path == self.data[0]:  # A fold divides only the first set.
+                make_plan(training.config, shards.labels, list(shards.failed), training.fold)
+        return shards.document
+
+    def _bucket_document(self, url: str, access: Access) -> dict[str, Any] | None:
+        try:
+            content = access.read_object(url) if access.read_object else None
+        except FileNotFoundError:
+            if not self.only_shards:
+                return None
+            raise InputError(
+                f"{url.rpartition('/')[0]} holds no prepared shards. Make them with: "
+                "fpvit prepare IMAGES --out DIR"
+            ) from None
+        if content is None:
+            return None
+        return decode_document(content, cast(Path, url), records.KIND, records.VERSION)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataPreflight:
+    """Holds a `synthesize` or `prepare` command, whose own dry run makes the checks."""
+
+    out: str
+    estimate: Callable[[str], Estimate]  # This estimates the command for the given --out.
+    source: str | None = None  # Only `prepare` has one.
+    planned: dict[str, Any] | None = None  # This is what is known of the shards' fpvit.json.
+    is_source_pending: bool = False
+
+    @property
+    def bucket_documents(self) -> list[str]:
+        """Returns the objects that `run` reads through its `Access`."""
+        if self.source or not is_remote(self.out):
+            return []
+        return [f"{self.out.rstrip('/')}/{name}" for name in (records.DOCUMENT, _BEGUN)]
+
+    def run(self, cores: int | None, access: Access) -> None:
+        """Refuses what the command would refuse, and logs its time on `cores` and its storage."""
+        log.info("Measuring a sample of %s on this machine's cores.", self.out)
+        try:
+            if self.source and not self._has_source(self.source, access):
+                log.warning("%s cannot be read from here, so there is no estimate.", self.source)
+                return
+            estimate = self._estimate(access)
+        except OSError as error:  # The workers may have access that this machine lacks.
+            log.warning("The data could not be read, so there is no estimate: %s", error)
+            return
+        log.info(aligned(estimate.facts(*([cores] if cores else _SOME_CORES))))
+
+    def _has_source(self, source: str, access: Access) -> bool:
+        if self.is_source_pending:
+            return False
+        if access.read_object is None:  # A dry run may be tried before the bucket is set up.
+            with contextlib.suppress(InputError):
+                return any_path(source).exists()
+            return False
+        exists = any_path(source).exists()
+        if not exists and is_remote(source):
+            raise InputError(f"{source} does not exist. The job would start only to fail.")
+        return exists
+
+    def _estimate(self, access: Access) -> Estimate:
+        """Estimates for the real --out if that is in reach, and else for a stand-in."""
+        is_in_reach = is_remote(self.source) if is_remote(self.out) else access.same_disk
+        if is_in_reach:
+            return self.estimate(self.out)
+        with tempfile.TemporaryDirectory() as folder:
+            # Its two documents say what a synthetic set holds. Without the rest, it is unfinished.
+            for url, name in zip(self.bucket_documents, (records.DOCUMENT, _BEGUN), strict=False):
+                with contextlib.suppress(FileNotFoundError):
+                    if access.read_object and (content := access.read_object(url)):
+                        Path(folder, UNFINISHED).mkdir(exist_ok=True)
+                        Path(folder, name).write_bytes(content)
+            try:
+                return self.estimate(folder)
+            except InputError as error:
+                raise InputError(str(error).replace(folder, self.out.rstrip("/"))) from error
+
+
+def planned_document(given: Mapping[str, Any], canvas: Mapping[str, str]) -> dict[str, Any]:
+    """Returns what the options of `synthesize --shards` or `prepare` say of their fpvit.json."""
+    settings = CanvasSettings.from_dict(canvas)
+    document = dataclasses.asdict(Sizes(settings)) | {"pictures": given["pictures"]}
+    if "fingers" in given:  # `prepare` learns its fingers and its window only from the images.
+        document |= {"fingers": given["fingers"], "content_digest": given["out"]}
+    return document
+
+
+def for_train(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:
+    """Loads the config of a `train` command, whose parsed options are `given`."""
+    config = load_config(given["config"], overrides)
+    if given["fold"] is not None:
+        FoldSettings(**config.folds).require(given["fold"])
+    training = Training(given["config"], config, init_from=given["init_from"], fold=given["fold"])
+    file = None if given["config"] in PRESETS else given["config"]
+    data, workdir = given["data"], given["workdir"]
+    mix = checked_weights(given["mix"], len(data))
+    return Preflight([training], data, only_shards=True, config_file=file, workdir=workdir, mix=mix)
+
+
+def for_reproduce(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:
+    """Loads the config of a `reproduce` command, whose parsed options are `given`."""
+    whole = reproductions.load_reproduction(given["config"], overrides)
+    choose_folds(whole, [convert("--folds", fold, int) for fold in _items(given["folds"])])
+    if not all("=" in start for start in given["init_from"]):
+        raise InputError("--init-from takes NAME=M, as in resnet50=hf:timm/resnet50.a1_in1k")
+    starts = dict(start.split("=", 1) for start in given["init_from"])
+    for model in starts.keys() - set(whole.models):
+        raise unknown("model", model, whole.models)
+    trainings = []
+    for model in choose_models(_items(given["models"])):
+        # The two stages differ only in their length, so one step stands for both.
+        config, _ = (reproductions.run_config(whole, model, one) for one in reproductions.STAGES)
+        key = f"own.{model}.batch_size" if whole.own[model].batch_size else "train.batch_size"
+        wording = functools.partial(_in_keys_of_reproduce, model, key)
+        trainings.append(Training(model, config, key, starts.get(model), wording=wording))
+    assumed = Sizes(CanvasSettings(**whole.canvas))
+    if given["pretrain"] is None:
+        assumed = dataclasses.replace(assumed, fingers=whole.synthetic.fingers)
+    data = [path for path in (given["pretrain"], given["finetune"]) if path]
+    file = None if given["config"] in REPRODUCTIONS else given["config"]
+    return Preflight(trainings, data, assumed=assumed, config_file=file)
+
+
+def for_recipe(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:
+    """Loads the config of a `recipe` command, whose parsed options are `given`."""
+    for path in filter(None, (given["workdir"], given["real"])):
+        local_path(path)
+    recipe, trainings = read_recipe(given["config"], overrides), []
+    for member in members_of(recipe):
+        wording = functools.partial(in_recipe_keys, member)
+        config, key = load_config(recipe[member].train), f"{member}.train.batch_size"
+        trainings.append(Training(member, config, key, wording=wording))
+    return Preflight(trainings, assumed=Sizes(canvas_of(recipe), fingers=recipe.synthetic.fingers))
+
+
+def _identity_for(run: dict[str, Any], document: dict[str, Any]) -> str:
+    """Returns the identity of shards for a run, which keeps to the fingers that it began with."""
+    begun = {one["identity"] for one in run["data"].get("sets", [run["data"]])}
+    earlier = [one["content_digest"] for one in document.get("earlier", [])]
+    return next((one for one in earlier if one in begun), document["content_digest"])
+
+
+def _require_pictures(documents: Mapping[str, dict[str, Any] | None], parts: Sequence[str]) -> None:
+    for path, document in documents.items():
+        if document and not document.get("pictures", True) and {*parts} & {*records.PICTURES}:
+            raise InputError(
+                f"The network reads the pictures, which --no-pictures leaves out of {path}."
+            )
+
+
+def _document_url(shards: str) -> str:
+    return f"{shards.rstrip('/')}/{records.DOCUMENT}"
+
+
+def _check_start(training: Training, canvas: CanvasSettings | None, access: Access) -> None:
+    """Checks that the weights of --init-from fit the network, if they are on this machine."""
+    if (start := training.init_from) is None:
+        return
+    elsewhere = is_remote(start) or start.startswith(HUB)
+    if elsewhere or not (access.same_disk or model_path(start).exists()):
+        log.info("%s is not on this machine, so the workers will check it.", start)
+        return
+    # The variable JAX_PLATFORMS would do the same, but sbatch would hand it on to the job.
+    jax.config.update("jax_platforms", "cpu")
+    if canvas is None:  # An assumed canvas must not get the weights refused.
+        canvas = CanvasSettings() if is_published(start) else load_model(start).canvas
+    initial_weights(start, from_training_config(training.config.model), canvas, "to train on")
+
+
+@contextlib.contextmanager
+def _in_keys_of_reproduce(model: str, key: str) -> Iterator[None]:
+    try:
+        with reproductions.in_our_keys(reproductions.PRETRAIN, model):
+            yield
+    except InputError as error:  # The key of the batch size was whole already.
+        raise InputError(str(error).replace(f"train.{key}", key)) from error
+
+
+def _items(words: Sequence[str] | None) -> list[str]:
+    return " ".join(words or []).replace(",", " ").split()

@@ -1,0 +1,1 @@
+"""This package generates synthetic fingers and their prints."""

@@ -1,0 +1,411 @@
+"""Makes the tables of evaluations, for a terminal, for Markdown and for LaTeX."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fpvit.base.terminal import columns, printable
+
+# Writes a table as Markdown or LaTeX. Its cells may hold the user's text, so all are escaped.
+
+_LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # At the start of a row, these two would be read as arguments of the \\ before.
+    "*": "{*}",
+    "±": r"$\pm$",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table has a title, rows of text and a note."""
+
+    title: str
+    rows: list[list[str]]  # The first row is the header, and the first column holds names.
+    note: str = ""
+    is_prose: bool = False  # If this is set, the cells are words, which are aligned to the left.
+
+    def markdown(self) -> str:
+        """Returns the table in Markdown, with its title as a heading."""
+        header, *rows = (f"| {' | '.join(map(_markdown, row))} |" for row in self.rows)
+        rule = "|---|" + ("---|" if self.is_prose else "--:|") * (len(self.rows[0]) - 1)
+        parts = (
+            f"## {_markdown(self.title)}",
+            "\n".join([header, rule, *rows]),
+            _markdown(self.note),
+        )
+        return "\n\n".join(filter(None, parts)) + "\n"
+
+    def latex(self) -> str:
+        """Returns the table in LaTeX, which needs the packages booktabs and adjustbox."""
+        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in self.rows)
+        side = "l" if self.is_prose else "r"
+        lines = [
+            r"\begin{table*}",
+            r"\centering",
+            rf"\caption{{{_latex(f'{self.title}. {self.note}'.strip())}}}",
+            r"\begin{adjustbox}{max width=\textwidth}",
+            rf"\begin{{tabular}}{{l{side * (len(self.rows[0]) - 1)}}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table*}"),
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
+
+
+def _latex(text: str) -> str:
+    escaped = " ".join(text.split()).translate(str.maketrans(_LATEX))
+    return re.sub("-(?=-)", "-{}", escaped)  # LaTeX would join the hyphens of a flag into a dash.
+
+
+# Holds a table of rates with their intervals, and writes it for people and for spreadsheets.
+
+MARK = "*"
+MARK_NOTE = f"{MARK} The pairs allow fewer than 10 false accepts at this rate, too few to trust it."
+
+
+class RateCell(NamedTuple):
+    """This tuple holds a rate as a fraction. Its value is None if it was not measured."""
+
+    value: float | None
+    interval: Sequence[float] | None = None
+    is_marked: bool = False  # This is set if there are too few pairs to support the rate's FAR.
+
+
+Cell = RateCell | str | int
+
+
+@dataclass(frozen=True)
+class FigureTable:
+    """This table's cells are rates, counts or text. The first column holds names."""
+
+    title: str
+    header: list[str]
+    rows: list[list[Cell]]
+    note: str = ""
+
+    def text(self) -> Table:
+        """Returns the table as a paper shows it, with rates in percent."""
+        rates = [cell for row in self.rows for cell in row if isinstance(cell, RateCell)]
+        widths = [rate.interval[1] - rate.interval[0] for rate in rates if rate.interval]
+        digits = 3 if any(width < 0.001 for width in widths) else 2
+        notes = ["Rates are in percent, with 95% intervals."] * bool(rates) + [self.note]
+        notes += [MARK_NOTE] * any(rate.is_marked for rate in rates)
+        rows = [[_text(cell, digits) for cell in row] for row in self.rows]
+        return Table(self.title, [self.header, *rows], " ".join(filter(None, notes)), not rates)
+
+    def csv(self) -> bytes:
+        """Returns the table with rates as fractions, and a column for each end of an interval."""
+        are_rates = [isinstance(cell, RateCell) for cell in self.rows[0]]
+        header = [
+            name + end
+            for name, is_rate in zip(self.header, are_rates, strict=True)
+            for end in (("", " low", " high") if is_rate else ("",))
+        ]
+        lines: list[list[object]] = [[*header, *["Too few pairs for"] * any(are_rates)]]
+        for row in self.rows:
+            lines.append([part for cell in row for part in _parts(cell)])
+            cells = zip(self.header, row, strict=True)
+            marked = [name for name, cell in cells if isinstance(cell, RateCell) and cell.is_marked]
+            lines[-1] += ["; ".join(marked)] * any(are_rates)
+        return as_csv(lines)
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    """Writes rows as a CSV file, in which a spreadsheet takes no text for a formula."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_inert, row) for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _inert(cell: object) -> object:
+    is_formula = isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell)
+    return f"'{cell}" if is_formula and not re.fullmatch(r"-[\d.e-]*", str(cell)) else cell
+
+
+def _parts(cell: Cell) -> Sequence[object]:
+    return [cell.value, *(cell.interval or (None, None))] if isinstance(cell, RateCell) else [cell]
+
+
+def _text(cell: Cell, digits: int) -> str:
+    if not isinstance(cell, RateCell):
+        return cell if isinstance(cell, str) else f"{cell:,}"
+    if cell.value is None:
+        return "n/a"
+    value, *ends = (f"{100 * rate:z.{digits}f}" for rate in (cell.value, *(cell.interval or ())))
+    return value + MARK * cell.is_marked + (f" [{', '.join(ends)}]" if ends else "")
+
+
+# Makes the tables of one evaluation, or of several, from the content of metrics.json.
+
+Metrics = Mapping[str, Any]  # This is the content of metrics.json.
+Columns = dict[str, str]  # This maps a column's title to a path such as "tar_at_far/0.001".
+
+TABLES = ("results", "differences", "search", "sensors", "same_person", "configs", "provenance")
+_FVC = {"FMR100": "fmr100", "FMR1000": "fmr1000", "ZeroFMR": "zero_fmr"}
+_FAR_OF = {"fmr100": "0.01", "fmr1000": "0.001"}
+_COUNTS = {"Genuine pairs": "genuine_pairs", "Impostor pairs": "impostor_pairs"}
+
+
+def tables_of(metrics: Metrics) -> dict[str, FigureTable]:
+    """Returns each table that has rows, by its name in `TABLES`."""
+    makers = (results_table, _differences, _search, _sensors, _same_person, _configs, _provenance)
+    tables = {name: make(metrics) for name, make in zip(TABLES, makers, strict=True)}
+    return {name: table for name, table in tables.items() if table.rows}
+
+
+def results_table(metrics: Metrics) -> FigureTable:
+    """Returns each system's headline figures."""
+    columns = _headline_columns(metrics)
+    rows = [
+        [name, *_rates(one, columns), *_counts(one), len(one["failed"])]
+        for name, one in metrics["systems"].items()
+    ]
+    header = ["System", *columns, *_COUNTS, "Failed prints"]
+    return FigureTable("Error rates", header, rows, " ".join(warning_lines(metrics)))
+
+
+def warning_lines(metrics: Metrics) -> list[str]:
+    """Says of each model that has seen some of the prints that its figures are too good."""
+    lines = []
+    for name, system in metrics["systems"].items():
+        if seen := system.get("training_overlap"):
+            least, source = "" if seen["is_complete"] else "at least ", seen["training_data"]
+            what = "these shards"
+            if subjects := seen["subjects"]:
+                what = f"{least}{len(subjects):,} of these subjects, such as {subjects[0]}, and on "
+                what += f"{least}{seen['images']:,} of these images"
+            lines.append(
+                f"The model {name} was trained on {what} (as {', '.join(source)}), so its figures "
+                "may be too good."
+            )
+    return lines
+
+
+def _headline_columns(metrics: Metrics) -> Columns:
+    """Chooses FVC's figures under its protocol, or else the TAR at 0.1% and the lowest FARs."""
+    if metrics.get("protocol") == "fvc":
+        return {"EER": "eer", **_FVC}
+    systems = metrics["systems"].values()
+    fars = _measured_fars(systems)
+    columns = {"EER": "eer", **_tars(far for far in fars if far in fars[-2:] or far == "0.001")}
+    has_search = any(system["search"] for system in systems)
+    return columns | ({"Rank 1": "search/cmc/1"} if has_search else {})
+
+
+def _differences(metrics: Metrics) -> FigureTable:
+    columns = _headline_columns(metrics)
+    rows: list[list[Cell]] = []
+    for entry in metrics.get("differences", []):
+        first, second = (metrics["systems"][name] for name in entry["systems"])
+        marks = zip(_rates(first, columns), _rates(second, columns), strict=True)
+        cells = [
+            cell._replace(is_marked=cell.value is not None and (ours.is_marked or theirs.is_marked))
+            for cell, (ours, theirs) in zip(_rates(entry, columns), marks, strict=True)
+        ]
+        clear = [
+            title
+            for title, cell in zip(columns, cells, strict=True)
+            if cell.interval and not cell.interval[0] <= 0 <= cell.interval[1]
+        ]
+        rows.append([" minus ".join(entry["systems"]), *cells, ", ".join(clear) or "none"])
+    note = "A difference is clear if its interval does not hold zero."
+    return FigureTable("Paired differences", ["Systems", *columns, "Clear differences"], rows, note)
+
+
+def _search(metrics: Metrics) -> FigureTable:
+    columns = {f"Rank {rank}": f"search/cmc/{rank}" for rank in (1, 5, 20)}
+    for fpir in ("0.1", "0.01", "0.001"):
+        columns[f"FNIR at FPIR {_percent(fpir)}"] = f"search/fnir_at_fpir/{fpir}"
+    systems = {name: one for name, one in metrics["systems"].items() if one["search"]}
+    columns = _measured(columns, systems.values())
+    sizes = {"Gallery": "gallery", "Probes": "probes", "Probes with no mate": "non_mated_probes"}
+    rows = [
+        [name, *_rates(one, columns), *(one["search"][key] for key in sizes.values())]
+        for name, one in systems.items()
+    ]
+    return FigureTable("Search", ["System", *columns, *sizes], rows)
+
+
+def _sensors(metrics: Metrics) -> FigureTable:
+    entries = []
+    for name, system in metrics["systems"].items():
+        entries += [(name, sensor, one) for sensor, one in system.get("by_sensor", {}).items()]
+        pairs = system.get("by_sensor_pair", [])
+        entries += [(name, " against ".join(one["sensors"]), one) for one in pairs]
+    columns = {"EER": "eer", **_tars(["0.01", "0.001"])}
+    columns = _measured(columns, [one for *_, one in entries])
+    rows = [[name, sensor, *_rates(one, columns), *_counts(one)] for name, sensor, one in entries]
+    note = "Each row has the thresholds of its own impostor pairs."
+    return FigureTable("Sensors", ["System", "Sensors", *columns, *_COUNTS], rows, note)
+
+
+def _same_person(metrics: Metrics) -> FigureTable:
+    entries = {n: s["same_person"] for n, s in metrics["systems"].items() if s.get("same_person")}
+    columns = {"EER": "eer"}
+    for far in ("0.01", "0.001", "0.0001"):
+        columns[f"Accepted at FAR {_percent(far)}"] = f"far_at_threshold/{far}"
+    columns = _measured(columns, entries.values())
+    rows = [[name, *_rates(one, columns), *_counts(one)] for name, one in entries.items()]
+    note = (
+        "These impostors are other fingers of the same person. A share is accepted at the "
+        "threshold that gives the stated FAR on all impostor pairs."
+    )
+    return FigureTable("Impostors from the same person", ["System", *columns, *_COUNTS], rows, note)
+
+
+def _configs(metrics: Metrics) -> FigureTable:
+    """Lists the keys that have different values among the models that have them."""
+    origins = metrics.get("provenance", {}).get("systems", {})
+    configs = {name: one["config"] for name, one in origins.items() if one.get("config")}
+    rows: list[list[Cell]] = []
+    for key in sorted({key for config in configs.values() for key in config}):
+        values = [_as_text(config[key]) if key in config else "" for config in configs.values()]
+        if len({*values} - {""}) > 1:
+            rows.append([key, *values])
+    note = "A cell is empty if that model does not record the key."
+    return FigureTable("Config keys that differ", ["Key", *configs], rows, note)
+
+
+def _provenance(metrics: Metrics) -> FigureTable:
+    rows: list[list[Cell]] = []
+    for label, one in metrics.get("reports", {"": metrics}).items():
+        made_by = one.get("provenance", {})
+        versions = made_by.get("versions", {"fpvit": one.get("fpvit")})
+        facts = {
+            f"{name} SHA-256": origin.get("sha256")
+            for name, origin in made_by.get("systems", {}).items()
+        }
+        for side in ("data", "gallery"):
+            if about := one.get(side):
+                sizes = f"{about['prints']:,} prints of {about['fingers']:,} fingers"
+                facts[side] = f"{about['name']}, {sizes}"
+                facts[f"{side} identity"] = about.get("identity")
+        facts |= {"protocol": one.get("protocol"), "pairs SHA-256": made_by.get("pairs_sha256")}
+        facts["versions"] = ", ".join(f"{name} {number}" for name, number in versions.items())
+        facts["command"] = made_by.get("command")
+        rows += [[f"{label}: {k}" if label else k, text] for k, text in facts.items() if text]
+    return FigureTable("Where the figures come from", ["Item", "Value"], rows)
+
+
+def _rates(entry: Metrics, columns: Columns) -> list[RateCell]:
+    """Reads some rates of an entry, which has no intervals if release 0.1.0 wrote it."""
+    cells = []
+    for path in columns.values():
+        value, rate = _value_at(entry, path), _FAR_OF.get(path, path.rpartition("/")[2])
+        lacking = "search/unsupported_fpirs" if path.startswith("search") else "unsupported_fars"
+        is_marked = value is not None and rate in (_value_at(entry, lacking) or ())
+        cells.append(RateCell(value, _value_at(entry, f"intervals/{path}"), is_marked))
+    return cells
+
+
+def _counts(entry: Metrics) -> list[int]:
+    return [entry[key] for key in _COUNTS.values()]
+
+
+def _measured(columns: Columns, entries: Iterable[Metrics]) -> Columns:
+    """Keeps the columns in which some entry has a value."""
+    entries = list(entries)
+    return {
+        title: path
+        for title, path in columns.items()
+        if any(_value_at(entry, path) is not None for entry in entries)
+    }
+
+
+def _measured_fars(systems: Iterable[Metrics]) -> list[str]:
+    fars = {far for one in systems for far, tar in one["tar_at_far"].items() if tar is not None}
+    return sorted(fars, key=float, reverse=True)
+
+
+def _tars(fars: Iterable[str]) -> Columns:
+    return {f"TAR at FAR {_percent(far)}": f"tar_at_far/{far}" for far in fars}
+
+
+def _percent(rate: str) -> str:
+    return f"{100 * float(rate):g}%"
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) and value else json.dumps(value)
+
+
+def _value_at(tree: Metrics, path: str) -> Any:
+    found: Any = tree
+    for key in path.split("/"):
+        found = (found or {}).get(key)
+    return found
+
+
+# Lays out the headline figures and the notes of an evaluation for a terminal.
+
+_IN_TERMINAL = ("results", "differences", "sensors", "same_person", "configs")
+
+
+def summary_rows(table: FigureTable) -> list[list[str]]:
+    """Returns a table's header and rows as text, with each row's intervals in a row below it."""
+    rows = [list(map(printable, table.header))]
+    for row in table.rows:
+        rows.append(list(map(_value, row)))
+        if any(intervals := list(map(_interval, row))):
+            rows.append(["  95% interval", *intervals[1:]])
+    return rows
+
+
+def note_lines(metrics: Metrics) -> list[str]:
+    """Lists each note once, with the systems that it is about unless that is all of them."""
+    about: dict[str, list[str]] = {}
+    for name, system in metrics["systems"].items():
+        for note in system["notes"]:
+            about.setdefault(note, []).append(name)
+    everyone = list(metrics["systems"])
+    return [
+        note if names == everyone else f"{', '.join(names)}: {note}"
+        for note, names in about.items()
+    ]
+
+
+def mark_note(*tables: FigureTable) -> list[str]:
+    """Returns the sentence that explains the mark on a rate, if any rate has it."""
+    cells = (cell for table in tables for row in table.rows for cell in row)
+    return [MARK_NOTE] * any(isinstance(cell, RateCell) and cell.is_marked for cell in cells)
+
+
+def percent(rate: float | None) -> str:
+    """Formats a rate as a percentage, or as "n/a" if it was not measured."""
+    return "n/a" if rate is None else f"{rate:z.3%}"
+
+
+def summary_text(metrics: Metrics) -> str:
+    """Returns the table of headline figures, and below it the other main tables with titles."""
+    first, *others = (one for name, one in tables_of(metrics).items() if name in _IN_TERMINAL)
+    parts = [columns(summary_rows(first))]
+    parts += [f"{table.title}\n{columns(summary_rows(table))}" for table in others]
+    text = "\n\n".join([*parts, *mark_note(first, *others)])
+    return "\n".join(line.rstrip() for line in text.splitlines())
+
+
+def _value(cell: Cell) -> str:
+    if isinstance(cell, RateCell):
+        return MARK * cell.is_marked + percent(cell.value)
+    return printable(cell) if isinstance(cell, str) else f"{cell:,}"
+
+
+def _interval(cell: Cell) -> str:
+    if not isinstance(cell, RateCell) or not cell.interval:
+        return ""
+    low, high = cell.interval
+    digits = 3 if high - low < 0.001 else 2
+    return f"{100 * low:z.{digits}f} to {100 * high:z.{digits}f}"

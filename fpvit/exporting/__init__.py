@@ -1,1 +1,0 @@
-"""Writes a model as a graph that runs without fpvit."""

@@ -1,1 +1,0 @@
-"""Reads and writes files, on a disk or in a bucket."""

@@ -1,1 +1,0 @@
-"""Trains the network of front end 2 on synthetic fingers and on degraded real prints."""

@@ -1,0 +1,307 @@
+"""Shows what a front end finds in prints: their quality, their minutiae and their files."""
+
+import functools
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+from PIL import Image, ImageDraw
+from skimage import measure
+
+from fpvit.base.errors import InputError, unknown
+from fpvit.base.storage import StrPath, any_path, is_same_file, path_of, write_bytes
+from fpvit.base.terminal import aligned, progress
+from fpvit.front_ends.interface import Print
+from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources, takes_options
+from fpvit.front_ends.sources import Source, Tally, load_print, process_all, usable_canvas
+from fpvit.prints import minutiae_records, records
+from fpvit.prints.canvas import CanvasSettings
+from fpvit.prints.files import (
+    CONTAINER_SUFFIXES,
+    OVERLAY_SUFFIX,
+    RAW_SUFFIXES,
+    READERS,
+    is_container,
+    is_image,
+    prints_in,
+    reader_of,
+    suffix_of,
+)
+from fpvit.prints.minutiae import BIFURCATION, ENDING, UNKNOWN, Content, Frame, Minutiae
+from fpvit.prints.minutiae_files import FORMATS, TRANSACTION, detected_format, views_in
+from fpvit.prints.records import Ppi, StoredPrint, code_of
+from fpvit.prints.scans import PPI, UnusableImage, file_bytes
+
+# Reports the quality of prints, and the reasons for which any would be refused.
+
+
+@dataclass(frozen=True)
+class PrintQuality:
+    """This is the judgement of one print. It is true if the print is usable.
+
+    Attributes:
+        name: The name of the print.
+        quality: How likely the print is to match another impression of its finger, from 0 to 100.
+            It is 0 for a print that is not usable.
+        usable: Whether enrolling and matching accept the print without `allow_unusable`.
+        reasons: What is wrong with the print and how to mend it. It is empty if that is usable.
+    """
+
+    name: str
+    quality: float
+    usable: bool
+    reasons: list[str]
+
+    def __bool__(self) -> bool:
+        return self.usable
+
+
+def judge_all(
+    sources: list[Source], settings: CanvasSettings, workers: int | None
+) -> list[PrintQuality]:
+    """Judges each source as a model with these settings would, and warns of the notices."""
+    lenient = (replace(source, allow_unusable=True) for source in sources)
+    outcomes = process_all(functools.partial(_reasons, settings), lenient, settings, workers)
+    tally, results = Tally(), []
+    for outcome in progress("quality", len(sources), "print", outcomes):
+        reasons = [outcome.failure] if outcome.product is None else outcome.product
+        quality = 0.0 if reasons else round(outcome.quality or 0.0, 1)
+        results.append(PrintQuality(outcome.name, quality, not reasons, reasons))
+        if not reasons:
+            tally.add(outcome)
+    tally.report_notices()
+    return results
+
+
+def _reasons(settings: CanvasSettings, print_: Print, minutiae: Minutiae) -> list[str]:
+    if print_.flaws:
+        return list(print_.flaws)
+    try:
+        usable_canvas(print_, minutiae, settings, pictures=False)
+    except UnusableImage as error:
+        return [str(error)]
+    return []
+
+
+def summary_of(qualities: Sequence[float]) -> dict[str, float] | None:
+    """Sums up the qualities of a data set, or returns None if none is known."""
+    if not qualities:
+        return None
+    figures = [*np.percentile(qualities, [0, 10, 50]), np.mean(qualities)]
+    names = ("lowest", "p10", "median", "mean")
+    return {name: round(float(figure), 1) for name, figure in zip(names, figures, strict=True)}
+
+
+# Draws a print with its outline, core and minutiae.
+
+ZOOM = 2
+_COLOURS = {ENDING: "#e4002b", BIFURCATION: "#0047ff", UNKNOWN: "#c400c4"}
+
+
+def draw_overlay(print_: Print, minutiae: Minutiae) -> Image.Image:
+    """Returns a picture of the print, enlarged by `ZOOM`, with its minutiae marked.
+
+    Endings are red circles, bifurcations are blue squares, and untyped minutiae are purple circles.
+    A tail shows the direction of each. The outline is green, and the core is an orange cross.
+    """
+    height, width = print_.grey.shape
+    low, high = np.percentile(print_.grey, [0.5, 99.5])
+    # The print is lightened, so that the marks stand out on black ridges too.
+    shades = 80 + 175 * np.clip((print_.grey - low) / (high - low + 1e-6), 0, 1)
+    image = Image.fromarray(shades.astype(np.uint8)).convert("RGB")
+    image = image.resize((ZOOM * width, ZOOM * height), Image.Resampling.BICUBIC)
+    draw = ImageDraw.Draw(image)
+
+    def on_screen(*points: complex) -> list[tuple[float, float]]:
+        return [(ZOOM * (p.real + 0.5), ZOOM * (p.imag + 0.5)) for p in points]
+
+    for contour in measure.find_contours(np.pad(print_.mask, 1), 0.5):
+        draw.line(on_screen(*(print_.cell_px * (contour - 1) @ [1j, 1])), "#00a651", 3)
+    core = complex(print_.pose.x_px, print_.pose.y_px)
+    for arm in (10, 10j):
+        draw.line(on_screen(core - arm, core + arm), "#ff8c00", 4)
+    minutiae = minutiae.trusted()
+    for at, angle, kind in zip(minutiae.position, minutiae.angle_rad, minutiae.kind, strict=True):
+        mark = draw.rectangle if kind == BIFURCATION else draw.ellipse
+        mark(on_screen(at - 3.5 - 3.5j, at + 3.5 + 3.5j), outline=_COLOURS[kind], width=2)
+        draw.line(on_screen(at, at + 13 * np.exp(1j * angle)), _COLOURS[kind], 3)
+    return image
+
+
+# Writes the minutiae of many images, and their overlays.
+
+
+@takes_options
+def write_minutiae(
+    paths: Prints,
+    out: StrPath,
+    *,
+    format: str = "xyt",
+    overlay: bool = False,
+    workers: int | None = None,
+    **options: Unpack[PrintOptions],
+) -> dict[str, Path]:
+    """Writes a minutiae file for each print, in the pixels of its image.
+
+    If your own `minutiae` are given, they are converted and drawn instead. A print that is
+    unusable for matching still gets its file, with a warning.
+
+    Args:
+        paths: One print, a folder of images, or any iterable of those.
+        out: The folder for the files.
+        format: The format to write: xyt, xyt-m1 or iso.
+        overlay: Whether to draw the minutiae on each print as well, in NAME.overlay.png.
+        workers: The number of processes. The default is as many as the cores and the job can use.
+
+    Returns:
+        The file that was written for each usable print, by name.
+    """
+    out, format = any_path(out), format.lower()
+    writable = [name for name, known in FORMATS.items() if known.encode]
+    if format not in FORMATS or not (encode := FORMATS[format].encode):
+        raise unknown("output format", format, writable)
+    sources = find_sources(paths, options)
+    for name in (Path(source.name) for source in sources):
+        if name.is_absolute() or ".." in name.parts:
+            raise InputError(f"The name '{name}' would put its file outside the output folder.")
+    minutiae = options.get("minutiae")
+    if minutiae and str(any_path(minutiae).resolve()) == str(out.resolve()):
+        raise InputError(f"Writing to {out} could overwrite your minutiae. Choose another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    tally, written = Tally(), {}
+    lenient = (replace(source, allow_unusable=True) for source in sources)
+    outcomes = process_all(functools.partial(_found, overlay), lenient, CanvasSettings(), workers)
+    for outcome in progress("minutiae", len(sources), "print", outcomes):
+        tally.add(outcome)
+        if outcome.product:
+            in_file, frame, picture = outcome.product
+            content = encode(in_file, frame.size, frame.ppi, code_of(outcome.part))
+            file = written[outcome.name] = out / (outcome.name + FORMATS[format].suffixes[0])
+            if outcome.path:
+                _refuse_to_overwrite_own(file, content, path_of(outcome.path))
+            write_bytes(file, content)
+            if picture:
+                write_bytes(out / (outcome.name + OVERLAY_SUFFIX), picture)
+    tally.report()
+    return written
+
+
+def _refuse_to_overwrite_own(file: Path, content: bytes, image: Path) -> None:
+    """Refuses to change a minutiae file that lies beside its image, as it may be the user's."""
+    beside = is_same_file(str(file.parent), str(image.parent))
+    if beside and file.is_file() and file.read_bytes() != content:
+        raise InputError(
+            f"{file} lies beside its image and holds other minutiae. Choose another --out, or "
+            "delete it."
+        )
+
+
+def _found(overlay: bool, print_: Print, minutiae: Minutiae) -> tuple[Minutiae, Frame, bytes]:
+    """Returns the minutiae in the pixels of the image, its frame, and the overlay if wanted."""
+    minutiae = minutiae.trusted()
+    in_file = minutiae.scaled(1 / print_.scale[0], 1 / print_.scale[1])
+    frame = Frame(print_.file_size, (print_.resolution.x_ppi, print_.resolution.y_ppi))
+    picture = io.BytesIO()
+    if overlay:
+        draw_overlay(print_, minutiae).save(picture, "PNG", compress_level=3)
+    return in_file, frame, picture.getvalue()
+
+
+# Says what one file of prints or minutiae holds, for `fpvit info`.
+
+Facts = list[tuple[str, object]]
+
+
+def holds_prints(path: Path, options: PrintOptions) -> bool:
+    """Tells whether a path is one file of prints or minutiae."""
+    if not path.is_file():
+        return False
+    known = is_image(path.name) or suffix_of(path.name) in CONTAINER_SUFFIXES | RAW_SUFFIXES
+    return known or bool(options.get("raw_size")) or is_container(path) or _is_minutiae(path)
+
+
+def describe_prints(path: Path, options: PrintOptions) -> str:
+    """Lists the prints of a file. If only one is meant, it is analysed as well."""
+    try:
+        if is_container(path):
+            return aligned(_container_facts(path, options))
+        if _is_minutiae(path):
+            content = Content(file_bytes(path), str(path))
+            name = options.get("minutiae_format") or detected_format(content)
+            return aligned([("format", f"minutiae ({name})"), *_view_facts(content, name)])
+        return aligned(_image_facts(find_sources(path, options)[0]))
+    except UnusableImage as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _is_minutiae(path: Path) -> bool:
+    suffix = suffix_of(path.name)
+    is_named_so = any(suffix in known.suffixes for known in FORMATS.values())
+    if is_named_so and suffix not in CONTAINER_SUFFIXES:
+        return True
+    with path.open("rb") as file:
+        return file.read(4) == minutiae_records.START
+
+
+def _container_facts(path: Path, options: PrintOptions) -> Facts:
+    data = file_bytes(path)
+    reader, prints = reader_of(data), prints_in(data)
+    facts: Facts = [("format", reader.title)]
+    facts += [("holds", _described(label, stored)) for label, stored in prints.items()]
+    if not prints:
+        facts.append(("holds", "no finger image"))
+    if reader is READERS["transaction"]:
+        facts += _view_facts(Content(data, str(path)), TRANSACTION)
+    sources = find_sources(path, options)
+    if len(sources) == 1 and (prints or options.get("position")):
+        try:
+            facts += _image_facts(sources[0])
+        except UnusableImage as error:
+            if sources[0].part not in prints:
+                raise
+            facts.append(("unusable", error))
+    return facts
+
+
+def _described(label: str, stored: StoredPrint) -> str:
+    left, top, right, bottom = stored.box
+    text = f"{_named(label)}, {right - left} x {bottom - top} px{_at(stored.ppi)}"
+    if records.is_several_fingers(stored.position):
+        return f"{text}; several fingers, so it cannot be used"
+    if stored.refusal:
+        return f"{text}; not a fingertip, so it cannot be used"
+    return f"{text}; cut from a slap" if stored.outline else text
+
+
+def _view_facts(file: Content, format_name: str) -> Facts:
+    facts: Facts = []
+    for label, view in views_in(file, format_name, Frame((0, 0), (PPI, PPI))).items():
+        image = f", from {view.size[0]} x {view.size[1]} px{_at(view.ppi)}" * all(view.size)
+        facts.append(("holds", f"{len(view.minutiae)} minutiae of {_named(label)}{image}"))
+    return facts
+
+
+def _named(label: str) -> str:
+    return f"{label} (position {records.code_of(label)})"
+
+
+def _at(ppi: Ppi | None) -> str:
+    if ppi is None:
+        return ""
+    return f" at {' x '.join(dict.fromkeys(f'{value:.0f}' for value in ppi))} ppi"
+
+
+def _image_facts(source: Source) -> Facts:
+    print_, minutiae = load_print(source)
+    area_mm2 = print_.mask.sum() * (print_.cell_px * 25.4 / PPI) ** 2
+    return [
+        ("image", f"{print_.file_size[0]} x {print_.file_size[1]} px at {print_.resolution}"),
+        ("print", f"{area_mm2:.0f} square mm"),
+        ("minutiae", len(minutiae.trusted())),
+        ("quality", f"{print_.quality:.0f} of 100"),
+        *(("unusable", flaw) for flaw in print_.flaws),
+        *(("notice", notice) for notice in print_.notices),
+    ]

@@ -1,1 +1,0 @@
-"""Stores enrolled prints in one file, and searches them."""

@@ -1,0 +1,103 @@
+"""Finds which parts of a print its embedding depends on, by saliency and by attention."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from fpvit.front_ends.interface import front_end_of
+from fpvit.front_ends.sources import Outcome
+from fpvit.inference.extraction import extract_from_canvases
+from fpvit.inference.model import Model
+from fpvit.inference.model_files import EMBEDDING
+from fpvit.inference.scoring import collect
+from fpvit.networks.network import Network
+from fpvit.networks.table import Fused
+from fpvit.networks.vit import ViT
+from fpvit.prints.canvas import BACKGROUND, FIELD_CELL_PX, Arrays, CanvasSettings, Parts, stack
+
+# Finds the patches that a ViT's embedding draws on, by attention rollout (arXiv 2005.00928).
+
+
+def vit_in(network: Network) -> ViT | None:
+    """Returns the network if it is a ViT, or the first ViT among its members, or else None."""
+    if isinstance(network, Fused):
+        return next(filter(None, map(vit_in, network.members)), None)
+    return network if isinstance(network, ViT) else None
+
+
+def attention_map(vit: ViT, canvas: Parts) -> Float[np.ndarray, "size size"]:
+    """Returns an image in which each pixel holds its patch's share of the attention.
+
+    The shares of all patches sum to 1.
+    """
+    shares = np.asarray(_rollout(*nnx.split(vit), stack([canvas], vit.reads)))
+    side, patch = round(len(shares) ** 0.5), vit.config.patch_px
+    pixels = np.kron(shares.reshape(side, side), np.ones((patch, patch), np.float32))
+    return np.pad(pixels, vit.config.border_px)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _rollout(graph: nnx.GraphDef[ViT], weights: nnx.State, canvases: Arrays) -> Array:
+    vit = nnx.merge(graph, weights)
+    tokens = vit.tokens(canvases)
+    flow = jnp.eye(tokens.shape[1])
+    for block in vit.blocks:
+        # Half of a token passes around the attention, and the heads count alike.
+        flow = (flow + block.weights(tokens)[0].mean(0) @ flow) / 2
+        tokens = block(tokens)
+    shares = flow[0, 1:] if vit.config.pool == "class" else flow[1:, 1:].mean(0)
+    return shares / shares.sum()
+
+
+# Measures which parts of a print its embedding depends on.
+
+_STEPS = 14  # A side of the canvas has this many steps. The hidden square is two steps wide.
+USED = 0.8  # `share_used` looks for the area that holds this part of the saliency.
+
+
+def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size size"]:
+    """Returns for each pixel the mean fall of the cosine when a square around it is hidden.
+
+    Unlike a gradient, this means the same for pixels, maps and lists of minutiae.
+    """
+    size = model.canvas.size_px
+    edges = np.unique(np.linspace(0, size // FIELD_CELL_PX, _STEPS + 1).round().astype(int))
+    spans = [slice(*FIELD_CELL_PX * edges[[i, i + 2]]) for i in range(len(edges) - 2)]
+    squares = list(itertools.product(spans, spans))
+    hidden = (_hide(canvas, *square, model.canvas) for square in squares)
+    variants = (Outcome("", parts) for parts in itertools.chain([canvas], hidden))
+    templates = extract_from_canvases(model, variants)
+    whole, *others = collect(templates, model.identity, EMBEDDING).all_embeddings()
+    total, count = np.zeros((size, size)), np.zeros((size, size))
+    for square, vector in zip(squares, others, strict=True):
+        total[square] += ((vector - whole) ** 2).sum() / 2
+        count[square] += 1
+    return total / count
+
+
+def share_used(saliency: Float[np.ndarray, "size size"], canvas: Parts) -> float:
+    """Returns the smallest share of the print's area that holds `USED` of its saliency.
+
+    That is `USED` itself for a model that rests on all of the print evenly.
+    """
+    on_print = np.kron(canvas["mask"], np.ones((FIELD_CELL_PX, FIELD_CELL_PX))) > 0
+    held = np.cumsum(np.sort(saliency[on_print])[::-1], dtype=np.float64)
+    return float(np.searchsorted(held, USED * held[-1]) + 1) / len(held)
+
+
+def _hide(canvas: Parts, rows: slice, columns: slice, settings: CanvasSettings) -> Parts:
+    """Changes a canvas as if one square of the finger had not touched the sensor."""
+    parts = {name: np.array(canvas[name]) for name in ("image", "mask", "ridge_field")}
+    parts["image"][rows, columns] = BACKGROUND
+    cells = tuple(slice(s.start // FIELD_CELL_PX, s.stop // FIELD_CELL_PX) for s in (rows, columns))
+    parts["mask"][cells] = parts["ridge_field"][cells] = 0
+    x, y = canvas["minutiae"][:, :2].T + 0.5
+    inside = (columns.start <= x) & (x < columns.stop) & (rows.start <= y) & (y < rows.stop)
+    kept = canvas["minutiae"][~inside]
+    heat = front_end_of(settings).canvas_map(kept, np.ones(len(kept), np.float32), settings)
+    return parts | {"minutiae": kept, "map": np.rint(255 * heat).astype(np.uint8)}

@@ -1,0 +1,289 @@
+"""Says what an export takes and gives, and turns prints into those inputs. It needs no JAX."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+
+from fpvit.base.checksums import naming_damage, sha256_of
+from fpvit.base.errors import InputError
+from fpvit.base.storage import StrPath, local_path, read_document
+from fpvit.base.terminal import aligned, listed_thresholds
+from fpvit.front_ends.interface import Print, front_end_of
+from fpvit.front_ends.resolver import PrintOptions, Prints, each_source, takes_options
+from fpvit.front_ends.sources import Source, process_all, required, usable_canvas
+from fpvit.prints.canvas import (
+    BACKGROUND,
+    FIELD_CELL_PX,
+    MOST_MINUTIAE,
+    Arrays,
+    CanvasSettings,
+    parts_of,
+    stack,
+)
+from fpvit.prints.minutiae import Minutiae, to_iso_rows
+
+# Defines the manifest, the JSON file that says what an export takes and gives. It needs no JAX.
+
+KIND, VERSION = "fpvit export", 1
+CANVAS, PIXELS = "canvas", "pixels"  # These are the kinds of input.
+WHITE = 255
+
+
+class Files(NamedTuple):
+    """This tuple holds the paths of the two files that accompany an export."""
+
+    manifest: Path
+    golden: Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """This class describes one input or output array in the manifest."""
+
+    name: str
+    shape: tuple[str | int, ...]  # A size that has a name, such as "batch", may be any number.
+    dtype: str
+    range: tuple[float, float] | None  # This is None where any finite value can occur.
+    padding: str
+    content: str
+
+
+PIXEL_TENSOR = Tensor(
+    "image",
+    ("batch", "height", "width"),
+    "uint8",
+    (0, 255),
+    "None. Padding changes the results, so give images of different sizes in separate batches.",
+    "Whole images of one finger each: grey pixels at 500 ppi, with dark ridges.",
+)
+QUALITY_TENSOR = Tensor(
+    "quality",
+    ("batch",),
+    "float32",
+    (0, 100),
+    "None.",
+    "The quality of each print, as `fpvit quality` gives it. 0 where the image cannot be used.",
+)
+
+
+def files_of(export: Path, folder: bool) -> Files:
+    """Returns the manifest and golden data, which lie inside a bundle or beside a graph."""
+    if folder:
+        return Files(export / "export.json", export / "golden.npz")
+    return Files(*(export.with_name(f"{export.name}.{end}") for end in ("json", "golden.npz")))
+
+
+def holds_export(path: Path) -> bool:
+    """Tells whether a path is an exported graph with its manifest beside it."""
+    return path.is_file() and files_of(path, False).manifest.is_file()
+
+
+def read_manifest(export: Path) -> dict[str, Any]:
+    """Reads a manifest, and checks that it belongs to the export and that this is whole."""
+    if not export.exists():
+        raise InputError(f"{export}: no such file or folder.")
+    path = files_of(export, export.is_dir()).manifest
+    if not path.is_file():
+        raise InputError(
+            f"{path} is missing. Give a model that 'fpvit export' wrote, with its files beside it."
+        )
+    needs = ("sha256", "inputs", "input_kind", "canvas", "output")
+    manifest = read_document(path, KIND, VERSION, needs)
+    if sha256_of(export / "model.json" if export.is_dir() else export) != manifest["sha256"]:
+        raise InputError(
+            f"{export} is cut short, or is not the model that {path} describes. Copy both again."
+        )
+    return manifest
+
+
+def describe_export(export: Path) -> str:
+    """Describes an export's inputs, outputs, thresholds and check, with one fact on each line."""
+    with naming_damage(files_of(export, export.is_dir()).manifest):
+        return _describe(export, read_manifest(export))
+
+
+def _describe(export: Path, manifest: dict[str, Any]) -> str:
+    def line(tensor: dict[str, Any]) -> str:
+        shape = " x ".join(map(str, tensor["shape"]))
+        return f"{tensor['name']}: {shape} {tensor['dtype']}"
+
+    check, outputs = manifest["self_check"], manifest.get("outputs", [manifest["output"]])
+    thresholds = listed_thresholds(manifest["thresholds"])
+    batches = ", ".join(map(str, check["batches"]))
+    return aligned(
+        [
+            ("export", f"{export} ({manifest['export_format']}, {manifest['input_kind']} inputs)"),
+            *(("input", line(tensor)) for tensor in manifest["inputs"]),
+            *(("output", line(tensor)) for tensor in outputs),
+            ("canvas", CanvasSettings.from_dict(manifest["canvas"])),
+            ("thresholds", thresholds or "none; see 'Thresholds' in the manual's page on export"),
+            ("checked", f"cosine {check['lowest_cosine']:.6f} or more, in batches of {batches}"),
+            *zip(Files._fields, files_of(export, export.is_dir()), strict=True),
+        ]
+    )
+
+
+def input_tensors(kind: str, reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tensor]:
+    """Describes the inputs of an export of this kind, for a network that takes `reads`."""
+    if kind == PIXELS:
+        return [PIXEL_TENSOR]
+    return canvas_tensors(reads, canvas)
+
+
+def output_tensors(kind: str, width: int) -> list[Tensor]:
+    """Describes the outputs of an export of this kind. The first is the embedding."""
+    content = "A unit vector. The score of two prints is their dot product."
+    if kind == PIXELS:
+        content += " All 0 where the image cannot be used."
+    embedding = Tensor("embedding", ("batch", width), "float32", (-1, 1), "None.", content)
+    return [embedding, QUALITY_TENSOR] if kind == PIXELS else [embedding]
+
+
+def canvas_tensors(reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tensor]:
+    """Describes the inputs of an export that takes the canvas parts in `reads`."""
+    size, cells = canvas.size_px, canvas.size_px // FIELD_CELL_PX
+    known = [
+        Tensor(
+            "image",
+            ("batch", size, size),
+            "uint8",
+            (0, 255),
+            f"{BACKGROUND} outside the print.",
+            "The canvas: the window around the print's centre, resized, with even contrast.",
+        ),
+        Tensor(
+            "map",
+            ("batch", size, size, canvas.map_channels),
+            "uint8",
+            (0, 255),
+            "0 away from minutiae.",
+            "The minutiae map, times 255.",
+        ),
+        Tensor(
+            "mask",
+            ("batch", cells, cells),
+            "uint8",
+            (0, 1),
+            "0 outside the print.",
+            "1 on the print.",
+        ),
+        Tensor(
+            "ridge_field",
+            ("batch", cells, cells, 3),
+            "uint8",
+            (0, 255),
+            "0 outside the print.",
+            "The angle across the ridges in 256ths of a half turn, their clarity in 255ths, and "
+            "their number in 1,000 px at 500 ppi.",
+        ),
+        Tensor(
+            "minutiae",
+            ("batch", MOST_MINUTIAE, 4),
+            "float32",
+            None,
+            "Rows of 0 after the last minutia.",
+            "x and y in canvas pixels, which may lie outside it; the angle in radians, clockwise "
+            "on screen, from 0 to 2 pi; quality from 0 to 1. Best first.",
+        ),
+        Tensor(
+            "present",
+            ("batch", MOST_MINUTIAE),
+            "bool",
+            (0, 1),
+            "False.",
+            "True for the rows of `minutiae` that hold one.",
+        ),
+    ]
+    wanted = {*reads, "present"} if "minutiae" in reads else set(reads)
+    return [tensor for tensor in known if tensor.name in wanted]
+
+
+# Turns prints into the named inputs of an exported model. It needs no JAX.
+
+# A stored export of this kind takes a centred window, and the 255 minutiae of an ISO template.
+_RAW, _RAW_SLOTS = "raw", 255
+
+
+class Preprocessor:
+    """Makes the inputs of an exported model from prints.
+
+    Args:
+        export: The file or folder that `fpvit export` wrote.
+        workers: The number of processes that extract minutiae, as for `fpvit.load`.
+
+    Attributes:
+        manifest: The export's description of its inputs, its outputs and its thresholds.
+    """
+
+    def __init__(self, export: StrPath, *, workers: int | None = None) -> None:
+        self.manifest, self._workers = read_manifest(local_path(export)), workers
+        self._canvas = CanvasSettings.from_dict(self.manifest["canvas"])
+        self._kind = self.manifest["input_kind"]
+        self._make = functools.partial(_checked_inputs, canvas=self._canvas, kind=self._kind)
+
+    @takes_options
+    def __call__(self, prints: Prints, **options: Unpack[PrintOptions]) -> dict[str, np.ndarray]:
+        """Makes the inputs for some prints, all of which must be usable.
+
+        Args:
+            prints: One print, a folder of images, or any iterable of those. For an export that
+                takes pixels, they must all have one size at 500 ppi.
+
+        Returns:
+            The export's input arrays by name, each with a row for every print.
+        """
+        sources = each_source(prints, options)
+        if self._kind == PIXELS:
+            sources = _without_minutiae(sources)
+        rows = list(required(process_all(self._make, sources, self._canvas, self._workers)))
+        if not rows:
+            raise InputError("No images were given.")
+        if len(sizes := sorted({row["image"].shape[1:] for row in rows})) > 1:
+            (height, width), (other_height, other_width) = sizes[:2]
+            raise InputError(
+                f"A batch takes images of one size, and at 500 ppi these include {width} x "
+                f"{height} and {other_width} x {other_height} px. Give each size in its own call."
+            )
+        names = [tensor["name"] for tensor in self.manifest["inputs"]]
+        return {name: np.concatenate([row[name] for row in rows]) for name in names}
+
+
+def _raw_inputs(grey: np.ndarray, minutiae: Minutiae, left: int, top: int, side: int) -> Arrays:
+    """Cuts the window at (left, top) from a print at 500 ppi, as a batch of one."""
+    image = np.full((side, side), WHITE, np.uint8)
+    inside = grey[max(top, 0) : max(top + side, 0), max(left, 0) : max(left + side, 0)]
+    y, x = max(-top, 0), max(-left, 0)
+    image[y : y + inside.shape[0], x : x + inside.shape[1]] = _as_bytes(inside)
+    best = to_iso_rows(minutiae.best(_RAW_SLOTS).shifted(-left, -top))
+    rows = np.zeros((_RAW_SLOTS, 3), np.float32)
+    rows[: len(best)] = best[:, :3]
+    present = np.arange(_RAW_SLOTS) < len(best)
+    return {"image": image[None], "minutiae": rows[None], "present": present[None]}
+
+
+def _as_bytes(grey: np.ndarray) -> np.ndarray:
+    return np.rint(WHITE * grey.clip(0, 1)).astype(np.uint8)
+
+
+def _without_minutiae(sources: Iterable[Source]) -> Iterator[Source]:
+    for source in sources:
+        if source.minutiae_from != "builtin":
+            raise InputError(
+                f"{source}: this graph finds the minutiae itself, and cannot take yours. Export "
+                "the model with --no-pixels."
+            )
+        yield source
+
+
+def _checked_inputs(print_: Print, minutiae: Minutiae, canvas: CanvasSettings, kind: str) -> Arrays:
+    parts = parts_of(usable_canvas(print_, minutiae, canvas))
+    if kind == PIXELS:
+        return {"image": _as_bytes(print_.grey)[None]}
+    if kind == _RAW:
+        corner = front_end_of(canvas).window_corner(print_, canvas)
+        return _raw_inputs(print_.grey, minutiae, *corner, canvas.window_px)
+    return stack([parts], list(parts))

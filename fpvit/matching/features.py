@@ -1,0 +1,213 @@
+"""Holds what the local matcher needs of prints, and measures or rescales it. It needs no JAX."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from fpvit.prints.canvas import FIELD_CELL_PX, Arrays, CanvasSettings, Parts, stack
+from fpvit.prints.minutiae import ON_WINDOW_EDGE, Minutiae
+from fpvit.prints.neighbourhoods import USUAL_FREQUENCY
+
+# Holds what the local matcher needs of many prints, in arrays of fixed shapes. It needs no JAX.
+
+READS = ("mask", "ridge_field", "minutiae")
+MOST_USED = 96  # The matcher uses at most this many minutiae of a print.
+
+
+@dataclass(frozen=True)
+class LocalFeatures:
+    """This class holds what the local matcher needs of some prints.
+
+    That is about 14 kB for each print at the default canvas.
+    """
+
+    arrays: Arrays
+    scale: float
+    flow_weight: float = 1.0  # This is lower if the ridge field is only an estimate.
+
+    @classmethod
+    def of(cls, canvases: Sequence[Parts], settings: CanvasSettings) -> "LocalFeatures":
+        """Collects the features of canvases, keeping the best minutiae inside each window."""
+
+        def inside(rows: np.ndarray) -> np.ndarray:
+            rows = rows[rows[:, 3] != ON_WINDOW_EDGE]
+            return rows[((rows[:, :2] >= 0) & (rows[:, :2] < settings.size_px)).all(1)]
+
+        kept = [{**canvas, "minutiae": inside(canvas["minutiae"])} for canvas in canvases]
+        return cls(stack(kept, READS, MOST_USED), settings.scale)
+
+    def __len__(self) -> int:
+        return len(self.arrays["present"])
+
+    def __getitem__(self, positions: np.ndarray | slice) -> "LocalFeatures":
+        return replace(self, arrays={name: array[positions] for name, array in self.arrays.items()})
+
+
+def used_minutiae(canvas: Parts, settings: CanvasSettings) -> np.ndarray:
+    """Returns x, y, angle and quality of the minutiae that the matcher uses, best first."""
+    arrays = LocalFeatures.of([canvas], settings).arrays
+    return arrays["minutiae"][arrays["present"]]
+
+
+# Prepares minutiae that come with no image for the local matcher. It needs no JAX.
+#
+# The matcher also reads a print's outline and the flow of its ridges. Both are estimated here from
+# the minutiae, since they lie on the print and point along its ridges.
+
+# The window is wide enough for a rolled print. An estimated field is smooth, so its cells are
+# large. The constants were chosen on the minutiae that NBIS finds in MINEX III prints.
+_WINDOW = CanvasSettings(window_px=896, size_px=224)
+_MARGIN_PX = 16.0
+_REACH_PX = 30.0
+_FLOW_WEIGHT = 0.1
+_CELLS = _WINDOW.size_px // FIELD_CELL_PX
+_CENTRES = (np.arange(_CELLS) + 0.5) * FIELD_CELL_PX - 0.5
+_PLACES = _CENTRES + 1j * _CENTRES[:, None]
+_COMPASS = np.exp(2j * np.pi * np.arange(32) / 32)
+
+
+def estimated_features(prints: Iterable[Minutiae]) -> LocalFeatures:
+    """Returns what the local matcher needs of each set of minutiae, which is at 500 ppi."""
+    features = LocalFeatures.of(list(map(_estimated_canvas, prints)), _WINDOW)
+    return replace(features, flow_weight=_FLOW_WEIGHT)
+
+
+def _estimated_canvas(minutiae: Minutiae) -> Parts:
+    middle = _WINDOW.window_px / 2
+    centred = minutiae.shifted(middle - np.median(minutiae.x_px), middle - np.median(minutiae.y_px))
+    placed = centred.scaled(_WINDOW.scale, _WINDOW.scale)
+    mask = _within_outline(placed.position)
+    field = np.zeros((*mask.shape, 3), np.uint8)
+    field[mask, 0] = np.rint(_across_ridges(placed, _PLACES[mask]) * 256 / np.pi) % 256
+    field[mask, 2] = USUAL_FREQUENCY
+    rows = placed.to_array().astype(np.float32)
+    return {"mask": mask.astype(np.uint8), "ridge_field": field, "minutiae": rows}
+
+
+def _within_outline(points: np.ndarray) -> np.ndarray:
+    """Marks the cells that lie no further than the points and a margin, in every direction."""
+    furthest = (points[:, None] * _COMPASS).real.max(0) + _MARGIN_PX * _WINDOW.scale
+    return ((_PLACES[..., None] * _COMPASS).real <= furthest).all(-1)
+
+
+def _across_ridges(minutiae: Minutiae, places: np.ndarray) -> Float[np.ndarray, " places"]:
+    """Interpolates the angle across the ridges. Near minutiae and good ones count most."""
+    gaps = np.abs(places[:, None] - minutiae.position) / (_REACH_PX * _WINDOW.scale)
+    weights = np.maximum(minutiae.quality, 0.05) / (1 + gaps**2) ** 3
+    # Angles are doubled, because a ridge has no front or back.
+    return np.angle(-weights @ np.exp(2j * minutiae.angle_rad)) / 2
+
+
+# Shrinks a print to the scale of another, as when a resolution is wrong or a swipe too slow.
+
+Stretch = tuple[float, float]  # This says how many times too wide and too high a print is.
+
+# The local matcher bears a tenth either way, so these cover all up to a little over 2.
+_STRETCHES = [
+    *((times, times) for times in (1.18, 1.4, 1.66, 2.0)),
+    *((1.0, times) for times in (1.25, 1.6, 2.0)),
+    *((times, 1.0) for times in (1.25, 1.6, 2.0)),
+]
+_LEAST_GAP, _TOLERANCE = 0.05, 0.11  # These are logarithms of a ratio of ridge periods.
+# Each front end's ridge field keeps this share of a change in the logarithm of a print's period.
+_PERIOD_GAINS = {1: 1.0, 2: 0.4}
+
+
+def period_gap(one: LocalFeatures, other: LocalFeatures, front_end: int) -> float:
+    """Returns the logarithm of the ridge period of one print over that of another."""
+
+    def log_frequency(features: LocalFeatures) -> float:
+        frequencies = features.arrays["ridge_field"][..., 2][features.arrays["mask"] > 0]
+        return (
+            float(np.log(frequencies.clip(1, None), dtype=float).mean()) if len(frequencies) else 0
+        )
+
+    return (log_frequency(other) - log_frequency(one)) / _PERIOD_GAINS[front_end]
+
+
+def likely_stretches(print_: LocalFeatures, gap: float) -> list[Stretch]:
+    """Lists the stretches that would explain why a print's ridges lie further apart by `gap`."""
+    angles = print_.arrays["ridge_field"][..., 0][print_.arrays["mask"] > 0] * (math.pi / 256)
+    if gap < _LEAST_GAP or not len(angles):
+        return []
+    # A stretch along the ridges leaves their distance as it is.
+    across_x = float(np.mean(np.cos(angles) ** 2))
+    return [
+        (x, y)
+        for x, y in _STRETCHES
+        if abs(across_x * math.log(x) + (1 - across_x) * math.log(y) - gap) <= _TOLERANCE
+    ]
+
+
+def shrunk(print_: LocalFeatures, stretches: list[Stretch], front_end: int) -> LocalFeatures:
+    """Returns a copy of one print for each stretch, with that stretch undone."""
+    x_times, y_times = np.array(stretches, np.float32).T[..., None]
+    side = print_.arrays["mask"].shape[1]
+    # The print shrinks toward its top left corner, and the rest of the canvas is left empty.
+    rows, columns = (((np.arange(side) + 0.5) * times).astype(int) for times in (y_times, x_times))
+    at = rows.clip(max=side)[:, :, None], columns.clip(max=side)[:, None, :]
+    mask = np.pad(print_.arrays["mask"][0], (0, 1))[at]
+    field = np.pad(print_.arrays["ridge_field"][0], [(0, 1), (0, 1), (0, 0)])[at]
+
+    angle = field[..., 0] * np.float32(math.pi / 256)
+    across = x_times[..., None] * np.cos(angle) + 1j * y_times[..., None] * np.sin(angle)
+    field[..., 0] = np.rint(np.angle(across) * (256 / math.pi)) % 256
+    field[..., 2] = np.rint(field[..., 2] * np.abs(across) ** _PERIOD_GAINS[front_end]).clip(
+        max=255
+    )
+
+    x, y, direction, quality = print_.arrays["minutiae"][0].T
+    direction = np.arctan2(np.sin(direction) / y_times, np.cos(direction) / x_times) % (2 * np.pi)
+    x, y = (x + 0.5) / x_times - 0.5, (y + 0.5) / y_times - 0.5
+    minutiae = np.stack(np.broadcast_arrays(x, y, direction, quality), -1).astype(np.float32)
+    present = print_.arrays["present"].repeat(len(stretches), 0)
+    arrays = {"mask": mask, "ridge_field": field, "minutiae": minutiae, "present": present}
+    return replace(print_, arrays=arrays)
+
+
+# Measures how much a print gives a matcher to go on. The functions take NumPy's arrays or JAX's.
+#
+# Small prints of different fingers look alike, above all the tips and sides, where a few minutiae
+# lie among ridges that all run one way.
+
+# These limits were chosen on parts of MINEX prints. At them, the cosines of impostors pass their
+# threshold about as often as it states.
+_SMALLEST_AREA_PX, _AMPLE_AREA_PX = 24_000, 48_000
+_FEWEST_MINUTIAE, _MORE_IF_STRAIGHT = 9, 15
+_SMALL_WINDOW_PX = 320  # A model whose window is smaller than this gets lower limits.
+
+
+class Extent(NamedTuple):
+    """This tuple holds one value of each measure for each print of a batch.
+
+    Attributes:
+        area_px: The area of the ridges inside the canvas, at 500 ppi.
+        straightness: How well the ridges agree with one direction, from 0 to 1.
+        sufficiency: Below 1, the print is too small for its embedding alone to be trusted.
+    """
+
+    area_px: Any
+    straightness: Any
+    sufficiency: Any
+
+
+def extent_of(canvases: Arrays, scale: float) -> Extent:
+    """Measures a batch of canvases, which have `scale` pixels for each pixel at 500 ppi."""
+    xp = canvases["mask"].__array_namespace__()
+    mask = canvases["mask"].astype(xp.float32)
+    doubled = canvases["ridge_field"][..., 0].astype(xp.float32) * (2 * math.pi / 256)
+    cells, cosine, sine = (
+        values.sum((1, 2)) for values in (mask, mask * xp.cos(doubled), mask * xp.sin(doubled))
+    )
+    straightness = xp.sqrt(cosine * cosine + sine * sine) / (cells + 1e-6)
+    side = mask.shape[1] * FIELD_CELL_PX
+    x, y = canvases["minutiae"][..., 0], canvases["minutiae"][..., 1]
+    inside = canvases["present"] & (xp.minimum(x, y) >= 0) & (xp.maximum(x, y) < side)
+    count = inside.astype(xp.float32).sum(1) / (_FEWEST_MINUTIAE + _MORE_IF_STRAIGHT * straightness)
+    area_px = cells * (FIELD_CELL_PX / scale) ** 2
+    enough = xp.minimum(area_px / _SMALLEST_AREA_PX, xp.maximum(count, area_px / _AMPLE_AREA_PX))
+    return Extent(area_px, straightness, enough / min(1, (side / scale / _SMALL_WINDOW_PX) ** 2))

@@ -1,1 +1,0 @@
-"""Defines minutiae, and reads and writes their file formats."""

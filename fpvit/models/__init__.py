@@ -1,1 +1,0 @@
-"""Stores, names and loads trained models."""

@@ -1,1 +1,0 @@
-"""Converts weights that others trained on photographs, so that a run can start from them."""

@@ -1,0 +1,1 @@
+"""This package defines scans, minutiae and canvases, and reads the files that hold them."""

@@ -1,0 +1,227 @@
+"""Defines the canvas, which is all that a network or a matcher sees of a print."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, UInt8
+
+from fpvit.base.errors import InputError, convert, unknown
+from fpvit.prints.minutiae import Minutiae
+
+# Defines the settings of a canvas. Shards and models store them, and the two must agree.
+
+# This table names the module of each front end. Any change to the canvas that an image gives is a
+# new version, and the old ones stay here, since users' stored models and shards depend on them.
+FRONT_ENDS = {1: "fpvit.front_ends.v1.stages", 2: "fpvit.front_ends.v2.single_print"}
+FIELD_CELL_PX = 4  # A cell of the mask and the ridge field is this many canvas pixels wide.
+
+_CHOICES = {"image": ("grey", "enhanced"), "centre": ("core", "mask")}
+_RANGES = {
+    "window_px": (64, 2048),
+    "size_px": (32, 1024),
+    "map_channels": (1, 64),
+    "map_sigma_px": (0.5, 64),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CanvasSettings:
+    """These settings say how a print is cut out, scaled and drawn for a network.
+
+    Args:
+        window_px: The side of the square that is cut from the print, in pixels at 500 ppi.
+        size_px: The side that the window is resized to. It must be a multiple of 4.
+        image: "grey" for the print with its contrast normalised, or "enhanced" for its filtered
+            ridges.
+        centre: "core" to centre the window on the print's core, or "mask" to centre it on the
+            centroid of the foreground.
+        map_channels: The number of channels in the minutiae map, one for each range of directions.
+        map_sigma_px: The standard deviation of a minutia's spot in that map, in pixels at 500 ppi.
+        front_end: The version of the front end that makes the canvas. The default is the newest.
+    """
+
+    window_px: int = 448
+    size_px: int = 224
+    image: str = "grey"
+    centre: str = "core"
+    map_channels: int = 2
+    map_sigma_px: float = 8.0
+    # A model's identity leaves out a setting that has its default, or else its "unstated" value.
+    front_end: int = dataclasses.field(default=max(FRONT_ENDS), metadata={"unstated": 1})
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise unknown(f"canvas {name}", getattr(self, name), choices)
+        for name, (low, high) in _RANGES.items():
+            if not low <= getattr(self, name) <= high:
+                raise InputError(f"The canvas setting {name} must be from {low} to {high}.")
+        if self.size_px % FIELD_CELL_PX:
+            raise InputError(f"The canvas setting size_px must be a multiple of {FIELD_CELL_PX}.")
+        if self.front_end not in FRONT_ENDS:
+            raise InputError(
+                f"The canvas setting front_end is {self.front_end}, and this fpvit has front end "
+                f"{' and '.join(map(str, FRONT_ENDS))}. Upgrade fpvit."
+            )
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in dataclasses.asdict(self).items())
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "CanvasSettings":
+        """Builds settings from a mapping, such as stored JSON or command-line flags.
+
+        Args:
+            values: The settings that differ from the defaults, by name. Numbers may be given as
+                text.
+
+        Returns:
+            The checked settings.
+        """
+        defaults = dataclasses.asdict(cls())
+        for name in values:
+            if name not in defaults:
+                raise unknown("canvas setting", name, defaults)
+        return cls(**{name: convert(name, values[name], type(defaults[name])) for name in values})
+
+    @property
+    def scale(self) -> float:
+        """The number of canvas pixels for each pixel at 500 ppi."""
+        return self.size_px / self.window_px
+
+    def require_same(self, other: "CanvasSettings", mine: object, theirs: object) -> None:
+        """Raises `InputError` if these settings, which belong to shards, differ from `other`.
+
+        Args:
+            other: The settings that the shards must have.
+            mine: What the message calls the shards.
+            theirs: What the message calls the owner of `other`, such as a model.
+        """
+        if differing := differing_settings(self, other):
+            found = ", ".join(f"{name}={getattr(self, name)}" for name in differing)
+            raise InputError(
+                f"The shards {mine} do not fit {theirs}: they have {found}. "
+                f"Prepare them again with {as_flags(other, differing)}"
+            )
+
+
+def differing_settings(first: CanvasSettings, second: CanvasSettings) -> list[str]:
+    """Names the settings in which two canvases differ."""
+    ours, theirs = dataclasses.asdict(first), dataclasses.asdict(second)
+    return [name for name in ours if ours[name] != theirs[name]]
+
+
+def as_flags(settings: CanvasSettings, names: Iterable[str]) -> str:
+    """Spells some of the settings as `prepare` takes them."""
+    return " ".join(f"--canvas.{name}={getattr(settings, name)}" for name in names)
+
+
+# Defines the canvas, which is all that a network or the local matcher sees of a print.
+
+# Stored shards and models depend on these two values.
+# This is the grey level outside the print. Ridges are darker and valleys are lighter.
+BACKGROUND = 128
+GREY_PER_DEVIATION = 64
+
+
+@dataclass(frozen=True)
+class Pose:
+    """A pose is the position of a print's core, in pixels at 500 ppi, and its clockwise tilt."""
+
+    x_px: float
+    y_px: float
+    angle_rad: float
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """A canvas is a square window of a print at a fixed scale, with the features found in it."""
+
+    image: UInt8[np.ndarray, "size size"]
+    map: UInt8[np.ndarray, "size size channels"]
+    mask: Bool[np.ndarray, "cells cells"]
+    # The three values are the angle across the ridges in 256ths of a half turn, their clarity in
+    # 255ths, and the number of ridges in 1,000 px at 500 ppi.
+    ridge_field: UInt8[np.ndarray, "cells cells 3"]
+    pose: Pose  # This is in the print's own pixels, at 500 ppi.
+    minutiae: Minutiae  # These are in canvas pixels. Those outside the window are kept.
+
+
+# Stacks canvases into the fixed-shape arrays that networks and the local matcher take.
+
+# `Parts` holds the arrays of one canvas, under the names that they have in a shard's record.
+Parts = Mapping[str, np.ndarray]
+# `Arrays` holds those parts with a batch axis, in NumPy or JAX. `minutiae` is batch x slots x 4 (x,
+# y, angle, quality), best first, and `present` marks the slots that hold a minutia.
+Arrays = dict[str, Any]
+
+MOST_MINUTIAE = 128  # A network is given at most this many minutiae in inference.
+
+
+def parts_of(canvas: Canvas) -> Parts:
+    """Returns the arrays of a canvas by name, in the form in which a shard stores them."""
+    return {
+        "image": canvas.image,
+        "map": canvas.map,
+        "mask": canvas.mask.astype(np.uint8),
+        "ridge_field": canvas.ridge_field,
+        "minutiae": canvas.minutiae.to_array().astype(np.float32),
+    }
+
+
+def stack(canvases: Sequence[Parts], names: Sequence[str], slots: int = MOST_MINUTIAE) -> Arrays:
+    """Stacks the named parts of canvases into a batch, with the best `slots` minutiae of each."""
+    arrays = {name: np.stack([c[name] for c in canvases]) for name in names if name != "minutiae"}
+    if "minutiae" in names:
+        arrays["minutiae"] = np.zeros((len(canvases), slots, 4), np.float32)
+        arrays["present"] = np.zeros((len(canvases), slots), bool)
+        for index, canvas in enumerate(canvases):
+            x_px, y_px, angle_rad, _, quality = canvas["minutiae"].T
+            # Some files give no quality. Ties go to the minutia nearer the middle.
+            middle = len(canvas["mask"]) * FIELD_CELL_PX / 2
+            best = np.lexsort((np.hypot(x_px - middle, y_px - middle), -quality))[:slots]
+            rows = np.array([x_px, y_px, angle_rad, quality]).T
+            arrays["minutiae"][index, : len(best)] = rows[best]
+            arrays["present"][index, : len(best)] = True
+    return arrays
+
+
+# Draws the minutiae map, which is a heat map with one channel for each range of directions.
+
+
+def canvas_map(rows: Any, weight: Any, settings: CanvasSettings) -> Any:
+    """Draws the minutiae map from rows of (x, y, angle, ...) in canvas pixels, in NumPy or JAX."""
+    sigma_px = settings.map_sigma_px * settings.scale
+    x, y, angle = rows[:, 0], rows[:, 1], rows[:, 2]
+    return draw_map(x, y, angle, weight, settings.size_px, settings.map_channels, sigma_px)
+
+
+def draw_map(
+    x_px: Any, y_px: Any, angle_rad: Any, weight: Any, size_px: int, channels: int, sigma_px: float
+) -> Any:
+    """Returns size x size x channels values in [0, 1], in NumPy or JAX as its arguments are.
+
+    Channel k sums, over the minutiae, a Gaussian of distance times exp(-delta / width). Delta is
+    the angle between the minutia and 2 pi k / channels. The width is 2 pi / channels, so that
+    every direction shows however few channels there are. One channel holds no direction.
+    `weight` is 1 for a minutia and 0 for padding.
+    """
+    xp = x_px.__array_namespace__()
+    pixels = xp.arange(size_px, dtype=xp.float32)
+    width = 2 * math.pi / channels
+    turn = angle_rad[:, None] - width * xp.arange(channels, dtype=xp.float32)
+    delta = xp.abs(turn - 2 * math.pi * xp.round(turn / (2 * math.pi))) * (channels > 1)
+    strength = weight[:, None] * xp.exp(-delta / width)
+
+    def bell(centres: Any) -> Any:
+        squared = ((pixels - centres[:, None]) / sigma_px) ** 2
+        # The tails are cut off, because their values would be denormal and slow to multiply.
+        return xp.where(squared < 36, xp.exp(-0.5 * xp.minimum(squared, 36)), 0)
+
+    # A Gaussian is separable, which makes the sum over minutiae one matrix product.
+    across = xp.reshape(bell(x_px)[:, :, None] * strength[:, None], (-1, size_px * channels))
+    return xp.minimum(xp.reshape(bell(y_px).T @ across, (size_px, size_px, channels)), 1)

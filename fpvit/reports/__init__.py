@@ -1,1 +1,0 @@
-"""Draws figures, and writes tables and HTML reports."""

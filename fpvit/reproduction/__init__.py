@@ -1,1 +1,0 @@
-"""Runs the paper's whole experiment."""

@@ -1,1 +1,0 @@
-"""Writes the tables and figures of a reproduction."""

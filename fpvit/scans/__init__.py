@@ -1,1 +1,0 @@
-"""Decodes images into scans, which are grey pixels with a resolution."""

@@ -1,1 +1,0 @@
-"""Generates synthetic fingers and their impressions from a seed."""

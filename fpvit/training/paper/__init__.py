@@ -1,0 +1,1 @@
+"""This package runs the paper's whole experiment."""

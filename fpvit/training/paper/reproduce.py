@@ -1,0 +1,297 @@
+"""Runs a reproduction's stages in turn, passing over those that are done."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from fpvit.base import hosts
+from fpvit.base.deadline import OutOfTime, stop_if_due
+from fpvit.base.errors import InputError, unknown
+from fpvit.base.mesh import make_mesh
+from fpvit.base.storage import (
+    StrPath,
+    any_path,
+    as_paths,
+    exclusive,
+    read_document,
+    require_empty,
+    write_document,
+)
+from fpvit.base.terminal import aligned
+from fpvit.configs.reproductions import NETWORKS
+from fpvit.data.labels import FOLDS, write_folds
+from fpvit.data.shards import Shards
+from fpvit.data.staging import Stage
+from fpvit.data_prep.layouts import ListingOptions
+from fpvit.evaluation.evaluate import command_line
+from fpvit.evaluation.score_files import PairScores, read_listed_scores
+from fpvit.evaluation.systems import UPSIDE_DOWN
+from fpvit.inference.model import history
+from fpvit.networks.table import from_training_config
+from fpvit.training.config import flatten
+from fpvit.training.job import initial_weights
+from fpvit.training.loop import Diverged, train
+from fpvit.training.paper import study as studies
+from fpvit.training.paper.results import RESULTS, SCORED_PARTS, make_results
+from fpvit.training.paper.study import (
+    DISTRACTORS,
+    FINETUNE,
+    PRETRAIN,
+    STAGES,
+    DataSet,
+    Run,
+    Study,
+    describe_cost,
+    folds_of,
+    for_pretraining,
+    in_our_keys,
+    labelled,
+    load_reproduction,
+    run_config,
+    unlabelled,
+)
+from fpvit.training.recipe import is_finished, is_prepared, steps_done, tune, within
+from fpvit.training.workdir import holds_run
+
+_DOCUMENT, _KIND, _VERSION = "reproduction.json", "fpvit reproduction", 1
+
+_log = logging.getLogger(__name__)
+
+
+def reproduce(
+    config: StrPath | ConfigDict,
+    finetune: StrPath,
+    workdir: StrPath,
+    *,
+    pretrain: StrPath | None = None,
+    models: Iterable[str] | None = None,
+    folds: Iterable[int] | None = None,
+    scores: StrPath | Iterable[StrPath] = (),
+    distractors: StrPath | None = None,
+    init_from: Mapping[str, StrPath] | None = None,
+    show_prints: bool = False,
+    options: ListingOptions | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
+    minutes: float | None = None,
+    workers: int | None = None,
+    stage: Stage = None,
+) -> dict[str, Any] | None:
+    """Trains and tests the paper's networks, and writes its tables. Every stage resumes.
+
+    With many hosts, all of them train together, and one prepares the data and tests.
+
+    Args:
+        config: "paper", "small", a .py file or a config.
+        finetune: The images or shards to tune and test on, such as SD 302.
+        workdir: The folder for the shards, the runs and the results.
+        pretrain: The images or shards to pretrain on. By default, synthetic prints are made.
+        models: Some of vit, vit_concat, resnet50 and deepprint. The default is all of them.
+        folds: The folds to run, counting from 0. The default is all of them.
+        scores: CSV files with the scores of other matchers on the `finetune` prints.
+        distractors: Prints of other people, which enlarge the gallery.
+        init_from: The weights from which pretraining starts, by network.
+        show_prints: Whether the report shows real prints, which are personal data.
+        options: What you know about the images in `finetune`.
+        overrides: New values for keys of the config, by dotted name.
+        dry_run: Whether only to check the arguments and print the runs that are left with their
+            cost.
+        minutes: The time after which to pause.
+        workers: The number of processes that make and prepare prints.
+        stage: Where to copy the shards to before training, as in `train`.
+
+    Returns:
+        The content of results.json. It is None after a dry run, or if the time ran out first.
+    """
+    score_paths = as_paths(scores)
+    flags: dict[str, object] = {"config": "CONFIG.py" if isinstance(config, ConfigDict) else config}
+    flags |= {"pretrain": pretrain, "finetune": finetune, "workdir": workdir}
+    flags |= {"scores": score_paths, "distractors": distractors, "show_prints": show_prints}
+    flags |= {"init_from": [f"{name}={start}" for name, start in (init_from or {}).items()]}
+    with within(minutes):
+        config, workdir = load_reproduction(config, overrides or {}), any_path(workdir)
+        sets = _data_sets(config, workdir, finetune, pretrain, distractors, options)
+        study = Study(
+            config,
+            workdir,
+            studies.choose_canvas(config, overrides or {}, [sets[stage] for stage in STAGES]),
+            sets,
+            studies.choose_models([models] if isinstance(models, str) else models),
+            studies.choose_folds(config, folds),
+            init_from or {},
+        )
+        hosts.require_alike(flatten(config) | {"--models": study.models, "--folds": study.folds})
+        hosts.on_writer(lambda: _require_same_synthetic(study))
+        hosts.require_shared(workdir)
+        study.check(make_mesh())
+        _require_usable_starts(study)
+        files = _read_files(study, score_paths)
+        if dry_run:
+            print(hosts.on_writer(lambda: describe_cost(study)))
+            return None
+
+        def test() -> dict[str, Any]:
+            chosen = {"models": ",".join(study.models), "folds": ",".join(map(str, study.folds))}
+            listing = vars(options or ListingOptions())
+            command = command_line(["reproduce"], flags | chosen | listing, overrides)
+            with exclusive(study.workdir):
+                return make_results(study, files, show_prints, command, score_paths)
+
+        try:
+            hosts.on_writer(lambda: _prepare(study, workers))
+            # Each run locks its own folder, so several jobs can divide the runs among them.
+            _train(study, stage)
+            return hosts.on_writer(test)
+        except OutOfTime:
+            return None
+
+
+def holds_reproduction(path: Path) -> bool:
+    """Tells whether a folder is the workdir of a reproduction."""
+    return (path / _DOCUMENT).is_file()
+
+
+def describe_reproduction(workdir: Path) -> str:
+    """Describes the progress of a reproduction's runs, for `fpvit info`."""
+    runs = [run for run in sorted(workdir.glob("runs/*/*")) if holds_run(run)]
+    facts = [("reproduction", str(workdir))]
+    for run in runs:
+        state = "finished" if is_finished(run) else f"step {steps_done(run):,}"
+        facts.append(("run", f"{run.parent.name}/{run.name}: {state}"))
+    report = workdir / RESULTS / "report.html"
+    return aligned([*facts, ("report", report if report.exists() else "none yet")])
+
+
+def _data_sets(
+    config: ConfigDict,
+    workdir: Path,
+    finetune: StrPath,
+    pretrain: StrPath | None,
+    distractors: StrPath | None,
+    options: ListingOptions | None,
+) -> dict[str, DataSet]:
+    """Returns the data set of each stage, and the distractors if there are any."""
+    given = [any_path(one).resolve() for one in (finetune, pretrain, distractors) if one]
+    if len(set(given)) < len(given):
+        raise InputError("--finetune, --pretrain and --distractors must hold different fingers.")
+    shards = workdir / "shards"
+    sets = {
+        PRETRAIN: DataSet(shards / "synthetic", synthetic=config.synthetic)
+        if pretrain is None
+        else for_pretraining(pretrain, shards / PRETRAIN, config),
+        FINETUNE: labelled(finetune, shards / FINETUNE, options or ListingOptions()),
+    }
+    if distractors is not None:
+        sets[DISTRACTORS] = unlabelled(distractors, shards / DISTRACTORS)
+    return sets
+
+
+def _require_same_synthetic(study: Study) -> None:
+    """Refuses changed settings for the synthetic prints, whose images may be gone."""
+    if not holds_reproduction(study.workdir):
+        require_empty(study.workdir, "a reproduction's")
+        return
+    document = read_document(study.workdir / _DOCUMENT, _KIND, _VERSION, ["synthetic"])
+    before = document["synthetic"] or {}
+    now = study.data[PRETRAIN].synthetic
+    if now and (changes := [f"synthetic.{k}={v}" for k, v in before.items() if now[k] != v]):
+        raise InputError(
+            f"{study.workdir} was begun with {', '.join(changes)}. Restore that to resume, or "
+            "choose a new --workdir."
+        )
+
+
+def _require_usable_starts(study: Study) -> None:
+    """Checks that the --init-from weights fit, and were not trained on the test prints."""
+    for model in study.init_from:
+        if model not in NETWORKS:
+            raise unknown("model", model, NETWORKS)
+    tested = study.data[FINETUNE]
+    identity = Shards(tested.shards).identity if is_prepared(tested.shards) else None
+    for model, start in study.init_from.items():
+        if is_finished(study.folder(model, PRETRAIN)):
+            continue
+        config = run_config(study.config, model, PRETRAIN)
+        with in_our_keys(PRETRAIN, model):
+            architecture = from_training_config(config.model)
+            earlier = history(initial_weights(start, architecture, study.canvas, "to train on")[1])
+        if identity and any(run.get("data_identity") == identity for run in earlier):
+            raise InputError(f"{start} was trained on the --finetune prints, which are to test it.")
+        if names := ", ".join(run["data"] for run in earlier if "data" in run):
+            _log.warning(
+                "%s was trained on %s. None of that may be of tested subjects.", start, names
+            )
+
+
+def _read_files(study: Study, paths: list[Path]) -> dict[str, PairScores]:
+    """Reads the score files by system name, and checks that they score all that is needed."""
+    if not paths:
+        return {}
+    labels, folds = study.split(FINETUNE)
+    files: dict[str, PairScores] = {}
+    for path in paths:
+        if path.stem in (*NETWORKS, *files) or " + " in path.stem:
+            raise InputError(f"{path} has the name of another system. Rename it.")
+        files[path.stem] = read_listed_scores(path, [label.name for label in labels])
+        for number, part in itertools.product(study.folds, SCORED_PARTS):
+            pairs = files[path.stem].among(folds[number].positions(part, labels))
+            place = f"{path}, in the {part} part of fold {number}"
+            try:
+                matrix = pairs.matrix()
+            except InputError as error:
+                raise InputError(
+                    f"{place}: {error} A run without --scores writes the subjects of each part "
+                    f"to {study.workdir / FOLDS}."
+                ) from error
+            fingers = np.array([label.finger for label in folds[number].prints(part, labels)])
+            same, scored = fingers[:, None] == fingers, np.triu(np.isfinite(matrix), 1)
+            if pairs.unscored:
+                count, example = len(pairs.unscored), pairs.unscored[0]
+                _log.warning("%s: %d unnamed print(s), such as %s, fail.", place, count, example)
+            if (scored & same).any() and matrix[scored & same].mean() < matrix[scored].mean():
+                raise InputError(f"{place}: {UPSIDE_DOWN}")
+    return files
+
+
+def _prepare(study: Study, workers: int | None) -> None:
+    """Writes the folds, and prepares the shards of every data set that lacks them."""
+    synthetic = study.data[PRETRAIN].synthetic
+    if synthetic or not holds_reproduction(study.workdir):
+        content = {"synthetic": synthetic and synthetic.to_dict()}
+        write_document(study.workdir / _DOCUMENT, _KIND, _VERSION, content)
+    folds = study.split(FINETUNE)[1]
+    write_folds(study.workdir / FOLDS, folds_of(study.config, FINETUNE), folds)
+    shards = [one.prepared(study.canvas, workers) for one in reversed(study.data.values())]
+    if len({one.identity for one in shards}) < len(shards):
+        raise InputError("Two of --finetune, --pretrain and --distractors hold the same prints.")
+    study.require_same_runs()
+
+
+def _train(study: Study, stage: Stage) -> None:
+    """Trains each unfinished run in turn."""
+    runs = study.runs()
+    for number, run in enumerate(runs, start=1):
+        if hosts.exchange(run.steps_left)[0]:
+            _log.info("Run %d of %d: %s/%s", number, len(runs), run.model, run.folder.name)
+            try:
+                _train_one(study, run, stage)
+            except Diverged as error:
+                raise InputError(
+                    f"The loss of {run.folder} is no longer finite. Delete {run.folder.parent}, "
+                    f"and give a lower --config.own.{run.model}.learning_rate"
+                ) from error
+            hosts.on_writer(stop_if_due)
+
+
+def _train_one(study: Study, run: Run, stage: Stage) -> None:
+    shards = study.data[run.stage].shards
+    if run.stage == PRETRAIN:
+        start = study.init_from.get(run.model)
+        train(run.config, shards, run.folder, init_from=start, fold=run.fold, stage=stage)
+    else:
+        tune(run.config, shards, run.folder, study.folder(run.model, PRETRAIN), run.fold, stage)

@@ -1,1 +1,0 @@
-"""Holds the whole jobs behind the commands, each of which a notebook can call."""
