@@ -14,7 +14,7 @@ from fpvit.data_prep.layouts import ListingOptions, canvas_for, list_prints
 from fpvit.data_prep.listing import Entry, Listing
 from fpvit.data_prep.shard_jobs import beam_job, begun_in, finished_in, write_set
 from fpvit.data_prep.shard_writer import ImageFiles, Part, ShardSet, Stamps, input_digest
-from fpvit.front_ends.sources import anchored
+from fpvit.front_ends.sources import with_absolute_paths
 from fpvit.prints.canvas import CanvasSettings, as_flags, differing_settings
 
 _log = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ def _planned(listing: Listing, out: Path, form: records.RecordForm) -> ShardSet:
         Part(
             absolute(joined(out, f"{records.RECORD_FILES}-{index:05d}-of-{len(shares):05d}")),
             # Workers outlive a call, and would resolve relative paths against an earlier directory.
-            ImageFiles([Entry(anchored(entry.source), entry.label) for entry in share]),
+            ImageFiles([Entry(with_absolute_paths(entry.source), entry.label) for entry in share]),
             form,
             f"{input_digest(share, form.canvas, stamps)} {form.pictures}",
         )

@@ -34,7 +34,7 @@ from fpvit.base.storage import (
 from fpvit.base.workers import ordered_map
 from fpvit.data import records
 from fpvit.data.labels import Owners
-from fpvit.data.records import PLACES, Label, RecordForm
+from fpvit.data.records import Label, RecordForm
 from fpvit.data.shards import UNFINISHED, Shards, blocks_of
 from fpvit.data.synthesis.folders import names_of
 from fpvit.data.synthesis.generator import Generator
@@ -45,13 +45,13 @@ from fpvit.front_ends.sources import (
     NAMES_SHOWN,
     SETTING,
     Outcome,
+    OutcomeCounts,
     Source,
-    Tally,
-    canvases,
+    make_canvases,
     process,
     usable_canvas,
 )
-from fpvit.prints.canvas import Canvas, CanvasSettings, Parts, parts_of
+from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.scans import PPI, Scan
 
@@ -93,7 +93,7 @@ class Stamps:
 
 # This is a print's label and its arrays or its failure. A print that another one replaces has no
 # label.
-Made = tuple[Label | None, Outcome[Parts]]
+Made = tuple[Label | None, Outcome[Canvas]]
 
 _SPARE_PRINTS = 6  # A finger gets this many tries more than twice its number of impressions.
 _HOPELESS_FINGERS = 8
@@ -116,8 +116,7 @@ class ImageFiles:
         """Yields the label and the outcome of each print."""
         sources, settings = [entry.source for entry in self.entries], form.canvas
         if on_devices():
-            drawn = canvases(sources, settings, workers, form.pictures)
-            outcomes: Iterator[Outcome[Parts]] = (outcome.map(_arrays) for outcome in drawn)
+            outcomes = make_canvases(sources, settings, workers, form.pictures)
         else:
             each = functools.partial(process, functools.partial(_drawn, form), settings=settings)
             outcomes = ordered_map(each, sources, workers or 1, _crashed)
@@ -157,8 +156,8 @@ class SyntheticFingers:
     def _finger(self, form: RecordForm, number: int) -> list[Made]:
         """Makes the usable prints of one finger, in the order of their names."""
         finger, subject = names_of(self.generator, number)
-        usable: list[Outcome[Parts]] = []
-        refused: list[Outcome[Parts]] = []
+        usable: list[Outcome[Canvas]] = []
+        refused: list[Outcome[Canvas]] = []
         most, asked = 2 * self.impressions + _SPARE_PRINTS, self.impressions
         while len(usable) < self.impressions and (tried := len(usable) + len(refused)) < most:
             for index, made in enumerate(self.generator.prints(number, asked)[tried:], tried + 1):
@@ -184,19 +183,15 @@ def on_devices() -> bool:
     return os.environ.get(SETTING, "").strip().lower() == "devices"
 
 
-def _drawn(form: RecordForm, print_: Print, minutiae: Minutiae, impression: Any = None) -> Parts:
-    arrays = _arrays(usable_canvas(print_, minutiae, form.canvas, form.pictures))
+def _drawn(form: RecordForm, print_: Print, minutiae: Minutiae, impression: Any = None) -> Canvas:
+    canvas = usable_canvas(print_, minutiae, form.canvas, form.pictures)
     if not form.places:
-        return arrays
+        return canvas
     # A canvas keeps every minutia in its order, and a synthetic image is at 500 ppi already.
-    return {**arrays, PLACES: impression.places(minutiae.x_px, minutiae.y_px)}
+    return dataclasses.replace(canvas, places=impression.places(minutiae.x_px, minutiae.y_px))
 
 
-def _arrays(canvas: Canvas) -> Parts:
-    return {**parts_of(canvas), "pose": np.array(dataclasses.astuple(canvas.pose), np.float32)}
-
-
-def _crashed(source: Source) -> Outcome[Parts]:
+def _crashed(source: Source) -> Outcome[Canvas]:
     return Outcome(source.name, failure="reading it crashed the image decoder")
 
 
@@ -347,7 +342,7 @@ def write_shard(part: Part, made: Iterable[Made]) -> None:
                         "content": hashlib.sha256(record).hexdigest(),
                         "sensors": [label.sensor],
                         "resolutions": [outcome.resolution],
-                        "minutiae": [str(len(outcome.product["minutiae"]))],
+                        "minutiae": [str(len(outcome.product.minutiae))],
                         "qualities": [f"{outcome.quality:.1f}"],
                         "notices": outcome.notices,
                         "examples": dict.fromkeys(outcome.notices, (label.name,)),
@@ -419,8 +414,8 @@ def assemble(wanted: ShardSet) -> None:
                     receipt["size"],
                 )
         reasons = {item["label"]["name"]: item["reason"] for item in failed}
-        tally = Tally(reasons, totals.resolutions, totals.notices, totals.examples)
-        tally.require_some()
+        counts = OutcomeCounts(reasons, totals.resolutions, totals.notices, totals.examples)
+        counts.require_some()
         text = small[records.LABELS]
         owners = Owners.of_lines(blocks_of(text, text.stat().st_size, None))
         small[records.OWNERS].write_bytes(owners.to_bytes())
@@ -428,7 +423,7 @@ def assemble(wanted: ShardSet) -> None:
             small[name].write_bytes(content)
         document = dataclasses.asdict(wanted.form) | wanted.about | _summary(owners, totals)
         document |= {
-            "notices": tally.notice_lines(),
+            "notices": counts.notice_lines(),
             "failed": failed,
             "files": {name: small[name].stat().st_size for name in names[:2]} | sizes,
             OF_FILES: {name: sha256_of(file) for name, file in small.items()},

@@ -16,7 +16,6 @@ import fpvit
 from fpvit.data.synthesis.generator import Generator
 from fpvit.front_ends.v1.ridges import extract
 from fpvit.front_ends.v1.stages import make_canvas, make_print
-from fpvit.prints.canvas import parts_of
 from fpvit.prints.scans import Scan
 
 FVC_SETS = (
@@ -78,7 +77,7 @@ def canvas_parts(number, index=1):
 def parts_of_image(image, canvas=None):
     print_ = print_of(image)
     minutiae = extract(print_.ridges, print_.mask)
-    return parts_of(make_canvas(print_, minutiae, canvas or fpvit.CanvasSettings(front_end=1)))
+    return make_canvas(print_, minutiae, canvas or fpvit.CanvasSettings(front_end=1))
 
 
 def changed_copy(model, folder, nudge=0, **changes):

@@ -136,6 +136,15 @@ def rows_at_once(mesh: Mesh, on_cpu: int, on_each_accelerator: int) -> int:
     return mesh.size * on_each_accelerator if on_accelerator(mesh) else round_up(on_cpu, mesh.size)
 
 
+@functools.cache
+def register_pytree(dataclass: type) -> None:
+    """Makes a dataclass of arrays a pytree, for a type that is defined without importing JAX.
+
+    Each module that hands the type to JAX calls this.
+    """
+    jax.tree_util.register_dataclass(dataclass)
+
+
 def pad_rows(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:
     """Pads an array to `rows` rows, so that a job's last block needs no program of its own."""
     if len(array) == rows:

@@ -97,7 +97,7 @@ def _describe_template(template: Template) -> str:
             ("template", f"{len(template.to_bytes()):,} bytes"),
             ("model", template.model),
             ("quality", "unknown" if template.quality is None else f"{template.quality:.0f}"),
-            ("minutiae", f"{len(template.local['minutiae'])} ({template.minutiae_from})"),
+            ("minutiae", f"{len(template.local.minutiae)} ({template.minutiae_from})"),
         ]
     )
 

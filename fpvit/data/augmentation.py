@@ -4,7 +4,7 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Complex, Float
 
 from fpvit.base import resampling
+from fpvit.base.mesh import register_pytree
 from fpvit.base.plugins import Entry, Table
 from fpvit.data.records import PLACES
 from fpvit.front_ends.interface import front_end_of
@@ -19,10 +20,12 @@ from fpvit.prints.canvas import (
     BACKGROUND,
     FIELD_CELL_PX,
     GREY_PER_DEVIATION,
-    Arrays,
+    Canvas,
     CanvasSettings,
 )
 from fpvit.prints.neighbourhoods import USUAL_FREQUENCY, sample_field, unpack_field
+
+register_pytree(Canvas)
 
 # Changes a canvas's geometry in the same way for its pixels, points and directions.
 
@@ -98,7 +101,7 @@ class Augmentation:
 
     chance: float = 1.0
 
-    def __call__(self, key: Array, canvas: Arrays) -> Arrays:
+    def __call__(self, key: Array, canvas: dict[str, Array]) -> Mapping[str, Array]:
         """Changes one print, inside the jitted training step.
 
         Args:
@@ -130,10 +133,10 @@ def register_augmentation(name: str) -> Callable[[Entry], Entry]:
     return AUGMENTATIONS.register(name)
 
 
-def apply_own(key: Array, batch: Arrays, own: Mapping[str, Augmentation]) -> Arrays:
+def apply_own(key: Array, batch: Canvas, own: Mapping[str, Augmentation]) -> Canvas:
     """Applies each augmentation to its share of the batch, in the order of their names."""
 
-    def change(key: Array, canvas: Arrays) -> Arrays:
+    def change(key: Array, canvas: Canvas) -> Canvas:
         for name, augmentation in sorted(own.items()):
             chance_key, its_key = jax.random.split(
                 jax.random.fold_in(key, zlib.crc32(name.encode()))
@@ -143,9 +146,9 @@ def apply_own(key: Array, batch: Arrays, own: Mapping[str, Augmentation]) -> Arr
             canvas = canvas | {n: jnp.where(chosen, new, canvas[n]) for n, new in changed.items()}
         return canvas
 
-    if "image" in batch:
-        batch = batch | {"image": batch["image"].astype(jnp.float32)}
-    return jax.vmap(change)(jax.random.split(key, len(batch["finger"])), batch)
+    if batch.image is not None:
+        batch = replace(batch, image=batch.image.astype(jnp.float32))
+    return jax.vmap(change)(jax.random.split(key, len(batch.finger)), batch)
 
 
 # Augments canvases on the device, inside the training step.
@@ -207,17 +210,17 @@ class AugmentationConfig:
 
 def augment(
     key: Array,
-    batch: Arrays,
+    batch: Canvas,
     augmentation: AugmentationConfig,
     settings: CanvasSettings,
     method: resampling.Method = "gather",
-) -> Arrays:
+) -> Canvas:
     """Augments whichever parts the batch has, and keeps the scale of their values.
 
     A part that the network does not use costs nothing, because `jax.jit` drops it.
     """
     keys, shared = jax.random.split(key)
-    geometry, tone = jax.random.split(keys, (2, len(batch["finger"])))
+    geometry, tone = jax.random.split(keys, (2, len(batch.finger)))
     if augmentation.own:
         batch = apply_own(jax.random.fold_in(key, 2), batch, augmentation.own)
     if augmentation.mirrored_every:
@@ -229,41 +232,41 @@ def augment(
         # In bfloat16, a redrawn map would differ from the stored one that inference uses.
         with jax.default_matmul_precision("highest"):
             batch = jax.vmap(move)(geometry, batch)
-    if PLACES in batch:  # A place is on the finger, so no warp of the canvas moves it.
-        batch = batch | {PLACES: jnp.where(batch["present"][..., None], batch[PLACES], jnp.nan)}
-    if "image" in batch:
+    if batch.places is not None:  # A place is on the finger, so no warp of the canvas moves it.
+        batch = replace(batch, places=jnp.where(batch.present[..., None], batch.places, jnp.nan))
+    if batch.image is not None:
         shade = functools.partial(_add_noise_and_contrast, augmentation=augmentation)
-        batch = batch | {"image": jax.vmap(shade)(tone, batch["image"].astype(jnp.float32))}
+        batch = replace(batch, image=jax.vmap(shade)(tone, batch.image.astype(jnp.float32)))
     return batch
 
 
-def _with_mirrored_rivals(batch: Arrays, every: int) -> Arrays:
+def _with_mirrored_rivals(batch: Canvas, every: int) -> Canvas:
     """Replaces one pair in `every` by the pair before it, which will become its mirror image.
 
     A person's left and right fingers are often near mirror images. The rival of finger n has the
     number -n - 1, by which `_move` knows it.
     """
-    rows = jnp.arange(len(batch["finger"]))
+    rows = jnp.arange(len(batch.finger))
     is_rival = rows // 2 % every == every - 1
 
     def replaced(part: Array) -> Array:
         return jnp.where(is_rival.reshape(-1, *[1] * (part.ndim - 1)), jnp.roll(part, 2, 0), part)
 
     batch = jax.tree.map(replaced, batch)
-    return batch | {"finger": jnp.where(is_rival, ~batch["finger"], batch["finger"])}
+    return replace(batch, finger=jnp.where(is_rival, ~batch.finger, batch.finger))
 
 
 def _move(
     shared: Array,
     key: Array,
-    canvas: Arrays,
+    canvas: Canvas,
     augmentation: AugmentationConfig,
     settings: CanvasSettings,
     method: resampling.Method,
-) -> Arrays:
+) -> Canvas:
     """Warps and crops one canvas. `shared` is the key from which each finger's shape is drawn."""
     warp_key, crop_key, minutiae_key = jax.random.split(key, 3)
-    finger = canvas["finger"]
+    finger = canvas.finger
     is_rival = finger < 0 if augmentation.mirrored_every else False
     finger_key = jax.random.fold_in(shared, jnp.where(is_rival, ~finger, finger))
     warp = _draw_warp(warp_key, finger_key, augmentation)
@@ -276,21 +279,20 @@ def _move(
         cuts = zip(jnp.exp(2j * math.pi * headings), limits, strict=True)
         return functools.reduce(jnp.logical_and, [(points * to).real < far for to, far in cuts])
 
-    moved = dict(canvas)
-    if "image" in canvas:
+    if canvas.image is not None:
         pixels = _grid(settings, 1)
-        ink = canvas["image"].astype(jnp.float32) - BACKGROUND
+        ink = canvas.image.astype(jnp.float32) - BACKGROUND
         if method == "matmul":
             ink = resampling.warp(ink[..., None], _origin_in_cells(warp, settings, 1))[..., 0]
         else:
             x, y = _to_canvas(warp.origin(pixels), settings)
             ink = jax.scipy.ndimage.map_coordinates(ink, [y, x], order=1)
-        moved["image"] = BACKGROUND + ink * kept(pixels)
-    if "ridge_field" in canvas:
-        moved |= _move_field(canvas, warp, kept, settings, method)
-    if "minutiae" in canvas:
-        moved |= _move_minutiae(minutiae_key, canvas, warp, kept, augmentation, settings)
-    return moved
+        canvas = replace(canvas, image=BACKGROUND + ink * kept(pixels))
+    if canvas.ridge_field is not None:
+        canvas = _move_field(canvas, warp, kept, settings, method)
+    if canvas.minutiae is not None:
+        canvas = _move_minutiae(minutiae_key, canvas, warp, kept, augmentation, settings)
+    return canvas
 
 
 def _draw_warp(key: Array, finger_key: Array, augmentation: AugmentationConfig) -> Warp:
@@ -313,14 +315,14 @@ def _draw_warp(key: Array, finger_key: Array, augmentation: AugmentationConfig) 
 
 
 def _move_field(
-    canvas: Arrays,
+    canvas: Canvas,
     warp: Warp,
     kept: Callable[[Array], Array],
     settings: CanvasSettings,
     method: resampling.Method,
-) -> Arrays:
+) -> Canvas:
     cells = _grid(settings, FIELD_CELL_PX)
-    values = unpack_field(canvas["mask"], canvas["ridge_field"])
+    values = unpack_field(canvas.mask, canvas.ridge_field)
     if method == "matmul":
         sampled = resampling.warp(values, _origin_in_cells(warp, settings, FIELD_CELL_PX))
     else:
@@ -332,19 +334,19 @@ def _move_field(
     doubled, closer = warp.ridges((cos + 1j * sin) * jax.lax.rsqrt(cos**2 + sin**2 + 1e-9), cells)
     normal = jnp.angle(doubled) * (256 / (2 * math.pi)) % 256
     channels = [normal, 255 * clarity, USUAL_FREQUENCY * (frequency + 1) * closer]
-    return {"mask": mask, "ridge_field": jnp.stack(channels, axis=-1) * mask[..., None]}
+    return replace(canvas, mask=mask, ridge_field=jnp.stack(channels, axis=-1) * mask[..., None])
 
 
 def _move_minutiae(
     key: Array,
-    canvas: Arrays,
+    canvas: Canvas,
     warp: Warp,
     kept: Callable[[Array], Array],
     augmentation: AugmentationConfig,
     settings: CanvasSettings,
-) -> Arrays:
+) -> Canvas:
     drop_key, jitter_key = jax.random.split(key)
-    x, y, angle, quality = canvas["minutiae"].T
+    x, y, angle, quality = canvas.minutiae.T
     middle = (settings.size_px - 1) / 2
     # Far outside the window a bend folds over, so whatever lies there stays at its edge.
     x, y = (
@@ -352,7 +354,7 @@ def _move_minutiae(
         for px in (x, y)
     )
     points = warp.destination(x + 1j * y)
-    present = canvas["present"] & (jnp.abs(warp.origin(points) - (x + 1j * y)) < 2)
+    present = canvas.present & (jnp.abs(warp.origin(points) - (x + 1j * y)) < 2)
     points = jnp.where(present, points, 0)
     angle = warp.angle(angle, points)
     jitter = jax.random.normal(jitter_key, (2, len(points)))
@@ -360,7 +362,7 @@ def _move_minutiae(
     present &= kept(points) & (jax.random.uniform(drop_key, x.shape) >= augmentation.drop_minutiae)
     rows = jnp.stack([*_to_canvas(points, settings), angle, quality], axis=1)
     heat = jnp.rint(255 * front_end_of(settings).canvas_map(rows, present, settings))
-    return {"minutiae": rows, "present": present, "map": heat}
+    return replace(canvas, minutiae=rows, present=present, map=heat)
 
 
 def _grid(settings: CanvasSettings, cell_px: int) -> Array:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import grain
@@ -14,13 +14,15 @@ from jax.sharding import Mesh
 
 from fpvit.base.errors import InputError
 from fpvit.base.machine import Share, whole_machine
-from fpvit.base.mesh import by_rows, on_accelerator, own_rows, round_up
+from fpvit.base.mesh import by_rows, on_accelerator, own_rows, register_pytree, round_up
 from fpvit.data.draws import PRINTS, SUBJECTS, Draws, apportioned
 from fpvit.data.labels import Owners, positions_where, renumbered
 from fpvit.data.mixture import Mixture, as_mixture
 from fpvit.data.readers import Decoder, Read, empty_rows, in_workers
 from fpvit.data.shards import Shards
-from fpvit.prints.canvas import Arrays
+from fpvit.prints.canvas import Canvas
+
+register_pytree(Canvas)
 
 # Keeps decoded prints in memory, so that each is read from the shards only once.
 
@@ -33,7 +35,7 @@ class Cache:
     It fills as prints are asked for, so training starts without waiting for it.
     """
 
-    def __init__(self, read: Read, like: Arrays, positions: np.ndarray) -> None:
+    def __init__(self, read: Read, like: Canvas, positions: np.ndarray) -> None:
         """Reserves a row for each of the `positions`, shaped as in `like`, a result of `read`."""
         is_sorted = (positions[1:] > positions[:-1]).all()  # Millions take seconds to sort.
         self._read, self._positions = read, positions if is_sorted else np.unique(positions)
@@ -41,7 +43,7 @@ class Cache:
         self._state = np.full(len(self._positions), _ABSENT, np.int8)
         self._changed = threading.Condition()
 
-    def __call__(self, positions: np.ndarray) -> Arrays:
+    def __call__(self, positions: np.ndarray) -> Canvas:
         rows = np.searchsorted(self._positions, positions)
         while len(absent := self._claim(rows)):
             outcome = _ABSENT
@@ -166,11 +168,11 @@ class Batches:
         self._decoder = Decoder(data.files, tuple(parts), self.slots)
         self._read: Read = self._decoder
 
-    def at(self, step: int, rows: np.ndarray | None = None) -> Arrays:
+    def at(self, step: int, rows: np.ndarray | None = None) -> Canvas:
         """Returns the batch of a step. If `rows` are given, only those are read and returned."""
         # A row depends on the draws before it, so every host makes them all.
         chosen = self.chosen(step) if rows is None else self.chosen(step)[rows]
-        return self._read(self._positions[chosen]) | {"finger": self._classes[chosen]}
+        return replace(self._read(self._positions[chosen]), finger=self._classes[chosen])
 
     def chosen(self, step: int) -> np.ndarray:
         """Returns the prints of a step's batch, as indices into `positions`."""
@@ -183,7 +185,7 @@ class Batches:
         )
 
     @cached_property
-    def _sample(self) -> Arrays:
+    def _sample(self) -> Canvas:
         return self._decoder(self._positions[:1])
 
     def demand(self, steps: int, mesh: Mesh) -> Demand:
@@ -198,7 +200,7 @@ class Batches:
     @contextlib.contextmanager
     def stream(
         self, start: int, stop: int, mesh: Mesh, route: Route | None = None
-    ) -> Iterator[Iterator[Arrays]]:
+    ) -> Iterator[Iterator[Canvas]]:
         """Yields the batches of steps `start` to `stop - 1`, put on the devices ahead of time.
 
         Without a `route`, one is chosen as if this process had its machine to itself.

@@ -26,11 +26,11 @@ import numpy as np
 from fpvit.base.errors import InputError
 from fpvit.base.workers import WORKER_ENVIRONMENT, end_with
 from fpvit.data.mixture import JoinedFiles
-from fpvit.data.records import PLACES, RecordFiles
-from fpvit.prints.canvas import Arrays, Parts, stack
+from fpvit.data.records import RecordFiles, canvas_in
+from fpvit.prints.canvas import Canvas, stack
 
 # A function of this type takes positions in the shards, and returns one row for each.
-Read = Callable[[np.ndarray], Arrays]
+Read = Callable[[np.ndarray], Canvas]
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 128  # A worker is asked for this many rows at a time.
 _ALIGNMENT = 64
@@ -48,33 +48,15 @@ class Decoder:
     parts: Sequence[str]
     slots: int
 
-    def __call__(self, positions: np.ndarray, one_core: bool = False) -> Arrays:
+    def __call__(self, positions: np.ndarray, one_core: bool = False) -> Canvas:
         # `stack` finds the middle of the canvas from the mask.
         records = self.files.read(positions, [*self.parts, "mask"], one_core)
-        arrays = stack(records, [name for name in self.parts if name != PLACES], self.slots)
-        if PLACES in self.parts:
-            arrays[PLACES] = _stacked_places(records, self.slots)
-        return arrays
+        return stack(list(map(canvas_in, records)), self.parts, self.slots)
 
 
-def _stacked_places(records: Sequence[Parts], slots: int) -> np.ndarray:
-    """Returns the place of the minutia in each slot, and NaN if there is none or it has none."""
-    # Each minutia carries its row number in place of its angle, which `stack` does not sort by.
-    numbered = [{"mask": one["mask"], "minutiae": one["minutiae"].copy()} for one in records]
-    for one in numbered:
-        one["minutiae"][:, 2] = np.arange(len(one["minutiae"]))
-    rows = stack(numbered, ["minutiae"], slots)["minutiae"][..., 2].astype(np.intp)
-    places = np.full((len(records), slots, 2), np.nan, np.float32)
-    for index, record in enumerate(records):
-        if PLACES in record:
-            count = len(record[PLACES])
-            places[index, :count] = record[PLACES][rows[index, :count]]
-    return places
-
-
-def empty_rows(like: Arrays, rows: int) -> Arrays:
+def empty_rows(like: Canvas, rows: int) -> Canvas:
     """Returns unfilled arrays like those of `like`, but with the given number of `rows`."""
-    return {name: _aligned((rows, *one.shape[1:]), one.dtype) for name, one in like.items()}
+    return like.apply(lambda part: _aligned((rows, *part.shape[1:]), part.dtype))
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -85,7 +67,7 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def in_workers(decoder: Decoder, like: Arrays, count: int) -> Iterator[Read]:
+def in_workers(decoder: Decoder, like: Canvas, count: int) -> Iterator[Read]:
     """Starts `count` workers, and yields a function that does what `decoder` does with their help.
 
     `like` is any result of `decoder`. Several threads may call the function at once.
@@ -93,7 +75,7 @@ def in_workers(decoder: Decoder, like: Arrays, count: int) -> Iterator[Read]:
     row = np.dtype([(name, one.dtype, one.shape[1:]) for name, one in like.items()])
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
 
-    def fill(arrays: Arrays, positions: np.ndarray, rows: slice) -> None:
+    def fill(arrays: Canvas, positions: np.ndarray, rows: slice) -> None:
         worker = idle.get()
         try:
             decoded = worker.read(positions[rows])
@@ -102,7 +84,7 @@ def in_workers(decoder: Decoder, like: Arrays, count: int) -> Iterator[Read]:
         finally:
             idle.put(worker)
 
-    def read(positions: np.ndarray) -> Arrays:
+    def read(positions: np.ndarray) -> Canvas:
         arrays = empty_rows(like, len(positions))
         # Several batches are read at once, so one batch need not keep every worker busy.
         size = min(max(4 * len(positions) // count, _FEWEST_ROWS), _MOST_ROWS)

@@ -20,7 +20,7 @@ import numpy as np
 from fpvit.base.checksums import naming_damage
 from fpvit.base.errors import InputError
 from fpvit.base.storage import is_remote, joined
-from fpvit.prints.canvas import FIELD_CELL_PX, CanvasSettings
+from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
 
 # Defines the layout of a shard folder and of one record in it.
 
@@ -129,18 +129,23 @@ def decode(
     return values
 
 
+def canvas_in(record: dict[str, Any]) -> Canvas:
+    """Returns the canvas that a decoded record holds."""
+    return Canvas(**{name: part for name, part in record.items() if name not in LABEL_PARTS})
+
+
 def label_in(record: dict[str, Any]) -> Label:
     """Returns the label that a decoded record holds."""
     return Label(*(record[name].decode() for name in LABEL_PARTS))
 
 
-def encode(arrays: Mapping[str, np.ndarray], label: Label, form: RecordForm) -> bytes:
+def encode(canvas: Canvas, label: Label, form: RecordForm) -> bytes:
     """Returns the record of one print, which is a `tf.train.Example` of one bytes value a feature.
 
     TFDS's encoder would cost each worker its import, and does not fix the order of the features.
     """
     tensors = _tensors(form.canvas)
-    values = {name: np.asarray(arrays[name], tensors[name][0]).tobytes() for name in form.parts}
+    values = {name: np.asarray(canvas[name], tensors[name][0]).tobytes() for name in form.parts}
     values |= {name: getattr(label, name).encode() for name in LABEL_PARTS}
     entries = (
         _field(1, _field(1, name.encode()) + _field(2, _field(1, _field(1, value))))

@@ -41,8 +41,10 @@ from fpvit.data.records import (
     Label,
     RecordFiles,
     RecordForm,
+    canvas_in,
     label_in,
 )
+from fpvit.prints.canvas import Canvas
 
 # Opens a folder of prepared shards, on disk or in a bucket.
 
@@ -224,14 +226,14 @@ class Shards:
                     raise damaged(self.path, f"{line} is not the label of that record", REMEDY)
         return records
 
-    def records(
+    def canvases(
         self, positions: np.ndarray, parts: Sequence[str] | None = None
-    ) -> Iterator[dict[str, Any]]:
-        """Yields the labelled records at `positions`, holding only a few in memory at a time."""
+    ) -> Iterator[Canvas]:
+        """Yields the canvases at `positions`, holding only a few in memory at a time."""
         # `stack` finds the middle of a canvas from its mask.
         wanted = None if parts is None else [*parts, "mask", *LABEL_PARTS]
         for start in range(0, len(positions), _READ_AT_ONCE):
-            yield from self.read(positions[start : start + _READ_AT_ONCE], wanted)
+            yield from map(canvas_in, self.read(positions[start : start + _READ_AT_ONCE], wanted))
 
 
 # Verifies every file and every record of a set of shards.

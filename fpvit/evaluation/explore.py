@@ -21,12 +21,12 @@ from fpvit.evaluation.print_plots import Explained, Exploration, plot_explained
 from fpvit.evaluation.tables import warning_lines
 from fpvit.evaluation.tested_prints import Selection, TestedPrints
 from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources, takes_options
-from fpvit.front_ends.sources import Tally, canvas_parts
+from fpvit.front_ends.sources import OutcomeCounts, make_canvases
 from fpvit.inference.explanations import attention_map, occlusion_saliency, share_used, vit_in
 from fpvit.inference.model import Model, load_model
 from fpvit.inference.model_files import EMBEDDING, IN_WORKDIR, choose_model, choose_models
 from fpvit.inference.scoring import MAX_PRINTS
-from fpvit.prints.canvas import Parts
+from fpvit.prints.canvas import Canvas
 from fpvit.prints.files import EXPLAINED_SUFFIX
 from fpvit.training.config import load_config
 from fpvit.training.job import make_plan
@@ -151,11 +151,13 @@ def explain(
     files = {source.name: _file_of(source.name) for source in sources}
     loaded = {name: load_model(path) for path, name in system_names(chosen, []).items()}
     settings = list(dict.fromkeys(model.canvas for model in loaded.values()))
-    tally, entries = Tally(), {}
+    counts, entries = OutcomeCounts(), {}
     for source in progress("explain", len(sources), "print", sources):
-        outcomes = [one for canvas in settings for one in canvas_parts([source], canvas, workers=1)]
-        tally.add(next((outcome for outcome in outcomes if outcome.failure), outcomes[0]))
-        if source.name in tally.failed:
+        outcomes = [
+            one for canvas in settings for one in make_canvases([source], canvas, workers=1)
+        ]
+        counts.add(next((outcome for outcome in outcomes if outcome.failure), outcomes[0]))
+        if source.name in counts.failed:
             continue
         made = zip(settings, outcomes, strict=True)
         parts = {canvas: outcome.product for canvas, outcome in made if outcome.product}
@@ -163,8 +165,8 @@ def explain(
         write_bytes(out / files[source.name], as_png(plot_explained(source.name, found)))
         shares = {name: one.share for name, one in found.items()}
         entries[source.name] = {"picture": files[source.name], "share_of_print": shares}
-    tally.report()
-    content = {"prints": entries, "failed": tally.failed}
+    counts.report()
+    content = {"prints": entries, "failed": counts.failed}
     return write_document(out / "explanation.json", "fpvit explanation", 1, content)
 
 
@@ -175,7 +177,7 @@ def _file_of(name: str) -> str:
     return name + EXPLAINED_SUFFIX
 
 
-def _explained(model: Model, canvas: Parts) -> Explained:
+def _explained(model: Model, canvas: Canvas) -> Explained:
     saliency, vit = occlusion_saliency(model, canvas), vit_in(model.network)
     attention = None if vit is None else attention_map(vit, canvas)
-    return Explained(canvas["image"], saliency, share_used(saliency, canvas), attention)
+    return Explained(canvas.image, saliency, share_used(saliency, canvas), attention)

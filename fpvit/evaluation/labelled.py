@@ -27,7 +27,7 @@ from fpvit.inference.sharing import joined_lists, own_sources
 from fpvit.inference.template import Template
 from fpvit.inference.trained_on import has_synthetic_subjects, mark_of, with_subject
 from fpvit.matching.features import READS
-from fpvit.prints.canvas import CanvasSettings, Parts
+from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.scans import UnusableImage, file_bytes
 
 _READERS = 16  # This many threads read files for their hashes, since a bucket is slow to answer.
@@ -56,17 +56,17 @@ def require_no_options(shards: Path, options: ListingOptions) -> None:
 
 def canvases_in(
     shards: Shards, names: Sequence[str], parts: Sequence[str] | None = None
-) -> Iterator[Outcome[Parts]]:
+) -> Iterator[Outcome[Canvas]]:
     """Reads the canvases of some prints, whole or with only the given `parts`.
 
     A print that `prepare` could not use comes as the failure that it was then.
     """
     failed = {label.name: reason for label, reason in shards.failed.items()}
     position_of = {label.name: position for position, label in enumerate(shards.labels)}
-    records = shards.records(np.array([position_of[n] for n in names if n not in failed]), parts)
+    canvases = shards.canvases(np.array([position_of[n] for n in names if n not in failed]), parts)
     for name in progress("embed", len(names), "print", names):
         yield (
-            Outcome(name, failure=failed[name]) if name in failed else Outcome(name, next(records))
+            Outcome(name, failure=failed[name]) if name in failed else Outcome(name, next(canvases))
         )
 
 
@@ -172,7 +172,7 @@ class LabelledPrints:
         """Returns the image of a print's canvas."""
         if self._shards is not None:
             return self._shards.read(self._shards.positions_of({name}), ["image"])[0]["image"]
-        return canvas_of(self._sources[name], settings)["image"]
+        return canvas_of(self._sources[name], settings).image
 
     def picture_of(self, name: str) -> np.ndarray | None:
         """Returns a print's whole image or its stored canvas, or None if it has neither."""
@@ -236,7 +236,7 @@ class LabelledPrints:
 def _quality_of(template: Template) -> float:
     if template.quality is not None:
         return template.quality
-    return float(template.local["ridge_field"][..., 1].mean())
+    return float(template.local.ridge_field[..., 1].mean())
 
 
 def _hash_of(source: Source) -> str:

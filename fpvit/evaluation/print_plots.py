@@ -43,7 +43,7 @@ from fpvit.inference.scoring import TemplateSet, collect, match
 from fpvit.matching.local_on_devices import partners
 from fpvit.matching.scores import cosine_scores
 from fpvit.networks.vit import ViT
-from fpvit.prints.canvas import Parts
+from fpvit.prints.canvas import Canvas
 
 # Holds a model's results on labelled prints, for the figures of a notebook.
 
@@ -125,16 +125,16 @@ def plot_pipeline(
     left, top = (ZOOM * px for px in corner)
     row[0].add_patch(Rectangle((left, top), side, side, fill=False, ls="--", color="#ff8c00"))
     row[0].set(xlim=(left - 8, left + side + 8), ylim=(top + side + 8, top - 8))
-    size, _, channels = parts["map"].shape
-    picture(row[1], parts["image"], f"Canvas\n{size} x {size}, around the {loaded.canvas.centre}")
-    heat = _coloured(parts["map"])
+    size, _, channels = parts.map.shape
+    picture(row[1], parts.image, f"Canvas\n{size} x {size}, around the {loaded.canvas.centre}")
+    heat = _coloured(parts.map)
     if "minutiae" in loaded.network.reads and not vit:
         _draw_minutia_tokens(row[2], parts)
     else:
         title = f"Minutiae map\n{channels} channel{'s' * (channels > 1)} of direction"
         picture(row[2], heat.astype(np.uint8), title)
     if vit:
-        _draw_tokens(row[3], parts["image"], heat, vit, channels)
+        _draw_tokens(row[3], parts.image, heat, vit, channels)
     (vector,) = _templates(loaded, [parts]).all_embeddings()
     columns = next(n for n in range(math.isqrt(len(vector)), 0, -1) if len(vector) % n == 0)
     limit = np.abs(vector).max()
@@ -170,7 +170,7 @@ def plot_match(
     )
     figure, ((axes,),) = panels(1, 1, 8.0, 4.6)
     size = loaded.canvas.size_px
-    image = np.hstack([parts[0]["image"], np.full((size, _GAP_PX), 255), parts[1]["image"]])
+    image = np.hstack([parts[0].image, np.full((size, _GAP_PX), 255), parts[1].image])
     names = " and ".join(shortened(source.name) for source in sources)
     scores = f"score {plain:.3f}, re-ranked {reranked:.3f}"
     picture(axes, image, f"{names}: {scores}")
@@ -208,7 +208,7 @@ def plot_saliency(
         for axes, source in zip(row, sources, strict=True):
             parts = canvas_of(source, model.canvas)
             title = f"{shortened(source.name)}\n{shortened(label or path.name)}"
-            heat_over(axes, parts["image"], occlusion_saliency(model, parts), title)
+            heat_over(axes, parts.image, occlusion_saliency(model, parts), title)
     return figure
 
 
@@ -227,7 +227,7 @@ def plot_explained(name: str, models: Mapping[str, Explained]) -> Figure:
     return figure
 
 
-def _templates(model: Model, canvases: list[Parts]) -> TemplateSet:
+def _templates(model: Model, canvases: list[Canvas]) -> TemplateSet:
     outcomes = extract_from_canvases(model, (Outcome("", parts) for parts in canvases))
     return collect(outcomes, model.identity, RERANK)
 
@@ -239,11 +239,11 @@ def _coloured(heat: np.ndarray) -> np.ndarray:
     return (1.3 * heat @ hues).clip(0, 255)
 
 
-def _draw_minutia_tokens(axes: Axes, parts: Parts) -> None:
+def _draw_minutia_tokens(axes: Axes, parts: Canvas) -> None:
     """Draws an arrow for each minutia on the canvas, which a minutiae network takes as a token."""
-    size, rows = len(parts["image"]), parts["minutiae"]
+    size, rows = len(parts.image), parts.minutiae
     x, y, angle = rows[((rows[:, :2] >= 0) & (rows[:, :2] < size)).all(1), :3].T
-    picture(axes, 128 + parts["image"] // 2, "Tokens\none for each minutia")
+    picture(axes, 128 + parts.image // 2, "Tokens\none for each minutia")
     axes.quiver(x, y, np.cos(angle), np.sin(angle), angles="xy", color="#d62728", scale=14)
 
 

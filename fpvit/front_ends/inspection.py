@@ -16,7 +16,7 @@ from fpvit.base.storage import StrPath, any_path, is_same_file, path_of, write_b
 from fpvit.base.terminal import aligned, progress
 from fpvit.front_ends.interface import Print
 from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources, takes_options
-from fpvit.front_ends.sources import Source, Tally, load_print, process_all, usable_canvas
+from fpvit.front_ends.sources import OutcomeCounts, Source, load_print, process_all, usable_canvas
 from fpvit.prints import minutiae_records, records
 from fpvit.prints.canvas import CanvasSettings
 from fpvit.prints.files import (
@@ -65,14 +65,14 @@ def judge_all(
     """Judges each source as a model with these settings would, and warns of the notices."""
     lenient = (replace(source, allow_unusable=True) for source in sources)
     outcomes = process_all(functools.partial(_reasons, settings), lenient, settings, workers)
-    tally, results = Tally(), []
+    counts, results = OutcomeCounts(), []
     for outcome in progress("quality", len(sources), "print", outcomes):
         reasons = [outcome.failure] if outcome.product is None else outcome.product
         quality = 0.0 if reasons else round(outcome.quality or 0.0, 1)
         results.append(PrintQuality(outcome.name, quality, not reasons, reasons))
         if not reasons:
-            tally.add(outcome)
-    tally.report_notices()
+            counts.add(outcome)
+    counts.report_notices()
     return results
 
 
@@ -171,11 +171,11 @@ def write_minutiae(
     if minutiae and str(any_path(minutiae).resolve()) == str(out.resolve()):
         raise InputError(f"Writing to {out} could overwrite your minutiae. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
-    tally, written = Tally(), {}
+    counts, written = OutcomeCounts(), {}
     lenient = (replace(source, allow_unusable=True) for source in sources)
     outcomes = process_all(functools.partial(_found, overlay), lenient, CanvasSettings(), workers)
     for outcome in progress("minutiae", len(sources), "print", outcomes):
-        tally.add(outcome)
+        counts.add(outcome)
         if outcome.product:
             in_file, frame, picture = outcome.product
             content = encode(in_file, frame.size, frame.ppi, code_of(outcome.part))
@@ -185,7 +185,7 @@ def write_minutiae(
             write_bytes(file, content)
             if picture:
                 write_bytes(out / (outcome.name + OVERLAY_SUFFIX), picture)
-    tally.report()
+    counts.report()
     return written
 
 

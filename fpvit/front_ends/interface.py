@@ -54,7 +54,7 @@ class FrontEnd:
         make_canvas: Draws the canvas of a print with its minutiae.
         canvas_map: Draws the minutiae map from rows of (x, y, angle) with a weight each, in NumPy
             or JAX. Augmentation and saliency call it after they have changed the minutiae.
-        make_bare_canvas: Draws that canvas with an empty image and map, if that is any quicker.
+        make_bare_canvas: Draws that canvas without its image and map, if that is any quicker.
         on_devices: The name of a module whose `BATCHES` can take the place of `make_print`, if
             there is one. It is imported only when it is used, since it needs JAX.
     """

@@ -19,7 +19,7 @@ from fpvit.base.workers import ordered_map, with_workers
 from fpvit.front_ends.interface import Batches, FrontEnd, Print, front_end_of
 from fpvit.front_ends.other_fingers import with_faint_marked
 from fpvit.front_ends.screening import marked, screened
-from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings, Parts, parts_of
+from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
 from fpvit.prints.files import read_print
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.minutiae_files import TRANSACTION, read_enclosed, read_minutiae, require_inside
@@ -64,7 +64,7 @@ class Source:
     ppi: float | None = None
     minutiae_path: str | None = None
     minutiae_format: str | None = None
-    image: InMemory | Scan | UnusableImage | None = None  # `settled` gives the last two.
+    image: InMemory | Scan | UnusableImage | None = None  # `with_image_copied` gives the last two.
     minutiae: Minutiae | None = None  # These are in the pixels of the image.
     named: bool = True  # This is False if the name is only a position among the caller's images.
     part: str = ""  # This labels one print of a file that states positions, as in "right-thumb".
@@ -130,7 +130,7 @@ def _shown(name: str, path: str, part: str) -> str:
 
 def scan_of(source: Source) -> Scan:
     """Reads and decodes the image of a source."""
-    image = settled(source).image
+    image = with_image_copied(source).image
     if isinstance(image, UnusableImage):
         raise image
     if isinstance(image, Scan):
@@ -170,7 +170,7 @@ def _own_minutiae(source: Source, print_: Print) -> Minutiae:
     return read_minutiae(file, source.minutiae_format, size, ppi, source.part)
 
 
-def settled(source: Source) -> Source:
+def with_image_copied(source: Source) -> Source:
     """Copies an image in memory, so that a worker can take it and its owner can reuse it."""
     if not isinstance(source.image, InMemory):
         return source
@@ -225,7 +225,7 @@ def process_all(
     def for_worker(source: Source) -> Source:
         origins.append((source.path, source.minutiae_from, source.part))
         # Workers outlive a call, and would resolve relative paths against an earlier directory.
-        return anchored(settled(source))
+        return with_absolute_paths(with_image_copied(source))
 
     def with_origin(outcome: Outcome[Product]) -> Outcome[Product]:
         path, minutiae_from, part = origins.popleft()
@@ -269,7 +269,7 @@ def _decoded(rescale: Callable[[Scan, float | None], Any], source: Source) -> Ou
         return _failed(source, error)
 
 
-def canvases(
+def make_canvases(
     sources: Iterable[Source],
     settings: CanvasSettings,
     workers: int | None = None,
@@ -278,7 +278,7 @@ def canvases(
 ) -> Iterator[Outcome[Canvas]]:
     """Makes the canvas of each source, for shards and for inference alike.
 
-    Without `pictures`, a front end may leave the image and the map empty. With `mark_faint`,
+    Without `pictures`, a front end may leave out the image and the map. With `mark_faint`,
     minutiae that may be another finger's get the kinds that templates have for them.
     """
     make = functools.partial(
@@ -287,32 +287,20 @@ def canvases(
     return process_all(make, sources, settings, workers)
 
 
-def canvas_parts(
-    sources: Iterable[Source],
-    settings: CanvasSettings,
-    workers: int | None = None,
-    pictures: bool = True,
-    mark_faint: bool = False,
-) -> Iterator[Outcome[Parts]]:
-    """Makes the canvas of each source, as the arrays that a record of a shard would hold."""
-    made = canvases(sources, settings, workers, pictures, mark_faint)
-    return (outcome.map(parts_of) for outcome in made)
-
-
-def canvas_of(source: Source, settings: CanvasSettings) -> Parts:
-    """Makes the arrays of one canvas, and raises an error if the print cannot be used."""
-    return next(required(canvas_parts([source], settings, workers=1)))
+def canvas_of(source: Source, settings: CanvasSettings) -> Canvas:
+    """Makes one canvas, and raises an error if the print cannot be used."""
+    return next(required(make_canvases([source], settings, workers=1)))
 
 
 def required(outcomes: Iterable[Outcome[Product]]) -> Iterator[Product]:
     """Yields each product, and raises an error at the first failure. It ends with the notices."""
-    tally = Tally()
+    counts = OutcomeCounts()
     for outcome in outcomes:
         if outcome.product is None:
             raise InputError(f"{outcome}: {outcome.failure}")
-        tally.add(replace(outcome, name=str(outcome)))
+        counts.add(replace(outcome, name=str(outcome)))
         yield outcome.product
-    tally.report_notices()
+    counts.report_notices()
 
 
 def usable_canvas(
@@ -328,7 +316,7 @@ def usable_canvas(
     front_end = front_end_of(settings)
     make = (not pictures and front_end.make_bare_canvas) or front_end.make_canvas
     canvas = make(print_, minutiae, settings)
-    cells = (np.array([canvas.minutiae.y_px, canvas.minutiae.x_px]) + 0.5) / FIELD_CELL_PX - 0.5
+    cells = (canvas.minutiae[:, 1::-1].T.astype(np.float64) + 0.5) / FIELD_CELL_PX - 0.5
     inside = cells[:, ((cells >= 0) & (cells <= len(canvas.mask) - 1)).all(0)]
     found = int(canvas.mask[tuple((inside + 0.5).astype(int))].sum())
     if found < FEWEST_MINUTIAE:
@@ -338,14 +326,14 @@ def usable_canvas(
     return canvas
 
 
-def anchored(source: Source) -> Source:
+def with_absolute_paths(source: Source) -> Source:
     """Makes the paths of a source absolute, so that they hold in any working directory."""
     own = source.minutiae_path and absolute(source.minutiae_path)
     return replace(source, path=source.path and absolute(source.path), minutiae_path=own)
 
 
 @dataclass
-class Tally:
+class OutcomeCounts:
     """Counts the outcomes of many images, so that each kind of notice is shown only once."""
 
     failed: dict[str, str] = field(default_factory=dict)

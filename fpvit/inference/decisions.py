@@ -110,7 +110,7 @@ class Pair:
         if self._features is None:
             has_trace = any(_is_on_trace(one) for one in self.prints if one.local)
             return Weighed(score, min(score, 0) if has_trace else score)
-        extent = extent_of(self._features.arrays, self._features.scale)
+        extent = extent_of(self._features.canvases, self._features.scale)
         allowance, is_local = self._allowance(extent), self._scoring in WITH_LOCAL_MATCHER
         plain = Weighed(score, score, allowance if is_local else 1.0)
         faint = [_is_faint(one) for one in self.prints]
@@ -145,7 +145,7 @@ class Pair:
         copies = shrunk(strong[coarse : coarse + 1], stretches, front_end)
         scores = local_scores(strong[fine : fine + 1], copies)[0]
         score = self._with_cosine(float(scores.max()), is_doubted=True)
-        allowance = self._allowance(extent_of(features.arrays, features.scale))
+        allowance = self._allowance(extent_of(features.canvases, features.scale))
         weighed = Weighed(score, score, allowance * _RISE_FOR_OTHER_SCALE)
         if weighed.credit < loosest:
             return None
@@ -170,7 +170,7 @@ class Pair:
             if (faint := _is_faint(one)).all():
                 return None
             strong.append(
-                replace(one, local={**one.local, "minutiae": one.local["minutiae"][~faint]})
+                replace(one, local=replace(one.local, minutiae=one.local.minutiae[~faint]))
             )
         return self._local(strong)
 
@@ -220,17 +220,17 @@ def flaw_of_vector(template: Template) -> str | None:
     if _is_on_trace(template):
         return f"two fingers in one vector: the trace of another lies beside this one. {remedy}"
     features = LocalFeatures.of([template.local], template.model.canvas)
-    if extent_of(features.arrays, features.scale).sufficiency[0] < 1:
+    if extent_of(features.canvases, features.scale).sufficiency[0] < 1:
         return f"too small for a bare vector, which would match other fingers. {remedy}"
     return None
 
 
 def _is_faint(template: Template) -> np.ndarray:
-    return template.local["minutiae"][:, 3] >= FAINT
+    return template.local.minutiae[:, 3] >= FAINT
 
 
 def _is_on_trace(template: Template) -> bool:
-    return bool((template.local["minutiae"][:, 3] == ON_TRACE).any())
+    return bool((template.local.minutiae[:, 3] == ON_TRACE).any())
 
 
 # Takes templates to the results of `compare`, `verify` and `score`. This module needs no JAX.

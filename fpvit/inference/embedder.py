@@ -23,7 +23,7 @@ from fpvit.front_ends.resolver import (
     listed_if_held,
     takes_options,
 )
-from fpvit.front_ends.sources import Outcome, Source, Tally, required
+from fpvit.front_ends.sources import Outcome, OutcomeCounts, Source, required
 from fpvit.inference.decisions import MatchOptions, decide, score_all, scoring_for, sources_to_score
 from fpvit.inference.extraction import extract, warm_up
 from fpvit.inference.given import (
@@ -182,14 +182,14 @@ class Embedder:
         Returns:
             A result for each print, in order.
         """
-        tally = Tally()
+        counts = OutcomeCounts()
         for outcome in self._vectors(each_given(prints, options)):
             if template := outcome.product:
-                tally.add(outcome)
+                counts.add(outcome)
                 yield Embedded(outcome.name, template.embedding, None, template.quality)
             else:
                 yield Embedded(outcome.name, None, outcome.failure)
-        tally.report_notices()
+        counts.report_notices()
 
     @takes_options
     def compare(
@@ -434,15 +434,15 @@ def write_templates(
     out, sources = any_path(out), listed_if_held(distinct(each_source(prints, options)), prints)
     require_writable(out)
     loaded = on_devices(load_ready(model))
-    tally, written = Tally(), {}
+    counts, written = OutcomeCounts(), {}
     for outcome in extract(loaded, sources, workers=workers, label="template"):
-        tally.add(outcome)
+        counts.add(outcome)
         if outcome.product:
             if outcome.name.startswith("/") or ".." in outcome.name.split("/"):
                 raise InputError(f"The name {outcome.name!r} would lead out of the folder {out}.")
             written[outcome.name] = out / (outcome.name + SUFFIX)
             outcome.product.save(written[outcome.name])
-    tally.report()
+    counts.report()
     return written
 
 

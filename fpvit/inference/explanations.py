@@ -18,7 +18,7 @@ from fpvit.inference.scoring import collect
 from fpvit.networks.network import Network
 from fpvit.networks.table import Fused
 from fpvit.networks.vit import ViT
-from fpvit.prints.canvas import BACKGROUND, FIELD_CELL_PX, Arrays, CanvasSettings, Parts, stack
+from fpvit.prints.canvas import BACKGROUND, FIELD_CELL_PX, Canvas, CanvasSettings, stack
 
 # Finds the patches that a ViT's embedding draws on, by attention rollout (arXiv 2005.00928).
 
@@ -30,7 +30,7 @@ def vit_in(network: Network) -> ViT | None:
     return network if isinstance(network, ViT) else None
 
 
-def attention_map(vit: ViT, canvas: Parts) -> Float[np.ndarray, "size size"]:
+def attention_map(vit: ViT, canvas: Canvas) -> Float[np.ndarray, "size size"]:
     """Returns an image in which each pixel holds its patch's share of the attention.
 
     The shares of all patches sum to 1.
@@ -42,7 +42,7 @@ def attention_map(vit: ViT, canvas: Parts) -> Float[np.ndarray, "size size"]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _rollout(graph: nnx.GraphDef[ViT], weights: nnx.State, canvases: Arrays) -> Array:
+def _rollout(graph: nnx.GraphDef[ViT], weights: nnx.State, canvases: Canvas) -> Array:
     vit = nnx.merge(graph, weights)
     tokens = vit.tokens(canvases)
     flow = jnp.eye(tokens.shape[1])
@@ -60,7 +60,7 @@ _STEPS = 14  # A side of the canvas has this many steps. The hidden square is tw
 USED = 0.8  # `share_used` looks for the area that holds this part of the saliency.
 
 
-def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size size"]:
+def occlusion_saliency(model: Model, canvas: Canvas) -> Float[np.ndarray, "size size"]:
     """Returns for each pixel the mean fall of the cosine when a square around it is hidden.
 
     Unlike a gradient, this means the same for pixels, maps and lists of minutiae.
@@ -70,7 +70,7 @@ def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size s
     spans = [slice(*FIELD_CELL_PX * edges[[i, i + 2]]) for i in range(len(edges) - 2)]
     squares = list(itertools.product(spans, spans))
     hidden = (_hide(canvas, *square, model.canvas) for square in squares)
-    variants = (Outcome("", parts) for parts in itertools.chain([canvas], hidden))
+    variants = (Outcome("", one) for one in itertools.chain([canvas], hidden))
     templates = extract_from_canvases(model, variants)
     whole, *others = collect(templates, model.identity, EMBEDDING).all_embeddings()
     total, count = np.zeros((size, size)), np.zeros((size, size))
@@ -80,24 +80,25 @@ def occlusion_saliency(model: Model, canvas: Parts) -> Float[np.ndarray, "size s
     return total / count
 
 
-def share_used(saliency: Float[np.ndarray, "size size"], canvas: Parts) -> float:
+def share_used(saliency: Float[np.ndarray, "size size"], canvas: Canvas) -> float:
     """Returns the smallest share of the print's area that holds `USED` of its saliency.
 
     That is `USED` itself for a model that rests on all of the print evenly.
     """
-    on_print = np.kron(canvas["mask"], np.ones((FIELD_CELL_PX, FIELD_CELL_PX))) > 0
+    on_print = np.kron(canvas.mask, np.ones((FIELD_CELL_PX, FIELD_CELL_PX))) > 0
     held = np.cumsum(np.sort(saliency[on_print])[::-1], dtype=np.float64)
     return float(np.searchsorted(held, USED * held[-1]) + 1) / len(held)
 
 
-def _hide(canvas: Parts, rows: slice, columns: slice, settings: CanvasSettings) -> Parts:
+def _hide(canvas: Canvas, rows: slice, columns: slice, settings: CanvasSettings) -> Canvas:
     """Changes a canvas as if one square of the finger had not touched the sensor."""
-    parts = {name: np.array(canvas[name]) for name in ("image", "mask", "ridge_field")}
-    parts["image"][rows, columns] = BACKGROUND
+    image, mask, field = map(np.array, (canvas.image, canvas.mask, canvas.ridge_field))
+    image[rows, columns] = BACKGROUND
     cells = tuple(slice(s.start // FIELD_CELL_PX, s.stop // FIELD_CELL_PX) for s in (rows, columns))
-    parts["mask"][cells] = parts["ridge_field"][cells] = 0
-    x, y = canvas["minutiae"][:, :2].T + 0.5
+    mask[cells] = field[cells] = 0
+    x, y = canvas.minutiae[:, :2].T + 0.5
     inside = (columns.start <= x) & (x < columns.stop) & (rows.start <= y) & (y < rows.stop)
-    kept = canvas["minutiae"][~inside]
+    kept = canvas.minutiae[~inside]
     heat = front_end_of(settings).canvas_map(kept, np.ones(len(kept), np.float32), settings)
-    return parts | {"minutiae": kept, "map": np.rint(255 * heat).astype(np.uint8)}
+    heat = np.rint(255 * heat).astype(np.uint8)
+    return Canvas(image=image, map=heat, mask=mask, ridge_field=field, minutiae=kept)

@@ -19,7 +19,7 @@ from fpvit.base.mesh import local_mesh
 from fpvit.base.storage import atomic, encode_json, make_document, write_bytes
 from fpvit.data.synthesis.generator import Generator
 from fpvit.front_ends.interface import front_end_of
-from fpvit.front_ends.sources import Source, canvas_parts
+from fpvit.front_ends.sources import Source, make_canvases
 from fpvit.inference import export_graphs, export_manifest
 from fpvit.inference.export_graphs import (
     PixelRunner,
@@ -38,7 +38,7 @@ from fpvit.inference.model import (
     save_model,
 )
 from fpvit.inference.model_files import DOCUMENT, EMBEDDING
-from fpvit.prints.canvas import Arrays, parts_of, stack
+from fpvit.prints.canvas import stack
 from fpvit.prints.scans import PPI, Scan
 
 # Compares an export with the live model on synthetic prints, which also become its golden data.
@@ -54,11 +54,11 @@ _SEED = 77
 class Golden:
     """Golden data are sample inputs of an export, with the embeddings that it must give."""
 
-    inputs: Arrays
+    inputs: dict[str, np.ndarray]
     embeddings: np.ndarray
 
     @property
-    def arrays(self) -> Arrays:
+    def arrays(self) -> dict[str, np.ndarray]:
         """The content of the golden file."""
         return self.inputs | {"embedding": self.embeddings}
 
@@ -70,13 +70,13 @@ def synthetic_images() -> list[np.ndarray]:
 
 def make_golden(model: Model) -> Golden:
     """Makes the golden data from synthetic prints."""
-    front_end, parts = front_end_of(model.canvas), []
+    front_end, made = front_end_of(model.canvas), []
     for image in synthetic_images():
         print_ = front_end.make_print(Scan(image / np.float32(255)), 500)
         minutiae = front_end.find_minutiae(print_)
-        parts.append(parts_of(front_end.make_canvas(print_, minutiae, model.canvas)))
-    live = embed_canvases(model.network, parts, local_mesh())
-    return Golden(stack(parts, model.network.reads), live)
+        made.append(front_end.make_canvas(print_, minutiae, model.canvas))
+    live = embed_canvases(model.network, made, local_mesh())
+    return Golden(dict(stack(made, model.network.reads)), live)
 
 
 def self_check(run: Runner, golden: Golden) -> dict[str, Any]:
@@ -157,7 +157,7 @@ def check_samples(run: PixelRunner, samples: list[Sample]) -> dict[str, Any]:
 
 def _sample(model: Model, images: UInt8[np.ndarray, "batch height width"]) -> Sample:
     sources = [Source(str(number), "", PPI, image=image) for number, image in enumerate(images)]
-    outcomes = list(canvas_parts(sources, model.canvas, workers=1))
+    outcomes = list(make_canvases(sources, model.canvas, workers=1))
     vectors = embed_each(model.network, (outcome.product for outcome in outcomes), local_mesh())
     rows = [np.zeros(model.network.width) if vector is None else vector for vector in vectors]
     qualities = [0 if outcome.failure else outcome.quality for outcome in outcomes]
@@ -251,7 +251,9 @@ def _facts(
     }
 
 
-def _write_graph(content: bytes, out: Path, golden: Arrays, facts: dict[str, Any]) -> None:
+def _write_graph(
+    content: bytes, out: Path, golden: dict[str, np.ndarray], facts: dict[str, Any]
+) -> None:
     files = export_manifest.files_of(out, False)
     # The three files are replaced together, and the manifest's checksum shows if they were not.
     with contextlib.ExitStack() as stack:
@@ -275,9 +277,9 @@ def _write_bundle(model: Model, out: Path, golden: Golden, facts: dict[str, Any]
             write_bytes(out / file.name, file.read_bytes())
 
 
-def _encode_golden(golden: Arrays) -> bytes:
+def _encode_golden(golden: dict[str, np.ndarray]) -> bytes:
     content = io.BytesIO()
-    np.savez_compressed(content, **golden)
+    np.savez_compressed(content, allow_pickle=False, **golden)
     return content.getvalue()
 
 

@@ -1,5 +1,6 @@
 """Writes a model as one graph, from canvases or from pixels, in StableHLO or in ONNX."""
 
+import dataclasses
 import functools
 import importlib.util
 import logging
@@ -24,12 +25,12 @@ from fpvit.front_ends.v2.findings import Findings, assess, complete
 from fpvit.front_ends.v2.grids import LARGEST_STRIDE, join
 from fpvit.front_ends.v2.operations import packaged_weights
 from fpvit.front_ends.v2.single_print import evidence_of
-from fpvit.front_ends.v2.window import draw
+from fpvit.front_ends.v2.window import draw, in_bytes
 from fpvit.inference.export_manifest import PIXEL_TENSOR, Tensor, canvas_tensors
 from fpvit.inference.forward import unit_vectors
 from fpvit.inference.model import Model, model_files, model_from_files
 from fpvit.matching.features import extent_of
-from fpvit.prints.canvas import FIELD_CELL_PX, MOST_MINUTIAE, Arrays, CanvasSettings
+from fpvit.prints.canvas import FIELD_CELL_PX, MOST_MINUTIAE, Canvas, CanvasSettings
 from fpvit.prints.scans import MAX_SIDE_PX, MIN_SIDE_PX
 
 # Writes a model as one function of named arrays, in StableHLO or in ONNX.
@@ -37,14 +38,14 @@ from fpvit.prints.scans import MAX_SIDE_PX, MIN_SIDE_PX
 PLATFORMS = ("cpu", "cuda", "tpu")
 OPSET = 20
 
-Runner = Callable[[Arrays], np.ndarray]
+Runner = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 
 def function_of(model: Model) -> Callable[..., Array]:
     """Returns the function to export, which takes named input arrays and gives embeddings."""
 
     def embedding(**inputs: Array) -> Array:
-        return unit_vectors(model.network, inputs)
+        return unit_vectors(model.network, Canvas(**inputs))
 
     return embedding
 
@@ -148,20 +149,20 @@ def require_pixels_are_possible(canvas: CanvasSettings) -> None:
 
 def canvases_from_pixels(
     image: UInt8[Array, "batch height width"], canvas: CanvasSettings
-) -> Arrays:
-    """Makes canvases as `stack` gives them, with the `quality` of each and a flag `usable`."""
+) -> tuple[Canvas, Bool[Array, " batch"], Float[Array, " batch"]]:
+    """Returns canvases as `stack` gives them, whether each is usable, and its quality."""
     ops = FrontEndNetwork(packaged_weights())
     grey = image.astype(jnp.float32)[..., None] / 255
     with jax.default_matmul_precision("highest"):
         assessment = assess(ops, _padded(grey), _padded(jnp.ones_like(grey)))
         found = complete(ops, assessment)
-        parts = jax.vmap(functools.partial(_one_canvas, canvas=canvas))(found)
-        usable = parts["usable"] & passes(evidence_of(ops, assessment))
-    usable &= extent_of(parts, canvas.scale).sufficiency >= 1
+        canvases, usable = jax.vmap(functools.partial(_one_canvas, canvas=canvas))(found)
+        usable &= passes(evidence_of(ops, assessment))
+    usable &= extent_of(canvases, canvas.scale).sufficiency >= 1
     usable &= grey.max((1, 2, 3)) > grey.min((1, 2, 3))
     for side in map(jnp.asarray, image.shape[1:]):
         usable &= (side >= MIN_SIDE_PX) & (side <= MAX_SIDE_PX)
-    return parts | {"usable": usable, "quality": jnp.where(usable, found.quality, 0)}
+    return canvases, usable, jnp.where(usable, found.quality, 0)
 
 
 def _padded(grid: Array) -> Array:
@@ -173,14 +174,12 @@ def _padded(grid: Array) -> Array:
     return jax.lax.pad(grid, 0.0, [(0, 0, 0), *extra, (0, 0, 0)])
 
 
-def _one_canvas(found: Findings, canvas: CanvasSettings) -> Arrays:
+def _one_canvas(found: Findings, canvas: CanvasSettings) -> tuple[Canvas, Bool[Array, ""]]:
     present = (found.minutiae[:, 4] > 0).astype(jnp.float32)
-    parts = draw(found, found.minutiae, present, canvas)
-    rows = parts.pop("minutiae")
-    usable = (present * _on_ridges(rows, parts["mask"])).sum() >= FEWEST_MINUTIAE
-    best = _best_first(rows, canvas.size_px / 2)
-    arrays = {name: part.astype(jnp.uint8) for name, part in parts.items()}
-    return arrays | {"minutiae": best, "present": best[:, 3] > 0, "usable": usable}
+    drawn = draw(found, found.minutiae, present, canvas)
+    usable = (present * _on_ridges(drawn.minutiae, drawn.mask)).sum() >= FEWEST_MINUTIAE
+    best = _best_first(drawn.minutiae, canvas.size_px / 2)
+    return dataclasses.replace(in_bytes(drawn), minutiae=best, present=best[:, 3] > 0), usable
 
 
 def _on_ridges(
@@ -213,19 +212,20 @@ def _best_first(rows: Float[Array, "slots 5"], middle: float) -> Float[Array, "m
 
 # Writes front end 2 and a model's network as one graph, from images to embeddings.
 
-PixelRunner = Callable[[np.ndarray], Arrays]  # It takes images, and gives the outputs by name.
+# A function of this type takes images, and gives the outputs by name.
+PixelRunner = Callable[[np.ndarray], dict[str, np.ndarray]]
 
 
 def encode_pixel_stablehlo(model: Model) -> bytes:
     """Serialises a model with `jax.export`, for images of any size on CPUs, GPUs and TPUs."""
     names = [tensor.name for tensor in canvas_tensors(model.network.reads, model.canvas)]
 
-    def from_pixels(image: Array) -> Arrays:
-        canvases = canvases_from_pixels(image, model.canvas)
-        vectors = unit_vectors(model.network, {name: canvases[name] for name in names})
+    def from_pixels(image: Array) -> dict[str, Array]:
+        canvases, usable, quality = canvases_from_pixels(image, model.canvas)
+        vectors = unit_vectors(model.network, canvases.only(names))
         return {
-            "embedding": jnp.where(canvases["usable"][:, None], vectors, 0),
-            "quality": canvases["quality"],
+            "embedding": jnp.where(usable[:, None], vectors, 0),
+            "quality": quality,
         }
 
     export = jax.export.export(jax.jit(from_pixels), platforms=PLATFORMS)
@@ -247,13 +247,13 @@ def encode_pixel_onnx(model: Model) -> bytes:
     tensors = canvas_tensors(model.network.reads, model.canvas)
     joints = [(f"canvas/{tensor.name}", tensor.name) for tensor in tensors]
 
-    def front_end(image: Array) -> Arrays:
-        canvases = canvases_from_pixels(image, model.canvas)
+    def front_end(image: Array) -> dict[str, Array]:
+        canvases, usable, quality = canvases_from_pixels(image, model.canvas)
         parts = {joint: canvases[name] for joint, name in joints}
-        parts["canvas/usable"] = canvases["usable"][:, None]
-        return parts | {"quality": canvases["quality"]}
+        parts["canvas/usable"] = usable[:, None]
+        return parts | {"quality": quality}
 
-    def keep_usable(vectors: Array, usable: Array) -> Arrays:
+    def keep_usable(vectors: Array, usable: Array) -> dict[str, Array]:
         return {"embedding": jnp.where(usable, vectors, 0)}
 
     network = onnx.load_from_string(encode_onnx(model, tensors))

@@ -19,9 +19,7 @@ from fpvit.prints.canvas import (
     BACKGROUND,
     FIELD_CELL_PX,
     MOST_MINUTIAE,
-    Arrays,
     CanvasSettings,
-    parts_of,
     stack,
 )
 from fpvit.prints.minutiae import Minutiae, to_iso_rows
@@ -252,7 +250,9 @@ class Preprocessor:
         return {name: np.concatenate([row[name] for row in rows]) for name in names}
 
 
-def _raw_inputs(grey: np.ndarray, minutiae: Minutiae, left: int, top: int, side: int) -> Arrays:
+def _raw_inputs(
+    grey: np.ndarray, minutiae: Minutiae, left: int, top: int, side: int
+) -> dict[str, np.ndarray]:
     """Cuts the window at (left, top) from a print at 500 ppi, as a batch of one."""
     image = np.full((side, side), WHITE, np.uint8)
     inside = grey[max(top, 0) : max(top + side, 0), max(left, 0) : max(left + side, 0)]
@@ -279,11 +279,13 @@ def _without_minutiae(sources: Iterable[Source]) -> Iterator[Source]:
         yield source
 
 
-def _checked_inputs(print_: Print, minutiae: Minutiae, canvas: CanvasSettings, kind: str) -> Arrays:
-    parts = parts_of(usable_canvas(print_, minutiae, canvas))
+def _checked_inputs(
+    print_: Print, minutiae: Minutiae, canvas: CanvasSettings, kind: str
+) -> dict[str, np.ndarray]:
+    made = usable_canvas(print_, minutiae, canvas)
     if kind == PIXELS:
         return {"image": _as_bytes(print_.grey)[None]}
     if kind == _RAW:
         corner = front_end_of(canvas).window_corner(print_, canvas)
         return _raw_inputs(print_.grey, minutiae, *corner, canvas.window_px)
-    return stack([parts], list(parts))
+    return dict(stack([made], list(made)))

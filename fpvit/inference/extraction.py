@@ -20,7 +20,7 @@ from PIL import Image
 from fpvit.base.errors import InputError
 from fpvit.base.terminal import progress
 from fpvit.base.workers import require_no_fork
-from fpvit.front_ends.sources import OVERRIDE, Outcome, Source, canvas_parts
+from fpvit.front_ends.sources import OVERRIDE, Outcome, Source, make_canvases
 from fpvit.inference.decisions import flaw_of_vector
 from fpvit.inference.given import Ready, require_embedding
 from fpvit.inference.loading import HostModel, Loaded, embeddings_of
@@ -29,7 +29,7 @@ from fpvit.inference.scoring import require_one_model
 from fpvit.inference.stored_calibration import is_recalibrated
 from fpvit.inference.template import NO_MODEL, Template
 from fpvit.matching.features import READS
-from fpvit.prints.canvas import Parts
+from fpvit.prints.canvas import Canvas
 from fpvit.prints.scans import PPI
 
 _log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def extract(
             if is_ready:
                 yield from (_passed(model, cast(Ready, source), scoring) for source in run)
             else:
-                canvases = canvas_parts(run, model.canvas, workers, pictures, mark_faint=True)
+                canvases = make_canvases(run, model.canvas, workers, pictures, mark_faint=True)
                 yield from extract_from_canvases(model, canvases, scoring)
 
     if label is None:
@@ -89,7 +89,7 @@ def extract(
 
 
 def extract_from_canvases(
-    model: Loaded, canvases: Iterable[Outcome[Parts]], scoring: str = EMBEDDING
+    model: Loaded, canvases: Iterable[Outcome[Canvas]], scoring: str = EMBEDDING
 ) -> Iterator[Outcome[Template]]:
     """Makes a template of each canvas. A failure passes through and keeps its place."""
     if scoring == MINUTIAE:
@@ -107,7 +107,7 @@ def warm_up(model: Loaded) -> Template:
     file = io.BytesIO()
     Image.fromarray(image).save(file, "PNG")
     source = Source("warm-up", "", PPI, content=file.getvalue())
-    (outcome,) = extract_from_canvases(model, canvas_parts([source], model.canvas, workers=1))
+    (outcome,) = extract_from_canvases(model, make_canvases([source], model.canvas, workers=1))
     if outcome.product is None:
         raise InputError(f"The model cannot use a synthetic print: {outcome.failure}")
     return outcome.product
@@ -152,14 +152,14 @@ def _passed(model: Loaded, source: Ready, scoring: str) -> Outcome[Template]:
 
 
 def _with_template(
-    model: Loaded, canvas: Outcome[Parts], embedding: np.ndarray | None
+    model: Loaded, canvas: Outcome[Canvas], embedding: np.ndarray | None
 ) -> Outcome[Template]:
     return canvas.map(
         lambda parts: Template(
             canvas.name,
             model.identity,
             embedding,
-            local={name: parts[name] for name in READS},
+            local=parts.only(READS),
             minutiae_from=canvas.minutiae_from,
             quality=canvas.quality,
             notices=canvas.notices,

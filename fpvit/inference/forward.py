@@ -22,7 +22,7 @@ from fpvit.base.mesh import (
 from fpvit.base.resampling import method_for
 from fpvit.networks.layers import unit
 from fpvit.networks.network import Network
-from fpvit.prints.canvas import Arrays, Parts, stack
+from fpvit.prints.canvas import Canvas, stack
 
 
 def placed(network: Network, mesh: Mesh) -> Network:
@@ -37,7 +37,7 @@ def batch_size_on(mesh: Mesh) -> int:
 
 
 def embed_each(
-    network: Network, canvases: Iterable[Parts | None], mesh: Mesh
+    network: Network, canvases: Iterable[Canvas | None], mesh: Mesh
 ) -> Iterator[Float[np.ndarray, " width"] | None]:
     """Yields the unit vector of each canvas in order, and None for a canvas that is None.
 
@@ -50,15 +50,15 @@ def embed_each(
     while batch := list(itertools.islice(canvases, batch_size)):
         vectors: Iterator[np.ndarray] = iter([])
         if usable := [canvas for canvas in batch if canvas is not None]:
-            arrays = {n: pad_rows(a, batch_size) for n, a in stack(usable, network.reads).items()}
+            padded = stack(usable, network.reads).apply(lambda part: pad_rows(part, batch_size))
             vectors = iter(
-                np.array(_forward_on(mesh)(graph, weights, jax.device_put(arrays, by_rows(mesh))))
+                np.array(_forward_on(mesh)(graph, weights, jax.device_put(padded, by_rows(mesh))))
             )
         yield from (None if canvas is None else next(vectors) for canvas in batch)
 
 
 def embed_canvases(
-    network: Network, canvases: Iterable[Parts], mesh: Mesh
+    network: Network, canvases: Iterable[Canvas], mesh: Mesh
 ) -> Float[np.ndarray, "prints width"]:
     """Returns a matrix with the unit vector of each canvas as a row."""
     return np.fromiter(
@@ -66,7 +66,7 @@ def embed_canvases(
     )
 
 
-def unit_vectors(network: Network, canvases: Arrays) -> Float[Array, "batch width"]:
+def unit_vectors(network: Network, canvases: Canvas) -> Float[Array, "batch width"]:
     """Runs a network on one batch at full precision, and scales its outputs to unit length."""
     # The default precision of TPUs and GPUs would move scores against stored thresholds.
     with jax.default_matmul_precision("highest"):
@@ -75,7 +75,7 @@ def unit_vectors(network: Network, canvases: Arrays) -> Float[Array, "batch widt
 
 @functools.cache
 def _forward_on(mesh: Mesh) -> Any:
-    def _forward(graph: nnx.GraphDef[Network], weights: nnx.State, canvases: Arrays) -> Array:
+    def _forward(graph: nnx.GraphDef[Network], weights: nnx.State, canvases: Canvas) -> Array:
         network = nnx.merge(graph, weights)
         network.set_attributes(resample_by=method_for(platform_of(mesh)), raise_if_not_found=False)
         return unit_vectors(network, canvases)

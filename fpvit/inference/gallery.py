@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, local_path, path_of
 from fpvit.front_ends.resolver import PrintOptions, distinct, listed_if_held, takes_options
-from fpvit.front_ends.sources import Outcome, Source, Tally, settled
+from fpvit.front_ends.sources import Outcome, OutcomeCounts, Source, with_image_copied
 from fpvit.inference.decisions import MatchOptions, decide, scoring_for
 from fpvit.inference.embedder import model_for, needs_own_model
 from fpvit.inference.extraction import extract, warm_up
@@ -104,7 +104,7 @@ def digest_of(source: Source) -> bytes:
     digest = hashlib.sha256(
         json.dumps([source.ppi and float(source.ppi), source.minutiae_from]).encode()
     )
-    if isinstance(scan := settled(source).image, Scan):
+    if isinstance(scan := with_image_copied(source).image, Scan):
         digest.update(json.dumps([scan.grey.shape, scan.header_ppi]).encode() + scan.grey.tobytes())
     if source.minutiae is not None:
         digest.update(source.minutiae.to_array().tobytes())
@@ -280,7 +280,7 @@ class Gallery:
         Returns:
             How many prints were added or present, and why each of the others failed.
         """
-        result, tally, may_share = Enrolment(), Tally(), id is not None
+        result, counts, may_share = Enrolment(), OutcomeCounts(), id is not None
         labels: collections.deque[tuple[str, bytes]] = collections.deque()
         given, seen = with_preview(each_given(prints, options, images_only))
         searcher = self._searcher(seen)
@@ -302,7 +302,7 @@ class Gallery:
             sources = listed_if_held(wanted(), prints)
             for outcome in self._extract(sources, EMBEDDING, "enroll"):
                 own_id, digest = labels.popleft()
-                tally.add(outcome)
+                counts.add(outcome)
                 if template := outcome.product:
                     yield entry_of(template, own_id, digest)
 
@@ -312,10 +312,10 @@ class Gallery:
             if finder:
                 result.duplicates += finder.of_new(batch)
         if result.present:
-            tally.report_failures()
+            counts.report_failures()
         else:
-            tally.report()
-        result.failed = tally.failed
+            counts.report()
+        result.failed = counts.failed
         return result
 
     def add(self, ids: Sequence[str], embeddings: ArrayLike) -> Enrolment:
@@ -423,7 +423,7 @@ class Gallery:
         check_far(far)
         given = each_given(prints, options, images_only)
         sources, seen = with_preview(listed_if_held(given, prints))
-        model, id, tally = self._searcher(seen).model, checked_id(id), Tally()
+        model, id, counts = self._searcher(seen).model, checked_id(id), OutcomeCounts()
         with self._reading() as store:
             usual = best_scoring(model.calibration)
             if store and not all(map(store.has_local_parts, store.keys_of(id))):
@@ -432,8 +432,8 @@ class Gallery:
             enrolled = enrolled_templates(store, id, model.identity, scoring)
         outcomes = list(self._extract(of_one_kind(sources), scoring, None))
         for outcome in outcomes:
-            tally.add(outcome)
-        tally.report()
+            counts.add(outcome)
+        counts.report()
         probes = [outcome.product for outcome in outcomes if outcome.product]
         return decide(probes, enrolled, scoring, model.calibration, far)
 

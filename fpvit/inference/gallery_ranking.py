@@ -17,6 +17,7 @@ from fpvit.inference.model_files import RERANK, WITH_LOCAL_MATCHER, Calibration,
 from fpvit.inference.scoring import match, stacked
 from fpvit.inference.template import Template
 from fpvit.matching.codes import ERROR, CodeBlock, Estimated, nearest_codes
+from fpvit.prints.canvas import Canvas
 
 if TYPE_CHECKING:
     from fpvit.inference.gallery_int8 import Int8Ranker
@@ -283,7 +284,7 @@ def enrolled_templates(
 
 def template_of(entry: Entry, model: ModelIdentity) -> Template:
     """Returns an enrolled print as a template. That of a bare embedding has no local parts."""
-    label, local = entry.label, entry.local or {}
+    label, local = entry.label, entry.local or Canvas()
     return Template(label.name, model, entry.embedding, local, label.minutiae_from, label.quality)
 
 

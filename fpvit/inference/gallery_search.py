@@ -11,7 +11,7 @@ import numpy as np
 
 from fpvit.base.errors import InputError
 from fpvit.base.terminal import printable, progress
-from fpvit.front_ends.sources import Outcome, Tally
+from fpvit.front_ends.sources import Outcome, OutcomeCounts
 from fpvit.inference import gallery_ranking
 from fpvit.inference.gallery_ranking import Hit, pair_with, rerank, template_of
 from fpvit.inference.gallery_store import Entry, Store
@@ -179,7 +179,7 @@ class Searcher:
         """Searches for what `extract` gives. A probe that failed gets a result that says so."""
         if query.rerank is None:
             query = replace(query, rerank=self._reranks_by_default(query))
-        rule, tally, results = self._rule(query), Tally(), SearchResults()
+        rule, counts, results = self._rule(query), OutcomeCounts(), SearchResults()
         origins: set[str] = set()
         enrolled_origins: set[str] = set()
         waiting = iter(probes)
@@ -188,13 +188,13 @@ class Searcher:
             vectors = np.array([one.embedding for one in usable])
             ranked = iter(self._rank(query, rule, vectors, usable))
             for probe in batch:
-                tally.add(probe)
+                counts.add(probe)
                 origins.update(filter(None, [probe.minutiae_from]))
                 hits, own_rule = ([], rule) if probe.failure else next(ranked)
                 enrolled_origins.update(filter(None, (hit.label.minutiae_from for hit in hits)))
                 result = _result(probe.name, hits, own_rule, probe.failure)
                 results.append(replace(result, quality=probe.quality))
-        tally.report()
+        counts.report()
         if rule.fpir is not None:
             warn_of_other_threshold(self.model.calibration, origins)
         if enrolled_origins - origins and (query.rerank or self.model.network.uses_minutiae):

@@ -21,7 +21,7 @@ from fpvit.base.errors import InputError
 from fpvit.base.storage import encode_json, is_remote
 from fpvit.matching import codes
 from fpvit.matching.codes import CODE_BYTES, GROUP, WIDTH, CodeBlock, search_codes
-from fpvit.prints.canvas import Parts
+from fpvit.prints.canvas import Canvas
 
 # Defines the tables of a gallery file, and the checksums of their rows.
 
@@ -288,7 +288,7 @@ class Entry(NamedTuple):
     label: Label
     digest: bytes  # It stands for the input, so that an id holds each print only once.
     embedding: np.ndarray
-    local: Parts | None  # This is as in a `Template`, and None for a bare embedding.
+    local: Canvas | None  # This is as in a `Template`, and None for a bare embedding.
 
 
 class State(NamedTuple):
@@ -556,13 +556,13 @@ class Store:
             raise self.damaged(f"the prints of the id {id!r}")
         return keys, vectors[wanted]
 
-    def local_parts(self, key: int) -> Parts:
+    def local_parts(self, key: int) -> Canvas:
         """Returns what the local matcher needs of one print."""
         checksum = self._row(key).of_template
         content = self._one("SELECT content FROM templates WHERE key = ?", key)
         with contextlib.suppress(TypeError, zlib.error):
             if not self.has_checksums or of_blob(key, content) == checksum:
-                return safetensors.numpy.load(zlib.decompress(content))
+                return Canvas(**safetensors.numpy.load(zlib.decompress(content)))
         raise self._damaged_print(key, "minutiae")
 
     def damaged(self, part: str) -> InputError:

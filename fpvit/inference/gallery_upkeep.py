@@ -16,7 +16,7 @@ from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, atomic, local_path
 from fpvit.base.terminal import aligned, printable, progress
 from fpvit.front_ends.resolver import PrintOptions, Prints, each_source, takes_options
-from fpvit.front_ends.sources import Source, settled
+from fpvit.front_ends.sources import Source, with_image_copied
 from fpvit.inference.extraction import extract
 from fpvit.inference.gallery import PRINTS_A_COMMIT, digest_of, entry_of, remove, touch_private
 from fpvit.inference.gallery_store import SEE_CHECK, Entry, Store, connected, is_damage, transaction
@@ -288,7 +288,7 @@ def reenroll(
     old, out = local_path(gallery), local_path(out)
     if out.exists():
         raise InputError(f"{out} exists already. Choose another --out, or delete it.")
-    listed, sources = _listing(old), list(map(settled, each_source(prints, options)))
+    listed, sources = _listing(old), list(map(with_image_copied, each_source(prints, options)))
     loaded = on_devices(load_ready(model))
     new = _begun(out.with_name(out.name + _UNFINISHED), loaded)
     _erase_removed(new, listed)

@@ -30,6 +30,7 @@ from fpvit.front_ends.resolver import (
 from fpvit.front_ends.sources import FEWEST_MINUTIAE, Outcome, Source
 from fpvit.inference.template import MAGIC, MAX_BYTES, NO_MODEL, SUFFIX, Template
 from fpvit.prints import standards
+from fpvit.prints.canvas import Canvas
 from fpvit.prints.files import (
     CONTAINER_SUFFIXES,
     as_text,
@@ -86,7 +87,7 @@ class Ready(Source):
             raise InputError(
                 f"{self} has {len(minutiae)} minutiae, and {FEWEST_MINUTIAE} are needed."
             )
-        return Template(self.name, NO_MODEL, None, {"minutiae": minutiae.to_array()})
+        return Template(self.name, NO_MODEL, None, Canvas(minutiae=minutiae.to_array()))
 
     def outcome(self) -> Outcome[Template]:
         """Reads the template. An error becomes the outcome's failure."""

@@ -26,7 +26,7 @@ from fpvit.inference.model_files import (
 )
 from fpvit.matching import local
 from fpvit.networks.host_transformer import HostTransformer
-from fpvit.prints.canvas import CanvasSettings, Parts
+from fpvit.prints.canvas import Canvas, CanvasSettings
 
 if TYPE_CHECKING:
     from fpvit.inference.model import Model
@@ -75,7 +75,7 @@ def on_devices(model: Loaded) -> Loaded:
     return replace(model, network=placed(model.network, local_mesh()))
 
 
-def embeddings_of(model: Loaded, canvases: Iterable[Parts | None]) -> Iterator[np.ndarray | None]:
+def embeddings_of(model: Loaded, canvases: Iterable[Canvas | None]) -> Iterator[np.ndarray | None]:
     """Yields the unit vector of each canvas in order, and None for a canvas that is None."""
     if isinstance(model, HostModel):
         embed = model.network.embed

@@ -12,7 +12,7 @@ from fpvit.base.errors import InputError
 from fpvit.base.machine import has_accelerator
 from fpvit.base.native.library import has_kernels
 from fpvit.base.workers import require_no_fork
-from fpvit.front_ends.sources import Outcome, Tally
+from fpvit.front_ends.sources import Outcome, OutcomeCounts
 from fpvit.inference.model_files import (
     CODES,
     EMBEDDING,
@@ -26,6 +26,7 @@ from fpvit.inference.template import NO_MODEL, Template
 from fpvit.matching.codes import score_codes, to_codes
 from fpvit.matching.features import LocalFeatures, estimated_features, used_minutiae
 from fpvit.matching.local_on_cpu import match_compiled, match_on_host
+from fpvit.prints.canvas import Canvas
 from fpvit.prints.minutiae import UNKNOWN, Minutiae
 
 # Gathers the templates of many prints into arrays, on one host or from all of them.
@@ -108,23 +109,23 @@ def collect(
     If `shared`, the outcomes are this host's share of the prints, and every host gets the whole
     set. With `warn`, each failure and notice is logged.
     """
-    tally, names = Tally(), []
+    counts, names = OutcomeCounts(), []
 
     def templates() -> Iterator[Template]:
         for outcome in outcomes:
-            tally.add(outcome)
+            counts.add(outcome)
             names.append(outcome.name)
             if outcome.product:
                 yield outcome.product
 
     found = stacked(templates(), model, scoring)
     if shared:
-        found, tally, names = _joined(found, tally, names)
-    tally.require_some()
+        found, counts, names = _joined(found, counts, names)
+    counts.require_some()
     if warn:
-        tally.report_failures()
-    usable = np.array([name not in tally.failed for name in names])
-    return replace(found, names=names, usable=usable, failed=tally.failed, on_all_hosts=shared)
+        counts.report_failures()
+    usable = np.array([name not in counts.failed for name in names])
+    return replace(found, names=names, usable=usable, failed=counts.failed, on_all_hosts=shared)
 
 
 def require_one_model(first: ModelIdentity, second: ModelIdentity) -> None:
@@ -139,27 +140,27 @@ def require_one_model(first: ModelIdentity, second: ModelIdentity) -> None:
 def _minutiae_of(template: Template) -> Minutiae:
     """Returns the minutiae of a template in pixels at 500 ppi."""
     if template.model == NO_MODEL:
-        return Minutiae.from_array(template.local["minutiae"])
+        return Minutiae.from_array(template.local.minutiae)
     canvas = template.model.canvas
     rows = np.insert(used_minutiae(template.local, canvas), 3, UNKNOWN, axis=1)
     return Minutiae.from_array(rows).scaled(1 / canvas.scale, 1 / canvas.scale)
 
 
 def _joined(
-    own: TemplateSet, tally: Tally, names: list[str]
-) -> tuple[TemplateSet, Tally, list[str]]:
+    own: TemplateSet, counts: OutcomeCounts, names: list[str]
+) -> tuple[TemplateSet, OutcomeCounts, list[str]]:
     # These modules import JAX, which matching on one host can do without.
     from fpvit.base import hosts
-    from fpvit.inference.sharing import joined_arrays, joined_lists, joined_tally
+    from fpvit.inference.sharing import joined_canvases, joined_counts, joined_lists
 
-    arrays = joined_arrays(own.local.arrays if own.local else {})
+    canvases = joined_canvases(own.local.canvases if own.local else Canvas())
     whole = replace(
         own,
         embeddings=None if own.embeddings is None else hosts.joined_rows(own.embeddings),
-        local=LocalFeatures(arrays, own.model.canvas.scale) if arrays else None,
+        local=LocalFeatures(canvases, own.model.canvas.scale) if canvases else None,
         quality=joined_lists(own.quality),
     )
-    return whole, joined_tally(tally), joined_lists(names)
+    return whole, joined_counts(counts), joined_lists(names)
 
 
 # Takes templates to scores, by the one route that every command uses.

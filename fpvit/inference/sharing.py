@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fpvit.base import hosts
-from fpvit.front_ends.sources import NAMES_SHOWN, Source, Tally
+from fpvit.front_ends.sources import NAMES_SHOWN, OutcomeCounts, Source
 from fpvit.inference.loading import Loaded, files_of
 from fpvit.inference.model_files import DOCUMENT
-from fpvit.prints.canvas import Arrays
+from fpvit.prints.canvas import Canvas
 
 
 def require_same_model(model: Loaded) -> None:
@@ -30,19 +30,20 @@ def joined_lists(items: list[Any]) -> list[Any]:
     return [item for part in hosts.exchange(items) for item in part]
 
 
-def joined_arrays(arrays: Arrays) -> Arrays:
-    """Joins the rows of all hosts, by name. A host with no prints may give no arrays."""
-    own = {name: (array.shape[1:], array.dtype.name) for name, array in arrays.items()}
-    return {
-        name: hosts.joined_rows(arrays.get(name, np.empty((0, *shape), dtype)))
+def joined_canvases(canvases: Canvas) -> Canvas:
+    """Joins the batches of all hosts. A host with no prints may give a canvas with no parts."""
+    own = {name: (part.shape[1:], part.dtype.name) for name, part in canvases.items()}
+    parts = {
+        name: hosts.joined_rows(canvases.get(name, np.empty((0, *shape), dtype)))
         for name, (shape, dtype) in max(hosts.exchange(own), key=len).items()
     }
+    return Canvas(**parts)
 
 
-def joined_tally(tally: Tally) -> Tally:
-    """Adds up the tallies of all hosts."""
-    whole = Tally()
-    for part in hosts.exchange(vars(tally)):
+def joined_counts(counts: OutcomeCounts) -> OutcomeCounts:
+    """Adds up the counts of all hosts."""
+    whole = OutcomeCounts()
+    for part in hosts.exchange(vars(counts)):
         whole.failed |= part["failed"]
         whole.resolutions.update(part["resolutions"])
         whole.notices.update(part["notices"])

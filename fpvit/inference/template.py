@@ -19,7 +19,7 @@ from fpvit.base.storage import StrPath, any_path, is_path, write_bytes
 from fpvit.inference.model_files import ModelIdentity
 from fpvit.inference.stored_calibration import packaged_calibration
 from fpvit.matching.features import MOST_USED, used_minutiae
-from fpvit.prints.canvas import FIELD_CELL_PX, CanvasSettings, Parts
+from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
 from fpvit.prints.files import Held, as_text, checked_path, file_name_of, held_bytes, is_held
 from fpvit.prints.minutiae import FAINT, ON_TRACE, UNKNOWN
 
@@ -51,7 +51,7 @@ class Contents(NamedTuple):
 
     model: ModelIdentity
     embedding: np.ndarray
-    local: Parts
+    local: Canvas
     minutiae_from: str
     quality: float | None
     cosine_share: float | None
@@ -62,12 +62,12 @@ def pack(contents: Contents) -> bytes:
     """Encodes a template as precisely as `MAX_BYTES` allow."""
     model, embedding, local, *others = contents
     used = used_minutiae(local, model.canvas)
-    facts = [dataclasses.astuple(model.canvas), *others, *_packed_marks(local["minutiae"], used)]
+    facts = [dataclasses.astuple(model.canvas), *others, *_packed_marks(local.minutiae, used)]
     text = json.dumps(facts, separators=(",", ":"), default=float).encode()
     minutiae = used / _ranges(model.canvas)
     for depth, step, fewest_bits in _PRECISIONS:
         points = _packed_fractions(minutiae, depth)
-        field = _packed_field(local["mask"].astype(bool), local["ridge_field"], step)
+        field = _packed_field(local.mask.astype(bool), local.ridge_field, step)
         room = MAX_BYTES - _HEADER.size - len(text) - len(points) - len(field) - _CHECKSUM_BYTES
         if (bits := min(_MOST_BITS, 8 * room // model.width)) >= fewest_bits:
             sizes = model.width, bits, len(minutiae), depth, len(text)
@@ -122,7 +122,7 @@ def _unpacked(body: bytes) -> Contents:
     return Contents(
         model,
         _unpacked_vector(vector, width, bits),
-        {"mask": mask.astype(np.uint8), "ridge_field": ridge_field, "minutiae": minutiae},
+        Canvas(mask=mask.astype(np.uint8), ridge_field=ridge_field, minutiae=minutiae),
         str(minutiae_from),
         _up_to(100, quality),
         _up_to(1, share),
@@ -227,7 +227,7 @@ def _unpacked_field(content: bytes, side: int) -> tuple[np.ndarray, np.ndarray]:
 # `extraction.extract` makes templates and `scoring.match` scores them. This module needs no JAX.
 
 # This stands for the model of a minutiae file that came with no image. The template of such a file
-# holds only `local["minutiae"]`, in pixels at 500 ppi.
+# holds only `local.minutiae`, in pixels at 500 ppi.
 NO_MODEL = ModelIdentity("", 0, CanvasSettings())
 
 
@@ -250,7 +250,7 @@ class Template:
     # This is None if the print is to be scored by its minutiae alone, which spares the network.
     embedding: Float[np.ndarray, " width"] | None = field(repr=False)
     # The local matcher re-ranks with these parts of the canvas: mask, ridge field and minutiae.
-    local: Parts = field(repr=False)
+    local: Canvas = field(repr=False)
     minutiae_from: str = ""  # This is as in `Source.minutiae_from`, or empty if that is not known.
     quality: float | None = None
     notices: tuple[str, ...] = field(default=(), repr=False)

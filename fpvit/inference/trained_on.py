@@ -21,7 +21,7 @@ import numpy as np
 
 from fpvit.base.storage import read_document
 from fpvit.inference.model import history
-from fpvit.prints.canvas import Parts
+from fpvit.prints.canvas import Canvas
 
 KEY = "trained_on"  # A model's training record has a list under this key, with one item a data set.
 READS = ("ridge_field", "mask")  # These are the parts of a canvas that `mark_of` reads.
@@ -51,7 +51,7 @@ class Overlap:
         return bool(self.subjects)
 
 
-def mark_of(canvas: Parts | None) -> bytes:
+def mark_of(canvas: Canvas | None) -> bytes:
     """Returns six bytes that are equal for canvases of one image, and differ for any others.
 
     It hashes a few rounded cells of the ridge field. A hash of the whole canvas would not survive
@@ -60,12 +60,12 @@ def mark_of(canvas: Parts | None) -> bytes:
     """
     if canvas is None:
         return NO_MARK
-    cells = len(canvas["mask"])
+    cells = len(canvas.mask)
     lines = np.linspace(0.3 * cells, 0.7 * cells, _GRID).astype(int)
-    inside = canvas["mask"][np.ix_(lines, lines)] > 0
+    inside = canvas.mask[np.ix_(lines, lines)] > 0
     if inside.sum() < _FEWEST_CELLS:
         return NO_MARK
-    angles_and_clarity = canvas["ridge_field"][np.ix_(lines, lines)][inside, :2] // 8
+    angles_and_clarity = canvas.ridge_field[np.ix_(lines, lines)][inside, :2] // 8
     return _hash(inside.tobytes() + angles_and_clarity.tobytes(), _MARK_BYTES)
 
 
@@ -126,7 +126,7 @@ def record_of(
     source: str,
     identity: str,
     subjects: Sequence[str],
-    read: Callable[[list[int]], Iterable[Parts]],
+    read: Callable[[list[int]], Iterable[Canvas]],
 ) -> dict[str, Any]:
     """Makes the record of the training prints of one data set.
 

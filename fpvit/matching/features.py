@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from fpvit.prints.canvas import FIELD_CELL_PX, Arrays, CanvasSettings, Parts, stack
+from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings, stack
 from fpvit.prints.minutiae import ON_WINDOW_EDGE, Minutiae
 from fpvit.prints.neighbourhoods import USUAL_FREQUENCY
 
@@ -25,32 +25,32 @@ class LocalFeatures:
     That is about 14 kB for each print at the default canvas.
     """
 
-    arrays: Arrays
+    canvases: Canvas
     scale: float
     flow_weight: float = 1.0  # This is lower if the ridge field is only an estimate.
 
     @classmethod
-    def of(cls, canvases: Sequence[Parts], settings: CanvasSettings) -> "LocalFeatures":
+    def of(cls, canvases: Sequence[Canvas], settings: CanvasSettings) -> "LocalFeatures":
         """Collects the features of canvases, keeping the best minutiae inside each window."""
 
         def inside(rows: np.ndarray) -> np.ndarray:
             rows = rows[rows[:, 3] != ON_WINDOW_EDGE]
             return rows[((rows[:, :2] >= 0) & (rows[:, :2] < settings.size_px)).all(1)]
 
-        kept = [{**canvas, "minutiae": inside(canvas["minutiae"])} for canvas in canvases]
+        kept = [replace(canvas, minutiae=inside(canvas.minutiae)) for canvas in canvases]
         return cls(stack(kept, READS, MOST_USED), settings.scale)
 
     def __len__(self) -> int:
-        return len(self.arrays["present"])
+        return len(self.canvases.present)
 
     def __getitem__(self, positions: np.ndarray | slice) -> "LocalFeatures":
-        return replace(self, arrays={name: array[positions] for name, array in self.arrays.items()})
+        return replace(self, canvases=self.canvases.rows(positions))
 
 
-def used_minutiae(canvas: Parts, settings: CanvasSettings) -> np.ndarray:
+def used_minutiae(canvas: Canvas, settings: CanvasSettings) -> np.ndarray:
     """Returns x, y, angle and quality of the minutiae that the matcher uses, best first."""
-    arrays = LocalFeatures.of([canvas], settings).arrays
-    return arrays["minutiae"][arrays["present"]]
+    batch = LocalFeatures.of([canvas], settings).canvases
+    return batch.minutiae[batch.present]
 
 
 # Prepares minutiae that come with no image for the local matcher. It needs no JAX.
@@ -76,7 +76,7 @@ def estimated_features(prints: Iterable[Minutiae]) -> LocalFeatures:
     return replace(features, flow_weight=_FLOW_WEIGHT)
 
 
-def _estimated_canvas(minutiae: Minutiae) -> Parts:
+def _estimated_canvas(minutiae: Minutiae) -> Canvas:
     middle = _WINDOW.window_px / 2
     centred = minutiae.shifted(middle - np.median(minutiae.x_px), middle - np.median(minutiae.y_px))
     placed = centred.scaled(_WINDOW.scale, _WINDOW.scale)
@@ -85,7 +85,7 @@ def _estimated_canvas(minutiae: Minutiae) -> Parts:
     field[mask, 0] = np.rint(_across_ridges(placed, _PLACES[mask]) * 256 / np.pi) % 256
     field[mask, 2] = USUAL_FREQUENCY
     rows = placed.to_array().astype(np.float32)
-    return {"mask": mask.astype(np.uint8), "ridge_field": field, "minutiae": rows}
+    return Canvas(mask=mask.astype(np.uint8), ridge_field=field, minutiae=rows)
 
 
 def _within_outline(points: np.ndarray) -> np.ndarray:
@@ -121,7 +121,7 @@ def period_gap(one: LocalFeatures, other: LocalFeatures, front_end: int) -> floa
     """Returns the logarithm of the ridge period of one print over that of another."""
 
     def log_frequency(features: LocalFeatures) -> float:
-        frequencies = features.arrays["ridge_field"][..., 2][features.arrays["mask"] > 0]
+        frequencies = features.canvases.ridge_field[..., 2][features.canvases.mask > 0]
         return (
             float(np.log(frequencies.clip(1, None), dtype=float).mean()) if len(frequencies) else 0
         )
@@ -131,7 +131,7 @@ def period_gap(one: LocalFeatures, other: LocalFeatures, front_end: int) -> floa
 
 def likely_stretches(print_: LocalFeatures, gap: float) -> list[Stretch]:
     """Lists the stretches that would explain why a print's ridges lie further apart by `gap`."""
-    angles = print_.arrays["ridge_field"][..., 0][print_.arrays["mask"] > 0] * (math.pi / 256)
+    angles = print_.canvases.ridge_field[..., 0][print_.canvases.mask > 0] * (math.pi / 256)
     if gap < _LEAST_GAP or not len(angles):
         return []
     # A stretch along the ridges leaves their distance as it is.
@@ -146,12 +146,12 @@ def likely_stretches(print_: LocalFeatures, gap: float) -> list[Stretch]:
 def shrunk(print_: LocalFeatures, stretches: list[Stretch], front_end: int) -> LocalFeatures:
     """Returns a copy of one print for each stretch, with that stretch undone."""
     x_times, y_times = np.array(stretches, np.float32).T[..., None]
-    side = print_.arrays["mask"].shape[1]
+    side = print_.canvases.mask.shape[1]
     # The print shrinks toward its top left corner, and the rest of the canvas is left empty.
     rows, columns = (((np.arange(side) + 0.5) * times).astype(int) for times in (y_times, x_times))
     at = rows.clip(max=side)[:, :, None], columns.clip(max=side)[:, None, :]
-    mask = np.pad(print_.arrays["mask"][0], (0, 1))[at]
-    field = np.pad(print_.arrays["ridge_field"][0], [(0, 1), (0, 1), (0, 0)])[at]
+    mask = np.pad(print_.canvases.mask[0], (0, 1))[at]
+    field = np.pad(print_.canvases.ridge_field[0], [(0, 1), (0, 1), (0, 0)])[at]
 
     angle = field[..., 0] * np.float32(math.pi / 256)
     across = x_times[..., None] * np.cos(angle) + 1j * y_times[..., None] * np.sin(angle)
@@ -160,13 +160,13 @@ def shrunk(print_: LocalFeatures, stretches: list[Stretch], front_end: int) -> L
         max=255
     )
 
-    x, y, direction, quality = print_.arrays["minutiae"][0].T
+    x, y, direction, quality = print_.canvases.minutiae[0].T
     direction = np.arctan2(np.sin(direction) / y_times, np.cos(direction) / x_times) % (2 * np.pi)
     x, y = (x + 0.5) / x_times - 0.5, (y + 0.5) / y_times - 0.5
     minutiae = np.stack(np.broadcast_arrays(x, y, direction, quality), -1).astype(np.float32)
-    present = print_.arrays["present"].repeat(len(stretches), 0)
-    arrays = {"mask": mask, "ridge_field": field, "minutiae": minutiae, "present": present}
-    return replace(print_, arrays=arrays)
+    present = print_.canvases.present.repeat(len(stretches), 0)
+    canvases = Canvas(mask=mask, ridge_field=field, minutiae=minutiae, present=present)
+    return replace(print_, canvases=canvases)
 
 
 # Measures how much a print gives a matcher to go on. The functions take NumPy's arrays or JAX's.
@@ -195,18 +195,18 @@ class Extent(NamedTuple):
     sufficiency: Any
 
 
-def extent_of(canvases: Arrays, scale: float) -> Extent:
+def extent_of(canvases: Canvas, scale: float) -> Extent:
     """Measures a batch of canvases, which have `scale` pixels for each pixel at 500 ppi."""
-    xp = canvases["mask"].__array_namespace__()
-    mask = canvases["mask"].astype(xp.float32)
-    doubled = canvases["ridge_field"][..., 0].astype(xp.float32) * (2 * math.pi / 256)
+    xp = canvases.mask.__array_namespace__()
+    mask = canvases.mask.astype(xp.float32)
+    doubled = canvases.ridge_field[..., 0].astype(xp.float32) * (2 * math.pi / 256)
     cells, cosine, sine = (
         values.sum((1, 2)) for values in (mask, mask * xp.cos(doubled), mask * xp.sin(doubled))
     )
     straightness = xp.sqrt(cosine * cosine + sine * sine) / (cells + 1e-6)
     side = mask.shape[1] * FIELD_CELL_PX
-    x, y = canvases["minutiae"][..., 0], canvases["minutiae"][..., 1]
-    inside = canvases["present"] & (xp.minimum(x, y) >= 0) & (xp.maximum(x, y) < side)
+    x, y = canvases.minutiae[..., 0], canvases.minutiae[..., 1]
+    inside = canvases.present & (xp.minimum(x, y) >= 0) & (xp.maximum(x, y) < side)
     count = inside.astype(xp.float32).sum(1) / (_FEWEST_MINUTIAE + _MORE_IF_STRAIGHT * straightness)
     area_px = cells * (FIELD_CELL_PX / scale) ** 2
     enough = xp.minimum(area_px / _SMALLEST_AREA_PX, xp.maximum(count, area_px / _AMPLE_AREA_PX))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fpvit.prints.canvas import Arrays
+from fpvit.prints.canvas import Canvas
 from fpvit.prints.neighbourhoods import (
     AHEAD_PX,
     ASIDE_PX,
@@ -64,18 +64,18 @@ class Descriptors(NamedTuple):
 
 
 def descriptors(
-    canvas: Arrays, scale: float, resampling: Method = "gather", flow_weight: float = 1.0
+    canvas: Canvas, scale: float, resampling: Method = "gather", flow_weight: float = 1.0
 ) -> Descriptors:
     """Computes the descriptors of one canvas, whose arrays have no batch axis.
 
     A `flow_weight` below 1 makes the direction of the ridges count less than it usually does.
     """
-    minutiae, present = canvas["minutiae"], canvas["present"]
+    minutiae, present = canvas.minutiae, canvas.present
     xp = namespace_of(minutiae)
     x, y, angle, quality = minutiae.T
     trust = present * xp.sqrt(xp.maximum(quality, 0.25))
     around = describe(
-        canvas["mask"], canvas["ridge_field"], minutiae, trust, scale, _HARMONICS, resampling
+        canvas.mask, canvas.ridge_field, minutiae, trust, scale, _HARMONICS, resampling
     )
     around = Neighbourhoods(*(values[:, _CELLS] for values in around))
     cover = around.cover * present[:, None] * _CELL_WEIGHTS

@@ -1,6 +1,7 @@
 """Runs the local matcher on a CPU without JAX: with its C kernel, or else in NumPy."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
@@ -39,10 +40,10 @@ def match_on_host(
 
 
 def _described(features: LocalFeatures, index: int) -> Descriptors:
-    canvas = {name: array[index] for name, array in features.arrays.items()}
-    slots = max(_FEWEST_SLOTS, canvas["present"].sum())
-    cut = {name: canvas[name][:slots] for name in ("minutiae", "present")}
-    return descriptors(canvas | cut, features.scale, flow_weight=features.flow_weight)
+    canvas = features.canvases.rows(index)
+    slots = max(_FEWEST_SLOTS, canvas.present.sum())
+    cut = replace(canvas, minutiae=canvas.minutiae[:slots], present=canvas.present[:slots])
+    return descriptors(cut, features.scale, flow_weight=features.flow_weight)
 
 
 # Runs the local matcher with its C kernel, on all the cores of a CPU.
@@ -93,7 +94,7 @@ def match_compiled(
 def _block(rows: LocalFeatures, columns: LocalFeatures, lead: int) -> np.ndarray:
     """Scores all pairs, unless row `lead` is the first column. Those below that diagonal stay 0."""
     masks, fields, minutiae, present = (
-        np.concatenate([rows.arrays[name], columns.arrays[name]], dtype=_F)
+        np.concatenate([rows.canvases[name], columns.canvases[name]], dtype=_F)
         for name in ("mask", "ridge_field", "minutiae", "present")
     )
     side, slots = masks.shape[1], present.shape[1]

@@ -18,6 +18,7 @@ from fpvit.base.mesh import (
     pad_rows,
     platform_of,
     put,
+    register_pytree,
     replicated,
     rows_at_once,
 )
@@ -25,7 +26,9 @@ from fpvit.base.resampling import Method, method_for
 from fpvit.base.terminal import progress
 from fpvit.matching.features import MOST_USED, LocalFeatures
 from fpvit.matching.local import Descriptors, candidates, descriptors, score_block
-from fpvit.prints.canvas import Arrays
+from fpvit.prints.canvas import Canvas
+
+register_pytree(Canvas)
 
 # Work grows with the square of the slots, and each of these sizes is compiled once.
 _SLOTS = (48, 64, MOST_USED)
@@ -60,7 +63,8 @@ def match_all(features: LocalFeatures, mesh: Mesh) -> Float[np.ndarray, "prints 
 def compile_for_one_probe(example: LocalFeatures, mesh: Mesh) -> None:
     """Compiles every program that `match` may need for one probe with the canvas of `example`."""
     present = np.arange(MOST_USED) < np.array(_SLOTS)[:, None, None]
-    sizes = [replace(example, arrays=example[:1].arrays | {"present": one}) for one in present]
+    first = example.canvases.rows(slice(1))
+    sizes = [replace(example, canvases=replace(first, present=one)) for one in present]
     for probe, gallery in itertools.product(sizes, sizes):
         match(probe, gallery, mesh)
 
@@ -70,16 +74,16 @@ def partners(first: LocalFeatures, second: LocalFeatures) -> tuple[np.ndarray, n
 
     Each argument holds one print. Row i of the first result is the partner of row i of the second.
     """
-    ours, theirs = (_describe(one.arrays, one.scale) for one in (first, second))
+    ours, theirs = (_describe(one.canvases, one.scale) for one in (first, second))
     found = jax.jit(candidates)(jax.tree.map(lambda values: values[0], ours), theirs)
     (here,), (there,), (support,) = jax.device_get(found)
     kept = support > 0.15 * support.max()
-    return first.arrays["minutiae"][0, here[kept]], second.arrays["minutiae"][0, there[kept]]
+    return first.canvases.minutiae[0, here[kept]], second.canvases.minutiae[0, there[kept]]
 
 
 def _by_size(features: LocalFeatures) -> np.ndarray:
     """Orders the prints by their number of minutiae, so that a block needs little padding."""
-    return np.argsort(features.arrays["present"].sum(1), kind="stable")
+    return np.argsort(features.canvases.present.sum(1), kind="stable")
 
 
 def _blocks(
@@ -110,19 +114,19 @@ def _blocks(
 
 def _described(features: LocalFeatures, rows: int, sharding: jax.NamedSharding) -> Descriptors:
     """Computes the descriptors of a block, padded to `rows` and to the fewest slots that fit."""
-    most = features.arrays["present"].sum(1).max()
-    slots = next(size for size in _SLOTS if size >= most)
-    cut = {name: features.arrays[name][:, :slots] for name in ("minutiae", "present")}
-    arrays = {name: pad_rows(array, rows) for name, array in (features.arrays | cut).items()}
+    block = features.canvases
+    slots = next(size for size in _SLOTS if size >= block.present.sum(1).max())
+    block = replace(block, minutiae=block.minutiae[:, :slots], present=block.present[:, :slots])
+    block = block.apply(lambda part: pad_rows(part, rows))
     resampling = method_for(platform_of(sharding.mesh))
-    return _describe(put(arrays, sharding), features.scale, resampling, features.flow_weight)
+    return _describe(put(block, sharding), features.scale, resampling, features.flow_weight)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _describe(
-    arrays: Arrays, scale: float, resampling: Method = "gather", flow_weight: float = 1.0
+    block: Canvas, scale: float, resampling: Method = "gather", flow_weight: float = 1.0
 ) -> Descriptors:
-    return jax.vmap(lambda canvas: descriptors(canvas, scale, resampling, flow_weight))(arrays)
+    return jax.vmap(lambda canvas: descriptors(canvas, scale, resampling, flow_weight))(block)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -22,7 +22,7 @@ from fpvit.networks.layers import ink, unit
 from fpvit.networks.losses import Embeddings, Fingers, Head, LossConfig, Metrics, make_loss
 from fpvit.networks.network import Network, Runtime, require_positive
 from fpvit.networks.resnet import Features, convolution, count_blocks, draw_kernels
-from fpvit.prints.canvas import Arrays, CanvasSettings, draw_map
+from fpvit.prints.canvas import Canvas, CanvasSettings, draw_map
 
 # Defines DeepPrint's localiser, which learns to rotate and shift a print before it is embedded.
 
@@ -154,8 +154,8 @@ class DeepPrintHead(Head):
         self.minutiae = make_loss(config, width // 2, fingers, rngs)
         self.centres = Centres(width, fingers)
 
-    def loss_and_metrics(self, network: Any, batch: Arrays) -> Metrics:
-        out, fingers = network.branches(batch), batch["finger"]
+    def loss_and_metrics(self, network: Any, batch: Canvas) -> Metrics:
+        out, fingers = network.branches(batch), batch.finger
         texture, texture_accuracy = self.texture(out.texture, fingers)
         minutiae, minutiae_accuracy = self.minutiae(out.minutiae, fingers)
         centre = self.centres(jnp.concatenate([out.texture, out.minutiae], axis=1), fingers)
@@ -263,16 +263,16 @@ class DeepPrint(Network):
         self.map_head = MapHead(self.trunk.outputs, config, runtime, rngs)
         draw_kernels(self, rngs)
 
-    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
         branches = self.branches(canvases)
         return jnp.concatenate([unit(branches.texture), unit(branches.minutiae)], axis=1)
 
     def make_head(self, loss: LossConfig, fingers: int, rngs: nnx.Rngs) -> DeepPrintHead:
         return DeepPrintHead(loss, self.width, fingers, rngs)
 
-    def branches(self, canvases: Arrays) -> Branches:
+    def branches(self, canvases: Canvas) -> Branches:
         """Aligns the prints and runs both branches, without normalising their outputs."""
-        pixels = ink(canvases["image"])
+        pixels = ink(canvases.image)
         pose = self.localiser(pixels)
         shared = self.stem(aligned(pixels, pose, self.resample_by))
         trunk = self.trunk(shared)
@@ -282,15 +282,15 @@ class DeepPrint(Network):
         )
         return Branches(self.texture_out(texture), self.minutiae_out(minutiae), trunk, pose)
 
-    def target_map(self, canvases: Arrays, pose: Pose) -> Features:
+    def target_map(self, canvases: Canvas, pose: Pose) -> Features:
         """Draws the true minutiae map of each aligned print, as the target for the map head.
 
         No gradient reaches the pose, so the localiser cannot gain by pushing minutiae off the map.
         """
         size, map_px = self.canvas.size_px, self.config.map_px
-        x, y, angle = aligned_minutiae(canvases["minutiae"], jax.lax.stop_gradient(pose), size)
+        x, y, angle = aligned_minutiae(canvases.minutiae, jax.lax.stop_gradient(pose), size)
         x, y = ((px + 0.5) * map_px / size - 0.5 for px in (x, y))
         draw = functools.partial(
             draw_map, size_px=map_px, channels=MAP_CHANNELS, sigma_px=_MAP_SIGMA_PX
         )
-        return jax.vmap(draw)(x, y, angle, canvases["present"].astype(jnp.float32))
+        return jax.vmap(draw)(x, y, angle, canvases.present.astype(jnp.float32))

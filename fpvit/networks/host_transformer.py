@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from fpvit.base.native.convolving import Convolution, plain
 from fpvit.base.native.library import Kernel, aligned
-from fpvit.prints.canvas import FIELD_CELL_PX, CanvasSettings, Parts, stack
+from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings, stack
 
 _F = np.float32
 _make_tokens = Kernel("make_tokens", _F, _F, int, _F, int, float, float, float, _F, _F, _F)
@@ -50,7 +50,7 @@ class HostTransformer:
             for number in range(sum(name.endswith(".log_reach") for name in weights))
         ]
 
-    def embed(self, canvas: Parts) -> Float[np.ndarray, " width"]:
+    def embed(self, canvas: Canvas) -> Float[np.ndarray, " width"]:
         """Returns the unit vector of one canvas."""
         tokens, poses, weight = self._tokens(canvas)
         rows = self._project(tokens)
@@ -64,10 +64,10 @@ class HostTransformer:
         vector = (bands / (np.vecdot(bands, bands)[:, None] + 1e-6) ** 0.25).ravel()
         return vector / np.sqrt(vector @ vector + 1e-12)
 
-    def _tokens(self, canvas: Parts) -> tuple[Rows, np.ndarray, np.ndarray]:
-        count, settings = min(len(canvas["minutiae"]), _MOST_TOKENS), self._canvas
-        batch = stack([canvas], self.reads, count)
-        mask, field, minutiae = (plain(batch[name][0]) for name in self.reads)
+    def _tokens(self, canvas: Canvas) -> tuple[Rows, np.ndarray, np.ndarray]:
+        count, settings = min(len(canvas.minutiae), _MOST_TOKENS), self._canvas
+        one = stack([canvas], self.reads, count).rows(0)
+        mask, field, minutiae = map(plain, (one.mask, one.ridge_field, one.minutiae))
         assert (*mask.shape, 3) == field.shape == (len(mask), len(mask), 3)
         found = aligned(1, 1, count, _TOKEN_VALUES), aligned(count, 4), aligned(count)
         sizes = FIELD_CELL_PX, settings.scale, (settings.size_px - 1) / 2

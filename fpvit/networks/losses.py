@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from fpvit.base.errors import InputError
 from fpvit.base.plugins import Entry, Table
 from fpvit.networks.layers import unit
-from fpvit.prints.canvas import Arrays
+from fpvit.prints.canvas import Canvas
 
 Metrics = dict[str, Array]  # Metrics are named numbers for the log. Training minimises "loss".
 Embeddings = Float[Array, "batch width"]
@@ -40,7 +40,7 @@ class LossConfig:
 class Head(nnx.Module):
     """A head holds everything that training adds to a network, and computes the loss."""
 
-    def loss_and_metrics(self, network: Any, batch: Arrays) -> Metrics:
+    def loss_and_metrics(self, network: Any, batch: Canvas) -> Metrics:
         """Runs the network on a batch, whose "finger" holds a class number for each print."""
         raise NotImplementedError
 
@@ -82,7 +82,7 @@ class Loss(Head):
         """
         raise NotImplementedError
 
-    def loss_and_metrics(self, network: Any, batch: Arrays) -> Metrics:
+    def loss_and_metrics(self, network: Any, batch: Canvas) -> Metrics:
         """Embeds a batch and applies this loss to it.
 
         Args:
@@ -92,13 +92,13 @@ class Loss(Head):
         Returns:
             The "loss" and the "accuracy".
         """
-        embeddings, wanted = network(batch), (len(batch["finger"]), network.width)
+        embeddings, wanted = network(batch), (len(batch.finger), network.width)
         if embeddings.shape != wanted:
             raise InputError(
                 f"The network returns an array of shape {embeddings.shape}, and its self.width "
                 f"calls for {wanted}."
             )
-        loss, accuracy = self(embeddings, batch["finger"])
+        loss, accuracy = self(embeddings, batch.finger)
         return {"loss": loss, "accuracy": accuracy}
 
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from fpvit.base.errors import InputError
 from fpvit.networks.layers import apply_blocks
 from fpvit.networks.network import Network, Runtime, require_positive
-from fpvit.prints.canvas import Arrays, CanvasSettings
+from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.neighbourhoods import CELLS, Neighbourhoods, describe_batch
 
 _HARMONICS = 3
@@ -75,12 +75,12 @@ class MinutiaeNet(Network):
         spread = jnp.array([[2.0], [2.0], [1.0], [1.0]])
         self.waves = nnx.Param(spread * jax.random.normal(rngs.params(), (4, config.width // 2)))
 
-    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
-        minutiae, present, scale = canvases["minutiae"], canvases["present"], self.canvas.scale
+    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
+        minutiae, present, scale = canvases.minutiae, canvases.present, self.canvas.scale
         x, y, angle, quality = jnp.unstack(minutiae, axis=-1)
         # The extractor gives no quality below 0.25, but a user's file may say 0 for unknown.
         quality = jnp.maximum(quality, 0.25)
-        parts = canvases["mask"], canvases["ridge_field"], minutiae, present * quality
+        parts = canvases.mask, canvases.ridge_field, minutiae, present * quality
         around = describe_batch(parts, scale, _HARMONICS, self.resample_by)
         x, y = ((px - (self.canvas.size_px - 1) / 2) / (scale * _PLACE_UNIT_PX) for px in (x, y))
         place = jnp.stack([x, y, jnp.cos(angle), jnp.sin(angle)], axis=-1)

@@ -15,7 +15,7 @@ from fpvit.base.errors import InputError
 from fpvit.base.resampling import Method
 from fpvit.networks.layers import apply_blocks
 from fpvit.networks.network import Network, Runtime, require_positive
-from fpvit.prints.canvas import Arrays, CanvasSettings
+from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.neighbourhoods import sample_field, unpack_field
 
 # Turns each minutia of a canvas into the input values of a transformer's token.
@@ -61,10 +61,10 @@ def turned(vectors: Array, cos: Array, sin: Array) -> Array:
 
 
 def minutia_tokens(
-    canvases: Arrays, canvas: CanvasSettings, resampling: Method
+    canvases: Canvas, canvas: CanvasSettings, resampling: Method
 ) -> tuple[Float[Array, "batch slots values"], Poses, Float[Array, "batch slots"]]:
     """Returns each token's values, its pose, and a weight that is 0 for a minutia off the print."""
-    minutiae, present = canvases["minutiae"], canvases["present"]
+    minutiae, present = canvases.minutiae, canvases.present
     angle, quality = minutiae[..., 2:3], jnp.maximum(minutiae[..., 3], _LEAST_QUALITY)
     place = (minutiae[..., :2] - (canvas.size_px - 1) / 2) / (canvas.scale * _PLACE_UNIT_PX)
     poses = Poses(place, jnp.cos(angle), jnp.sin(angle), present)
@@ -78,7 +78,7 @@ def minutia_tokens(
         near = _neighbours(x / canvas.scale, y / canvas.scale, cos, sin, weight)
         return jnp.concatenate([*_patch(field, cos, sin), near], -1), field[:, len(_PATCH) // 2, 0]
 
-    parts = canvases["mask"], canvases["ridge_field"], minutiae, poses.cos, poses.sin
+    parts = canvases.mask, canvases.ridge_field, minutiae, poses.cos, poses.sin
     parts_and_weight = (*parts, present * quality)
     if minutiae.shape[0] == 1:  # The ONNX export relies on this case having no loop or branch.
         around, cover = jax.vmap(describe)(parts_and_weight)
@@ -270,7 +270,7 @@ class MinutiaeTransformer(Network):
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
         self.readout = BandReadout(config, rngs)
 
-    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
         values, poses, weight = minutia_tokens(canvases, self.canvas, self.resample_by)
         rows = self.project(values.reshape(-1, TOKEN_VALUES)).astype(jnp.float32)
         rows = apply_blocks(self.blocks, rows, self.remat, self.fenced, (poses,))

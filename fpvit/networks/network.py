@@ -11,10 +11,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from fpvit.base.errors import InputError, unknown
-from fpvit.base.mesh import FSDP
+from fpvit.base.mesh import FSDP, register_pytree
 from fpvit.base.resampling import Method, method_for
 from fpvit.networks.losses import Head, LossConfig, make_loss
-from fpvit.prints.canvas import Arrays
+from fpvit.prints.canvas import Canvas
+
+register_pytree(Canvas)
 
 # Chooses how a network computes on the hardware at hand. None of it is stored with the weights.
 
@@ -125,13 +127,14 @@ class Network(nnx.Module):
     reads: tuple[str, ...] = ("image",)
     learns_from: tuple[str, ...] = ()
 
-    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
         """Embeds a batch.
 
         Args:
             canvases: The parts in `reads`, each with a batch axis and on the scale that it is
-                stored in. An image, for example, has values from 0 to 255. "minutiae" has rows of
-                x, y, angle and quality, and comes with "present", which marks the rows in use.
+                stored in. An image, for example, has values from 0 to 255. `minutiae` has rows of
+                x, y, angle and quality, and comes with `present`, which marks the rows in use.
+                A part can also be taken by its name, as in `canvases["image"]`.
 
         Returns:
             One vector for each canvas, of any length. fpvit scales it to unit length.

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from fpvit.base.errors import InputError
 from fpvit.networks.layers import apply_blocks, ink
 from fpvit.networks.network import Network, Runtime, require_positive
-from fpvit.prints.canvas import Arrays, CanvasSettings
+from fpvit.prints.canvas import Canvas, CanvasSettings
 
 # Holds the layers that the convolutional networks share.
 
@@ -187,10 +187,10 @@ class ResNet(Network):
         self.project = nnx.Linear(inputs, config.width, rngs=rngs)
         draw_kernels(self, rngs)
 
-    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
         return self.project(self.pooled(canvases))
 
-    def pooled(self, canvases: Arrays) -> Float[Array, "batch channels"]:
+    def pooled(self, canvases: Canvas) -> Float[Array, "batch channels"]:
         """Returns the last stage's features, averaged over the image."""
-        features = max_pool(nnx.relu(self.stem(ink(canvases["image"]))))
+        features = max_pool(nnx.relu(self.stem(ink(canvases.image))))
         return apply_blocks(self.blocks, features, self.remat).astype(jnp.float32).mean((1, 2))

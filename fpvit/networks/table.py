@@ -19,7 +19,7 @@ from fpvit.networks.minutiae_transformer import MinutiaeTransformer
 from fpvit.networks.network import Network, Runtime
 from fpvit.networks.resnet import ResNet
 from fpvit.networks.vit import ViT
-from fpvit.prints.canvas import Arrays, CanvasSettings
+from fpvit.prints.canvas import Canvas, CanvasSettings
 
 # Defines the network that joins the embeddings of several networks into one.
 
@@ -41,7 +41,7 @@ class Fused(Network):
         self.reads = tuple(dict.fromkeys(name for member in members for name in member.reads))
         self.members = nnx.List(members)
 
-    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
         weighted = zip(self.members, self.config.weights, strict=True)
         return jnp.concatenate([math.sqrt(w) * unit(member(canvases)) for member, w in weighted], 1)
 

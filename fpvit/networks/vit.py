@@ -21,7 +21,7 @@ from fpvit.networks.layers import (
     rotated,
 )
 from fpvit.networks.network import Network, Runtime, require_positive
-from fpvit.prints.canvas import Arrays, CanvasSettings
+from fpvit.prints.canvas import Canvas, CanvasSettings
 
 # A map is mostly zeros. This brings its energy near that of the image.
 _MAP_GAIN = 5.0
@@ -183,10 +183,10 @@ class ViT(Network):
             self.width, pitch_px = config.code_width, config.patch_px / canvas.scale
             self.readout = PhaseReadout(config.width, config.code_width, pitch_px, rngs)
 
-    def __call__(self, canvases: Arrays) -> Float[Array, "batch width"]:
+    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
         return self.read_out(self.encoded(canvases))
 
-    def encoded(self, canvases: Arrays) -> Float[Array, "batch tokens width"]:
+    def encoded(self, canvases: Canvas) -> Float[Array, "batch tokens width"]:
         """Returns the output of the last block."""
         return apply_blocks(self.blocks, self.tokens(canvases), self.remat, self.fenced)
 
@@ -196,12 +196,12 @@ class ViT(Network):
             return self.readout(self.norm(tokens[:, 1:]))
         return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
 
-    def tokens(self, canvases: Arrays) -> Float[Array, "batch tokens width"]:
+    def tokens(self, canvases: Canvas) -> Float[Array, "batch tokens width"]:
         """Returns the input of the first block: the class token and the patches, with positions."""
         seen = slice(self.config.border_px, -self.config.border_px or None)
-        layers = [ink(canvases["image"][:, seen, seen])]
+        layers = [ink(canvases.image[:, seen, seen])]
         if self.config.use_map:
-            layers.append(canvases["map"][:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255))
+            layers.append(canvases.map[:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255))
         if self.config.use_map and self.config.map_cell_px > 1:
             patches = self._project_with_cells(*layers)
         elif self.fenced:

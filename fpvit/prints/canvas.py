@@ -2,15 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, UInt8
+from jaxtyping import Bool, Float, Int, UInt8
 
 from fpvit.base.errors import InputError, convert, unknown
-from fpvit.prints.minutiae import Minutiae
 
 # Defines the settings of a canvas. Shards and models store them, and the two must agree.
 
@@ -136,58 +135,93 @@ class Pose:
     y_px: float
     angle_rad: float
 
-
-@dataclass(frozen=True)
-class Canvas:
-    """A canvas is a square window of a print at a fixed scale, with the features found in it."""
-
-    image: UInt8[np.ndarray, "size size"]
-    map: UInt8[np.ndarray, "size size channels"]
-    mask: Bool[np.ndarray, "cells cells"]
-    # The three values are the angle across the ridges in 256ths of a half turn, their clarity in
-    # 255ths, and the number of ridges in 1,000 px at 500 ppi.
-    ridge_field: UInt8[np.ndarray, "cells cells 3"]
-    pose: Pose  # This is in the print's own pixels, at 500 ppi.
-    minutiae: Minutiae  # These are in canvas pixels. Those outside the window are kept.
+    def to_array(self) -> Float[np.ndarray, " 3"]:
+        """Returns the three values, as a canvas holds them."""
+        return np.array([self.x_px, self.y_px, self.angle_rad], np.float32)
 
 
-# Stacks canvases into the fixed-shape arrays that networks and the local matcher take.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Canvas(Mapping[str, Any]):
+    """A canvas is a square window of a print at a fixed scale, with the features found in it.
 
-# `Parts` holds the arrays of one canvas, under the names that they have in a shard's record.
-Parts = Mapping[str, np.ndarray]
-# `Arrays` holds those parts with a batch axis, in NumPy or JAX. `minutiae` is batch x slots x 4 (x,
-# y, angle, quality), best first, and `present` marks the slots that hold a minutia.
-Arrays = dict[str, Any]
+    It holds one print or a batch, in the arrays of NumPy or JAX, and is a pytree. A part that
+    nothing needs is None. It is also a mapping from the names of the other parts to their arrays,
+    so `canvas["image"]` is `canvas.image`, and `canvas | {"image": new}` is a changed copy. Parts
+    have the types below until augmentation turns them into floats on the same scale.
+
+    Attributes:
+        image: The print, with dark ridges on a background of 128.
+        map: A heat map of the minutiae, with one channel for each range of directions.
+        mask: This is 1 in the cells that have ridges.
+        ridge_field: For each cell, the angle across the ridges in 256ths of a half turn, their
+            clarity in 255ths, and the number of ridges in 1,000 px at 500 ppi.
+        minutiae: Rows of x, y, angle, kind and quality, in canvas pixels. Those outside the window
+            are kept. `stack` leaves out the kind, and fills a fixed number of slots, best first.
+        present: After `stack`, this marks the slots that hold a minutia.
+        places: Where each minutia of a synthetic print lies on its finger, or NaN if unknown.
+        pose: The values of the print's `Pose`, in its own pixels at 500 ppi.
+        finger: In a training batch, the class number of each print's finger.
+    """
+
+    image: UInt8[Any, "*batch size size"] = None
+    map: UInt8[Any, "*batch size size channels"] = None
+    mask: UInt8[Any, "*batch cells cells"] = None
+    ridge_field: UInt8[Any, "*batch cells cells 3"] = None
+    minutiae: Float[Any, "*batch slots columns"] = None
+    present: Bool[Any, "*batch slots"] = None
+    places: Float[Any, "*batch slots 2"] = None
+    pose: Float[Any, "*batch 3"] = None
+    finger: Int[Any, "*batch"] = None
+
+    def __getitem__(self, name: str) -> Any:
+        if (part := vars(self)[name]) is None:
+            raise KeyError(name)
+        return part
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, part in vars(self).items() if part is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __or__(self, parts: Mapping[str, Any]) -> "Canvas":
+        return dataclasses.replace(self, **parts)
+
+    def only(self, names: Iterable[str]) -> "Canvas":
+        """Returns the canvas with only the named parts, which it must have."""
+        return Canvas(**{name: self[name] for name in names})
+
+    def apply(self, change: Callable[[Any], Any]) -> "Canvas":
+        """Returns the canvas with `change` applied to each part, as `jax.tree.map` would."""
+        return Canvas(**{name: change(part) for name, part in self.items()})
+
+    def rows(self, index: Any) -> "Canvas":
+        """Indexes a batch along its first axis."""
+        return self.apply(lambda part: part[index])
+
 
 MOST_MINUTIAE = 128  # A network is given at most this many minutiae in inference.
 
 
-def parts_of(canvas: Canvas) -> Parts:
-    """Returns the arrays of a canvas by name, in the form in which a shard stores them."""
-    return {
-        "image": canvas.image,
-        "map": canvas.map,
-        "mask": canvas.mask.astype(np.uint8),
-        "ridge_field": canvas.ridge_field,
-        "minutiae": canvas.minutiae.to_array().astype(np.float32),
-    }
-
-
-def stack(canvases: Sequence[Parts], names: Sequence[str], slots: int = MOST_MINUTIAE) -> Arrays:
+def stack(canvases: Sequence[Canvas], names: Sequence[str], slots: int = MOST_MINUTIAE) -> Canvas:
     """Stacks the named parts of canvases into a batch, with the best `slots` minutiae of each."""
-    arrays = {name: np.stack([c[name] for c in canvases]) for name in names if name != "minutiae"}
-    if "minutiae" in names:
-        arrays["minutiae"] = np.zeros((len(canvases), slots, 4), np.float32)
-        arrays["present"] = np.zeros((len(canvases), slots), bool)
-        for index, canvas in enumerate(canvases):
-            x_px, y_px, angle_rad, _, quality = canvas["minutiae"].T
-            # Some files give no quality. Ties go to the minutia nearer the middle.
-            middle = len(canvas["mask"]) * FIELD_CELL_PX / 2
-            best = np.lexsort((np.hypot(x_px - middle, y_px - middle), -quality))[:slots]
-            rows = np.array([x_px, y_px, angle_rad, quality]).T
-            arrays["minutiae"][index, : len(best)] = rows[best]
-            arrays["present"][index, : len(best)] = True
-    return arrays
+    plain = [name for name in names if name not in ("minutiae", "places")]
+    batch = Canvas(**{name: np.stack([canvas[name] for canvas in canvases]) for name in plain})
+    if "minutiae" not in names:
+        return batch
+    minutiae = np.zeros((len(canvases), slots, 4), np.float32)
+    present = np.zeros((len(canvases), slots), bool)
+    places = np.full((len(canvases), slots, 2), np.nan, np.float32) if "places" in names else None
+    for index, canvas in enumerate(canvases):
+        x_px, y_px, angle_rad, _, quality = canvas.minutiae.T
+        # Some files give no quality. Ties go to the minutia nearer the middle.
+        middle = len(canvas.mask) * FIELD_CELL_PX / 2
+        best = np.lexsort((np.hypot(x_px - middle, y_px - middle), -quality))[:slots]
+        minutiae[index, : len(best)] = np.array([x_px, y_px, angle_rad, quality]).T[best]
+        present[index, : len(best)] = True
+        if places is not None and canvas.places is not None:
+            places[index, : len(best)] = canvas.places[best]
+    return dataclasses.replace(batch, minutiae=minutiae, present=present, places=places)
 
 
 # Draws the minutiae map, which is a heat map with one channel for each range of directions.

@@ -46,7 +46,7 @@ from fpvit.evaluation.intervals import (
 )
 from fpvit.evaluation.labelled import LabelledPrints, require_no_options
 from fpvit.evaluation.trials import ListedTrials, Owners
-from fpvit.front_ends.sources import Tally
+from fpvit.front_ends.sources import OutcomeCounts
 from fpvit.inference import trained_on
 from fpvit.inference.model import Model, fused, load_model, require_no_other_files, save_model
 from fpvit.inference.model_files import EMBEDDING, MINUTIAE, holds_model, recorded_name
@@ -495,11 +495,13 @@ def _prepared(
     shards = prints
     if isinstance(shards, Listing):
         shards = prepare_listing(shards, out / _WORK / "shards", model.canvas, workers)
-        Tally(failed={label.name: why for label, why in shards.failed.items()}).report_failures()
+        OutcomeCounts(
+            failed={label.name: why for label, why in shards.failed.items()}
+        ).report_failures()
         for notice in shards.document["notices"]:
             _log.warning("%s", notice)
     subjects = [label.subject for label in shards.labels]
-    marks = list(map(trained_on.mark_of, shards.records(np.arange(len(shards)))))
+    marks = list(map(trained_on.mark_of, shards.canvases(np.arange(len(shards)))))
     seen = trained_on.overlap(model.training, subjects, marks, shards.identity).subjects
     if seen:
         _log.warning("The model was trained on %d of these subjects. None is held out.", len(seen))

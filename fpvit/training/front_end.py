@@ -38,11 +38,11 @@ from fpvit.front_ends.v2.operations import WEIGHTS_FILE, NumpyOperations, Operat
 from fpvit.front_ends.v2.restoration import restore
 from fpvit.front_ends.v2.spirals import Spirals, find_spirals, rate, ridge_flow, ridge_period
 from fpvit.front_ends.v2.survey import even_contrast, survey
-from fpvit.front_ends.v2.window import draw
+from fpvit.front_ends.v2.window import draw, in_bytes
 from fpvit.inference.forward import embed_canvases
 from fpvit.inference.model import load_model
 from fpvit.matching.local_on_devices import LocalFeatures, match
-from fpvit.prints.canvas import CanvasSettings, Parts
+from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.training.front_end_examples import (
     Example,
     Examples,
@@ -259,18 +259,17 @@ def fit_grades(
     }
 
 
-def _analyse(ops: NumpyOperations, image: np.ndarray) -> tuple[Parts, np.ndarray]:
+def _analyse(ops: NumpyOperations, image: np.ndarray) -> tuple[Canvas, np.ndarray]:
     """Returns the canvas of an image, and the measures that its grade depends on."""
     assessment = assess(ops, *padded(image / 255))
     found = Findings(*(part[0] for part in complete(ops, assessment)))
     rows = found.minutiae[found.minutiae[:, 4] > 0]
     drawn = draw(found, rows, np.ones(len(rows), np.float32), _CANVAS)
-    parts = {name: a if name == "minutiae" else a.astype(np.uint8) for name, a in drawn.items()}
-    return parts, measures(assessment.survey, assessment.mask, assessment.pose).ravel()
+    return in_bytes(drawn), measures(assessment.survey, assessment.mask, assessment.pose).ravel()
 
 
 def _accepted(
-    probes: Sequence[Parts], references: Sequence[Parts], fingers: np.ndarray
+    probes: Sequence[Canvas], references: Sequence[Canvas], fingers: np.ndarray
 ) -> list[np.ndarray]:
     """Tells whether each probe matches its finger: by the vectors of `v1`, and by its minutiae."""
     mesh, network = local_mesh(), load_model("v1").network

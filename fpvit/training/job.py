@@ -23,7 +23,7 @@ from fpvit.base.storage import StrPath
 from fpvit.data.batches import Batches
 from fpvit.data.labels import FOLDS, Folds, FoldSettings, Owners, hold_out, occurring
 from fpvit.data.mixture import Mixture
-from fpvit.data.records import Label
+from fpvit.data.records import Label, canvas_in
 from fpvit.data.shards import Shards
 from fpvit.inference import trained_on
 from fpvit.inference.model import load_model, weights_of
@@ -281,7 +281,7 @@ def _record_of(shards: Shards, used: np.ndarray) -> dict[str, Any]:
         shards.document["source"],
         shards.identity,
         owners.subjects_at(sample),
-        lambda chosen: shards.read(sample[chosen], trained_on.READS),
+        lambda chosen: map(canvas_in, shards.read(sample[chosen], trained_on.READS)),
     )
     subjects = owners.subject_names[np.flatnonzero(occurring(owners.subjects[used]))]
     record |= {"prints": len(used), "subjects": len(subjects)}

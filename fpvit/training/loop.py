@@ -32,7 +32,7 @@ from fpvit.inference.model_files import IN_WORKDIR, holds_model, read_descriptio
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.networks.losses import Metrics
 from fpvit.networks.network import Network
-from fpvit.prints.canvas import Arrays
+from fpvit.prints.canvas import Canvas
 from fpvit.training.checkpoints import Checkpoints, naming_failed_writes, set_aside_after
 from fpvit.training.config import load_config
 from fpvit.training.dry_run import check_job
@@ -76,7 +76,7 @@ class Loop:
     input_warning: InputWarning
     origin: dict[str, Any]  # The exported model says this about its training.
 
-    def run(self, state: State, batches: Iterator[Arrays]) -> None:
+    def run(self, state: State, batches: Iterator[Canvas]) -> None:
         """Trains to the last step, or saves and raises on SIGTERM or at the time limit."""
         start, total = int(state.step), self.trainer.total_steps
         with deadline.noting_sigterm() as sigterm:
@@ -91,7 +91,7 @@ class Loop:
             raise deadline.OutOfTime
 
     def _advance(
-        self, state: State, batches: Iterator[Arrays], sigterm: Callable[[], bool], bar: tqdm
+        self, state: State, batches: Iterator[Canvas], sigterm: Callable[[], bool], bar: tqdm
     ) -> int:
         """Trains until the end or until any host must stop, and returns the last step, as saved."""
         config, total, step = self.trainer.config, self.trainer.total_steps, int(state.step)
@@ -215,7 +215,7 @@ class Loop:
         return {"validation_eer": mean} | {f"validation_eer_{i + 1}": e for i, e in eers.items()}
 
     def _eer(self, network: Network, step: int, shards: Shards, positions: np.ndarray) -> float:
-        canvases = shards.records(hosts.own_share(positions), network.reads)
+        canvases = shards.canvases(hosts.own_share(positions), network.reads)
         embeddings = hosts.joined_rows(embed_canvases(network, canvases, local_mesh()))
         self._require_finite(step, float(embeddings.sum()))
         fingers = finger_classes(shards, positions)

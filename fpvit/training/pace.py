@@ -22,13 +22,13 @@ from fpvit.base.machine import Share
 from fpvit.base.mesh import by_rows, on_accelerator
 from fpvit.base.storage import delivered
 from fpvit.data.batches import Route
-from fpvit.prints.canvas import FIELD_CELL_PX, Arrays
+from fpvit.prints.canvas import FIELD_CELL_PX, Canvas
 from fpvit.training.step import Trainer
 
 # Counts the arithmetic of a training step, and finds how much of it the devices could do.
 
 
-def abstract_batch(trainer: Trainer, slots: int) -> Arrays:
+def abstract_batch(trainer: Trainer, slots: int) -> Canvas:
     """Describes a batch with room for `slots` minutiae a print, without reading one."""
     size, cells = trainer.canvas.size_px, trainer.canvas.size_px // FIELD_CELL_PX
     parts = {
@@ -42,10 +42,11 @@ def abstract_batch(trainer: Trainer, slots: int) -> Arrays:
         "finger": ((), np.int32),
     }
     rows, split = trainer.config.batch_size, by_rows(trainer.mesh)
-    return {
+    shapes = {
         name: jax.ShapeDtypeStruct((rows, *parts[name][0]), parts[name][1], sharding=split)
         for name in (*trainer.parts, "finger", *["present"] * ("minutiae" in trainer.parts))
     }
+    return Canvas(**shapes)
 
 
 def traced_step(trainer: Trainer, slots: int) -> Any:
@@ -141,7 +142,7 @@ class Pace:
 
         self._finished = self._clock.submit(time_of_finishing)
 
-    def timed(self, batches: Iterator[Arrays]) -> Iterator[Arrays]:
+    def timed(self, batches: Iterator[Canvas]) -> Iterator[Canvas]:
         """Yields the batches, and adds to `waited_s` the time that the devices waited for each."""
         asked = time.perf_counter()
         for batch in batches:
@@ -210,7 +211,7 @@ def remedy_for_waiting(route: Route, share: Share, remote: bool, size_bytes: int
     return " ".join(remedies)
 
 
-def profiled(batches: Iterator[Arrays], folder: Path) -> Generator[Arrays]:
+def profiled(batches: Iterator[Canvas], folder: Path) -> Generator[Canvas]:
     """Records a few early steps in `folder`, for TensorBoard's profiler and for Perfetto."""
     with contextlib.ExitStack() as recording:
         for done, batch in enumerate(batches):

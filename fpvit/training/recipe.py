@@ -36,7 +36,7 @@ from fpvit.data_prep.preparation import prepare, prepare_listing
 from fpvit.data_prep.synthetic_shards import synthesize_shards
 from fpvit.evaluation.calibrate import calibrated, require_enough_pairs
 from fpvit.evaluation.evaluate import evaluate
-from fpvit.front_ends.sources import anchored
+from fpvit.front_ends.sources import with_absolute_paths
 from fpvit.inference.model import Model, fused, load_model, save_model
 from fpvit.inference.model_files import IN_WORKDIR, holds_model, read_description
 from fpvit.inference.scoring import require_few_enough
@@ -198,7 +198,7 @@ def run_front_end_recipe(
         entries = list_prints(real, options or ListingOptions()).entries
         labels = [entry.label for entry in entries]
         taught, _ = hold_out(labels, recipe.held_out_share, MOST_HELD_OUT_FINGERS, seed=0)
-        prints = {anchored(entries[n].source): labels[n].finger for n in taught}
+        prints = {with_absolute_paths(entries[n].source): labels[n].finger for n in taught}
     require_own_folder(workdir)
     with exclusive(workdir):
         return train_front_end(recipe, prints, workdir, workers)

@@ -30,7 +30,7 @@ from fpvit.networks.network import (
     stored_tree,
 )
 from fpvit.networks.table import build, from_training_config
-from fpvit.prints.canvas import Arrays, CanvasSettings
+from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.training.config import load_config, require_divisible, rows_together
 
 # Builds the learning-rate schedule and the optimiser.
@@ -203,13 +203,13 @@ class Trainer:
             optimizer = {"inner": optimizer, "moving": self._split(params)[0]}
         return State(jnp.int32(0), params, optimizer)
 
-    def _step(self, state: State, batch: Arrays) -> tuple[State, Metrics]:
+    def _step(self, state: State, batch: Canvas) -> tuple[State, Metrics]:
         # By default, TPUs multiply float32 matrices in bfloat16, and recent GPUs in TF32.
         exact = self.runtime.dtype == "float32"
         with jax.default_matmul_precision("highest" if exact else "default"):
             return (self._advance_average if self._average_decay else self._advance)(state, batch)
 
-    def _advance_average(self, state: State, batch: Arrays) -> tuple[State, Metrics]:
+    def _advance_average(self, state: State, batch: Canvas) -> tuple[State, Metrics]:
         """Advances the moving weights, and draws their exponential average towards them."""
         stored: Any = state.optimizer
         before = State(state.step, replaced(state.params, stored["moving"]), stored["inner"])
@@ -221,7 +221,7 @@ class Trainer:
         optimizer = {"inner": after.optimizer, "moving": moving}
         return State(after.step, replaced(after.params, average), optimizer), metrics
 
-    def _advance(self, state: State, batch: Arrays) -> tuple[State, Metrics]:
+    def _advance(self, state: State, batch: Canvas) -> tuple[State, Metrics]:
         key, layers_key = (
             jax.random.fold_in(jax.random.key(self.config.seed + 1), state.step),
             jax.random.fold_in(jax.random.key(self.config.seed), ~state.step),
@@ -241,7 +241,7 @@ class Trainer:
         return State(state.step + 1, params, optimizer), metrics
 
     def _gradients(
-        self, params: Tree, canvases: Arrays, key: Array
+        self, params: Tree, canvases: Canvas, key: Array
     ) -> tuple[Named, Metrics, Named]:
         """Returns the gradients, the metrics, and all state but the weights after this pass."""
 
@@ -260,7 +260,7 @@ class Trainer:
         return self._sharded(gradients), metrics, others
 
     def _accumulated(
-        self, params: Tree, canvases: Arrays, key: Array
+        self, params: Tree, canvases: Canvas, key: Array
     ) -> tuple[Named, Metrics, Named]:
         """Does what `_gradients` does, for one part of the batch after another."""
         count, together = self.config.accumulation_steps, rows_together(self.config)
@@ -272,7 +272,7 @@ class Trainer:
             parts = parts.reshape(count, -1, *rows.shape[1:])
             return jax.lax.with_sharding_constraint(parts, split)
 
-        def add(sums: tuple[Named, Named], part: tuple[Arrays, Array]) -> tuple[Any, Metrics]:
+        def add(sums: tuple[Named, Named], part: tuple[Canvas, Array]) -> tuple[Any, Metrics]:
             total, others = sums
             gradients, metrics, others = self._gradients(replaced(params, others), *part)
             return (optax.tree.add_scale(total, 1 / count, gradients), others), metrics

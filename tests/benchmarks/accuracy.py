@@ -13,7 +13,7 @@ from fpvit.data.labels import hold_out
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.evaluation.score_files import read_scores
 from fpvit.evaluation.verification import roc_of_scores
-from fpvit.front_ends.sources import Outcome, canvas_parts
+from fpvit.front_ends.sources import Outcome, make_canvases
 from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.loading import load_ready
 from fpvit.inference.scoring import collect, match, reranked
@@ -44,7 +44,7 @@ def entries_of(real_data, name):
 def canvases_of(sources, allow_unusable=True, canvas=None):
     """None for a print that fails."""
     sources = [dataclasses.replace(source, allow_unusable=allow_unusable) for source in sources]
-    return [made.product for made in canvas_parts(sources, canvas or CanvasSettings())]
+    return [made.product for made in make_canvases(sources, canvas or CanvasSettings())]
 
 
 def templates_of(model, parts):

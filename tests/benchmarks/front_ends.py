@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fpvit.front_ends.sources import canvas_parts
+from fpvit.front_ends.sources import make_canvases
 from fpvit.inference.model import load_model
 from fpvit.prints.canvas import CanvasSettings
 from tests.benchmarks.accuracy import entries_of, figures, matrices
@@ -24,7 +24,7 @@ def measure(real_data, name, front_end, allow_unusable=False):
     entries, canvas = entries_of(real_data, name), CanvasSettings(front_end=front_end)
     started = time.process_time()
     sources = [dataclasses.replace(e.source, allow_unusable=allow_unusable) for e in entries]
-    parts = [made.product for made in canvas_parts(sources, canvas, workers=1)]
+    parts = [made.product for made in make_canvases(sources, canvas, workers=1)]
     result = {"ms": 1000 * (time.process_time() - started) / len(entries)}
     result["refused"] = sum(one is None for one in parts)
     fingers = np.array([entry.label.finger for entry in entries])

@@ -33,7 +33,7 @@ class Prints:
 
     def __init__(self, shards, positions=None):
         positions = np.arange(len(shards)) if positions is None else positions
-        self.canvases = shards.read(positions, _PICTURES)
+        self.canvases = list(shards.canvases(positions, _PICTURES))
         self.fingers = finger_classes(shards, positions)
 
     def figures(self, network):

@@ -18,6 +18,7 @@ from fpvit.data import records
 from fpvit.data.batches import Batches
 from fpvit.data.mixture import Mixture
 from fpvit.data.shards import Shards
+from fpvit.prints.canvas import Canvas
 from fpvit.training.job import _record_of, plan_mixture
 from tests.benchmarks.pairs import peak_mib
 
@@ -36,7 +37,7 @@ def make(out, prints, own_prints=12_000):
 
     def outcome():
         field, minutiae = rng.integers(256, size=(8, 8, 3)), rng.uniform(0, 32, (8, 5))
-        arrays = {"mask": np.ones((8, 8)), "ridge_field": field, "minutiae": minutiae}
+        arrays = Canvas(mask=np.ones((8, 8)), ridge_field=field, minutiae=minutiae)
         return Outcome("", arrays | {"pose": np.zeros(3)}, quality=50.0)
 
     for part in wanted.parts:

@@ -88,7 +88,7 @@ def training_input(path):
 SHARDS = [
     lambda path: list(Shards(path).labels),
     lambda path: describe_shards(Shards(path)),
-    lambda path: [plain(record) for record in Shards(path).records(np.arange(2))],
+    lambda path: [plain(record) for record in Shards(path).read(range(2))],
     training_input,
 ]
 MODEL = [lambda path: model_files(load_model(path))]

@@ -42,7 +42,12 @@ def contents(gallery):
     with transaction(gallery) as store:
         entries = [store.entry(key) for key, _, _ in store.listing()]
     return [
-        (one.label, one.digest, one.embedding.tolist(), jax.tree.map(np.ndarray.tolist, one.local))
+        (
+            one.label,
+            one.digest,
+            one.embedding.tolist(),
+            one.local and one.local.apply(np.ndarray.tolist),
+        )
         for one in entries
     ]
 
@@ -168,7 +173,7 @@ def test_a_flipped_label_is_noticed_even_in_shards_without_checksums(sample, tmp
     path = shutil.copytree(sample / "shards", tmp_path / "shards")
     flip(path / "labels.jsonl", b'"finger": "000002', offset=16)
     with pytest.raises(fpvit.InputError, match=r"labels\.jsonl"):
-        list(Shards(path).records(np.arange(2)))
+        list(Shards(path).canvases(np.arange(2)))
     assert states(path / "labels.jsonl") == [("shards", "damaged")]
 
 

@@ -9,7 +9,7 @@ from fpvit.data.augmentation import AugmentationConfig
 from fpvit.data.batches import Batches
 from fpvit.front_ends.v1.ridges import ridge_frequency
 from fpvit.front_ends.v1.stages import make_canvas
-from fpvit.prints.canvas import parts_of, stack
+from fpvit.prints.canvas import Canvas, stack
 from tests.support import canvas_parts, impression, minutiae_of, print_of
 
 
@@ -75,12 +75,12 @@ def test_minutiae_move_and_turn_with_the_image(method, distortion_px, bound_rad)
     def centre(weights):
         return (weights * pixels).sum() / weights.sum()
 
-    batch = {
-        "image": np.tile(128 - dot(at) + dot(at + 16 * np.exp(1j * angle)), (12, 1, 1)),
-        "minutiae": np.tile(np.float32([at.real, at.imag, angle, 1]), (12, 1, 1)),
-        "present": np.ones((12, 1), bool),
-        "finger": np.arange(12),
-    }
+    batch = Canvas(
+        image=np.tile(128 - dot(at) + dot(at + 16 * np.exp(1j * angle)), (12, 1, 1)),
+        minutiae=np.tile(np.float32([at.real, at.imag, angle, 1]), (12, 1, 1)),
+        present=np.ones((12, 1), bool),
+        finger=np.arange(12),
+    )
     moves = AugmentationConfig(
         rotation_deg=180, shift_px=16, scale=0.1, reshape_fingers=0.1, distortion_px=distortion_px
     )
@@ -121,7 +121,7 @@ def test_cropping_takes_ridges_and_minutiae_together(shards, method, chance, mos
 def test_the_ridge_field_moves_as_the_front_end_says_it_should(method):
     """The field of a warped canvas, against the field that is found anew in the warped image."""
     settings, image = CanvasSettings(window_px=448, size_px=448), impression(3).image
-    canvas = parts_of(make_canvas(print_of(image), minutiae_of(image), settings))
+    canvas = make_canvas(print_of(image), minutiae_of(image), settings)
     batch = stack([canvas] * 6, ("image", "mask", "ridge_field")) | {"finger": np.arange(6)}
     moves = AugmentationConfig(rotation_deg=90, scale=0.1, distortion_px=14, reshape_fingers=0.1)
     moved = augmented(jax.random.key(2), batch, moves, settings, method)
@@ -137,8 +137,8 @@ def test_the_ridge_field_moves_as_the_front_end_says_it_should(method):
 
 @pytest.mark.slow
 def test_the_prints_of_one_finger_are_reshaped_alike(shards):
-    batch = {name: np.repeat(a[:1], 16, 0) for name, a in batch_of(shards, False).items()}
-    batch["finger"] = np.arange(8).repeat(2)
+    batch = batch_of(shards, False).rows([0] * 16)
+    batch |= {"finger": np.arange(8).repeat(2)}
     changes = AugmentationConfig(reshape_fingers=0.2)
     images = np.asarray(augment(jax.random.key(0), batch, changes, shards.settings)[0])
     np.testing.assert_array_equal(images[::2], images[1::2])
@@ -147,7 +147,7 @@ def test_the_prints_of_one_finger_are_reshaped_alike(shards):
 
 def test_a_finger_is_bent_as_one_and_its_mirror_image_is_another_finger():
     batch = stack([canvas_parts(number) for number in (0, 0, 0, 0, 1, 1, 1, 1)], ("minutiae",))
-    batch["finger"] = np.array([0, 0, 7, 7, 1, 1, 2, 2])
+    batch |= {"finger": np.array([0, 0, 7, 7, 1, 1, 2, 2])}
     settings, stored = CanvasSettings(), batch["minutiae"]
 
     def changed(**keys):
@@ -175,7 +175,7 @@ def test_a_finger_is_bent_as_one_and_its_mirror_image_is_another_finger():
 def test_a_tpu_augments_as_other_devices_do(preset):
     changes = AugmentationConfig(**fpvit.load_config(preset).augmentation)
     batch = stack([canvas_parts(0)] * 4, ("image", "mask", "ridge_field", "minutiae"))
-    batch["finger"] = np.arange(4)
+    batch |= {"finger": np.arange(4)}
     ours, theirs = (
         augmented(jax.random.key(3), batch, changes, CanvasSettings(), method)
         for method in ("matmul", "gather")

@@ -41,7 +41,9 @@ def test_a_batch_depends_on_seed_and_step_alone(shards):
         streamed = list(stream)
     assert len(streamed) == 3
     assert streamed[2]["image"].addressable_shards[0].data.shape == (2, 64, 64)
-    np.testing.assert_equal({k: np.asarray(v) for k, v in streamed[2].items()}, batches(1).at(9))
+    np.testing.assert_equal(
+        {k: np.asarray(v) for k, v in streamed[2].items()}, dict(batches(1).at(9))
+    )
     assert (batches(2).at(9)["finger"] != batches(1).at(9)["finger"]).any()
 
 
@@ -52,7 +54,7 @@ def test_a_pair_is_two_prints_of_a_finger_or_its_only_print_twice(shards):
     same = (batch["image"][::2] == batch["image"][1::2]).all((1, 2))
     assert batch["finger"][::2][same].tolist() == [0]
     assert len(np.unique(batch["image"][::2], axis=0)) == 46
-    np.testing.assert_equal(batches.at(0), batch)
+    np.testing.assert_equal(dict(batches.at(0)), dict(batch))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -81,7 +83,7 @@ def test_a_host_reads_its_own_rows_and_no_others(in_pairs, shards, monkeypatch):
     monkeypatch.setattr(
         shards.files, "read", lambda at, *more, f=shards.files.read: read.extend(at) or f(at, *more)
     )
-    np.testing.assert_equal(batches.at(2, rows), {k: v[rows] for k, v in whole.items()})
+    np.testing.assert_equal(dict(batches.at(2, rows)), dict(whole.rows(rows)))
     assert len(read) == 4
 
 

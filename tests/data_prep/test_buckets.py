@@ -12,7 +12,7 @@ from fpvit.data_prep import shard_writer
 from fpvit.data_prep.layouts import list_prints
 from fpvit.data_prep.shard_writer import Stamps, input_digest
 from fpvit.front_ends.resolver import find_sources
-from fpvit.front_ends.sources import canvases
+from fpvit.front_ends.sources import make_canvases
 from fpvit.prints.files import walk
 from tests.support import SMALL_CANVAS, save, touch
 
@@ -128,7 +128,9 @@ def test_a_folder_named_after_an_fvc_set_gives_its_resolution(bucket):
 @pytest.mark.parametrize("format_name", ["xyt", "iso"])
 def test_images_and_minutiae_are_read_and_written_in_a_bucket(format_name, few, bucket, tmp_path):
     def canvas(prints, minutiae, **options):
-        (outcome,) = canvases(find_sources(prints, options | {"minutiae": minutiae}), SMALL_CANVAS)
+        (outcome,) = make_canvases(
+            find_sources(prints, options | {"minutiae": minutiae}), SMALL_CANVAS
+        )
         return outcome.product.image, outcome.product.map
 
     image = f"{upload(few, f'{bucket}/few')}/000001_1.png"

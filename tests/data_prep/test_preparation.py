@@ -15,7 +15,7 @@ from fpvit.data.shards import UNFINISHED, Shards, describe_shards
 from fpvit.data_prep import preparation, shard_jobs, shard_writer
 from fpvit.data_prep.layouts import list_prints
 from fpvit.front_ends.resolver import find_sources
-from fpvit.front_ends.sources import canvases
+from fpvit.front_ends.sources import make_canvases
 from tests.support import FPVIT, SMALL_CANVAS, command, flags, kill_when, save
 
 
@@ -27,13 +27,13 @@ def test_tfds_reads_the_canvases_that_inference_makes(prints, shards):
         np.testing.assert_equal(shards.read([index]), [record])
         name = record["name"].decode()
         assert (name, record["finger"].decode()) == (shards.labels[index].name, name[:6])
-        (outcome,) = canvases(find_sources(prints / f"{name}.png"), SMALL_CANVAS)
+        (outcome,) = make_canvases(find_sources(prints / f"{name}.png"), SMALL_CANVAS)
         canvas = outcome.product
         assert record["map"].shape == (64, 64, 2)
         for key in ("image", "map", "mask", "ridge_field"):
             np.testing.assert_array_equal(record[key], getattr(canvas, key))
-        np.testing.assert_array_equal(record["minutiae"], canvas.minutiae.to_array())
-        np.testing.assert_allclose(record["pose"], dataclasses.astuple(canvas.pose), rtol=1e-6)
+        np.testing.assert_array_equal(record["minutiae"], canvas.minutiae)
+        np.testing.assert_allclose(record["pose"], canvas.pose, rtol=1e-6)
 
 
 def test_preparing_and_reading_never_import_tensorflow(few, tmp_path):

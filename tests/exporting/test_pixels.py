@@ -18,7 +18,7 @@ from fpvit.inference import export, export_graphs
 from fpvit.inference.model import Model, save_model
 from fpvit.networks.network import Runtime
 from fpvit.networks.table import Fused, build, from_description
-from fpvit.prints.canvas import MOST_MINUTIAE, stack
+from fpvit.prints.canvas import MOST_MINUTIAE, Canvas, stack
 from tests.benchmarks.accuracy import sources_of
 from tests.exporting import pixel_programs
 from tests.exporting.pixel_programs import agreement, at_500_ppi, by_fpvit, run_program
@@ -249,7 +249,7 @@ def test_a_graph_chooses_and_counts_minutiae_as_fpvit_does(count):
     mask = rng.random((16, 16)) < 0.6
     rows[:count] = rng.uniform(0, 1, (count, 5)) * [80, 80, 6, 0, 0] - [8, 8, 0, 0, 0]
     rows[:count, 4] = rng.integers(1, 20, count) / 20  # Many are tied.
-    wanted = stack([{"minutiae": rows[:count], "mask": mask}], ["minutiae"])["minutiae"][0]
+    wanted = stack([Canvas(minutiae=rows[:count], mask=mask)], ["minutiae"])["minutiae"][0]
     np.testing.assert_array_equal(jax.jit(export_graphs._best_first)(rows, 32), wanted)
     inside = ndimage.map_coordinates(mask, (rows[:, 1::-1].T + 0.5) / 4 - 0.5, order=0)
     np.testing.assert_array_equal(jax.jit(export_graphs._on_ridges)(rows, np.float32(mask)), inside)

@@ -14,12 +14,11 @@ import pytest
 import fpvit
 from fpvit.base import mesh as meshes
 from fpvit.front_ends import sources as placement
-from fpvit.front_ends.sources import Source, canvases
+from fpvit.front_ends.sources import Source, make_canvases
 from fpvit.front_ends.v2 import batched
 from fpvit.front_ends.v2.operations import packaged_weights
 from fpvit.front_ends.v2.single_print import Rescaled
 from fpvit.front_ends.v2.spirals import SLOTS
-from fpvit.prints.canvas import parts_of
 from fpvit.prints.minutiae import Minutiae
 from tests.programs import is_exact, most_look_ups, products
 from tests.support import ON_CPU, impression, save
@@ -35,7 +34,8 @@ def two_devices(monkeypatch):
 
 
 def assert_same_canvas(found, wanted):
-    found, wanted = parts_of(found), parts_of(wanted)
+    found, wanted = dict(found), dict(wanted)
+    np.testing.assert_allclose(found.pop("pose"), wanted.pop("pose"), atol=0.01)
     np.testing.assert_allclose(found.pop("minutiae"), wanted.pop("minutiae"), atol=2e-3)
     for name, part in wanted.items():
         gap = abs((found[name] - part).astype(np.int8))  # The ridges' angle wraps around.
@@ -65,15 +65,15 @@ def test_both_routes_give_the_same_outcomes_in_order(two_devices, grey, tmp_path
         Source("allowed", sources[3].path, allow_unusable=True),
     ]
     monkeypatch.setenv(placement.SETTING, "workers")
-    by_workers = list(canvases(sources, CANVAS, workers=1))
+    by_workers = list(make_canvases(sources, CANVAS, workers=1))
     usable = [outcome.name for outcome in by_workers if outcome.product]
     assert usable == ["odd", "wide", "inverted", "own", "allowed"]
-    np.testing.assert_allclose(by_workers[-2].product.minutiae.angle_rad, range(5), atol=1e-6)
+    np.testing.assert_allclose(by_workers[-2].product.minutiae[:, 2], range(5), atol=1e-6)
 
     monkeypatch.setenv(placement.SETTING, "devices")
     monkeypatch.setattr("fpvit.front_ends.v2.single_print.complete", None)
     monkeypatch.setattr("fpvit.front_ends.v2.window.draw_ridges", None)
-    for found, wanted in zip(canvases(sources, CANVAS, workers=2), by_workers, strict=True):
+    for found, wanted in zip(make_canvases(sources, CANVAS, workers=2), by_workers, strict=True):
         assert dataclasses.replace(found, product=None, quality=None) == dataclasses.replace(
             wanted, product=None, quality=None
         )
@@ -151,7 +151,7 @@ def test_the_route_follows_the_default_device_and_the_setting(
 def test_a_mistyped_setting_is_refused(monkeypatch):
     monkeypatch.setenv(placement.SETTING, "device")
     with pytest.raises(fpvit.InputError, match=r"FPVIT_FRONT_END_ON.*Did you mean 'devices'"):
-        canvases([], CANVAS)
+        make_canvases([], CANVAS)
 
 
 @pytest.mark.slow

@@ -44,9 +44,11 @@ def test_scale_is_physical_and_all_parts_line_up(image, window_px, size_px):
     np.testing.assert_allclose(
         ndimage.center_of_mass(canvas.mask), (middle / 4 - 0.5,) * 2, atol=0.6
     )
-    assert np.median(canvas.ridge_field[canvas.mask, 0]) == pytest.approx(0.5 / np.pi * 256, abs=1)
-    assert np.median(canvas.ridge_field[canvas.mask, 2]) == pytest.approx(1000 / 10, abs=1)
-    at = canvas.minutiae.y_px[0], canvas.minutiae.x_px[0]
+    assert np.median(canvas.ridge_field[canvas.mask > 0, 0]) == pytest.approx(
+        0.5 / np.pi * 256, abs=1
+    )
+    assert np.median(canvas.ridge_field[canvas.mask > 0, 2]) == pytest.approx(1000 / 10, abs=1)
+    at = canvas.minutiae[0, 1], canvas.minutiae[0, 0]
     np.testing.assert_allclose(ndimage.center_of_mass(canvas.map[..., 0]), at, atol=0.05)
     # Seen from the minutia, the canvas has the ridges that the image has.
     rows, columns = np.indices(canvas.image.shape)
@@ -60,7 +62,7 @@ def test_the_core_is_in_the_middle_and_the_background_is_flat(grey):
     print_ = print_of(grey)
     core = Minutiae.from_array([print_.pose.x_px, print_.pose.y_px, 0, 1, 1])
     canvas = make_canvas(print_, core, CanvasSettings(map_channels=5))
-    np.testing.assert_allclose(canvas.minutiae.to_array()[0, :2], 111.5, atol=0.26)
+    np.testing.assert_allclose(canvas.minutiae[0, :2], 111.5, atol=0.26)
     assert canvas.map.shape == (224, 224, 5)
     assert (canvas.image[:, :8] == BACKGROUND).all()
 

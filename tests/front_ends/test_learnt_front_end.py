@@ -10,7 +10,6 @@ from PIL import Image
 import fpvit
 from fpvit.data.synthesis.generator import Generator
 from fpvit.front_ends.v2.single_print import FRONT_END
-from fpvit.prints.canvas import parts_of
 from fpvit.prints.scans import Scan, UnusableImage
 from tests.benchmarks.front_ends import measure
 from tests.stored.make import golden_canvases
@@ -55,7 +54,7 @@ def test_on_poor_prints_it_makes_fewer_errors_than_front_end_1():
 
 
 def test_its_canvas_has_the_conventions_of_front_end_1():
-    ours = parts_of(FRONT_END.make_canvas(clean(), FRONT_END.find_minutiae(clean()), CANVAS))
+    ours = FRONT_END.make_canvas(clean(), FRONT_END.find_minutiae(clean()), CANVAS)
     theirs = canvas_parts(1)
     both = (ours["mask"] & theirs["mask"]) > 0
     assert both.sum() > 0.85 * theirs["mask"].sum()

@@ -7,6 +7,7 @@ from PIL import Image
 import fpvit
 from fpvit.inference.decisions import Weighed
 from fpvit.matching.features import LocalFeatures, extent_of, shrunk
+from fpvit.prints.canvas import Canvas
 from fpvit.prints.minutiae import FAINT
 from tests.benchmarks import evidence
 from tests.support import impression
@@ -46,7 +47,7 @@ def test_the_extent_of_a_rectangle_of_straight_ridges():
     mask[0, :20, :30] = 1
     minutiae = np.full((1, 14, 4), 50, np.float32)
     minutiae[0, :2, 0] = -5, 230  # These two lie outside the canvas.
-    arrays = {"mask": mask, "ridge_field": field, "minutiae": minutiae}
+    arrays = Canvas(mask=mask, ridge_field=field, minutiae=minutiae)
     extent = extent_of(arrays | {"present": np.ones((1, 14), bool)}, scale=0.5)
     np.testing.assert_allclose(np.ravel(extent), [160 * 240, 1, 160 * 240 / 48_000], rtol=1e-5)
 
@@ -59,8 +60,8 @@ def test_a_stretched_print_matches_its_mate_and_no_other_finger(model, stretch, 
     assert model.compare(stretched, impression(2, 2).image).match
     assert not any(model.compare(stretched, impression(n).image) for n in (0, 1, 3))
     # Shrinking the features gives what the front end finds in the image that was not stretched.
-    ours = shrunk(features(stretched), [stretch], front_end=2).arrays
-    theirs = features(model.template(image)).arrays
+    ours = shrunk(features(stretched), [stretch], front_end=2).canvases
+    theirs = features(model.template(image)).canvases
     frequencies = [one["ridge_field"][..., 2][one["mask"] > 0].mean() for one in (ours, theirs)]
     assert frequencies[0] == pytest.approx(frequencies[1], rel=0.04)
 

@@ -28,6 +28,7 @@ from fpvit.inference.scoring import match, stacked
 from fpvit.matching import local_on_devices
 from fpvit.matching.features import used_minutiae
 from fpvit.matching.local_on_cpu import match_on_host
+from fpvit.prints.canvas import Canvas
 from tests.support import ON_CPU
 
 TESTS = Path(__file__).parents[1]
@@ -66,11 +67,11 @@ def random_template(rng, width, size_px, noise):
     mask = rng.random((side, side)) < rng.choice([0, 0.5, 0.99, 1])
     field = np.cumsum(rng.normal(0, noise, (side, side, 3)), axis=0).astype(int) % 256
     rows = rng.uniform(0, [size_px, size_px, 6.28, 1, 1], (rng.choice([0, 40, 300]), 5))
-    local = {
-        "mask": mask.astype(np.uint8),
-        "ridge_field": (field * mask[..., None]).astype(np.uint8),
-        "minutiae": rows.astype(np.float32),
-    }
+    local = Canvas(
+        mask=mask.astype(np.uint8),
+        ridge_field=(field * mask[..., None]).astype(np.uint8),
+        minutiae=rows.astype(np.float32),
+    )
     vector = rng.normal(size=width).astype(np.float32)
     model = ModelIdentity(rng.bytes(32).hex(), width, fpvit.CanvasSettings(size_px=size_px))
     return fpvit.Template("a", model, vector / np.linalg.norm(vector), local, "iso", 12.5)

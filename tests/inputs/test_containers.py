@@ -13,7 +13,7 @@ from fpvit.cli.arguments import split_settings
 from fpvit.cli.stored import describe
 from fpvit.data_prep.layouts import list_prints
 from fpvit.front_ends.resolver import find_sources, one_source
-from fpvit.front_ends.sources import canvases, load_print, settled
+from fpvit.front_ends.sources import load_print, make_canvases, with_image_copied
 from fpvit.prints.files import read_print
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.minutiae_files import FORMATS, read_alone
@@ -92,7 +92,7 @@ def test_a_print_gives_one_canvas_however_it_comes(card, grey, tmp_path):
         Fingerprint(tmp_path / "a.raw", raw_size=grey.shape[::-1]),
         f"{card}#14",
     ]
-    first, *others, slap = canvases(find_sources(given), SMALL_CANVAS, workers=1)
+    first, *others, slap = make_canvases(find_sources(given), SMALL_CANVAS, workers=1)
     for outcome in others:
         np.testing.assert_array_equal(outcome.product.image, first.product.image)
     assert "several fingers" in slap.failure and str(slap) == f"{card}#left-slap"
@@ -234,11 +234,13 @@ def test_base64_in_place_of_a_path_gets_a_short_message(prefix, length, grey):
 def test_a_stray_pixel_does_not_change_the_range_of_floats(stray, grey):
     values = grey / 255
     values[0, 0] = stray
-    np.testing.assert_allclose(settled(*find_sources(values)).image.grey, values.clip(0, 1), 1e-6)
+    np.testing.assert_allclose(
+        with_image_copied(*find_sources(values)).image.grey, values.clip(0, 1), 1e-6
+    )
 
 
 def test_floats_in_an_unknown_range_are_named(grey):
-    assert "run from" in str(settled(*find_sources(grey / 100)).image)
+    assert "run from" in str(with_image_copied(*find_sources(grey / 100)).image)
 
 
 def test_a_flipped_bit_in_a_png_is_noticed(grey):

@@ -4,7 +4,7 @@ from PIL import Image
 
 from fpvit import Fingerprint, InputError
 from fpvit.front_ends.resolver import each_source, find_sources, is_one_print
-from fpvit.front_ends.sources import canvases, load_print, settled
+from fpvit.front_ends.sources import load_print, make_canvases, with_image_copied
 from fpvit.prints.minutiae import to_iso_rows
 from tests.support import SMALL_CANVAS, save
 
@@ -29,7 +29,7 @@ from tests.support import SMALL_CANVAS, save
 def test_every_form_of_an_image_gives_the_same_greys(convert, grey):
     (source,) = find_sources(convert(grey))
     assert is_one_print(convert(grey))
-    np.testing.assert_allclose(settled(source).image.grey, grey / 255, atol=1e-6)
+    np.testing.assert_allclose(with_image_copied(source).image.grey, grey / 255, atol=1e-6)
 
 
 def test_stacks_folders_and_mixed_lists_are_named_in_order(grey, tmp_path):
@@ -48,7 +48,7 @@ def test_a_buffer_may_be_filled_again(grey):
             buffer[:] = frame
             yield buffer
 
-    outcomes = list(canvases(each_source(frames()), SMALL_CANVAS))
+    outcomes = list(make_canvases(each_source(frames()), SMALL_CANVAS))
     assert [outcome.failure for outcome in outcomes] == ["", "the image is blank", ""]
 
 
@@ -103,6 +103,6 @@ def test_an_unusable_image_in_memory_fails_alone(grey, tmp_path):
         "damaged": Image.open(file),
         "outside the image": Fingerprint(grey, minutiae=[[900, 10, 45]]),
     }
-    outcomes = canvases(find_sources(list(given.values())), SMALL_CANVAS)
+    outcomes = make_canvases(find_sources(list(given.values())), SMALL_CANVAS)
     for message, outcome in zip(given, outcomes, strict=True):
         assert message in outcome.failure

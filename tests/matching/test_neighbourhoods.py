@@ -9,7 +9,7 @@ from tests.support import canvas_parts
 
 def test_against_loops():
     canvas = canvas_parts(0)
-    arrays = {name: a[0] for name, a in stack([canvas], ["minutiae"], 96).items()}
+    arrays = stack([canvas], ["minutiae"], 96).rows(0)
     rows, weight = arrays["minutiae"], arrays["present"] * arrays["minutiae"][:, 3]
     parts = canvas["mask"], canvas["ridge_field"], rows, weight
     around = jax.device_get(jax.jit(describe, static_argnums=(4, 5))(*parts, 0.5, 2))

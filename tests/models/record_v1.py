@@ -9,7 +9,7 @@ import fpvit
 from fpvit.base.storage import write_document
 from fpvit.data.labels import hold_out
 from fpvit.data_prep.layouts import list_prints
-from fpvit.front_ends.sources import canvas_parts
+from fpvit.front_ends.sources import make_canvases
 from fpvit.inference import trained_on
 from fpvit.inference.model_files import PACKAGED, read_description
 
@@ -25,7 +25,7 @@ def canvases_of(entries):
     """Yields the canvas of each entry, as v1 sees it."""
     sources = [entry.source for entry in entries]
     return (
-        one.product for one in canvas_parts(sources, fpvit.CanvasSettings(front_end=1), workers=1)
+        one.product for one in make_canvases(sources, fpvit.CanvasSettings(front_end=1), workers=1)
     )
 
 

@@ -14,6 +14,7 @@ from fpvit.networks import published as vit_weights
 from fpvit.networks.network import Runtime, by_name, stored_tree
 from fpvit.networks.published import convert, read_published
 from fpvit.networks.table import build, from_training_config, to_description
+from fpvit.prints.canvas import Canvas
 from tests.models.originals import GOLDEN, KEPT, picture, write_seeded
 from tests.support import PLAIN_RUN
 
@@ -47,7 +48,7 @@ def converted(source, size_px, **settings):
 
 
 def output(network, image, heat=0):
-    canvases = {"image": image[None], "map": np.full((1, *image.shape, 2), heat, np.uint8)}
+    canvases = Canvas(image=image[None], map=np.full((1, *image.shape, 2), heat, np.uint8))
     run = nnx.jit(lambda network, canvases: getattr(network, "pooled", network)(canvases))
     return np.asarray(run(network, canvases))[0, :KEPT]
 

@@ -10,12 +10,13 @@ from fpvit.data.labels import hold_out
 from fpvit.inference import trained_on
 from fpvit.inference.model import fused, load_model
 from fpvit.inference.trained_on import mark_of, overlap, record_of
+from fpvit.prints.canvas import Canvas
 from tests.models.record_v1 import canvases_of, tuned_and_held_out
 
 
 def canvas(seed):
     field = np.random.default_rng(seed).integers(256, size=(16, 16, 3), dtype=np.uint8)
-    return {"ridge_field": field, "mask": np.ones((16, 16), np.uint8)}
+    return Canvas(ridge_field=field, mask=np.ones((16, 16), np.uint8))
 
 
 def marks(seeds):

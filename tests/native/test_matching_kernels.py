@@ -25,7 +25,7 @@ def features():
     for count in (0, 1, 5, 9, 33, 130):
         extra = rng.uniform([0, 0, 0, 1, 0], [224, 224, 6.28, 1, 1], (count, 5))
         rows = np.vstack([parts[0]["minutiae"], extra])[:count].astype(np.float32)
-        parts.append({**parts[0], "minutiae": rows})
+        parts.append(parts[0] | {"minutiae": rows})
     return LocalFeatures.of(parts, CanvasSettings())
 
 
@@ -50,13 +50,13 @@ def test_blocks_of_any_size_fill_the_same_matrix(rows, columns, features, kernel
 
 def test_equal_candidates_are_all_counted_or_cut_off_at_the_limit(features, kernels):
     """Ten copies of each minutia make hundreds of candidates tie, and any choice scores alike."""
-    arrays = features[:1].arrays
+    arrays = features[:1].canvases
     copies = {"minutiae": arrays["minutiae"][:, [0] * 96], "present": np.arange(96)[None] < 8}
-    same = replace(features, arrays=arrays | copies)
+    same = replace(features, canvases=arrays | copies)
     assert_same_but_for_rounding(
         local_on_cpu.match_compiled(same), match_on_host(same), SCORE_TERMS
     )
-    more = replace(same, arrays=same.arrays | {"present": np.ones((1, 96), bool)})
+    more = replace(same, canvases=same.canvases | {"present": np.ones((1, 96), bool)})
     assert 0 <= local_on_cpu.match_compiled(more)[0, 0] < 10
 
 

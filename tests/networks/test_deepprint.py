@@ -11,7 +11,7 @@ from fpvit.data.batches import Batches
 from fpvit.networks.deepprint import Centres, Localiser, Pose, aligned, aligned_minutiae
 from fpvit.networks.layers import ink
 from fpvit.networks.network import Runtime
-from fpvit.prints.canvas import stack
+from fpvit.prints.canvas import Canvas, stack
 from fpvit.training.step import Trainer
 from tests.support import NARROW, PLAIN_RUN, random_network
 
@@ -23,7 +23,7 @@ def network():
 
 @pytest.fixture(scope="module")
 def batch(shards):
-    return stack(shards.read(range(0, 48, 6)), ["image", "minutiae"])
+    return stack(list(shards.canvases(np.arange(0, 48, 6))), ["image", "minutiae"])
 
 
 def test_the_localiser_starts_at_the_identity(batch):
@@ -71,8 +71,8 @@ def test_minutiae_move_with_the_image():
 
 
 def test_the_target_has_a_minutia_in_the_channel_of_its_direction(network):
-    canvases = {"minutiae": np.float32([[[21.5, 41.5, 2 * np.pi / 3, 1], [5, 5, 0, 1]]])}
-    canvases["present"] = np.array([[True, False]])
+    minutiae = np.float32([[[21.5, 41.5, 2 * np.pi / 3, 1], [5, 5, 0, 1]]])
+    canvases = Canvas(minutiae=minutiae, present=np.array([[True, False]]))
     heat = np.asarray(jax.jit(network.target_map)(canvases, Pose(*np.zeros((3, 1), "f"))))[0]
     assert np.unravel_index(heat.argmax(), heat.shape) == (10, 5, 2)
     assert (heat.max(), heat[:3, :3].max()) == pytest.approx((1, 0))

@@ -38,7 +38,7 @@ def test_both_give_the_same_vectors_and_identity(name, tmp_path, monkeypatch):
     path, whole = name if name == "v2" else other_model(tmp_path), canvas_parts(0)
     many = np.random.default_rng(0).uniform([-9, -9, 0, 1, 0], [233, 233, 6, 1, 1], (150, 5))
     lists = (whole["minutiae"], whole["minutiae"][:1], many[:0], many)
-    canvases = [{**whole, "minutiae": rows.astype(np.float32)} for rows in lists]
+    canvases = [whole | {"minutiae": rows.astype(np.float32)} for rows in lists]
     with_jax = load_model(path)
     expected = embed_canvases(with_jax.network, canvases, local_mesh())
     for build in KERNEL_BUILDS:

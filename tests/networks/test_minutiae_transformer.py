@@ -44,7 +44,7 @@ def test_only_the_placed_bands_notice_a_turn_and_none_notices_the_slots():
     config = MinutiaeTransformerConfig(**SMALL, placed_bands=24)
     network = randomised(MinutiaeTransformer(config, CANVAS, Runtime(), nnx.Rngs(0)))
     upright = stack([canvas_parts(0)], network.reads, 96)
-    shuffled = {name: part.copy() for name, part in upright.items()}
+    shuffled = upright.apply(np.copy)
     assert not shuffled["present"].all()
     shuffled["minutiae"][~shuffled["present"]] = [100, 100, 1, 1]
     order = np.random.default_rng(0).permutation(96)

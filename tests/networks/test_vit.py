@@ -20,6 +20,7 @@ from fpvit.networks.layers import (
 from fpvit.networks.network import Runtime, choose_runtime, count_parameters
 from fpvit.networks.table import from_description, from_training_config, to_description
 from fpvit.networks.vit import ViT, ViTConfig
+from fpvit.prints.canvas import Canvas
 from fpvit.training.job import initial_weights
 from tests.rounding import assert_same_but_for_rounding
 
@@ -115,7 +116,7 @@ def test_against_numpy(keys, runtime, tolerance):
         rng.integers(0, 256, (3, 32, 32), "u1"),
         rng.integers(0, 40, (3, 32, 32, 2), "u1"),
     )
-    result = jax.jit(lambda state: nnx.merge(graph, state)({"image": images, "map": maps}))(state)
+    result = jax.jit(lambda state: nnx.merge(graph, state)(Canvas(image=images, map=maps)))(state)
     weights = jax.tree.map(np.float64, nnx.to_pure_dict(state))
     expected = [reference(weights, *canvas, config) for canvas in zip(images, maps, strict=True)]
     assert result.dtype == np.float32
@@ -176,7 +177,7 @@ def test_the_border_is_not_seen():
     network = ViT(config, CANVAS, Runtime(), nnx.Rngs(0))
     images = np.full((3, 32, 32), 128, "u1")
     images[1, 28:] = images[1, :, :4] = images[2, 27] = 0
-    plain, outside, inside = np.asarray(network({"image": images}))
+    plain, outside, inside = np.asarray(network(Canvas(image=images)))
     assert_same_but_for_rounding(outside, plain, terms=256)
     assert np.abs(inside - plain).max() > 0.01
 

@@ -86,8 +86,8 @@ def test_saliency_is_zero_where_there_is_no_print(run):
 
 def test_partners_are_the_same_minutiae_in_a_shifted_print():
     parts = canvas_parts(0)
-    moved = {name: np.roll(parts[name], 3, axis=1) for name in ("mask", "ridge_field")}
-    moved["minutiae"] = parts["minutiae"][::-1] + np.float32([12, 0, 0, 0, 0])
+    moved = parts.only(["mask", "ridge_field"]).apply(lambda part: np.roll(part, 3, axis=1))
+    moved |= {"minutiae": parts.minutiae[::-1] + np.float32([12, 0, 0, 0, 0])}
     both = LocalFeatures.of([parts, moved], fpvit.CanvasSettings())
     ours, theirs = partners(both[:1], both[1:])
     assert len(ours) > 20

@@ -6,16 +6,15 @@ from PIL import Image
 import fpvit
 from fpvit.front_ends.resolver import one_source
 from fpvit.front_ends.sources import process, usable_canvas
-from fpvit.prints.canvas import parts_of
 
 FRONT_ENDS = (1, 2)
 
 
 def outcome_of(print_, front_end=1, **options):
-    """What every command makes of one print. Its product is the parts of the canvas."""
+    """What every command makes of one print. Its product is the canvas."""
     settings = fpvit.CanvasSettings(front_end=front_end)
     make = functools.partial(usable_canvas, settings=settings)
-    return process(make, one_source(print_, "print", options), settings).map(parts_of)
+    return process(make, one_source(print_, "print", options), settings)
 
 
 def resized(image, factor):

@@ -13,7 +13,7 @@ import numpy as np
 
 import fpvit
 from fpvit.front_ends.resolver import find_sources
-from fpvit.front_ends.sources import canvases
+from fpvit.front_ends.sources import make_canvases
 from fpvit.training.workdir import read_metrics
 from tests.support import SMALL_CANVAS, SMALL_RUN
 
@@ -31,9 +31,8 @@ def golden_canvases(prints, front_end):
     arrays = {}
     for name, settings in GOLDEN.items():
         settings = fpvit.CanvasSettings(**settings, front_end=front_end)
-        for outcome in canvases(find_sources(prints), settings):
-            parts = vars(outcome.product) | {"minutiae": outcome.product.minutiae.to_array()}
-            del parts["pose"]
+        for outcome in make_canvases(find_sources(prints), settings):
+            parts = outcome.product | {"pose": None}
             arrays |= {f"{name}.{outcome.name}.{part}": value for part, value in parts.items()}
     return arrays
 

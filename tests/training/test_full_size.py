@@ -27,7 +27,7 @@ def test_a_training_step_of_the_papers_network(preset):
     batch = stack([canvas_parts(0), canvas_parts(1)], trainer.parts)
     state = trainer.new_state()
     before = jax.tree.map(np.array, state.params)
-    batch["finger"] = np.int32([3, 60])
+    batch |= {"finger": np.int32([3, 60])}
     step = trainer.step.lower(state, batch).compile({"xla_backend_optimization_level": 0})
     state, metrics = step(state, batch)
     assert trainer.parameters == PARAMETERS[preset]

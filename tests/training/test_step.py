@@ -8,6 +8,7 @@ from fpvit.base.mesh import make_mesh
 from fpvit.data.batches import Batches
 from fpvit.inference.model import Model, weights_of
 from fpvit.networks.network import by_name
+from fpvit.prints.canvas import Canvas
 from fpvit.training.checkpoints import Checkpoints, load_checkpoint, verify_checkpoint
 from fpvit.training.pace import abstract_batch
 from fpvit.training.step import Trainer
@@ -161,12 +162,12 @@ def test_the_loss_is_cross_entropy_on_the_stored_canvas(shards):
 def test_the_papers_model_lowers_for_tpu_and_cuda_in_bfloat16():
     config = fpvit.load_config("vit_concat", {"precision": "bfloat16"})
     trainer = Trainer(config, fpvit.CanvasSettings(), 1000, 100, make_mesh())
-    batch = {
-        "image": jax.ShapeDtypeStruct((256, 224, 224), np.uint8),
-        "finger": jax.ShapeDtypeStruct((256,), np.int32),
-        "minutiae": jax.ShapeDtypeStruct((256, 128, 4), np.float32),
-        "present": jax.ShapeDtypeStruct((256, 128), bool),
-    }
+    batch = Canvas(
+        image=jax.ShapeDtypeStruct((256, 224, 224), np.uint8),
+        finger=jax.ShapeDtypeStruct((256,), np.int32),
+        minutiae=jax.ShapeDtypeStruct((256, 128, 4), np.float32),
+        present=jax.ShapeDtypeStruct((256, 128), bool),
+    )
     state = trainer.abstract_state()
     exported = jax.export.export(trainer.step, platforms=("tpu", "cuda"))(state, batch)
     assert exported.nr_devices == 8

@@ -9,16 +9,16 @@ from scipy import special
 import fpvit
 from fpvit.cli.main import main
 from fpvit.inference.explanations import attention_map, share_used
-from fpvit.prints.canvas import stack
+from fpvit.prints.canvas import Canvas, stack
 from tests.support import random_network
 
 
 def test_the_share_of_a_print_that_saliency_covers():
     mask, heat = np.zeros((10, 10)), np.ones((40, 40))
     mask[:5] = 1
-    assert share_used(heat, {"mask": mask}) == 0.8
+    assert share_used(heat, Canvas(mask=mask)) == 0.8
     heat[:20, 10:] = 0
-    assert share_used(heat, {"mask": mask}) == 0.2
+    assert share_used(heat, Canvas(mask=mask)) == 0.2
 
 
 def test_attention_is_the_rollout_of_what_the_blocks_compute(shards):

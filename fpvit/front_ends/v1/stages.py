@@ -164,7 +164,14 @@ def make_canvas(print_: RidgedPrint, minutiae: Minutiae, settings: CanvasSetting
     # Shards store float32. Rounding to it now makes a map that is redrawn later identical.
     rows = placed.to_array().astype(np.float32)
     heat = _to_bytes(255 * canvas_map(rows, np.ones(len(rows), np.float32), settings))
-    return Canvas(image, heat, mask, ridge_field, print_.pose, Minutiae.from_array(rows))
+    return Canvas(
+        image=image,
+        map=heat,
+        mask=mask.astype(np.uint8),
+        ridge_field=ridge_field,
+        minutiae=Minutiae.from_array(rows).to_array().astype(np.float32),
+        pose=print_.pose.to_array(),
+    )
 
 
 def window_corner(print_: RidgedPrint, settings: CanvasSettings) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from fpvit.base.mesh import (
     by_rows,
     compiler_options,
     local_mesh,
+    register_pytree,
     replicated,
     round_up,
     rows_at_once,
@@ -27,8 +28,10 @@ from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid
 from fpvit.front_ends.v2.operations import Layer, Weights, packaged_weights
 from fpvit.front_ends.v2.single_print import AnalysedPrint, Rescaled, analysed, rescaled
 from fpvit.front_ends.v2.window import draw_ridges
-from fpvit.prints.canvas import Arrays, CanvasSettings
+from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.scans import MAX_SIDE_PX
+
+register_pytree(Canvas)
 
 # Holds the layers of front end 2 as a Flax module, for training, accelerators and exports.
 
@@ -87,7 +90,7 @@ _PIXELS_ON_EACH_ACCELERATOR = 16 * 512 * 512
 class _Results(NamedTuple):
     assessment: Assessment
     findings: Findings
-    drawn: Arrays
+    drawn: Canvas
 
 
 def analyse_all(
@@ -183,7 +186,7 @@ def _finish(
         return array[row : row + 1, : height // stride, : width // stride]
 
     print_ = analysed(image, jax.tree.map(own, (results.assessment, results.findings)))
-    return replace(print_, drawn={settings: {n: part[row] for n, part in results.drawn.items()}})
+    return replace(print_, drawn={settings: results.drawn.rows(row)})
 
 
 BATCHES = Batches(rescale=rescaled, analyse_all=analyse_all)

@@ -1,7 +1,7 @@
 """Provides front end 2 for one print at a time on a CPU, with the evidence that screening needs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +21,8 @@ from fpvit.front_ends.v2.findings import (
 )
 from fpvit.front_ends.v2.grids import Grid, channel_mean, join, pool, split, total
 from fpvit.front_ends.v2.operations import Operations
-from fpvit.front_ends.v2.window import corner, draw, draw_field, on_canvas
-from fpvit.prints.canvas import Arrays, Canvas, CanvasSettings, Pose, canvas_map
+from fpvit.front_ends.v2.window import corner, draw, draw_field, in_bytes, on_canvas
+from fpvit.prints.canvas import Canvas, CanvasSettings, Pose, canvas_map
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.scans import (
     PPI,
@@ -152,7 +152,7 @@ class AnalysedPrint(Print):
 
     findings: Findings
     # This holds any parts of a canvas that an accelerator has drawn already.
-    drawn: Mapping[CanvasSettings, Arrays] = field(default_factory=dict)
+    drawn: Mapping[CanvasSettings, Canvas] = field(default_factory=dict)
 
 
 def make_print(scan: Scan, ppi: float | None = None) -> AnalysedPrint:
@@ -243,19 +243,20 @@ def window_corner(print_: AnalysedPrint, settings: CanvasSettings) -> tuple[int,
 def make_canvas(print_: AnalysedPrint, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
     """Draws the canvas of a print. `minutiae` are in the print's pixels, at 500 ppi."""
     rows, drawn = minutiae.to_array().astype(np.float32), print_.drawn.get(settings)
-    parts = draw(print_.findings, rows, np.ones(len(rows), np.float32), settings, drawn)
-    image, heat, ridge_field = (parts[n].astype(np.uint8) for n in ("image", "map", "ridge_field"))
-    placed = Minutiae.from_array(parts["minutiae"])
-    return Canvas(image, heat, parts["mask"] > 0, ridge_field, print_.pose, placed)
+    ones = np.ones(len(rows), np.float32)
+    return _finished(draw(print_.findings, rows, ones, settings, drawn), print_.pose)
 
 
 def make_bare_canvas(print_: AnalysedPrint, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
-    """Draws that canvas with an empty image and map."""
-    parts = print_.drawn.get(settings) or draw_field(print_.findings, settings)
+    """Draws that canvas without its image and map."""
+    drawn = print_.drawn.get(settings) or draw_field(print_.findings, settings)
     placed = on_canvas(print_.findings, minutiae.to_array().astype(np.float32), settings)
-    nothing, ridge_field = np.empty((0, 0), np.uint8), parts["ridge_field"].astype(np.uint8)
-    mask, minutiae = parts["mask"] > 0, Minutiae.from_array(placed)
-    return Canvas(nothing, nothing[..., None], mask, ridge_field, print_.pose, minutiae)
+    return _finished(replace(drawn, image=None, minutiae=placed), print_.pose)
+
+
+def _finished(drawn: Canvas, pose: Pose) -> Canvas:
+    rows = Minutiae.from_array(drawn.minutiae).to_array()  # This brings angles into their range.
+    return replace(in_bytes(drawn), minutiae=rows.astype(np.float32), pose=pose.to_array())
 
 
 FRONT_END = FrontEnd(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from fpvit.prints.canvas import (
     BACKGROUND,
     FIELD_CELL_PX,
     GREY_PER_DEVIATION,
-    Arrays,
+    Canvas,
     CanvasSettings,
     canvas_map,
 )
@@ -34,8 +35,8 @@ def corner(found: Findings, settings: CanvasSettings) -> Any:
 
 
 def draw(
-    found: Findings, rows: Any, present: Any, settings: CanvasSettings, ridges: Arrays | None = None
-) -> Arrays:
+    found: Findings, rows: Any, present: Any, settings: CanvasSettings, ridges: Canvas | None = None
+) -> Canvas:
     """Draws the parts of a canvas as floats that are whole numbers, and places the minutiae in it.
 
     Args:
@@ -47,7 +48,13 @@ def draw(
     """
     placed = on_canvas(found, rows, settings)
     heat = _as_bytes(255 * canvas_map(placed, present, settings))
-    return (ridges or draw_ridges(found, settings)) | {"map": heat, "minutiae": placed}
+    return replace(ridges or draw_ridges(found, settings), map=heat, minutiae=placed)
+
+
+def in_bytes(drawn: Canvas) -> Canvas:
+    """Converts what was drawn to the bytes that a canvas holds. The minutiae stay floats."""
+    pictures = replace(drawn, minutiae=None).apply(lambda part: part.astype(np.uint8))
+    return replace(pictures, minutiae=drawn.minutiae)
 
 
 def on_canvas(found: Findings, rows: Any, settings: CanvasSettings) -> Any:
@@ -56,7 +63,7 @@ def on_canvas(found: Findings, rows: Any, settings: CanvasSettings) -> Any:
     return join((rows[:, :2] - left_top + 0.5) * settings.scale - 0.5, rows[:, 2:])
 
 
-def draw_ridges(found: Findings, settings: CanvasSettings) -> Arrays:
+def draw_ridges(found: Findings, settings: CanvasSettings) -> Canvas:
     """Draws the parts of a canvas that do not depend on whose minutiae it gets."""
     xp, cut = found.pose.__array_namespace__(), _cutter(found, settings, settings.size_px)
     if settings.image == "enhanced":
@@ -65,10 +72,10 @@ def draw_ridges(found: Findings, settings: CanvasSettings) -> Arrays:
         ink = cut(unfold(found.even[None], 4)[0], 1)[0]
     cover = xp.clip(cut(found.mask, MASK_CELL_PX)[0], 0, 1)
     image = _as_bytes(BACKGROUND - GREY_PER_DEVIATION * _DEVIATIONS * ink * cover)
-    return {"image": image, **draw_field(found, settings)}
+    return replace(draw_field(found, settings), image=image)
 
 
-def draw_field(found: Findings, settings: CanvasSettings) -> Arrays:
+def draw_field(found: Findings, settings: CanvasSettings) -> Canvas:
     """Draws the mask and the ridge field of a canvas."""
     xp = found.pose.__array_namespace__()
     cut = _cutter(found, settings, settings.size_px // FIELD_CELL_PX)
@@ -81,7 +88,7 @@ def draw_field(found: Findings, settings: CanvasSettings) -> Arrays:
     normal = xp.floor(xp.arctan2(sine, cosine) * (128 / math.pi) + 0.5)
     normal = xp.where(normal < 0, normal + 256, normal)
     ridge_field = xp.stack([normal, 255 * clarity / share, frequency / share], axis=-1)
-    return {"mask": mask, "ridge_field": _as_bytes(ridge_field * mask[..., None])}
+    return Canvas(mask=mask, ridge_field=_as_bytes(ridge_field * mask[..., None]))
 
 
 def _cutter(found: Findings, settings: CanvasSettings, side: int) -> Callable[[Any, int], Any]:

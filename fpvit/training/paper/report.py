@@ -26,7 +26,7 @@ from fpvit.evaluation.error_plots import (
 from fpvit.evaluation.report import inline, write_page
 from fpvit.evaluation.tables import Table, as_csv
 from fpvit.inference.explanations import USED, share_used
-from fpvit.prints.canvas import Parts
+from fpvit.prints.canvas import Canvas
 
 # Holds the figures that the paper reports, and its names for the networks.
 
@@ -407,7 +407,7 @@ _FIGURES = (*_CURVES, "saliency", "vit_misses")
 class Pictures:
     """This class holds the prints that the report shows, which may be real or synthetic."""
 
-    canvases: Sequence[Parts]
+    canvases: Sequence[Canvas]
     saliency: Mapping[str, np.ndarray]  # Each network has a saliency map for each canvas.
     # These are the images of the first pairs that results.json lists under "vit_misses".
     missed_pairs: Sequence[Sequence[np.ndarray]]
@@ -453,10 +453,10 @@ def _plot_saliency(pictures: Pictures) -> Figure:
     """Draws a row for each print, with each network's saliency over it."""
     figure, rows = panels(len(pictures.canvases), 1 + len(pictures.saliency), 2.2, 2.4)
     for index, (row, canvas) in enumerate(zip(rows, pictures.canvases, strict=True)):
-        picture(row[0], canvas["image"], "Test print" if pictures.are_real else "Synthetic print")
+        picture(row[0], canvas.image, "Test print" if pictures.are_real else "Synthetic print")
         for axes, (name, maps) in zip(row[1:], pictures.saliency.items(), strict=True):
             title = f"{title_of(name)}: {share_used(maps[index], canvas):.0%}"
-            heat_over(axes, canvas["image"], maps[index], title)
+            heat_over(axes, canvas.image, maps[index], title)
     return figure
 
 

@@ -49,7 +49,7 @@ from fpvit.inference.model_files import EMBEDDING, IN_WORKDIR, read_description
 from fpvit.inference.scoring import collect
 from fpvit.matching.scores import ScoreMatrix, cosine_scores
 from fpvit.networks.network import count_parameters
-from fpvit.prints.canvas import Parts
+from fpvit.prints.canvas import Canvas
 from fpvit.training.paper.report import PUBLISHED, Pictures, write_results
 from fpvit.training.paper.study import DISTRACTORS, FINETUNE, PRETRAIN, Study, fars_of
 from fpvit.training.recipe import read_training
@@ -88,7 +88,7 @@ class Measures:
         """Returns the SHA-256 of the model's weights and settings, as `evaluate` reports it."""
         return str(self._kept("digest", [], lambda: {"hex": self._model.identity.digest})["hex"])
 
-    def speed(self, canvas: Parts) -> Stored:
+    def speed(self, canvas: Canvas) -> Stored:
         """Times the network and the cosines on this host's devices, without the front end."""
 
         def measure() -> Stored:
@@ -111,7 +111,7 @@ class Measures:
 
         return {name: value.item() for name, value in self._kept("speed", [], measure).items()}
 
-    def saliency(self, name: str, identity: object, canvases: Sequence[Parts]) -> Stored:
+    def saliency(self, name: str, identity: object, canvases: Sequence[Canvas]) -> Stored:
         """Returns the saliency `maps`, and the `shares` of their prints that those cover."""
 
         def measure() -> Stored:
@@ -537,16 +537,16 @@ def _measurable(folds: Sequence[TestedFold], fars: Sequence[float]) -> float | N
     return next((far for far in fars if all(roc.tar_at(far) is not None for roc in rocs)), None)
 
 
-def _sample(study: Study, shards: Shards, fold: Fold) -> list[dict[str, Any]]:
+def _sample(study: Study, shards: Shards, fold: Fold) -> list[Canvas]:
     """Reads a random sample of a fold's test prints, for saliency and timing."""
     order = np.random.default_rng(study.config.seed).permutation(
         fold.positions("test", shards.labels)
     )
-    return shards.read(order[: max(1, study.config.report.saliency_prints)])
+    return list(shards.canvases(order[: max(1, study.config.report.saliency_prints)]))
 
 
 def _real_pictures(
-    shards: Shards, sample: Sequence[Parts], maps: Mapping[str, np.ndarray], misses: Any
+    shards: Shards, sample: Sequence[Canvas], maps: Mapping[str, np.ndarray], misses: Any
 ) -> Pictures:
     """Collects the real prints that the report shows when --show-prints is given."""
 

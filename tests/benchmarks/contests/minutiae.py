@@ -78,7 +78,7 @@ def rerank(scale, ceilings):
     def check(ours, theirs, _):
         assert len(ours) == sum(map(len, theirs)) == len(pairs) and np.isfinite(ours).all()
 
-    found = LocalFeatures.of([one.local for one in templates], embedder.canvas).arrays["present"]
+    found = LocalFeatures.of([one.local for one in templates], embedder.canvas).canvases.present
     operations = _OPERATIONS_PER_MINUTIA_PAIR * np.outer(found.sum(1), found.sum(1))[upper].mean()
     return Contest(
         len(pairs),
