@@ -21,7 +21,7 @@ from fpvit.base.storage import is_remote, path_of, write_bytes, write_json
 from fpvit.base.workers import core_count
 from fpvit.data.records import Label, RecordForm
 from fpvit.data.synthesis.generator import VERSION, Generator
-from fpvit.data_prep.listing import Entry
+from fpvit.data_prep.layouts import Entry
 from fpvit.data_prep.shard_writer import (
     REQUESTS_AT_ONCE,
     ImageFiles,

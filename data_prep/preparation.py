@@ -1,23 +1,64 @@
 """Prepares labelled images as shards."""
 
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from fpvit import __version__
+from fpvit.base import hosts
+from fpvit.base.deadline import stop_if_due
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, absolute, any_path, joined
+from fpvit.base.storage import (
+    StrPath,
+    absolute,
+    any_path,
+    exclusive,
+    joined,
+    read_document,
+    remove_folder,
+    require_empty,
+    write_document,
+)
+from fpvit.base.terminal import progress
+from fpvit.base.workers import ordered_map, worker_count
 from fpvit.data import records
-from fpvit.data.shards import UNFINISHED, Shards, holds_shards
-from fpvit.data.synthesis.folders import settings_in
-from fpvit.data_prep.layouts import ListingOptions, canvas_for, list_prints
-from fpvit.data_prep.listing import Entry, Listing
-from fpvit.data_prep.shard_jobs import beam_job, begun_in, finished_in, write_set
-from fpvit.data_prep.shard_writer import ImageFiles, Part, ShardSet, Stamps, input_digest
+from fpvit.data.dataset import BEGUN, UNFINISHED, Dataset, holds_shards
+from fpvit.data.synthesis.folders import check_set, require_same_set, settings_in, settings_of
+from fpvit.data.synthesis.generator import Generator
+from fpvit.data_prep.layouts import Entry, Listing, ListingOptions, canvas_for, list_prints
+from fpvit.data_prep.shard_writer import (
+    ImageFiles,
+    Part,
+    ShardSet,
+    Stamps,
+    SyntheticFingers,
+    assemble,
+    input_digest,
+    on_devices,
+    unwritten,
+    write_shard,
+)
 from fpvit.front_ends.sources import with_absolute_paths
 from fpvit.prints.canvas import CanvasSettings, as_flags, differing_settings
 
+if TYPE_CHECKING:
+    from fpvit.data_prep.beam import BeamJob
+
+
 _log = logging.getLogger(__name__)
+
+_WEAR = 0.8
+# A shard holds this share of the prints before it, within these bounds. A small set thus keeps
+# many cores busy, a large one has few files, and no boundary depends on the size of the set.
+_SHARE, _FEWEST_PRINTS, _MOST_PRINTS = 1 / 64, 16, 1024
+
+_KIND, _VERSION = "fpvit unfinished shards", 1
 
 
 def prepare(
@@ -31,7 +72,7 @@ def prepare(
     distributed: bool = False,
     beam: bool = False,
     beam_options: Sequence[str] = (),
-) -> Shards:
+) -> Dataset:
     """Turns labelled images into TFDS shards for training and evaluation.
 
     A second call keeps every shard whose images, labels and settings are unchanged.
@@ -75,7 +116,7 @@ def plan_preparation(
 
 def prepare_listing(
     listing: Listing, out: Path, settings: CanvasSettings, workers: int | None
-) -> Shards:
+) -> Dataset:
     """Does the work of `prepare` for images that are listed already."""
     return write_set(_planned(listing, out, records.RecordForm(settings)), workers)
 
@@ -139,3 +180,239 @@ def _planned(listing: Listing, out: Path, form: records.RecordForm) -> ShardSet:
         for index, share in enumerate(shares)
     ]
     return ShardSet(out, form, about, parts)
+
+
+def synthesize_shards(
+    out: StrPath,
+    *,
+    fingers: int,
+    impressions: int = 2,
+    seed: int = 0,
+    wear: float = _WEAR,
+    varied: bool = True,
+    look_alikes: bool = True,
+    canvas: CanvasSettings | Mapping[str, Any] | None = None,
+    pictures: bool = True,
+    places: bool = False,
+    workers: int | None = None,
+    distributed: bool = False,
+    beam: bool = False,
+    beam_options: Sequence[str] = (),
+) -> Dataset:
+    """Writes synthetic prints straight to TFDS shards for training, with no image files.
+
+    A second call finishes the set, or extends it if `fingers` is larger. The records do not depend
+    on who wrote them, or in how many steps. A print that screening refuses is replaced by the next
+    print of its finger.
+
+    Args:
+        out: The folder for the shards, on a disk or in a bucket.
+        fingers: The number of different fingers.
+        impressions: The number of prints of each finger.
+        seed: The random seed. Different seeds give different fingers.
+        wear: How poor the prints are, from 0 to 1.
+        varied: Whether to vary the touch, the skin and the sensor widely.
+        look_alikes: Whether each two fingers belong to one subject, and share their pattern.
+        canvas: The settings of the canvases, or some of them by name.
+        pictures: Whether to store the image and the map, which some networks do not read.
+        places: Whether to store where each minutia lies on its finger.
+        workers: The number of processes. The default is as many as the cores and the job can use.
+        distributed: Whether the hosts of a JAX job share the work. Each must make this call.
+        beam: Whether Apache Beam writes the shards. They are the same either way.
+        beam_options: Options for the pipeline, such as "runner=DataflowRunner". They imply `beam`.
+
+    Returns:
+        The shards, which have a `path` and a length.
+    """
+    job = beam_job(beam, beam_options, distributed)
+    wanted = plan_synthesis(
+        out, fingers, impressions, seed, wear, varied, look_alikes, canvas, pictures, places
+    )
+    return write_set(wanted, workers, job, distributed)
+
+
+def plan_synthesis(
+    out: StrPath,
+    fingers: int,
+    impressions: int = 2,
+    seed: int = 0,
+    wear: float = _WEAR,
+    varied: bool = True,
+    look_alikes: bool = True,
+    canvas: CanvasSettings | Mapping[str, Any] | None = None,
+    pictures: bool = True,
+    places: bool = False,
+) -> ShardSet:
+    """Plans what `synthesize_shards` would write, and refuses a folder that holds another set."""
+    check_set(fingers, impressions, seed, wear)
+    if not isinstance(canvas, CanvasSettings):
+        canvas = CanvasSettings.from_dict(canvas or {})
+    folder, form = any_path(out), records.RecordForm(canvas, pictures, places)
+    generator = Generator(seed, wear, varied, look_alikes)
+    origin = settings_of(generator) | {"impressions": impressions}
+    settings = _flat({"synthetic": origin, **dataclasses.asdict(form)})
+    digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+    about = {
+        "source": f"synthetic seed {seed}",
+        "layout": records.SYNTHETIC,
+        "minutiae_from": ["builtin"],
+        "skipped": {},
+        "input_digest": f"{digest} {fingers}",
+        "synthetic": origin | {"fingers": fingers},
+    }
+    before, done, shards = finished_in(folder), 0, 0
+    if stored := begun_in(folder) if before is None else before.document:
+        if stored["layout"] != records.SYNTHETIC:
+            raise InputError(f"{folder} holds shards of image files. Choose another --out.")
+        if before is not None:
+            done, shards = stored["synthetic"]["fingers"], len(stored["lengths"])
+            settings["fingers"] = min(fingers, done)
+        if fingers == done:  # Nothing is added, so the set may be from any generator.
+            settings["generator"] = stored["synthetic"]["generator"]
+        require_same_set(folder, _flat(stored), settings)
+    parts = [
+        Part(
+            absolute(joined(folder, f"{records.RECORD_FILES}-{index:05d}")),
+            SyntheticFingers(generator, numbers, impressions),
+            form,
+            f"{digest} {numbers.start} {numbers.stop}",
+        )
+        for index, numbers in enumerate(_divided(done, fingers, impressions), start=shards)
+    ]
+    return ShardSet(folder, form, about, parts, before)
+
+
+def _flat(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Lists the settings of a set under the names of their flags."""
+    canvas = {f"canvas.{key}": value for key, value in document["canvas"].items()}
+    return document["synthetic"] | canvas | {key: document[key] for key in ("pictures", "places")}
+
+
+def _divided(done: int, fingers: int, impressions: int) -> Iterator[range]:
+    """Yields the numbers of the fingers of each shard, after the first `done` fingers."""
+    while done < fingers:
+        prints = min(max(int(_SHARE * done * impressions), _FEWEST_PRINTS), _MOST_PRINTS)
+        last = min(fingers, done + -(-prints // impressions))
+        yield range(done + 1, last + 1)
+        done = last
+
+
+def finished_in(out: Path) -> Dataset | None:
+    """Returns the last finished set in `out`, if any. It refuses a folder with other files."""
+    if (out / records.DOCUMENT).is_file():
+        # An extension that was cut off may have replaced the small files already.
+        return Dataset(out, whole=not (out / UNFINISHED).is_dir())
+    if not holds_shards(out):
+        require_empty(out, "fpvit shards")
+    return None
+
+
+def begun_in(out: Path) -> dict[str, Any] | None:
+    """Returns the form and the origin of the unfinished work in `out`, if there is any."""
+    if not (out / BEGUN).is_file():
+        return None
+    try:
+        return read_document(out / BEGUN, _KIND, _VERSION, ["canvas", "layout", "input_digest"])
+    except InputError as error:
+        raise InputError(f"{error} Or delete it, and run the same command again.") from error
+
+
+def write_set(
+    wanted: ShardSet, workers: int | None, job: "BeamJob | None" = None, distributed: bool = False
+) -> Dataset:
+    """Writes the shards that are missing, and assembles the set.
+
+    Each worker process writes whole shards, so nothing but a receipt passes between processes.
+    The hosts take the missing shards in turn, and the first one assembles them.
+    """
+    out, parts = wanted.out, wanted.parts
+    worker_count(workers, 1)
+    if job:
+        job.require_reachable(parts, out)
+    with hosts.together(distributed), contextlib.ExitStack() as stack:
+        facts = {"the prints": [wanted.about["input_digest"], len(parts)]}
+        hosts.require_alike({"version": __version__, **facts, **dataclasses.asdict(wanted.form)})
+        hosts.on_writer(lambda: stack.enter_context(exclusive(out)))
+        hosts.on_writer(lambda: _claim(wanted))
+        if parts:
+            hosts.require_shared(out, "--out")
+            # The largest go first, so that no core is left alone with one at the end.
+            pending = [parts[index] for index in hosts.on_writer(lambda: unwritten(parts, out))]
+            pending.sort(key=lambda part: -len(part.prints))
+            if done := len(parts) - len(pending):
+                _log.info("Resuming: %d of %d shards are done.", done, len(parts))
+            if job and pending:
+                job.write(pending, out, workers)
+            else:
+                _write_here(pending[hosts.index() :: hosts.count()], workers)
+            hosts.on_writer(lambda: _finish(wanted))
+    return Dataset(out)
+
+
+def _claim(wanted: ShardSet) -> None:
+    """Notes in the locked folder what is being written, or else that it is finished."""
+    out, before = wanted.out, wanted.before
+    now, begun = finished_in(out), begun_in(out)
+    if (now and now.identity) != (before and before.identity):
+        raise InputError(f"Another fpvit process has just changed {out}. Run this command again.")
+    if not wanted.parts:
+        retry = "" if wanted.can_grow else " To try any failed images again, delete it."
+        _log.info("%s is finished already.%s", out, retry)
+        if not begun or begun["input_digest"] == wanted.about["input_digest"]:
+            remove_folder(out / UNFINISHED)
+        return
+    if begun and (begun["layout"] == records.SYNTHETIC) != wanted.can_grow:
+        raise InputError(
+            f"{out} holds the unfinished shards of another command. Choose another --out."
+        )
+    origin = {key: wanted.about[key] for key in ("layout", "input_digest", "synthetic")}
+    write_document(out / BEGUN, _KIND, _VERSION, dataclasses.asdict(wanted.form) | origin)
+
+
+def _write_here(parts: Sequence[Part], workers: int | None) -> None:
+    prints = sum(len(part.prints) for part in parts)
+    count = worker_count(workers, prints)
+    if on_devices():
+        written = ordered_map(functools.partial(_write, workers=count), parts, 1)
+    else:
+        # After a crash, the shards that were under way are written with their prints kept apart.
+        count = min(count, max(2, len(parts)))
+        again = functools.partial(_write, workers=count)
+        written = ordered_map(_write, parts, count, again, long_items=True)
+    with contextlib.closing(written), progress("shards", prints, "print") as bar:
+        for number, size in enumerate(written, start=1):
+            bar.update(size)
+            if number < len(parts):
+                stop_if_due()
+
+
+def _write(part: Part, workers: int = 1) -> int:
+    write_shard(part, part.prints.made(part.form, workers))
+    return len(part.prints)
+
+
+def _finish(wanted: ShardSet) -> None:
+    assemble(wanted)
+    remove_folder(wanted.out / UNFINISHED)
+
+
+def beam_job(beam: bool, options: Sequence[str], distributed: bool) -> "BeamJob | None":
+    """Checks the options for Beam, and returns the job that they ask for, if any."""
+    if not (beam or options):
+        return None
+    if distributed:
+        raise InputError("Beam starts its own workers. Leave out the flags for many hosts.")
+    # Importing Beam warns that its client for BigQuery is missing.
+    logging.root.addFilter(_not_about_bigquery)
+    try:
+        from fpvit.data_prep.beam import BeamJob
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"--beam needs Apache Beam ({error}). Install fpvit with its extra: "
+            'pip install ".[beam]"'
+        ) from error
+    return BeamJob(options)
+
+
+def _not_about_bigquery(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("apitools not found")

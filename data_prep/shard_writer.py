@@ -33,12 +33,12 @@ from fpvit.base.storage import (
 )
 from fpvit.base.workers import ordered_map
 from fpvit.data import records
+from fpvit.data.dataset import UNFINISHED, Dataset, blocks_of
 from fpvit.data.labels import Owners
 from fpvit.data.records import Label, RecordForm
-from fpvit.data.shards import UNFINISHED, Shards, blocks_of
 from fpvit.data.synthesis.folders import names_of
 from fpvit.data.synthesis.generator import Generator
-from fpvit.data_prep.listing import Entry, Listing
+from fpvit.data_prep.layouts import Entry, Listing
 from fpvit.front_ends.inspection import summary_of
 from fpvit.front_ends.interface import Print
 from fpvit.front_ends.sources import (
@@ -177,7 +177,7 @@ class SyntheticFingers:
 def on_devices() -> bool:
     """Tells whether the user asks for the front end to run on an accelerator.
 
-    Shards are otherwise made on the cores, so that they are the same on any machine, and so that a
+    Dataset are otherwise made on the cores, so that they are the same on any machine, and so that a
     training run can keep the accelerator.
     """
     return os.environ.get(SETTING, "").strip().lower() == "devices"
@@ -377,7 +377,7 @@ class ShardSet:
     form: records.RecordForm
     about: dict[str, Any]
     parts: Sequence[Part]
-    before: Shards | None = None
+    before: Dataset | None = None
 
     @property
     def can_grow(self) -> bool:
@@ -436,7 +436,7 @@ def assemble(wanted: ShardSet) -> None:
     write_document(out / records.DOCUMENT, records.KIND, records.VERSION, document)
 
 
-def _lengths_of(shards: Shards) -> dict[str, int]:
+def _lengths_of(shards: Dataset) -> dict[str, int]:
     """Counts each shard's records without TFDS's file, which a killed extension has replaced."""
     names = sorted(shards.document["files"].keys() - {records.LABELS, records.OWNERS})
     return dict(zip(names, shards.document["lengths"], strict=True))

@@ -6,7 +6,7 @@ from .cli.stored import check as check
 from .data.synthesis.folders import synthesize as synthesize
 from .data_prep.layouts import ListingOptions as ListingOptions
 from .data_prep.preparation import prepare as prepare
-from .data_prep.synthetic_shards import synthesize_shards as synthesize_shards
+from .data_prep.preparation import synthesize_shards as synthesize_shards
 from .evaluation.calibrate import calibrate as calibrate
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.explore import explain as explain

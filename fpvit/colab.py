@@ -30,7 +30,7 @@ from fpvit.base.storage import (
     write_document,
 )
 from fpvit.data import records
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 from fpvit.prints.canvas import CanvasSettings
 
 UPLOAD = "upload"
@@ -95,7 +95,7 @@ def keep_shards(
     *,
     canvas: CanvasSettings,
     ppi: float | None = None,
-) -> Shards:
+) -> Dataset:
     """Prepares shards on the runtime's own disk and keeps them in `out` for later runtimes.
 
     Drive is slow with many small files, so only the finished shards are copied to it. When `out`
@@ -134,7 +134,7 @@ def keep_shards(
         write_document(record, _KIND, _VERSION, request)
         upload_folder(local.path, out)
     flush(out)
-    return Shards(out)
+    return Dataset(out)
 
 
 def recover(workdir: StrPath) -> StrPath:
@@ -240,9 +240,9 @@ def _innermost(folder: Path) -> Path:
     return folder
 
 
-def _whole_shards(folder: Path) -> Shards | None:
+def _whole_shards(folder: Path) -> Dataset | None:
     try:
-        shards = Shards(folder)
+        shards = Dataset(folder)
     except InputError:
         return None
     return shards if all((folder / name).is_file() for name in records.TFDS_METADATA) else None

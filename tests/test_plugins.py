@@ -18,7 +18,7 @@ from fpvit.base.mesh import make_mesh
 from fpvit.cli.main import main
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches
-from fpvit.data.mixture import Mixture
+from fpvit.data.dataset import Mixture
 from fpvit.inference.model import load_model, weights_of
 from fpvit.training.job import Job
 from fpvit.training.pace import traced_step

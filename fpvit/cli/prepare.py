@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from fpvit.data.shards import describe_shards
+    from fpvit.data.dataset import describe_shards
 
     if is_dry_run(options):
         estimate(options).report(options.out, options.workers, options.cores)

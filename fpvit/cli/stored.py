@@ -27,7 +27,7 @@ from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, local_path
 from fpvit.base.terminal import aligned
 from fpvit.data import records
-from fpvit.data.shards import Shards, check_shards, describe_shards, holds_shards
+from fpvit.data.dataset import Dataset, check_shards, describe_shards, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.front_ends.inspection import describe_prints, holds_prints
 from fpvit.front_ends.resolver import PrintOptions, split_position
@@ -45,7 +45,7 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
         return _describe_devices()
     given, (path, position) = path, split_position(path)
     if holds_shards(path):
-        return describe_shards(Shards(path))
+        return describe_shards(Dataset(path))
     if path.suffix.lower() == SUFFIX and path.is_file():
         return _describe_template(Template.from_bytes(path))
     print_options = cast(PrintOptions, vars(options) | {"position": position or options.position})

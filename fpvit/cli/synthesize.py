@@ -65,7 +65,7 @@ def run(options: Namespace) -> None:
     if is_dry_run(options):
         estimate(options).report(options.out, options.workers, options.cores)
     elif options.shards:
-        from fpvit.data.shards import describe_shards
+        from fpvit.data.dataset import describe_shards
 
         print(describe_shards(fpvit.synthesize_shards(**_wanted(options), **spreading(options))))
     else:
@@ -77,7 +77,7 @@ def run(options: Namespace) -> None:
 def estimate(options: Namespace) -> "Estimate":
     """Measures a sample, and returns what the rest of the command's work would take."""
     from fpvit.data_prep.costs import estimate_images, estimate_shards
-    from fpvit.data_prep.synthetic_shards import plan_synthesis
+    from fpvit.data_prep.preparation import plan_synthesis
 
     if options.shards:
         return estimate_shards(plan_synthesis(**_wanted(options)))

@@ -15,11 +15,10 @@ from jax.sharding import Mesh
 from fpvit.base.errors import InputError
 from fpvit.base.machine import Share, whole_machine
 from fpvit.base.mesh import by_rows, on_accelerator, own_rows, register_pytree, round_up
+from fpvit.data.dataset import Dataset, Mixture, as_mixture
 from fpvit.data.draws import PRINTS, SUBJECTS, Draws, apportioned
 from fpvit.data.labels import Owners, positions_where, renumbered
-from fpvit.data.mixture import Mixture, as_mixture
 from fpvit.data.readers import Decoder, Read, empty_rows, in_workers
-from fpvit.data.shards import Shards
 from fpvit.prints.canvas import Canvas
 
 register_pytree(Canvas)
@@ -143,7 +142,7 @@ class Batches:
 
     def __init__(
         self,
-        shards: Shards | Mixture,
+        shards: Dataset | Mixture,
         positions: np.ndarray,
         batch_size: int,
         seed: int,
@@ -227,6 +226,6 @@ def minutiae_slots(configured: int, most_stored: int) -> int:
     return round_up(max(1, configured or most_stored), 8)
 
 
-def finger_classes(shards: Shards | Mixture, positions: np.ndarray) -> np.ndarray:
+def finger_classes(shards: Dataset | Mixture, positions: np.ndarray) -> np.ndarray:
     """Numbers the fingers of these prints from 0 in the order of their names, for each print."""
     return renumbered(as_mixture(shards).fingers_at(positions))

@@ -25,8 +25,7 @@ import numpy as np
 
 from fpvit.base.errors import InputError
 from fpvit.base.workers import WORKER_ENVIRONMENT, end_with
-from fpvit.data.mixture import JoinedFiles
-from fpvit.data.records import RecordFiles, canvas_in
+from fpvit.data.records import JoinedFiles, RecordFiles, canvas_in
 from fpvit.prints.canvas import Canvas, stack
 
 # A function of this type takes positions in the shards, and returns one row for each.

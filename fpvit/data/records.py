@@ -260,3 +260,23 @@ class RecordFiles:
                 f"{self._folder} is damaged or out of reach ({error}). If that lasts, copy it "
                 "again or prepare it anew."
             ) from error
+
+
+@dataclass(frozen=True)
+class JoinedFiles:
+    """Reads records by their position in a mixture. It can be pickled for a worker process."""
+
+    files: Sequence[RecordFiles]
+    starts: np.ndarray
+
+    def read(
+        self, positions: Iterable[int], parts: Sequence[str] | None, one_core: bool = False
+    ) -> list[dict[str, Any]]:
+        """Does what `RecordFiles.read` does."""
+        wanted = np.fromiter(positions, np.intp)
+        owners = np.searchsorted(self.starts, wanted, side="right") - 1
+        read = {
+            i: iter(self.files[i].read(wanted[owners == i] - self.starts[i], parts, one_core))
+            for i in np.unique(owners)
+        }
+        return [next(read[owner]) for owner in owners]

@@ -34,7 +34,7 @@ from fpvit.base.storage import (
 )
 from fpvit.base.terminal import progress
 from fpvit.data import records
-from fpvit.data.shards import Shards, incomplete
+from fpvit.data.dataset import Dataset, incomplete
 
 # This is a folder that keeps the copy, None for a temporary copy of a bucket, or False for no copy.
 Stage = StrPath | Literal[False] | None
@@ -47,7 +47,7 @@ _log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def staged(shards: Shards, stage: Path | Literal[False] | None = None) -> Iterator[Shards]:
+def staged(shards: Dataset, stage: Path | Literal[False] | None = None) -> Iterator[Dataset]:
     """Yields a local copy of `shards`, or else `shards`, if none is wanted or there is no room.
 
     A copy in the folder `stage` stays, and a later run copies only what is missing. With None,
@@ -66,7 +66,7 @@ def staged(shards: Shards, stage: Path | Literal[False] | None = None) -> Iterat
         yield shards
 
 
-def require_room(sets: Sequence[Shards], folder: Path) -> None:
+def require_room(sets: Sequence[Dataset], folder: Path) -> None:
     """Checks that the files of these shards that are still to be copied fit in `folder`."""
     needed = sum(sum(_missing(shards, folder).values()) for shards in sets)
     free = _free_bytes(folder)
@@ -78,7 +78,7 @@ def require_room(sets: Sequence[Shards], folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _temporary_copy(shards: Shards) -> Iterator[Shards]:
+def _temporary_copy(shards: Dataset) -> Iterator[Dataset]:
     """Yields a copy in the first private folder that has room, or else `shards` themselves."""
     folders = sorted(filter(None, map(_private_folder, _scratch_folders())), key=_is_in_memory)
     with contextlib.ExitStack() as stack:
@@ -135,7 +135,7 @@ def _is_in_memory(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _copied(shards: Shards, folder: Path) -> Iterator[Shards]:
+def _copied(shards: Dataset, folder: Path) -> Iterator[Dataset]:
     """Makes or mends the copy in `folder`, and marks it as in use until the block ends."""
     copy = folder / _name_of(shards)
     copy.mkdir(mode=0o700, exist_ok=True)
@@ -148,7 +148,7 @@ def _copied(shards: Shards, folder: Path) -> Iterator[Shards]:
                 copies = pool.map(lambda name: copy_file(shards.path / name, copy / name), names)
                 list(progress("stage", len(names), "file", copies))
             copy_file(shards.path / records.DOCUMENT, copy / records.DOCUMENT)
-        opened = Shards(copy)
+        opened = Dataset(copy)
         if opened.identity != shards.identity:
             raise InputError(f"{shards.path} changed while it was copied. Run this command again.")
         yield opened
@@ -178,7 +178,7 @@ def _locked(copy: Path, mode: int) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _missing(shards: Shards, folder: Path) -> dict[str, int]:
+def _missing(shards: Dataset, folder: Path) -> dict[str, int]:
     """Returns the size of each file that is still to be copied, by name."""
     sizes = shards.document["files"]
     return {name: sizes[name] for name in incomplete(folder / _name_of(shards), sizes)}
@@ -187,12 +187,12 @@ def _missing(shards: Shards, folder: Path) -> dict[str, int]:
 def _opens(copy: Path) -> bool:
     """Tells whether the small files of a copy are there and intact."""
     try:
-        return all(map(Shards(copy).small_file, [records.LABELS, *records.TFDS_METADATA]))
+        return all(map(Dataset(copy).small_file, [records.LABELS, *records.TFDS_METADATA]))
     except InputError:
         return False
 
 
-def _name_of(shards: Shards) -> str:
+def _name_of(shards: Dataset) -> str:
     source = hashlib.sha256(os.fsencode(str(shards.path.absolute()))).hexdigest()
     content = hashlib.sha256(encode_json(shards.document)).hexdigest()
     return f"{source[:8]}-{content[:16]}"

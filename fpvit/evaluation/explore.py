@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, write_bytes, write_document
 from fpvit.base.terminal import progress
-from fpvit.data.shards import Shards, holds_shards
+from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation.error_plots import as_png
 from fpvit.evaluation.labelled import LabelledPrints
@@ -49,7 +49,7 @@ def explore(
     """Embeds labelled prints, for the figures in `fpvit.plots`.
 
     Args:
-        data: Shards, a labelled folder or a manifest. If it is left out, `model` must be a
+        data: Dataset, a labelled folder or a manifest. If it is left out, `model` must be a
             workdir, and the prints are those that its run held out.
         model: A model, as for `fpvit.load`.
         options: What you know about the images in `data`.
@@ -99,7 +99,7 @@ def held_out_prints(path: Path) -> LabelledPrints:
         raise InputError(f"Give labelled prints for {path}. Only a workdir has its own.")
     run = read_run(workdir)
     place, config = any_path(run["data"]["path"]), load_config(ConfigDict(run["config"]))
-    if not holds_shards(place) or (shards := Shards(place)).identity != run["data"]["identity"]:
+    if not holds_shards(place) or (shards := Dataset(place)).identity != run["data"]["identity"]:
         raise InputError(f"The shards of {workdir} are no longer at {place}. Give other prints.")
     positions = make_plan(config, shards.labels, list(shards.failed), run.get("fold")).held_out
     if not len(positions):

@@ -13,8 +13,8 @@ from scipy import optimize, special
 
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path
+from fpvit.data.dataset import holds_shards
 from fpvit.data.labels import Fold
-from fpvit.data.shards import holds_shards
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation.labelled import LabelledPrints
 from fpvit.evaluation.score_files import PairScores, finger_of, read_scores

@@ -15,7 +15,7 @@ import numpy as np
 from fpvit.base import hosts
 from fpvit.base.errors import InputError
 from fpvit.base.terminal import progress
-from fpvit.data.shards import Shards, holds_shards
+from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.data_prep.preparation import synthetic_origin
 from fpvit.front_ends.sources import Outcome, Source, canvas_of, scan_of
@@ -55,7 +55,7 @@ def require_no_options(shards: Path, options: ListingOptions) -> None:
 
 
 def canvases_in(
-    shards: Shards, names: Sequence[str], parts: Sequence[str] | None = None
+    shards: Dataset, names: Sequence[str], parts: Sequence[str] | None = None
 ) -> Iterator[Outcome[Canvas]]:
     """Reads the canvases of some prints, whole or with only the given `parts`.
 
@@ -80,7 +80,7 @@ class LabelledPrints:
     def __init__(self, path: Path, options: ListingOptions, shared: bool = False) -> None:
         self.path, self._shared = path, shared
         self.are_held_out = False  # This is set once only prints that a run held out are kept.
-        self._shards = Shards(path) if holds_shards(path) else None
+        self._shards = Dataset(path) if holds_shards(path) else None
         if self._shards is not None:
             require_no_options(path, options)
             labels = sorted(

@@ -10,7 +10,7 @@ import numpy as np
 
 from fpvit.base.errors import InputError, unknown
 from fpvit.base.storage import is_same_file
-from fpvit.data.shards import holds_shards
+from fpvit.data.dataset import holds_shards
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation.fusion import HeldOut
 from fpvit.evaluation.labelled import LabelledPrints

@@ -43,7 +43,7 @@ from fpvit.inference.model_files import (
 )
 from fpvit.matching import local
 from fpvit.networks.network import (
-    Blueprint,
+    AbstractModule,
     Network,
     Runtime,
     by_name,
@@ -188,11 +188,11 @@ def assemble(
     if calibration.matcher != local.VERSION:
         raise InputError(f"{place} has thresholds for a later local matcher. Upgrade fpvit.")
 
-    weights, blueprint = read_weights(), Blueprint(empty)
+    weights, blueprint = read_weights(), AbstractModule(empty)
     wanted = {name: array.shape for name, array in by_name(blueprint.shapes).items()}
     if wanted != {name: array.shape for name, array in weights.items()}:
         raise InputError(f"The weights do not fit the architecture in {place}.")
-    network = blueprint.filled(replaced(blueprint.shapes, weights))
+    network = blueprint.merge(replaced(blueprint.shapes, weights))
     return Model(network, canvas, description.get("training", {}), calibration)
 
 

@@ -183,7 +183,7 @@ Tree = dict[str, Any]  # A tree is nested dicts of arrays, laid out like a modul
 _STORED = nnx.Not(nnx.RngState)
 
 
-class Blueprint(Generic[Module]):
+class AbstractModule(Generic[Module]):
     """A blueprint is a module without its arrays. It can be made from an abstract module."""
 
     def __init__(self, module: Module) -> None:
@@ -191,7 +191,7 @@ class Blueprint(Generic[Module]):
         self._graph, self._keys, self._counts, _ = parts
         self.shapes = stored_tree(module)
 
-    def filled(self, arrays: Tree, key: jax.Array | None = None) -> Module:
+    def merge(self, arrays: Tree, key: jax.Array | None = None) -> Module:
         """Builds the module with these stored arrays. Its random layers draw from `key`."""
         leaves, layout = jax.tree.flatten(self._keys)
         keys = [

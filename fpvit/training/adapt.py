@@ -26,11 +26,9 @@ from fpvit.base.storage import (
     write_document,
 )
 from fpvit.base.terminal import aligned, columns, listed_thresholds
-from fpvit.data.mixture import Mixture
+from fpvit.data.dataset import Dataset, Mixture, holds_shards
 from fpvit.data.records import Label
-from fpvit.data.shards import Shards, holds_shards
-from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.data_prep.listing import Listing
+from fpvit.data_prep.layouts import Listing, ListingOptions, list_prints
 from fpvit.data_prep.preparation import prepare_listing
 from fpvit.data_prep.shard_writer import Stamps, input_digest
 from fpvit.evaluation.calibrate import calibration_from, score_pairs
@@ -200,7 +198,7 @@ def _preset_for(network: str) -> ConfigDict:
 
 
 def tuned(
-    model: Model, configs: list[ConfigDict], shards: Shards, positions: np.ndarray, folder: Path
+    model: Model, configs: list[ConfigDict], shards: Dataset, positions: np.ndarray, folder: Path
 ) -> Model:
     """Tunes each network on the prints at `positions`, or resumes, and fuses them as before."""
     results = []
@@ -412,7 +410,7 @@ def adapt(
     resumes after a kill, and returns the same result once it is finished.
 
     Args:
-        data: Shards, a labelled folder or a manifest. It needs at least 100 prints of 20 fingers of
+        data: Dataset, a labelled folder or a manifest. It needs at least 100 prints of 20 fingers of
             4 subjects, with two prints or more of each finger.
         out: The folder for the new model and its report.
         model: A model, as for `fpvit.load`. By default it is FPVIT_MODEL, or else the newest.
@@ -450,11 +448,11 @@ def adapt(
 
 def _checked_prints(
     data: Path, options: ListingOptions, model: Model, name: object
-) -> Shards | Listing:
+) -> Dataset | Listing:
     """Opens the shards or lists the images, and refuses too few before any work is done."""
     if holds_shards(data):
         require_no_options(data, options)
-        shards = Shards(data)
+        shards = Dataset(data)
         shards.settings.require_same(model.canvas, data, f"the model {name}")
         split_subjects(shards.labels, data, refused=len(shards.failed))
         return shards
@@ -467,8 +465,8 @@ def _checked_prints(
     return listing
 
 
-def _identity_of(prints: Shards | Listing, model: Model) -> str:
-    if isinstance(prints, Shards):
+def _identity_of(prints: Dataset | Listing, model: Model) -> str:
+    if isinstance(prints, Dataset):
         return prints.identity
     return input_digest(prints.entries, model.canvas, Stamps(prints))
 
@@ -489,8 +487,8 @@ def _claim(out: Path, inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _prepared(
-    prints: Shards | Listing, data: Path, model: Model, out: Path, workers: int | None
-) -> tuple[Shards, Split, set[str]]:
+    prints: Dataset | Listing, data: Path, model: Model, out: Path, workers: int | None
+) -> tuple[Dataset, Split, set[str]]:
     """Prepares any images, divides the usable prints, and names the subjects already trained on."""
     shards = prints
     if isinstance(shards, Listing):
@@ -516,7 +514,7 @@ def _prepared(
 def _adapted(
     original: Model,
     configs: list[ConfigDict],
-    shards: Shards,
+    shards: Dataset,
     split: Split,
     seen: set[str],
     work: Path,
@@ -561,7 +559,7 @@ def _adapted(
     }
 
 
-def _some_prints(shards: Shards, positions: np.ndarray) -> LabelledPrints:
+def _some_prints(shards: Dataset, positions: np.ndarray) -> LabelledPrints:
     prints = LabelledPrints(shards.path, ListingOptions())
     prints.keep_only({shards.labels[position].name for position in positions})
     return prints

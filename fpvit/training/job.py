@@ -21,10 +21,9 @@ from fpvit.base.mesh import FSDP, make_mesh
 from fpvit.base.plugins import registered
 from fpvit.base.storage import StrPath
 from fpvit.data.batches import Batches
+from fpvit.data.dataset import Dataset, Mixture
 from fpvit.data.labels import FOLDS, Folds, FoldSettings, Owners, hold_out, occurring
-from fpvit.data.mixture import Mixture
 from fpvit.data.records import Label, canvas_in
-from fpvit.data.shards import Shards
 from fpvit.inference import trained_on
 from fpvit.inference.model import load_model, weights_of
 from fpvit.inference.model_files import recorded_name
@@ -272,7 +271,7 @@ class Job:
         return f"{words}, {self.trainer.runtime.dtype}"
 
 
-def _record_of(shards: Shards, used: np.ndarray) -> dict[str, Any]:
+def _record_of(shards: Dataset, used: np.ndarray) -> dict[str, Any]:
     """Returns what a model records of the prints at the positions `used`."""
     owners, sample = shards.labels.owners, used
     if len(used) > _MOST_RANKED:

@@ -22,8 +22,7 @@ from fpvit.base.mesh import local_mesh, make_mesh, max_over_hosts
 from fpvit.base.storage import StrPath, any_path, exclusive, is_path, is_remote, local_path
 from fpvit.base.terminal import progress
 from fpvit.data.batches import choose_route, finger_classes
-from fpvit.data.mixture import Mixture
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset, Mixture
 from fpvit.data.staging import Stage, staged
 from fpvit.evaluation.verification import roc_of_matrix
 from fpvit.inference.forward import embed_canvases
@@ -214,7 +213,7 @@ class Loop:
         mean = float(np.average(list(eers.values()), weights=[shares[i] for i in eers]))
         return {"validation_eer": mean} | {f"validation_eer_{i + 1}": e for i, e in eers.items()}
 
-    def _eer(self, network: Network, step: int, shards: Shards, positions: np.ndarray) -> float:
+    def _eer(self, network: Network, step: int, shards: Dataset, positions: np.ndarray) -> float:
         canvases = shards.canvases(hosts.own_share(positions), network.reads)
         embeddings = hosts.joined_rows(embed_canvases(network, canvases, local_mesh()))
         self._require_finite(step, float(embeddings.sum()))
@@ -297,7 +296,7 @@ def train(
     if not dry_run and (for_device is not None or save_program is not None):
         raise InputError("--for and --save-program only check a run, so they need --dry-run.")
     config, workdir = load_config(config, overrides), any_path(workdir)
-    mixture = Mixture(list(map(Shards, cast(Any, [data] if is_path(data) else data))), mix)
+    mixture = Mixture(list(map(Dataset, cast(Any, [data] if is_path(data) else data))), mix)
     folder = stage if stage is None or stage is False else local_path(stage)
     job = Job(config, mixture, workdir, init_from, fold, folder)
     if dry_run:

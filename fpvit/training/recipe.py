@@ -26,14 +26,12 @@ from fpvit.base.storage import (
 from fpvit.base.terminal import aligned
 from fpvit.configs import recipes
 from fpvit.data import records
+from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data.labels import hold_out
-from fpvit.data.shards import Shards, holds_shards
 from fpvit.data.staging import Stage
 from fpvit.data.synthesis.folders import check_set, synthesize
-from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.data_prep.listing import Listing
-from fpvit.data_prep.preparation import prepare, prepare_listing
-from fpvit.data_prep.synthetic_shards import synthesize_shards
+from fpvit.data_prep.layouts import Listing, ListingOptions, list_prints
+from fpvit.data_prep.preparation import prepare, prepare_listing, synthesize_shards
 from fpvit.evaluation.calibrate import calibrated, require_enough_pairs
 from fpvit.evaluation.evaluate import evaluate
 from fpvit.front_ends.sources import with_absolute_paths
@@ -342,7 +340,7 @@ def _prepare_real(listing: Listing, out: Path, canvas: CanvasSettings, workers: 
     if not is_prepared(out):
         prepare_listing(listing, out, canvas, workers)
     # This compares labels and not dates, since a resumed job may get a new copy of the images.
-    shards = Shards(out)
+    shards = Dataset(out)
     if {*shards.labels, *shards.failed} != {entry.label for entry in listing.entries}:
         raise InputError(
             f"{out} was made from other --real prints, or with another held_out_share. Restore "

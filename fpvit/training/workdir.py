@@ -23,9 +23,8 @@ from fpvit.base.storage import (
     write_document,
 )
 from fpvit.base.terminal import aligned
+from fpvit.data.dataset import Dataset, Mixture, as_mixture
 from fpvit.data.labels import FOLDS, Fold, read_folds
-from fpvit.data.mixture import Mixture, as_mixture
-from fpvit.data.shards import Shards
 from fpvit.inference.model_files import holds_model, updated_record
 from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import NETWORKS
@@ -253,7 +252,7 @@ def fold_of(workdir: Path) -> Fold | None:
 def write_run(
     workdir: Path,
     config: ConfigDict,
-    shards: Shards | Mixture,
+    shards: Dataset | Mixture,
     init_from: str | None,
     before: dict[str, Any] | None,
     fold: int | None,
@@ -271,7 +270,7 @@ def write_run(
 def require_no_model_to_lose(
     workdir: Path,
     config: ConfigDict,
-    shards: Shards | Mixture,
+    shards: Dataset | Mixture,
     init_from: str | None,
     fold: int | None,
 ) -> None:
@@ -285,7 +284,7 @@ def require_no_model_to_lose(
 def require_same_run(
     workdir: Path,
     config: ConfigDict,
-    shards: Shards | Mixture,
+    shards: Dataset | Mixture,
     init_from: str | None,
     fold: int | None,
 ) -> None:
@@ -305,7 +304,7 @@ def refuse_differences(workdir: object, changes: list[str]) -> None:
 def differences(
     workdir: Path,
     config: ConfigDict,
-    shards: Shards | Mixture,
+    shards: Dataset | Mixture,
     init_from: str | None,
     fold: int | None,
 ) -> list[str]:

@@ -11,9 +11,8 @@ import fpvit
 from fpvit.base.mesh import compiler_options, make_mesh, replicated
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches, finger_classes
+from fpvit.data.dataset import Dataset, Mixture
 from fpvit.data.labels import hold_out
-from fpvit.data.mixture import Mixture
-from fpvit.data.shards import Shards
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.inference.forward import embed_canvases
 from fpvit.training.step import Trainer
@@ -49,7 +48,7 @@ class Data:
     """Divides the prints, and keeps the augmented batches in `folder` for all runs to share."""
 
     def __init__(self, synthetic, minex, fvc, folder):
-        self.synthetic, self.minex, self.folder = Shards(synthetic), Shards(minex), Path(folder)
+        self.synthetic, self.minex, self.folder = Dataset(synthetic), Dataset(minex), Path(folder)
         labels = self.synthetic.labels
         few = [at for at, label in enumerate(labels) if int(label.subject) <= FEW_FINGERS // 2]
         few = np.array(sorted(few, key=lambda at: labels[at].name))
@@ -59,7 +58,7 @@ class Data:
         self.tests = {
             "synthetic": [Prints(self.synthetic, self.held_out)],
             "minex": [Prints(self.minex, minex_held_out)],
-            "fvc": [Prints(Shards(one)) for one in sorted(Path(fvc).iterdir())],
+            "fvc": [Prints(Dataset(one)) for one in sorted(Path(fvc).iterdir())],
         }
 
     def figures(self, network):

@@ -16,8 +16,7 @@ import numpy as np
 import fpvit
 from fpvit.data import records
 from fpvit.data.batches import Batches
-from fpvit.data.mixture import Mixture
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset, Mixture
 from fpvit.prints.canvas import Canvas
 from fpvit.training.job import _record_of, plan_mixture
 from tests.benchmarks.pairs import peak_mib
@@ -28,8 +27,8 @@ LINE = '{"name": "%s", "finger": "%s", "subject": "%s", "sensor": "%s"}\n'
 
 def make(out, prints, own_prints=12_000):
     from fpvit.base.storage import remove_folder, write_json
+    from fpvit.data_prep.preparation import plan_synthesis
     from fpvit.data_prep.shard_writer import assemble, read_receipt, write_shard
-    from fpvit.data_prep.synthetic_shards import plan_synthesis
     from fpvit.front_ends.sources import Outcome
 
     rng, written = np.random.default_rng(0), {}
@@ -57,7 +56,7 @@ def make(out, prints, own_prints=12_000):
 
 
 def start(folder, fold=None):
-    config, data = fpvit.load_config("vit_pod"), Mixture([Shards(folder)])
+    config, data = fpvit.load_config("vit_pod"), Mixture([Dataset(folder)])
     plan = plan_mixture(config, data, fold)
     _record_of(data.sets[0], plan.used)
     parts = ("mask", "ridge_field", "minutiae")

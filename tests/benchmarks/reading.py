@@ -17,7 +17,7 @@ import psutil
 
 from fpvit.base.mesh import make_mesh
 from fpvit.data.batches import Batches, Route
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 
 BATCH_SIZE, PARTS = 256, ("image", "minutiae")
 WARM_UP_STEPS, SECONDS = 24, 5
@@ -49,7 +49,7 @@ def measure(batches, route, warm_up_steps, mesh):
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    shards, cores, figures = Shards(sys.argv[1]), sorted(os.sched_getaffinity(0)), {}
+    shards, cores, figures = Dataset(sys.argv[1]), sorted(os.sched_getaffinity(0)), {}
     batches, mesh = Batches(shards, np.arange(len(shards)), BATCH_SIZE, 0, PARTS), make_mesh()
     for name, route in ROUTES.items():
         hold_to(cores[: max(1, route.workers)])

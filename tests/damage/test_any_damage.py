@@ -12,7 +12,7 @@ import pytest
 import fpvit
 from fpvit.base.checksums import read_npz
 from fpvit.base.storage import read_document
-from fpvit.data.shards import Shards, describe_shards
+from fpvit.data.dataset import Dataset, describe_shards
 from fpvit.inference.export_manifest import describe_export
 from fpvit.inference.gallery import remove
 from fpvit.inference.gallery_store import Entry, Label, transaction
@@ -82,13 +82,13 @@ def change(path):
 
 
 def training_input(path):
-    return [plain(record) for record in Shards(path).read([1, 0], ["image", "map", "minutiae"])]
+    return [plain(record) for record in Dataset(path).read([1, 0], ["image", "map", "minutiae"])]
 
 
 SHARDS = [
-    lambda path: list(Shards(path).labels),
-    lambda path: describe_shards(Shards(path)),
-    lambda path: [plain(record) for record in Shards(path).read(range(2))],
+    lambda path: list(Dataset(path).labels),
+    lambda path: describe_shards(Dataset(path)),
+    lambda path: [plain(record) for record in Dataset(path).read(range(2))],
     training_input,
 ]
 MODEL = [lambda path: model_files(load_model(path))]

@@ -16,7 +16,7 @@ from fpvit.base.checksums import is_intact, is_sealed, sealed
 from fpvit.base.mesh import make_mesh
 from fpvit.base.storage import any_path, decode_document, encode_json, make_document
 from fpvit.cli.main import main
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 from fpvit.data.staging import staged
 from fpvit.inference.gallery import remove
 from fpvit.inference.gallery_store import Entry, Label, transaction
@@ -173,12 +173,12 @@ def test_a_flipped_label_is_noticed_even_in_shards_without_checksums(sample, tmp
     path = shutil.copytree(sample / "shards", tmp_path / "shards")
     flip(path / "labels.jsonl", b'"finger": "000002', offset=16)
     with pytest.raises(fpvit.InputError, match=r"labels\.jsonl"):
-        list(Shards(path).canvases(np.arange(2)))
+        list(Dataset(path).canvases(np.arange(2)))
     assert states(path / "labels.jsonl") == [("shards", "damaged")]
 
 
 def test_a_staged_copy_with_damaged_labels_is_mended(tmp_path):
-    shards = Shards(SAMPLES / "shards")
+    shards = Dataset(SAMPLES / "shards")
     with staged(shards, tmp_path) as copy:
         flip(copy.path / "labels.jsonl", b"000002")
     with staged(shards, tmp_path) as copy:

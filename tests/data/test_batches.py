@@ -105,12 +105,12 @@ def test_positions_may_be_any_numbers_in_any_container(shards):
 def test_a_forked_process_reads_after_its_parent_did(shards):
     program = """
 import multiprocessing, sys
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 
 def names(_):
     return [record["name"] for record in shards.read([0, 1] * 40)]
 
-shards = Shards(sys.argv[1])
+shards = Dataset(sys.argv[1])
 expected = names(0)
 with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
     assert pool.map_async(names, range(8), 1).get(60) == [expected] * 8

@@ -10,10 +10,10 @@ import pytest
 
 import fpvit
 from fpvit.data import labels as folds
+from fpvit.data.dataset import Dataset
 from fpvit.data.draws import Draws
 from fpvit.data.labels import Labels, Owners, hold_out
 from fpvit.data.records import Label
-from fpvit.data.shards import Shards
 from fpvit.training.job import make_plan
 from tests.benchmarks import many_records
 
@@ -88,8 +88,8 @@ def test_a_run_on_very_many_subjects_stores_only_those_that_it_holds_out(tmp_pat
 @pytest.mark.slow
 def test_a_run_starts_on_many_records_without_the_text_of_their_labels(tmp_path, monkeypatch):
     many_records.make(tmp_path, 200_000, own_prints=0)
-    make_plan(fpvit.load_config("vit_pod"), Shards(tmp_path).labels, [], None)  # This imports.
-    monkeypatch.setattr(Shards, "label_text", None)
+    make_plan(fpvit.load_config("vit_pod"), Dataset(tmp_path).labels, [], None)  # This imports.
+    monkeypatch.setattr(Dataset, "label_text", None)
     tracemalloc.start()
     batch = many_records.start(tmp_path)
     peak = tracemalloc.get_traced_memory()[1]

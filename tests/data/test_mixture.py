@@ -9,8 +9,8 @@ import pytest
 import fpvit
 from fpvit.base.mesh import make_mesh
 from fpvit.data.batches import Batches, Route
+from fpvit.data.dataset import Mixture
 from fpvit.data.draws import Draws, apportioned
-from fpvit.data.mixture import Mixture
 from fpvit.inference.model_files import read_description
 from fpvit.training.config import require_divisible
 from fpvit.training.job import make_plan, plan_mixture

@@ -20,9 +20,9 @@ from fpvit import InputError
 from fpvit.base.machine import Share
 from fpvit.base.mesh import make_mesh
 from fpvit.data.batches import Batches, Cache, Demand, Route, choose_route
+from fpvit.data.dataset import Dataset
 from fpvit.data.draws import shuffled
 from fpvit.data.records import Label
-from fpvit.data.shards import Shards
 from tests.support import ON_CPU
 
 STORED = Path(__file__).parents[1] / "stored/v1/shards"
@@ -53,7 +53,7 @@ def workers(parent=None):
     ],
 )
 def test_the_bytes_are_those_of_the_first_release(route, in_pairs, expected):
-    batches = Batches(Shards(STORED), np.arange(301) % 2, 40, 3, PARTS, in_pairs)
+    batches = Batches(Dataset(STORED), np.arange(301) % 2, 40, 3, PARTS, in_pairs)
     with batches.stream(5, 20, make_mesh(), route) as stream:
         streamed = list(stream)
         assert len(workers()) == route.workers
@@ -71,7 +71,7 @@ def test_the_bytes_are_those_of_the_first_release(route, in_pairs, expected):
     ],
 )
 def test_the_draws_are_those_of_the_first_release(prints, in_pairs, expected):
-    shards = Shards(STORED)
+    shards = Dataset(STORED)
     shards.labels = [Label(str(i), str(int(i**0.8)), "", "") for i in range(prints)]
     shards.files.read = lambda positions, *_: [{"pose": position} for position in positions]
     batches = Batches(shards, np.arange(prints), 512, 11, ["pose"], in_pairs)
@@ -115,7 +115,7 @@ def test_memory_reads_each_print_once_and_recovers_from_a_failure():
 
 
 def test_a_workers_error_and_its_death_are_named(shards, tmp_path):
-    damaged = Shards(shutil.copytree(shards.path, tmp_path / "copy"))
+    damaged = Dataset(shutil.copytree(shards.path, tmp_path / "copy"))
     last = max(damaged.path.glob("*array_record*"))
     last.write_bytes(bytes(last.stat().st_size))
     batches = Batches(damaged, np.arange(48), 48, 0, ["image"])
@@ -135,10 +135,10 @@ SCRIPT = """
 import signal, sys
 import numpy as np
 from fpvit.data.readers import Decoder, in_workers
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 
 sys.path.insert(0, sys.argv[2])
-decoder = Decoder(Shards(sys.argv[1]).files, ["image", "minutiae"], 8)
+decoder = Decoder(Dataset(sys.argv[1]).files, ["image", "minutiae"], 8)
 with in_workers(decoder, decoder([0]), 2) as read:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)

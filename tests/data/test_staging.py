@@ -14,15 +14,14 @@ import pytest
 import fpvit
 from fpvit.base.checksums import OF_FILES, sealed, sha256_of
 from fpvit.data import staging
-from fpvit.data.mixture import Mixture
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset, Mixture
 from fpvit.training import loop as training_run
 
 
 @pytest.fixture
 def remote(shards, bucket):
     shutil.copytree(shards.path, fake_buckets.on_disk(f"{bucket}/shards"))
-    return Shards(f"{bucket}/shards")
+    return Dataset(f"{bucket}/shards")
 
 
 @pytest.fixture
@@ -51,7 +50,7 @@ def changed(remote):
     """Gives the set in the bucket another content, as extending it does."""
     document = sealed(remote.document | {"content_digest": "extended"})
     (fake_buckets.on_disk(remote.path) / "fpvit.json").write_text(json.dumps(document))
-    return Shards(remote.path)
+    return Dataset(remote.path)
 
 
 def test_a_bucket_gets_a_private_copy_on_a_disk_until_the_run_ends(remote, shards, scratch):
@@ -180,7 +179,7 @@ def test_opening_takes_one_listing_and_no_request_for_each_file(remote, tmp_path
         return fake_buckets.REQUESTS - before
 
     folder = fake_buckets.on_disk(remote.path)
-    few = requests(lambda: Shards(remote.path).files)
+    few = requests(lambda: Dataset(remote.path).files)
     document = json.loads((folder / "fpvit.json").read_text())
     info = json.loads((folder / "dataset_info.json").read_text())
     for index in range(50):
@@ -191,13 +190,13 @@ def test_opening_takes_one_listing_and_no_request_for_each_file(remote, tmp_path
     document["prints"] += 50
     document[OF_FILES]["dataset_info.json"] = sha256_of(folder / "dataset_info.json")
     (folder / "fpvit.json").write_text(json.dumps(sealed(document)))
-    assert requests(lambda: Shards(remote.path).files) == few
+    assert requests(lambda: Dataset(remote.path).files) == few
     assert (few["list"], few["read"]) == (1, 2)
     assert few.total() <= 6
 
-    many = Shards(remote.path)
+    many = Dataset(remote.path)
     kept(many, tmp_path)
     assert not requests(lambda: kept(many, tmp_path))
     (folder / "more-7").write_text("")
     with pytest.raises(fpvit.InputError, match="more-7 is missing or cut short"):
-        Shards(remote.path)
+        Dataset(remote.path)

@@ -12,7 +12,7 @@ from fake_buckets import on_disk
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.data.shards import UNFINISHED, Shards
+from fpvit.data.dataset import UNFINISHED, Dataset
 from fpvit.data_prep import beam as beam_tasks
 from fpvit.data_prep import preparation
 from fpvit.front_ends import sources
@@ -74,7 +74,7 @@ def test_beam_writes_the_local_shards_even_if_bundles_repeat(two_shards, tmp_pat
     expected = prepare("few", "local", beam=False)
     line = ["prepare", "few", "--out=beam", "--workers=1", *flags(vars(SMALL_CANVAS), "canvas")]
     assert main([*line, "--beam", "--beam-option", "direct_runner_bundle_repeat=1"]) == 0
-    assert_same(Shards("beam"), expected)
+    assert_same(Dataset("beam"), expected)
     assert (len(expected), len(expected.failed), len(expected.document["files"])) == (4, 30, 4)
     assert not (tmp_path / "beam" / UNFINISHED).exists()
 
@@ -84,7 +84,7 @@ def test_beam_synthesises_the_local_shards_and_extends_them(bucket, tmp_path):
     for fingers in (1, 2):
         expected = fpvit.synthesize_shards(tmp_path / "local", fingers=fingers, **wanted)
         fpvit.synthesize_shards(bucket, fingers=fingers, beam=True, **wanted)
-    assert_same(Shards(on_disk(bucket)), expected)
+    assert_same(Dataset(on_disk(bucket)), expected)
 
 
 def test_a_manifest_with_own_minutiae_and_a_missing_file(few, tmp_path):
@@ -118,7 +118,7 @@ def test_beam_and_a_local_run_finish_each_others_work(beam_first, two_shards, bu
         prepare(two_shards, bucket, beam=beam_first)
     only("000002")
     prepare(two_shards, bucket, beam=not beam_first)
-    names = [record["name"] for record in Shards(on_disk(bucket)).read(range(4))]
+    names = [record["name"] for record in Dataset(on_disk(bucket)).read(range(4))]
     assert names == [b"000001_1", b"000001_2", b"000002_1", b"000002_2"]
 
 
@@ -198,7 +198,7 @@ def test_options_reach_dataflow(few, bucket, submitted):
         "save_main_session": False,
     }
     assert {key: submitted[0].given[key] for key in expected} == expected
-    assert len(Shards(on_disk(f"{bucket}/out")).read(range(4))) == 4
+    assert len(Dataset(on_disk(f"{bucket}/out")).read(range(4))) == 4
 
 
 @pytest.mark.usefixtures("no_job")
@@ -248,6 +248,6 @@ def test_several_workers_from_bucket_to_bucket(mode, prints, shards, bucket):
     options = [f"--beam-option=direct_running_mode={mode}", "--beam-option=direct_num_workers=2"]
     canvas = flags(vars(SMALL_CANVAS), "canvas")
     command("prepare", f"{bucket}/prints", "--out", f"{bucket}/out", *options, *canvas)
-    made = Shards(on_disk(f"{bucket}/out"))
+    made = Dataset(on_disk(f"{bucket}/out"))
     assert made.identity == shards.identity
     np.testing.assert_equal(made.read(range(48)), shards.read(range(48)))

@@ -7,7 +7,7 @@ from fake_buckets import REQUESTS, FakeBuckets, on_disk
 import fpvit
 from fpvit.base.storage import any_path
 from fpvit.base.text_files import read_table
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 from fpvit.data_prep import shard_writer
 from fpvit.data_prep.layouts import list_prints
 from fpvit.data_prep.shard_writer import Stamps, input_digest
@@ -32,7 +32,7 @@ def test_bucket_to_bucket_gives_the_local_shards(few, grey, bucket, tmp_path, mo
     remote = fpvit.prepare(source, out, canvas=SMALL_CANVAS, workers=2)
     assert (str(remote.path), len(remote), len(remote.failed)) == (out, 5, 1)
     assert remote.document | {"input_digest": ""} == local.document | {"input_digest": ""}
-    np.testing.assert_equal(Shards(on_disk(out)).read(range(5)), local.read(range(5)))
+    np.testing.assert_equal(Dataset(on_disk(out)).read(range(5)), local.read(range(5)))
     stored = {file.name for file in on_disk(out).rglob("*") if file.is_file()}
     assert stored == {file.name for file in local.path.iterdir()} - {".lock"}
     assert not list(walk(tmp_path / "empty"))
@@ -55,10 +55,10 @@ def test_a_stop_while_publishing_to_a_bucket_loses_nothing(step, few, bucket, mo
         with pytest.raises(KeyboardInterrupt):
             fpvit.prepare(few, bucket, canvas=SMALL_CANVAS)
     with pytest.raises(fpvit.InputError, match="is unfinished"):
-        Shards(bucket)
+        Dataset(bucket)
     monkeypatch.setattr("fpvit.front_ends.sources.load_print", stop)
     fpvit.prepare(few, bucket, canvas=SMALL_CANVAS)
-    assert len(Shards(on_disk(bucket)).read(range(4))) == 4
+    assert len(Dataset(on_disk(bucket)).read(range(4))) == 4
 
 
 @pytest.mark.parametrize("kind", ["folder", "manifest"])

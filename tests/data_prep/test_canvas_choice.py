@@ -6,9 +6,8 @@ import pytest
 
 import fpvit
 from fpvit.data.records import Label
-from fpvit.data_prep import shard_jobs
-from fpvit.data_prep.layouts import ListingOptions, canvas_for, list_prints
-from fpvit.data_prep.listing import Entry, Listing
+from fpvit.data_prep import preparation
+from fpvit.data_prep.layouts import Entry, Listing, ListingOptions, canvas_for, list_prints
 from fpvit.front_ends.sources import Source
 from tests.support import impression, save, touch
 
@@ -42,7 +41,7 @@ def test_a_set_that_was_begun_with_front_end_1_goes_on_with_it(tmp_path, monkeyp
     save(impression(0).image, prints / "a/roll.png")
     earlier = fpvit.CanvasSettings(front_end=1)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(shard_jobs, "assemble", lambda *_: 1 / 0)
+        patch.setattr(preparation, "assemble", lambda *_: 1 / 0)
         fpvit.prepare(prints, out, canvas=earlier)
     for _ in ("unfinished", "finished"):
         with pytest.raises(fpvit.InputError, match=r"Give --canvas\.front_end=1 to keep"):

@@ -10,9 +10,9 @@ import tensorflow_datasets as tfds
 
 import fpvit
 from fpvit.base.storage import exclusive
+from fpvit.data.dataset import UNFINISHED, Dataset, describe_shards
 from fpvit.data.records import RecordForm
-from fpvit.data.shards import UNFINISHED, Shards, describe_shards
-from fpvit.data_prep import preparation, shard_jobs, shard_writer
+from fpvit.data_prep import preparation, shard_writer
 from fpvit.data_prep.layouts import list_prints
 from fpvit.front_ends.resolver import find_sources
 from fpvit.front_ends.sources import make_canvases
@@ -87,11 +87,11 @@ def test_a_killed_run_resumes_to_the_same_shards(prints, shards, tmp_path):
     line = ["prepare", prints, "--out", out, "--workers=1", *flags(vars(SMALL_CANVAS), "canvas")]
     kill_when((out / UNFINISHED / f"{first}.json").exists, *line)
     with pytest.raises(fpvit.InputError, match="is unfinished"):
-        Shards(out)
+        Dataset(out)
     written = (out / first).stat().st_mtime_ns
     assert "Resuming: 1 of 2" in command(*line).stderr
     assert next(out.glob("*-00000-of-*")).stat().st_mtime_ns == written
-    assert Shards(out).document == shards.document
+    assert Dataset(out).document == shards.document
     assert sorted(os.listdir(out)) == sorted(os.listdir(shards.path))
 
 
@@ -139,7 +139,7 @@ def test_an_image_that_kills_its_worker_is_listed_and_the_rest_prepared(few, tmp
     first = part.prints.entries[0]
     crashing = dataclasses.replace(first.source, minutiae_format=Fatal())
     part.prints.entries[0] = dataclasses.replace(first, source=crashing)
-    shards = shard_jobs.write_set(wanted, workers=2)
+    shards = preparation.write_set(wanted, workers=2)
     assert (len(shards), list(shards.failed)) == (3, [first.label])
     assert "crashed" in shards.failed[first.label]
 
@@ -166,4 +166,4 @@ def test_damaged_shards_are_named(damage, shards, tmp_path):
     content = file.read_bytes()
     file.write_bytes(content[:9000] + (b"" if damage == "cut" else content[9000:][::-1]))
     with pytest.raises(fpvit.InputError, match=r"cut short|is damaged"):
-        Shards(tmp_path / "copy").read(range(48))
+        Dataset(tmp_path / "copy").read(range(48))

@@ -18,11 +18,10 @@ from fpvit.cli.main import main
 from fpvit.data import records
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches
-from fpvit.data.mixture import Mixture
-from fpvit.data.shards import UNFINISHED, Shards
+from fpvit.data.dataset import UNFINISHED, Dataset, Mixture
 from fpvit.data.synthesis import folders
 from fpvit.data.synthesis.generator import Generator
-from fpvit.data_prep import costs, shard_jobs, shard_writer, synthetic_shards
+from fpvit.data_prep import costs, preparation, shard_writer
 from fpvit.evaluation.labelled import LabelledPrints
 from fpvit.inference import trained_on
 from fpvit.inference.model import load_model
@@ -81,13 +80,13 @@ def test_the_records_are_those_of_the_images_and_tfds_reads_them(ten, tmp_path):
 def test_the_defaults_are_those_of_the_recommended_recipe(tmp_path, capsys):
     assert main(["synthesize", "--shards", "--fingers=1", f"--out={tmp_path}"]) == 0
     assert "wear=0.8 varied=True look_alikes=True impressions=2" in capsys.readouterr().out
-    assert Shards(tmp_path).read([1])[0]["map"].shape == (224, 224, 2)
-    assert Shards(tmp_path).settings.front_end == 2
+    assert Dataset(tmp_path).read([1])[0]["map"].shape == (224, 224, 2)
+    assert Dataset(tmp_path).settings.front_end == 2
 
 
 def test_an_extension_appends_and_gives_the_set_that_one_command_would(nine, ten, tmp_path):
     out = shutil.copytree(nine.path, tmp_path / "out")
-    reading, before = Shards(out), stamps(out)
+    reading, before = Dataset(out), stamps(out)
     assert len(reading.labels) == sum(reading.files.lengths.values()) == 18
     extended = synthesize(out, 10)
     assert_same(extended, ten)
@@ -106,12 +105,12 @@ def test_a_stopped_extension_in_a_bucket_goes_on(step, nine, ten, bucket, monkey
         patch.setattr(shard_writer, step, stop)
         synthesize(out, 10)
     if step == "sha256_of":
-        assert_same(Shards(on_disk(synthesize(out, 9).path)), nine)
+        assert_same(Dataset(on_disk(synthesize(out, 9).path)), nine)
     else:
         with pytest.raises(fpvit.InputError, match="is being extended"):
-            Shards(out)
+            Dataset(out)
     monkeypatch.setattr(Generator, "prints", stop)
-    assert_same(Shards(on_disk(synthesize(out, 10).path)), ten)
+    assert_same(Dataset(on_disk(synthesize(out, 10).path)), ten)
 
 
 def test_a_full_disk_loses_only_the_unfinished_shard(ten, tmp_path, monkeypatch):
@@ -120,12 +119,12 @@ def test_a_full_disk_loses_only_the_unfinished_shard(ten, tmp_path, monkeypatch)
             raise OSError(28, "No space left on device")
         real(part, made)
 
-    real = shard_jobs.write_shard
+    real = preparation.write_shard
     with monkeypatch.context() as patch:
-        patch.setattr(shard_jobs, "write_shard", first_only)
+        patch.setattr(preparation, "write_shard", first_only)
         assert main([*LINE, "--fingers=30", f"--out={tmp_path}"]) == 2
     with pytest.raises(fpvit.InputError, match="is unfinished"):
-        Shards(tmp_path)
+        Dataset(tmp_path)
     with pytest.raises(fpvit.InputError, match="another synthetic set, with seed=21"):
         synthesize(tmp_path, 30, seed=22)
     before = stamps(tmp_path)
@@ -198,7 +197,7 @@ def test_settings_that_refuse_every_print_end_the_command_early(tmp_path, monkey
 
 @pytest.mark.parametrize(("fingers", "impressions"), [(1, 1), (5000, 2), (10**6, 2), (40, 1000)])
 def test_shards_cover_the_fingers_and_keep_many_cores_busy(fingers, impressions, tmp_path):
-    parts = synthetic_shards.plan_synthesis(tmp_path, fingers, impressions).parts
+    parts = preparation.plan_synthesis(tmp_path, fingers, impressions).parts
     assert [n for part in parts for n in part.prints.numbers] == list(range(1, fingers + 1))
     largest = max(len(part.prints) for part in parts)
     assert largest <= min(1024, max(16, impressions, fingers * impressions / 60))
@@ -270,7 +269,7 @@ def test_a_network_that_reads_no_picture_decodes_none_and_needs_none(tmp_path, m
 
 
 def test_a_dry_run_writes_nothing_and_is_near_the_truth(nine, tmp_path, capsys):
-    found = costs.estimate_shards(synthetic_shards.plan_synthesis(tmp_path / "a", 9, **SETTINGS))
+    found = costs.estimate_shards(preparation.plan_synthesis(tmp_path / "a", 9, **SETTINGS))
     assert found.size_bytes == pytest.approx(sum(nine.document["files"].values()), rel=0.25)
     assert (found.prints, found.tasks) == (18, 2)
     assert found.seconds(1) > found.seconds(2) == found.seconds(1000) > 0
@@ -279,7 +278,7 @@ def test_a_dry_run_writes_nothing_and_is_near_the_truth(nine, tmp_path, capsys):
     printed = capsys.readouterr().out
     assert printed.count(" 2 to make") == printed.count("storage") == 2
     assert "on 2,880 core(s)" in printed
-    assert not os.listdir(tmp_path) and len(Shards(nine.path)) == 18
+    assert not os.listdir(tmp_path) and len(Dataset(nine.path)) == 18
 
 
 def test_a_dry_run_of_prepare_leaves_out_what_is_done(few, prints, shards, tmp_path, capsys):
@@ -359,10 +358,10 @@ def test_workers_and_hosts_write_the_same_records(ten, prints, shards, tmp_path)
     assert_same(synthesize(tmp_path / "workers", 10, workers=2), ten)
     (first, _), (second, _) = processes.finish(*LINE, "--fingers=10", "--out", tmp_path / "hosts")
     assert "20" in first and not second
-    assert_same(Shards(tmp_path / "hosts"), ten)
+    assert_same(Dataset(tmp_path / "hosts"), ten)
     canvas = flags(vars(SMALL_CANVAS), "canvas")
     processes.finish("prepare", prints, "--out", tmp_path / "prepared", "--workers=1", *canvas)
-    assert Shards(tmp_path / "prepared").document == shards.document
+    assert Dataset(tmp_path / "prepared").document == shards.document
     line = [
         "synthesize",
         "--fingers=3",
@@ -378,7 +377,7 @@ def test_workers_and_hosts_write_the_same_records(ten, prints, shards, tmp_path)
 
 @pytest.mark.slow
 def test_a_killed_host_ends_the_job_and_loses_only_its_own_shard(ten, tmp_path):
-    own = {1: {"slow_at": "fpvit.data_prep.shard_jobs.write_shard"}}
+    own = {1: {"slow_at": "fpvit.data_prep.preparation.write_shard"}}
     with processes.started(*LINE, "--fingers=10", "--out", tmp_path, own=own) as hosts:
         processes.wait_until(lambda: any(tmp_path.glob(f"{UNFINISHED}/*-00000.json")), hosts)
         hosts[1].send(signal.SIGKILL)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 from fpvit.evaluation.labelled import canvases_in
 from fpvit.front_ends.resolver import find_sources
 from fpvit.inference import extraction
@@ -51,7 +51,7 @@ def test_failures_keep_their_place_among_probes_and_in_a_gallery(model, outcomes
 
 
 def test_shards_give_the_templates_of_their_images(model, outcomes):
-    canvases = canvases_in(Shards(STORED / "shards"), ["000001_1", "000002_1"])
+    canvases = canvases_in(Dataset(STORED / "shards"), ["000001_1", "000002_1"])
     for stored, fresh in zip(extract_from_canvases(model, canvases), outcomes[::2], strict=True):
         assert stored.name == fresh.name
         np.testing.assert_allclose(stored.product.embedding, fresh.product.embedding, atol=1e-3)

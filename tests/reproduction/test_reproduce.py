@@ -12,7 +12,7 @@ from sklearn.metrics import roc_curve
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.inference.model import load_model
 from fpvit.training.paper.results import Measures
@@ -94,7 +94,7 @@ def results(root, command):
 
 def scored_pairs(root, fold, part, systems):
     """By brute force from the bundles: the labels of each pair, and each system's scores."""
-    shards = Shards(root / "run/shards/finetune")
+    shards = Dataset(root / "run/shards/finetune")
     subjects = json.loads((root / "run/folds.json").read_text())["folds"][fold][part]
     labels = [label for label in [*shards.labels, *shards.failed] if label.subject in subjects]
     pairs, scores = list(itertools.combinations(labels, 2)), {}
@@ -149,7 +149,7 @@ def test_every_system_and_file_is_there(results, root):
     page = (root / "first/report.html").read_text()
     assert "These prints are synthetic" in page
     assert load_model(root / "run/runs/vit/fold1").identity.digest in page
-    assert Shards(root / "run/shards/finetune").identity in page
+    assert Dataset(root / "run/shards/finetune").identity in page
     for flag in ("--config small", "--folds 0,1", "Verifinger.csv", "--config.finetune.folds=4"):
         assert flag in results["provenance"]["command"]
 

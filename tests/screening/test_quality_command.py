@@ -7,7 +7,7 @@ import pytest
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.data.shards import describe_shards
+from fpvit.data.dataset import describe_shards
 from tests.support import SMALL_CANVAS, impression, save
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 from fpvit.inference.export_graphs import function_of
 from fpvit.inference.model import load_model
 from fpvit.training.checkpoints import load_checkpoint
@@ -22,7 +22,7 @@ def stored(request):
 
 
 def test_the_front_end_gives_its_golden_canvases(stored):
-    made = golden_canvases(stored / "prints", Shards(stored / "shards").settings.front_end)
+    made = golden_canvases(stored / "prints", Dataset(stored / "shards").settings.front_end)
     with np.load(stored / "canvases.npz") as golden:
         assert sorted(made) == sorted(golden)
         for name, array in made.items():
@@ -64,7 +64,7 @@ def test_the_export_gets_its_inputs_and_the_checkpoint_describes_itself(stored):
         found = jax.jit(function_of(load_model(stored / "export")))(**inputs)
         np.testing.assert_allclose(found, golden["embeddings"], atol=1e-3)
     assert (
-        load_checkpoint(stored / "run/checkpoints/3").canvas == Shards(stored / "shards").settings
+        load_checkpoint(stored / "run/checkpoints/3").canvas == Dataset(stored / "shards").settings
     )
 
 

@@ -14,7 +14,7 @@ import fpvit
 from fpvit.base.storage import any_path
 from fpvit.cli.main import main
 from fpvit.data import records, staging
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 from fpvit.training import checkpoints
 from tests.reproduction.test_reproduce import MINIMAL
 from tests.support import SMALL_RUN, flags, logged
@@ -98,7 +98,7 @@ def test_only_whole_steps_count_and_a_failed_request_is_no_answer(cloud, bucket,
 
 
 def test_ctrl_c_ends_the_wait_for_a_bucket(cloud, bucket, monkeypatch):
-    remote, sleepers = Shards(f"{bucket}/shards"), []
+    remote, sleepers = Dataset(f"{bucket}/shards"), []
     remote.files._source = MagicMock(**{"__getitem__.side_effect": RuntimeError("503")})
 
     def sleep(seconds):
@@ -113,7 +113,7 @@ def test_ctrl_c_ends_the_wait_for_a_bucket(cloud, bucket, monkeypatch):
 
 def test_a_read_that_fails_is_tried_again(cloud, bucket, monkeypatch):
     monkeypatch.setattr(records, "_PAUSES_S", (0, 0))
-    remote = Shards(f"{bucket}/shards")
+    remote = Dataset(f"{bucket}/shards")
     raw = remote.files._source[5]
     answers = [RuntimeError("503")] * 2 + [raw] + [RuntimeError("503")] * 3
     remote.files._source = MagicMock(**{"__getitem__.side_effect": answers})

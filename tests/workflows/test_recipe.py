@@ -4,7 +4,7 @@ import pytest
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.data.shards import Shards
+from fpvit.data.dataset import Dataset
 from fpvit.inference.model import load_model
 from tests.support import flags
 
@@ -54,7 +54,7 @@ def test_legs_end_in_a_fused_model_tuned_on_other_fingers_than_set_its_threshold
     assert model.network.width == 48
     vit, second = model.training["members"]
     assert (vit["step"], second["fingers"], second["before"]["fingers"]) == (2, 2, 3)
-    tuning, held_out = (Shards(workdir / "real" / name).labels for name in ("tuning", "held_out"))
+    tuning, held_out = (Dataset(workdir / "real" / name).labels for name in ("tuning", "held_out"))
     assert not {label.subject for label in tuning} & {label.subject for label in held_out}
     assert model.calibration.source["prints"] == len(held_out) == 42
     assert main(["info", str(workdir)]) == 0
@@ -108,7 +108,7 @@ def test_the_recipe_of_v2_mixes_real_prints_in_and_sets_rare_thresholds(prints, 
     small |= {"synthetic.fingers": 4, "held_out_share": 0.5, "minutiae_transformer.real_share": 0.5}
     model = load_model(fpvit.run_recipe("v2", tmp_path, real=prints, overrides=small, workers=1))
     assert (model.canvas.front_end, model.network.width) == (2, 128)
-    synthetic = Shards(tmp_path / "shards")
+    synthetic = Dataset(tmp_path / "shards")
     assert len(synthetic) + len(synthetic.failed) == 8
     assert [one["prints"] for one in model.training["trained_on"]] == [len(synthetic), 24]
     for thresholds in model.calibration.thresholds.values():

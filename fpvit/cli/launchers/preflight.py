@@ -26,9 +26,16 @@ from fpvit.base.terminal import aligned
 from fpvit.cli.launchers.shell import Access
 from fpvit.configs.reproductions import REPRODUCTIONS
 from fpvit.data import records
+from fpvit.data.dataset import (
+    BEGUN,
+    UNFINISHED,
+    Dataset,
+    checked_weights,
+    holds_shards,
+    identity_of,
+    require_mixable,
+)
 from fpvit.data.labels import FoldSettings
-from fpvit.data.mixture import checked_weights, identity_of, require_mixable
-from fpvit.data.shards import UNFINISHED, Shards, holds_shards
 from fpvit.data_prep.costs import Estimate
 from fpvit.inference.model import DOCUMENT as MODEL_DOCUMENT
 from fpvit.inference.model import load_model
@@ -46,7 +53,6 @@ from fpvit.training.recipe import canvas_of, in_recipe_keys, members_of, read_re
 
 log = logging.getLogger(__name__)
 
-_BEGUN = f"{UNFINISHED}/begun.json"  # This file says what an unfinished set is to hold.
 _SOME_CORES = (100, 1000)  # These stand in for machines that are not known.
 
 
@@ -197,7 +203,7 @@ class Preflight:
             return self._bucket_document(_document_url(path), access)
         if not (holds_shards(local_path(path)) or (access.same_disk and self.only_shards)):
             return None
-        shards = Shards(path)
+        shards = Dataset(path)
         for training in self.trainings if self.only_shards else ():
             if training.fold is None or path == self.data[0]:  # A fold divides only the first set.
                 make_plan(training.config, shards.labels, list(shards.failed), training.fold)
@@ -233,7 +239,7 @@ class DataPreflight:
         """Returns the objects that `run` reads through its `Access`."""
         if self.source or not is_remote(self.out):
             return []
-        return [f"{self.out.rstrip('/')}/{name}" for name in (records.DOCUMENT, _BEGUN)]
+        return [f"{self.out.rstrip('/')}/{name}" for name in (records.DOCUMENT, BEGUN)]
 
     def run(self, cores: int | None, access: Access) -> None:
         """Refuses what the command would refuse, and logs its time on `cores` and its storage."""
@@ -267,7 +273,7 @@ class DataPreflight:
             return self.estimate(self.out)
         with tempfile.TemporaryDirectory() as folder:
             # Its two documents say what a synthetic set holds. Without the rest, it is unfinished.
-            for url, name in zip(self.bucket_documents, (records.DOCUMENT, _BEGUN), strict=False):
+            for url, name in zip(self.bucket_documents, (records.DOCUMENT, BEGUN), strict=False):
                 with contextlib.suppress(FileNotFoundError):
                     if access.read_object and (content := access.read_object(url)):
                         Path(folder, UNFINISHED).mkdir(exist_ok=True)

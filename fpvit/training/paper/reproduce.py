@@ -24,8 +24,8 @@ from fpvit.base.storage import (
 )
 from fpvit.base.terminal import aligned
 from fpvit.configs.reproductions import NETWORKS
+from fpvit.data.dataset import Dataset
 from fpvit.data.labels import FOLDS, write_folds
-from fpvit.data.shards import Shards
 from fpvit.data.staging import Stage
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation.evaluate import command_line
@@ -212,7 +212,7 @@ def _require_usable_starts(study: Study) -> None:
         if model not in NETWORKS:
             raise unknown("model", model, NETWORKS)
     tested = study.data[FINETUNE]
-    identity = Shards(tested.shards).identity if is_prepared(tested.shards) else None
+    identity = Dataset(tested.shards).identity if is_prepared(tested.shards) else None
     for model, start in study.init_from.items():
         if is_finished(study.folder(model, PRETRAIN)):
             continue

@@ -22,9 +22,9 @@ from fpvit.base.errors import InputError
 from fpvit.base.mesh import local_mesh
 from fpvit.base.storage import atomic, write_document
 from fpvit.base.terminal import progress
+from fpvit.data.dataset import Dataset
 from fpvit.data.labels import PARTS, Fold
 from fpvit.data.records import Label
-from fpvit.data.shards import Shards
 from fpvit.data.synthesis.generator import Generator
 from fpvit.evaluation import evaluate
 from fpvit.evaluation.fusion import Fusion, fit_fusion
@@ -73,7 +73,7 @@ class Measures:
     def _model(self) -> Model:
         return load_model(self._run)
 
-    def embeddings(self, name: str, shards: Shards, labels: Sequence[Label]) -> np.ndarray:
+    def embeddings(self, name: str, shards: Dataset, labels: Sequence[Label]) -> np.ndarray:
         """Embeds `labels`, which are in the order of the shards. A failed print gets NaN."""
         names = [label.name for label in labels]
 
@@ -260,7 +260,7 @@ _COMPARED = (
 Entry = dict[str, Any]
 
 
-def data_entry(shards: Shards, labels: Sequence[Label], folds: dict[int, Fold]) -> Entry:
+def data_entry(shards: Dataset, labels: Sequence[Label], folds: dict[int, Fold]) -> Entry:
     """Counts the subjects, fingers, prints and pairs of a data set, and of each fold's parts."""
 
     def counts(prints: Sequence[Label]) -> Entry:
@@ -425,7 +425,7 @@ def make_results(
 
     Returns the content of results.json.
     """
-    shards = {name: Shards(data.shards) for name, data in study.data.items()}
+    shards = {name: Dataset(data.shards) for name, data in study.data.items()}
     fars, (labels, every_fold) = fars_of(study.config), study.split(FINETUNE)
     folds = {number: every_fold[number] for number in study.folds}
     tested = []
@@ -494,7 +494,7 @@ def _vectors(
     number: int,
     fold: Fold,
     labels: Sequence[Label],
-    shards: Mapping[str, Shards],
+    shards: Mapping[str, Dataset],
 ) -> dict[str, np.ndarray]:
     """Embeds the validation and test prints of a fold, and any distractors, with its network."""
     measures = Measures(study.folder(model, FINETUNE, number))
@@ -524,7 +524,7 @@ def _origin(study: Study, model: str) -> dict[str, Any]:
 
 def _pretrained(study: Study, model: str, tested: Sequence[Label]) -> dict[str, Any]:
     """Measures a network after pretraining, on the test fingers of the pretraining data."""
-    shards = Shards(study.data[PRETRAIN].shards)
+    shards = Dataset(study.data[PRETRAIN].shards)
     rows = Measures(study.folder(model, PRETRAIN)).embeddings("test", shards, tested)
     roc = evaluate_embeddings(rows, [label.finger for label in tested]).roc
     tars = {rate_key(far): roc.tar_at(far) for far in fars_of(study.config)}
@@ -537,7 +537,7 @@ def _measurable(folds: Sequence[TestedFold], fars: Sequence[float]) -> float | N
     return next((far for far in fars if all(roc.tar_at(far) is not None for roc in rocs)), None)
 
 
-def _sample(study: Study, shards: Shards, fold: Fold) -> list[Canvas]:
+def _sample(study: Study, shards: Dataset, fold: Fold) -> list[Canvas]:
     """Reads a random sample of a fold's test prints, for saliency and timing."""
     order = np.random.default_rng(study.config.seed).permutation(
         fold.positions("test", shards.labels)
@@ -546,7 +546,7 @@ def _sample(study: Study, shards: Shards, fold: Fold) -> list[Canvas]:
 
 
 def _real_pictures(
-    shards: Shards, sample: Sequence[Canvas], maps: Mapping[str, np.ndarray], misses: Any
+    shards: Dataset, sample: Sequence[Canvas], maps: Mapping[str, np.ndarray], misses: Any
 ) -> Pictures:
     """Collects the real prints that the report shows when --show-prints is given."""
 

@@ -22,15 +22,13 @@ from fpvit.base.storage import StrPath, any_path, write_bytes
 from fpvit.base.terminal import aligned, columns
 from fpvit.configs import reproductions
 from fpvit.configs.reproductions import NETWORKS
+from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data.labels import Fold, FoldSettings, draw_folds
 from fpvit.data.records import Label
-from fpvit.data.shards import Shards, holds_shards
 from fpvit.data.synthesis.folders import check_set
-from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.data_prep.listing import Entry, Listing
-from fpvit.data_prep.preparation import prepare_listing
+from fpvit.data_prep.layouts import Entry, Listing, ListingOptions, list_prints
+from fpvit.data_prep.preparation import prepare_listing, synthesize_shards
 from fpvit.data_prep.shard_writer import Stamps
-from fpvit.data_prep.synthetic_shards import synthesize_shards
 from fpvit.evaluation.labelled import require_no_options
 from fpvit.evaluation.verification import FARS
 from fpvit.front_ends.resolver import find_sources
@@ -65,7 +63,7 @@ class DataSet:
     def labels(self) -> tuple[Sequence[Label], list[Label]]:
         """Returns the labels of the usable prints, as far as is known, and of the failed ones."""
         if is_prepared(self.shards):
-            shards = Shards(self.shards)
+            shards = Dataset(self.shards)
             return shards.labels, list(shards.failed)
         if self.listing is not None:
             return [entry.label for entry in self.listing.entries], []
@@ -78,7 +76,7 @@ class DataSet:
         """Refuses existing shards that were prepared from other inputs or for another canvas."""
         if not is_prepared(self.shards):
             return
-        shards = Shards(self.shards)
+        shards = Dataset(self.shards)
         if self.given_as_shards:
             shards.settings.require_same(canvas, self.shards, "the other data or --config.canvas")
         elif shards.settings != canvas or (
@@ -104,10 +102,10 @@ class DataSet:
             digest.update(json.dumps(facts).encode())
         return digest.hexdigest()
 
-    def prepared(self, canvas: CanvasSettings, workers: int | None) -> Shards:
+    def prepared(self, canvas: CanvasSettings, workers: int | None) -> Dataset:
         """Returns the shards, and first synthesises and prepares the prints if that is needed."""
         if is_prepared(self.shards):
-            return Shards(self.shards)
+            return Dataset(self.shards)
         _log.info("Preparing %s", self.shards)
         if self.listing is not None:
             write_bytes(self._inputs, self._digest().encode())
@@ -122,7 +120,7 @@ def labelled(source: StrPath, out: Path, options: ListingOptions) -> DataSet:
     if not holds_shards(path := any_path(source)):
         return DataSet(out, list_prints(path, options))
     require_no_options(path, options)
-    return DataSet(Shards(path).path)
+    return DataSet(Dataset(path).path)
 
 
 def for_pretraining(source: StrPath, out: Path, config: ConfigDict) -> DataSet:
@@ -140,7 +138,7 @@ def for_pretraining(source: StrPath, out: Path, config: ConfigDict) -> DataSet:
 def unlabelled(source: StrPath, out: Path) -> DataSet:
     """Lists prints that have no labels. Each image counts as a finger of its own."""
     if holds_shards(path := any_path(source)):
-        return DataSet(Shards(path).path)
+        return DataSet(Dataset(path).path)
     entries = [Entry(one, Label(one.name, one.name, one.name, "")) for one in find_sources(path)]
     return DataSet(out, Listing("unlabelled", path, sorted(entries, key=lambda e: e.label.name)))
 
@@ -313,7 +311,7 @@ class Study:
             )
         start = self.init_from.get(run.model) if run.stage == PRETRAIN else None
         parent = None if start is None else origin_of(start)
-        if changes := differences(run.folder, run.config, Shards(shards), parent, run.fold):
+        if changes := differences(run.folder, run.config, Dataset(shards), parent, run.fold):
             raise InputError(
                 f"{run.folder} holds a run with {', '.join(changes)}. Restore that to resume, "
                 "delete that run to make it anew, or choose a new --workdir."
@@ -349,10 +347,12 @@ def choose_canvas(
 
     A reproduction that has prepared some data already keeps the front end of that.
     """
-    given = next((Shards(one.shards).settings for one in data if one.given_as_shards), None)
+    given = next((Dataset(one.shards).settings for one in data if one.given_as_shards), None)
     if given is None:
         canvas = CanvasSettings(**config.canvas)
-        begun = next((Shards(one.shards).settings for one in data if is_prepared(one.shards)), None)
+        begun = next(
+            (Dataset(one.shards).settings for one in data if is_prepared(one.shards)), None
+        )
         if begun and "canvas.front_end" not in overridden:
             return dataclasses.replace(canvas, front_end=begun.front_end)
         return canvas

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import hashlib
 import json
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -34,21 +35,22 @@ from fpvit.data.records import (
     LABELS,
     OWNERS,
     PICTURES,
+    PLACES,
     SYNTHETIC,
     TFDS_INFO,
     TFDS_METADATA,
     VERSION,
+    JoinedFiles,
     Label,
     RecordFiles,
     RecordForm,
     canvas_in,
     label_in,
 )
-from fpvit.prints.canvas import Canvas
-
-# Opens a folder of prepared shards, on disk or in a bucket.
+from fpvit.prints.canvas import Canvas, CanvasSettings
 
 UNFINISHED = ".unfinished"  # This is the folder in which an unfinished command keeps its notes.
+BEGUN = f"{UNFINISHED}/begun.json"  # This file says what an unfinished set is to hold.
 REMEDY = "Copy it again, or prepare the shards anew."
 _READ_AT_ONCE = 64
 _BLOCK_BYTES = 4 << 20
@@ -58,6 +60,11 @@ _KEYS = (
     *("resolutions", "minutiae_from", "mean_minutiae", "most_minutiae", "notices", "failed"),
     *("skipped", "files", "input_digest", "content_digest"),
 )
+
+_KIND = "shards"
+_AT_ONCE, _MOST_LISTED = 64, 10
+
+_LISTED_PER_REASON = 20
 
 
 def holds_shards(path: Path) -> bool:
@@ -86,7 +93,7 @@ def blocks_of(file: Path, size: int, digest: str | None) -> Iterator[bytes]:
         raise damaged(file, "it does not agree with its checksum", REMEDY)
 
 
-class Shards:
+class Dataset:
     """Gives the labels and records of a folder that `prepare` or `synthesize_shards` wrote.
 
     A record's position is its number, from 0, in the order of `labels`.
@@ -108,7 +115,7 @@ class Shards:
         with naming_damage(self.path / DOCUMENT, REMEDY):
             self.form = RecordForm.from_dict(self.document)
         self.settings = self.form.canvas
-        self.extended: Shards | None = None  # `as_it_was` keeps the set of today here.
+        self.extended: Dataset | None = None  # `as_it_was` keeps the set of today here.
         if whole:
             self.require_whole()
 
@@ -130,7 +137,7 @@ class Shards:
                 "reads only minutiae and ridge fields."
             )
 
-    def as_it_was(self, identity: str) -> "Shards":
+    def as_it_was(self, identity: str) -> "Dataset":
         """Returns these shards as they were before an extension, if they once had this identity.
 
         An extension only appends records, so those are the first records of today's set.
@@ -236,16 +243,10 @@ class Shards:
             yield from map(canvas_in, self.read(positions[start : start + _READ_AT_ONCE], wanted))
 
 
-# Verifies every file and every record of a set of shards.
-
-_KIND = "shards"
-_AT_ONCE, _MOST_LISTED = 64, 10
-
-
 def check_shards(path: Path) -> Finding:
     """Reads all of the shards in `path`, and says which files and records are damaged."""
     try:
-        shards = Shards(path, whole=False)
+        shards = Dataset(path, whole=False)
     except InputError as error:
         return Finding(str(path), _KIND, DAMAGED, str(error))
     faults, labels = [], None
@@ -279,7 +280,7 @@ def check_shards(path: Path) -> Finding:
     return Finding(str(path), _KIND, INTACT, f"They hold {len(shards):,} print(s).")
 
 
-def _check_records(shards: Shards, labels: Sequence[Label] | None, faults: list[str]) -> int:
+def _check_records(shards: Dataset, labels: Sequence[Label] | None, faults: list[str]) -> int:
     """Adds a fault for each file that has a bad record, and returns the number of good ones."""
     start = intact = 0
     lengths = shards.files.lengths
@@ -297,7 +298,7 @@ def _check_records(shards: Shards, labels: Sequence[Label] | None, faults: list[
     return intact
 
 
-def _bad_records(shards: Shards, labels: Sequence[Label] | None, positions: range) -> list[int]:
+def _bad_records(shards: Dataset, labels: Sequence[Label] | None, positions: range) -> list[int]:
     try:
         records = shards.files.read(positions, None)
     except InputError:
@@ -308,18 +309,13 @@ def _bad_records(shards: Shards, labels: Sequence[Label] | None, positions: rang
     return [at for at, record in pairs if labels and labels[at] != label_in(record)]
 
 
-# Says in words what a set of shards holds.
-
-_LISTED_PER_REASON = 20
-
-
-def describe_shards(shards: Shards) -> str:
+def describe_shards(shards: Dataset) -> str:
     """Returns aligned lines with the shards' counts, canvas, notices and unused files."""
     with naming_damage(shards.path / records.DOCUMENT, REMEDY):
         return _describe(shards)
 
 
-def _describe(shards: Shards) -> str:
+def _describe(shards: Dataset) -> str:
     document = shards.document
     fewest, most = document["impressions"]
     origin = ", ".join(document["minutiae_from"])
@@ -356,7 +352,7 @@ def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
 
 
-def _by_reason(heading: str, reasons: Mapping[str, str], shards: Shards) -> list[tuple[str, str]]:
+def _by_reason(heading: str, reasons: Mapping[str, str], shards: Dataset) -> list[tuple[str, str]]:
     files = defaultdict(list)
     for file, reason in reasons.items():
         files[reason].append(file)
@@ -367,3 +363,117 @@ def _by_reason(heading: str, reasons: Mapping[str, str], shards: Shards) -> list
             where = shards.path / records.DOCUMENT
             lines.append((heading, f"{more:,} more for that reason, each listed in {where}"))
     return lines
+
+
+class Mixture:
+    """Gives the fingers and records of one or more folders of shards, as if they were one.
+
+    Positions run through the data sets in order. Two data sets never share a finger or a subject,
+    whatever their labels say, since unrelated sets reuse numbers such as 101.
+    """
+
+    def __init__(self, sets: Sequence[Dataset], weights: Sequence[float] | None = None) -> None:
+        """Joins `sets`. Without `weights`, each one's share of a batch follows its size."""
+        self.sets, self.weights = list(sets), checked_weights(weights, len(sets))
+        self.settings = sets[0].settings
+        require_mixable([(one.path, one.settings, one.identity) for one in sets])
+        self.starts = np.cumsum([0, *map(len, sets[:-1])])  # This is each set's first position.
+
+    def read_from(self, copies: Sequence[Dataset]) -> "Mixture":
+        """Returns the same mixture, but of copies of its data sets."""
+        mixture = copy.copy(self)
+        vars(mixture).pop("files", None)
+        mixture.sets = [
+            new.as_it_was(old.identity) for old, new in zip(self.sets, copies, strict=True)
+        ]
+        for old, new in zip(self.sets, mixture.sets, strict=True):
+            new.labels = old.labels
+        return mixture
+
+    def require_parts(self, parts: Sequence[str]) -> None:
+        """Refuses data that lacks any of these parts. One set with places is enough."""
+        for shards in self.sets:
+            shards.require_parts(parts)
+        if PLACES in parts and not any(shards.form.places for shards in self.sets):
+            raise InputError(
+                "The loss learns from the places of minutiae, which the data does not hold. Make "
+                "shards with 'fpvit synthesize --shards --places'."
+            )
+
+    @property
+    def identity(self) -> str:
+        """Returns a digest of the data sets and their weights."""
+        return identity_of([shards.identity for shards in self.sets], self.weights)
+
+    @property
+    def most_minutiae(self) -> int:
+        """Returns the most minutiae that any print has."""
+        return max(shards.document["most_minutiae"] for shards in self.sets)
+
+    def fingers_at(self, positions: np.ndarray) -> np.ndarray:
+        """Returns a number for the finger of each print, which no other set's fingers have."""
+        if len(self.sets) == 1:
+            return Owners.of(self.sets[0].labels).fingers[positions]
+        numbers, first = {}, 0
+        # Stored classifiers have the sets in the order of their numbers as text: 1, 10, 2 and on.
+        for index in sorted(range(len(self.sets)), key=lambda index: str(index + 1)):
+            numbers[index] = Owners.of(self.sets[index].labels).fingers + first
+            first = int(numbers[index].max()) + 1
+        return np.concatenate([numbers[index] for index in sorted(numbers)])[positions]
+
+    @cached_property
+    def files(self) -> "RecordFiles | JoinedFiles":
+        """Holds the record files of all the data sets."""
+        files = [shards.files for shards in self.sets]
+        return files[0] if len(files) == 1 else JoinedFiles(files, self.starts)
+
+    def set_of(self, positions: np.ndarray) -> np.ndarray:
+        """Returns the index of the data set that holds each position."""
+        return np.searchsorted(self.starts, positions, side="right").astype(np.int16) - 1
+
+    def divided(self, positions: np.ndarray) -> list[tuple[Dataset, np.ndarray]]:
+        """Returns each data set with those of `positions` that it holds, in its own numbering."""
+        if len(self.sets) == 1:
+            return [(self.sets[0], positions)]
+        owners = self.set_of(positions)
+        return [(s, positions[owners == i] - self.starts[i]) for i, s in enumerate(self.sets)]
+
+
+def as_mixture(data: Dataset | Mixture) -> Mixture:
+    """Returns a mixture as it is, and one folder of shards as a mixture of one."""
+    return data if isinstance(data, Mixture) else Mixture([data])
+
+
+def require_mixable(sets: Sequence[tuple[object, CanvasSettings, str]]) -> None:
+    """Refuses unlike canvases, or a set given twice. A set is its place, settings and identity."""
+    for index, (place, settings, identity) in enumerate(sets):
+        settings.require_same(sets[0][1], place, f"the shards {sets[0][0]}")
+        if same := [other for other, _, theirs in sets[:index] if theirs == identity]:
+            raise InputError(
+                f"{same[0]} and {place} hold the same prints. Give them once, with a larger weight "
+                "in --mix."
+            )
+
+
+def checked_weights(weights: Sequence[float] | None, sets: int) -> list[float] | None:
+    """Returns the weights as shares that add up to 1, or None where they decide nothing."""
+    if not sets:
+        raise InputError("Give at least one folder of shards to train on.")
+    if weights is None:
+        return None
+    if len(weights) != sets:
+        raise InputError(
+            f"--mix has {len(weights)} weight(s) for {sets} data set(s). Give one for each folder "
+            "of --data, in the same order."
+        )
+    if not all(weight > 0 for weight in weights) or not math.isfinite(sum(weights)):
+        raise InputError("Each weight of --mix must be a number above 0.")
+    # Rounding makes 3 and 1 the same run as 0.75 and 0.25, or as 0.3 and 0.1.
+    return [float(f"{weight / sum(weights):.9g}") for weight in weights] if sets > 1 else None
+
+
+def identity_of(identities: Sequence[str], shares: Sequence[float] | None) -> str:
+    """Returns the identity of a mixture. That of a single data set is the set's own."""
+    if len(identities) == 1:
+        return identities[0]
+    return hashlib.sha256(json.dumps([list(identities), shares]).encode()).hexdigest()
