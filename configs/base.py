@@ -4,8 +4,14 @@ A config file or a stored run that leaves a key out gets the value here, so thes
 change, and a new key's default must give the behaviour from before it existed.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
+from flax import traverse_util
 from ml_collections import ConfigDict
 
+from fpvit.base.errors import convert
+from fpvit.data.augmentation import AUGMENTATIONS
 from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import NETWORKS
 
@@ -82,3 +88,43 @@ def get_config() -> ConfigDict:
         "folds": {"count": 5, "seed": 0, "test_share": 0.1, "validation_share": 0.1},
     }
     return ConfigDict(config).lock()
+
+
+def defaults_for(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns every key that goes with the network, loss and augmentations that `values` name.
+
+    Both `values` and the result have dotted keys, such as "model.name".
+    """
+    defaults = get_config().to_dict()
+    network, loss = _network_and_loss(values)
+    if network not in NETWORKS.built_in:
+        defaults["model"] = {"name": network, **NETWORKS.defaults(network)}
+    defaults["loss"] = LOSSES.defaults(loss)
+    for key in values:
+        section, name, *rest = *key.split("."), ""
+        if section == "augmentation" and name not in defaults[section] and len(rest) > 1:
+            defaults[section][name] = AUGMENTATIONS.defaults(name)
+    return traverse_util.flatten_dict(defaults, sep=".")
+
+
+def own_keys(values: Mapping[str, Any]) -> set[str]:
+    """Returns the dotted keys that belong to a user's own network, loss or augmentations."""
+    network, loss = _network_and_loss(values)
+    return {
+        *(f"model.{key}" for key in NETWORKS.own_keys(network)),
+        *(f"loss.{key}" for key in LOSSES.own_keys(loss)),
+        *(key for key in values if key.startswith("augmentation.") and key.count(".") > 1),
+    }
+
+
+def built_in_defaults(config: ConfigDict) -> dict[str, Any]:
+    """Returns the default of each key of a config, except for the keys of a user's own classes."""
+    values = traverse_util.flatten_dict(config.to_dict(), sep=".")
+    own = own_keys(values)
+    return {key: value for key, value in defaults_for(values).items() if key not in own}
+
+
+def _network_and_loss(values: Mapping[str, Any]) -> tuple[str, str]:
+    defaults = get_config()
+    network = convert("model.name", values.get("model.name", defaults.model.name), str)
+    return network, convert("loss.kind", values.get("loss.kind", defaults.loss.kind), str)

@@ -153,8 +153,8 @@ def recover(workdir: StrPath) -> StrPath:
     if not _mount_point(workdir):
         return workdir
     # These modules import JAX and Orbax, which takes seconds.
+    from fpvit.inference.runs import CHECKPOINTS
     from fpvit.training.checkpoints import Checkpoints
-    from fpvit.training.workdir import CHECKPOINTS
 
     (local_path(workdir) / ".lock").unlink(missing_ok=True)
     folder = local_path(workdir).absolute() / CHECKPOINTS

@@ -103,7 +103,7 @@ def saved_state(workdir, step):
 
 def logged(workdir):
     """Without the timings."""
-    from fpvit.training.workdir import read_metrics
+    from fpvit.inference.runs import read_metrics
 
     timings = dict.fromkeys(("images_per_second", "peak_flops_share", "input_wait_share"))
     return [entry | timings for entry in read_metrics(workdir)]

@@ -61,9 +61,9 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
 
     from fpvit.inference.model import describe_model, load_model
     from fpvit.inference.model_files import holds_model, model_path
+    from fpvit.inference.runs import describe_run, holds_run
     from fpvit.training.paper.reproduce import describe_reproduction, holds_reproduction
     from fpvit.training.recipe import describe_recipe, holds_recipe
-    from fpvit.training.workdir import describe_run, holds_run
 
     parts = [describe_run(path)] if holds_run(path) else []
     if holds_recipe(path):
@@ -320,10 +320,10 @@ def _verify_bundle(folder: Path) -> bool:
 
 
 def _verify_run(workdir: Path) -> bool:
-    from fpvit.training.workdir import DOCUMENT, fold_of
+    from fpvit.inference.runs import RUN, fold_of
 
     fold_of(workdir)  # This reads the record, and the folds if the run has one.
-    return is_sealed(_parsed(workdir / DOCUMENT))
+    return is_sealed(_parsed(workdir / RUN.file))
 
 
 def _export_of(file: Path) -> Path | None:

@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, as_paths
 from fpvit.evaluation.systems import Curves, Points, Result, curves_of
-from fpvit.training.workdir import read_metrics
+from fpvit.inference.runs import read_metrics
 
 # Holds what the figures share. Names are the user's text, so markup in them is not interpreted.
 

@@ -27,6 +27,7 @@ from fpvit.base.storage import (
     remove_unfinished,
     write_document,
 )
+from fpvit.configs.base import built_in_defaults
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation.fusion import Fitting, Fusion, HeldOut, fitted_on, held_out_by
 from fpvit.evaluation.measuring import MeasuredSystems, ModelScores, ScoreFile, system_names
@@ -45,6 +46,7 @@ from fpvit.inference.model_files import (
     WITH_LOCAL_MATCHER,
     choose_models,
 )
+from fpvit.inference.runs import holds_run, read_run
 from fpvit.inference.scoring import ScoringOptions, scoring_of
 from fpvit.inference.sharing import require_same_model
 from fpvit.matching.codes import require_codes
@@ -94,12 +96,8 @@ def of_score_file(path: Path) -> dict[str, Any]:
 def _config_of_run(path: Path) -> dict[str, Any]:
     """Returns the keys of the run that made a model, if the model lies in its workdir."""
     workdir = path.parent if path.name == IN_WORKDIR else path
-    if not (workdir / "run.json").is_file():
+    if not holds_run(workdir):
         return {}
-    # These modules are slow to import.
-    from fpvit.training.config import built_in_defaults
-    from fpvit.training.workdir import read_run
-
     run = read_run(workdir)
     try:
         # An earlier version's run behaved as the defaults of the keys that it lacks.

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, write_bytes, write_document
@@ -25,12 +24,10 @@ from fpvit.front_ends.sources import OutcomeCounts, make_canvases
 from fpvit.inference.explanations import attention_map, occlusion_saliency, share_used, vit_in
 from fpvit.inference.model import Model, load_model
 from fpvit.inference.model_files import EMBEDDING, IN_WORKDIR, choose_model, choose_models
+from fpvit.inference.runs import held_out_of, holds_run, read_run
 from fpvit.inference.scoring import MAX_PRINTS
 from fpvit.prints.canvas import Canvas
 from fpvit.prints.files import EXPLAINED_SUFFIX
-from fpvit.training.config import load_config
-from fpvit.training.job import make_plan
-from fpvit.training.workdir import holds_run, read_run
 
 # Embeds labelled prints for the figures of a notebook.
 
@@ -98,10 +95,10 @@ def held_out_prints(path: Path) -> LabelledPrints:
     if not holds_run(workdir):
         raise InputError(f"Give labelled prints for {path}. Only a workdir has its own.")
     run = read_run(workdir)
-    place, config = any_path(run["data"]["path"]), load_config(ConfigDict(run["config"]))
+    place = any_path(run["data"]["path"])
     if not holds_shards(place) or (shards := Dataset(place)).identity != run["data"]["identity"]:
         raise InputError(f"The shards of {workdir} are no longer at {place}. Give other prints.")
-    positions = make_plan(config, shards.labels, list(shards.failed), run.get("fold")).held_out
+    positions = held_out_of(workdir, shards.labels)
     if not len(positions):
         raise InputError(f"{workdir} held no fingers out. Give labelled prints to test it on.")
     prints = LabelledPrints(place, ListingOptions())

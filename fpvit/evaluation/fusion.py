@@ -28,6 +28,7 @@ from fpvit.inference.model import (
     save_model,
 )
 from fpvit.inference.model_files import EMBEDDING, IN_WORKDIR, choose_models
+from fpvit.inference.runs import fold_of, holds_run, read_run
 from fpvit.inference.scoring import match, require_few_enough
 
 # Fuses the scores of several systems, whatever their scales.
@@ -209,9 +210,6 @@ def _keep_validation_subjects(prints: LabelledPrints, models: Sequence[Path]) ->
 
     Returns the number of that fold, or None if there is no such fold.
     """
-    # This module is slow to import.
-    from fpvit.training.workdir import fold_of, holds_run, read_run
-
     runs = [path.parent if path.name == IN_WORKDIR else path for path in models]
     if not all(holds_run(r) and read_run(r)["data"]["identity"] == prints.identity for r in runs):
         return None
@@ -237,9 +235,6 @@ class HeldOut(NamedTuple):
 
 def held_out_by(run: Path) -> HeldOut:
     """Reads the fold of the run that --test-of names."""
-    # This module is slow to import.
-    from fpvit.training.workdir import fold_of, holds_run, read_run
-
     if not holds_run(run) or (fold := fold_of(run)) is None:
         raise InputError(f"--test-of takes the workdir of a run with --fold, and {run} is none.")
     return HeldOut(run, read_run(run)["fold"], fold)

@@ -48,13 +48,14 @@ from fpvit.front_ends.sources import OutcomeCounts
 from fpvit.inference import trained_on
 from fpvit.inference.model import Model, fused, load_model, require_no_other_files, save_model
 from fpvit.inference.model_files import EMBEDDING, MINUTIAE, holds_model, recorded_name
+from fpvit.inference.runs import is_finished
 from fpvit.inference.scoring import match, require_few_enough
 from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import Fused, to_description
 from fpvit.training.config import PRESETS, load_config
 from fpvit.training.job import Job
 from fpvit.training.loop import Diverged, run_job
-from fpvit.training.recipe import is_finished, steps_done
+from fpvit.training.recipe import steps_done
 from fpvit.training.step import Trainer
 from fpvit.training.workdir import config_identity
 

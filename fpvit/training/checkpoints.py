@@ -22,9 +22,9 @@ from fpvit.base.storage import check_document, is_remote, make_document, move_fo
 from fpvit.base.workers import on_daemon_thread
 from fpvit.inference.model import Model, assemble, description_of
 from fpvit.inference.model_files import IN_WORKDIR
+from fpvit.inference.runs import CHECKPOINTS, METRICS, logged_lines
 from fpvit.networks.network import by_name
 from fpvit.training.step import State
-from fpvit.training.workdir import CHECKPOINTS, METRICS, logged_lines
 
 # Computes and verifies a checksum for each array of a checkpoint. Orbax keeps none.
 #

@@ -28,7 +28,6 @@ from fpvit.data.augmentation import AUGMENTATIONS
 from fpvit.data.batches import AUTOMATIC, CACHES
 from fpvit.data.draws import DRAWS, FINGERS, PRINTS, SUBJECTS
 from fpvit.networks.losses import LOSSES
-from fpvit.networks.table import NETWORKS
 
 PRESETS = {
     preset.__name__.rpartition(".")[2]: preset.get_config
@@ -99,55 +98,17 @@ def load_config(
             given[f"augmentation.{name}.chance"] = AUGMENTATIONS.defaults(name)["chance"]
     if "epochs" in overrides:
         overrides.setdefault("total_steps", 0)  # A preset's own count would overrule the epochs.
-    built_in, defaults = flatten(base.get_config()), _defaults_for(given | overrides)
+    built_in, defaults = flatten(base.get_config()), base.defaults_for(given | overrides)
     # The source may have been written for another network or loss, whose keys do not apply.
-    unused = (built_in | _defaults_for(given)).keys() - defaults.keys()
+    unused = (built_in | base.defaults_for(given)).keys() - defaults.keys()
     changes = {key: value for key, value in given.items() if key not in unused} | overrides
-    network, loss = _chosen(given | overrides)
-    own_keys = {
-        *(defaults.keys() - built_in.keys()),
-        *(f"model.{key}" for key in NETWORKS.own_keys(network)),
-        *(f"loss.{key}" for key in LOSSES.own_keys(loss)),
-    }
+    own_keys = base.own_keys(defaults | given | overrides) | (defaults.keys() - built_in.keys())
     return _changed(defaults, changes, own_keys)
 
 
 def overridden(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     """Returns a locked copy with the `changes`, each of which takes the type of its key."""
     return _changed(flatten(config), changes, own_keys=())
-
-
-def built_in_defaults(config: ConfigDict) -> dict[str, Any]:
-    """Returns the default of each key of a config, except for the keys of a user's own classes."""
-    values = flatten(config)
-    network, loss = _chosen(values)
-    own = {f"model.{key}" for key in NETWORKS.own_keys(network)}
-    own |= {f"loss.{key}" for key in LOSSES.own_keys(loss)}
-    own |= {key for key in values if key.startswith("augmentation.") and key.count(".") > 1}
-    return {key: value for key, value in _defaults_for(values).items() if key not in own}
-
-
-def _chosen(values: Mapping[str, Any]) -> tuple[str, str]:
-    """Returns the names of the network and the loss."""
-    defaults = flatten(base.get_config())
-    network, loss = (
-        convert(key, values.get(key, defaults[key]), str) for key in ("model.name", "loss.kind")
-    )
-    return network, loss
-
-
-def _defaults_for(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns every key that goes with the network, loss and augmentations that `values` name."""
-    defaults = base.get_config().to_dict()
-    network, loss = _chosen(values)
-    if network not in NETWORKS.built_in:
-        defaults["model"] = {"name": network, **NETWORKS.defaults(network)}
-    defaults["loss"] = LOSSES.defaults(loss)
-    for key in values:
-        section, name, *rest = *key.split("."), ""
-        if section == "augmentation" and name not in defaults[section] and len(rest) > 1:
-            defaults[section][name] = AUGMENTATIONS.defaults(name)
-    return traverse_util.flatten_dict(defaults, sep=".")
 
 
 def _changed(

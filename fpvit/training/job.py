@@ -27,6 +27,7 @@ from fpvit.data.records import Label, canvas_in
 from fpvit.inference import trained_on
 from fpvit.inference.model import load_model, weights_of
 from fpvit.inference.model_files import recorded_name
+from fpvit.inference.runs import CHECKPOINTS, read_run
 from fpvit.networks.layers import cudnn_fault
 from fpvit.networks.network import Network
 from fpvit.networks.published import convert, is_published, place_of, read_published
@@ -208,7 +209,7 @@ class Job:
 
     def resumable_step(self) -> int | None:
         """Returns the last intact step or None, and refuses a workdir that holds another run."""
-        folder = self.workdir / run_folder.CHECKPOINTS
+        folder = self.workdir / CHECKPOINTS
         begun = Checkpoints.latest_in(folder) is not None
         check = run_folder.require_same_run if begun else run_folder.require_no_model_to_lose
         check(self.workdir, self.config, self.data, self._parent, self.fold)
@@ -225,7 +226,7 @@ class Job:
         """Records the run in its workdir, and returns what its models say about their training."""
         parent, documents = self._parent, [shards.document for shards in self.data.sets]
         if resuming:
-            run = run_folder.read_run(self.workdir)
+            run = read_run(self.workdir)
             parent, before = run["init_from"], run["before"]
         run_folder.write_run(self.workdir, self.config, self.data, parent, before, self.fold)
         if self.plan.folds and self.fold is not None:

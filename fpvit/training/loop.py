@@ -28,6 +28,7 @@ from fpvit.evaluation.verification import roc_of_matrix
 from fpvit.inference.forward import embed_canvases
 from fpvit.inference.model import Model, save_model
 from fpvit.inference.model_files import IN_WORKDIR, holds_model, read_description
+from fpvit.inference.runs import CHECKPOINTS, read_metrics
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.networks.losses import Metrics
 from fpvit.networks.network import Network
@@ -45,7 +46,7 @@ from fpvit.training.pace import (
     step_flops,
 )
 from fpvit.training.step import State, Trainer
-from fpvit.training.workdir import BOARD, CHECKPOINTS, Logs, open_logs, read_metrics
+from fpvit.training.workdir import BOARD, Logs, open_logs
 
 # Runs the training steps, logs them, and at each checkpoint validates and exports the model.
 

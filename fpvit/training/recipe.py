@@ -36,7 +36,14 @@ from fpvit.evaluation.calibrate import calibrated, require_enough_pairs
 from fpvit.evaluation.evaluate import evaluate
 from fpvit.front_ends.sources import with_absolute_paths
 from fpvit.inference.model import Model, fused, load_model, save_model
-from fpvit.inference.model_files import IN_WORKDIR, holds_model, read_description
+from fpvit.inference.model_files import IN_WORKDIR
+from fpvit.inference.runs import (
+    CHECKPOINTS,
+    describe_run,
+    holds_run,
+    read_run,
+    read_training,
+)
 from fpvit.inference.scoring import require_few_enough
 from fpvit.networks.network import Runtime
 from fpvit.networks.table import build, from_training_config
@@ -46,7 +53,6 @@ from fpvit.training.config import load_config, overridden
 from fpvit.training.front_end import check_recipe, require_own_folder, train_front_end
 from fpvit.training.loop import train
 from fpvit.training.step import Trainer
-from fpvit.training.workdir import CHECKPOINTS, describe_run, holds_run, read_metrics, read_run
 
 # Holds the stages that the long, resumable jobs `recipe` and `reproduce` share.
 
@@ -66,18 +72,6 @@ def is_prepared(folder: Path) -> bool:
 def steps_done(run: Path) -> int:
     """Returns the step of a run's latest checkpoint, or 0 if it has none."""
     return Checkpoints.latest_in(run / CHECKPOINTS) or 0
-
-
-def is_finished(run: Path) -> bool:
-    """Tells whether a run is done. It reads the model and the log, so checkpoints may be gone."""
-    if not holds_model(run) or not (logged := read_metrics(run)):
-        return False
-    return logged[-1]["step"] == read_training(run)["total_steps"]
-
-
-def read_training(run: Path) -> dict[str, Any]:
-    """Returns what a run's model says of its training, without loading the weights."""
-    return read_description(run / IN_WORKDIR)["training"]
 
 
 def require_tuned_from(run: Path, start: Path) -> None:

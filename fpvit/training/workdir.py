@@ -12,63 +12,36 @@ from typing import Any
 from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 
-from fpvit.base.checksums import damaged, is_intact, naming_damage, sealed, without_checksum
+from fpvit.base.checksums import sealed, without_checksum
 from fpvit.base.errors import InputError
 from fpvit.base.storage import (
-    decode_document,
     delivered,
     require_empty,
     upload_folder,
     write_bytes,
-    write_document,
 )
-from fpvit.base.terminal import aligned
+from fpvit.configs.base import built_in_defaults
 from fpvit.data.dataset import Dataset, Mixture, as_mixture
-from fpvit.data.labels import FOLDS, Fold, read_folds
-from fpvit.inference.model_files import holds_model, updated_record
+from fpvit.inference.model_files import holds_model
+from fpvit.inference.runs import (
+    CHECKPOINTS,
+    METRICS,
+    RUN,
+    describe_data,
+    holds_run,
+    logged_lines,
+    read_run,
+)
 from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import NETWORKS
-from fpvit.training.config import built_in_defaults, flatten, load_config
+from fpvit.training.config import flatten, load_config
 
 # Writes each logged step to metrics.jsonl and to TensorBoard.
 
-METRICS, BOARD = "metrics.jsonl", "tensorboard"
+BOARD = "tensorboard"
 _UPLOAD_EVERY_S = 60
 
 _log = logging.getLogger(__name__)
-
-
-def read_metrics(workdir: Path, until: int | None = None) -> list[dict[str, float]]:
-    """Returns one dict for each logged step, leaving out a last line that a kill cut short.
-
-    With `until`, it reads no further than that step.
-    """
-    return list(map(without_checksum, logged_lines(workdir, until)))
-
-
-def logged_lines(workdir: Path, until: int | None = None) -> Iterator[dict[str, Any]]:
-    """Yields the verified lines of the log as they are stored, each with any checksum."""
-    path = workdir / METRICS
-    *lines, rest = path.read_bytes().split(b"\n") if path.exists() else [b""]
-    # A power cut can leave NUL bytes in place of the last lines, which a resumed run does not need.
-    if b"}" in rest.rstrip(b"\0")[:-1] or (b"\0" in rest and until is None):
-        lines.append(rest + b"\0")
-    for number, line in enumerate(lines, start=1):
-        if (entry := _parsed(line)) is None:
-            remedy = "Restore it from a copy, or delete that line, which the run can do without."
-            raise damaged(path, f"line {number:,} is not as it was written", remedy)
-        if until is None or entry["step"] <= until:
-            yield entry
-        if until is not None and entry["step"] >= until:
-            return
-
-
-def _parsed(line: bytes) -> dict[str, Any] | None:
-    with contextlib.suppress(ValueError):
-        if is_intact(entry := json.loads(line)) and "step" in entry:
-            figures = without_checksum(entry).values()
-            return entry if all(isinstance(value, int | float) for value in figures) else None
-    return None
 
 
 class Logs:
@@ -121,9 +94,6 @@ def open_logs(workdir: Path, resumed_at: int | None) -> Iterator[Logs]:
 
 # Records a run's config and data in its folder, so that only the same run can resume there.
 
-DOCUMENT = "run.json"
-CHECKPOINTS = "checkpoints"
-_KIND, _VERSION = "fpvit run", 1
 # These keys do not change what a run learns, except by rounding.
 _FREE_TO_CHANGE = {
     *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
@@ -148,28 +118,6 @@ _ALWAYS_IDENTIFYING = {
     }.items()
     for key in keys.split()
 }
-
-
-def holds_run(path: Path) -> bool:
-    """Tells whether `path` is the workdir of a training run."""
-    return (path / DOCUMENT).is_file()
-
-
-def describe_run(workdir: Path) -> str:
-    """Returns a few lines that name the run's data and its last logged figures."""
-    run, logged = read_run(workdir), read_metrics(workdir)
-    facts = [("run", f"{workdir}, on the shards {_places_of(run)}")]
-    if logged:
-        facts.append(("last logged", " ".join(f"{k}={v:.6g}" for k, v in logged[-1].items())))
-    return aligned(facts)
-
-
-def _places_of(run: dict[str, Any]) -> str:
-    """Names the shards of a run, and the weights with which it mixes them."""
-    data = run["data"]
-    places = " and ".join(one["path"] for one in data.get("sets", [data]))
-    mix = " ".join(f"{share:.9g}" for share in data.get("mix") or [])
-    return f"{places}, with --mix {mix}" if mix else places
 
 
 def as_begun(workdir: Path, data: Mixture) -> Mixture:
@@ -200,7 +148,7 @@ def require_run_or_empty(workdir: Path) -> None:
     if not holds_run(workdir):
         if (workdir / CHECKPOINTS).is_dir() and (workdir / METRICS).is_file():
             raise InputError(
-                f"{workdir / DOCUMENT} is missing. Restore it from a copy, or choose a new "
+                f"{workdir / RUN.file} is missing. Restore it from a copy, or choose a new "
                 f"--workdir; --init-from {workdir} carries the weights over."
             )
         require_empty(workdir, "a training run")
@@ -229,26 +177,6 @@ def _deciding_values(config: ConfigDict) -> dict[str, Any]:
     return {key: value for key, value in flatten(config).items() if key not in free}
 
 
-def read_run(workdir: Path) -> dict[str, Any]:
-    """Reads the record that `write_run` wrote."""
-    return decode_run((workdir / DOCUMENT).read_bytes(), workdir / DOCUMENT)
-
-
-def decode_run(content: bytes, place: Any) -> dict[str, Any]:
-    """Reads such a record from its bytes. Messages name `place`."""
-    run = decode_document(content, place, _KIND, _VERSION, ("config", "data", "before"))
-    with naming_damage(place):
-        data = {key: run["data"][key] for key in ("path", "identity")}
-        return run | {"data": run["data"] | data, "init_from": updated_record(run.get("init_from"))}
-
-
-def fold_of(workdir: Path) -> Fold | None:
-    """Returns the fold that the run was trained for, or None if it had no `--fold`."""
-    fold = read_run(workdir).get("fold")
-    with naming_damage(workdir / FOLDS):
-        return None if fold is None else read_folds(workdir / FOLDS)[fold]
-
-
 def write_run(
     workdir: Path,
     config: ConfigDict,
@@ -264,7 +192,7 @@ def write_run(
     if len(sets) > 1:
         data |= {"sets": sets, "mix": mixture.weights}
     content = {"config": config.to_dict(), "data": data, "init_from": init_from, "before": before}
-    write_document(workdir / DOCUMENT, _KIND, _VERSION, content | {"fold": fold})
+    RUN.write(workdir, content | {"fold": fold})
 
 
 def require_no_model_to_lose(
@@ -289,16 +217,7 @@ def require_same_run(
     fold: int | None,
 ) -> None:
     """Refuses to resume the run in `workdir` with another config, data set, parent or fold."""
-    refuse_differences(workdir, differences(workdir, config, shards, init_from, fold))
-
-
-def refuse_differences(workdir: object, changes: list[str]) -> None:
-    """Raises an error that names the `changes`, if there are any."""
-    if changes:
-        raise InputError(
-            f"{workdir} holds a run with {', '.join(changes)}. Restore that to resume, or choose "
-            f"a new --workdir; --init-from {workdir} carries the weights over."
-        )
+    RUN.refuse(workdir, differences(workdir, config, shards, init_from, fold))
 
 
 def differences(
@@ -328,7 +247,7 @@ def differences_from(
         if before.get(key) != now.get(key)
     ]
     if data not in (None, run["data"]["identity"]):
-        changes.append(f"other data (it was in {_places_of(run)})")
+        changes.append(f"other data (it was in {describe_data(run)})")
     if init_from not in (None, run["init_from"]):
         changes.append(f"--init-from {run['init_from']}" if run["init_from"] else "no --init-from")
     if fold != run.get("fold"):

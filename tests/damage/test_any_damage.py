@@ -18,9 +18,9 @@ from fpvit.inference.gallery import remove
 from fpvit.inference.gallery_store import Entry, Label, transaction
 from fpvit.inference.model import load_model, model_files
 from fpvit.inference.model_files import check_files
+from fpvit.inference.runs import describe_run, fold_of, read_metrics
 from fpvit.inference.template import Template
 from fpvit.training.checkpoints import load_checkpoint
-from fpvit.training.workdir import describe_run, fold_of, read_metrics
 from tests.damage.harm import harms
 from tests.damage.make import OLD, SAMPLES, bare_vectors
 

@@ -20,9 +20,9 @@ from fpvit.data.dataset import Dataset
 from fpvit.data.staging import staged
 from fpvit.inference.gallery import remove
 from fpvit.inference.gallery_store import Entry, Label, transaction
+from fpvit.inference.runs import read_metrics
 from fpvit.training import checkpoints
 from fpvit.training.checkpoints import changed_arrays, checksums_of
-from fpvit.training.workdir import read_metrics
 from tests.damage.harm import flip, flipped
 from tests.damage.make import OLD, SAMPLES, SETTINGS, bare_vectors
 from tests.stored.make import RUN

@@ -12,9 +12,9 @@ from fpvit.data.batches import Batches, Route
 from fpvit.data.dataset import Mixture
 from fpvit.data.draws import Draws, apportioned
 from fpvit.inference.model_files import read_description
+from fpvit.inference.runs import read_metrics
 from fpvit.training.config import require_divisible
 from fpvit.training.job import make_plan, plan_mixture
-from fpvit.training.workdir import read_metrics
 from tests.released.interface import run_command
 from tests.support import SMALL_CANVAS, SMALL_RUN, flags
 

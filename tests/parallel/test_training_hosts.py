@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from fpvit.inference.model import load_model, weights_of
+from fpvit.inference.runs import read_metrics
 from fpvit.training.checkpoints import Checkpoints
-from fpvit.training.workdir import read_metrics
 from tests.processes import ended, finish, started, wait_until
 from tests.support import PLAIN_RUN, flags, logged, saved_state
 

@@ -8,8 +8,8 @@ import fpvit
 from fpvit import plots
 from fpvit.inference.explanations import occlusion_saliency
 from fpvit.inference.model import load_model
+from fpvit.inference.runs import read_metrics
 from fpvit.matching.local_on_devices import LocalFeatures, partners
-from fpvit.training.workdir import read_metrics
 from tests.support import canvas_parts, impression, parts_of_image
 
 

@@ -15,9 +15,9 @@ from fpvit.cli.main import main
 from fpvit.data.dataset import Dataset
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.inference.model import load_model
+from fpvit.inference.runs import read_metrics
 from fpvit.training.paper.results import Measures
 from fpvit.training.paper.study import load_reproduction, run_config
-from fpvit.training.workdir import read_metrics
 from tests.processes import finish
 from tests.support import PLAIN_RUN, flags
 

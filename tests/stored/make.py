@@ -14,7 +14,7 @@ import numpy as np
 import fpvit
 from fpvit.front_ends.resolver import find_sources
 from fpvit.front_ends.sources import make_canvases
-from fpvit.training.workdir import read_metrics
+from fpvit.inference.runs import read_metrics
 from tests.support import SMALL_CANVAS, SMALL_RUN
 
 GOLDEN = {"grey": {}, "enhanced": {"image": "enhanced", "centre": "mask", "window_px": 512}}

@@ -11,8 +11,8 @@ import fpvit
 from fpvit.data.dataset import Dataset
 from fpvit.inference.export_graphs import function_of
 from fpvit.inference.model import load_model
+from fpvit.inference.runs import read_metrics
 from fpvit.training.checkpoints import load_checkpoint
-from fpvit.training.workdir import read_metrics
 from tests.stored.make import RUN, golden_canvases
 
 

@@ -9,8 +9,8 @@ import pytest
 import fpvit
 from fpvit.base.machine import Share
 from fpvit.data.batches import Batches, Route
+from fpvit.inference.runs import read_metrics
 from fpvit.training.pace import InputWarning, Pace, remedy_for_waiting
-from fpvit.training.workdir import read_metrics
 from tests.support import SMALL_RUN, logged
 
 

@@ -10,10 +10,10 @@ from ml_collections import ConfigDict
 
 import fpvit
 from fpvit import plots
+from fpvit.inference.runs import read_metrics
 from fpvit.networks.network import Runtime, count_parameters
 from fpvit.networks.table import build, from_training_config
 from fpvit.training.config import flatten
-from fpvit.training.workdir import read_metrics
 from tests.benchmarks import ladder
 
 DOCS = Path(__file__).parents[2] / "docs"

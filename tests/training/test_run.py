@@ -8,10 +8,11 @@ import pytest
 import fpvit
 from fpvit.data.batches import Batches
 from fpvit.inference.model import load_model
+from fpvit.inference.runs import read_metrics
 from fpvit.training import loop
 from fpvit.training.checkpoints import Checkpoints
 from fpvit.training.pace import Pace
-from fpvit.training.workdir import config_identity, read_metrics
+from fpvit.training.workdir import config_identity
 from tests.support import (
     PLAIN_RUN,
     SMALL_CANVAS,

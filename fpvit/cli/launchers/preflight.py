@@ -40,6 +40,7 @@ from fpvit.data_prep.costs import Estimate
 from fpvit.inference.model import DOCUMENT as MODEL_DOCUMENT
 from fpvit.inference.model import load_model
 from fpvit.inference.model_files import IN_WORKDIR, model_path
+from fpvit.inference.runs import RUN, decode_run
 from fpvit.networks.published import HUB, is_published
 from fpvit.networks.table import from_training_config
 from fpvit.prints.canvas import CanvasSettings
@@ -96,7 +97,7 @@ class Preflight:
     @property
     def bucket_documents(self) -> list[str]:
         """Returns the objects that `run` reads if it may reach buckets."""
-        run = [f"{self.workdir.rstrip('/')}/{run_folder.DOCUMENT}"] if self.workdir else []
+        run = [f"{self.workdir.rstrip('/')}/{RUN.file}"] if self.workdir else []
         data = [_document_url(path) for path in self.data if path not in self.pending]
         return list(filter(is_remote, [*data, *run]))
 
@@ -150,8 +151,8 @@ class Preflight:
                     return (local_path(workdir) / name).read_bytes()
             return None
 
-        if (record := read(run_folder.DOCUMENT)) and read(f"{IN_WORKDIR}/{MODEL_DOCUMENT}"):
-            (training,), run = self.trainings, run_folder.decode_run(record, workdir)
+        if (record := read(RUN.file)) and read(f"{IN_WORKDIR}/{MODEL_DOCUMENT}"):
+            (training,), run = self.trainings, decode_run(record, workdir)
             identity = None
             if all(data) and self.pending.keys().isdisjoint(self.data):
                 identities = [_identity_for(run, document) for document in data if document]
@@ -160,7 +161,7 @@ class Preflight:
             changes = run_folder.differences_from(
                 run, training.config, identity, None, training.fold
             )
-            run_folder.refuse_differences(workdir, changes)
+            RUN.refuse(workdir, changes)
 
     def _require_mixable(self, documents: Mapping[str, dict[str, Any] | None]) -> None:
         """Refuses data sets that `train` would not mix, as far as they could be read."""

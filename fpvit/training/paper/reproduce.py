@@ -32,6 +32,7 @@ from fpvit.evaluation.evaluate import command_line
 from fpvit.evaluation.score_files import PairScores, read_listed_scores
 from fpvit.evaluation.systems import UPSIDE_DOWN
 from fpvit.inference.model import history
+from fpvit.inference.runs import holds_run, is_finished
 from fpvit.networks.table import from_training_config
 from fpvit.training.config import flatten
 from fpvit.training.job import initial_weights
@@ -55,8 +56,7 @@ from fpvit.training.paper.study import (
     run_config,
     unlabelled,
 )
-from fpvit.training.recipe import is_finished, is_prepared, steps_done, tune, within
-from fpvit.training.workdir import holds_run
+from fpvit.training.recipe import is_prepared, steps_done, tune, within
 
 _DOCUMENT, _KIND, _VERSION = "reproduction.json", "fpvit reproduction", 1
 

@@ -46,13 +46,13 @@ from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.forward import batch_size_on, embed_canvases, placed
 from fpvit.inference.model import Model, load_model
 from fpvit.inference.model_files import EMBEDDING, IN_WORKDIR, read_description
+from fpvit.inference.runs import read_training
 from fpvit.inference.scoring import collect
 from fpvit.matching.scores import ScoreMatrix, cosine_scores
 from fpvit.networks.network import count_parameters
 from fpvit.prints.canvas import Canvas
 from fpvit.training.paper.report import PUBLISHED, Pictures, write_results
 from fpvit.training.paper.study import DISTRACTORS, FINETUNE, PRETRAIN, Study, fars_of
-from fpvit.training.recipe import read_training
 
 # Measures each trained network once, so that a rerun only has to redraw the report.
 

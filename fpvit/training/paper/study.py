@@ -33,12 +33,13 @@ from fpvit.evaluation.labelled import require_no_options
 from fpvit.evaluation.verification import FARS
 from fpvit.front_ends.resolver import find_sources
 from fpvit.inference.model_files import holds_model
+from fpvit.inference.runs import is_finished
 from fpvit.inference.scoring import MAX_PRINTS
 from fpvit.prints.canvas import MOST_MINUTIAE, CanvasSettings
 from fpvit.training.config import flatten, load_config, overridden, read_config
 from fpvit.training.job import Plan, make_plan, origin_of, steps_of
 from fpvit.training.pace import step_flops
-from fpvit.training.recipe import is_finished, is_prepared, require_tuned_from, steps_done
+from fpvit.training.recipe import is_prepared, require_tuned_from, steps_done
 from fpvit.training.step import Trainer
 from fpvit.training.workdir import differences
 
