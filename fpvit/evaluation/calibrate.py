@@ -127,7 +127,7 @@ def calibrate(
     threshold is lowered only as far as the number of people in `data` can support.
 
     Args:
-        data: Dataset, a labelled folder or a manifest, of fingers that the model has not seen.
+        data: Shards, a labelled folder or a manifest, of fingers that the model has not seen.
         out: The folder for the new bundle.
         model: A model, as for `fpvit.load`.
         options: What you know about the images in `data`.

@@ -143,7 +143,7 @@ def evaluate(
     """Measures models and other matchers on pairs of labelled prints, with 95% intervals.
 
     Args:
-        data: Dataset, a labelled folder or a manifest. Score files can be evaluated without it.
+        data: Shards, a labelled folder or a manifest. Score files can be evaluated without it.
         out: The folder for metrics.json, report.html, and the tables, plots and curves.
         models: One or more models, each as for `fpvit.load`. If there is none, the default model
             is measured, unless only score files are asked for.

@@ -46,7 +46,7 @@ def explore(
     """Embeds labelled prints, for the figures in `fpvit.plots`.
 
     Args:
-        data: Dataset, a labelled folder or a manifest. If it is left out, `model` must be a
+        data: Shards, a labelled folder or a manifest. If it is left out, `model` must be a
             workdir, and the prints are those that its run held out.
         model: A model, as for `fpvit.load`.
         options: What you know about the images in `data`.

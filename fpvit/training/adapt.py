@@ -411,7 +411,7 @@ def adapt(
     resumes after a kill, and returns the same result once it is finished.
 
     Args:
-        data: Dataset, a labelled folder or a manifest. It needs at least 100 prints of 20 fingers of
+        data: Shards, a labelled folder or a manifest. It needs at least 100 prints of 20 fingers of
             4 subjects, with two prints or more of each finger.
         out: The folder for the new model and its report.
         model: A model, as for `fpvit.load`. By default it is FPVIT_MODEL, or else the newest.
