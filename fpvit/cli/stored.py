@@ -34,7 +34,8 @@ from fpvit.front_ends.resolver import PrintOptions, split_position
 from fpvit.inference.export_manifest import describe_export, files_of, holds_export, read_manifest
 from fpvit.inference.gallery_store import OtherDatabase, holds_gallery, transaction
 from fpvit.inference.model_files import model_path
-from fpvit.inference.template import SUFFIX, Template
+from fpvit.inference.template import Template
+from fpvit.prints.files import TEMPLATE_SUFFIX
 
 # Says what a path holds. Each kind imports its own libraries, since some take seconds.
 
@@ -46,7 +47,7 @@ def describe(path: StrPath | None, options: ListingOptions) -> str:
     given, (path, position) = path, split_position(path)
     if holds_shards(path):
         return describe_shards(Dataset(path))
-    if path.suffix.lower() == SUFFIX and path.is_file():
+    if path.suffix.lower() == TEMPLATE_SUFFIX and path.is_file():
         return _describe_template(Template.from_bytes(path))
     print_options = cast(PrintOptions, vars(options) | {"position": position or options.position})
     if holds_prints(path, print_options):

@@ -1,8 +1,17 @@
-"""Turns what a caller gives as prints into sources: files, folders, bytes, images and arrays."""
+"""Turns whatever a caller gives as prints into sources. Every print comes in this way.
 
+A print may be a path, a folder, bytes, an open file, an image in memory or a `Fingerprint`. Where a
+caller asks for `any_kind`, it may also be a template, or a minutiae file that has no image. Those
+are only recognised here, and `inference.extraction` decodes them.
+"""
+
+import contextlib
 import functools
 import inspect
+import itertools
 import logging
+import os
+import re
 import textwrap
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,10 +24,14 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, any_path, is_path, is_same_file
-from fpvit.front_ends.sources import Source
-from fpvit.prints import records
+from fpvit.base.storage import StrPath, any_path, is_path, is_same_file, joined, path_of
+from fpvit.front_ends.sources import IMAGE, MINUTIAE_FILE, TEMPLATE, BaseTemplate, Source
+from fpvit.prints import minutiae_records, records, standards
 from fpvit.prints.files import (
+    CONTAINER_SUFFIXES,
+    IMAGE_SUFFIXES,
+    TEMPLATE_MAGIC,
+    TEMPLATE_SUFFIX,
     Held,
     RawSize,
     as_raw_size,
@@ -29,12 +42,15 @@ from fpvit.prints.files import (
     is_container,
     is_held,
     is_image,
-    named_images,
+    print_files,
     prints_in,
     same_name,
+    suffix_of,
+    walk,
+    without_image_suffix,
 )
 from fpvit.prints.minutiae import from_iso_rows
-from fpvit.prints.minutiae_files import TRANSACTION, MinutiaeFolder, format_named
+from fpvit.prints.minutiae_files import FORMATS, TRANSACTION, MinutiaeFolder, format_named
 from fpvit.prints.records import as_label
 from fpvit.prints.scans import (
     MAX_FILE_BYTES,
@@ -45,10 +61,15 @@ from fpvit.prints.scans import (
     is_one_image,
 )
 
-# Declares and documents, in one place, the keywords that many public functions share.
-
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+_HEAD_BYTES = 64
+_XYT_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,9}\d{1,5}[ \t]+\d{1,5}[ \t]+\d")
+_TEXT_SUFFIXES = (".xyt", ".mnt", ".min")
+_NEEDS_FOLDER = "--minutiae-format needs --minutiae, the folder that holds the files."
+
+_log = logging.getLogger(__name__)
 
 
 class PrintOptions(TypedDict, total=False):
@@ -112,7 +133,40 @@ def takes_options(function: Callable[Parameters, Result]) -> Callable[Parameters
     return checked
 
 
-# Makes a source of each print in a file that may hold several, and lets a user name one.
+@dataclass(frozen=True, eq=False)
+class Fingerprint:
+    """A fingerprint is an image, together with what you know about it.
+
+    What it states overrules the keywords of the call that it is given to.
+
+    Attributes:
+        image: A file, as its path, its bytes or an open file, or else a Pillow image or an array.
+        name: The name of the print in results. The default is the name of its file.
+        ppi: The resolution of the image. It overrules the image's header.
+        minutiae: Your own minutiae, as a file in any of those three ways, or as rows of x, y,
+            angle and optionally quality. Rows follow ISO 19794-2: pixels of this image from its
+            top left, degrees counter-clockwise, and a quality from 0 to 100.
+        minutiae_format: The format of that file: xyt, xyt-m1, iso, ansi, an2, mnt or min. Without
+            a file, an2 means the minutiae in the image's own transaction.
+        position: The finger to take from a file that states positions, such as "right-thumb" or
+            its code 1.
+        raw_size: The width and height in pixels, if the file is a raw sensor dump.
+        allow_unusable: Whether to accept this print even if screening would refuse it.
+    """
+
+    image: StrPath | Held | Image.Image | ArrayLike
+    _: KW_ONLY
+    name: str | None = None
+    ppi: float | None = None
+    minutiae: StrPath | Held | ArrayLike | None = None
+    minutiae_format: str | None = None
+    position: str | int | None = None
+    raw_size: tuple[int, int] | str | None = None
+    allow_unusable: bool | None = None
+
+
+OnePrint = StrPath | Held | Image.Image | np.ndarray | Fingerprint | BaseTemplate
+Prints = OnePrint | Iterable[OnePrint]
 
 
 class Found(NamedTuple):
@@ -120,6 +174,98 @@ class Found(NamedTuple):
 
     source: Source
     refusal: str = ""
+
+
+def each_source(
+    prints: Prints, options: PrintOptions | None = None, *, any_kind: bool = False
+) -> Iterator[Source]:
+    """Yields a source for each print, and reads `prints` only as far as it is asked to.
+
+    A print in memory that has no name is named by its place among the prints.
+    """
+    is_format_unused = _is_format_without_folder(options or {})
+    if is_format_unused and not any_kind:
+        raise InputError(_NEEDS_FOLDER)
+    for source, _ in _each_print(prints, options or {}, any_kind):
+        if source.kind == MINUTIAE_FILE:
+            is_format_unused = False
+        # A stream is worked on as it comes, so its mistake must show before its first image.
+        if is_format_unused and source.kind == IMAGE and isinstance(prints, Iterator):
+            break
+        yield source
+    if is_format_unused:
+        raise InputError(_NEEDS_FOLDER)
+
+
+def find_sources(prints: Prints, options: PrintOptions | None = None) -> list[Source]:
+    """Lists all the images at once, and requires their names to differ."""
+    return list(distinct(each_source(prints, options)))
+
+
+def one_source(
+    print_: OnePrint, name: str, options: PrintOptions | None = None, *, any_kind: bool = False
+) -> Source:
+    """Returns the source of exactly one print. A print in memory that has no name gets `name`."""
+    if not is_one_print(print_):
+        given = f"{print_!s} is a folder" if is_path(print_) else f"{name} is not one image"
+        raise InputError(f"{given}. Give one image here; 'score' takes many.")
+    source = _only_print(list(_each_print(print_, options or {}, any_kind)))
+    return source if source.named else replace(source, name=name)
+
+
+def pair_of_sources(first: OnePrint, second: OnePrint, options: PrintOptions) -> list[Source]:
+    """Returns the sources of two prints of any kind to compare. Their names may be the same."""
+    one = one_source(first, "first", options, any_kind=True)
+    other = one_source(second, "second", options, any_kind=True)
+    if one.kind == other.kind == IMAGE and _is_format_without_folder(options):
+        raise InputError(_NEEDS_FOLDER)
+    shared = one.minutiae_path and one.minutiae_path == other.minutiae_path
+    if shared and one.path and other.path and not is_same_file(one.path, other.path):
+        raise InputError(
+            f"Both images would get the minutiae in {one.minutiae_path}. Give them "
+            "different names, or use 'fpvit score' on a folder that holds both."
+        )
+    return [one, other]
+
+
+def distinct(sources: Iterable[Source]) -> Iterator[Source]:
+    """Passes sources on, but refuses a name that comes twice, and an empty input."""
+    seen: dict[str, str] = {}
+    for source in sources:
+        where = source.path or "an image in memory"
+        if source.name in seen:
+            raise same_name(source.name, seen[source.name], where)
+        seen[source.name] = where
+        yield source
+    if not seen:
+        raise InputError("No images were given.")
+
+
+def listed_if_held(sources: Iterable[Source], prints: object) -> Iterable[Source]:
+    """Lists the sources at once if the caller holds all the prints already.
+
+    Mistakes then show before any work is done, and the progress bar knows its end. Any other
+    iterable stays a stream, because it may make its images on demand or in one reused buffer.
+    """
+    held = isinstance(prints, list | tuple | set | str | np.ndarray) or is_held(prints)
+    return list(sources) if held or not isinstance(prints, Iterable) else sources
+
+
+def with_preview(sources: Iterable[Source]) -> tuple[Iterable[Source], list[Source]]:
+    """Returns the sources, and those that can be seen in advance: a whole list, or else one."""
+    if isinstance(sources, list):
+        return sources, sources
+    waiting = iter(sources)
+    first = list(itertools.islice(waiting, 1))
+    return itertools.chain(first, waiting), first
+
+
+def is_one_print(prints: Any) -> bool:
+    """Tells a single image, template or file from a folder, a stack or a list. No file is read."""
+    if is_path(prints):
+        return not checked_path(prints).is_dir()
+    is_object = isinstance(prints, Fingerprint | BaseTemplate)
+    return is_object or is_held(prints) or _in_memory(prints) is not None
 
 
 def split_position(given: StrPath) -> tuple[Path, str]:
@@ -155,7 +301,7 @@ def prints_of(whole: Source, position: str = "", raw_size: RawSize | None = None
     return found or [Found(replace(whole, part=position))]
 
 
-def only_print(found: Sequence[Found]) -> Source:
+def _only_print(found: Sequence[Found]) -> Source:
     """Returns the one single finger among a file's prints, and asks which if there are more."""
     usable = [source for source, refusal in found if not refusal] or [found[0].source]
     if len(usable) > 1:
@@ -168,82 +314,13 @@ def only_print(found: Sequence[Found]) -> Source:
     return usable[0]
 
 
-# Turns what a caller gives as prints into sources: files, folders, bytes, images and arrays.
+def _is_format_without_folder(options: PrintOptions) -> bool:
+    """Tells whether the minutiae format can only describe minutiae files among the prints."""
+    name = options.get("minutiae_format")
+    return bool(name and name.lower() != TRANSACTION and not options.get("minutiae"))
 
 
-@dataclass(frozen=True, eq=False)
-class Fingerprint:
-    """A fingerprint is an image, together with what you know about it.
-
-    What it states overrules the keywords of the call that it is given to.
-
-    Attributes:
-        image: A file, as its path, its bytes or an open file, or else a Pillow image or an array.
-        name: The name of the print in results. The default is the name of its file.
-        ppi: The resolution of the image. It overrules the image's header.
-        minutiae: Your own minutiae, as a file in any of those three ways, or as rows of x, y,
-            angle and optionally quality. Rows follow ISO 19794-2: pixels of this image from its
-            top left, degrees counter-clockwise, and a quality from 0 to 100.
-        minutiae_format: The format of that file: xyt, xyt-m1, iso, ansi, an2, mnt or min. Without
-            a file, an2 means the minutiae in the image's own transaction.
-        position: The finger to take from a file that states positions, such as "right-thumb" or
-            its code 1.
-        raw_size: The width and height in pixels, if the file is a raw sensor dump.
-        allow_unusable: Whether to accept this print even if screening would refuse it.
-    """
-
-    image: StrPath | Held | Image.Image | ArrayLike
-    _: KW_ONLY
-    name: str | None = None
-    ppi: float | None = None
-    minutiae: StrPath | Held | ArrayLike | None = None
-    minutiae_format: str | None = None
-    position: str | int | None = None
-    raw_size: tuple[int, int] | str | None = None
-    allow_unusable: bool | None = None
-
-
-OnePrint = StrPath | Held | Image.Image | np.ndarray | Fingerprint
-Prints = OnePrint | Iterable[OnePrint]
-
-_log = logging.getLogger(__name__)
-
-
-def find_sources(prints: Prints, options: PrintOptions | None = None) -> list[Source]:
-    """Lists all the prints at once, and requires their names to differ."""
-    return list(distinct(each_source(prints, options)))
-
-
-def one_source(print_: OnePrint, name: str, options: PrintOptions | None = None) -> Source:
-    """Returns the source of exactly one print. An image in memory that has no name gets `name`."""
-    if not is_one_print(print_):
-        given = f"{print_!s} is a folder" if is_path(print_) else f"{name} is not one image"
-        raise InputError(f"{given}. Give one image here; 'score' takes many.")
-    source = only_print(list(_each_print(print_, options or {})))
-    return source if source.named else replace(source, name=name)
-
-
-def pair_of_sources(first: OnePrint, second: OnePrint, options: PrintOptions) -> list[Source]:
-    """Returns the sources of two prints to compare. Their files may have the same name."""
-    one, other = one_source(first, "first", options), one_source(second, "second", options)
-    shared = one.minutiae_path and one.minutiae_path == other.minutiae_path
-    if shared and one.path and other.path and not is_same_file(one.path, other.path):
-        raise InputError(
-            f"Both images would get the minutiae in {one.minutiae_path}. Give them "
-            "different names, or use 'fpvit score' on a folder that holds both."
-        )
-    return [one, other]
-
-
-def each_source(prints: Prints, options: PrintOptions | None = None) -> Iterator[Source]:
-    """Yields a source for each print, and reads `prints` only as far as it is asked to.
-
-    An image in memory that has no name is named by its place among the prints.
-    """
-    return (found.source for found in _each_print(prints, options or {}))
-
-
-def _each_print(prints: Prints, options: PrintOptions) -> Iterator[Found]:
+def _each_print(prints: Prints, options: PrintOptions, any_kind: bool) -> Iterator[Found]:
     minutiae, minutiae_format = options.get("minutiae"), options.get("minutiae_format")
     check_ppi(options.get("ppi"))
     if minutiae is not None and not is_path(minutiae):
@@ -251,14 +328,14 @@ def _each_print(prints: Prints, options: PrintOptions) -> Iterator[Found]:
             "minutiae= names a folder of files. Give the minutiae of one print as "
             "fpvit.Fingerprint(image, minutiae=...)."
         )
-    if minutiae_format and not minutiae and minutiae_format.lower() != TRANSACTION:
-        raise InputError("--minutiae-format needs --minutiae, the folder that holds the files.")
+    if _is_format_without_folder(options):
+        minutiae_format = None
     own = MinutiaeFolder(checked_path(minutiae), minutiae_format) if minutiae else None
-    found = (one for item in items_of(prints) for one in _prints_of_item(item, options))
+    found = (one for item in _items_of(prints) for one in _prints_of_item(item, options, any_kind))
     for number, (source, refusal) in enumerate(found):
         if not source.named:  # Its name so far is only its label, if its file has several prints.
             source = replace(source, name=f"{number}{source.name}")
-        if minutiae_format and source.minutiae_from == "builtin":
+        if minutiae_format and source.kind == IMAGE and source.minutiae_from == "builtin":
             if own and not source.named:
                 raise InputError(
                     "An image in memory needs a name to find its minutiae file by: "
@@ -267,36 +344,6 @@ def _each_print(prints: Prints, options: PrintOptions) -> Iterator[Found]:
             file = own.file_of(source.name) if own else None
             source = replace(source, minutiae_path=file, minutiae_format=minutiae_format)
         yield Found(source, refusal)
-
-
-def distinct(sources: Iterable[Source]) -> Iterator[Source]:
-    """Passes sources on, but refuses a name that comes twice, and an empty input."""
-    seen: dict[str, str] = {}
-    for source in sources:
-        where = source.path or "an image in memory"
-        if source.name in seen:
-            raise same_name(source.name, seen[source.name], where)
-        seen[source.name] = where
-        yield source
-    if not seen:
-        raise InputError("No images were given.")
-
-
-def listed_if_held(sources: Iterable[Source], prints: object) -> Iterable[Source]:
-    """Lists the sources at once if the caller holds all the prints already.
-
-    Mistakes then show before any work is done, and the progress bar knows its end. Any other
-    iterable stays a stream, because it may make its images on demand or in one reused buffer.
-    """
-    held = isinstance(prints, list | tuple | set | str | np.ndarray) or is_held(prints)
-    return list(sources) if held or not isinstance(prints, Iterable) else sources
-
-
-def is_one_print(prints: Any) -> bool:
-    """Tells a single image or file from a folder, a stack or a list. No file is read."""
-    if is_path(prints):
-        return not checked_path(prints).is_dir()
-    return isinstance(prints, Fingerprint) or is_held(prints) or _in_memory(prints) is not None
 
 
 def _in_memory(item: Any) -> InMemory | None:
@@ -310,7 +357,7 @@ def _in_memory(item: Any) -> InMemory | None:
     return None
 
 
-def items_of(prints: Any) -> Iterable[Any]:
+def _items_of(prints: Any) -> Iterable[Any]:
     """Returns `prints` as an iterable of items, even if it is a single one."""
     shape: tuple[int, ...] = getattr(prints, "shape", ())
     if len(shape) == 3 and shape[0] == 3 and np.array_equal(prints[0], prints[1]):
@@ -319,7 +366,7 @@ def items_of(prints: Any) -> Iterable[Any]:
     return prints if many and _in_memory(prints) is None else [prints]
 
 
-def _prints_of_item(item: Any, options: PrintOptions) -> Iterator[Found]:
+def _prints_of_item(item: Any, options: PrintOptions, any_kind: bool) -> Iterator[Found]:
     """Yields the prints of one item, with all that the item and the options say about them."""
     given = item if isinstance(item, Fingerprint) else Fingerprint(item)
     check_ppi(given.ppi)
@@ -332,30 +379,114 @@ def _prints_of_item(item: Any, options: PrintOptions) -> Iterator[Found]:
         position = label or position
         if given is item and image.is_dir():
             raise InputError(f"{image} is a folder, and a Fingerprint takes one image.")
-    for whole in _files_of(image, with_raw=raw_size is not None):
+    for whole in _files_of(image, options, raw_size is not None, any_kind):
         whole = replace(whole, ppi=given.ppi or options.get("ppi"), allow_unusable=bool(allow))
         if given.name is not None and str(given.name):
             whole = replace(whole, name=as_text(str(given.name)), named=True)
-        found = prints_of(_with_minutiae(whole, given), position, raw_size)
-        yield from found if given.minutiae is None else [Found(only_print(found))]
+        if whole.kind == IMAGE:
+            found = prints_of(_with_minutiae(whole, given), position, raw_size)
+            yield from found if given.minutiae is None else [Found(_only_print(found))]
+        else:
+            stated = given.minutiae_format or whole.minutiae_format
+            yield Found(replace(whole, part=position, minutiae_format=stated))
 
 
-def _files_of(item: Any, with_raw: bool) -> Iterator[Source]:
-    """Yields a source for each file or image of an item. A file may still hold several prints."""
+def _files_of(item: Any, options: PrintOptions, with_raw: bool, any_kind: bool) -> list[Source]:
+    """Returns a source for each file or image of an item. A file may still hold several prints."""
     if is_path(item):
-        yield from (Source(name, path) for name, path in named_images(item, with_raw))
-    elif (image := _in_memory(item)) is not None:
-        yield Source("", "", image=image, named=False)
-    elif is_held(item):
-        name = as_text(Path(file_name_of(item)).stem)
-        yield Source(name, "", named=bool(name), content=held_bytes(item, MAX_FILE_BYTES))
-    else:
-        shape = f" of shape {tuple(item.shape)}" if hasattr(item, "shape") else ""
-        raise InputError(
-            f"A print cannot be of type {type(item).__name__}{shape}. Give a path, bytes, an open "
-            "file, a Pillow image, an array of height x width (x 3 for RGB), or an "
-            "fpvit.Fingerprint."
-        )
+        if item.is_dir():
+            return _files_in(item, options, with_raw, any_kind)
+        if not item.is_file():
+            raise InputError(f"{item}: no such file or folder.")
+        source = Source(as_text(item.stem), str(item))
+        return [_recognised(source, options) if any_kind else source]
+    if (image := _in_memory(item)) is not None:
+        return [Source("", "", image=image, named=False)]
+    if any_kind and isinstance(item, BaseTemplate):
+        return [Source(item.name, "", named=bool(item.name), kind=TEMPLATE, template=item)]
+    if is_held(item):
+        path = file_name_of(item)
+        name = as_text(Path(path).stem)
+        source = Source(name, path, named=bool(name), content=held_bytes(item, MAX_FILE_BYTES))
+        if any_kind and (other := _recognised(source, options)).kind != IMAGE:
+            return [other]
+        return [replace(source, path="")]
+    shape = f" of shape {tuple(item.shape)}" if hasattr(item, "shape") else ""
+    raise InputError(
+        f"A print cannot be of type {type(item).__name__}{shape}. Give a path, bytes, an open "
+        "file, a Pillow image, an array of height x width (x 3 for RGB), or an fpvit.Fingerprint."
+    )
+
+
+def _files_in(folder: Path, options: PrintOptions, with_raw: bool, any_kind: bool) -> list[Source]:
+    """Returns a source for each file of prints below a folder, with the images first."""
+    files, others = list(walk(folder)), []
+    for file in _templates_or_minutiae(files, options) if any_kind else ():
+        source = _recognised(Source(_stem(file), joined(folder, file)), options)
+        if source.kind != IMAGE:
+            others.append(source)
+    taken = {source.name.partition("#")[0] for source in others}
+    images = [
+        Source(without_image_suffix(file), joined(folder, file))
+        for file in print_files(folder, files, with_raw)
+        if is_image(file) or _stem(file) not in taken
+    ]
+    if not images and not others:
+        suffixes = " ".join(sorted(IMAGE_SUFFIXES | CONTAINER_SUFFIXES))
+        raise InputError(f"{folder} holds no images ({suffixes}). Raw dumps need --raw-size.")
+    return images + others
+
+
+def _templates_or_minutiae(files: Sequence[str], options: PrintOptions) -> list[str]:
+    """Picks a folder's templates by their names, or its minutiae files if it has nothing else."""
+    images = {_stem(file) for file in files if is_image(file)}
+    containers = {_stem(file) for file in files if suffix_of(file) in CONTAINER_SUFFIXES}
+    # An image or a container stands for itself if its templates lie beside it.
+    templates = [
+        file
+        for file in files
+        if suffix_of(file) == TEMPLATE_SUFFIX
+        and _stem(file) not in images
+        and _stem(file).rpartition("#")[0] not in containers
+    ]
+    if templates or images:
+        return templates
+    name = options.get("minutiae_format")
+    formats = [format_named(name)] if name else FORMATS.values()
+    suffixes = {suffix for one in formats for suffix in one.suffixes}
+    suffixes -= set(FORMATS[TRANSACTION].suffixes)
+    return [file for file in files if suffix_of(file) in suffixes]
+
+
+def _recognised(source: Source, options: PrintOptions) -> Source:
+    """Tells a template or a minutiae file from an image, by its suffix or its first bytes."""
+    suffix, start = suffix_of(source.path), source.content or b""
+    is_named = is_image(source.path) or suffix in (TEMPLATE_SUFFIX, *_TEXT_SUFFIXES)
+    if source.content is None and not is_named:
+        # A file that cannot be read will fail with its reason when it is taken for an image.
+        with contextlib.suppress(OSError), path_of(source.path).open("rb") as file:
+            start = file.read(_HEAD_BYTES)
+            if standards.START.match(start):  # Only the whole of it shows whether it has images.
+                start += held_bytes(file, MAX_FILE_BYTES)
+    if suffix == TEMPLATE_SUFFIX or start.startswith(TEMPLATE_MAGIC):
+        return replace(source, kind=TEMPLATE)
+    # A binary file says what it is, so a stated format can describe another file beside it.
+    if start.startswith(minutiae_records.START) or _is_transaction_without_images(start):
+        return replace(source, kind=MINUTIAE_FILE)
+    if suffix in _TEXT_SUFFIXES or _XYT_START.match(start):
+        return replace(source, kind=MINUTIAE_FILE, minutiae_format=options.get("minutiae_format"))
+    return source
+
+
+def _is_transaction_without_images(content: bytes) -> bool:
+    try:
+        return bool(standards.START.match(content)) and not prints_in(content)
+    except InputError:
+        return False
+
+
+def _stem(file: str) -> str:
+    return as_text(os.path.splitext(file)[0])
 
 
 def _with_minutiae(source: Source, given: Fingerprint) -> Source:

@@ -1,5 +1,6 @@
 """Turns sources into canvases, many at a time. An unusable image does not stop the others."""
 
+import abc
 import functools
 import importlib
 import logging
@@ -20,11 +21,11 @@ from fpvit.front_ends.interface import Batches, FrontEnd, Print, front_end_of
 from fpvit.front_ends.other_fingers import with_faint_marked
 from fpvit.front_ends.screening import marked, screened
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
-from fpvit.prints.files import read_print
+from fpvit.prints.files import held_bytes, read_print
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.minutiae_files import TRANSACTION, read_enclosed, read_minutiae, require_inside
 from fpvit.prints.records import code_of
-from fpvit.prints.scans import InMemory, Scan, UnusableImage, scan_in_memory
+from fpvit.prints.scans import MAX_FILE_BYTES, InMemory, Scan, UnusableImage, scan_in_memory
 
 # Decides whether a front end runs in worker processes, or in batches on JAX's devices.
 
@@ -49,15 +50,29 @@ def batches_for(settings: CanvasSettings) -> Batches | None:
 Product = TypeVar("Product")
 Next = TypeVar("Next")
 
+IMAGE, TEMPLATE, MINUTIAE_FILE = "image", "template", "minutiae file"  # A source is one of these.
 FEWEST_MINUTIAE = 3
 NAMES_SHOWN = 3
 OVERRIDE = "(--allow-unusable overrides this)"
 _log = logging.getLogger(__name__)
 
 
+class BaseTemplate(abc.ABC):
+    """This is all that the resolver knows of `fpvit.Template`."""
+
+    name: str
+
+    @abc.abstractmethod
+    def to_bytes(self) -> bytes:
+        """Encodes the template."""
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A source is an image that is still to be read, together with what the user says about it."""
+    """A source is a print that is still to be read, together with what the user says about it.
+
+    Only an image needs a front end. A template, or a minutiae file with no image, is just decoded.
+    """
 
     name: str
     path: str  # This is empty for an image in memory.
@@ -73,9 +88,20 @@ class Source:
     content: bytes | None = field(default=None, repr=False)
     minutiae_content: bytes | None = field(default=None, repr=False)
     allow_unusable: bool = False  # If this is set, a flaw is a notice and not a refusal.
+    kind: str = IMAGE
+    template: BaseTemplate | None = None  # This holds a template that was given as an object.
 
     def __str__(self) -> str:
-        return _shown(self.name, self.path, self.part)
+        return _shown(self.name, self.path, self.part, self.kind)
+
+    def to_bytes(self) -> bytes:
+        """Returns the stored form of a template or a minutiae file."""
+        if self.template is not None:
+            return self.template.to_bytes()
+        if self.content is not None:
+            return self.content
+        with path_of(self.path).open("rb") as file:
+            return held_bytes(file, MAX_FILE_BYTES)
 
     @property
     def file(self) -> Path | bytes:
@@ -122,10 +148,10 @@ class Outcome(Generic[Product]):
         return replace(cast(Outcome[Any], self), product=product)
 
 
-def _shown(name: str, path: str, part: str) -> str:
+def _shown(name: str, path: str, part: str, kind: str = IMAGE) -> str:
     if path and part and name.endswith(f"#{part}"):
         return f"{path}#{part}"
-    return path or f"image '{name}'"
+    return path or f"{kind} '{name}'"
 
 
 def scan_of(source: Source) -> Scan:

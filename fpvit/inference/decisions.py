@@ -9,9 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fpvit.base.errors import InputError
-from fpvit.front_ends.resolver import PrintOptions, distinct, listed_if_held
-from fpvit.front_ends.sources import Outcome, Source
-from fpvit.inference.given import Given, each_given, is_alone, with_preview
+from fpvit.front_ends.resolver import (
+    PrintOptions,
+    Prints,
+    distinct,
+    each_source,
+    listed_if_held,
+    with_preview,
+)
+from fpvit.front_ends.sources import MINUTIAE_FILE, Outcome, Source
 from fpvit.inference.model_files import (
     EMBEDDING,
     MINUTIAE,
@@ -243,7 +249,7 @@ class MatchOptions(ScoringOptions, PrintOptions, total=False):
 def scoring_for(sources: Iterable[Source], options: ScoringOptions, usual: str = EMBEDDING) -> str:
     """Returns the chosen way of scoring. A minutiae file with no image allows only one."""
     chosen = scoring_of(options, usual)
-    return MINUTIAE if any(map(is_alone, sources)) else chosen
+    return MINUTIAE if any(source.kind == MINUTIAE_FILE for source in sources) else chosen
 
 
 def decide(
@@ -292,9 +298,13 @@ def decide(
     return next(filter(None, results), results[0])
 
 
-def sources_to_score(prints: Given, options: PrintOptions) -> tuple[Iterable[Source], list[Source]]:
+def sources_to_score(
+    prints: Prints, options: PrintOptions
+) -> tuple[Iterable[Source], list[Source]]:
     """Returns the prints of a matrix of scores, and those of them that can be seen in advance."""
-    sources = _counted(listed_if_held(distinct(each_given(prints, options)), prints))
+    sources = _counted(
+        listed_if_held(distinct(each_source(prints, options, any_kind=True)), prints)
+    )
     return with_preview(listed_if_held(sources, prints))
 
 

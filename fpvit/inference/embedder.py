@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -15,26 +15,25 @@ from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, read_document, require_writable
 from fpvit.front_ends.inspection import PrintQuality, judge_all
 from fpvit.front_ends.resolver import (
+    OnePrint,
     PrintOptions,
     Prints,
     distinct,
     each_source,
     find_sources,
+    is_one_print,
     listed_if_held,
+    pair_of_sources,
     takes_options,
 )
-from fpvit.front_ends.sources import Outcome, OutcomeCounts, Source, required
+from fpvit.front_ends.sources import IMAGE, MINUTIAE_FILE, Outcome, OutcomeCounts, Source, required
 from fpvit.inference.decisions import MatchOptions, decide, score_all, scoring_for, sources_to_score
-from fpvit.inference.extraction import extract, warm_up
-from fpvit.inference.given import (
-    Given,
-    OneGiven,
-    Ready,
-    each_given,
+from fpvit.inference.extraction import (
+    extract,
     first_template,
-    given_pair,
-    is_alone,
-    is_one_given,
+    outcome_of_reading,
+    read_template,
+    warm_up,
 )
 from fpvit.inference.loading import Loaded, load_ready, on_devices, with_flax
 from fpvit.inference.model_files import (
@@ -48,9 +47,10 @@ from fpvit.inference.model_files import (
 from fpvit.inference.results import Comparison, Embedded, Embeddings, Scores
 from fpvit.inference.scoring import best_scoring, collect, require_one_model, scoring_of, stacked
 from fpvit.inference.stored_calibration import digest_and_calibration, is_recalibrated
-from fpvit.inference.template import NO_MODEL, SUFFIX, Template
+from fpvit.inference.template import NO_MODEL, Template
 from fpvit.inference.thresholds import check_far, threshold_at
 from fpvit.prints.canvas import CanvasSettings
+from fpvit.prints.files import TEMPLATE_SUFFIX
 
 # Embeds, compares and scores prints. Each call is a thin layer over `extract` and `match`.
 
@@ -117,10 +117,10 @@ class Embedder:
         sources = listed_if_held(noted(), prints)
         made = required(extract(self._model, sources, EMBEDDING, self._workers, "template"))
         found = [Template.from_bytes(one.to_bytes(), name=names.popleft()) for one in made]
-        return found[0] if is_one_given(prints) and len(found) == 1 else found
+        return found[0] if is_one_print(prints) and len(found) == 1 else found
 
     @takes_options
-    def __call__(self, prints: Given, **options: Unpack[PrintOptions]) -> np.ndarray:
+    def __call__(self, prints: Prints, **options: Unpack[PrintOptions]) -> np.ndarray:
         """Embeds prints, all of which must be usable.
 
         Args:
@@ -132,14 +132,14 @@ class Embedder:
         Raises:
             InputError: A print cannot be used. `embed` lists such prints and goes on.
         """
-        sources = listed_if_held(each_given(prints, options), prints)
+        sources = listed_if_held(each_source(prints, options, any_kind=True), prints)
         templates = required(self._vectors(sources))
         rows = stacked(templates, self._model.identity, EMBEDDING).all_embeddings()
-        return rows[0] if is_one_given(prints) and len(rows) == 1 else rows
+        return rows[0] if is_one_print(prints) and len(rows) == 1 else rows
 
     @takes_options
     def embed(
-        self, prints: Given, *, distributed: bool = False, **options: Unpack[PrintOptions]
+        self, prints: Prints, *, distributed: bool = False, **options: Unpack[PrintOptions]
     ) -> Embeddings:
         """Embeds the usable prints, and lists the others.
 
@@ -154,7 +154,7 @@ class Embedder:
         paths: list[str] = []
 
         def noted() -> Iterator[Source]:
-            for source in distinct(each_given(prints, options)):
+            for source in distinct(each_source(prints, options, any_kind=True)):
                 paths.append(source.path)
                 yield source
 
@@ -171,7 +171,7 @@ class Embedder:
         return Embeddings(found.embeddings, names, paths, found.failed, model, found.quality)
 
     @takes_options
-    def stream(self, prints: Given, **options: Unpack[PrintOptions]) -> Iterator[Embedded]:
+    def stream(self, prints: Prints, **options: Unpack[PrintOptions]) -> Iterator[Embedded]:
         """Embeds any number of prints, in memory that does not grow.
 
         It reads a batch ahead, so call the embedder itself for a live sensor.
@@ -183,7 +183,7 @@ class Embedder:
             A result for each print, in order.
         """
         counts = OutcomeCounts()
-        for outcome in self._vectors(each_given(prints, options)):
+        for outcome in self._vectors(each_source(prints, options, any_kind=True)):
             if template := outcome.product:
                 counts.add(outcome)
                 yield Embedded(outcome.name, template.embedding, None, template.quality)
@@ -194,8 +194,8 @@ class Embedder:
     @takes_options
     def compare(
         self,
-        first: OneGiven,
-        second: OneGiven,
+        first: OnePrint,
+        second: OnePrint,
         *,
         far: float | None = None,
         **options: Unpack[MatchOptions],
@@ -213,11 +213,11 @@ class Embedder:
         Raises:
             InputError: A print cannot be used, or the model has no threshold for `far`.
         """
-        sources = given_pair(first, second, options)
+        sources = pair_of_sources(first, second, options)
         return self._compare(sources, options, self._model.calibration, far)
 
     @takes_options
-    def score(self, prints: Given, **options: Unpack[MatchOptions]) -> Scores:
+    def score(self, prints: Prints, **options: Unpack[MatchOptions]) -> Scores:
         """Scores every pair of prints.
 
         Args:
@@ -240,7 +240,7 @@ class Embedder:
         far: float | None,
     ) -> Comparison:
         scoring = scoring_for(sources, options, best_scoring(calibration))
-        if far is not None and not any(map(is_alone, sources)):
+        if far is not None and not any(source.kind == MINUTIAE_FILE for source in sources):
             threshold_at(calibration.thresholds.get(scoring, {}), far)  # This fails early.
         first, second = required(extract(self._model, sources, scoring, workers=1, label=None))
         return decide([first], [second], scoring, calibration, far)
@@ -267,7 +267,7 @@ def load(model: StrPath | None = None, *, workers: int | None = None) -> Embedde
 
 @takes_options
 def embed(
-    prints: Given,
+    prints: Prints,
     model: StrPath | None = None,
     *,
     workers: int | None = None,
@@ -297,8 +297,8 @@ _log = logging.getLogger(__name__)
 
 @takes_options
 def compare(
-    first: OneGiven,
-    second: OneGiven,
+    first: OnePrint,
+    second: OnePrint,
     model: StrPath | None = None,
     *,
     far: float | None = None,
@@ -317,16 +317,16 @@ def compare(
         The score, the threshold and the decision. The result is true only for a match.
     """
     check_far(far)
-    sources = given_pair(first, second, options)
+    sources = pair_of_sources(first, second, options)
     scoring_of(options)  # This refuses keywords that contradict each other.
     # A template that has other thresholds than the packaged ones decides for both prints.
     templates = filter(None, (first_template([source]) for source in sources))
     template = max(templates, key=lambda one: one.recalibrated, default=None)
-    if not all(isinstance(source, Ready) for source in sources):
+    if any(source.kind == IMAGE for source in sources):
         embedder = _embedder(model, template, None)
         calibration = _calibration(model, template) if template else embedder._model.calibration
         return embedder._compare(sources, options, calibration, far)
-    one, other = (source.read() for source in cast(list[Ready], sources))
+    one, other = map(read_template, sources)
     if NO_MODEL not in (one.model, other.model):
         require_one_model(one.model, other.model)
     calibration = _calibration(model, template)
@@ -336,7 +336,7 @@ def compare(
 
 @takes_options
 def score(
-    prints: Given,
+    prints: Prints,
     model: StrPath | None = None,
     *,
     workers: int | None = None,
@@ -355,9 +355,9 @@ def score(
     """
     sources, seen = sources_to_score(prints, options)
     scoring, template = scoring_for(seen, options), first_template(seen)
-    if seen is not sources or not all(isinstance(source, Ready) for source in seen):
+    if seen is not sources or any(source.kind == IMAGE for source in seen):
         return _embedder(model, template, workers)._score(sources, scoring)
-    outcomes = (source.outcome() for source in cast(list[Ready], seen))
+    outcomes = map(outcome_of_reading, seen)
     identity = template.model if template else NO_MODEL
     return score_all(outcomes, identity, scoring, _calibration(model, template))
 
@@ -440,7 +440,7 @@ def write_templates(
         if outcome.product:
             if outcome.name.startswith("/") or ".." in outcome.name.split("/"):
                 raise InputError(f"The name {outcome.name!r} would lead out of the folder {out}.")
-            written[outcome.name] = out / (outcome.name + SUFFIX)
+            written[outcome.name] = out / (outcome.name + TEMPLATE_SUFFIX)
             outcome.product.save(written[outcome.name])
     counts.report()
     return written

@@ -12,7 +12,6 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 from PIL import Image
@@ -20,9 +19,17 @@ from PIL import Image
 from fpvit.base.errors import InputError
 from fpvit.base.terminal import progress
 from fpvit.base.workers import require_no_fork
-from fpvit.front_ends.sources import OVERRIDE, Outcome, Source, make_canvases
+from fpvit.front_ends.sources import (
+    FEWEST_MINUTIAE,
+    IMAGE,
+    MINUTIAE_FILE,
+    OVERRIDE,
+    TEMPLATE,
+    Outcome,
+    Source,
+    make_canvases,
+)
 from fpvit.inference.decisions import flaw_of_vector
-from fpvit.inference.given import Ready, require_embedding
 from fpvit.inference.loading import HostModel, Loaded, embeddings_of
 from fpvit.inference.model_files import EMBEDDING, MINUTIAE
 from fpvit.inference.scoring import require_one_model
@@ -30,6 +37,7 @@ from fpvit.inference.stored_calibration import is_recalibrated
 from fpvit.inference.template import NO_MODEL, Template
 from fpvit.matching.features import READS
 from fpvit.prints.canvas import Canvas
+from fpvit.prints.minutiae_files import read_alone
 from fpvit.prints.scans import PPI
 
 _log = logging.getLogger(__name__)
@@ -75,9 +83,9 @@ def extract(
             yield _as_bare_vector(outcome, is_allowed) if bare else outcome
 
     def templates() -> Iterator[Outcome[Template]]:
-        for is_ready, run in itertools.groupby(checked(), lambda one: isinstance(one, Ready)):
-            if is_ready:
-                yield from (_passed(model, cast(Ready, source), scoring) for source in run)
+        for kind, run in itertools.groupby(checked(), lambda one: one.kind):
+            if kind != IMAGE:
+                yield from (_passed(model, source, scoring) for source in run)
             else:
                 canvases = make_canvases(run, model.canvas, workers, pictures, mark_faint=True)
                 yield from extract_from_canvases(model, canvases, scoring)
@@ -97,6 +105,52 @@ def extract_from_canvases(
     waiting, ahead = itertools.tee(canvases)
     embeddings = embeddings_of(model, (canvas.product for canvas in ahead))
     return (_with_template(model, *pair) for pair in zip(waiting, embeddings, strict=True))
+
+
+def read_template(source: Source) -> Template:
+    """Decodes a source that is a template or a minutiae file, and so needs no model."""
+    if isinstance(source.template, Template):
+        return replace(source.template, name=source.name)
+    if source.kind == TEMPLATE:
+        return Template.from_bytes(source.file, name=source.name)
+    minutiae = read_alone(
+        source.to_bytes(), str(source), source.minutiae_format, source.ppi, source.part or None
+    )
+    if len(minutiae) < FEWEST_MINUTIAE:
+        raise InputError(
+            f"{source} has {len(minutiae)} minutiae, and {FEWEST_MINUTIAE} are needed."
+        )
+    return Template(source.name, NO_MODEL, None, Canvas(minutiae=minutiae.to_array()))
+
+
+def outcome_of_reading(source: Source) -> Outcome[Template]:
+    """Does what `read_template` does. An error becomes the outcome's failure."""
+    try:
+        found = read_template(source)
+    except (InputError, OSError) as error:
+        return Outcome(source.name, failure=str(error), path=source.path)
+    return Outcome(
+        source.name,
+        found,
+        quality=found.quality,
+        path=source.path,
+        minutiae_from=found.minutiae_from,
+    )
+
+
+def first_template(sources: Iterable[Source]) -> Template | None:
+    """Returns the first of the sources that is a readable fpvit template."""
+    read = (outcome_of_reading(source).product for source in sources if source.kind == TEMPLATE)
+    return next(filter(None, read), None)
+
+
+def require_embedding(source: Source) -> None:
+    """Refuses a minutiae file where an embedding is needed."""
+    if source.kind == MINUTIAE_FILE:
+        raise InputError(
+            f"{source} holds minutiae and no image, so it has no embedding. Only compare, verify "
+            "and score take such a file. To use it with its image, give --minutiae."
+        )
 
 
 def warm_up(model: Loaded) -> Template:
@@ -128,7 +182,7 @@ def warn_of_other_minutiae(model: Loaded, origins: Iterable[str], scoring: str) 
 def _checked(model: Loaded, sources: Iterable[Source], scoring: str) -> Iterator[Source]:
     origins = set()
     for source in sources:
-        if not isinstance(source, Ready) and source.minutiae_from not in origins:
+        if source.kind == IMAGE and source.minutiae_from not in origins:
             origins.add(source.minutiae_from)
             warn_of_other_minutiae(model, [source.minutiae_from], scoring)
         yield source
@@ -142,10 +196,10 @@ def _as_bare_vector(outcome: Outcome[Template], is_allowed: bool) -> Outcome[Tem
     return replace(outcome, product=None, failure=f"{flaw} {OVERRIDE}")
 
 
-def _passed(model: Loaded, source: Ready, scoring: str) -> Outcome[Template]:
+def _passed(model: Loaded, source: Source, scoring: str) -> Outcome[Template]:
     if scoring != MINUTIAE:
         require_embedding(source)
-    outcome = source.outcome()
+    outcome = outcome_of_reading(source)
     if outcome.product and outcome.product.model != NO_MODEL:
         require_one_model(model.identity, outcome.product.model)
     return outcome

@@ -16,11 +16,26 @@ from numpy.typing import ArrayLike
 
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, local_path, path_of
-from fpvit.front_ends.resolver import PrintOptions, distinct, listed_if_held, takes_options
-from fpvit.front_ends.sources import Outcome, OutcomeCounts, Source, with_image_copied
+from fpvit.front_ends.resolver import (
+    PrintOptions,
+    Prints,
+    distinct,
+    each_source,
+    listed_if_held,
+    takes_options,
+    with_preview,
+)
+from fpvit.front_ends.sources import (
+    IMAGE,
+    MINUTIAE_FILE,
+    Outcome,
+    OutcomeCounts,
+    Source,
+    with_image_copied,
+)
 from fpvit.inference.decisions import MatchOptions, decide, scoring_for
 from fpvit.inference.embedder import model_for, needs_own_model
-from fpvit.inference.extraction import extract, warm_up
+from fpvit.inference.extraction import extract, first_template, require_embedding, warm_up
 from fpvit.inference.gallery_ranking import enrolled_templates
 from fpvit.inference.gallery_search import (
     Duplicate,
@@ -30,15 +45,6 @@ from fpvit.inference.gallery_search import (
     SearchResults,
 )
 from fpvit.inference.gallery_store import Entry, Label, Store, sweep, transaction
-from fpvit.inference.given import (
-    Given,
-    Ready,
-    each_given,
-    first_template,
-    of_one_kind,
-    require_embedding,
-    with_preview,
-)
 from fpvit.inference.loading import Loaded, decode_ready, files_of, load_ready, on_devices
 from fpvit.inference.model_files import EMBEDDING
 from fpvit.inference.results import Comparison
@@ -96,7 +102,7 @@ def id_of(source: Source, shared: str | None) -> str:
 
 def digest_of(source: Source) -> bytes:
     """Hashes all that decides a print's embedding, which is far quicker than embedding it."""
-    if isinstance(source, Ready):
+    if source.kind != IMAGE:
         try:
             return hashlib.sha256(source.to_bytes()).digest()
         except OSError:
@@ -120,6 +126,23 @@ def digest_of(source: Source) -> bytes:
         if content is not None:
             digest.update(hashlib.sha256(content).digest())
     return digest.digest()
+
+
+def _sources_of(prints: Prints, options: PrintOptions, images_only: bool) -> Iterator[Source]:
+    for source in each_source(prints, options, any_kind=True):
+        if images_only and source.kind != IMAGE:
+            raise InputError("Only images are accepted here, and no template or minutiae file.")
+        yield source
+
+
+def _of_one_kind(sources: Iterable[Source]) -> Iterator[Source]:
+    """Passes sources on, and refuses a mix of minutiae files and other prints."""
+    kinds = set()
+    for source in sources:
+        kinds.add(source.kind)
+        if MINUTIAE_FILE in kinds and len(kinds) > 1:
+            raise InputError("Give minutiae files or else images and templates, and not both.")
+        yield source
 
 
 def entry_of(template: Template, id: str, digest: bytes) -> Entry:
@@ -258,7 +281,7 @@ class Gallery:
     @takes_options
     def enroll(
         self,
-        prints: Given,
+        prints: Prints,
         *,
         id: str | None = None,
         check_duplicates: bool = False,
@@ -282,7 +305,7 @@ class Gallery:
         """
         result, counts, may_share = Enrolment(), OutcomeCounts(), id is not None
         labels: collections.deque[tuple[str, bytes]] = collections.deque()
-        given, seen = with_preview(each_given(prints, options, images_only))
+        given, seen = with_preview(_sources_of(prints, options, images_only))
         searcher = self._searcher(seen)
         finder = DuplicateFinder(searcher, self._reading, None) if check_duplicates else None
 
@@ -354,7 +377,7 @@ class Gallery:
     @takes_options
     def search(
         self,
-        prints: Given,
+        prints: Prints,
         *,
         top: int = 5,
         rerank: bool | None = None,
@@ -387,7 +410,9 @@ class Gallery:
             InputError: None of the prints can be used. If some can, the others get a `failure`.
         """
         query = Query(top, rerank, shortlist, fpir, threshold, exact)
-        sources, seen = with_preview(listed_if_held(each_given(prints, options), prints))
+        sources, seen = with_preview(
+            listed_if_held(each_source(prints, options, any_kind=True), prints)
+        )
         searcher = self._searcher(seen)
         return searcher.templates(query, self._extract(sources, EMBEDDING, "search"))
 
@@ -395,7 +420,7 @@ class Gallery:
     def verify(
         self,
         id: str,
-        prints: Given,
+        prints: Prints,
         *,
         far: float | None = None,
         images_only: bool = False,
@@ -421,7 +446,7 @@ class Gallery:
             InputError: The id is not enrolled, or none of the prints can be used.
         """
         check_far(far)
-        given = each_given(prints, options, images_only)
+        given = _sources_of(prints, options, images_only)
         sources, seen = with_preview(listed_if_held(given, prints))
         model, id, counts = self._searcher(seen).model, checked_id(id), OutcomeCounts()
         with self._reading() as store:
@@ -430,7 +455,7 @@ class Gallery:
                 usual = EMBEDDING
             scoring = scoring_for(seen, options, usual)
             enrolled = enrolled_templates(store, id, model.identity, scoring)
-        outcomes = list(self._extract(of_one_kind(sources), scoring, None))
+        outcomes = list(self._extract(_of_one_kind(sources), scoring, None))
         for outcome in outcomes:
             counts.add(outcome)
         counts.report()

@@ -16,11 +16,20 @@ from jaxtyping import Float
 from fpvit.base.checksums import damaged, naming_damage
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, is_path, write_bytes
+from fpvit.front_ends.sources import BaseTemplate
 from fpvit.inference.model_files import ModelIdentity
 from fpvit.inference.stored_calibration import packaged_calibration
 from fpvit.matching.features import MOST_USED, used_minutiae
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
-from fpvit.prints.files import Held, as_text, checked_path, file_name_of, held_bytes, is_held
+from fpvit.prints.files import (
+    TEMPLATE_MAGIC,
+    Held,
+    as_text,
+    checked_path,
+    file_name_of,
+    held_bytes,
+    is_held,
+)
 from fpvit.prints.minutiae import FAINT, ON_TRACE, UNKNOWN
 
 # Packs a template into at most 4,000 bytes, and unpacks it. docs/formats.md gives the layout.
@@ -29,7 +38,6 @@ from fpvit.prints.minutiae import FAINT, ON_TRACE, UNKNOWN
 # smoothly. So the ridge field and the minutiae are kept exactly if they can be, and the embedding
 # gets the room that is left. This module needs no JAX.
 
-MAGIC, SUFFIX = b"FPVT", ".fpt"
 MAX_BYTES = 4000
 # Version 2 adds `recalibrated` and the marks of faint minutiae to the text.
 _VERSION = 2
@@ -71,7 +79,7 @@ def pack(contents: Contents) -> bytes:
         room = MAX_BYTES - _HEADER.size - len(text) - len(points) - len(field) - _CHECKSUM_BYTES
         if (bits := min(_MOST_BITS, 8 * room // model.width)) >= fewest_bits:
             sizes = model.width, bits, len(minutiae), depth, len(text)
-            head = _HEADER.pack(MAGIC, _VERSION, bytes.fromhex(model.digest), *sizes)
+            head = _HEADER.pack(TEMPLATE_MAGIC, _VERSION, bytes.fromhex(model.digest), *sizes)
             body = head + text + _packed_vector(embedding, bits) + points + field
             return body + _checksum(body)
     raise InputError(
@@ -83,12 +91,12 @@ def pack(contents: Contents) -> bytes:
 
 def unpack(content: bytes, place: str) -> Contents:
     """Verifies and decodes what `pack` gave. Messages name `place`."""
-    if not content.startswith(MAGIC):
+    if not content.startswith(TEMPLATE_MAGIC):
         raise InputError(f"{place} is not an fpvit template, or its first bytes are damaged.")
     body = content[:-_CHECKSUM_BYTES]
     if not _HEADER.size < len(content) <= MAX_BYTES or body + _checksum(body) != content:
         raise damaged(place, "it does not agree with its checksum", _REMEDY)
-    if (version := content[len(MAGIC)]) > _VERSION:
+    if (version := content[len(TEMPLATE_MAGIC)]) > _VERSION:
         raise InputError(
             f"{place} has format version {version}, and this fpvit reads up to {_VERSION}. "
             "Upgrade fpvit."
@@ -232,7 +240,7 @@ NO_MODEL = ModelIdentity("", 0, CanvasSettings())
 
 
 @dataclass(frozen=True, eq=False)
-class Template:
+class Template(BaseTemplate):
     """A template is what one model made of one print. It holds no image.
 
     `Embedder.template` makes one. Comparing, scoring, enrolling, searching and verifying take it in

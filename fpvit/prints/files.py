@@ -246,6 +246,7 @@ IMAGE_SUFFIXES = frozenset(READERS["image"].suffixes)
 CONTAINER_SUFFIXES = frozenset(
     suffix for reader in READERS.values() if reader.has_positions for suffix in reader.suffixes
 )
+TEMPLATE_SUFFIX, TEMPLATE_MAGIC = ".fpt", b"FPVT"
 RAW_SUFFIXES = frozenset(READERS["raw"].suffixes)
 _SUFFIXES = IMAGE_SUFFIXES | CONTAINER_SUFFIXES | RAW_SUFFIXES
 # fpvit gives its own pictures these endings, and they may lie beside the prints that they show.
@@ -334,26 +335,6 @@ def _walk_disk(folder: Path) -> Iterator[str]:
         folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN_FOLDERS))
         below = Path(parent).relative_to(folder)
         yield from ((below / name).as_posix() for name in sorted(files) if not name.startswith("."))
-
-
-def named_images(path: Path, with_raw: bool = False) -> Iterator[tuple[str, str]]:
-    """Yields the name and the path of one file, or of each file of prints below a folder."""
-    if path.is_file():
-        yield as_text(path.stem), str(path)
-        return
-    if not path.is_dir():
-        raise InputError(f"{path}: no such file or folder.")
-    file = None
-    for file in print_files(path, list(walk(path)), with_raw):
-        yield without_image_suffix(file), joined(path, file)
-    if file is None:
-        raise no_images(path)
-
-
-def no_images(folder: Path) -> InputError:
-    """Returns the error for a folder that holds no images."""
-    suffixes = " ".join(sorted(IMAGE_SUFFIXES | CONTAINER_SUFFIXES))
-    return InputError(f"{folder} holds no images ({suffixes}). Raw dumps need --raw-size.")
 
 
 def same_name(name: str, first: object, second: object) -> InputError:

@@ -15,8 +15,8 @@ import numpy as np
 
 import fpvit
 from fpvit.evaluation.verification import FARS, roc_of_scores
-from fpvit.inference.extraction import extract
-from fpvit.inference.given import each_given
+from fpvit.front_ends.resolver import each_source
+from fpvit.inference.extraction import extract, read_template
 from fpvit.inference.model import load_model
 from fpvit.inference.model_files import Calibration
 from fpvit.inference.scoring import match, stacked
@@ -45,10 +45,10 @@ def accuracy(real_data):
 
 
 def thresholds(real_data, xyt, model=None):
-    files = [source.read() for source in each_given(xyt, {})]
+    files = [read_template(source) for source in each_source(xyt, any_kind=True)]
     probes = files
     if model:
-        images = each_given(sorted((real_data / "minex").glob("*_1.png")), {})
+        images = each_source(sorted((real_data / "minex").glob("*_1.png")), any_kind=True)
         made = extract(load_model(model), list(images), "minutiae")
         probes = [outcome.product for outcome in made if outcome.product]
         files = [file for file in files if file.name.endswith("_2")]

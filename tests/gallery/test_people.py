@@ -11,9 +11,9 @@ from PIL import Image
 
 import fpvit
 from fpvit.cli.main import main
+from fpvit.front_ends.resolver import each_source
 from fpvit.inference import gallery_upkeep
 from fpvit.inference.decisions import decide
-from fpvit.inference.given import each_given
 from fpvit.inference.model_files import Calibration
 from tests.containers import transaction, type_14
 from tests.rounding import rounding_bound
@@ -158,5 +158,5 @@ def test_a_card_stands_for_itself_beside_one_of_its_templates(tmp_path):
     grey = np.asarray(Image.open(IMAGES[0]))
     (tmp_path / "card.an2").write_bytes(transaction(type_14(grey, 1, 1), type_14(grey, 2, 2)))
     shutil.copy(FILES[0], tmp_path / "card#right-thumb.fpt")
-    names = [source.name for source in each_given(tmp_path, {})]
+    names = [source.name for source in each_source(tmp_path, any_kind=True)]
     assert names == ["card#right-thumb", "card#right-index"]
