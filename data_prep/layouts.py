@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fpvit.base.errors import InputError, unknown
-from fpvit.base.storage import Stamp, StrPath, absolute, any_path, is_remote, joined
+from fpvit.base.storage import Stamp, StrPath, absolute, any_path, is_remote, join_path
 from fpvit.base.text_files import Row, read_table
 from fpvit.data.records import Label
 from fpvit.front_ends.resolver import prints_of
@@ -113,7 +113,7 @@ class Listing:
     ) -> None:
         """Adds one image. `file` is relative to the root."""
         name = without_image_suffix(file)
-        source = Source(name, joined(self.root, file), ppi)
+        source = Source(name, join_path(self.root, file), ppi)
         label = Label(name, as_text(finger), as_text(subject or finger), as_text(sensor))
         self.entries.append(Entry(source, label))
 
@@ -137,7 +137,7 @@ def list_fvc(listing: Listing, images: Iterable[str]) -> None:
             listing.skipped[image] = "its name is not FINGER_IMPRESSION"
             continue
         folder = "/".join(path.parent.parts)
-        year, database = (_DATABASE.findall(joined(root, folder)) or [("", "0")])[-1]
+        year, database = (_DATABASE.findall(join_path(root, folder)) or [("", "0")])[-1]
         ppi = dict(enumerate(_PPI.get(year, ()), start=1)).get(int(database))
         if ppi not in (None, 500):
             unusual[f"FVC{year} DB{database}"] = ppi
@@ -505,8 +505,8 @@ def _path(row: Row, column: str, root: Path) -> str:
     text = os.path.expanduser(row[column].replace("\\", "/"))
     if is_remote(text):
         bucket, _, name = text.removeprefix("gs://").partition("/")
-        return joined(_bucket(bucket), name)
-    return str(Path(text)) if os.path.isabs(text) else text and joined(root, text)
+        return join_path(_bucket(bucket), name)
+    return str(Path(text)) if os.path.isabs(text) else text and join_path(root, text)
 
 
 @functools.cache

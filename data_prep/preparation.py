@@ -19,7 +19,7 @@ from fpvit.base.storage import (
     absolute,
     any_path,
     exclusive,
-    joined,
+    join_path,
     read_document,
     remove_folder,
     require_empty,
@@ -171,7 +171,7 @@ def _planned(listing: Listing, out: Path, form: records.RecordForm) -> ShardSet:
     shares = [entries[start : start + size] for start in range(0, len(entries), size)]
     parts = [
         Part(
-            absolute(joined(out, f"{records.RECORD_FILES}-{index:05d}-of-{len(shares):05d}")),
+            absolute(join_path(out, f"{records.RECORD_FILES}-{index:05d}-of-{len(shares):05d}")),
             # Workers outlive a call, and would resolve relative paths against an earlier directory.
             ImageFiles([Entry(with_absolute_paths(entry.source), entry.label) for entry in share]),
             form,
@@ -272,7 +272,7 @@ def plan_synthesis(
         require_same_set(folder, _flat(stored), settings)
     parts = [
         Part(
-            absolute(joined(folder, f"{records.RECORD_FILES}-{index:05d}")),
+            absolute(join_path(folder, f"{records.RECORD_FILES}-{index:05d}")),
             SyntheticFingers(generator, numbers, impressions),
             form,
             f"{digest} {numbers.start} {numbers.stop}",

@@ -17,7 +17,7 @@ from .evaluation.systems import evaluate_embeddings as evaluate_embeddings
 from .evaluation.tabulate import Tabulation as Tabulation
 from .evaluation.tabulate import tabulate as tabulate
 from .front_ends.inspection import PrintQuality as PrintQuality
-from .front_ends.inspection import write_minutiae as write_minutiae
+from .inference.embedder import write_minutiae as write_minutiae
 from .front_ends.resolver import Fingerprint as Fingerprint
 from .inference.embedder import Embedder as Embedder
 from .inference.embedder import compare as compare

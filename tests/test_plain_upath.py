@@ -164,7 +164,7 @@ def test_upath_cannot_compare_an_object_with_a_local_file(bucket):
 
 def test_upath_keeps_two_dots_in_the_name_of_an_object(bucket):
     assert str(UPath(f"{bucket}/set") / "../a.png") == f"{bucket}/set/../a.png"
-    assert storage.joined(any_path(f"{bucket}/set"), "../a.png") == f"{bucket}/a.png"
+    assert storage.join_path(any_path(f"{bucket}/set"), "../a.png") == f"{bucket}/a.png"
 
 
 def test_upath_takes_a_missing_bucket_for_a_missing_file():

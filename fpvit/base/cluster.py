@@ -46,7 +46,7 @@ def explicit(coordinator: str, processes: int, process: int) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def joined(arguments: dict[str, Any], patience_s: int) -> Iterator[None]:
+def as_one_job(arguments: dict[str, Any], patience_s: int) -> Iterator[None]:
     """Runs a whole command as one host of a job. An error in the block ends every host's process.
 
     `arguments` go to `jax.distributed.initialize`, which detects the cluster if they name none.

@@ -153,7 +153,7 @@ def code_of(entry: type) -> str:
     return re.sub(r"^<(.*)>$", r"\1.py", entry.__module__)
 
 
-class Handover:
+class RegisteredClasses:
     """Carries this process's registered classes to a child process. It is never stored."""
 
     def __init__(self) -> None:

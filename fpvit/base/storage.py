@@ -124,7 +124,7 @@ def path_of(text: str) -> Path:
     return any_path(text) if is_remote(text) else Path(text)
 
 
-def joined(folder: Path, relative: str) -> str:
+def join_path(folder: Path, relative: str) -> str:
     """Returns `folder / relative` as text.
 
     A URL is joined as text, because UPath is far slower and keeps ".." in the name of an object.
@@ -159,7 +159,7 @@ def sizes_of(folder: Path, names: Iterable[str]) -> dict[str, int]:
     if not is_remote(folder):
         return {name: (folder / name).stat().st_size for name in names if (folder / name).exists()}
     found = objects_below(folder)
-    return {name: found[url][0] for name in names if (url := joined(folder, name)) in found}
+    return {name: found[url][0] for name in names if (url := join_path(folder, name)) in found}
 
 
 def remove_folder(folder: Path) -> None:

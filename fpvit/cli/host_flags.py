@@ -107,12 +107,12 @@ def on_all_hosts(options: Namespace) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
     if options.peer_timeout < 5:
         raise InputError("--peer-timeout must be at least 5 seconds.")
-    from fpvit.base.cluster import explicit, joined
+    from fpvit.base.cluster import as_one_job, explicit
 
     arguments = {} if options.coordinator is None else explicit(*given)
     if options.local_device_ids is not None:
         arguments["local_device_ids"] = _device_ids(options.local_device_ids)
-    return joined(arguments, options.peer_timeout)
+    return as_one_job(arguments, options.peer_timeout)
 
 
 def _device_ids(text: str) -> list[int]:

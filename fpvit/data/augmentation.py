@@ -15,13 +15,13 @@ from fpvit.base import resampling
 from fpvit.base.mesh import register_pytree
 from fpvit.base.plugins import Entry, Table
 from fpvit.data.records import PLACES
-from fpvit.front_ends.interface import front_end_of
 from fpvit.prints.canvas import (
     BACKGROUND,
     FIELD_CELL_PX,
     GREY_PER_DEVIATION,
     Canvas,
     CanvasSettings,
+    canvas_map,
 )
 from fpvit.prints.neighbourhoods import USUAL_FREQUENCY, sample_field, unpack_field
 
@@ -361,7 +361,7 @@ def _move_minutiae(
     points += (jitter[0] + 1j * jitter[1]) * augmentation.jitter_px
     present &= kept(points) & (jax.random.uniform(drop_key, x.shape) >= augmentation.drop_minutiae)
     rows = jnp.stack([*_to_canvas(points, settings), angle, quality], axis=1)
-    heat = jnp.rint(255 * front_end_of(settings).canvas_map(rows, present, settings))
+    heat = jnp.rint(255 * canvas_map(rows, present, settings))
     return replace(canvas, minutiae=rows, present=present, map=heat)
 
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from fpvit.base.checksums import naming_damage
 from fpvit.base.errors import InputError
-from fpvit.base.storage import is_remote, joined
+from fpvit.base.storage import is_remote, join_path
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
 
 # Defines the layout of a shard folder and of one record in it.
@@ -175,7 +175,7 @@ _DESCRIPTORS_A_FILE = 8
 
 def for_array_record(folder: Path, name: str) -> str:
     """Returns a file's path as text for ArrayRecord, which reaches buckets with its own client."""
-    return joined(folder.absolute(), name)
+    return join_path(folder.absolute(), name)
 
 
 def _open(file: str) -> Any:

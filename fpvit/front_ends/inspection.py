@@ -5,17 +5,15 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
 
 import numpy as np
 from PIL import Image, ImageDraw
-from skimage import measure
 
 from fpvit.base.errors import InputError, unknown
 from fpvit.base.storage import StrPath, any_path, is_same_file, path_of, write_bytes
 from fpvit.base.terminal import aligned, progress
 from fpvit.front_ends.interface import Print
-from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources, takes_options
+from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources
 from fpvit.front_ends.sources import OutcomeCounts, Source, load_print, process_all, usable_canvas
 from fpvit.prints import minutiae_records, records
 from fpvit.prints.canvas import CanvasSettings
@@ -107,6 +105,8 @@ def draw_overlay(print_: Print, minutiae: Minutiae) -> Image.Image:
     Endings are red circles, bifurcations are blue squares, and untyped minutiae are purple circles.
     A tail shows the direction of each. The outline is green, and the core is an orange cross.
     """
+    from skimage import measure  # It is slow to import, and grading prints needs none of it.
+
     height, width = print_.grey.shape
     low, high = np.percentile(print_.grey, [0.5, 99.5])
     # The print is lightened, so that the marks stand out on black ridges too.
@@ -134,31 +134,16 @@ def draw_overlay(print_: Print, minutiae: Minutiae) -> Image.Image:
 # Writes the minutiae of many images, and their overlays.
 
 
-@takes_options
-def write_minutiae(
+def write_minutiae_files(
     paths: Prints,
     out: StrPath,
-    *,
-    format: str = "xyt",
-    overlay: bool = False,
-    workers: int | None = None,
-    **options: Unpack[PrintOptions],
+    settings: CanvasSettings,
+    format: str,
+    overlay: bool,
+    workers: int | None,
+    options: PrintOptions,
 ) -> dict[str, Path]:
-    """Writes a minutiae file for each print, in the pixels of its image.
-
-    If your own `minutiae` are given, they are converted and drawn instead. A print that is
-    unusable for matching still gets its file, with a warning.
-
-    Args:
-        paths: One print, a folder of images, or any iterable of those.
-        out: The folder for the files.
-        format: The format to write: xyt, xyt-m1 or iso.
-        overlay: Whether to draw the minutiae on each print as well, in NAME.overlay.png.
-        workers: The number of processes. The default is as many as the cores and the job can use.
-
-    Returns:
-        The file that was written for each usable print, by name.
-    """
+    """Does the work of `fpvit.write_minutiae`, with the front end that the settings name."""
     out, format = any_path(out), format.lower()
     writable = [name for name, known in FORMATS.items() if known.encode]
     if format not in FORMATS or not (encode := FORMATS[format].encode):
@@ -173,7 +158,7 @@ def write_minutiae(
     out.mkdir(parents=True, exist_ok=True)
     counts, written = OutcomeCounts(), {}
     lenient = (replace(source, allow_unusable=True) for source in sources)
-    outcomes = process_all(functools.partial(_found, overlay), lenient, CanvasSettings(), workers)
+    outcomes = process_all(functools.partial(_found, overlay), lenient, settings, workers)
     for outcome in progress("minutiae", len(sources), "print", outcomes):
         counts.add(outcome)
         if outcome.product:

@@ -24,7 +24,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, any_path, is_path, is_same_file, joined, path_of
+from fpvit.base.storage import StrPath, any_path, is_path, is_same_file, join_path, path_of
 from fpvit.front_ends.sources import IMAGE, MINUTIAE_FILE, TEMPLATE, BaseTemplate, Source
 from fpvit.prints import minutiae_records, records, standards
 from fpvit.prints.files import (
@@ -422,12 +422,12 @@ def _files_in(folder: Path, options: PrintOptions, with_raw: bool, any_kind: boo
     """Returns a source for each file of prints below a folder, with the images first."""
     files, others = list(walk(folder)), []
     for file in _templates_or_minutiae(files, options) if any_kind else ():
-        source = _recognised(Source(_stem(file), joined(folder, file)), options)
+        source = _recognised(Source(_stem(file), join_path(folder, file)), options)
         if source.kind != IMAGE:
             others.append(source)
     taken = {source.name.partition("#")[0] for source in others}
     images = [
-        Source(without_image_suffix(file), joined(folder, file))
+        Source(without_image_suffix(file), join_path(folder, file))
         for file in print_files(folder, files, with_raw)
         if is_image(file) or _stem(file) not in taken
     ]

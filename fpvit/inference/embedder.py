@@ -13,7 +13,7 @@ import numpy as np
 from fpvit.base.checksums import naming_damage
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, read_document, require_writable
-from fpvit.front_ends.inspection import PrintQuality, judge_all
+from fpvit.front_ends.inspection import PrintQuality, judge_all, write_minutiae_files
 from fpvit.front_ends.resolver import (
     OnePrint,
     PrintOptions,
@@ -473,6 +473,36 @@ def quality(
     """
     sources = find_sources(prints, options)
     return judge_all(sources, _canvas_of(model), workers)
+
+
+@takes_options
+def write_minutiae(
+    paths: Prints,
+    out: StrPath,
+    *,
+    model: StrPath | None = None,
+    format: str = "xyt",
+    overlay: bool = False,
+    workers: int | None = None,
+    **options: Unpack[PrintOptions],
+) -> dict[str, Path]:
+    """Writes a minutiae file for each print, in the pixels of its image.
+
+    If your own `minutiae` are given, they are converted and drawn instead. A print that is
+    unusable for matching still gets its file, with a warning.
+
+    Args:
+        paths: One print, a folder of images, or any iterable of those.
+        out: The folder for the files.
+        model: The model whose front end finds the minutiae, as for `load`.
+        format: The format to write: xyt, xyt-m1 or iso.
+        overlay: Whether to draw the minutiae on each print as well, in NAME.overlay.png.
+        workers: The number of processes. The default is as many as the cores and the job can use.
+
+    Returns:
+        The file that was written for each usable print, by name.
+    """
+    return write_minutiae_files(paths, out, _canvas_of(model), format, overlay, workers, options)
 
 
 def _canvas_of(model: StrPath | None) -> CanvasSettings:

@@ -9,7 +9,6 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fpvit.front_ends.interface import front_end_of
 from fpvit.front_ends.sources import Outcome
 from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.model import Model
@@ -18,7 +17,7 @@ from fpvit.inference.scoring import collect
 from fpvit.networks.network import Network
 from fpvit.networks.table import Fused
 from fpvit.networks.vit import ViT
-from fpvit.prints.canvas import BACKGROUND, FIELD_CELL_PX, Canvas, CanvasSettings, stack
+from fpvit.prints.canvas import BACKGROUND, FIELD_CELL_PX, Canvas, CanvasSettings, canvas_map, stack
 
 # Finds the patches that a ViT's embedding draws on, by attention rollout (arXiv 2005.00928).
 
@@ -99,6 +98,6 @@ def _hide(canvas: Canvas, rows: slice, columns: slice, settings: CanvasSettings)
     x, y = canvas.minutiae[:, :2].T + 0.5
     inside = (columns.start <= x) & (x < columns.stop) & (rows.start <= y) & (y < rows.stop)
     kept = canvas.minutiae[~inside]
-    heat = front_end_of(settings).canvas_map(kept, np.ones(len(kept), np.float32), settings)
+    heat = canvas_map(kept, np.ones(len(kept), np.float32), settings)
     heat = np.rint(255 * heat).astype(np.uint8)
     return Canvas(image=image, map=heat, mask=mask, ridge_field=field, minutiae=kept)

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, UInt8
 
 from fpvit.base.errors import InputError
-from fpvit.base.plugins import Handover
+from fpvit.base.plugins import RegisteredClasses
 from fpvit.front_ends.screening import passes
 from fpvit.front_ends.sources import FEWEST_MINUTIAE
 from fpvit.front_ends.v2.batched import FrontEndNetwork
@@ -78,7 +78,7 @@ def encode_onnx(model: Model, tensors: list[Tensor]) -> bytes:
     with loky.ProcessPoolExecutor(
         1, env={"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
     ) as executor:
-        return executor.submit(_convert, Handover(), model_files(model), tensors).result()
+        return executor.submit(_convert, RegisteredClasses(), model_files(model), tensors).result()
 
 
 def open_onnx(content: bytes) -> Runner:
@@ -95,7 +95,9 @@ def onnx_session(content: bytes) -> Any:
     return onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
 
-def _convert(own_classes: Handover, files: dict[str, bytes], tensors: list[Tensor]) -> bytes:
+def _convert(
+    own_classes: RegisteredClasses, files: dict[str, bytes], tensors: list[Tensor]
+) -> bytes:
     """Converts a model to ONNX. This runs in the process that `encode_onnx` starts."""
     own_classes.receive()
     embedding = function_of(model_from_files(files, Path()))

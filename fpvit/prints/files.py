@@ -11,7 +11,7 @@ from typing import IO, Any, TypeGuard
 import numpy as np
 
 from fpvit.base.errors import InputError
-from fpvit.base.storage import Stamp, StrPath, any_path, is_remote, joined, objects_below
+from fpvit.base.storage import Stamp, StrPath, any_path, is_remote, join_path, objects_below
 from fpvit.prints import records, standards
 from fpvit.prints.records import StoredPrint, require_few_prints
 from fpvit.prints.scans import Scan, UnknownFormat, UnusableImage, file_bytes, require_small_enough
@@ -279,7 +279,7 @@ def print_files(folder: Path, files: Sequence[str], with_raw: bool = False) -> l
             return is_image(file)
         if os.path.splitext(file)[0] in images:
             if suffix != ".iso":
-                _log.warning("skipped %s: an image has the same name", joined(folder, file))
+                _log.warning("skipped %s: an image has the same name", join_path(folder, file))
             return False
         # Minutiae templates have this extension too.
         return suffix != ".iso" or is_container(folder / file)

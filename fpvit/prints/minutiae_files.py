@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fpvit.base.errors import InputError, unknown
-from fpvit.base.storage import joined
+from fpvit.base.storage import join_path
 from fpvit.base.text_files import require_file
 from fpvit.prints import minutiae_records, records, scans, standards
 from fpvit.prints.files import READERS, prints_in, suffix_of, walk
@@ -397,4 +397,4 @@ class MinutiaeFolder:
 
     def file_of(self, name: str) -> str:
         """Returns the path of a print's minutiae file, whether or not that file exists."""
-        return joined(self._folder, name + self._suffix_of.get(name, self._suffix))
+        return join_path(self._folder, name + self._suffix_of.get(name, self._suffix))

@@ -28,6 +28,7 @@ from fpvit.data.synthesis.textures import (
     smooth_noise,
 )
 from fpvit.front_ends.sources import Source, scan_of
+from fpvit.front_ends.v1 import filters
 from fpvit.front_ends.v1.ridges import Ridges, find_pose
 from fpvit.front_ends.v1.stages import make_print
 from fpvit.front_ends.v2 import pose
@@ -35,7 +36,6 @@ from fpvit.front_ends.v2.findings import padded
 from fpvit.front_ends.v2.grids import fold, inside_by_stride, pool
 from fpvit.front_ends.v2.operations import NumpyOperations, Operations
 from fpvit.front_ends.v2.spirals import ridge_flow
-from fpvit.prints import filters
 
 # Makes the masters, which are the whole fingers and prints that training cuts its patches from.
 

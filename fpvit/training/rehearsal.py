@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from fpvit.base.errors import InputError
 from fpvit.base.hardware import Hardware
-from fpvit.base.plugins import Handover
+from fpvit.base.plugins import RegisteredClasses
 from fpvit.prints.canvas import CanvasSettings
 from fpvit.training.inspection import StepReport
 
@@ -67,7 +67,7 @@ def lower_for(
     ) as child:
         try:
             arguments = hardware, config, canvas, fingers, steps, most_minutiae, key
-            return child.submit(_inspect, Handover(), *arguments).result()
+            return child.submit(_inspect, RegisteredClasses(), *arguments).result()
         except loky.BrokenProcessPool as error:
             raise InputError(
                 f"This machine could not simulate the {hardware.devices:,} devices of "
@@ -85,7 +85,7 @@ def stand_in_for_cudnn() -> None:
     sys.modules[versions.__name__] = versions
 
 
-def _inspect(own_classes: Handover, *arguments: Any) -> StepReport:
+def _inspect(own_classes: RegisteredClasses, *arguments: Any) -> StepReport:
     gc.set_threshold(50_000)  # Tracing makes many objects, which the collector would walk often.
     from fpvit.training.inspection import inspect_for
 

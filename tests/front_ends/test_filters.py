@@ -5,9 +5,8 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from fpvit.front_ends.v1 import ridges
+from fpvit.front_ends.v1 import filters, ridges
 from fpvit.front_ends.v1.stages import _Window
-from fpvit.prints import filters
 from tests.rounding import assert_same_but_for_rounding
 
 

@@ -3,6 +3,7 @@ import pytest
 from PIL import Image
 
 import fpvit
+from fpvit.front_ends.sources import Source, load_print
 from fpvit.prints.minutiae_files import read_minutiae
 from tests.support import impression, paired, save
 
@@ -15,6 +16,15 @@ def test_files_are_in_the_pixels_of_their_image(name, tmp_path):
     written = fpvit.write_minutiae(tmp_path / "in", tmp_path / "out", format=name)
     found = read_minutiae(written["hand/thumb"], name, large.size)
     assert len(paired(found, made.minutiae.scaled(2, 1.5))[0]) > 0.8 * len(found) > 20
+
+
+@pytest.mark.parametrize(("model", "front_end"), [("v1", 1), ("v2", 2), (None, 2)])
+def test_the_minutiae_are_those_of_the_models_front_end(model, front_end, grey, tmp_path):
+    (file,) = fpvit.write_minutiae(grey, tmp_path, model=model, ppi=500).values()
+    settings = fpvit.CanvasSettings(front_end=front_end)
+    wanted = load_print(Source("", "", 500, image=grey), settings)[1].trusted()
+    found = read_minutiae(file, "xyt", grey.shape[::-1])
+    np.testing.assert_allclose(found.position, wanted.position, atol=0.71)
 
 
 def test_the_users_own_minutiae_are_drawn_and_converted(grey, tmp_path):

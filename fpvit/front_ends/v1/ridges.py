@@ -7,9 +7,9 @@ from jaxtyping import Bool, Float
 from scipy import fft, ndimage, spatial, special
 from skimage import measure, morphology
 
-from fpvit.prints import filters
+from fpvit.front_ends.v1 import filters
+from fpvit.front_ends.v1.filters import CELL_PX, ComplexGrid, RealGrid, blur, local_rms, shrink
 from fpvit.prints.canvas import Pose
-from fpvit.prints.filters import CELL_PX, ComplexGrid, RealGrid, blur, local_rms, shrink
 from fpvit.prints.minutiae import BIFURCATION, ENDING, MAX_MINUTIAE, Minutiae
 
 # Finds the ridges of an image: their direction, their phase and how clearly they show.

@@ -9,6 +9,8 @@ from PIL import Image
 from scipy import fft, ndimage, sparse
 
 from fpvit.front_ends.interface import FrontEnd, Print
+from fpvit.front_ends.v1 import filters
+from fpvit.front_ends.v1.filters import CELL_PX
 from fpvit.front_ends.v1.ridges import (
     Mask,
     Ridges,
@@ -18,7 +20,6 @@ from fpvit.front_ends.v1.ridges import (
     find_ridges,
     ridge_frequency,
 )
-from fpvit.prints import filters
 from fpvit.prints.canvas import (
     BACKGROUND,
     FIELD_CELL_PX,
@@ -27,7 +28,6 @@ from fpvit.prints.canvas import (
     CanvasSettings,
     canvas_map,
 )
-from fpvit.prints.filters import CELL_PX
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.scans import Notice, Scan, UnusableImage, choose_resolution, to_500_ppi
 
