@@ -1,100 +1,65 @@
-"""Lists the commands, and builds the parser of the command line."""
+"""Lists the commands, and parses a command line."""
 
 import argparse
-from types import ModuleType
+import re
+from collections.abc import Sequence
+from typing import Any
 
 from fpvit import __version__
-from fpvit.cli import (
-    adapt,
-    calibrate,
-    check,
-    compare,
-    duplicates,
-    embed,
-    enroll,
-    evaluate,
-    explain,
-    export,
-    fuse,
-    info,
-    minutiae,
-    prepare,
-    quality,
-    quickstart,
-    recipe,
-    reenroll,
-    remove,
-    reproduce,
-    score,
-    search,
-    synthesize,
-    tabulate,
-    template,
-    train,
-    verify,
+from fpvit.base.errors import InputError
+from fpvit.cli import data, evaluation, galleries, inspection, matching, training
+from fpvit.cli.flags import Subcommand, subcommands
+
+# A launch starts one of these, so `main` adds `launch` itself.
+WORK_COMMANDS = tuple(
+    value
+    for subject in (matching, galleries, inspection, evaluation, data, training)
+    for value in vars(subject).values()
+    if isinstance(value, Subcommand)
 )
-
-# A launch starts one of these, so `launch` itself is added by `main`.
-WORK_COMMANDS = (
-    compare,
-    score,
-    embed,
-    template,
-    enroll,
-    search,
-    verify,
-    duplicates,
-    reenroll,
-    remove,
-    check,
-    export,
-    quality,
-    minutiae,
-    evaluate,
-    tabulate,
-    explain,
-    calibrate,
-    adapt,
-    quickstart,
-    synthesize,
-    prepare,
-    train,
-    fuse,
-    recipe,
-    reproduce,
-    info,
-)
-_WITHOUT_MODELS = (minutiae, synthesize, prepare, quickstart)
+_SETTING = re.compile(r"--(?P<group>config|canvas)\.(?P<key>[^=]*)(=(?P<value>.*))?", re.DOTALL)
+_KEYWORD_OF_SETTINGS = {"config": "overrides", "canvas": "canvas"}
 
 
-def name_of(module: ModuleType) -> str:
-    """Returns the name of the command that a module defines."""
-    return module.__name__.rpartition(".")[2]
+def parse(
+    words: Sequence[str], commands: Sequence[Subcommand] = WORK_COMMANDS
+) -> tuple[Subcommand, dict[str, Any]]:
+    """Returns the command that the words after "fpvit" choose, and the values of its flags."""
+    plain, settings = split_settings(words)
+    named = [one for one in commands if plain[:1] == [one.name]]  # This saves building the others.
+    flags = vars(make_parser(named or commands).parse_args(plain))
+    command: Subcommand = flags.pop("command")
+    if command.settings:
+        flags[_KEYWORD_OF_SETTINGS[command.settings]] = settings.pop(command.settings, {})
+    if settings:
+        raise InputError(f"'{plain[0]}' takes no --{min(settings)}.KEY settings.")
+    return command, flags
 
 
-def parser_of(*modules: ModuleType) -> argparse.ArgumentParser:
-    """Builds the parser of the `fpvit` command, with one subcommand for each module."""
+def make_parser(commands: Sequence[Subcommand]) -> argparse.ArgumentParser:
+    """Builds the parser of the `fpvit` command."""
     parser = argparse.ArgumentParser(
         prog="fpvit", description="Minutiae-guided fingerprint embeddings.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"fpvit {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in modules:
-        # Abbreviations are off, since one that works today would break when a flag is added.
-        command = commands.add_parser(
-            name_of(module),
-            help=module.__doc__,
-            description=module.__doc__,
-            allow_abbrev=False,
-        )
-        module.add_arguments(command)
-        if module in WORK_COMMANDS and module not in _WITHOUT_MODELS:
-            command.add_argument(
-                "--plugin",
-                action="append",
-                default=[],
-                metavar="FILE|MODULE",
-                help="run this Python code first, for a network or loss of your own; repeatable",
-            )
-        command.set_defaults(run=module.run)
+    subcommands("COMMAND", *commands)(parser)
     return parser
+
+
+def split_settings(words: Sequence[str]) -> tuple[list[str], dict[str, dict[str, str]]]:
+    """Separates --config.KEY=VALUE and --canvas.KEY=VALUE, whose keys argparse cannot know.
+
+    A space may stand for the equals sign. Returns the other words, and the settings by group.
+    """
+    plain: list[str] = []
+    settings: dict[str, dict[str, str]] = {}
+    remaining = iter(words)
+    for word in remaining:
+        if not (setting := _SETTING.fullmatch(word)):
+            plain.append(word)
+            continue
+        value = next(remaining, "") if setting["value"] is None else setting["value"]
+        if not value or value.startswith("--"):
+            raise InputError(f"{word} needs a value: --{setting['group']}.{setting['key']}=VALUE")
+        settings.setdefault(setting["group"], {})[setting["key"]] = value
+    return plain, settings

@@ -1,12 +1,16 @@
-"""Finds what fpvit has stored at a path, to describe it or to verify it whole."""
+"""Finds what fpvit has stored at a path, to describe it or to verify it whole.
+
+The tables at the end list every stored kind. A kind that needs JAX imports it only once it is
+found, since that takes seconds.
+"""
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from PIL import Image
 
@@ -31,96 +35,12 @@ from fpvit.data.dataset import Dataset, check_shards, describe_shards, holds_sha
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.front_ends.inspection import describe_prints, holds_prints
 from fpvit.front_ends.resolver import PrintOptions, split_position
-from fpvit.inference.export_manifest import describe_export, files_of, holds_export, read_manifest
+from fpvit.inference.export_manifest import describe_export, files_of, read_manifest
 from fpvit.inference.gallery_store import OtherDatabase, holds_gallery, transaction
-from fpvit.inference.model_files import model_path
+from fpvit.inference.model_files import DOCUMENT, check_files, holds_model, model_path
+from fpvit.inference.runs import RECIPE, REPRODUCTION, RUN, describe_run, fold_of
 from fpvit.inference.template import Template
 from fpvit.prints.files import TEMPLATE_SUFFIX
-
-# Says what a path holds. Each kind imports its own libraries, since some take seconds.
-
-
-def describe(path: StrPath | None, options: ListingOptions) -> str:
-    """Describes whatever is stored at `path`, or the devices if there is no path."""
-    if path is None:
-        return _describe_devices()
-    given, (path, position) = path, split_position(path)
-    if holds_shards(path):
-        return describe_shards(Dataset(path))
-    if path.suffix.lower() == TEMPLATE_SUFFIX and path.is_file():
-        return _describe_template(Template.from_bytes(path))
-    print_options = cast(PrintOptions, vars(options) | {"position": position or options.position})
-    if holds_prints(path, print_options):
-        return describe_prints(path, print_options)
-
-    if holds_gallery(path):
-        from fpvit.inference.gallery_upkeep import describe_gallery
-
-        return describe_gallery(path)
-    if holds_export(path):
-        return describe_export(path)
-
-    from fpvit.inference.model import describe_model, load_model
-    from fpvit.inference.model_files import holds_model, model_path
-    from fpvit.inference.runs import describe_run, holds_run
-    from fpvit.training.paper.reproduce import describe_reproduction, holds_reproduction
-    from fpvit.training.recipe import describe_recipe, holds_recipe
-
-    parts = [describe_run(path)] if holds_run(path) else []
-    if holds_recipe(path):
-        parts.append(describe_recipe(path))
-    if holds_reproduction(path):
-        parts.append(describe_reproduction(path))
-    if holds_model(model_path(given)):
-        parts.append(describe_model(load_model(given)))
-    return "\n".join(parts) or _describe_labelled_images(path, options)
-
-
-def gallery_ids(path: StrPath | None) -> list[str]:
-    """Lists the ids of the gallery at `path`, for `fpvit info --ids`."""
-    from fpvit.inference.gallery_upkeep import list_ids
-
-    if path is None:
-        raise InputError("--ids lists the ids of a gallery. Give its path.")
-    return list_ids(local_path(path))
-
-
-def _describe_devices() -> str:
-    import jax
-
-    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind} ({jax.default_backend()})"
-    return aligned([("fpvit", __version__), ("jax", jax.__version__), ("devices", devices)])
-
-
-def _describe_template(template: Template) -> str:
-    return aligned(
-        [
-            ("template", f"{len(template.to_bytes()):,} bytes"),
-            ("model", template.model),
-            ("quality", "unknown" if template.quality is None else f"{template.quality:.0f}"),
-            ("minutiae", f"{len(template.local.minutiae)} ({template.minutiae_from})"),
-        ]
-    )
-
-
-def _describe_labelled_images(path: Path, options: ListingOptions) -> str:
-    listing = list_prints(path, options)
-    labels = [entry.label for entry in listing.entries]
-    return aligned(
-        [
-            ("layout", listing.layout),
-            ("prints", f"{len(labels):,}, such as {labels[0].name} of finger {labels[0].finger}"),
-            ("fingers", f"{len({label.finger for label in labels}):,}"),
-            ("subjects", f"{len({label.subject for label in labels}):,}"),
-            ("sensors", ", ".join(sorted({label.sensor or "unnamed" for label in labels}))),
-            ("skipped", f"{len(listing.skipped):,} file(s)"),
-        ]
-    )
-
-
-# Finds what fpvit has stored at a path, and has each thing verified whole.
-#
-# Each kind imports its own libraries, since some take seconds.
 
 _GOLDEN = ".golden.npz"
 _MOST_DOCUMENT_BYTES = 1 << 28
@@ -130,6 +50,21 @@ _DOCUMENTS = {
     *("explanation.json", "folds.json", "front_end.json", "metrics.json", "prints.json"),
     *("recipe.json", "reproduction.json", "results.json", "run.json", "synthesis.json"),
 }
+# To check one of these files is to check its folder.
+_PARTS_OF_A_WHOLE = (
+    *(records.DOCUMENT, records.LABELS, *records.TFDS_METADATA, f"{records.RECORD_FILES}*"),
+    *("model.json", "weights-*", "export.json*"),
+)
+_WEIGHTS = "weights-*.safetensors"
+
+
+class _Kind(NamedTuple):
+    """Says how to recognise, describe and verify one kind of stored thing."""
+
+    holds: Callable[..., bool]  # It gets a file, or a folder and its names. It allows for damage.
+    describe: Callable[[Path], str] | None = None
+    check: Callable[[Path], Iterable[Finding]] | None = None
+    parts: tuple[str, ...] = ()  # In a folder, `check` covers the names that match these.
 
 
 @dataclass(frozen=True)
@@ -179,7 +114,8 @@ def check(
         if not holds_gallery(place):
             raise InputError(f"--save-to is for galleries, and {place} cannot be opened as one.")
         return CheckReport(check_gallery(place, local_path(save_to), model), [])
-    found = list(_in_folder(place) if place.is_dir() else _in_file(place, named=True))
+    is_part = place.is_file() and _is_among(place.name, _PARTS_OF_A_WHOLE)
+    found = list(_findings(place.parent if is_part else place))
     findings = list(dict.fromkeys(one for one in found if isinstance(one, Finding)))
     if not findings:
         raise InputError(
@@ -192,74 +128,77 @@ def check(
     )
 
 
-def _in_folder(folder: Path) -> Iterator[Finding | str]:
-    """Yields a finding for each stored thing below `folder`, and the path of each other file."""
-    items = {item.name: item for item in sorted(folder.iterdir()) if item.name[0] != "."}
-    if holds_shards(folder) or any(name.startswith(records.RECORD_FILES) for name in items):
-        yield check_shards(folder)
-        return
-    if "_CHECKPOINT_METADATA" in items or (folder / "default/_METADATA").is_file():
-        from fpvit.training.checkpoints import check_checkpoint
-
-        yield check_checkpoint(folder)
-        return
-    weights = [name for name in items if fnmatch(name, "weights-*.safetensors")]
-    if weights or ("model.json" in items and _is_ours(items["model.json"])):
-        yield examined(folder, "model", lambda: _verify_bundle(folder))
-        if {"export.json", "golden.npz"} & set(items):
-            yield examined(folder, "export", lambda: _verify_export(folder))
-        ours = {*weights, "model.json", "export.json", "golden.npz"}
-        items = {name: item for name, item in items.items() if name not in ours}
-    if {"checkpoints", "metrics.jsonl"} <= set(items) or _is_ours(folder / "run.json"):
-        from fpvit.training.checkpoints import check_progress
-
-        yield examined(folder / "run.json", "run", lambda: _verify_run(folder))
-        yield from check_progress(folder)
-        for name in ("run.json", "metrics.jsonl", "checkpoints"):
-            items.pop(name, None)
-    if "synthesis.json" in items:
-        pictures = [items.pop(name) for name in list(items) if name.endswith(".png")]
-        yield _check_pictures(folder, pictures)
-    for item in items.values():
-        if not item.is_dir():
-            yield from _in_file(item, named=False)
-        elif not item.is_symlink():  # A link can lead in a circle.
-            yield from _in_folder(item)
+def describe(path: StrPath | None, options: ListingOptions) -> str:
+    """Describes whatever is stored at `path`, or the devices if there is no path."""
+    if path is None:
+        return _describe_devices()
+    place, position = split_position(path)
+    if not place.exists():
+        place = model_path(path)
+    if texts := [kind.describe(place) for kind in _kinds(place, _items(place)) if kind.describe]:
+        return "\n".join(texts)
+    print_options = cast(PrintOptions, vars(options) | {"position": position or options.position})
+    if holds_prints(place, print_options):
+        return describe_prints(place, print_options)
+    return _describe_labelled_images(place, options)
 
 
-def _in_file(file: Path, named: bool) -> Iterator[Finding | str]:
-    """Does the same for one file. If the user `named` a part of something, the whole is checked."""
-    name = file.name
-    is_part = name in (records.DOCUMENT, records.LABELS, *records.TFDS_METADATA, "model.json")
-    if named and (is_part or name.startswith((records.RECORD_FILES, "weights-", "export.json"))):
-        yield from _in_folder(file.parent)
-    elif not file.is_file():
-        yield str(file)
-    elif graph := _export_of(file):
-        yield examined(graph, "export", lambda: _verify_export(graph))
-    elif name.endswith(".json"):
-        yield from _check_document(file) if _is_ours(file) else [str(file)]
-    elif name.endswith(".npz"):
-        yield examined(file, "arrays", lambda: bool(intact_archive(file)))
-    elif name == "metrics.jsonl":
-        from fpvit.training.checkpoints import check_log
-
-        yield check_log(file.parent)
-    elif _is_gallery(file):
-        from fpvit.inference.gallery_upkeep import check_gallery
-
-        yield from check_gallery(file, None, None)
-    elif name.lower().endswith(".fpt") or _start_of(file).startswith(b"FPVT"):
-        from fpvit.inference.template import Template
-
-        yield examined(file, "template", lambda: Template.from_bytes(file) is not None)
-    else:
-        yield str(file)
+def _findings(place: Path) -> Iterator[Finding | str]:
+    """Yields a finding for each stored thing at or below `place`, and each other file's path."""
+    items = _items(place)
+    kinds = _kinds(place, items)
+    if not kinds and not place.is_dir():
+        yield str(place)
+    for kind in kinds:
+        if kind.check:
+            yield from kind.check(place)
+    covered = [pattern for kind in kinds for pattern in kind.parts]
+    for name, item in items.items():
+        # A link to a folder can lead in a circle.
+        if not _is_among(name, covered) and not (item.is_dir() and item.is_symlink()):
+            yield from _findings(item)
 
 
-def _start_of(file: Path) -> bytes:
-    with file.open("rb") as content:
-        return content.read(100)
+def _kinds(place: Path, names: Collection[str]) -> list[_Kind]:
+    """Returns what a place holds. A file is of one kind, and a folder may be of several."""
+    if place.is_file():
+        return next(([kind] for kind in _FILE_KINDS if kind.holds(place)), [])
+    kinds = []
+    for kind in _FOLDER_KINDS if place.is_dir() else ():
+        if kind.holds(place, names):
+            kinds.append(kind)
+            if "*" in kind.parts:
+                break
+    return kinds
+
+
+def _items(place: Path) -> dict[str, Path]:
+    items = sorted(place.iterdir()) if place.is_dir() else []
+    return {item.name: item for item in items if not item.name.startswith(".")}
+
+
+def _is_among(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def _is_shards(folder: Path, names: Collection[str]) -> bool:
+    return holds_shards(folder) or any(name.startswith(records.RECORD_FILES) for name in names)
+
+
+def _is_checkpoint(folder: Path, names: Collection[str]) -> bool:
+    return "_CHECKPOINT_METADATA" in names or (folder / "default/_METADATA").is_file()
+
+
+def _is_bundle(folder: Path, names: Collection[str]) -> bool:
+    return any(fnmatch(name, _WEIGHTS) for name in names) or _is_ours(folder / DOCUMENT)
+
+
+def _is_run(folder: Path, names: Collection[str]) -> bool:
+    return {"checkpoints", "metrics.jsonl"}.issubset(names) or _is_ours(folder / RUN.file)
+
+
+def _is_template(file: Path) -> bool:
+    return file.suffix.lower() == TEMPLATE_SUFFIX or _start_of(file).startswith(b"FPVT")
 
 
 def _is_gallery(file: Path) -> bool:
@@ -273,6 +212,30 @@ def _is_gallery(file: Path) -> bool:
         return not isinstance(error, OtherDatabase)
 
 
+def _is_ours(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    if isinstance(content := _parsed(file), dict):
+        ours = str(content.get("format")).startswith("fpvit ")
+        return ours or ("format_version" in content and is_sealed(content))
+    return content is None and (file.name in _DOCUMENTS or b'"fpvit ' in _start_of(file))
+
+
+def _is_export(file: Path) -> bool:
+    manifest, golden = files_of(_graph_of(file), False)
+    return golden.is_file() or (manifest.is_file() and b'"fpvit export"' in _start_of(manifest))
+
+
+def _graph_of(file: Path) -> Path:
+    """Returns the exported graph that a file would be or accompany."""
+    return file.with_name(file.name.removesuffix(_GOLDEN).removesuffix(".json") or file.name)
+
+
+def _start_of(file: Path) -> bytes:
+    with file.open("rb") as content:
+        return content.read(100)
+
+
 def _parsed(file: Path) -> Any:
     """Returns the content of a JSON file, or None if it is no JSON or far too large to be ours."""
     with contextlib.suppress(ValueError, RecursionError):
@@ -281,13 +244,114 @@ def _parsed(file: Path) -> Any:
     return None
 
 
-def _is_ours(file: Path) -> bool:
-    if not file.is_file():
+def _describe_devices() -> str:
+    import jax
+
+    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind} ({jax.default_backend()})"
+    return aligned([("fpvit", __version__), ("jax", jax.__version__), ("devices", devices)])
+
+
+def _describe_template(file: Path) -> str:
+    template = Template.from_bytes(file)
+    return aligned(
+        [
+            ("template", f"{len(template.to_bytes()):,} bytes"),
+            ("model", template.model),
+            ("quality", "unknown" if template.quality is None else f"{template.quality:.0f}"),
+            ("minutiae", f"{len(template.local.minutiae)} ({template.minutiae_from})"),
+        ]
+    )
+
+
+def _describe_labelled_images(path: Path, options: ListingOptions) -> str:
+    listing = list_prints(path, options)
+    labels = [entry.label for entry in listing.entries]
+    return aligned(
+        [
+            ("layout", listing.layout),
+            ("prints", f"{len(labels):,}, such as {labels[0].name} of finger {labels[0].finger}"),
+            ("fingers", f"{len({label.finger for label in labels}):,}"),
+            ("subjects", f"{len({label.subject for label in labels}):,}"),
+            ("sensors", ", ".join(sorted({label.sensor or "unnamed" for label in labels}))),
+            ("skipped", f"{len(listing.skipped):,} file(s)"),
+        ]
+    )
+
+
+def _describe_gallery(file: Path) -> str:
+    from fpvit.inference.gallery_upkeep import describe_gallery
+
+    return describe_gallery(file)
+
+
+def _describe_model(folder: Path) -> str:
+    from fpvit.inference.model import describe_model, load_model
+
+    return describe_model(load_model(folder))
+
+
+def _describe_recipe(folder: Path) -> str:
+    from fpvit.training.recipe import describe_recipe
+
+    return describe_recipe(folder)
+
+
+def _describe_reproduction(folder: Path) -> str:
+    from fpvit.training.paper.reproduce import describe_reproduction
+
+    return describe_reproduction(folder)
+
+
+def _check_checkpoint(folder: Path) -> Iterator[Finding]:
+    from fpvit.training.checkpoints import check_checkpoint
+
+    yield check_checkpoint(folder)
+
+
+def _check_bundle(folder: Path) -> Iterator[Finding]:
+    def verify() -> bool:
+        check_files(lambda name: (folder / name).read_bytes(), folder)
+        return is_sealed(_parsed(folder / DOCUMENT))
+
+    yield examined(folder, "model", verify)
+    if any(file.exists() for file in files_of(folder, True)):
+        yield from _check_export(folder)
+
+
+def _check_run(workdir: Path) -> Iterator[Finding]:
+    from fpvit.training.checkpoints import check_progress
+
+    def verify() -> bool:
+        fold_of(workdir)  # This reads the record, and the folds if the run has one.
+        return is_sealed(_parsed(workdir / RUN.file))
+
+    yield examined(workdir / RUN.file, "run", verify)
+    yield from check_progress(workdir)
+
+
+def _check_log(file: Path) -> Iterator[Finding]:
+    from fpvit.training.checkpoints import check_log
+
+    yield check_log(file.parent)
+
+
+def _check_gallery(file: Path) -> Iterable[Finding]:
+    from fpvit.inference.gallery_upkeep import check_gallery
+
+    return check_gallery(file, None, None)
+
+
+def _check_export(part: Path) -> Iterator[Finding]:
+    export = part if part.is_dir() else _graph_of(part)
+
+    def verify() -> bool:
+        manifest, golden = read_manifest(export), files_of(export, export.is_dir()).golden
+        if "golden_sha256" in manifest:
+            return _verify_digest(golden, manifest["golden_sha256"])
+        intact_archive(golden)
         return False
-    if isinstance(content := _parsed(file), dict):
-        ours = str(content.get("format")).startswith("fpvit ")
-        return ours or ("format_version" in content and is_sealed(content))
-    return content is None and (file.name in _DOCUMENTS or b'"fpvit ' in _start_of(file))
+
+    yield examined(export, "export", verify)
 
 
 def _check_document(file: Path) -> Iterator[Finding]:
@@ -313,39 +377,9 @@ def _verify_digest(file: Path, digest: str) -> bool:
     return True
 
 
-def _verify_bundle(folder: Path) -> bool:
-    from fpvit.inference.model_files import DOCUMENT, check_files
-
-    check_files(lambda name: (folder / name).read_bytes(), folder)
-    return is_sealed(_parsed(folder / DOCUMENT))
-
-
-def _verify_run(workdir: Path) -> bool:
-    from fpvit.inference.runs import RUN, fold_of
-
-    fold_of(workdir)  # This reads the record, and the folds if the run has one.
-    return is_sealed(_parsed(workdir / RUN.file))
-
-
-def _export_of(file: Path) -> Path | None:
-    """Returns the exported graph that a file is or accompanies, if it is a part of an export."""
-    graph = file.with_name(file.name.removesuffix(_GOLDEN).removesuffix(".json") or file.name)
-    manifest, golden = files_of(graph, False)
-    if golden.is_file() or (manifest.is_file() and b'"fpvit export"' in _start_of(manifest)):
-        return graph
-    return None
-
-
-def _verify_export(export: Path) -> bool:
-    manifest, golden = read_manifest(export), files_of(export, export.is_dir()).golden
-    if "golden_sha256" in manifest:
-        return _verify_digest(golden, manifest["golden_sha256"])
-    intact_archive(golden)
-    return False
-
-
-def _check_pictures(folder: Path, pictures: list[Path]) -> Finding:
+def _check_pictures(folder: Path) -> list[Finding]:
     """Checks the images of a synthetic set, by the checksums that every PNG file has."""
+    pictures = [item for name, item in _items(folder).items() if name.endswith(".png")]
     faults = []
     for picture in pictures:
         try:
@@ -358,6 +392,39 @@ def _check_pictures(folder: Path, pictures: list[Path]) -> Finding:
         if is_intact(sizes) and (count := sizes["fingers"] * sizes["impressions"]) > len(pictures):
             faults.append(f"{count - len(pictures):,} of its {count:,} images are missing.")
     if not faults:
-        return Finding(str(folder), "synthetic set", INTACT, f"It has {len(pictures):,} image(s).")
+        detail = f"It has {len(pictures):,} image(s)."
+        return [Finding(str(folder), "synthetic set", INTACT, detail)]
     remedy = "Delete any damaged image. The same 'fpvit synthesize' makes what is missing."
-    return Finding(str(folder), "synthetic set", DAMAGED, "\n".join([*faults[-20:], remedy]))
+    return [Finding(str(folder), "synthetic set", DAMAGED, "\n".join([*faults[-20:], remedy]))]
+
+
+_FOLDER_KINDS = (
+    _Kind(
+        _is_shards,
+        lambda folder: describe_shards(Dataset(folder)),
+        lambda folder: [check_shards(folder)],
+        parts=("*",),
+    ),
+    _Kind(_is_checkpoint, check=_check_checkpoint, parts=("*",)),
+    _Kind(_is_bundle, check=_check_bundle, parts=(_WEIGHTS, DOCUMENT, "export.json", "golden.npz")),
+    _Kind(_is_run, describe_run, _check_run, parts=(RUN.file, "metrics.jsonl", "checkpoints")),
+    _Kind(lambda _, names: RECIPE.file in names, _describe_recipe),
+    _Kind(lambda _, names: REPRODUCTION.file in names, _describe_reproduction),
+    _Kind(lambda folder, _: holds_model(folder), _describe_model),  # It may lie in a subfolder.
+    _Kind(lambda _, names: "synthesis.json" in names, check=_check_pictures, parts=("*.png",)),
+)
+_FILE_KINDS = (
+    _Kind(_is_export, lambda file: describe_export(_graph_of(file)), _check_export),
+    _Kind(lambda file: file.name.endswith(".json") and _is_ours(file), check=_check_document),
+    _Kind(
+        lambda file: file.name.endswith(".npz"),
+        check=lambda file: [examined(file, "arrays", lambda: bool(intact_archive(file)))],
+    ),
+    _Kind(lambda file: file.name == "metrics.jsonl", check=_check_log),
+    _Kind(_is_gallery, _describe_gallery, _check_gallery),
+    _Kind(
+        _is_template,
+        _describe_template,
+        lambda file: [examined(file, "template", lambda: Template.from_bytes(file) is not None)],
+    ),
+)

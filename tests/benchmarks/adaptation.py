@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import fpvit
-from fpvit.cli.startup import start_quickly
+from fpvit.cli.main import start_quickly
 
 # Prints of 500 ppi come out 23% too small if they are read at 650 ppi, and 43% too large at 350.
 CASES = {  # A case has a title, a folder of prints, and the resolution at which they are read.

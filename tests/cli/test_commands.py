@@ -1,15 +1,31 @@
+import argparse
+import inspect
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import fpvit
-from fpvit.cli.main import main
+from fpvit.cli.main import cache_programs, main
+from fpvit.cli.parser import WORK_COMMANDS
 from tests.support import FPVIT, ON_CPU, PLAIN_RUN, SMALL_RUN, flags
+
+TESTS = Path(__file__).parents[1]
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+TRAIN = "train --config a --data b --workdir c"
+# These commands call a function that has another name, or a method of the gallery.
+CALLED = {"template": "write_templates", "minutiae": "write_minutiae", "recipe": "run_recipe"}
+CALLED |= {name: f"Gallery.{name}" for name in ("enroll", "search", "verify", "duplicates")}
+CALLED |= {"embed": "Embedder.embed"}
 
 
 @pytest.fixture
@@ -104,8 +120,12 @@ def test_the_main_job_on_real_prints(call, real_data):
         ("enroll a_file {prints}", "not an fpvit gallery"),
         ("enroll g.db {prints} --model {run} --id=", "An id is text"),
         ("search absent.db {prints} --model {run}", "no gallery at absent.db"),
-        ("search g.db {prints} --model {run} --top 0", "from 1 to 1,000"),
-        ("search g.db {prints} --model {run} --fpir 0.1 --threshold 1", "not both"),
+        ("search stored.db {prints} --top 0", "from 1 to 1,000"),
+        ("search stored.db {prints} --fpir 0.1 --threshold 1", "not both"),
+        ("quickstart --out {prints}", "Choose an empty folder"),
+        ("embed {prints} --out x.npz --num-processes 2 --process-id 0", "go together"),
+        ("embed {prints} --out x.npz --local-device-ids 0", "needs --coordinator"),
+        ("compare a_file a_file --config.seed=1", "takes no --config.KEY"),
         ("remove absent.db a", "no gallery at absent.db"),
         ("info --ids", "Give its path"),
         ("export --format onxx --out x", "Did you mean 'onnx'"),
@@ -120,8 +140,92 @@ def test_the_main_job_on_real_prints(call, real_data):
 )
 def test_a_mistake_gives_a_message_and_status_2(line, message, call, prints, shards, run):
     Path("a_file").write_text("text")
+    shutil.copy(TESTS / "stored/v1/gallery.db", "stored.db")
     arguments = [word.format(prints=prints, shards=shards.path, run=run) for word in line.split()]
     assert message in call(*arguments, status=2)
+
+
+class Called(Exception):
+    """Ends a command at its call of the public function."""
+
+
+def stop(*arguments, **keywords):
+    raise Called(arguments, keywords)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [one for one in WORK_COMMANDS if one.name not in ("info", "remove")],
+    ids=lambda one: one.name,
+)
+def test_a_command_gives_its_function_only_keywords_that_it_has(command, call, monkeypatch):
+    command.flags(parser := argparse.ArgumentParser())
+    line = [command.name]
+    for action in parser._actions:
+        values = {"gallery": "stored.db", "out": "a.npz" if command.name == "embed" else "a.csv"}
+        if action.required:
+            line += [*action.option_strings[:1], values.get(action.dest, "1")]
+    shutil.copy(TESTS / "stored/v1/gallery.db", "stored.db")
+    owner, _, name = CALLED.get(command.name, command.name).rpartition(".")
+    holder = getattr(fpvit, owner) if owner else fpvit
+    signature = inspect.signature(getattr(holder, name))
+    monkeypatch.setattr(holder, name, stop)
+    with pytest.raises(Called) as called:
+        call(*line)
+    bound = signature.bind(*called.value.args[0], **called.value.args[1])
+    for parameter in signature.parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            (keywords,) = typing.get_args(parameter.annotation)
+            assert set(bound.arguments[parameter.name]) <= set(keywords.__annotations__)
+
+
+@pytest.mark.parametrize(
+    ("line", "settings", "expected"),
+    [
+        ("compare a b", {}, "false"),
+        ("compare a b", {PREALLOCATE: "true"}, "true"),
+        ("compare a b", {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, None),
+        (TRAIN, {}, None),
+        (f"{TRAIN} --dry-run", {}, "false"),
+        ("launch slurm --name a --time 1 --gpus-per-node 1 -- info", {}, None),
+    ],
+)
+def test_only_training_reserves_gpu_memory(line, settings, expected, call, monkeypatch):
+    others = {name: value for name, value in os.environ.items() if "_CLIENT_" not in name}
+    monkeypatch.setattr(os, "environ", others | settings)
+    for function in ("fpvit.compare", "fpvit.train", "fpvit.cli.launchers.slurm.BatchJob"):
+        monkeypatch.setattr(function, stop)
+    with pytest.raises(Called):
+        call(*line.split())
+    assert os.environ.get(PREALLOCATE) == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_half_written_entry_of_the_compilation_cache_is_replaced(tmp_path, monkeypatch):
+    def use(folder, size):
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_compilation_cache_max_size", size)
+        compilation_cache.reset_cache()
+
+    def start_and_compile(*numbers):
+        cache_programs()
+        folder, size = (os.environ[f"JAX_COMPILATION_CACHE_{n}"] for n in ("DIR", "MAX_SIZE"))
+        use(folder, int(size))
+        for number in numbers:
+            assert float(jax.jit(lambda x, n=number: x + n)(np.float32(1))) == number + 1
+        return {entry: entry.stat().st_size for entry in Path(folder).glob("*-cache")}
+
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)})
+    before = jax.config.jax_compilation_cache_dir, jax.config.jax_compilation_cache_max_size
+    try:
+        cut, whole = start_and_compile(1, 2)
+        cut.write_bytes(cut.read_bytes()[:99])
+        cut.with_name(cut.name.removesuffix("cache") + "atime").unlink()
+        assert list(start_and_compile()) == [whole]
+        sizes = start_and_compile(1, 2)
+        assert len(sizes) == 2 and sizes[cut] > 99
+    finally:
+        use(*before)
 
 
 def test_help_imports_no_numerical_library():
@@ -141,7 +245,7 @@ def test_a_short_command_keeps_its_programs_in_the_users_cache(prints, run, tmp_
 
 
 def test_the_public_names_exist_and_are_documented():
-    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    manual = (TESTS.parent / "docs/python.md").read_text()
     for name in fpvit.__all__:
         assert getattr(fpvit, name).__name__ == name
         assert f"`{name}" in manual

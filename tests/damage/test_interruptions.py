@@ -6,18 +6,13 @@ import sqlite3
 import subprocess
 import sys
 import time
-import warnings
 
-import jax
-import numpy as np
 import psutil
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import fpvit
 from fpvit.base import storage
 from fpvit.cli.main import main
-from fpvit.cli.startup import mend_cache_on_warnings
 from fpvit.evaluation import calibrate
 from fpvit.inference.gallery import remove
 from fpvit.inference.gallery_store import transaction
@@ -98,33 +93,6 @@ def test_another_machines_scratch_file_goes_when_it_is_old_or_the_folder_is_lock
     assert [file.name for file in tmp_path.glob("*.partial")] == [recent]
     with storage.exclusive(tmp_path):
         assert not any(tmp_path.glob("*.partial"))
-
-
-def test_a_broken_entry_of_the_compilation_cache_is_replaced(tmp_path):
-    def compile_anew():
-        return float(jax.jit(lambda x: x + 1)(np.float32(1)))
-
-    before = jax.config.jax_compilation_cache_dir, jax.config.jax_compilation_cache_max_size
-
-    def use(folder, size):
-        jax.config.update("jax_compilation_cache_dir", folder)
-        jax.config.update("jax_compilation_cache_max_size", size)
-        compilation_cache.reset_cache()
-
-    use(str(tmp_path), 1 << 28)
-    try:
-        compile_anew()
-        (entry,) = tmp_path.glob("*-cache")
-        entry.write_bytes(entry.read_bytes()[:99])
-        touch(tmp_path, "killed-cache")
-        with warnings.catch_warnings(record=True) as shown:
-            mend_cache_on_warnings(tmp_path)
-            assert compile_anew() == 2
-        assert not shown and list(tmp_path.glob("*-cache")) == [entry]
-        with warnings.catch_warnings(action="error"):
-            assert compile_anew() == 2
-    finally:
-        use(*before)
 
 
 def test_the_second_of_two_calibrations_is_refused(tmp_path, monkeypatch):

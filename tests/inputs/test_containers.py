@@ -9,7 +9,7 @@ from PIL import Image
 
 import fpvit
 from fpvit import Fingerprint, InputError, ListingOptions
-from fpvit.cli.arguments import split_settings
+from fpvit.cli.parser import split_settings
 from fpvit.cli.stored import describe
 from fpvit.data_prep.layouts import list_prints
 from fpvit.front_ends.resolver import find_sources, one_source

@@ -11,8 +11,6 @@ import pytest
 import fpvit
 from fpvit.base import hosts, machine
 from fpvit.base.machine import Share
-from fpvit.cli import compare, launch, train
-from fpvit.cli import main as command_line
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
@@ -77,28 +75,6 @@ def test_processes_on_one_machine_divide_its_gpus(
         for process in reversed(here):
             joining.enter_context(machine.divided(job, 8, process))
     assert chosen == [("jax_cuda_visible_devices", ids) for ids in expected]
-
-
-@pytest.mark.parametrize(
-    ("module", "line", "settings", "expected"),
-    [
-        (compare, "compare a b", {}, "false"),
-        (compare, "compare a b", {PREALLOCATE: "true"}, "true"),
-        (compare, "compare a b", {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, None),
-        (train, "train --config a --data b --workdir c", {}, None),
-        (train, "train --config a --data b --workdir c --dry-run", {}, "false"),
-        (launch, "launch", {}, None),
-    ],
-)
-def test_only_training_reserves_gpu_memory(
-    module, line, settings, expected, environment, monkeypatch
-):
-    seen = []
-    environment.update(settings)
-    monkeypatch.setattr(launch, "add_arguments", lambda _: None)
-    monkeypatch.setattr(module, "run", lambda _: seen.append(environment.get(PREALLOCATE)))
-    assert command_line.main(line.split()) == 0
-    assert seen == [expected]
 
 
 def test_loading_a_model_reserves_no_gpu_memory(run, monkeypatch):

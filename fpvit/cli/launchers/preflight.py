@@ -19,10 +19,11 @@ from unittest import mock
 import jax
 from ml_collections import ConfigDict
 
-from fpvit.base.errors import InputError, convert, unknown
+from fpvit.base.errors import InputError, unknown
 from fpvit.base.hardware import Hardware, find_hardware
 from fpvit.base.storage import any_path, decode_document, is_remote, local_path
 from fpvit.base.terminal import aligned
+from fpvit.cli.data import estimate
 from fpvit.cli.launchers.shell import Access
 from fpvit.configs.reproductions import REPRODUCTIONS
 from fpvit.data import records
@@ -285,18 +286,27 @@ class DataPreflight:
                 raise InputError(str(error).replace(folder, self.out.rstrip("/"))) from error
 
 
-def planned_document(given: Mapping[str, Any], canvas: Mapping[str, str]) -> dict[str, Any]:
-    """Returns what the options of `synthesize --shards` or `prepare` say of their fpvit.json."""
-    settings = CanvasSettings.from_dict(canvas)
-    document = dataclasses.asdict(Sizes(settings)) | {"pictures": given["pictures"]}
-    if "fingers" in given:  # `prepare` learns its fingers and its window only from the images.
-        document |= {"fingers": given["fingers"], "content_digest": given["out"]}
-    return document
+def for_data(given: Mapping[str, Any], is_source_pending: bool) -> DataPreflight:
+    """Plans a `synthesize` or `prepare` command, whose flags are `given`."""
+    planned = None
+    if "source" in given or given["shards"]:
+        sizes = Sizes(CanvasSettings.from_dict(given["canvas"]))
+        planned = dataclasses.asdict(sizes) | {"pictures": not given["no_pictures"]}
+        if "fingers" in given:  # `prepare` learns its fingers and its window only from the images.
+            planned |= {"fingers": given["fingers"], "content_digest": given["out"]}
+    else:
+        local_path(given["out"])  # Image files cannot go to a bucket.
+
+    def estimate_for(out: str) -> Estimate:
+        return estimate({**given, "out": out})
+
+    source = given.get("source")
+    return DataPreflight(given["out"], estimate_for, source, planned, is_source_pending)
 
 
-def for_train(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:
-    """Loads the config of a `train` command, whose parsed options are `given`."""
-    config = load_config(given["config"], overrides)
+def for_train(given: Mapping[str, Any]) -> Preflight:
+    """Loads the config of a `train` command, whose flags are `given`."""
+    config = load_config(given["config"], given["overrides"])
     if given["fold"] is not None:
         FoldSettings(**config.folds).require(given["fold"])
     training = Training(given["config"], config, init_from=given["init_from"], fold=given["fold"])
@@ -306,17 +316,15 @@ def for_train(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflig
     return Preflight([training], data, only_shards=True, config_file=file, workdir=workdir, mix=mix)
 
 
-def for_reproduce(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:
-    """Loads the config of a `reproduce` command, whose parsed options are `given`."""
-    whole = reproductions.load_reproduction(given["config"], overrides)
-    choose_folds(whole, [convert("--folds", fold, int) for fold in _items(given["folds"])])
-    if not all("=" in start for start in given["init_from"]):
-        raise InputError("--init-from takes NAME=M, as in resnet50=hf:timm/resnet50.a1_in1k")
-    starts = dict(start.split("=", 1) for start in given["init_from"])
+def for_reproduce(given: Mapping[str, Any]) -> Preflight:
+    """Loads the config of a `reproduce` command, whose flags are `given`."""
+    whole = reproductions.load_reproduction(given["config"], given["overrides"])
+    choose_folds(whole, given["folds"])
+    starts = given["init_from"]
     for model in starts.keys() - set(whole.models):
         raise unknown("model", model, whole.models)
     trainings = []
-    for model in choose_models(_items(given["models"])):
+    for model in choose_models(given["models"]):
         # The two stages differ only in their length, so one step stands for both.
         config, _ = (reproductions.run_config(whole, model, one) for one in reproductions.STAGES)
         key = f"own.{model}.batch_size" if whole.own[model].batch_size else "train.batch_size"
@@ -330,16 +338,19 @@ def for_reproduce(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Pre
     return Preflight(trainings, data, assumed=assumed, config_file=file)
 
 
-def for_recipe(given: Mapping[str, Any], overrides: Mapping[str, str]) -> Preflight:
-    """Loads the config of a `recipe` command, whose parsed options are `given`."""
+def for_recipe(given: Mapping[str, Any]) -> Preflight:
+    """Loads the config of a `recipe` command, whose flags are `given`."""
     for path in filter(None, (given["workdir"], given["real"])):
         local_path(path)
-    recipe, trainings = read_recipe(given["config"], overrides), []
+    recipe, trainings = read_recipe(given["config"], given["overrides"]), []
     for member in members_of(recipe):
         wording = functools.partial(in_recipe_keys, member)
         config, key = load_config(recipe[member].train), f"{member}.train.batch_size"
         trainings.append(Training(member, config, key, wording=wording))
     return Preflight(trainings, assumed=Sizes(canvas_of(recipe), fingers=recipe.synthetic.fingers))
+
+
+FOR_TRAINING = {"train": for_train, "reproduce": for_reproduce, "recipe": for_recipe}
 
 
 def _identity_for(run: dict[str, Any], document: dict[str, Any]) -> str:
@@ -383,7 +394,3 @@ def _in_keys_of_reproduce(model: str, key: str) -> Iterator[None]:
             yield
     except InputError as error:  # The key of the batch size was whole already.
         raise InputError(str(error).replace(f"train.{key}", key)) from error
-
-
-def _items(words: Sequence[str] | None) -> list[str]:
-    return " ".join(words or []).replace(",", " ").split()

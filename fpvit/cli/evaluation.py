@@ -1,0 +1,145 @@
+"""Defines the commands that measure models, set their thresholds and fuse them."""
+
+from typing import Any
+
+import fpvit
+from fpvit.base.terminal import columns, printable
+from fpvit.cli.flags import (
+    ANY_MODEL,
+    DEFAULT_MODEL,
+    HOSTS,
+    IMAGE_OPTIONS,
+    LISTING,
+    MODEL,
+    PRINTS,
+    SCORING,
+    command,
+    flag,
+    on_or_off,
+    out,
+    print_model,
+    repeatable,
+    with_listing,
+)
+
+_MODELS = repeatable("--model M", f"a model to use: {ANY_MODEL}; repeatable {DEFAULT_MODEL}")
+
+
+@command(
+    flag(
+        "data DATA", "the labelled prints: shards, a folder of images or a CSV manifest", nargs="?"
+    ),
+    _MODELS,
+    repeatable(
+        "--scores CSV", "another matcher's scores, with the columns probe,gallery,score; repeatable"
+    ),
+    out("DIR", "the folder for metrics.json, report.html, and the tables, plots and curves"),
+    flag(
+        "--protocol all|fvc",
+        "compare all pairs (the default), or those of the FVC competitions",
+        default="all",
+    ),
+    flag("--pairs CSV", "compare only these pairs, in the columns probe,gallery"),
+    flag(
+        "--gallery DATA",
+        "other labelled prints, against which each print of DATA is a probe",
+        dest="gallery_data",  # To a launch, `gallery` is a file that the command may write.
+    ),
+    flag(
+        "--no-pictures", "list the prints whose labels are in doubt, but write no pictures of them"
+    ),
+    flag(
+        "--save-matrix",
+        "also write the matrix of all scores as a .npy file, or a protocol's scores as CSV",
+    ),
+    flag(
+        "--seed S",
+        "the seed that chooses who is enrolled for the search metrics (default: 0)",
+        type=int,
+        default=0,
+    ),
+    flag(
+        "--test-of RUN",
+        "evaluate only the test subjects of this workdir, which was trained with --fold",
+    ),
+    flag("--fuse", "also evaluate the weighted mean of all the models' and files' scores"),
+    flag("--fit DATA", "other labelled prints, on which to fit the weights of --fuse"),
+    repeatable(
+        "--fit-scores CSV",
+        "a matcher's scores on the prints for fitting; give one for each --scores",
+    ),
+    SCORING,
+    LISTING,
+    HOSTS,
+)
+def evaluate(model: list[str], gallery_data: str | None, no_pictures: bool, **flags: Any) -> None:
+    """Measure the error rates of models, or of other matchers' scores, on labelled prints."""
+    from fpvit.evaluation.tables import summary_text
+
+    flags |= {"models": model, "gallery": gallery_data, "pictures": not no_pictures}
+    print(summary_text(fpvit.evaluate(**with_listing(flags))))
+
+
+@command(
+    flag(
+        "runs RUN",
+        "a folder that 'fpvit evaluate' wrote, or a workdir, whose model is measured on the "
+        "fingers that its run held out",
+        nargs="+",
+    ),
+    flag("--out DIR", "the folder for the tables, the plots and their points"),
+)
+def tabulate(**flags: Any) -> None:
+    """Put several evaluations or training runs into one table and one plot."""
+    print(fpvit.tabulate(**flags))
+
+
+@command(
+    PRINTS,
+    _MODELS,
+    out("DIR", "the folder for a picture of each print, and explanation.json"),
+    IMAGE_OPTIONS,
+)
+def explain(model: list[str], **flags: Any) -> None:
+    """Draw where each model looks on a print: saliency, and a ViT's attention."""
+    found = fpvit.explain(models=model, **flags)
+    shares = {name: entry["share_of_print"] for name, entry in found["prints"].items()}
+    rows = [["Share of the print used", *map(printable, next(iter(shares.values())))]]
+    rows += [[printable(name), *map("{:.0%}".format, of.values())] for name, of in shares.items()]
+    print(columns(rows))
+
+
+@command(
+    flag("data DATA", "labelled images or shards, of fingers that the model was not trained on"),
+    MODEL,
+    out("DIR", "the folder for the calibrated copy of the model"),
+    on_or_off(
+        "--cautious",
+        "allow for other fingers of the same person, and extrapolate to a FAR of 0.000001 "
+        "(default: on)",
+        default=True,
+    ),
+    LISTING,
+)
+def calibrate(**flags: Any) -> None:
+    """Set a model's thresholds on labelled prints."""
+    print_model(fpvit.calibrate(**with_listing(flags)))
+
+
+@command(
+    repeatable("--model M", f"a model to join: {ANY_MODEL}; give two or more", required=True),
+    repeatable(
+        "--weight W",
+        "a model's weight in the score; give one for each --model (default: equal)",
+        type=float,
+    ),
+    flag(
+        "--fit DATA",
+        "fit the weights on these labelled prints, which the models were not trained on",
+    ),
+    out("DIR", "the folder for the new model"),
+    LISTING,
+)
+def fuse(model: list[str], weight: list[float], **flags: Any) -> None:
+    """Join several models into one, which gives a single embedding for each print."""
+    print_model(fpvit.fuse(model, weights=weight or None, **with_listing(flags)))

@@ -1,0 +1,112 @@
+"""Defines the commands that compare, score and embed prints."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import fpvit
+from fpvit.base.errors import InputError
+from fpvit.cli.flags import (
+    DECIDING,
+    HOSTS,
+    IMAGE_OPTIONS,
+    MODEL,
+    PRINTS,
+    SCORING,
+    WORKERS,
+    command,
+    flag,
+    out,
+    print_json,
+)
+
+
+@command(
+    flag("first A", "an image, a template or a minutiae file"),
+    flag("second B", "the print to compare it with"),
+    MODEL,
+    DECIDING,
+)
+def compare(as_json: bool, **flags: Any) -> None:
+    """Decide whether two prints show the same finger."""
+    print_decision(fpvit.compare(**flags), as_json)
+
+
+@command(
+    PRINTS,
+    MODEL,
+    out("FILE.csv", "the CSV file to write the scores to"),
+    SCORING,
+    IMAGE_OPTIONS,
+    WORKERS,
+)
+def score(out: str, **flags: Any) -> None:
+    """Score every pair of images."""
+    file = _output_file(out, ".csv")
+    result = fpvit.score(**flags)
+    result.save(file)
+    pairs = math.comb(len(result.names), 2)
+    print(f"{pairs:,} score(s) in {out}; {len(result.failed):,} print(s) failed")
+
+
+@command(
+    PRINTS,
+    MODEL,
+    out("FILE.npz", "the NumPy file to write the embeddings to"),
+    flag("--bits", "also write codes of at most 128 bytes, which are compared by Hamming distance"),
+    IMAGE_OPTIONS,
+    WORKERS,
+    HOSTS,
+)
+def embed(
+    model: str | None, out: str, bits: bool, workers: int | None, distributed: bool, **flags: Any
+) -> None:
+    """Turn images into embeddings, which are unit vectors that can be compared."""
+    from fpvit.matching.codes import require_codes
+
+    file = _output_file(out, ".npz")
+    embedder = fpvit.load(model, workers=workers)
+    if bits:
+        require_codes(embedder.width)
+    result = embedder.embed(**flags, distributed=distributed)
+    if distributed:
+        from fpvit.base import hosts
+
+        hosts.on_writer(lambda: result.save(file, bits=bits))
+    else:
+        result.save(file, bits=bits)
+    count, width = result.embeddings.shape
+    print(f"{count:,} embedding(s) of {width} values in {out}; {len(result.failed):,} failed")
+
+
+@command(PRINTS, MODEL, out("DIR", "the folder to write each NAME.fpt to"), IMAGE_OPTIONS, WORKERS)
+def template(**flags: Any) -> None:
+    """Turn images into templates, which are small files that can be matched in their place."""
+    print(f"{len(fpvit.write_templates(**flags)):,} template(s) in {flags['out']}")
+
+
+def print_decision(result: "fpvit.Comparison", as_json: bool) -> None:
+    """Prints whether two prints match, as one line or as JSON."""
+    if as_json:
+        print_json(result)
+        return
+    line = f"score {result.score:.4f}"
+    if result.far is not None:
+        verdict = "match" if result.match else "no match"
+        line = f"{verdict}: {line}, threshold {result.threshold:.4f} for FAR {100 * result.far:g}%"
+    if result.quality != (None, None):
+        first, second = ("unknown" if one is None else f"{one:.0f}" for one in result.quality)
+        line += f"; quality {first} and {second}"
+    print(line)
+
+
+def _output_file(name: str, suffix: str) -> Path:
+    """Checks --out and makes its folder, so that a bad path fails before the long work begins."""
+    from fpvit.base.storage import any_path, require_writable
+
+    path = any_path(name)
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise InputError(f"--out must name a file that ends in {suffix}, and {name} does not.")
+    require_writable(path.parent)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
