@@ -1,8 +1,8 @@
 """Trains the paper's DeepPrint baseline with the recipe of `vit_concat`.
 
-Run it with:
-
     fpvit train --config deepprint --data SHARDS --workdir RUN
+
+It is for TPUs and GPUs, and has not been trained to the end on any.
 """
 
 from ml_collections import ConfigDict

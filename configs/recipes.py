@@ -1,42 +1,19 @@
-"""Defines recipes for whole models: the data, and how each network is trained and weighted.
+"""Defines the recipes of whole models and of front end 2, and how `adapt` tunes a network.
 
     fpvit recipe --config v2 --real MINEX --workdir RUN
-    fpvit recipe --config v1 --real MINEX --workdir RUN
-    fpvit recipe --config large --real MINEX --workdir RUN --minutes 8
     fpvit recipe --config front_end --real MINEX --workdir RUN
 
-docs/model.md has the cost and the results of `v2`, and docs/model-v1.md those of `v1`. `large`
-is for a GPU, and has run on none.
+A CPU is enough for both. They repeat how the packaged weights were made, but with today's synthetic
+prints, so they give other weights.
 """
 
 from ml_collections import ConfigDict
 
-from fpvit.configs import minutiae_net, minutiae_transformer, vit_full, vit_small
-
-
-def v1() -> ConfigDict:
-    """Returns the recipe that made the packaged model v1, which a CPU can run."""
-    # Each network is tuned on the real prints with these settings. 0 steps turns tuning off.
-    tuning = {"real_share": 0.0, "tune_steps": 60, "tune_learning_rate": 3e-4}
-    recipe = {
-        "front_end": 1,
-        "synthetic": {
-            "fingers": 10_000,
-            "impressions": 2,
-            "wear": 0.8,
-            "seed": 1000,
-            "varied": False,
-            "look_alikes": False,
-        },
-        "held_out_share": 0.5,  # This share of the real fingers is held out, by whole subjects.
-        "vit": {"weight": 0.2, "train": vit_small.get_config(), **tuning},
-        "minutiae_net": {"weight": 0.8, "train": minutiae_net.get_config(), **tuning},
-    }
-    return ConfigDict(recipe)
+from fpvit.configs import base, minutiae_transformer
 
 
 def v2() -> ConfigDict:
-    """Returns the recipe that made the packaged model v2, which a CPU can run."""
+    """Returns the recipe of the packaged model v2."""
     recipe = {
         "front_end": 2,
         "synthetic": {
@@ -47,33 +24,19 @@ def v2() -> ConfigDict:
             "varied": True,
             "look_alikes": True,
         },
-        "held_out_share": 0.5,
+        "held_out_share": 0.5,  # This share of the real fingers is held out, by whole subjects.
         "minutiae_transformer": {
-            "weight": 1.0,
             "train": minutiae_transformer.get_config(),
             "real_share": 0.0625,  # This share of each batch is real prints.
-            "tune_steps": 0,
+            "tune_steps": 0,  # This many further steps see only real prints.
             "tune_learning_rate": 3e-4,
         },
     }
     return ConfigDict(recipe)
 
 
-def large() -> ConfigDict:
-    """Returns a recipe with more data and larger networks, for a GPU."""
-    recipe = v1()
-    recipe.front_end = 2
-    recipe.synthetic.fingers = 40_000
-    recipe.vit.update(weight=0.35, train=vit_full.get_config(), tune_learning_rate=1e-4)
-    recipe.minutiae_net.weight = 0.65
-    second = recipe.minutiae_net.train
-    second.update(batch_size=512, total_steps=10_000, checkpoint_every=2000, most_minutiae=64)
-    second.model.update(width=384, token_width=384, depth=3, mlp_width=1024)
-    return recipe
-
-
 def front_end() -> ConfigDict:
-    """Returns the recipe for the network of front end 2, which docs/front-end.md describes."""
+    """Returns the recipe for the network of front end 2."""
     recipe = {
         "seed": 2000,
         "fingers": 400,  # This many synthetic fingers are grown.
@@ -85,6 +48,37 @@ def front_end() -> ConfigDict:
     return ConfigDict(recipe)
 
 
-FRONT_END = "front_end"  # This recipe makes no model, so it is not in the table below.
-MEMBERS = ("vit", "minutiae_net", "minutiae_transformer")  # These sections each train a network.
-RECIPES = {"v1": v1, "v2": v2, "large": large}
+def adaptation(network: str) -> ConfigDict:
+    """Returns the config with which `adapt` tunes a network on a few hundred prints.
+
+    The values are fixed beforehand, since tuning them on the held-out prints would flatter the
+    result. The loss is on pairs, because a new classifier would start from random weights, and its
+    gradients would undo what the network has learnt.
+    """
+    config = minutiae_transformer.get_config() if network == "minutiae_transformer" else on_pairs()
+    if network == "minutiae_net":  # The second network of v1 was trained with these values.
+        config.most_minutiae, config.loss.scale = 56, 25.0
+        config.augmentation.update(rotation_deg=15.0, crop_chance=0.35)
+        config.augmentation.update(lost_core_chance=0.15, lost_core_px=70.0)
+    config.update(batch_size=64, total_steps=100, draw_by="fingers")
+    config.update(log_every=25, checkpoint_every=25, keep_checkpoints=2)
+    config.optimizer.update(learning_rate=3e-4, warmup_share=0.1)
+    return config
+
+
+def on_pairs() -> ConfigDict:
+    """Returns a loss on pairs, an optimiser and a mild augmentation that suit any short run."""
+    config = base.get_config()
+    config.loss.update(kind="pairs", margin=0.0, scale=20.0)
+    config.optimizer.update(kind="muon", learning_rate=3e-3, weight_decay=0.05)
+    config.optimizer.update(warmup_share=0.03, decay_power=1.0, final_share=0.02)
+    config.augmentation.update(rotation_deg=10.0, shift_px=6.0, scale=0.02, distortion_px=3.0)
+    config.augmentation.update(lost_core_chance=0.05, crop_chance=0.25, reshape_fingers=0.1)
+    config.augmentation.update(drop_minutiae=0.04, jitter_px=1.0, noise=0.0)
+    config.validation.keep_best = False
+    return config
+
+
+RECIPES = {"v2": v2}
+FRONT_END = "front_end"  # This recipe makes no model, so it is not in the table above.
+REMOVED = ("v1", "default", "large")  # Earlier releases had these recipes.

@@ -11,7 +11,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from fpvit.configs import deepprint, resnet50, vit, vit_concat, vit_small
+from fpvit.configs import deepprint, recipes, resnet50, vit, vit_concat
 
 NETWORKS = {"vit": vit, "vit_concat": vit_concat, "resnet50": resnet50, "deepprint": deepprint}
 _BY_STAGE = ("epochs", "total_steps", "checkpoint_every")
@@ -44,7 +44,7 @@ def small() -> ConfigDict:
     config = paper()
     config.canvas.update(window_px=336, size_px=112)
     config.synthetic.update(fingers=1000, impressions=4)
-    config.train.update(_recipe(vit_small.get_config()), batch_size=32, most_minutiae=56)
+    config.train.update(_recipe(recipes.on_pairs()), batch_size=32, most_minutiae=56)
     config.train.update(log_every=20, keep_checkpoints=1)
     config.pretrain.update(
         total_steps=1000, checkpoint_every=250, validation_share=0.04, test_share=0.06

@@ -2,7 +2,8 @@
 
     fpvit train --config resnet50 --data SHARDS --workdir RUN
 
-The paper does not give the width of its embedding. We take that of the ViTs.
+It is for TPUs and GPUs, and has not been trained to the end on any. The paper does not give the
+width of its embedding, so we take that of the ViTs.
 """
 
 from ml_collections import ConfigDict

@@ -1,8 +1,9 @@
 """Trains the paper's plain ViT, which is `vit_concat` without the minutiae map.
 
-Run it with:
-
     fpvit train --config vit --data SHARDS --workdir RUN
+
+It is for TPUs and GPUs, and has not been trained to the end on any. Beside `vit_concat`, it shows
+what the map adds.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     fpvit train --config vit_concat --data SHARDS --workdir RUN
 
-This preset is for TPUs and GPUs, and has not been trained to the end on any. The paper gives no
+It is for TPUs and GPUs, and has not been trained to the end on any. The paper gives no
 recipe, so the optimiser follows AFR-Net's, and the augmentation is the default of base.py.
 """
 

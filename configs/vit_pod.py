@@ -1,9 +1,11 @@
-"""Trains the recommended ViT Concat in the paper's size, on a TPU pod or several GPUs.
+"""Trains the recommended ViT Concat in the paper's size.
 
+    fpvit synthesize --fingers 100000 --shards --out SHARDS
     fpvit train --config vit_pod --data SHARDS --workdir RUN
 
-It is `vit_cpu` with a larger network, larger batches and more steps, and has not been run on such
-hardware. docs/recommended.md says how to check a run.
+It is for a TPU pod or several GPUs, and has not been run on either. It is `vit_cpu` with a larger
+network, larger batches and more steps. Those draw 20 million prints, so make more fingers than this
+if you can. With --dry-run, `synthesize` gives their time and storage.
 """
 
 from ml_collections import ConfigDict

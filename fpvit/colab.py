@@ -153,8 +153,8 @@ def recover(workdir: StrPath) -> StrPath:
     if not _mount_point(workdir):
         return workdir
     # These modules import JAX and Orbax, which takes seconds.
+    from fpvit.inference.checkpoints import Checkpoints
     from fpvit.inference.runs import CHECKPOINTS
-    from fpvit.training.checkpoints import Checkpoints
 
     (local_path(workdir) / ".lock").unlink(missing_ok=True)
     folder = local_path(workdir).absolute() / CHECKPOINTS
@@ -249,7 +249,7 @@ def _whole_shards(folder: Path) -> Dataset | None:
 
 
 def _is_readable(step: Path) -> bool:
-    from fpvit.training.checkpoints import verify_checkpoint
+    from fpvit.inference.checkpoints import verify_checkpoint
 
     try:
         verify_checkpoint(step)

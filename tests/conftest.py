@@ -3,7 +3,7 @@ import os
 import uuid
 from pathlib import Path
 
-from fpvit.training.rehearsal import stand_in_for_cudnn
+from fpvit.base.hardware import stand_in_for_cudnn
 
 stand_in_for_cudnn()  # JAX looks for cuDNN when it is imported.
 

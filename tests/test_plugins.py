@@ -20,9 +20,9 @@ from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches
 from fpvit.data.dataset import Mixture
 from fpvit.inference.model import load_model, weights_of
+from fpvit.training.dry_run import rehearse
 from fpvit.training.job import Job
 from fpvit.training.pace import traced_step
-from fpvit.training.rehearsal import rehearse
 from fpvit.training.step import Trainer
 from tests.support import PLAIN_RUN, SMALL_CANVAS, logged
 

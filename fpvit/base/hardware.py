@@ -11,7 +11,10 @@ import difflib
 import itertools
 import math
 import re
+import sys
+import types
 from dataclasses import dataclass
+from typing import Any
 
 from fpvit.base.errors import InputError, unknown
 
@@ -250,3 +253,13 @@ def _unknown_type(kind: TpuSlice, on_gke: bool) -> str | None:
 
 def _nearest_zone(name: str) -> str:
     return "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(name, _ZONES, n=1))
+
+
+def stand_in_for_cudnn() -> None:
+    """Lets JAX trace and lower cuDNN's attention without CUDA. Call it before importing JAX.
+
+    JAX asks its CUDA plug-in for the version of cuDNN first, and needs nothing else from it.
+    """
+    versions: Any = types.ModuleType("jax_cuda13_plugin._versions")
+    versions.cudnn_get_version = lambda: 91900
+    sys.modules[versions.__name__] = versions

@@ -303,7 +303,7 @@ def _describe_reproduction(folder: Path) -> str:
 
 
 def _check_checkpoint(folder: Path) -> Iterator[Finding]:
-    from fpvit.training.checkpoints import check_checkpoint
+    from fpvit.inference.checkpoints import check_checkpoint
 
     yield check_checkpoint(folder)
 
@@ -319,7 +319,7 @@ def _check_bundle(folder: Path) -> Iterator[Finding]:
 
 
 def _check_run(workdir: Path) -> Iterator[Finding]:
-    from fpvit.training.checkpoints import check_progress
+    from fpvit.inference.checkpoints import check_progress
 
     def verify() -> bool:
         fold_of(workdir)  # This reads the record, and the folds if the run has one.
@@ -330,7 +330,7 @@ def _check_run(workdir: Path) -> Iterator[Finding]:
 
 
 def _check_log(file: Path) -> Iterator[Finding]:
-    from fpvit.training.checkpoints import check_log
+    from fpvit.inference.checkpoints import check_log
 
     yield check_log(file.parent)
 

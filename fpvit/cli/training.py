@@ -76,8 +76,7 @@ def quickstart(out: str, workers: int | None) -> None:
 @command(
     flag(
         "--config NAME|FILE",
-        "the training config: a preset, such as tiny, or a .py file",
-        required=True,
+        "a preset, such as vit_cpu, or a .py file (default: that of the run in --workdir)",
     ),
     flag(
         "--data DIR",
@@ -152,7 +151,7 @@ def adapt(as_json: bool, **flags: Any) -> None:
 @command(
     flag(
         "--config NAME",
-        "the recipe to follow: v2, v1, large for a GPU, or front_end",
+        "the recipe to follow: v2 or front_end",
         required=True,
     ),
     flag(

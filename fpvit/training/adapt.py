@@ -1,4 +1,8 @@
-"""Adapts a model to a user's sensor, and measures whether that helped."""
+"""Adapts a model to a user's sensor, and measures whether that helped.
+
+The subjects are divided into two halves. Each network of the model is fine-tuned on one half, and
+the other decides between the original and the tuned weights, and sets the thresholds.
+"""
 
 import hashlib
 import logging
@@ -12,21 +16,17 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from fpvit import __version__
-from fpvit.base.checksums import naming_damage
 from fpvit.base.errors import InputError
 from fpvit.base.mesh import make_mesh
 from fpvit.base.storage import (
     StrPath,
     any_path,
-    exclusive,
     local_path,
-    read_document,
     remove_folder,
-    require_empty,
-    write_document,
 )
 from fpvit.base.terminal import aligned, columns, listed_thresholds
-from fpvit.data.dataset import Dataset, Mixture, holds_shards
+from fpvit.configs import recipes
+from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data.records import Label
 from fpvit.data_prep.layouts import Listing, ListingOptions, list_prints
 from fpvit.data_prep.preparation import prepare_listing
@@ -48,20 +48,29 @@ from fpvit.front_ends.sources import OutcomeCounts
 from fpvit.inference import trained_on
 from fpvit.inference.model import Model, fused, load_model, require_no_other_files, save_model
 from fpvit.inference.model_files import EMBEDDING, MINUTIAE, holds_model, recorded_name
-from fpvit.inference.runs import is_finished
+from fpvit.inference.runs import ADAPTATION
 from fpvit.inference.scoring import match, require_few_enough
-from fpvit.networks.losses import LOSSES
-from fpvit.networks.table import Fused, to_description
-from fpvit.training.config import PRESETS, load_config
-from fpvit.training.job import Job
-from fpvit.training.loop import Diverged, run_job
-from fpvit.training.recipe import steps_done
+from fpvit.networks.table import to_description
+from fpvit.training.config import deciding_values, load_config
+from fpvit.training.job import members_of, single_networks
+from fpvit.training.loop import Diverged, tune
 from fpvit.training.step import Trainer
-from fpvit.training.workdir import config_identity
 
-# Divides a user's prints into those that `adapt` tunes on and those that it holds out.
+_WORK = "work"  # This folder holds the shards and the runs until the model is written.
+_MOST_HELD_OUT_PRINTS = 1000  # No further subject is held out once there are this many prints.
+_MOST_CHECKED = 2000  # Labels are checked by scoring every pair of prints, so that has a limit.
+_FIXED_SECTIONS = ("model", "validation", "folds")
+_ORIGINAL, _TUNED = "original", "tuned"
+_EER, _MEAN_FRR = "eer", "mean_frr"
+# A few hundred prints have few errors at any one threshold. The mean FRR at these FARs, which are
+# evenly spaced on a log scale, tells two models apart more surely than the EER does.
+_FARS = (0.1, 0.056, 0.032, 0.018, 0.01, 0.0056, 0.0032, 0.0018, 0.001)
+_SHOWN_FARS = (0.01, 0.001)
+_TITLES = {_EER: "EER", _MEAN_FRR: "mean FRR"} | {
+    f"tar_at_far/{rate_key(far)}": f"TAR at FAR {100 * far:g}%" for far in _SHOWN_FARS
+}
 
-MOST_HELD_OUT_PRINTS = 1000  # No further subject is held out once there are this many prints.
+_log = logging.getLogger(__name__)
 
 
 class Amount(NamedTuple):
@@ -83,7 +92,7 @@ class Amount(NamedTuple):
 
     def __str__(self) -> str:
         counts = zip(self, ("print", "finger", "subject"), strict=True)
-        return " of ".join(f"{count:,} {noun}{'s' * (count != 1)}" for count, noun in counts)
+        return " of ".join(f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s" for n, noun in counts)
 
 
 LEAST, LEAST_IN_A_PART = Amount(100, 20, 4), Amount(40, 8, 2)
@@ -94,165 +103,6 @@ class Split(NamedTuple):
 
     tuning: np.ndarray
     held_out: np.ndarray
-
-
-def split_subjects(
-    labels: Sequence[Label], data: object, seen: Container[str] = (), refused: int = 0
-) -> Split:
-    """Divides the subjects into two parts with about as many prints, or refuses too little data.
-
-    Args:
-        labels: The label of each print.
-        data: What a message calls the prints.
-        seen: The subjects that the model was trained on. They are never held out.
-        refused: The number of further prints that could not be used, for a message.
-
-    Returns:
-        The two parts, which depend on nothing but the labels and `seen`.
-    """
-    if not (amount := Amount.of(labels)).covers(LEAST):
-        raise InputError(
-            f"{data} has too little data: {amount}, counting only fingers with two prints or more"
-            f"{f', after {refused:,} unusable prints were left out' * bool(refused)}. Adapting "
-            f"needs at least {LEAST}, and a few hundred prints are better. 'fpvit info' shows how "
-            "the labels were read, and 'fpvit calibrate' sets thresholds on fewer prints."
-        )
-    sizes = Counter(label.subject for label in _with_mates(labels))
-    held, held_prints, other_prints = set(), 0, 0
-    # Large subjects go first, so that the small ones can even the parts out. A hash breaks ties.
-    for subject in sorted(sizes, key=lambda s: (s not in seen, -sizes[s], _shuffling_key(s))):
-        if subject not in seen and held_prints <= min(other_prints, MOST_HELD_OUT_PRINTS - 1):
-            held.add(subject)
-            held_prints += sizes[subject]
-        else:
-            other_prints += sizes[subject]
-    is_held = np.array([label.subject in held for label in labels])
-    split = Split(np.flatnonzero(~is_held), np.flatnonzero(is_held))
-    for purpose, part in zip(("tune on", "hold out"), split, strict=True):
-        if not (amount := Amount.of([labels[i] for i in part])).covers(LEAST_IN_A_PART):
-            known = sum(subject in seen for subject in sizes)
-            cause = (
-                f"the model was trained on {known:,} of them" if known else "they differ in size"
-            )
-            raise InputError(
-                f"{data} leaves only {amount} to {purpose}, because subjects stay whole and "
-                f"{cause}. Each part needs {LEAST_IN_A_PART}. Add prints of other subjects."
-            )
-    require_few_enough(len(split.held_out))
-    return split
-
-
-def _with_mates(labels: Sequence[Label]) -> list[Label]:
-    impressions = Counter(label.finger for label in labels)
-    return [label for label in labels if impressions[label.finger] > 1]
-
-
-def _shuffling_key(subject: str) -> bytes:
-    return hashlib.sha256(subject.encode()).digest()
-
-
-# Fine-tunes each network of a model with settings that suit a few hundred prints.
-
-_USUAL_PRESET = "vit_small"
-# These are fixed beforehand. Tuning them on the held-out prints would flatter the result.
-SETTINGS = {
-    "batch_size": 64,
-    "total_steps": 100,
-    "draw_by": "fingers",
-    "optimizer.learning_rate": 3e-4,
-    "optimizer.warmup_share": 0.1,
-    "log_every": 25,
-    "checkpoint_every": 25,
-    "keep_checkpoints": 2,
-}
-_FIXED_SECTIONS = ("model", "validation", "folds")
-
-_log = logging.getLogger(__name__)
-
-
-def tuning_configs(model: Model, overrides: Mapping[str, Any]) -> list[ConfigDict]:
-    """Returns the training config of each of a model's networks, once it is known to work."""
-    if fixed := [key for key in overrides if key.partition(".")[0] in _FIXED_SECTIONS]:
-        raise InputError(
-            f"--config.{fixed[0]} does not apply here, since 'fpvit adapt' keeps the model's "
-            "architecture and holds out subjects by itself."
-        )
-    configs, settings = [], dict(SETTINGS)
-    if "epochs" in overrides:
-        del settings["total_steps"]
-    for member in _networks(model):
-        architecture = to_description(member.network.config)
-        source = ConfigDict(_preset_for(architecture["name"]).to_dict() | {"model": architecture})
-        configs.append(load_config(source, settings | dict(overrides)))
-        Trainer(configs[-1], model.canvas, 2, 1, make_mesh())  # This refuses a faulty config.
-    return configs
-
-
-def _preset_for(network: str) -> ConfigDict:
-    """Returns the preset whose loss, optimiser and augmentation a network is tuned with.
-
-    That is the preset of the network's name if it trains on pairs. A new classifier would start
-    from random weights, and its gradients would undo what the network has learnt.
-    """
-    own = load_config(network) if network in PRESETS else None
-    return own if own and LOSSES[own.loss.kind].in_pairs else load_config(_USUAL_PRESET)
-
-
-def tuned(
-    model: Model, configs: list[ConfigDict], shards: Dataset, positions: np.ndarray, folder: Path
-) -> Model:
-    """Tunes each network on the prints at `positions`, or resumes, and fuses them as before."""
-    results = []
-    for number, (member, config) in enumerate(zip(_networks(model), configs, strict=True), 1):
-        run, start = folder / f"network_{number}", folder / f"network_{number}_start"
-        if not is_finished(run):
-            _log.info("Tuning network %d of %d: %s", number, len(configs), config.model.name)
-            save_model(member, start)
-            # A begun run needs no start, whose path would differ if the folder has been moved.
-            init_from = None if steps_done(run) else start
-            try:
-                run_job(Job(config, Mixture([shards]), run, init_from, None, None, only=positions))
-            except Diverged as error:  # Its own remedy names flags that 'fpvit adapt' lacks.
-                raise InputError(
-                    "Fine-tuning stopped, since the loss or the weights are not finite. Start "
-                    "again in another --out, with a lower --config.optimizer.learning_rate"
-                ) from error
-        results.append(load_model(run))
-    return _joined(model, iter(results))
-
-
-def _members(model: Model) -> list[Model]:
-    """Returns the models that a fused model was made of, and none for any other."""
-    if not isinstance(model.network, Fused):
-        return []
-    parts = zip(model.network.members, model.training["members"], strict=True)
-    return [Model(network, model.canvas, training) for network, training in parts]
-
-
-def _networks(model: Model) -> list[Model]:
-    """Returns each single network of a model, as a model of its own."""
-    return [one for member in _members(model) for one in _networks(member)] or [model]
-
-
-def _joined(like: Model, networks: Iterator[Model]) -> Model:
-    """Fuses the `networks` in the way that those of `like` are fused."""
-    if not (members := _members(like)):
-        return next(networks)
-    parts = {str(index): _joined(member, networks) for index, member in enumerate(members)}
-    return fused(parts, like.network.config.weights)
-
-
-# Compares the original and the tuned model on held-out prints, and says which one to keep.
-
-ORIGINAL, TUNED = "original", "tuned"
-_EER, _MEAN_FRR = "eer", "mean_frr"
-# A few hundred prints have few errors at any one threshold. The mean FRR at these FARs, which are
-# evenly spaced on a log scale, tells two models apart more surely than the EER does.
-_FARS = (0.1, 0.056, 0.032, 0.018, 0.01, 0.0056, 0.0032, 0.0018, 0.001)
-_SHOWN_FARS = (0.01, 0.001)
-_TITLES = {_EER: "EER", _MEAN_FRR: "mean FRR"} | {
-    f"tar_at_far/{rate_key(far)}": f"TAR at FAR {100 * far:g}%" for far in _SHOWN_FARS
-}
 
 
 @dataclass(frozen=True)
@@ -270,7 +120,7 @@ class Adaptation:
     @property
     def helped(self) -> bool:
         """Whether the model has the tuned weights. If not, it has the original ones."""
-        return self.report["kept"] == TUNED
+        return self.report["kept"] == _TUNED
 
     def __str__(self) -> str:
         report, pairs = self.report, self.report["impostor_pairs"]
@@ -284,16 +134,11 @@ class Adaptation:
             if key in report["before"]:
                 figures = [_shown(report[side][key]) for side in ("before", "after")]
                 change = _shown(report["difference"][key], "+")
-                rows.append([title + " *" * (key in unsure), *figures, change])
+                rows.append([f"{title} *" if key in unsure else title, *figures, change])
         if unsure & report["before"].keys():
             notes.append(f"* {pairs:,} impostor pairs are too few to measure this FAR well.")
-        parts = [
-            (
-                title,
-                "{prints:,} prints of {fingers:,} fingers of {subjects:,} subjects".format(**part),
-            )
-            for title, part in (("tuned on", report["tuning"]), ("held out", report["held_out"]))
-        ]
+        amount = "{prints:,} prints of {fingers:,} fingers of {subjects:,} subjects".format_map
+        parts = [("tuned on", amount(report["tuning"])), ("held out", amount(report["held_out"]))]
         if left_out := report.get("left_out"):  # Earlier reports lack this key.
             count = f"{len(left_out):,} mislabelled or copied print(s)"
             parts.append(("left out", f"{count}, such as {next(iter(left_out))}"))
@@ -301,13 +146,8 @@ class Adaptation:
         for far, figure in report["far_at_old_thresholds"].items():
             was = f"for FAR {100 * float(far):g}%, it gave {_shown(figure, digits=3)} % here"
             facts.append(("old threshold", was))
-        blocks = [
-            aligned(parts),
-            "\n".join([columns(rows), *notes]),
-            self._verdict(),
-            aligned(facts),
-        ]
-        return "\n\n".join(blocks)
+        table = "\n".join([columns(rows), *notes])
+        return "\n\n".join([aligned(parts), table, self._verdict(), aligned(facts)])
 
     def _verdict(self) -> str:
         if self.helped:
@@ -316,83 +156,10 @@ class Adaptation:
                 "Make your templates and galleries again, since its vectors have changed."
             )
         changes = self.report["difference"]
-        is_lower = changes[_EER]["value"] < 0 and changes[_MEAN_FRR]["value"] < 0
-        return (
-            f"Fine-tuning did not help{' by more than chance could explain' * is_lower}.\n"
-            "The model keeps the original weights, with new thresholds."
-        )
-
-
-def compared(
-    before: np.ndarray,
-    after: np.ndarray,
-    fingers: Sequence[str],
-    subjects: Sequence[str],
-    old_thresholds: Mapping[str, float],
-) -> dict[str, Any]:
-    """Returns the figures of two matrices of scores, and under "kept" which weights to keep.
-
-    The tuned weights must have a lower EER, and the paired interval of the change in mean FRR must
-    lie below 0. That is the only choice that the held-out prints decide.
-    """
-    owners = Owners.of(fingers, subjects)
-    trials = [ListedTrials.of_matrix(owners, matrix) for matrix in (before, after)]
-    old, new = map(_figures, trials)
-    changes = {key: difference(new[key], old[key]) for key in old}
-    roc, asked = trials[0].roc, map(rate_key, _SHOWN_FARS)
-    places = {
-        far: int(np.searchsorted(roc.thresholds, old_thresholds[far]))
-        for far in asked
-        if far in old_thresholds
-    }
-    rates = rates_at(trials[0], list(places.values())) if places else {}
-    return {
-        "kept": TUNED if changes[_EER].value < 0 and changes[_MEAN_FRR].high < 0 else ORIGINAL,
-        "genuine_pairs": roc.genuine_pairs,
-        "impostor_pairs": roc.impostor_pairs,
-        "resampled": owners.resampled,
-        "before": _as_json(old),
-        "after": _as_json(new),
-        "difference": _as_json(changes),
-        "far_at_old_thresholds": _as_json(
-            {far: rates[place][0].estimate() for far, place in places.items()}
-        ),
-    }
-
-
-def _figures(trials: ListedTrials) -> Estimates:
-    found = estimates_of(trials, _FARS)
-    frrs = [one.complement() for key, one in found.items() if key.startswith("tar_at_far/")]
-    # The same subjects pull on every FRR, so their pulls are averaged and not joined.
-    value, pulls = float(np.mean([x.value for x in frrs])), np.mean([x.pulls for x in frrs], axis=0)
-    grain = max(one.grain for one in frrs)
-    low, high = (beta_limit(value, pulls @ pulls, grain, upper) for upper in (False, True))
-    found[_MEAN_FRR] = Estimate(value, low, high, pulls, grain)
-    return {key: found[key] for key in _TITLES if key in found}
-
-
-def _as_json(estimates: Estimates) -> dict[str, Any]:
-    return {
-        key: {"value": float(one.value), "interval": list(map(float, one.interval))}
-        for key, one in estimates.items()
-    }
-
-
-def _shown(figure: Mapping[str, Any], sign: str = "", digits: int = 2) -> str:
-    value, low, high = (
-        f"{100 * x:{sign}.{digits}f}" for x in (figure["value"], *figure["interval"])
-    )
-    return f"{value} [{low}, {high}]"
-
-
-# Adapts a model to a user's sensor, and measures whether that helped.
-
-DOCUMENT = "adaptation.json"
-_WORK = "work"  # This folder holds the shards and the runs until the model is written.
-_KIND, _VERSION = "fpvit adaptation", 1
-# The document records these inputs, and a message calls each by these words if it has changed.
-_INPUTS = {"model": "another model", "data": "other prints", "settings": "other settings"}
-_MOST_CHECKED = 2000  # Labels are checked by scoring every pair of prints, so that has a limit.
+        verdict = "Fine-tuning did not help"
+        if changes[_EER]["value"] < 0 and changes[_MEAN_FRR]["value"] < 0:
+            verdict += " by more than chance could explain"
+        return f"{verdict}.\nThe model keeps the original weights, with new thresholds."
 
 
 def adapt(
@@ -426,25 +193,128 @@ def adapt(
     original = load_model(model)
     prints = _checked_prints(data, options or ListingOptions(), original, name)
     configs = tuning_configs(original, overrides or {})
-    inputs = {
-        "model": original.identity.digest,
-        "data": _identity_of(prints, original),
-        "settings": list(map(config_identity, configs)),
+    if isinstance(prints, Listing):
+        data_identity = input_digest(prints.entries, original.canvas, Stamps(prints))
+    else:
+        data_identity = prints.identity
+    settings = {
+        "inputs": {"model": original.identity.digest, "data": data_identity},
+        "configs": {f"network_{n}": deciding_values(one) for n, one in enumerate(configs, 1)},
     }
-    if not (out / DOCUMENT).is_file():
+    if not ADAPTATION.is_in(out):
         require_no_other_files(out)
-        require_empty(out, "an adaptation's")
-    with exclusive(out):
-        report = _claim(out, inputs)
-        if "kept" not in report or not holds_model(out):
+    with ADAPTATION.claim(out, settings):
+        if "kept" not in ADAPTATION.read(out) or not holds_model(out):
             shards, split, seen = _prepared(prints, data, original, out, workers)
             result, figures = _adapted(original, configs, shards, split, seen, out / _WORK)
             save_model(result, out)
             origin = {"fpvit": __version__, "original_model": name}
-            write_document(out / DOCUMENT, _KIND, _VERSION, {"inputs": inputs, **origin, **figures})
-            report = _claim(out, inputs)
+            ADAPTATION.write(out, settings | origin | figures)
         remove_folder(out / _WORK)
+        report = ADAPTATION.read(out)
+    if "configs" not in report:  # Version 1 of the document had only a digest of them.
+        _log.warning("%s was finished before, with settings that it does not list.", out)
     return Adaptation(out, report)
+
+
+def split_subjects(
+    labels: Sequence[Label], data: object, seen: Container[str] = (), refused: int = 0
+) -> Split:
+    """Divides the subjects into two parts with about as many prints, or refuses too little data.
+
+    Args:
+        labels: The label of each print.
+        data: What a message calls the prints.
+        seen: The subjects that the model was trained on. They are never held out.
+        refused: The number of further prints that could not be used, for a message.
+
+    Returns:
+        The two parts, which depend on nothing but the labels and `seen`.
+    """
+    if not (amount := Amount.of(labels)).covers(LEAST):
+        after = f", after {refused:,} unusable prints were left out" if refused else ""
+        raise InputError(
+            f"{data} has too little data: {amount}, counting only fingers with two prints or more"
+            f"{after}. Adapting needs at least {LEAST}, and a few hundred prints are better. "
+            "'fpvit info' shows how the labels were read, and 'fpvit calibrate' sets thresholds on "
+            "fewer prints."
+        )
+    sizes = Counter(label.subject for label in _with_mates(labels))
+    held, held_prints, other_prints = set(), 0, 0
+    # Large subjects go first, so that the small ones can even the parts out. A hash breaks ties.
+    for subject in sorted(sizes, key=lambda s: (s not in seen, -sizes[s], _shuffling_key(s))):
+        if subject not in seen and held_prints <= min(other_prints, _MOST_HELD_OUT_PRINTS - 1):
+            held.add(subject)
+            held_prints += sizes[subject]
+        else:
+            other_prints += sizes[subject]
+    is_held = np.array([label.subject in held for label in labels])
+    split = Split(np.flatnonzero(~is_held), np.flatnonzero(is_held))
+    for purpose, part in zip(("tune on", "hold out"), split, strict=True):
+        if not (amount := Amount.of([labels[i] for i in part])).covers(LEAST_IN_A_PART):
+            known = sum(subject in seen for subject in sizes)
+            cause = (
+                f"the model was trained on {known:,} of them" if known else "they differ in size"
+            )
+            raise InputError(
+                f"{data} leaves only {amount} to {purpose}, because subjects stay whole and "
+                f"{cause}. Each part needs {LEAST_IN_A_PART}. Add prints of other subjects."
+            )
+    require_few_enough(len(split.held_out))
+    return split
+
+
+def tuning_configs(model: Model, overrides: Mapping[str, Any]) -> list[ConfigDict]:
+    """Returns the training config of each of a model's networks, once it is known to work."""
+    if fixed := [key for key in overrides if key.partition(".")[0] in _FIXED_SECTIONS]:
+        raise InputError(
+            f"--config.{fixed[0]} does not apply here, since 'fpvit adapt' keeps the model's "
+            "architecture and holds out subjects by itself."
+        )
+    configs = []
+    for member in single_networks(model):
+        architecture = to_description(member.network.config)
+        source = recipes.adaptation(architecture["name"]).to_dict() | {"model": architecture}
+        configs.append(load_config(ConfigDict(source), overrides))
+        Trainer(configs[-1], model.canvas, 2, 1, make_mesh())  # This refuses a faulty config.
+    return configs
+
+
+def compared(
+    before: np.ndarray,
+    after: np.ndarray,
+    fingers: Sequence[str],
+    subjects: Sequence[str],
+    old_thresholds: Mapping[str, float],
+) -> dict[str, Any]:
+    """Returns the figures of two matrices of scores, and under "kept" which weights to keep.
+
+    The tuned weights must have a lower EER, and the paired interval of the change in mean FRR must
+    lie below 0. That is the only choice that the held-out prints decide.
+    """
+    owners = Owners.of(fingers, subjects)
+    trials = [ListedTrials.of_matrix(owners, matrix) for matrix in (before, after)]
+    old, new = map(_figures, trials)
+    changes = {key: difference(new[key], old[key]) for key in old}
+    roc, asked = trials[0].roc, map(rate_key, _SHOWN_FARS)
+    places = {
+        far: int(np.searchsorted(roc.thresholds, old_thresholds[far]))
+        for far in asked
+        if far in old_thresholds
+    }
+    rates = rates_at(trials[0], list(places.values())) if places else {}
+    return {
+        "kept": _TUNED if changes[_EER].value < 0 and changes[_MEAN_FRR].high < 0 else _ORIGINAL,
+        "genuine_pairs": roc.genuine_pairs,
+        "impostor_pairs": roc.impostor_pairs,
+        "resampled": owners.resampled,
+        "before": _as_json(old),
+        "after": _as_json(new),
+        "difference": _as_json(changes),
+        "far_at_old_thresholds": _as_json(
+            {far: rates[place][0].estimate() for far, place in places.items()}
+        ),
+    }
 
 
 def _checked_prints(
@@ -466,27 +336,6 @@ def _checked_prints(
     return listing
 
 
-def _identity_of(prints: Dataset | Listing, model: Model) -> str:
-    if isinstance(prints, Dataset):
-        return prints.identity
-    return input_digest(prints.entries, model.canvas, Stamps(prints))
-
-
-def _claim(out: Path, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Records the inputs in a new folder, or refuses other inputs, and returns the document."""
-    if not (out / DOCUMENT).is_file():
-        return write_document(out / DOCUMENT, _KIND, _VERSION, {"inputs": inputs})
-    report = read_document(out / DOCUMENT, _KIND, _VERSION, ["inputs"])
-    with naming_damage(out / DOCUMENT):
-        changes = [words for key, words in _INPUTS.items() if report["inputs"][key] != inputs[key]]
-    if changes:
-        raise InputError(
-            f"{out} holds an adaptation with {' and '.join(changes)}. Restore that to resume, or "
-            "choose another --out, or delete that folder."
-        )
-    return report
-
-
 def _prepared(
     prints: Dataset | Listing, data: Path, model: Model, out: Path, workers: int | None
 ) -> tuple[Dataset, Split, set[str]]:
@@ -494,9 +343,8 @@ def _prepared(
     shards = prints
     if isinstance(shards, Listing):
         shards = prepare_listing(shards, out / _WORK / "shards", model.canvas, workers)
-        OutcomeCounts(
-            failed={label.name: why for label, why in shards.failed.items()}
-        ).report_failures()
+        failed = {label.name: why for label, why in shards.failed.items()}
+        OutcomeCounts(failed=failed).report_failures()
         for notice in shards.document["notices"]:
             _log.warning("%s", notice)
     subjects = [label.subject for label in shards.labels]
@@ -508,7 +356,7 @@ def _prepared(
         return shards, split_subjects(shards.labels, data, set(seen), len(shards.failed)), set(seen)
     except InputError:  # This frees the folder for a try with more prints.
         remove_folder(out / _WORK)
-        (out / DOCUMENT).unlink()
+        (out / ADAPTATION.file).unlink()
         raise
 
 
@@ -527,7 +375,7 @@ def _adapted(
     scored.warn_of_left_out()
     is_trusted = np.array([label.name not in scored.left_out for label in labels])
     trusted = Split(*(part[is_trusted[part]] for part in split))
-    candidate = tuned(original, configs, shards, trusted.tuning, work)
+    candidate = _tuned(original, configs, shards, trusted.tuning, work)
     tuning, held_out = ([labels[position] for position in part] for part in trusted)
     prints = _some_prints(shards, trusted.held_out)
     before, after = (
@@ -541,7 +389,7 @@ def _adapted(
     old_thresholds = original.calibration.thresholds.get(EMBEDDING, {})
     figures = compared(before, after, prints.fingers, subjects, old_thresholds)
     _log.info("Setting the thresholds.")
-    if figures["kept"] == TUNED:
+    if figures["kept"] == _TUNED:
         # The local matcher is not tuned, so its thresholds are the only ones that still hold.
         local = {MINUTIAE: original.calibration.thresholds.get(MINUTIAE, {})}
         kept = replace(candidate, calibration=replace(original.calibration, thresholds=local))
@@ -560,6 +408,34 @@ def _adapted(
     }
 
 
+def _tuned(
+    model: Model, configs: list[ConfigDict], shards: Dataset, positions: np.ndarray, folder: Path
+) -> Model:
+    """Tunes each network on the prints at `positions`, or resumes, and fuses them as before."""
+    results = []
+    for number, (one, config) in enumerate(zip(single_networks(model), configs, strict=True), 1):
+        _log.info("Tuning network %d of %d: %s", number, len(configs), config.model.name)
+        run, start = folder / f"network_{number}", folder / f"network_{number}_start"
+        save_model(one, start)
+        try:
+            tune(config, shards.path, run, start, only=positions)
+        except Diverged as error:  # Its own remedy names flags that 'fpvit adapt' lacks.
+            raise InputError(
+                "Fine-tuning stopped, since the loss or the weights are not finite. Start again in "
+                "another --out, with a lower --config.optimizer.learning_rate"
+            ) from error
+        results.append(load_model(run))
+    return _fused_like(model, iter(results))
+
+
+def _fused_like(like: Model, networks: Iterator[Model]) -> Model:
+    """Fuses the `networks` in the way that those of `like` are fused."""
+    if not (members := members_of(like)):
+        return next(networks)
+    parts = {str(index): _fused_like(member, networks) for index, member in enumerate(members)}
+    return fused(parts, like.network.config.weights)
+
+
 def _some_prints(shards: Dataset, positions: np.ndarray) -> LabelledPrints:
     prints = LabelledPrints(shards.path, ListingOptions())
     prints.keep_only({shards.labels[position].name for position in positions})
@@ -569,3 +445,37 @@ def _some_prints(shards: Dataset, positions: np.ndarray) -> LabelledPrints:
 def _counted(labels: Sequence[Label]) -> dict[str, Any]:
     fingers, subjects = {one.finger for one in labels}, {one.subject for one in labels}
     return {"prints": len(labels), "fingers": len(fingers), "subjects": len(subjects)}
+
+
+def _with_mates(labels: Sequence[Label]) -> list[Label]:
+    impressions = Counter(label.finger for label in labels)
+    return [label for label in labels if impressions[label.finger] > 1]
+
+
+def _shuffling_key(subject: str) -> bytes:
+    return hashlib.sha256(subject.encode()).digest()
+
+
+def _figures(trials: ListedTrials) -> Estimates:
+    found = estimates_of(trials, _FARS)
+    frrs = [one.complement() for key, one in found.items() if key.startswith("tar_at_far/")]
+    # The same subjects pull on every FRR, so their pulls are averaged and not concatenated.
+    value, pulls = float(np.mean([x.value for x in frrs])), np.mean([x.pulls for x in frrs], axis=0)
+    grain = max(one.grain for one in frrs)
+    low, high = (beta_limit(value, pulls @ pulls, grain, upper) for upper in (False, True))
+    found[_MEAN_FRR] = Estimate(value, low, high, pulls, grain)
+    return {key: found[key] for key in _TITLES if key in found}
+
+
+def _as_json(estimates: Estimates) -> dict[str, Any]:
+    return {
+        key: {"value": float(one.value), "interval": list(map(float, one.interval))}
+        for key, one in estimates.items()
+    }
+
+
+def _shown(figure: Mapping[str, Any], sign: str = "", digits: int = 2) -> str:
+    value, low, high = (
+        f"{100 * x:{sign}.{digits}f}" for x in (figure["value"], *figure["interval"])
+    )
+    return f"{value} [{low}, {high}]"

@@ -1,7 +1,10 @@
-"""Loads a preset or a config file, applies overrides, and checks the result."""
+"""Loads a preset or a config file, applies overrides, and checks and compares the result."""
 
+import hashlib
+import json
 import math
 from collections.abc import Callable, Container, Mapping
+from pathlib import Path
 from typing import Any
 
 from flax import traverse_util
@@ -13,37 +16,39 @@ from fpvit.base.storage import StrPath, local_path
 from fpvit.configs import (
     base,
     deepprint,
-    minutiae_net,
     minutiae_transformer,
     resnet50,
     tiny,
     vit,
     vit_concat,
     vit_cpu,
-    vit_full,
     vit_pod,
-    vit_small,
 )
 from fpvit.data.augmentation import AUGMENTATIONS
 from fpvit.data.batches import AUTOMATIC, CACHES
 from fpvit.data.draws import DRAWS, FINGERS, PRINTS, SUBJECTS
+from fpvit.inference.runs import holds_run, read_run
 from fpvit.networks.losses import LOSSES
+from fpvit.networks.table import NETWORKS
 
 PRESETS = {
     preset.__name__.rpartition(".")[2]: preset.get_config
     for preset in (
         deepprint,
-        minutiae_net,
         minutiae_transformer,
         resnet50,
         tiny,
         vit,
         vit_concat,
         vit_cpu,
-        vit_full,
         vit_pod,
-        vit_small,
     )
+}
+# Earlier releases had these presets. Each is given with the one that took its place.
+REMOVED_PRESETS = {
+    "vit_small": "vit_cpu",
+    "vit_full": "vit_pod",
+    "minutiae_net": "minutiae_transformer",
 }
 
 _POSITIVE = {
@@ -74,6 +79,12 @@ _AT_MOST = {
     "validation.share": 0.9,
     "input.workers": 256,
 }
+# These keys do not change what a run learns, except by rounding.
+_FREE_TO_CHANGE = {
+    *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+    *("input.workers", "input.cache"),
+    *("precision", "attention", "resampling", "mesh.fsdp", "remat"),
+}
 
 
 def load_config(
@@ -102,13 +113,115 @@ def load_config(
     # The source may have been written for another network or loss, whose keys do not apply.
     unused = (built_in | base.defaults_for(given)).keys() - defaults.keys()
     changes = {key: value for key, value in given.items() if key not in unused} | overrides
-    own_keys = base.own_keys(defaults | given | overrides) | (defaults.keys() - built_in.keys())
+    own_keys = base.own_keys(given | overrides) | (defaults.keys() - built_in.keys())
     return _changed(defaults, changes, own_keys)
+
+
+def config_for_run(
+    source: StrPath | ConfigDict | None, workdir: Path, overrides: Mapping[str, Any] | None
+) -> ConfigDict:
+    """Loads a config as `load_config` does, or else the one that the run in `workdir` recorded.
+
+    The record serves if `source` is None, or names a preset that fpvit no longer has.
+    """
+    if (source is None or str(source) in REMOVED_PRESETS) and holds_run(workdir):
+        source = ConfigDict(read_run(workdir)["config"])
+    if source is None:
+        raise InputError(f"{workdir} holds no run to resume. Give --config, such as vit_cpu.")
+    return load_config(source, overrides)
 
 
 def overridden(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     """Returns a locked copy with the `changes`, each of which takes the type of its key."""
     return _changed(flatten(config), changes, own_keys=())
+
+
+def flatten(config: ConfigDict) -> dict[str, Any]:
+    """Returns the values of a config by their dotted keys."""
+    return traverse_util.flatten_dict(config.to_dict(), sep=".")
+
+
+def read_config(
+    source: StrPath | ConfigDict, presets: Mapping[str, Callable[[], ConfigDict]]
+) -> ConfigDict:
+    """Returns `source` if it is a config, or else the preset or config file that it names."""
+    if isinstance(source, ConfigDict):
+        return source
+    if isinstance(source, str) and source in presets:
+        return presets[source]()
+    path = local_path(source)
+    if not path.is_file():
+        if successor := REMOVED_PRESETS.get(str(source)):
+            raise InputError(
+                f"There is no longer a preset {source}, so use {successor}. A run that was begun "
+                "with it still resumes in its own --workdir."
+            )
+        if path.suffix:
+            raise InputError(f"{path}: no such config file.")
+        raise unknown("preset", source, presets)
+    try:
+        with running_file(path) as names:
+            return ConfigDict(names["get_config"]())
+    except Exception as error:  # The user's own code can raise anything.
+        raise InputError(
+            f"{path} must be a Python file whose get_config() returns a config, but it raised "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def deciding_values(config: ConfigDict) -> dict[str, Any]:
+    """Returns the keys that decide what a run learns, with their values."""
+    # Batch statistics and the pair loss, for example, see one part of a batch at a time.
+    row_wise = NETWORKS[config.model.name].is_row_wise and LOSSES[config.loss.kind].is_row_wise
+    free = {*_FREE_TO_CHANGE, "accumulation_steps"} if row_wise else _FREE_TO_CHANGE
+    return {key: value for key, value in flatten(config).items() if key not in free}
+
+
+def config_identity(config: ConfigDict) -> str:
+    """Returns the digest by which a model tells which config trained it.
+
+    Keys that have their default are left out, so that a new key changes no config's digest.
+    """
+    defaults = base.built_in_defaults(config).items()
+    chosen = dict(item for item in deciding_values(config).items() if item not in defaults)
+    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
+
+
+def draw_of(config: ConfigDict, data_sets: int) -> str:
+    """Returns the config's `draw_by`, with "auto" decided for so many data sets."""
+    in_pairs = LOSSES[config.loss.kind].in_pairs
+    if config.draw_by in (FINGERS, SUBJECTS) and not in_pairs:
+        raise InputError(
+            f"draw_by={config.draw_by} draws pairs of prints, which the loss {config.loss.kind} "
+            "does not use. Set it to auto, or use --config.loss.kind=pairs"
+        )
+    if config.draw_by != "auto":
+        return config.draw_by
+    return FINGERS if in_pairs and data_sets > 1 else PRINTS
+
+
+def rows_together(config: ConfigDict) -> int:
+    """Returns the number of neighbouring rows that must stay in one part of a batch."""
+    if draw_of(config, 1) == SUBJECTS:
+        return 4
+    return 2 if LOSSES[config.loss.kind].in_pairs else 1
+
+
+def require_divisible(config: ConfigDict, devices: int, key: str = "batch_size") -> None:
+    """Checks that the mesh and the batch divide among the devices. `key` sets the batch size."""
+    if devices % (config.mesh.fsdp or devices):
+        raise InputError(
+            f"mesh.fsdp={config.mesh.fsdp} does not divide {devices} devices. 0 takes them all."
+        )
+    parts, together = config.accumulation_steps, rows_together(config)
+    multiple = math.lcm(devices, together) if parts == 1 else devices * parts * together
+    if config.batch_size % multiple:
+        steps = f" and {parts} accumulation_steps" if parts > 1 else ""
+        groups = {1: "", 2: " and into pairs", 4: " and into pairs of pairs"}[together]
+        raise InputError(
+            f"batch_size={config.batch_size} does not divide among {devices} devices{steps}"
+            f"{groups}. Try --config.{key}={math.ceil(config.batch_size / multiple) * multiple}"
+        )
 
 
 def _changed(
@@ -130,34 +243,6 @@ def _changed(
     return ConfigDict(traverse_util.unflatten_dict(values, sep=".")).lock()
 
 
-def flatten(config: ConfigDict) -> dict[str, Any]:
-    """Returns the values of a config by their dotted keys."""
-    return traverse_util.flatten_dict(config.to_dict(), sep=".")
-
-
-def read_config(
-    source: StrPath | ConfigDict, presets: Mapping[str, Callable[[], ConfigDict]]
-) -> ConfigDict:
-    """Returns `source` if it is a config, or else the preset or config file that it names."""
-    if isinstance(source, ConfigDict):
-        return source
-    if isinstance(source, str) and source in presets:
-        return presets[source]()
-    path = local_path(source)
-    if not path.is_file():
-        if path.suffix:
-            raise InputError(f"{path}: no such config file.")
-        raise unknown("preset", source, presets)
-    try:
-        with running_file(path) as names:
-            return ConfigDict(names["get_config"]())
-    except Exception as error:  # The user's own code can raise anything.
-        raise InputError(
-            f"{path} must be a Python file whose get_config() returns a config, but it raised "
-            f"{type(error).__name__}: {error}"
-        ) from error
-
-
 def _checked(key: str, value: Any) -> Any:
     if key.endswith("input.cache") and value not in CACHES:
         raise unknown(key, value, CACHES)
@@ -173,38 +258,3 @@ def _checked(key: str, value: Any) -> Any:
         if value > _AT_MOST.get(key, math.inf):
             raise InputError(f"{key} must be at most {_AT_MOST[key]}.")
     return value
-
-
-def draw_of(config: ConfigDict, data_sets: int) -> str:
-    """Returns the config's `draw_by`, with "auto" decided for so many data sets."""
-    in_pairs = LOSSES[config.loss.kind].in_pairs
-    if config.draw_by in (FINGERS, SUBJECTS) and not in_pairs:
-        raise InputError(
-            f"draw_by={config.draw_by} draws pairs of prints, which the loss {config.loss.kind} "
-            "does not use. Set it to auto, or use --config.loss.kind=pairs"
-        )
-    if config.draw_by != "auto":
-        return config.draw_by
-    return FINGERS if in_pairs and data_sets > 1 else PRINTS
-
-
-def rows_together(config: ConfigDict) -> int:
-    """Returns the number of neighbouring rows that must stay in one part of a batch."""
-    return 4 if draw_of(config, 1) == SUBJECTS else 1 + LOSSES[config.loss.kind].in_pairs
-
-
-def require_divisible(config: ConfigDict, devices: int, key: str = "batch_size") -> None:
-    """Checks that the mesh and the batch divide among the devices. `key` sets the batch size."""
-    if devices % (config.mesh.fsdp or devices):
-        raise InputError(
-            f"mesh.fsdp={config.mesh.fsdp} does not divide {devices} devices. 0 takes them all."
-        )
-    parts, together = config.accumulation_steps, rows_together(config)
-    multiple = math.lcm(devices, together) if parts == 1 else devices * parts * together
-    if config.batch_size % multiple:
-        raise InputError(
-            f"batch_size={config.batch_size} does not divide among {devices} devices"
-            f"{f' and {parts} accumulation_steps' * (parts > 1)}"
-            f"{' and into pairs' * (together > 1)}{' of pairs' * (together > 2)}. "
-            f"Try --config.{key}={math.ceil(config.batch_size / multiple) * multiple}"
-        )

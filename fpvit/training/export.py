@@ -52,7 +52,7 @@ def _open(model: StrPath | None) -> Model:
         return model_in(path)
     if not holds_model(path):
         # Orbax is slow to import.
-        from fpvit.training.checkpoints import find_checkpoint, load_checkpoint
+        from fpvit.inference.checkpoints import find_checkpoint, load_checkpoint
 
         if checkpoint := find_checkpoint(path):
             return load_checkpoint(checkpoint)

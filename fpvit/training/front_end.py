@@ -1,4 +1,8 @@
-"""Trains the network of front end 2, stage by stage. Each stage can stop and resume."""
+"""Trains the network of front end 2, stage by stage. Each stage can stop and resume.
+
+The stages make the masters, train the layers for ridges and minutiae, train those for the pose, and
+fit the quality, so that it predicts whether a careless touch matches a careful one.
+"""
 
 import functools
 import hashlib
@@ -25,7 +29,7 @@ from fpvit.base.checksums import read_npz
 from fpvit.base.deadline import stop_if_due
 from fpvit.base.errors import InputError
 from fpvit.base.mesh import local_mesh
-from fpvit.base.storage import atomic, read_document, require_empty, write_bytes, write_document
+from fpvit.base.storage import atomic, write_bytes
 from fpvit.base.terminal import progress
 from fpvit.base.workers import ordered_map, worker_count
 from fpvit.front_ends.sources import Source
@@ -41,6 +45,7 @@ from fpvit.front_ends.v2.survey import even_contrast, survey
 from fpvit.front_ends.v2.window import draw, in_bytes
 from fpvit.inference.forward import embed_canvases
 from fpvit.inference.model import load_model
+from fpvit.inference.runs import FRONT_END_RECIPE
 from fpvit.matching.local_on_devices import LocalFeatures, match
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.training.front_end_examples import (
@@ -56,9 +61,7 @@ from fpvit.training.front_end_examples import (
     whole_print,
 )
 
-# Defines the losses with which the survey, the restoration and the rating of minutiae learn.
-
-WEIGHTS = {
+_LOSS_WEIGHTS = {
     "ridges": 4.0,
     "flow": 2.0,
     "period": 2.0,
@@ -69,100 +72,115 @@ WEIGHTS = {
     "minutiae": 0.4,
 }
 _TOLERANCE_PX = 7.0  # A spiral's label falls to 0.6 at this distance from a true minutia.
-
-
-def ridge_objective(ops: Operations, batch: Example) -> tuple[Array, dict[str, Array]]:
-    """Returns the weighted sum of the losses, and each of them."""
-    parts = losses(ops, batch)
-    return jnp.stack([weight * parts[name] for name, weight in WEIGHTS.items()]).sum(), parts
-
-
-def losses(ops: Operations, batch: Example) -> dict[str, Array]:
-    """Returns each loss of `WEIGHTS`, and the precision and recall of the minutiae."""
-    contrast = even_contrast(ops, batch.image / 255, batch.inside * 1.0, batch.contrast)
-    found = survey(ops, contrast)
-    restored = restore(ops, found)
-    inside, ridges = contrast.inside[4], ops.fixed(restored.ridges)
-    spirals = find_spirals(ops, ridges, inside)
-    logits = rate(ops, found, restored, spirals)
-
-    def blur(grid: Grid, sigma_px: float) -> Grid:
-        return ops.convolve(grid, kernels.smoothing(sigma_px))
-
-    truth, cover, trust = fold(batch.ridges) * inside, pool(batch.cover), pool(batch.trust)
-    # The ridges are learnt a little past the rim, so that they do not all seem to end there.
-    known = trust * jnp.minimum(2 * blur(cover, 4.0), 1) * inside
-    true_spirals = find_spirals(ops, truth, inside)
-    here, there = _cells(spirals), _cells(true_spirals) * cover
-    count, true_count = (4 * pool(each.found) for each in (spirals, true_spirals))
-    peak = 1 / kernels.smoothing(_TOLERANCE_PX).max()
-    nearby = peak * join(blur(there[..., :1], _TOLERANCE_PX), blur(there[..., 1:], _TOLERANCE_PX))
-    label = jnp.clip(1.15 * (here * nearby).sum(-1, keepdims=True), 0, 1)
-    # Ridges matter most around a minutia, and around a spiral that should not be one.
-    attention = 1 + 2 * jnp.minimum(peak * blur(count + true_count, _TOLERANCE_PX), 1)
-
-    agreement = blur(channel_mean(ridges * truth), 6.0)
-    clarity = jnp.clip(agreement / (blur(channel_mean(truth * truth), 6.0) + 0.02), 0, 1) * cover
-    flow = ridge_flow(ops, truth, inside, 5.0)
-    log_period = jnp.log(ridge_period(ops, truth, inside, 7.0) / kernels.USUAL_PERIOD_PX)
-    sure = 1 - batch.is_real * (1 - jnp.maximum(trust, 0.4 * (1 - cover)))
-    binary = optax.sigmoid_binary_cross_entropy
-    targets = (
-        cover * batch.is_finger,
-        clarity * batch.is_finger,
-        pool(batch.edge),
-        batch.is_finger,
-    )
-    of_cover, of_clarity, of_edge, of_skin = (
-        binary(found.logits[..., n : n + 1], target) for n, target in enumerate(targets)
-    )
-    candidates = count * sure * jnp.maximum(cover, ops.fixed(found.cover)) * batch.is_finger
-    kept = candidates * (logits > 0)
-    return {
-        "ridges": _mean(channel_mean((restored.ridges - truth) ** 2), known * attention),
-        "flow": _mean(jnp.sqrt(channel_mean((found.flow - flow) ** 2) + 0.003), known),
-        "period": _mean(jnp.abs(found.log_period - log_period), known),
-        # A texture that is not skin may still count as ridged, since `skin` tells them apart.
-        "cover": _mean(of_cover, inside * jnp.maximum(sure, 0.3) * (0.1 + 0.9 * batch.is_finger)),
-        "clarity": _mean(of_clarity, inside * sure * batch.is_finger),
-        "edge": _mean(of_edge, inside * (1 - 0.5 * batch.is_real) * batch.is_finger),
-        "skin": _mean(of_skin, cover * sure * (3 - 2 * batch.is_finger)),
-        "minutiae": _mean(binary(logits, label), candidates),
-        "precision": _mean(label > 0.3, kept),
-        "recall": (kept * (label > 0.3)).sum() / ((true_count * cover * trust).sum() + 1e-3),
-    }
-
-
-def _mean(values: Grid, weights: Grid) -> Array:
-    return (values * weights).sum() / (weights.sum() + 1e-3)
-
-
-def _cells(spirals: Spirals) -> Grid:
-    """Returns the sum of the directions of the spirals in each cell of stride 4."""
-    return 4 * pool(spirals.direction)
-
-
-# Runs gradient descent on layers of the front end, in a way that can stop and resume.
+_SAVE_EVERY = 100
+_NARROWEST_FOR_MUON = 16
+_CANVAS = CanvasSettings(front_end=2)
+_FAR = 0.001  # The quality predicts a match at this rate.
+_BLOCK = 8  # The local matcher is slow, so it scores impostors only within blocks of this size.
+_UNFITTED = {"grade.kernel": np.zeros((1, 1, 5, 1), np.float32), "grade.bias": np.zeros(1, "f")}
 
 # A function of this kind returns the loss, and some figures to log.
 Objective = Callable[[Operations, Any], tuple[Array, dict[str, Array]]]
 
-_SAVE_EVERY = 100
-_NARROWEST_FOR_MUON = 16
 _log = logging.getLogger(__name__)
 
 
-def descend(
+def train_front_end(
+    recipe: ConfigDict, real: Mapping[Source, str], workdir: Path, workers: int | None
+) -> Path:
+    """Trains the network, and returns the file of its weights.
+
+    Args:
+        recipe: The settings, as in `configs/recipes.py`.
+        real: The real prints to learn from, each with the label of its finger. It may be empty.
+        workdir: The folder for the masters, the checkpoints and the result.
+        workers: The number of processes that make the masters.
+    """
+    settings = {"recipe": recipe.to_dict(), "real": [source.name for source in real]}
+    with FRONT_END_RECIPE.claim(workdir, settings):
+        masters = _masters(recipe, list(real), workdir / "masters.npz", workers)
+        weights = {
+            **_ridge_weights(recipe, masters, workdir / "ridges.npz"),
+            **_pose_weights(recipe, masters, workdir / "pose.npz"),
+        }
+        by_finger = defaultdict(list)
+        for master, finger in zip(masters, real.values(), strict=False):
+            by_finger[finger].append(master)
+        mates = [(found[0], found[1]) for found in by_finger.values() if len(found) > 1]
+        if len(mates) < 2:
+            mates = [(master, master) for master in masters if not master.is_real]
+        _log.info("Fitting the quality")
+        weights |= _fit_grades(weights, mates, recipe.grades.prints, recipe.seed)
+
+        content = safetensors.numpy.save({n: a.astype(np.float16) for n, a in weights.items()})
+        write_bytes(workdir / WEIGHTS_FILE.name, content)
+        result = {"weights_sha256": hashlib.sha256(content).hexdigest()}
+        FRONT_END_RECIPE.write(workdir, settings | result)
+    return workdir / WEIGHTS_FILE.name
+
+
+def check_recipe(recipe: ConfigDict) -> None:
+    """Raises `InputError` for a setting that would fail only once its stage is reached."""
+    least = {"fingers": 2, "pose.flows": 1, "grades.prints": 2, "ridges.side_px": 64}
+    least |= {f"{stage}.steps": 1 for stage in ("ridges", "pose")}
+    least |= {f"{stage}.batch_size": 2 for stage in ("ridges", "pose")}
+    for key, bound in least.items():
+        if recipe[key] < bound:
+            raise InputError(f"{key} must be at least {bound}.")
+    if recipe.ridges.side_px % LARGEST_STRIDE or recipe.ridges.batch_size % 2:
+        raise InputError(
+            f"ridges.side_px must be a multiple of {LARGEST_STRIDE}, and ridges.batch_size even."
+        )
+    if recipe.held_out_share >= 1:
+        raise InputError("held_out_share must be at least 0 and below 1.")
+
+
+def _masters(
+    recipe: ConfigDict, real: list[Source], file: Path, workers: int | None
+) -> list[Master]:
+    """Returns the masters of the real prints in order, and then those of synthetic fingers."""
+    if not file.exists():
+        workers = worker_count(workers, len(real) + recipe.fingers)
+        grow = functools.partial(synthetic_master, recipe.seed)
+        made = [
+            *progress("analyse", len(real), "print", ordered_map(real_master, real, workers)),
+            *progress(
+                "grow", recipe.fingers, "finger", ordered_map(grow, range(recipe.fingers), workers)
+            ),
+        ]
+        with atomic(file) as scratch, scratch.open("wb") as stream:
+            np.savez(stream, *(master.planes for master in made))
+    return [Master(planes) for planes in read_npz(file).values()]
+
+
+def _ridge_weights(recipe: ConfigDict, masters: list[Master], checkpoint: Path) -> Weights:
+    stage = recipe.ridges
+    batch_at = functools.partial(
+        Examples(masters, stage.side_px, recipe.seed).batch, size=stage.batch_size
+    )
+    start = initial_weights(findings.RIDGE_LAYERS, recipe.seed)
+    return _descend(start, _ridge_objective, batch_at, stage, checkpoint)
+
+
+def _pose_weights(recipe: ConfigDict, masters: list[Master], checkpoint: Path) -> Weights:
+    stage = recipe.pose
+    synthetic = [synthetic_flow(recipe.seed, number) for number in range(stage.flows)]
+    real = [flow for master in masters if master.is_real and (flow := real_flow(master))]
+    batch_at = functools.partial(pose_batch, synthetic, real, recipe.seed, size=stage.batch_size)
+    start = initial_weights(pose.LAYERS, recipe.seed)
+    return _descend(start, pose_objective, batch_at, stage, checkpoint)
+
+
+def _descend(
     start: Weights,
     objective: Objective,
     batch_at: Callable[[int], Any],
-    steps: int,
-    learning_rate: float,
+    stage: ConfigDict,
     checkpoint: Path,
 ) -> Weights:
     """Trains from `start`, or from the checkpoint if there is one, and returns the weights."""
     structure, parameters = nnx.split(FrontEndNetwork(start))
-    optimizer = _optimizer(steps, learning_rate)
+    steps, optimizer = stage.steps, _optimizer(stage.steps, stage.learning_rate)
     leaves, tree = jax.tree.flatten((parameters, optimizer.init(parameters)))
     done = 0
     if checkpoint.exists():
@@ -222,15 +240,76 @@ def _optimizer(steps: int, learning_rate: float) -> optax.GradientTransformation
     return optax.chain(optax.clip_by_global_norm(3.0), muon)
 
 
-# Fits the quality, so that it predicts whether a careless touch matches a careful one.
+def _ridge_objective(ops: Operations, batch: Example) -> tuple[Array, dict[str, Array]]:
+    """Returns the loss of the survey, the restoration and the rating of minutiae.
 
-_CANVAS = CanvasSettings(front_end=2)
-_FAR = 0.001
-_BLOCK = 8  # The local matcher is slow, so it scores impostors only within blocks of this size.
-_UNFITTED = {"grade.kernel": np.zeros((1, 1, 5, 1), np.float32), "grade.bias": np.zeros(1, "f")}
+    The figures beside it are each part of that loss, and the precision and recall of the minutiae.
+    """
+    contrast = even_contrast(ops, batch.image / 255, batch.inside * 1.0, batch.contrast)
+    found = survey(ops, contrast)
+    restored = restore(ops, found)
+    inside, ridges = contrast.inside[4], ops.fixed(restored.ridges)
+    spirals = find_spirals(ops, ridges, inside)
+    logits = rate(ops, found, restored, spirals)
+
+    def blur(grid: Grid, sigma_px: float) -> Grid:
+        return ops.convolve(grid, kernels.smoothing(sigma_px))
+
+    truth, cover, trust = fold(batch.ridges) * inside, pool(batch.cover), pool(batch.trust)
+    # The ridges are learnt a little past the rim, so that they do not all seem to end there.
+    known = trust * jnp.minimum(2 * blur(cover, 4.0), 1) * inside
+    true_spirals = find_spirals(ops, truth, inside)
+    here, there = _cells(spirals), _cells(true_spirals) * cover
+    count, true_count = (4 * pool(each.found) for each in (spirals, true_spirals))
+    peak = 1 / kernels.smoothing(_TOLERANCE_PX).max()
+    nearby = peak * join(blur(there[..., :1], _TOLERANCE_PX), blur(there[..., 1:], _TOLERANCE_PX))
+    label = jnp.clip(1.15 * (here * nearby).sum(-1, keepdims=True), 0, 1)
+    # Ridges matter most around a minutia, and around a spiral that should not be one.
+    attention = 1 + 2 * jnp.minimum(peak * blur(count + true_count, _TOLERANCE_PX), 1)
+
+    agreement = blur(channel_mean(ridges * truth), 6.0)
+    clarity = jnp.clip(agreement / (blur(channel_mean(truth * truth), 6.0) + 0.02), 0, 1) * cover
+    flow = ridge_flow(ops, truth, inside, 5.0)
+    log_period = jnp.log(ridge_period(ops, truth, inside, 7.0) / kernels.USUAL_PERIOD_PX)
+    sure = 1 - batch.is_real * (1 - jnp.maximum(trust, 0.4 * (1 - cover)))
+    binary = optax.sigmoid_binary_cross_entropy
+    targets = (
+        cover * batch.is_finger,
+        clarity * batch.is_finger,
+        pool(batch.edge),
+        batch.is_finger,
+    )
+    of_cover, of_clarity, of_edge, of_skin = (
+        binary(found.logits[..., n : n + 1], target) for n, target in enumerate(targets)
+    )
+    candidates = count * sure * jnp.maximum(cover, ops.fixed(found.cover)) * batch.is_finger
+    kept = candidates * (logits > 0)
+    parts = {
+        "ridges": _mean(channel_mean((restored.ridges - truth) ** 2), known * attention),
+        "flow": _mean(jnp.sqrt(channel_mean((found.flow - flow) ** 2) + 0.003), known),
+        "period": _mean(jnp.abs(found.log_period - log_period), known),
+        # A texture that is not skin may still count as ridged, since `skin` tells them apart.
+        "cover": _mean(of_cover, inside * jnp.maximum(sure, 0.3) * (0.1 + 0.9 * batch.is_finger)),
+        "clarity": _mean(of_clarity, inside * sure * batch.is_finger),
+        "edge": _mean(of_edge, inside * (1 - 0.5 * batch.is_real) * batch.is_finger),
+        "skin": _mean(of_skin, cover * sure * (3 - 2 * batch.is_finger)),
+        "minutiae": _mean(binary(logits, label), candidates),
+        "precision": _mean(label > 0.3, kept),
+        "recall": (kept * (label > 0.3)).sum() / ((true_count * cover * trust).sum() + 1e-3),
+    }
+    return jnp.stack([weight * parts[name] for name, weight in _LOSS_WEIGHTS.items()]).sum(), parts
 
 
-def fit_grades(
+def _mean(values: Grid, weights: Grid) -> Array:
+    return (values * weights).sum() / (weights.sum() + 1e-3)
+
+
+def _cells(spirals: Spirals) -> Grid:
+    """Returns the sum of the directions of the spirals in each cell of stride 4."""
+    return 4 * pool(spirals.direction)
+
+
+def _fit_grades(
     weights: Weights, mates: Sequence[tuple[Master, Master]], prints: int, seed: int
 ) -> Weights:
     """Returns the weights of the layer that grades a print.
@@ -281,110 +360,3 @@ def _accepted(
         local[np.ix_(rows, fingers[rows])] = match(ours[rows], theirs[fingers[rows]], mesh)
     genuine = fingers[:, None] == np.arange(len(references))
     return [s[genuine] > np.nanquantile(s[~genuine], 1 - _FAR) for s in (cosines, local)]
-
-
-# Takes the network of front end 2 through every stage of its training. Each stage resumes.
-
-DOCUMENT, _KIND, _VERSION = "front_end.json", "fpvit front end recipe", 1
-
-
-def check_recipe(recipe: ConfigDict) -> None:
-    """Raises `InputError` for a setting that would fail only once its stage is reached."""
-    least = {"fingers": 2, "pose.flows": 1, "grades.prints": 2, "ridges.side_px": 64}
-    least |= {f"{stage}.steps": 1 for stage in ("ridges", "pose")}
-    least |= {f"{stage}.batch_size": 2 for stage in ("ridges", "pose")}
-    for key, bound in least.items():
-        if recipe[key] < bound:
-            raise InputError(f"{key} must be at least {bound}.")
-    if recipe.ridges.side_px % LARGEST_STRIDE or recipe.ridges.batch_size % 2:
-        raise InputError(
-            f"ridges.side_px must be a multiple of {LARGEST_STRIDE}, and ridges.batch_size even."
-        )
-
-
-def train_front_end(
-    recipe: ConfigDict, real: Mapping[Source, str], workdir: Path, workers: int | None
-) -> Path:
-    """Trains the network, and returns the file of its weights.
-
-    Args:
-        recipe: The settings, as in `configs/recipes.py`.
-        real: The real prints to learn from, each with the label of its finger. It may be empty.
-        workdir: The folder for the masters, the checkpoints and the result.
-        workers: The number of processes that make the masters.
-    """
-    origin = {"recipe": recipe.to_dict(), "real": [source.name for source in real]}
-    _claim(workdir, origin)
-    masters = _masters(recipe, list(real), workdir / "masters.npz", workers)
-    weights = {
-        **_ridge_weights(recipe, masters, workdir / "ridges.npz"),
-        **_pose_weights(recipe, masters, workdir / "pose.npz"),
-    }
-    by_finger = defaultdict(list)
-    for master, finger in zip(masters, real.values(), strict=False):
-        by_finger[finger].append(master)
-    mates = [(found[0], found[1]) for found in by_finger.values() if len(found) > 1]
-    if len(mates) < 2:
-        mates = [(master, master) for master in masters if not master.is_real]
-    _log.info("Fitting the quality")
-    weights |= fit_grades(weights, mates, recipe.grades.prints, recipe.seed)
-
-    content = safetensors.numpy.save({name: a.astype(np.float16) for name, a in weights.items()})
-    write_bytes(workdir / WEIGHTS_FILE.name, content)
-    result = {"weights_sha256": hashlib.sha256(content).hexdigest()}
-    write_document(workdir / DOCUMENT, _KIND, _VERSION, origin | result)
-    return workdir / WEIGHTS_FILE.name
-
-
-def require_own_folder(workdir: Path) -> None:
-    """Refuses a folder that holds anything but an earlier start of this training."""
-    if not (workdir / DOCUMENT).exists():
-        require_empty(workdir, "a front end's training")
-
-
-def _claim(workdir: Path, origin: dict) -> None:
-    """Records the settings and the real prints, and refuses to resume with others."""
-    if not (workdir / DOCUMENT).exists():
-        write_document(workdir / DOCUMENT, _KIND, _VERSION, origin)
-    earlier = read_document(workdir / DOCUMENT, _KIND, _VERSION, needs=origin)
-    if any(earlier[key] != value for key, value in origin.items()):
-        raise InputError(
-            f"{workdir} was begun with other settings or other --real prints, which its "
-            f"{DOCUMENT} lists. Restore those to resume, or choose a new --workdir."
-        )
-
-
-def _masters(
-    recipe: ConfigDict, real: list[Source], file: Path, workers: int | None
-) -> list[Master]:
-    """Returns the masters of the real prints in order, and then those of synthetic fingers."""
-    if not file.exists():
-        workers = worker_count(workers, len(real) + recipe.fingers)
-        grow = functools.partial(synthetic_master, recipe.seed)
-        made = [
-            *progress("analyse", len(real), "print", ordered_map(real_master, real, workers)),
-            *progress(
-                "grow", recipe.fingers, "finger", ordered_map(grow, range(recipe.fingers), workers)
-            ),
-        ]
-        with atomic(file) as scratch, scratch.open("wb") as stream:
-            np.savez(stream, *(master.planes for master in made))
-    return [Master(planes) for planes in read_npz(file).values()]
-
-
-def _ridge_weights(recipe: ConfigDict, masters: list[Master], checkpoint: Path) -> Weights:
-    stage = recipe.ridges
-    batch_at = functools.partial(
-        Examples(masters, stage.side_px, recipe.seed).batch, size=stage.batch_size
-    )
-    start = initial_weights(findings.RIDGE_LAYERS, recipe.seed)
-    return descend(start, ridge_objective, batch_at, stage.steps, stage.learning_rate, checkpoint)
-
-
-def _pose_weights(recipe: ConfigDict, masters: list[Master], checkpoint: Path) -> Weights:
-    stage = recipe.pose
-    synthetic = [synthetic_flow(recipe.seed, number) for number in range(stage.flows)]
-    real = [flow for master in masters if master.is_real and (flow := real_flow(master))]
-    batch_at = functools.partial(pose_batch, synthetic, real, recipe.seed, size=stage.batch_size)
-    start = initial_weights(pose.LAYERS, recipe.seed)
-    return descend(start, pose_objective, batch_at, stage.steps, stage.learning_rate, checkpoint)

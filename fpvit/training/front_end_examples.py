@@ -1,4 +1,8 @@
-"""Renders the examples on which front end 2 is trained, with their true answers."""
+"""Renders the examples on which front end 2 is trained, with their true answers.
+
+Masters are whole fingers and prints. An example is a degraded patch of one, or of a non-print. The
+pose is learnt from ridge flows without images, so it has examples and a loss of its own.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -37,9 +41,15 @@ from fpvit.front_ends.v2.grids import fold, inside_by_stride, pool
 from fpvit.front_ends.v2.operations import NumpyOperations, Operations
 from fpvit.front_ends.v2.spirals import ridge_flow
 
-# Makes the masters, which are the whole fingers and prints that training cuts its patches from.
-
-RELIEF_RANGE = 1.6  # A stored relief runs from minus this to plus this.
+_RELIEF_RANGE = 1.6  # A stored relief runs from minus this to plus this.
+_NON_PRINT_SHARE = 0.12
+_REAL_SHARE = 0.45
+_EDGE_PX = 6.0
+_WHOLE_SHAPE = (384, 320)
+_RETURN_AFTER, _KEPT = 400, 1000  # These count examples.
+_CELL_PX, _CELLS = 8, 48
+_REAL_POSE_SHARE = 0.5
+_ANY_ROTATION_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -92,20 +102,11 @@ def real_master(source: Source) -> Master:
 
 
 def _relief_bytes(relief: np.ndarray) -> np.ndarray:
-    return _bytes(0.5 + relief / (2 * RELIEF_RANGE))
+    return _bytes(0.5 + relief / (2 * _RELIEF_RANGE))
 
 
 def _bytes(values: np.ndarray) -> np.ndarray:
     return np.rint(255 * np.clip(values, 0, 1)).astype(np.uint8)
-
-
-# Renders training examples: patches of degraded prints and of non-prints, with their truth.
-
-_NON_PRINT_SHARE = 0.12
-_REAL_SHARE = 0.45
-_EDGE_PX = 6.0
-_WHOLE_SHAPE = (384, 320)
-_RETURN_AFTER, _KEPT = 400, 1000  # These count examples.
 
 
 class Example(NamedTuple):
@@ -141,7 +142,7 @@ class Examples:
         self.synthetic = [master for master in masters if not master.is_real]
         self.real = [master for master in masters if master.is_real]
         self.shape, self.seed = (side_px, side_px), seed
-        self._numbered = functools.lru_cache(_KEPT)(self._render_numbered)
+        self._numbered = functools.lru_cache(_KEPT)(self._render)
 
     def batch(self, step: int, size: int) -> Example:
         """Returns examples as arrays of batch x rows x columns x 1."""
@@ -151,11 +152,8 @@ class Examples:
         examples += [Example(*(plane.T for plane in self._numbered(n))) for n in numbers]
         return Example(*(np.stack(planes)[..., None] for planes in zip(*examples, strict=True)))
 
-    def _render_numbered(self, number: int) -> Example:
-        return self.one(np.random.default_rng([self.seed, number]))
-
-    def one(self, rng: np.random.Generator) -> Example:
-        """Renders one example."""
+    def _render(self, number: int) -> Example:
+        rng = np.random.default_rng([self.seed, number])
         shape, harm = self.shape, rng.random() ** 0.85
         is_finger = rng.random() > _NON_PRINT_SHARE
         is_real = is_finger and bool(self.real) and rng.random() < _REAL_SHARE
@@ -269,19 +267,12 @@ def _outline(shape: Shape, rng: np.random.Generator) -> Plane:
 
 
 def _relief(stored: Plane) -> Plane:
-    return (2 * stored - 1) * RELIEF_RANGE
+    return (2 * stored - 1) * _RELIEF_RANGE
 
 
 def _halved(plane: np.ndarray) -> Plane:
     rows = plane[::2].astype(np.float32) + plane[1::2]
     return ((rows[:, ::2] + rows[:, 1::2]) / 4).astype(np.float32)
-
-
-# Makes the examples and the loss for the pose, which is learnt from ridge flows without images.
-
-_CELL_PX, _CELLS = 8, 48
-_REAL_POSE_SHARE = 0.5
-_ANY_ROTATION_SHARE = 0.5
 
 
 class Flow(NamedTuple):
@@ -371,9 +362,8 @@ def _touch(finger: Flow, rng: np.random.Generator) -> PoseExample:
     rows, columns = (np.flatnonzero(mask.any(axis)) for axis in (1, 0))
     inside = np.ones(shape, np.float32)
     if len(rows) and rng.random() < 0.6:
-        inside[rows[-1] + 1 + rng.integers(4) :] = inside[
-            :, columns[-1] + 1 + rng.integers(4) :
-        ] = 0
+        inside[rows[-1] + 1 + rng.integers(4) :] = 0
+        inside[:, columns[-1] + 1 + rng.integers(4) :] = 0
         up, back = (max(0, first - rng.integers(4)) for first in (rows[0], columns[0]))
         flow, mask, inside = (
             np.pad(plane[up:, back:], ((0, up), (0, back))) for plane in (flow, mask, inside)

@@ -1,4 +1,8 @@
-"""Gathers what a training run is made of, and checks it before anything is written."""
+"""Gathers what a training run is made of: its prints, its steps and its initial weights.
+
+A job checks all of that before anything is written. It then records it in the workdir, so that only
+the same run resumes there.
+"""
 
 import functools
 import json
@@ -19,27 +23,27 @@ from fpvit.base import hosts
 from fpvit.base.errors import InputError
 from fpvit.base.mesh import FSDP, make_mesh
 from fpvit.base.plugins import registered
-from fpvit.base.storage import StrPath
+from fpvit.base.storage import StrPath, require_empty
 from fpvit.data.batches import Batches
 from fpvit.data.dataset import Dataset, Mixture
 from fpvit.data.labels import FOLDS, Folds, FoldSettings, Owners, hold_out, occurring
 from fpvit.data.records import Label, canvas_in
 from fpvit.inference import trained_on
-from fpvit.inference.model import load_model, weights_of
-from fpvit.inference.model_files import recorded_name
-from fpvit.inference.runs import CHECKPOINTS, read_run
+from fpvit.inference.checkpoints import intact_step, steps_done
+from fpvit.inference.model import Model, load_model, weights_of
+from fpvit.inference.model_files import holds_model, recorded_name
+from fpvit.inference.runs import CHECKPOINTS, METRICS, RUN, describe_data, holds_run, read_run
 from fpvit.networks.layers import cudnn_fault
-from fpvit.networks.network import Network
 from fpvit.networks.published import convert, is_published, place_of, read_published
 from fpvit.networks.table import Fused, from_training_config, require_settings, to_description
 from fpvit.networks.vit import LAYER_KEYS, ViTConfig
 from fpvit.prints.canvas import CanvasSettings
-from fpvit.training import workdir as run_folder
-from fpvit.training.checkpoints import Checkpoints, intact_step
-from fpvit.training.config import draw_of, flatten
+from fpvit.training.config import config_identity, deciding_values, draw_of, flatten, load_config
 from fpvit.training.step import Trainer
 
-# Decides which prints a run trains and validates on, and for how many steps.
+_MOST_RANKED = 1 << 16  # Of more training prints, a model records an evenly spread sample.
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,115 +56,6 @@ class Plan:
     classes: int  # This is the most fingers of any fold, so that one compiled step serves them all.
     total_steps: int
     folds: Folds | None  # This is None for a run without --fold.
-
-
-def make_plan(
-    config: ConfigDict, labels: Sequence[Label], failed: Sequence[Label], fold: int | None
-) -> Plan:
-    """Divides the prints by the given `fold`, or else by holding some subjects out.
-
-    The `failed` prints have no record, but their subjects still have a place in the folds.
-    """
-    if fold is None:
-        sizes = config.validation.share, config.validation.max_fingers
-        used, held_out = hold_out(labels, *sizes, config.seed)
-        return replace(plan_for(config, labels, used), held_out=held_out)
-    settings = FoldSettings(**config.folds)
-    settings.require(fold)
-    folds = Folds(labels, failed, settings)
-    used, held_out = (folds.positions(fold, part) for part in ("train", "validation"))
-    plan = plan_for(config, labels, used)
-    return replace(plan, held_out=held_out, classes=folds.most_fingers, folds=folds)
-
-
-def plan_for(config: ConfigDict, labels: Sequence[Label], used: np.ndarray) -> Plan:
-    """Returns the plan of a run that trains on the prints at `used`, and validates on none."""
-    fingers = Owners.of(labels).finger_count(used)
-    return Plan(used, used[:0], fingers, fingers, steps_of(config, len(used)), None)
-
-
-def plan_mixture(config: ConfigDict, data: Mixture, fold: int | None) -> Plan:
-    """Divides each data set as a run on that set alone would.
-
-    A `fold` divides only the first set, and the run trains on the whole of the others.
-    """
-    plans = []
-    for index, shards in enumerate(data.sets):
-        if fold is not None and index:
-            plans.append(plan_for(config, shards.labels, np.arange(len(shards), dtype=np.int32)))
-            continue
-        try:
-            plans.append(make_plan(config, shards.labels, list(shards.failed), fold))
-        except InputError as error:
-            if len(data.sets) == 1:
-                raise
-            raise InputError(f"{shards.path}: {error}") from error
-    placed = list(zip(plans, data.starts.tolist(), strict=True))
-    used = np.concatenate([plan.used + start for plan, start in placed])
-    held_out = np.concatenate([plan.held_out + start for plan, start in placed])
-    fingers, classes = sum(one.fingers for one in plans), sum(one.classes for one in plans)
-    return Plan(used, held_out, fingers, classes, steps_of(config, len(used)), plans[0].folds)
-
-
-def steps_of(config: ConfigDict, prints: int) -> int:
-    """Returns the config's `total_steps`, or else the steps that its epochs take over `prints`."""
-    return config.total_steps or math.ceil(config.epochs * prints / config.batch_size)
-
-
-# Reads the earlier weights that a run starts from.
-
-
-def origin_of(source: StrPath) -> str:
-    """Returns the name under which a workdir records its --init-from."""
-    return place_of(source) if is_published(source) else recorded_name(source)
-
-
-def initial_weights(
-    source: StrPath, architecture: Any, canvas: CanvasSettings, shards: object
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Returns the weights of `source` by dotted name, and a record of how they were trained.
-
-    A fused model gives the weights of the member that is most like `architecture`.
-    """
-    if is_published(source):
-        if isinstance(architecture, ViTConfig):
-            plain = {key: getattr(ViTConfig, key) for key in LAYER_KEYS}
-            require_settings(architecture, plain, source)
-        published = read_published(source)
-        return convert(published, architecture, canvas), {"published": published.name}
-    model = load_model(source)
-    canvas.require_same(model.canvas, shards, f"the model {source}")
-    ours = to_description(architecture)
-    network, training = max(
-        _members(model.network, model.training),
-        key=lambda member: _likeness(to_description(member[0].config), ours),
-    )
-    require_settings(architecture, to_description(network.config), source)
-    return weights_of(network), training
-
-
-def _members(network: Network, training: dict[str, Any]) -> list[tuple[Network, dict[str, Any]]]:
-    """Returns each single network in a possibly fused one, with its record of training."""
-    if not isinstance(network, Fused):
-        return [(network, training)]
-    parts = zip(network.members, training["members"], strict=True)
-    return [member for part in parts for member in _members(*part)]
-
-
-def _likeness(theirs: dict[str, Any], ours: dict[str, Any]) -> tuple[bool, bool]:
-    """Ranks a network: the same settings count most, and the same name comes next."""
-    return theirs == ours, theirs["name"] == ours["name"]
-
-
-# Gathers what a training run is made of, and checks it before anything is written.
-
-LESS_MEMORY = (
-    "Any of --config.accumulation_steps=2, --config.remat=true and --config.mesh.fsdp=0 takes less."
-)
-
-_MOST_RANKED = 1 << 16  # Of more training prints, a model records an evenly spread sample.
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -177,20 +72,17 @@ class Job:
     only: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        self.data = run_folder.as_begun(self.workdir, self.data)
-        facts: dict[str, Any] = {
-            "version": [__version__, jax.__version__],
-            "data": self.data.identity,
-        }
-        facts |= {"--fold": self.fold, "--init-from": self.init_from is None}
-        hosts.require_alike(facts | flatten(self.config))
+        self.data = _as_begun(self.workdir, self.data)
+        facts = {"version": [__version__, jax.__version__], "data": self.data.identity}
+        flags = {"--fold": self.fold, "--init-from": self.init_from is None}
+        hosts.require_alike({**facts, **flags, **flatten(self.config)})
         if self.only is None:
             self.plan = plan_mixture(self.config, self.data, self.fold)
         else:
             (shards,) = self.data.sets
-            self.plan = plan_for(self.config, shards.labels, self.only)
+            self.plan = _plan_for(self.config, shards.labels, self.only)
         self._parent = None if self.init_from is None else origin_of(self.init_from)
-        hosts.on_writer(lambda: run_folder.require_run_or_empty(self.workdir))
+        hosts.on_writer(self._require_own_folder)
         hosts.require_shared(self.workdir)
 
     @functools.cached_property
@@ -209,11 +101,15 @@ class Job:
 
     def resumable_step(self) -> int | None:
         """Returns the last intact step or None, and refuses a workdir that holds another run."""
-        folder = self.workdir / CHECKPOINTS
-        begun = Checkpoints.latest_in(folder) is not None
-        check = run_folder.require_same_run if begun else run_folder.require_no_model_to_lose
-        check(self.workdir, self.config, self.data, self._parent, self.fold)
-        return intact_step(folder)
+        workdir, begun = self.workdir, steps_done(self.workdir) > 0
+        # Without checkpoints a run starts anew, but only the same run may replace a model.
+        if begun or (holds_run(workdir) and holds_model(workdir)):
+            run = read_run(workdir)
+            changes = differences(run, self.config, self.data.identity, self._parent, self.fold)
+            RUN.refuse(workdir, changes)
+            if run["init_from"] and not (begun or self._parent):
+                raise InputError(f"{workdir} holds a fine-tuned model. Choose a new --workdir.")
+        return intact_step(workdir / CHECKPOINTS)
 
     def initial_weights(self) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
         """Returns the weights of `init_from` by name, and a record of how they were trained."""
@@ -228,7 +124,12 @@ class Job:
         if resuming:
             run = read_run(self.workdir)
             parent, before = run["init_from"], run["before"]
-        run_folder.write_run(self.workdir, self.config, self.data, parent, before, self.fold)
+        sets = [{"path": str(s.path.absolute()), "identity": s.identity} for s in self.data.sets]
+        data: dict[str, Any] = sets[0] | {"identity": self.data.identity}
+        if len(sets) > 1:
+            data |= {"sets": sets, "mix": self.data.weights}
+        start = {"init_from": parent, "before": before, "fold": self.fold}
+        RUN.write(self.workdir, {"config": self.config.to_dict(), "data": data, **start})
         if self.plan.folds and self.fold is not None:
             self.plan.folds.write(self.workdir / FOLDS, self.fold)
         return {
@@ -239,7 +140,7 @@ class Job:
             "fingers": self.plan.fingers,
             "minutiae_from": sorted({code for one in documents for code in one["minutiae_from"]}),
             "total_steps": self.plan.total_steps,
-            "config_identity": run_folder.config_identity(self.config),
+            "config_identity": config_identity(self.config),
             "before": before,
         }
 
@@ -267,9 +168,169 @@ class Job:
         """Says which devices and hosts the run uses, and in which precision."""
         mesh = self.trainer.mesh
         words = f"{mesh.size} {mesh.local_devices[0].device_kind} device(s)"
-        words += f" on {hosts.count()} hosts" * (hosts.count() > 1)
-        words += f", weights split over {mesh.shape.get(FSDP)}" * (FSDP in mesh.shape)
+        if hosts.count() > 1:
+            words += f" on {hosts.count()} hosts"
+        if FSDP in mesh.shape:
+            words += f", weights split over {mesh.shape[FSDP]}"
         return f"{words}, {self.trainer.runtime.dtype}"
+
+    def _require_own_folder(self) -> None:
+        workdir = self.workdir
+        if holds_run(workdir):
+            return
+        if (workdir / CHECKPOINTS).is_dir() and (workdir / METRICS).is_file():
+            raise InputError(
+                f"{workdir / RUN.file} is missing. Restore it from a copy, or choose a new "
+                f"--workdir; --init-from {workdir} carries the weights over."
+            )
+        require_empty(workdir, "those of a run")
+
+
+def differences(
+    run: dict[str, Any],
+    config: ConfigDict,
+    data: str | None,
+    init_from: str | None,
+    fold: int | None,
+) -> list[str]:
+    """Describes each way in which a recorded `run` was begun differently from this one.
+
+    `data` is the identity of the shards. If it or `init_from` is None, it is not compared.
+    """
+    before, now = flatten(load_config(ConfigDict(run["config"]))), deciding_values(config)
+    keys = [*now, *(key for key in before if key not in flatten(config))]
+    changes = [
+        f"{key}={before.get(key, 'unset')} (now {now.get(key, 'unset')})"
+        for key in keys
+        if before.get(key) != now.get(key)
+    ]
+    if data not in (None, run["data"]["identity"]):
+        changes.append(f"other data (it was in {describe_data(run)})")
+    if init_from not in (None, run["init_from"]):
+        changes.append(f"--init-from {run['init_from']}" if run["init_from"] else "no --init-from")
+    if fold != run.get("fold"):
+        changes.append("no --fold" if run.get("fold") is None else f"--fold {run['fold']}")
+    return changes
+
+
+def make_plan(
+    config: ConfigDict, labels: Sequence[Label], failed: Sequence[Label], fold: int | None
+) -> Plan:
+    """Divides the prints by the given `fold`, or else by holding some subjects out.
+
+    The `failed` prints have no record, but their subjects still have a place in the folds.
+    """
+    if fold is None:
+        sizes = config.validation.share, config.validation.max_fingers
+        used, held_out = hold_out(labels, *sizes, config.seed)
+        return replace(_plan_for(config, labels, used), held_out=held_out)
+    settings = FoldSettings(**config.folds)
+    settings.require(fold)
+    folds = Folds(labels, failed, settings)
+    used, held_out = (folds.positions(fold, part) for part in ("train", "validation"))
+    plan = _plan_for(config, labels, used)
+    return replace(plan, held_out=held_out, classes=folds.most_fingers, folds=folds)
+
+
+def plan_mixture(config: ConfigDict, data: Mixture, fold: int | None) -> Plan:
+    """Divides each data set as a run on that set alone would.
+
+    A `fold` divides only the first set, and the run trains on the whole of the others.
+    """
+    plans = []
+    for index, shards in enumerate(data.sets):
+        if fold is not None and index:
+            plans.append(_plan_for(config, shards.labels, np.arange(len(shards), dtype=np.int32)))
+            continue
+        try:
+            plans.append(make_plan(config, shards.labels, list(shards.failed), fold))
+        except InputError as error:
+            if len(data.sets) == 1:
+                raise
+            raise InputError(f"{shards.path}: {error}") from error
+    placed = list(zip(plans, data.starts.tolist(), strict=True))
+    used = np.concatenate([plan.used + start for plan, start in placed])
+    held_out = np.concatenate([plan.held_out + start for plan, start in placed])
+    fingers, classes = sum(one.fingers for one in plans), sum(one.classes for one in plans)
+    return Plan(used, held_out, fingers, classes, steps_of(config, len(used)), plans[0].folds)
+
+
+def steps_of(config: ConfigDict, prints: int) -> int:
+    """Returns the config's `total_steps`, or else the steps that its epochs take over `prints`."""
+    return config.total_steps or math.ceil(config.epochs * prints / config.batch_size)
+
+
+def origin_of(source: StrPath) -> str:
+    """Returns the name under which a workdir records its --init-from."""
+    return place_of(source) if is_published(source) else recorded_name(source)
+
+
+def initial_weights(
+    source: StrPath, architecture: Any, canvas: CanvasSettings, shards: object
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Returns the weights of `source` by dotted name, and a record of how they were trained.
+
+    A fused model gives the weights of the member that is most like `architecture`.
+    """
+    if is_published(source):
+        if isinstance(architecture, ViTConfig):
+            plain = {key: getattr(ViTConfig, key) for key in LAYER_KEYS}
+            require_settings(architecture, plain, source)
+        published = read_published(source)
+        return convert(published, architecture, canvas), {"published": published.name}
+    model = load_model(source)
+    canvas.require_same(model.canvas, shards, f"the model {source}")
+    ours = to_description(architecture)
+
+    def likeness(member: Model) -> tuple[bool, bool]:
+        theirs = to_description(member.network.config)
+        return theirs == ours, theirs["name"] == ours["name"]
+
+    member = max(single_networks(model), key=likeness)
+    require_settings(architecture, to_description(member.network.config), source)
+    return weights_of(member.network), member.training
+
+
+def members_of(model: Model) -> list[Model]:
+    """Returns the models that a fused model was made of, and none for any other."""
+    if not isinstance(model.network, Fused):
+        return []
+    parts = zip(model.network.members, model.training["members"], strict=True)
+    return [Model(network, model.canvas, training) for network, training in parts]
+
+
+def single_networks(model: Model) -> list[Model]:
+    """Returns each network of a model that may be fused, as a model of its own."""
+    return [one for member in members_of(model) for one in single_networks(member)] or [model]
+
+
+def _plan_for(config: ConfigDict, labels: Sequence[Label], used: np.ndarray) -> Plan:
+    """Returns the plan of a run that trains on the prints at `used`, and validates on none."""
+    fingers = Owners.of(labels).finger_count(used)
+    return Plan(used, used[:0], fingers, fingers, steps_of(config, len(used)), None)
+
+
+def _as_begun(workdir: Path, data: Mixture) -> Mixture:
+    """Returns the data without any fingers that were added after the run in `workdir` began."""
+    if not any(shards.document.get("earlier") for shards in data.sets) or not holds_run(workdir):
+        return data
+    if not (holds_model(workdir) or (workdir / CHECKPOINTS).is_dir()):
+        return data
+    recorded = read_run(workdir)["data"]
+    begun = recorded.get("sets", [recorded])
+    if len(begun) != len(data.sets):
+        return data
+    sets = [shards.as_it_was(one["identity"]) for shards, one in zip(data.sets, begun, strict=True)]
+    for shards in sets:
+        if shards.extended:
+            _log.info(
+                "%s has been extended. This run keeps to the %s prints that it began with; a new "
+                "--workdir trains on all of them.",
+                *(shards.path, f"{len(shards):,}"),
+            )
+    mixture = Mixture(sets)
+    mixture.weights = data.weights
+    return mixture
 
 
 def _record_of(shards: Dataset, used: np.ndarray) -> dict[str, Any]:

@@ -1,42 +1,70 @@
-"""Sets a training run up or resumes it, runs its steps, and validates at each checkpoint."""
+"""Sets a training run up or resumes it, runs and logs its steps, and validates its checkpoints.
+
+Every command that trains a model comes here, through `train` or `tune`.
+"""
 
 import contextlib
+import json
 import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
+from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
 from fpvit.base import deadline, hosts
+from fpvit.base.checksums import sealed, without_checksum
 from fpvit.base.errors import InputError
 from fpvit.base.machine import own_share
 from fpvit.base.mesh import local_mesh, make_mesh, max_over_hosts
-from fpvit.base.storage import StrPath, any_path, exclusive, is_path, is_remote, local_path
+from fpvit.base.storage import (
+    StrPath,
+    any_path,
+    as_paths,
+    delivered,
+    exclusive,
+    is_remote,
+    local_path,
+    upload_folder,
+    write_bytes,
+)
 from fpvit.base.terminal import progress
 from fpvit.data.batches import choose_route, finger_classes
 from fpvit.data.dataset import Dataset, Mixture
 from fpvit.data.staging import Stage, staged
 from fpvit.evaluation.verification import roc_of_matrix
+from fpvit.inference.checkpoints import (
+    Checkpoints,
+    naming_failed_writes,
+    set_aside_after,
+    steps_done,
+)
 from fpvit.inference.forward import embed_canvases
 from fpvit.inference.model import Model, save_model
 from fpvit.inference.model_files import IN_WORKDIR, holds_model, read_description
-from fpvit.inference.runs import CHECKPOINTS, read_metrics
+from fpvit.inference.runs import (
+    CHECKPOINTS,
+    METRICS,
+    logged_lines,
+    read_metrics,
+    read_run,
+    read_training,
+)
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.networks.losses import Metrics
 from fpvit.networks.network import Network
 from fpvit.prints.canvas import Canvas
-from fpvit.training.checkpoints import Checkpoints, naming_failed_writes, set_aside_after
-from fpvit.training.config import load_config
+from fpvit.training.config import config_for_run
 from fpvit.training.dry_run import check_job
-from fpvit.training.job import LESS_MEMORY, Job
+from fpvit.training.job import Job
 from fpvit.training.pace import (
     InputWarning,
     Pace,
@@ -46,10 +74,9 @@ from fpvit.training.pace import (
     step_flops,
 )
 from fpvit.training.step import State, Trainer
-from fpvit.training.workdir import BOARD, Logs, open_logs
 
-# Runs the training steps, logs them, and at each checkpoint validates and exports the model.
-
+_BOARD = "tensorboard"
+_UPLOAD_EVERY_S = 60
 _POSTFIX = (
     "loss {loss:.3f}, {images_per_second:,.0f} images/s, {peak_flops_share:.0%} of peak, "
     "{input_wait_share:.0%} waiting"
@@ -62,6 +89,134 @@ class Diverged(InputError):
     """The loss or the weights are not finite."""
 
 
+def train(
+    config: StrPath | ConfigDict | None,
+    data: StrPath | Sequence[StrPath],
+    workdir: StrPath,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    init_from: StrPath | None = None,
+    fold: int | None = None,
+    stage: Stage = None,
+    profile: bool = False,
+    dry_run: bool = False,
+    for_device: str | None = None,
+    save_program: StrPath | None = None,
+    mix: Sequence[float] | None = None,
+) -> Path:
+    """Trains a network on prepared shards, or resumes the run that `workdir` holds.
+
+    After `jax.distributed.initialize()`, every host must make this call.
+
+    Args:
+        config: The name of a preset, a Python file with `get_config()`, or a config. With None,
+            the run in `workdir` resumes with the config that it recorded.
+        data: The folder of shards that `prepare` wrote, or a list of such folders. Two folders
+            never share a finger or a subject, whatever their labels say.
+        workdir: The folder for checkpoints, logs and the trained model.
+        overrides: Values for config keys, such as `{"model.depth": 6}`.
+        init_from: A model or published weights to start from.
+        fold: The number of a fold, from 0. The run never sees that fold's test subjects.
+        stage: A local folder that keeps a copy of the shards, or False to read them where they
+            are. By default, shards in a bucket get a temporary copy if there is room.
+        profile: Whether to record five steps for TensorBoard's profiler.
+        dry_run: Whether only to check the run, and print what it would take.
+        for_device: With `dry_run`, the hardware to check the run for, such as "h100" or
+            "v6e-16". By default the run is checked for the devices of this machine.
+        save_program: With `dry_run`, a file that gets the StableHLO text of the training step.
+        mix: A weight for each folder of `data`, which sets its share of every batch. By default
+            the shares follow the numbers of prints.
+
+    Returns:
+        The folder of the trained model. It has the weights of the checkpoint with the lowest
+        validation EER, unless `validation.keep_best` is off.
+    """
+    if not dry_run and (for_device is not None or save_program is not None):
+        raise InputError("--for and --save-program only check a run, so they need --dry-run.")
+    workdir = any_path(workdir)
+    config = config_for_run(config, workdir, overrides)
+    mixture = Mixture(list(map(Dataset, as_paths(data))), mix)
+    job = Job(config, mixture, workdir, init_from, fold, _stage_of(stage))
+    if dry_run:
+        with _naming_lack_of_memory():
+            check_job(job, for_device, save_program)
+    else:
+        _run(job, profile)
+    return workdir / IN_WORKDIR
+
+
+def tune(
+    config: ConfigDict,
+    shards: Path,
+    workdir: Path,
+    start: Path,
+    fold: int | None = None,
+    stage: Stage = None,
+    only: np.ndarray | None = None,
+) -> None:
+    """Fine-tunes the model `start` as one stage of a larger job, or resumes doing so.
+
+    With `only`, it trains on the prints at those positions, and validates on none.
+    """
+    init_from: Path | None = start
+    if hosts.on_writer(lambda: steps_done(workdir)):
+        require_tuned_from(workdir, start)
+        init_from = None  # The job's folder may have been moved, and `start` with it.
+    data = Mixture([Dataset(shards)])
+    _run(Job(config, data, workdir, init_from, fold, _stage_of(stage), only))
+
+
+def require_tuned_from(workdir: Path, start: Path) -> None:
+    """Refuses a run that was tuned from other weights, by their record of training."""
+    if read_run(workdir)["before"] != read_training(start):
+        raise InputError(
+            f"{workdir} was tuned from other weights than {start}. Delete it to tune anew."
+        )
+
+
+def _run(job: Job, profile: bool = False) -> None:
+    """Trains a job to its last step, from its last checkpoint if it has one."""
+    with _naming_lack_of_memory(), contextlib.ExitStack() as stack:
+        trainer, total = job.trainer, job.plan.total_steps
+        hosts.on_writer(lambda: stack.enter_context(exclusive(job.workdir)))
+        resumed_at = hosts.on_writer(job.resumable_step)
+        if resumed_at is not None:
+            hosts.on_writer(lambda: _clear_to_resume(job.workdir, resumed_at))
+        start_from, before = job.initial_weights() if resumed_at is None else ({}, None)
+        origin = hosts.on_writer(lambda: job.claim(resumed_at is not None, before))
+        data = job.data if resumed_at == total else _staged(job, stack)
+        origin |= hosts.on_writer(lambda: job.record_of_prints(data))
+        batches, start = job.batches(data), resumed_at or 0
+        demand = batches.demand(total - start, trainer.mesh)
+        share = own_share()  # This waits for all hosts, whose copies may outlast Orbax's patience.
+        route = choose_route(demand, share, **job.config.input)
+        size_bytes, remote = demand.size_bytes, any(is_remote(one.path) for one in data.sets)
+        checkpoints = Checkpoints(job.workdir / CHECKPOINTS, job.config.keep_checkpoints)
+        stack.callback(checkpoints.close)
+        if resumed_at is None:
+            state = trainer.new_state(start_from)
+        else:
+            state = checkpoints.restore(trainer.abstract_state(), resumed_at)
+            _log.info("Resuming after step %d of %d.", resumed_at, total)
+        words = f"{trainer.parameters:,}", job.data_in_words, job.devices_in_words
+        _log.info("Training %s parameters on %s; %s.", *words)
+        _log.info("The prints, %.2f GB when decoded, are %s.", size_bytes / 1e9, route)
+
+        logs = None
+        if hosts.is_writer():
+            logs = Logs(job.workdir, stack.enter_context(delivered(job.workdir)), resumed_at)
+            stack.callback(logs.close)
+        flops = step_flops(trainer, batches.slots), peak_flops(trainer.mesh, trainer.runtime.dtype)
+        pace = Pace(job.config.batch_size, *flops)
+        stream = pace.timed(stack.enter_context(batches.stream(start, total, trainer.mesh, route)))
+        if profile and hosts.is_writer():
+            stream = stack.enter_context(contextlib.closing(profiled(stream, job.workdir / _BOARD)))
+        held_out = job.plan.held_out
+        warning = InputWarning(remedy_for_waiting(route, share, remote, size_bytes))
+        loop = Loop(trainer, data, held_out, job.workdir, checkpoints, logs, pace, warning, origin)
+        loop.run(state, stream)
+
+
 @dataclass
 class Loop:
     """This is the training loop. Every host runs it, and all hosts take each step together."""
@@ -71,7 +226,7 @@ class Loop:
     held_out: np.ndarray  # These are the positions of the validation prints.
     workdir: Path
     checkpoints: Checkpoints
-    logs: Logs | None  # Only the writer has them.
+    logs: "Logs | None"  # Only the writer has them.
     pace: Pace
     input_warning: InputWarning
     origin: dict[str, Any]  # The exported model says this about its training.
@@ -221,8 +376,8 @@ class Loop:
         fingers = finger_classes(shards, positions)
         everyone = np.ones(len(fingers), bool)
         eer = roc_of_matrix(ScoreMatrix(embeddings, make_mesh()), fingers, everyone, fars=()).eer
-        facts = step, 100 * eer, fingers.max() + 1, f" of {shards.path}" * (len(self.data.sets) > 1)
-        _log.info("step %d: EER %.2f%% on %d unseen fingers%s", *facts)
+        count, place = fingers.max() + 1, f" of {shards.path}" if len(self.data.sets) > 1 else ""
+        _log.info("step %d: EER %.2f%% on %d unseen fingers%s", step, 100 * eer, count, place)
         return eer
 
     def _require_finite(self, step: int, value: float) -> None:
@@ -244,110 +399,49 @@ class Loop:
         )
 
 
-@jax.jit
-def _magnitude(params: Any) -> jax.Array:
-    """Returns a number that is finite only if every weight is."""
-    return jnp.stack([jnp.abs(leaf).mean() for leaf in jax.tree.leaves(params)]).sum()
+class Logs:
+    """Writes each logged step to metrics.jsonl and to TensorBoard.
 
-
-# Sets a training run up. It resumes if it can, or else starts from given or random weights.
-
-
-def train(
-    config: StrPath | ConfigDict,
-    data: StrPath | Sequence[StrPath],
-    workdir: StrPath,
-    *,
-    overrides: Mapping[str, Any] | None = None,
-    init_from: StrPath | None = None,
-    fold: int | None = None,
-    stage: Stage = None,
-    profile: bool = False,
-    dry_run: bool = False,
-    for_device: str | None = None,
-    save_program: StrPath | None = None,
-    mix: Sequence[float] | None = None,
-) -> Path:
-    """Trains a network on prepared shards, or resumes the run that `workdir` holds.
-
-    After `jax.distributed.initialize()`, every host must make this call.
-
-    Args:
-        config: The name of a preset, a Python file with `get_config()`, or a config.
-        data: The folder of shards that `prepare` wrote, or a list of such folders. Two folders
-            never share a finger or a subject, whatever their labels say.
-        workdir: The folder for checkpoints, logs and the trained model.
-        overrides: Values for config keys, such as `{"model.depth": 6}`.
-        init_from: A model or published weights to start from.
-        fold: The number of a fold, from 0. The run never sees that fold's test subjects.
-        stage: A local folder that keeps a copy of the shards, or False to read them where they
-            are. By default, shards in a bucket get a temporary copy if there is room.
-        profile: Whether to record five steps for TensorBoard's profiler.
-        dry_run: Whether only to check the run, and print what it would take.
-        for_device: With `dry_run`, the hardware to check the run for, such as "h100" or
-            "v6e-16". By default the run is checked for the devices of this machine.
-        save_program: With `dry_run`, a file that gets the StableHLO text of the training step.
-        mix: A weight for each folder of `data`, which sets its share of every batch. By default
-            the shares follow the numbers of prints.
-
-    Returns:
-        The folder of the trained model. It has the weights of the checkpoint with the lowest
-        validation EER, unless `validation.keep_best` is off.
+    Nothing in a bucket can be appended to, so the logs grow in a `local` folder and are uploaded.
     """
-    if not dry_run and (for_device is not None or save_program is not None):
-        raise InputError("--for and --save-program only check a run, so they need --dry-run.")
-    config, workdir = load_config(config, overrides), any_path(workdir)
-    mixture = Mixture(list(map(Dataset, cast(Any, [data] if is_path(data) else data))), mix)
-    folder = stage if stage is None or stage is False else local_path(stage)
-    job = Job(config, mixture, workdir, init_from, fold, folder)
-    if dry_run:
-        with _naming_lack_of_memory():
-            check_job(job, for_device, save_program)
-    else:
-        run_job(job, profile)
-    return workdir / IN_WORKDIR
+
+    def __init__(self, workdir: Path, local: Path, resumed_at: int | None) -> None:
+        """Drops what was logged after the checkpoint, since those steps will be run again."""
+        first_new = 0 if resumed_at is None else resumed_at + 1
+        kept = [] if resumed_at is None else list(logged_lines(workdir, until=resumed_at))
+        self.entries = list(map(without_checksum, kept))
+        self._workdir, self._local, self._published = workdir, local, time.monotonic()
+        write_bytes(local / METRICS, "".join(json.dumps(e) + "\n" for e in kept).encode())
+        # The path is absolute, because tensorboardX takes a leading "s3:" or "gs:" for a bucket.
+        self._board = SummaryWriter(str(local.absolute() / _BOARD), purge_step=first_new)
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        """Logs the figures of one step."""
+        self.entries.append({"step": step, **values})
+        with (self._local / METRICS).open("a") as lines:
+            print(json.dumps(sealed(self.entries[-1])), file=lines)
+        for name, value in values.items():
+            self._board.add_scalar(name, value, step)
+        self._board.flush()
+        if time.monotonic() - self._published > _UPLOAD_EVERY_S:
+            self.publish()
+
+    def publish(self) -> None:
+        """Uploads the logs if the workdir is in a bucket."""
+        if self._local != self._workdir:
+            try:
+                upload_folder(self._local, self._workdir)
+            except Exception as error:  # gcsfs raises many kinds, and none should end a run.
+                _log.warning("The logs could not be uploaded, and will be later (%s).", error)
+        self._published = time.monotonic()
+
+    def close(self) -> None:
+        """Closes TensorBoard's writer."""
+        self._board.close()
 
 
-def run_job(job: Job, profile: bool = False) -> None:
-    """Trains a job to its last step, from its last checkpoint if it has one."""
-    with _naming_lack_of_memory(), contextlib.ExitStack() as stack:
-        trainer, total = job.trainer, job.plan.total_steps
-        hosts.on_writer(lambda: stack.enter_context(exclusive(job.workdir)))
-        resumed_at = hosts.on_writer(job.resumable_step)
-        if resumed_at is not None:
-            hosts.on_writer(lambda: _clear_to_resume(job.workdir, resumed_at))
-        start_from, before = job.initial_weights() if resumed_at is None else ({}, None)
-        origin = hosts.on_writer(lambda: job.claim(resumed_at is not None, before))
-        data = job.data if resumed_at == total else _staged(job, stack)
-        origin |= hosts.on_writer(lambda: job.record_of_prints(data))
-        batches, start = job.batches(data), resumed_at or 0
-        demand = batches.demand(total - start, trainer.mesh)
-        share = own_share()  # This waits for all hosts, whose copies may outlast Orbax's patience.
-        route = choose_route(demand, share, **job.config.input)
-        size_bytes, remote = demand.size_bytes, any(is_remote(one.path) for one in data.sets)
-        checkpoints = Checkpoints(job.workdir / CHECKPOINTS, job.config.keep_checkpoints)
-        stack.callback(checkpoints.close)
-        if resumed_at is None:
-            state = trainer.new_state(start_from)
-        else:
-            state = checkpoints.restore(trainer.abstract_state(), resumed_at)
-            _log.info("Resuming after step %d of %d.", resumed_at, total)
-        words = f"{trainer.parameters:,}", job.data_in_words, job.devices_in_words
-        _log.info("Training %s parameters on %s; %s.", *words)
-        _log.info("The prints, %.2f GB when decoded, are %s.", size_bytes / 1e9, route)
-
-        logs = (
-            stack.enter_context(open_logs(job.workdir, resumed_at)) if hosts.is_writer() else None
-        )
-        flops = step_flops(trainer, batches.slots), peak_flops(trainer.mesh, trainer.runtime.dtype)
-        pace = Pace(job.config.batch_size, *flops)
-        stream = pace.timed(stack.enter_context(batches.stream(start, total, trainer.mesh, route)))
-        if profile and hosts.is_writer():
-            stream = stack.enter_context(contextlib.closing(profiled(stream, job.workdir / BOARD)))
-        held_out = job.plan.held_out
-        warning = InputWarning(remedy_for_waiting(route, share, remote, size_bytes))
-        loop = Loop(trainer, data, held_out, job.workdir, checkpoints, logs, pace, warning, origin)
-        loop.run(state, stream)
+def _stage_of(stage: Stage) -> Path | Literal[False] | None:
+    return stage if stage is None or stage is False else local_path(stage)
 
 
 def _staged(job: Job, stack: contextlib.ExitStack) -> Mixture:
@@ -376,4 +470,13 @@ def _naming_lack_of_memory() -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         cause = str(error).splitlines()[0][:300]
-        raise InputError(f"A device has too little memory ({cause}). {LESS_MEMORY}") from error
+        raise InputError(
+            f"A device has too little memory ({cause}). Any of --config.accumulation_steps=2, "
+            "--config.remat=true and --config.mesh.fsdp=0 takes less."
+        ) from error
+
+
+@jax.jit
+def _magnitude(params: Any) -> jax.Array:
+    """Returns a number that is finite only if every weight is."""
+    return jnp.stack([jnp.abs(leaf).mean() for leaf in jax.tree.leaves(params)]).sum()

@@ -25,7 +25,10 @@ from fpvit.data.batches import Route
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas
 from fpvit.training.step import Trainer
 
-# Counts the arithmetic of a training step, and finds how much of it the devices could do.
+_UNPROFILED, _PROFILED = 2, 5  # These count steps. The first step compiles, so it is left out.
+_AVERAGED_OVER_S, _TOO_MUCH_WAITING, _FIRST_SILENCE_S = 20, 0.1, 600
+
+_log = logging.getLogger(__name__)
 
 
 def abstract_batch(trainer: Trainer, slots: int) -> Canvas:
@@ -42,9 +45,12 @@ def abstract_batch(trainer: Trainer, slots: int) -> Canvas:
         "finger": ((), np.int32),
     }
     rows, split = trainer.config.batch_size, by_rows(trainer.mesh)
+    names = [*trainer.parts, "finger"]
+    if "minutiae" in names:
+        names.append("present")
     shapes = {
         name: jax.ShapeDtypeStruct((rows, *parts[name][0]), parts[name][1], sharding=split)
-        for name in (*trainer.parts, "finger", *["present"] * ("minutiae" in trainer.parts))
+        for name in names
     }
     return Canvas(**shapes)
 
@@ -98,14 +104,6 @@ def _measured_flops(device: jax.Device, dtype: str, side: int) -> float:
     product = functools.partial(jnp.matmul, precision="highest" if dtype == "float32" else None)
     times = timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1, repeat=4)
     return 2 * side**3 / min(times)
-
-
-# Measures how fast training goes, and warns when it waits for its input.
-
-_UNPROFILED, _PROFILED = 2, 5  # These count steps. The first step compiles, so it is left out.
-_AVERAGED_OVER_S, _TOO_MUCH_WAITING, _FIRST_SILENCE_S = 20, 0.1, 600
-
-_log = logging.getLogger(__name__)
 
 
 class Pace:
@@ -185,10 +183,8 @@ class InputWarning:
             _log.warning(
                 "Training waits for its input %.0f%% of the time. %s", 100 * share, self._remedy
             )
-            self._silent_for_s, self._next_silence_s = (
-                self._next_silence_s,
-                2 * self._next_silence_s,
-            )
+            self._silent_for_s = self._next_silence_s
+            self._next_silence_s *= 2
         self._spent_s = self._waited_s = 0.0
 
 

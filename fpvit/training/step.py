@@ -1,4 +1,4 @@
-"""Defines the optimiser, the state of training, and the one jitted step that advances it."""
+"""Defines the optimiser, the state of training, and the one sharded step that advances it."""
 
 import functools
 from collections.abc import Mapping
@@ -32,55 +32,6 @@ from fpvit.networks.network import (
 from fpvit.networks.table import build, from_training_config
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.training.config import load_config, require_divisible, rows_together
-
-# Builds the learning-rate schedule and the optimiser.
-
-
-def make_schedule(config: ConfigDict, total_steps: int) -> optax.Schedule:
-    """Returns a schedule with a linear warm-up and then a polynomial decay."""
-    peak = config.learning_rate
-    warmup = round(config.warmup_share * total_steps)
-    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(1, warmup))
-    fall = optax.polynomial_schedule(
-        peak, peak * config.final_share, config.decay_power, max(1, total_steps - warmup - 1)
-    )
-    return optax.join_schedules([rise, fall], [warmup])
-
-
-def make_optimizer(config: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """Returns an optimiser that uses AdamW or Muon on kernels, and plain Adam on all else."""
-    if config.kind == "adamw":
-        for_matrices = optax.adamw(schedule, weight_decay=config.weight_decay)
-    elif config.kind == "muon":
-        # Muon's updates are scaled to the size of Adam's, so that one learning rate serves both.
-        for_matrices = optax.contrib.muon(
-            schedule,
-            weight_decay=config.weight_decay,
-            consistent_rms=0.2,
-            muon_weight_dimension_numbers=_as_matrices,
-        )
-    else:
-        raise unknown("optimizer.kind", config.kind, ("adamw", "muon"))
-    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
-    groups = {"matrix": for_matrices, "other": optax.adam(schedule)}
-    return optax.chain(clip, optax.partition(groups, _groups))
-
-
-def _as_matrices(kernels: Any) -> Any:
-    """Tells Muon to take each kernel as a matrix from all its inputs to its output channels."""
-    return jax.tree.map(
-        lambda kernel: optax.contrib.MuonDimensionNumbers(tuple(range(kernel.ndim - 1)), -1),
-        kernels,
-    )
-
-
-def _groups(params: Any) -> Any:
-    return jax.tree.map_with_path(
-        lambda path, _: "matrix" if path[-1].key == "kernel" else "other", params
-    )
-
-
-# Defines the state of training, and the one jitted, sharded step that advances it.
 
 Named = dict[str, Array]  # This holds arrays by dotted name, such as "network.norm.scale".
 
@@ -135,7 +86,7 @@ class Trainer:
             mesh,
         )
         self._schedule = make_schedule(config.optimizer, total_steps)
-        self._optimizer = make_optimizer(config.optimizer, self._schedule)
+        self._optimizer = _make_optimizer(config.optimizer, self._schedule)
         self._average_decay = config.optimizer.average_decay
 
         modules = nnx.eval_shape(self._modules)
@@ -222,10 +173,8 @@ class Trainer:
         return State(after.step, replaced(after.params, average), optimizer), metrics
 
     def _advance(self, state: State, batch: Canvas) -> tuple[State, Metrics]:
-        key, layers_key = (
-            jax.random.fold_in(jax.random.key(self.config.seed + 1), state.step),
-            jax.random.fold_in(jax.random.key(self.config.seed), ~state.step),
-        )
+        key = jax.random.fold_in(jax.random.key(self.config.seed + 1), state.step)
+        layers_key = jax.random.fold_in(jax.random.key(self.config.seed), ~state.step)
         canvases = augment(key, batch, self.augmentation, self.canvas, self.runtime.resampling)
         learn = self._gradients if self.config.accumulation_steps == 1 else self._accumulated
         gradients, metrics, others = learn(state.params, canvases, layers_key)
@@ -297,6 +246,50 @@ class Trainer:
 
     def _sharded(self, weights: Named) -> Named:
         return jax.lax.with_sharding_constraint(weights, self._layout(weights))
+
+
+def make_schedule(config: ConfigDict, total_steps: int) -> optax.Schedule:
+    """Returns a schedule with a linear warm-up and then a polynomial decay."""
+    peak = config.learning_rate
+    warmup = round(config.warmup_share * total_steps)
+    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(1, warmup))
+    fall = optax.polynomial_schedule(
+        peak, peak * config.final_share, config.decay_power, max(1, total_steps - warmup - 1)
+    )
+    return optax.join_schedules([rise, fall], [warmup])
+
+
+def _make_optimizer(config: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """Returns an optimiser that uses AdamW or Muon on kernels, and plain Adam on all else."""
+    if config.kind == "adamw":
+        for_matrices = optax.adamw(schedule, weight_decay=config.weight_decay)
+    elif config.kind == "muon":
+        # Muon's updates are scaled to the size of Adam's, so that one learning rate serves both.
+        for_matrices = optax.contrib.muon(
+            schedule,
+            weight_decay=config.weight_decay,
+            consistent_rms=0.2,
+            muon_weight_dimension_numbers=_as_matrices,
+        )
+    else:
+        raise unknown("optimizer.kind", config.kind, ("adamw", "muon"))
+    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
+    groups = {"matrix": for_matrices, "other": optax.adam(schedule)}
+    return optax.chain(clip, optax.partition(groups, _groups))
+
+
+def _as_matrices(kernels: Any) -> Any:
+    """Tells Muon to take each kernel as a matrix from all its inputs to its output channels."""
+    return jax.tree.map(
+        lambda kernel: optax.contrib.MuonDimensionNumbers(tuple(range(kernel.ndim - 1)), -1),
+        kernels,
+    )
+
+
+def _groups(params: Any) -> Any:
+    return jax.tree.map_with_path(
+        lambda path, _: "matrix" if path[-1].key == "kernel" else "other", params
+    )
 
 
 def _require_hashable(network: Network) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 import fpvit
 from fpvit.base.mesh import compiler_options, make_mesh, replicated
+from fpvit.configs import recipes
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches, finger_classes
 from fpvit.data.dataset import Dataset, Mixture
@@ -19,7 +20,7 @@ from fpvit.training.step import Trainer
 
 STEPS, BATCH, BORDER_PX = 240, 32, 32
 FEW_FINGERS, HELD_OUT_FINGERS = 1000, 300
-_AUGMENTATION = fpvit.load_config("vit_small").augmentation
+_AUGMENTATION = recipes.on_pairs().augmentation
 _PICTURES = ("image", "map")
 _OTHER_AUGMENTATIONS = {
     "reshaped": {"reshape_fingers": 0.1},

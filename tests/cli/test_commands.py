@@ -111,8 +111,11 @@ def test_the_main_job_on_real_prints(call, real_data):
         ("fuse --model {run} --model {run} --out x", "given twice"),
         ("fuse --model {run} --model v1 --out x", "share one canvas"),
         ("fuse --model {run} --model v1 --weight 1 --out x", "one --weight"),
-        ("recipe --config larg --workdir x", "Did you mean 'large'"),
-        ("recipe --config v1 --workdir x --config.vit.train.batch_size=0", "above 0"),
+        ("recipe --config frontend --workdir x", "Did you mean 'front_end'"),
+        (
+            "recipe --config v2 --workdir x --config.minutiae_transformer.train.batch_size=0",
+            "above 0",
+        ),
         ("synthesize --fingers 1 --impressions 1 --wear 2 --out x", "from 0 to 1"),
         ("evaluate --scores a_file --out x", "a_file has no header"),
         ("evaluate {shards} --model {run} --ppi 600 --out x", "Give those options to"),

@@ -13,6 +13,7 @@ import fpvit
 from fpvit.base.checksums import read_npz
 from fpvit.base.storage import read_document
 from fpvit.data.dataset import Dataset, describe_shards
+from fpvit.inference.checkpoints import load_checkpoint
 from fpvit.inference.export_manifest import describe_export
 from fpvit.inference.gallery import remove
 from fpvit.inference.gallery_store import Entry, Label, transaction
@@ -20,7 +21,6 @@ from fpvit.inference.model import load_model, model_files
 from fpvit.inference.model_files import check_files
 from fpvit.inference.runs import describe_run, fold_of, read_metrics
 from fpvit.inference.template import Template
-from fpvit.training.checkpoints import load_checkpoint
 from tests.damage.harm import harms
 from tests.damage.make import OLD, SAMPLES, bare_vectors
 

@@ -18,11 +18,11 @@ from fpvit.base.storage import any_path, decode_document, encode_json, make_docu
 from fpvit.cli.main import main
 from fpvit.data.dataset import Dataset
 from fpvit.data.staging import staged
+from fpvit.inference import checkpoints
+from fpvit.inference.checkpoints import changed_arrays, checksums_of
 from fpvit.inference.gallery import remove
 from fpvit.inference.gallery_store import Entry, Label, transaction
 from fpvit.inference.runs import read_metrics
-from fpvit.training import checkpoints
-from fpvit.training.checkpoints import changed_arrays, checksums_of
 from tests.damage.harm import flip, flipped
 from tests.damage.make import OLD, SAMPLES, SETTINGS, bare_vectors
 from tests.stored.make import RUN

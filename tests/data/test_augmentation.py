@@ -4,6 +4,7 @@ import pytest
 
 import fpvit
 from fpvit import CanvasSettings
+from fpvit.configs import recipes
 from fpvit.data import augmentation
 from fpvit.data.augmentation import AugmentationConfig
 from fpvit.data.batches import Batches
@@ -171,7 +172,7 @@ def test_a_finger_is_bent_as_one_and_its_mirror_image_is_another_finger():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["vit_concat", "vit_small"])
+@pytest.mark.parametrize("preset", ["vit_concat", recipes.on_pairs()], ids=["paper", "pairs"])
 def test_a_tpu_augments_as_other_devices_do(preset):
     changes = AugmentationConfig(**fpvit.load_config(preset).augmentation)
     batch = stack([canvas_parts(0)] * 4, ("image", "mask", "ridge_field", "minutiae"))

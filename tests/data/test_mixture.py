@@ -116,7 +116,7 @@ def test_mistakes(shards, namesakes, tmp_path):
         require_divisible(fpvit.load_config("tiny", {"draw_by": "subjects"}), 1)
     with pytest.raises(fpvit.InputError, match="batch_size=12"):
         require_divisible(
-            fpvit.load_config("vit_small", {"draw_by": "subjects", "batch_size": 10}), 1
+            fpvit.load_config("vit_cpu", {"draw_by": "subjects", "batch_size": 10}), 1
         )
 
 

@@ -13,8 +13,8 @@ import fpvit
 from fpvit.cli.main import main
 from fpvit.inference import export as writing
 from fpvit.inference import export_graphs
+from fpvit.inference.checkpoints import load_checkpoint
 from fpvit.inference.model import load_model
-from fpvit.training.checkpoints import load_checkpoint
 from tests.support import ON_CPU, changed_copy, saved_state
 
 MANUAL = (Path(__file__).parents[2] / "docs/export.md").read_text()

@@ -8,13 +8,12 @@ from fpvit.inference.model import describe_model, load_model
 from tests.support import PLAIN_RUN
 
 OTHER = PLAIN_RUN | {"total_steps": 1, "validation.share": 0, "model.width": 16}
+OTHER |= {"model.name": "minutiae_net", "loss.kind": "pairs"}
 
 
 @pytest.fixture(scope="module")
 def other(shards, tmp_path_factory):
-    return fpvit.train(
-        "minutiae_net", shards.path, tmp_path_factory.mktemp("other"), overrides=OTHER
-    )
+    return fpvit.train("tiny", shards.path, tmp_path_factory.mktemp("other"), overrides=OTHER)
 
 
 @pytest.mark.slow
@@ -31,9 +30,7 @@ def test_a_fused_score_is_the_weighted_mean_of_cosines(prints, run, other, tmp_p
 def test_tuning_takes_the_member_that_fits(shards, run, other, tmp_path):
     both = fpvit.fuse([run, other], tmp_path / "both")
     gentle = OTHER | {"optimizer.learning_rate": 1e-7}
-    tuned = fpvit.train(
-        "minutiae_net", shards.path, tmp_path / "run", overrides=gentle, init_from=both
-    )
+    tuned = fpvit.train("tiny", shards.path, tmp_path / "run", overrides=gentle, init_from=both)
     before, after = load_model(other), load_model(tuned)
     np.testing.assert_allclose(
         after.network.project.kernel[...], before.network.project.kernel[...], atol=1e-5

@@ -18,11 +18,11 @@ from fpvit.cli.launchers import gcloud, package, shell, slurm, tpu_vm
 from fpvit.cli.main import main
 from fpvit.data import records
 from fpvit.data_prep import costs
-from fpvit.training import rehearsal
+from fpvit.training import dry_run
 from tests.launch.fakes import gcloud as fake_gcloud
 
 _ESTIMATE = costs.estimate_shards
-_REHEARSE, _CAPTURE, _PACK = rehearsal.rehearse, shell.capture, package._pack
+_REHEARSE, _CAPTURE, _PACK = dry_run.rehearse, shell.capture, package._pack
 
 _PYTHON = shlex.quote(sys.executable)
 _SCRIPTS = {
@@ -155,7 +155,7 @@ def own_wheel(tmp_path_factory):
 
 @pytest.fixture
 def real_check(fakes, monkeypatch):
-    monkeypatch.setattr(rehearsal, "rehearse", _REHEARSE)
+    monkeypatch.setattr(dry_run, "rehearse", _REHEARSE)
     monkeypatch.setattr(costs, "estimate_shards", _ESTIMATE)
 
 
@@ -167,7 +167,7 @@ def fakes(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gcloud, "POLL_S", 0.01)
-    monkeypatch.setattr(rehearsal, "rehearse", made.rehearse)
+    monkeypatch.setattr(dry_run, "rehearse", made.rehearse)
     monkeypatch.setattr(costs, "estimate_shards", made.estimate)
     monkeypatch.setattr(package, "_pack", lambda folder: (folder / package.OWN_WHEEL).touch())
     monkeypatch.setattr(shell, "capture", _capture_in_process)

@@ -23,7 +23,7 @@ ROUTES = {
 }
 TRAIN = ["--", "train", "--config=tiny", "--data=gs://b/data", "--workdir=gs://b/run"]
 REPRODUCE = ["--", "reproduce", "--config=small", "--finetune=gs://b/images", "--workdir=gs://b/r"]
-RECIPE = [*SLURM, "--gpus-per-node=1", "--", "recipe", "--config=v1", "--workdir=run"]
+RECIPE = [*SLURM, "--gpus-per-node=1", "--", "recipe", "--config=v2", "--workdir=run"]
 
 
 def sizes(rehearsed):
@@ -139,9 +139,9 @@ def test_every_chosen_network_of_a_reproduction_is_checked(fakes):
     assert isinstance(vit["canvas"], CanvasSettings) and vit["canvas"].size_px == 128
 
 
-def test_both_networks_of_a_recipe_are_checked(fakes):
+def test_the_network_of_a_recipe_is_checked(fakes):
     fakes.launch(*RECIPE, "--config.synthetic.fingers=321")
-    assert [one["config"].model.name for one in fakes.rehearsed] == ["vit", "minutiae_net"]
+    assert [one["config"].model.name for one in fakes.rehearsed] == ["minutiae_transformer"]
     assert {(one["hardware"].name, one["fingers"]) for one in fakes.rehearsed} == {("gpu-1", 321)}
 
 
@@ -151,9 +151,9 @@ def test_both_networks_of_a_recipe_are_checked(fakes):
         ([*ROUTES["gke"], *REPRODUCE, "--folds=9"], "no fold 9"),
         ([*ROUTES["gke"], *REPRODUCE, "--init-from=vti=gs://b/m"], "Did you mean 'vit'"),
         ([*ROUTES["gke"], *REPRODUCE, "--config.finetune.test_share=0.9"], "finetune.test_share"),
-        ([*RECIPE, "--config=larg"], "Did you mean 'large'"),
+        ([*RECIPE, "--config=large"], "so use v2"),
         ([*RECIPE, "--config.held_out_share=1"], "between 0 and 1"),
-        ([*RECIPE, "--config.vit.train.bach_size=1"], "Did you mean"),
+        ([*RECIPE, "--config.minutiae_transformer.train.bach_size=1"], "Did you mean"),
         ([*RECIPE, "--workdir=gs://b/run"], "must be a local path"),
         ([*RECIPE, "--real=absent"], "absent does not exist"),
     ],
@@ -193,7 +193,7 @@ def test_the_estimate_of_memory_can_be_overruled_and_no_variable_reaches_the_job
     fakes, monkeypatch
 ):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
-    tuning = ["--config=vit_small", "--init-from=v1"]
+    tuning = ["--config=minutiae_transformer", "--init-from=v2"]
     fakes.launch(*ROUTES["slurm"], "--dry-run", "--ignore-memory", *TRAIN, *tuning)
     assert fakes.rehearsed[0]["ignore_memory"]
     assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ

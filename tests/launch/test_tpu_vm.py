@@ -351,7 +351,7 @@ REPRODUCE = "-- reproduce --config paper --finetune gs://b/f --workdir gs://b/r"
         ("{create} {train} --config absent.py", "no such config file"),
         ("{create} {train} --config.batch_size=12", "--config.batch_size=16"),
         ("{create} {train} --config.batch_size=8 --config.accumulation_steps=2", "size=16"),
-        ("{create} {train} --config vit_small --config.accumulation_steps=32", "size=512"),
+        ("{create} {train} --config vit_cpu --config.accumulation_steps=32", "size=512"),
         ("{create} {train} --config.mesh.fsdp=3", "does not divide 8"),
         ("{create} {train} --workdir /mnt/run", "Give a gs:// path"),
         ("{create} {train} --dry-run", "Put it before --"),

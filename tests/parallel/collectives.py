@@ -11,7 +11,7 @@ import jax
 
 import fpvit
 from fpvit.base.mesh import make_mesh
-from fpvit.training.inspection import collectives_in, partitioned_step
+from fpvit.training.dry_run import collectives_in, partitioned_step
 from fpvit.training.step import Trainer
 
 DEVICES, FINGERS = 64, 35_000  # PrintsGAN has so many.

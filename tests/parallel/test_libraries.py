@@ -76,7 +76,7 @@ multihost_utils.sync_global_devices("here") if host else time.sleep(200)
 
 @pytest.mark.slow
 def test_checkpoint_manager_holds_back_one_hosts_failed_write(tmp_path):
-    """It cannot replace training/checkpoints.py, which ends the job as soon as a disk is full."""
+    """It cannot replace inference/checkpoints.py, which ends the job as soon as a disk is full."""
     program = """
 import orbax.checkpoint as ocp
 

@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 import pytest
 
+from fpvit.inference.checkpoints import Checkpoints
 from fpvit.inference.model import load_model, weights_of
 from fpvit.inference.runs import read_metrics
-from fpvit.training.checkpoints import Checkpoints
 from tests.processes import ended, finish, started, wait_until
 from tests.support import PLAIN_RUN, flags, logged, saved_state
 

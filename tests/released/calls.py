@@ -136,7 +136,8 @@ COMMANDS = {
     ),
     "train": (
         [
-            "train --config minutiae_net --data shards --workdir a --init-from pairs_run "
+            "train --config tiny --config.model.name=minutiae_net --config.loss.kind=pairs "
+            "--data shards --workdir a --init-from pairs_run "
             f"--stage staged {settings(RUNS['pairs_run'][1])}"
         ],
         ["a/run.json", "a/metrics.jsonl", "a/model/model.json"],
@@ -157,8 +158,9 @@ COMMANDS = {
     "launch": (
         [
             f"{_TPU} --create --accelerator-type v6e-16 --runtime-version v2-alpha-tpuv6e --spot "
-            f"--recreate 1 --delete --extra=--a=b -- {_TRAIN.replace('tiny', 'vit_small')} "
-            "--init-from v1",
+            f"--recreate 1 --delete --extra=--a=b -- {_TRAIN} --init-from v1 "
+            "--config.model.width=128 --config.model.depth=3 --config.model.mlp_width=256 "
+            "--config.model.border_px=32",
             f"{_TPU} --detach --package git+https://localhost/fpvit -- {_TRAIN}",
             f"{_TPU} --follow",
             f"{_TPU} --stop",

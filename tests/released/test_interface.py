@@ -56,7 +56,7 @@ def test_a_command_runs_and_gives_its_keys(name):
     "line",
     [
         "quickstart --out prints --workers 1",
-        "recipe --config large --real shards --workdir new",
+        "recipe --config v2 --real shards --workdir new",
         "embed prints --out new.npz --num-processes 2 --process-id 0 --peer-timeout 9",
     ],
 )

@@ -4,7 +4,6 @@ Never remake their data.
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import jax
@@ -125,11 +124,13 @@ def test_info_describes_what_is_stored(path):
 
 
 @pytest.mark.slow
-def test_a_finished_recipe_goes_on_to_the_same_model():
-    shutil.rmtree("recipe/model")
-    line = f"recipe --config v1 --workdir recipe --minutes 30 {calls.settings(calls.RECIPE)}"
-    assert run_command(*line.split(), "--workers=1")[0] == 0
-    model = fpvit.run_recipe("v1", "recipe", overrides=calls.RECIPE, workers=1)
+def test_the_runs_of_a_removed_recipe_go_on_to_the_same_model():
+    with pytest.raises(fpvit.InputError, match="resume each run"):
+        fpvit.run_recipe("v1", "recipe")
+    runs = ["recipe/vit", "recipe/minutiae_net"]
+    for run in runs:
+        assert run_command("train", "--data", "recipe/shards", "--workdir", run)[0] == 0
+    model = fpvit.fuse(runs, "fused", weights=[0.2, 0.8])
     np.testing.assert_allclose(fpvit.load(model)("prints"), VECTORS["recipe"], atol=1e-3)
 
 

@@ -49,7 +49,8 @@ def main(folder):
     fpvit.prepare(prints, folder / "shards", canvas=SMALL_CANVAS)
     fpvit.train("tiny", folder / "shards", folder / "run", overrides=RUN)
     fpvit.embed(prints, folder / "run").save(folder / "embeddings.npz")
-    fpvit.train("minutiae_net", folder / "shards", folder / "second", overrides=RUN)
+    second = RUN | {"model.name": "minutiae_net", "loss.kind": "pairs"}
+    fpvit.train("tiny", folder / "shards", folder / "second", overrides=second)
     fpvit.fuse([folder / "run", folder / "second"], folder / "fused", weights=[1, 2])
     shutil.rmtree(folder / "second")
     fpvit.embed(prints, folder / "fused").save(folder / "fused.npz")

@@ -18,8 +18,8 @@ import numpy as np
 
 import fpvit
 from fpvit.base.checksums import sealed
+from fpvit.inference.checkpoints import load_checkpoint
 from fpvit.inference.model import save_model
-from fpvit.training.checkpoints import load_checkpoint
 
 TESTS = Path(__file__).parents[1]
 _WARPS = "rotation_deg shift_px scale distortion_px lost_core_chance crop_chance"

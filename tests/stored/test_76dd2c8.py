@@ -174,5 +174,5 @@ def test_a_synthetic_set_is_prepared_with_its_true_minutiae():
 
 def test_a_begun_recipe_of_a_front_end_remembers_its_settings():
     settings = read("front_end_settings.json") | {"fingers": 3}
-    with pytest.raises(fpvit.InputError, match="begun with other settings"):
+    with pytest.raises(fpvit.InputError, match=r"recipe.fingers=2 \(now 3\)"):
         fpvit.run_recipe("front_end", "front_end", overrides=settings, workers=1)

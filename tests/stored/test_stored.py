@@ -9,10 +9,10 @@ import pytest
 
 import fpvit
 from fpvit.data.dataset import Dataset
+from fpvit.inference.checkpoints import load_checkpoint
 from fpvit.inference.export_graphs import function_of
 from fpvit.inference.model import load_model
 from fpvit.inference.runs import read_metrics
-from fpvit.training.checkpoints import load_checkpoint
 from tests.stored.make import RUN, golden_canvases
 
 

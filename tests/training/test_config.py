@@ -9,10 +9,11 @@ from ml_collections import ConfigDict
 
 from fpvit import InputError, Network, load_config
 from fpvit.base.checksums import sealed
+from fpvit.inference.runs import read_run
 from fpvit.networks.table import NETWORKS
-from fpvit.training.job import origin_of
+from fpvit.training.config import config_identity
+from fpvit.training.job import differences, origin_of
 from fpvit.training.step import make_schedule
-from fpvit.training.workdir import config_identity, differences
 from tests.support import SMALL_RUN
 
 
@@ -96,14 +97,16 @@ def test_a_run_remembers_the_packaged_model_by_name_wherever_it_was_installed(
     document["init_from"] = "/old/venv/lib/python3.11/site-packages/fpvit/models/default"
     (tmp_path / "run.json").write_text(json.dumps(sealed(document)))
     config = load_config("tiny", SMALL_RUN)
-    assert differences(tmp_path, config, shards, origin_of("v1"), None) == []
-    assert differences(tmp_path, config, shards, origin_of(run), None) == ["--init-from v1"]
+    assert differences(read_run(tmp_path), config, shards.identity, origin_of("v1"), None) == []
+    assert differences(read_run(tmp_path), config, shards.identity, origin_of(run), None) == [
+        "--init-from v1"
+    ]
 
 
 def test_new_keys_and_networks_change_no_identity_until_they_are_used(monkeypatch):
     stored = Path(__file__).parents[1] / "released/data/pairs_run"
     released = ConfigDict(json.loads((stored / "run.json").read_text())["config"])
-    identity = json.loads((stored / "model/model.json").read_text())["training"]["config_identity"]
+    identity = config_identity(load_config(released))
 
     class Later(Network):
         @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pytest
 import fpvit
 from fpvit.base.hardware import find_hardware, kind_of_device
 from fpvit.cli.main import main
-from fpvit.training.rehearsal import rehearse
+from fpvit.training.dry_run import rehearse
 from tests.programs import most_look_ups
 from tests.support import SMALL_CANVAS, SMALL_RUN, flags
 

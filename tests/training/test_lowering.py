@@ -8,7 +8,7 @@ from fpvit.base.hardware import find_hardware
 from fpvit.base.mesh import make_mesh
 from fpvit.data.augmentation import augment
 from fpvit.training.config import PRESETS
-from fpvit.training.inspection import estimated_bytes
+from fpvit.training.dry_run import estimated_bytes
 from fpvit.training.pace import abstract_batch, count_flops, step_flops, traced_step
 from fpvit.training.step import Trainer
 from tests.programs import is_exact, most_look_ups, products

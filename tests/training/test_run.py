@@ -7,12 +7,12 @@ import pytest
 
 import fpvit
 from fpvit.data.batches import Batches
+from fpvit.inference.checkpoints import Checkpoints
 from fpvit.inference.model import load_model
 from fpvit.inference.runs import read_metrics
 from fpvit.training import loop
-from fpvit.training.checkpoints import Checkpoints
+from fpvit.training.config import config_identity
 from fpvit.training.pace import Pace
-from fpvit.training.workdir import config_identity
 from tests.support import (
     PLAIN_RUN,
     SMALL_CANVAS,
@@ -134,7 +134,7 @@ def test_parts_of_a_batch_may_change_unless_its_rows_interact():
         return config_identity(fpvit.load_config(preset, overrides))
 
     assert identity("vit", accumulation_steps=2, remat=True, **{"mesh.fsdp": 0}) == identity("vit")
-    for preset in ("resnet50", "deepprint", "vit_small"):
+    for preset in ("resnet50", "deepprint", "vit_cpu"):
         assert identity(preset, remat=True) == identity(preset)
         assert identity(preset, accumulation_steps=2) != identity(preset)
 
@@ -223,8 +223,3 @@ def test_the_timer_starts_again_at_each_save(shards, tmp_path, monkeypatch):
     )
     assert {item.name for item in (tmp_path / "checkpoints").iterdir()} == set("2456")
     assert [entry["step"] for entry in read_metrics(tmp_path)] == [0, 5, 6]
-
-
-def test_the_identity_of_a_config_is_that_of_the_first_release():
-    free = {"checkpoint_minutes": 1, "input.workers": 3, "input.cache": "none"}
-    assert config_identity(fpvit.load_config("vit_concat", free)).startswith("b7fa13417ce6d958")

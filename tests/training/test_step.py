@@ -6,10 +6,10 @@ from scipy import special
 import fpvit
 from fpvit.base.mesh import make_mesh
 from fpvit.data.batches import Batches
+from fpvit.inference.checkpoints import Checkpoints, load_checkpoint, verify_checkpoint
 from fpvit.inference.model import Model, weights_of
 from fpvit.networks.network import by_name
 from fpvit.prints.canvas import Canvas
-from fpvit.training.checkpoints import Checkpoints, load_checkpoint, verify_checkpoint
 from fpvit.training.pace import abstract_batch
 from fpvit.training.step import Trainer
 from tests.support import NARROW, PLAIN_RUN, SMALL_RUN

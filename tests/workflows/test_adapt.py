@@ -10,11 +10,11 @@ import pytest
 import fpvit
 from fpvit.data.records import Label
 from fpvit.evaluation.verification import roc_of_scores
+from fpvit.inference.checkpoints import Checkpoints
 from fpvit.inference.model import fused, load_model, save_model
 from fpvit.inference.trained_on import mark_of, overlap
 from fpvit.training import adapt
 from fpvit.training.adapt import Amount, compared, split_subjects, tuning_configs
-from fpvit.training.checkpoints import Checkpoints
 from tests.released.interface import run_command
 from tests.support import flags
 
@@ -193,7 +193,7 @@ def test_mislabelled_prints_are_named_and_few_people_lower_no_threshold(
         return model
 
     tuned_on, data = [], tmp_path / "data"
-    monkeypatch.setattr(adapt, "tuned", untuned)
+    monkeypatch.setattr(adapt, "_tuned", untuned)
     shutil.copytree(prints, data, ignore=shutil.ignore_patterns("*.json"))
     (data / "000001_3.png").rename(data / "000002_9.png")
     (data / "000002_3.png").rename(data / "000001_9.png")

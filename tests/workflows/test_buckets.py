@@ -15,7 +15,7 @@ from fpvit.base.storage import any_path
 from fpvit.cli.main import main
 from fpvit.data import records, staging
 from fpvit.data.dataset import Dataset
-from fpvit.training import checkpoints
+from fpvit.inference import checkpoints
 from tests.reproduction.test_reproduce import MINIMAL
 from tests.support import SMALL_RUN, flags, logged
 

@@ -45,13 +45,18 @@ from fpvit.inference.runs import RUN, decode_run
 from fpvit.networks.published import HUB, is_published
 from fpvit.networks.table import from_training_config
 from fpvit.prints.canvas import CanvasSettings
-from fpvit.training import rehearsal
-from fpvit.training import workdir as run_folder
-from fpvit.training.config import PRESETS, load_config, require_divisible
-from fpvit.training.job import initial_weights, make_plan
+from fpvit.training import dry_run
+from fpvit.training.config import (
+    PRESETS,
+    REMOVED_PRESETS,
+    config_for_run,
+    load_config,
+    require_divisible,
+)
+from fpvit.training.job import differences, initial_weights, make_plan
 from fpvit.training.paper import study as reproductions
 from fpvit.training.paper.study import choose_folds, choose_models
-from fpvit.training.recipe import canvas_of, in_recipe_keys, members_of, read_recipe
+from fpvit.training.recipe import canvas_of, in_recipe_keys, network_of, read_recipe
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +133,7 @@ class Preflight:
             with training.wording(), mock.patch.dict(os.environ):
                 if training.init_from not in self.pending:
                     _check_start(training, sizes.canvas if are_known else None, access)
-                report = rehearsal.rehearse(
+                report = dry_run.rehearse(
                     training.config,
                     hardware,
                     **vars(sizes),
@@ -159,9 +164,7 @@ class Preflight:
                 identities = [_identity_for(run, document) for document in data if document]
                 identity = identity_of(identities, self.mix)
             # The workers resolve --init-from on their own disks, so they compare that.
-            changes = run_folder.differences_from(
-                run, training.config, identity, None, training.fold
-            )
+            changes = differences(run, training.config, identity, None, training.fold)
             RUN.refuse(workdir, changes)
 
     def _require_mixable(self, documents: Mapping[str, dict[str, Any] | None]) -> None:
@@ -306,11 +309,13 @@ def for_data(given: Mapping[str, Any], is_source_pending: bool) -> DataPreflight
 
 def for_train(given: Mapping[str, Any]) -> Preflight:
     """Loads the config of a `train` command, whose flags are `given`."""
-    config = load_config(given["config"], given["overrides"])
+    config = config_for_run(given["config"], any_path(given["workdir"]), given["overrides"])
     if given["fold"] is not None:
         FoldSettings(**config.folds).require(given["fold"])
-    training = Training(given["config"], config, init_from=given["init_from"], fold=given["fold"])
-    file = None if given["config"] in PRESETS else given["config"]
+    training = Training(
+        given["config"] or "the run", config, init_from=given["init_from"], fold=given["fold"]
+    )
+    file = None if given["config"] in (*PRESETS, *REMOVED_PRESETS) else given["config"]
     data, workdir = given["data"], given["workdir"]
     mix = checked_weights(given["mix"], len(data))
     return Preflight([training], data, only_shards=True, config_file=file, workdir=workdir, mix=mix)
@@ -342,11 +347,10 @@ def for_recipe(given: Mapping[str, Any]) -> Preflight:
     """Loads the config of a `recipe` command, whose flags are `given`."""
     for path in filter(None, (given["workdir"], given["real"])):
         local_path(path)
-    recipe, trainings = read_recipe(given["config"], given["overrides"]), []
-    for member in members_of(recipe):
-        wording = functools.partial(in_recipe_keys, member)
-        config, key = load_config(recipe[member].train), f"{member}.train.batch_size"
-        trainings.append(Training(member, config, key, wording=wording))
+    recipe = read_recipe(given["config"], given["overrides"])
+    name = network_of(recipe)
+    config, wording = load_config(recipe[name].train), functools.partial(in_recipe_keys, name)
+    trainings = [Training(name, config, f"{name}.train.batch_size", wording=wording)]
     return Preflight(trainings, assumed=Sizes(canvas_of(recipe), fingers=recipe.synthetic.fingers))
 
 

@@ -18,9 +18,6 @@ from fpvit.base.storage import (
     any_path,
     as_paths,
     exclusive,
-    read_document,
-    require_empty,
-    write_document,
 )
 from fpvit.base.terminal import aligned
 from fpvit.configs.reproductions import NETWORKS
@@ -31,12 +28,13 @@ from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation.evaluate import command_line
 from fpvit.evaluation.score_files import PairScores, read_listed_scores
 from fpvit.evaluation.systems import UPSIDE_DOWN
+from fpvit.inference.checkpoints import steps_done
 from fpvit.inference.model import history
-from fpvit.inference.runs import holds_run, is_finished
+from fpvit.inference.runs import REPRODUCTION, holds_run, is_finished
 from fpvit.networks.table import from_training_config
 from fpvit.training.config import flatten
 from fpvit.training.job import initial_weights
-from fpvit.training.loop import Diverged, train
+from fpvit.training.loop import Diverged, train, tune
 from fpvit.training.paper import study as studies
 from fpvit.training.paper.results import RESULTS, SCORED_PARTS, make_results
 from fpvit.training.paper.study import (
@@ -56,9 +54,7 @@ from fpvit.training.paper.study import (
     run_config,
     unlabelled,
 )
-from fpvit.training.recipe import is_prepared, steps_done, tune, within
-
-_DOCUMENT, _KIND, _VERSION = "reproduction.json", "fpvit reproduction", 1
+from fpvit.training.recipe import is_prepared, within
 
 _log = logging.getLogger(__name__)
 
@@ -126,7 +122,7 @@ def reproduce(
             init_from or {},
         )
         hosts.require_alike(flatten(config) | {"--models": study.models, "--folds": study.folds})
-        hosts.on_writer(lambda: _require_same_synthetic(study))
+        hosts.on_writer(lambda: REPRODUCTION.require_same(workdir, _settings(study)))
         hosts.require_shared(workdir)
         study.check(make_mesh())
         _require_usable_starts(study)
@@ -149,11 +145,6 @@ def reproduce(
             return hosts.on_writer(test)
         except OutOfTime:
             return None
-
-
-def holds_reproduction(path: Path) -> bool:
-    """Tells whether a folder is the workdir of a reproduction."""
-    return (path / _DOCUMENT).is_file()
 
 
 def describe_reproduction(workdir: Path) -> str:
@@ -191,19 +182,10 @@ def _data_sets(
     return sets
 
 
-def _require_same_synthetic(study: Study) -> None:
-    """Refuses changed settings for the synthetic prints, whose images may be gone."""
-    if not holds_reproduction(study.workdir):
-        require_empty(study.workdir, "a reproduction's")
-        return
-    document = read_document(study.workdir / _DOCUMENT, _KIND, _VERSION, ["synthetic"])
-    before = document["synthetic"] or {}
-    now = study.data[PRETRAIN].synthetic
-    if now and (changes := [f"synthetic.{k}={v}" for k, v in before.items() if now[k] != v]):
-        raise InputError(
-            f"{study.workdir} was begun with {', '.join(changes)}. Restore that to resume, or "
-            "choose a new --workdir."
-        )
+def _settings(study: Study) -> dict[str, Any]:
+    """Returns the settings of the synthetic prints, which must not change once those are made."""
+    synthetic = study.data[PRETRAIN].synthetic
+    return {"synthetic": synthetic and synthetic.to_dict()}
 
 
 def _require_usable_starts(study: Study) -> None:
@@ -260,10 +242,8 @@ def _read_files(study: Study, paths: list[Path]) -> dict[str, PairScores]:
 
 def _prepare(study: Study, workers: int | None) -> None:
     """Writes the folds, and prepares the shards of every data set that lacks them."""
-    synthetic = study.data[PRETRAIN].synthetic
-    if synthetic or not holds_reproduction(study.workdir):
-        content = {"synthetic": synthetic and synthetic.to_dict()}
-        write_document(study.workdir / _DOCUMENT, _KIND, _VERSION, content)
+    if study.data[PRETRAIN].synthetic or not REPRODUCTION.is_in(study.workdir):
+        REPRODUCTION.write(study.workdir, _settings(study))
     folds = study.split(FINETUNE)[1]
     write_folds(study.workdir / FOLDS, folds_of(study.config, FINETUNE), folds)
     shards = [one.prepared(study.canvas, workers) for one in reversed(study.data.values())]

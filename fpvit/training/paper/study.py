@@ -32,16 +32,17 @@ from fpvit.data_prep.shard_writer import Stamps
 from fpvit.evaluation.labelled import require_no_options
 from fpvit.evaluation.verification import FARS
 from fpvit.front_ends.resolver import find_sources
+from fpvit.inference.checkpoints import steps_done
 from fpvit.inference.model_files import holds_model
-from fpvit.inference.runs import is_finished
+from fpvit.inference.runs import is_finished, read_run
 from fpvit.inference.scoring import MAX_PRINTS
 from fpvit.prints.canvas import MOST_MINUTIAE, CanvasSettings
 from fpvit.training.config import flatten, load_config, overridden, read_config
-from fpvit.training.job import Plan, make_plan, origin_of, steps_of
+from fpvit.training.job import Plan, differences, make_plan, origin_of, steps_of
+from fpvit.training.loop import require_tuned_from
 from fpvit.training.pace import step_flops
-from fpvit.training.recipe import is_prepared, require_tuned_from, steps_done
+from fpvit.training.recipe import is_prepared
 from fpvit.training.step import Trainer
-from fpvit.training.workdir import differences
 
 # Describes the data sets of a reproduction, whose labels are known before they are prepared.
 
@@ -312,7 +313,8 @@ class Study:
             )
         start = self.init_from.get(run.model) if run.stage == PRETRAIN else None
         parent = None if start is None else origin_of(start)
-        if changes := differences(run.folder, run.config, Dataset(shards), parent, run.fold):
+        begun, identity = read_run(run.folder), Dataset(shards).identity
+        if changes := differences(begun, run.config, identity, parent, run.fold):
             raise InputError(
                 f"{run.folder} holds a run with {', '.join(changes)}. Restore that to resume, "
                 "delete that run to make it anew, or choose a new --workdir."

@@ -1,4 +1,12 @@
-"""Saves, verifies and restores the whole training state with Orbax."""
+"""Saves, verifies and restores a run's checkpoints with Orbax, and reads a model from one.
+
+A checkpoint is a folder that is named after its step. It holds the whole state of training, and a
+description of the network, so that it can be exported by itself.
+
+Orbax keeps no checksums, so the description has one for each array. Each host sums the blocks that
+its devices hold, and a split array is never gathered. The record of an array is the shape of its
+blocks and the sum of their CRC-32Cs, which any topology can verify.
+"""
 
 import contextlib
 import dataclasses
@@ -24,59 +32,6 @@ from fpvit.inference.model import Model, assemble, description_of
 from fpvit.inference.model_files import IN_WORKDIR
 from fpvit.inference.runs import CHECKPOINTS, METRICS, logged_lines
 from fpvit.networks.network import by_name
-from fpvit.training.step import State
-
-# Computes and verifies a checksum for each array of a checkpoint. Orbax keeps none.
-#
-# Each host sums the blocks that its devices hold, so a split array is never gathered. The record of
-# an array is the shape of its blocks and the sum of their CRC-32Cs, and any topology can verify it.
-
-
-def checksums_of(state: Any) -> dict[str, Any]:
-    """Returns the record of each array by dotted name. All hosts must call this together."""
-    arrays = by_name(state)
-    own = [
-        sum(
-            _of_block(np.asarray(shard.data), [part.start or 0 for part in shard.index])
-            for shard in array.addressable_shards
-            if shard.replica_id == 0
-        )
-        for array in arrays.values()
-    ]
-    totals = map(sum, zip(*hosts.exchange(own), strict=True))
-    return {
-        name: {"block": list(array.sharding.shard_shape(array.shape)), "crc32c": total}
-        for (name, array), total in zip(arrays.items(), totals, strict=True)
-    }
-
-
-def changed_arrays(arrays: Mapping[str, np.ndarray], records: Mapping[str, Any]) -> list[str]:
-    """Returns the names of the arrays that are missing, unexpected or not as they were saved."""
-    return [
-        name
-        for name in sorted({*arrays, *records})
-        if name not in arrays
-        or name not in records
-        or _of_array(np.asarray(arrays[name]), records[name]["block"]) != records[name]["crc32c"]
-    ]
-
-
-def _of_array(array: np.ndarray, block: Sequence[int]) -> int | None:
-    if array.ndim != len(block):
-        return None
-    total = 0
-    for corner in itertools.product(*map(range, [0] * array.ndim, array.shape, block)):
-        index = tuple(slice(start, start + size) for start, size in zip(corner, block, strict=True))
-        total += _of_block(array[index], corner)
-    return total
-
-
-def _of_block(values: np.ndarray, corner: Sequence[int]) -> int:
-    place = ascii([values.dtype.name, list(values.shape), list(map(int, corner))])
-    return extend(extend(0, place.encode()), values.tobytes())
-
-
-# Saves, verifies and restores the whole training state with Orbax.
 
 _KIND, _VERSION = "fpvit checkpoint", 1
 _METADATA = "_CHECKPOINT_METADATA"  # This file marks a step's folder. Only Orbax reads it.
@@ -87,30 +42,8 @@ _NETWORK = "params.network."
 _log = logging.getLogger(__name__)
 
 
-class Unreadable(InputError):
+class _Unreadable(InputError):
     """Orbax could not read a checkpoint. It reports a failed request as it does a damaged file."""
-
-
-def for_orbax(folder: Path) -> epath.Path:
-    """Returns a path as Orbax takes it. Orbax reaches a bucket with clients of its own."""
-    return epath.Path(str(folder.absolute()))
-
-
-@contextlib.contextmanager
-def naming_failed_writes(folder: Path) -> Iterator[None]:
-    """Turns a failure to write in `folder` into a message that says what to do."""
-    try:
-        yield
-    except (InputError, jax.errors.JaxRuntimeError):
-        raise
-    except Exception as error:  # TensorStore raises ValueError, and gcsfs has its own kinds.
-        if isinstance(error.__cause__, jax.errors.JaxRuntimeError):  # Another host has gone.
-            raise error.__cause__ from None
-        cause = re.sub(r" \[\w+='.*", "", str(error), flags=re.DOTALL)[-300:]
-        raise InputError(
-            f"Writing to {folder} failed ({cause}). If the disk is full, free some space. Earlier "
-            "checkpoints are intact, and the same command goes on from the last."
-        ) from error
 
 
 class Checkpoints:
@@ -138,8 +71,8 @@ class Checkpoints:
         self.tidy()
         return self.latest_in(self._folder)
 
-    def save(self, step: int, state: State, model: Model) -> None:
-        """Begins a save. The checkpoint describes `model`, so that it can be exported by itself."""
+    def save(self, step: int, state: Any, model: Model) -> None:
+        """Begins to save `state`, whose network is that of `model`."""
         content = description_of(model) | {"arrays": checksums_of(state)}
         described = make_document(_KIND, _VERSION, content)
         arguments = ocp.args.Composite(**{_ITEM: ocp.args.StandardSave(state)})
@@ -163,7 +96,7 @@ class Checkpoints:
                 if _UNFINISHED.fullmatch(name) or (name.isdecimal() and int(name) < oldest):
                     remove_folder(self._folder / name)
 
-    def restore(self, like: State, step: int) -> State:
+    def restore(self, like: Any, step: int) -> Any:
         """Returns the state of a step, laid out as `like` is, whatever devices wrote it.
 
         It compares no checksums, since no host may hold a whole array. `intact_step` does that.
@@ -189,51 +122,14 @@ class Checkpoints:
         return for_orbax(self._folder) / str(step)
 
 
-def _names_in(folder: Path) -> set[str]:
-    """Returns the names of the folders in `folder`, and raises an error if the listing fails.
-
-    Orbax's own listing would report no checkpoints in that case.
-    """
-    return {item.name for item in folder.iterdir() if item.is_dir()} if folder.is_dir() else set()
+def steps_done(workdir: Path) -> int:
+    """Returns the step of a run's latest checkpoint, or 0 if it has none."""
+    return Checkpoints.latest_in(workdir / CHECKPOINTS) or 0
 
 
 def whole_steps(folder: Path) -> list[int]:
     """Lists the steps in `folder` whose save was finished, in ascending order."""
     return sorted(int(n) for n in _names_in(folder) if n.isdecimal() and _is_whole(folder / n))
-
-
-def _is_whole(step: Path) -> bool:
-    """Tells whether the save of a step was finished.
-
-    On disk, a step's folder gets its name last. In a bucket, Orbax marks a step with a commit file,
-    which a copy from a disk lacks. Both kinds of step have the time of their commit.
-    """
-    if not is_remote(step):
-        return True
-    return (step / _METADATA).is_file() and bool(_metadata_of(step).commit_timestamp_nsecs)
-
-
-def _metadata_of(step: Path) -> ocp.metadata.StepMetadata:
-    with _reading(step):
-        return ocp.metadata.get_step_metadata(for_orbax(step))
-
-
-@contextlib.contextmanager
-def _reading(step: Path) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
-        raise Unreadable(
-            f"The checkpoint {step} cannot be read ({str(error)[:200]}). If that lasts, copy it "
-            "again or move it away."
-        ) from error
-
-
-def _holds_checkpoint(path: Path) -> bool:
-    """Tells whether `path` is the folder of one step, whole or not."""
-    return (path / _METADATA).is_file() or (path / _ITEM / "_METADATA").is_file()
 
 
 def find_checkpoint(path: Path) -> Path | None:
@@ -260,7 +156,7 @@ def intact_step(folder: Path) -> int | None:
         try:
             verify_checkpoint(folder / str(step))
         except InputError as error:
-            if isinstance(error, Unreadable) and is_remote(folder):
+            if isinstance(error, _Unreadable) and is_remote(folder):
                 raise  # The bucket may only be out of reach.
             faults.append(error)
         else:
@@ -290,14 +186,14 @@ def verify_checkpoint(step: Path) -> bool:
     Returns:
         Whether the checkpoint has checksums. Without them, it is only known to be readable.
     """
-    described = description_in(step)
+    described = _description_in(step)
     _read_arrays(step, described, network_only=False)
     return "arrays" in described
 
 
 def load_checkpoint(folder: Path) -> Model:
     """Reads the network alone into this host's memory, whatever devices wrote it."""
-    described = description_in(folder)
+    described = _description_in(folder)
 
     def read_weights() -> dict[str, np.ndarray]:
         arrays = _read_arrays(folder, described, network_only=True)
@@ -306,7 +202,119 @@ def load_checkpoint(folder: Path) -> Model:
     return assemble(described, read_weights, folder)
 
 
-def description_in(step: Path) -> dict[str, Any]:
+def check_checkpoint(step: Path) -> Finding:
+    """Reads every array of one checkpoint."""
+    return examined(step, "checkpoint", lambda: verify_checkpoint(step))
+
+
+def check_progress(workdir: Path) -> list[Finding]:
+    """Checks a run's checkpoints and its log, and says from which step it can go on."""
+    folder = workdir / CHECKPOINTS
+    found = {step: check_checkpoint(folder / str(step)) for step in whole_steps(folder)}
+    good = [step for step, finding in found.items() if finding.state != DAMAGED]
+    advice = "No checkpoint is intact. --init-from can begin a new run from an intact model."
+    if good:
+        advice = (
+            f"The same 'fpvit train' goes on from step {good[-1]:,}, and 'fpvit export --model "
+            f"{folder / str(good[-1])} --format bundle' makes a model of that step."
+        )
+    findings = [
+        one if step in good else dataclasses.replace(one, detail=f"{one.detail}\n{advice}")
+        for step, one in found.items()
+    ]
+    # A step that was validated or is the last is logged and exported before it is saved.
+    records = [_description_in(folder / str(step)).get("training", {}) for step in good]
+    exported = [
+        step
+        for step, record in zip(good, records, strict=True)
+        if record.get("validation_eer") is not None or step == record.get("total_steps")
+    ]
+    model = workdir / IN_WORKDIR
+    if exported and not (model.is_dir() and any(model.iterdir())):
+        findings.append(Finding(str(model), "model", DAMAGED, f"It is missing.\n{advice}"))
+    if exported or (workdir / METRICS).exists():
+        findings.append(check_log(workdir, max(exported, default=None)))
+    return findings
+
+
+def check_log(workdir: Path, reaches: int | None = None) -> Finding:
+    """Checks each line of a run's log, and that the log has not lost the step `reaches`."""
+
+    def verify() -> bool:
+        lines = list(logged_lines(workdir))
+        if reaches is not None and not any(line["step"] >= reaches for line in lines):
+            remedy = "The run can go on without the missing lines."
+            raise damaged(workdir / METRICS, f"it ends before step {reaches:,}", remedy)
+        return all(map(is_sealed, lines))
+
+    return examined(workdir / METRICS, "log", verify)
+
+
+def for_orbax(folder: Path) -> epath.Path:
+    """Returns a path as Orbax takes it. Orbax reaches a bucket with clients of its own."""
+    return epath.Path(str(folder.absolute()))
+
+
+@contextlib.contextmanager
+def naming_failed_writes(folder: Path) -> Iterator[None]:
+    """Turns a failure to write in `folder` into a message that says what to do."""
+    try:
+        yield
+    except (InputError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # TensorStore raises ValueError, and gcsfs has its own kinds.
+        if isinstance(error.__cause__, jax.errors.JaxRuntimeError):  # Another host has gone.
+            raise error.__cause__ from None
+        cause = re.sub(r" \[\w+='.*", "", str(error), flags=re.DOTALL)[-300:]
+        raise InputError(
+            f"Writing to {folder} failed ({cause}). If the disk is full, free some space. Earlier "
+            "checkpoints are intact, and the same command goes on from the last."
+        ) from error
+
+
+def _names_in(folder: Path) -> set[str]:
+    """Returns the names of the folders in `folder`, and raises an error if the listing fails.
+
+    Orbax's own listing would report no checkpoints in that case.
+    """
+    return {item.name for item in folder.iterdir() if item.is_dir()} if folder.is_dir() else set()
+
+
+def _is_whole(step: Path) -> bool:
+    """Tells whether the save of a step was finished.
+
+    On disk, a step's folder gets its name last. In a bucket, Orbax marks a step with a commit file,
+    which a copy from a disk lacks. Both kinds of step have the time of their commit.
+    """
+    if not is_remote(step):
+        return True
+    return (step / _METADATA).is_file() and bool(_metadata_of(step).commit_timestamp_nsecs)
+
+
+def _metadata_of(step: Path) -> ocp.metadata.StepMetadata:
+    with _reading(step):
+        return ocp.metadata.get_step_metadata(for_orbax(step))
+
+
+@contextlib.contextmanager
+def _reading(step: Path) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
+        raise _Unreadable(
+            f"The checkpoint {step} cannot be read ({str(error)[:200]}). If that lasts, copy it "
+            "again or move it away."
+        ) from error
+
+
+def _holds_checkpoint(path: Path) -> bool:
+    """Tells whether `path` is the folder of one step, whole or not."""
+    return (path / _METADATA).is_file() or (path / _ITEM / "_METADATA").is_file()
+
+
+def _description_in(step: Path) -> dict[str, Any]:
     """Returns what a checkpoint says of its network and its arrays."""
     if not (described := _metadata_of(step).custom_metadata):
         raise damaged(f"The checkpoint {step}", f"its {_METADATA} is missing or incomplete")
@@ -333,52 +341,46 @@ def _read_arrays(
     return arrays
 
 
-# Verifies the record, the log and the checkpoints of a training run.
-
-
-def check_checkpoint(step: Path) -> Finding:
-    """Reads every array of one checkpoint."""
-    return examined(step, "checkpoint", lambda: verify_checkpoint(step))
-
-
-def check_progress(workdir: Path) -> list[Finding]:
-    """Checks a run's checkpoints and its log, and says from which step it can go on."""
-    folder = workdir / CHECKPOINTS
-    found = {step: check_checkpoint(folder / str(step)) for step in whole_steps(folder)}
-    good = [step for step, finding in found.items() if finding.state != DAMAGED]
-    advice = "No checkpoint is intact. --init-from can begin a new run from an intact model."
-    if good:
-        advice = (
-            f"The same 'fpvit train' goes on from step {good[-1]:,}, and 'fpvit export --model "
-            f"{folder / str(good[-1])} --format bundle' makes a model of that step."
+def checksums_of(state: Any) -> dict[str, Any]:
+    """Returns the record of each array by dotted name. All hosts must call this together."""
+    arrays = by_name(state)
+    own = [
+        sum(
+            _block_checksum(np.asarray(shard.data), [part.start or 0 for part in shard.index])
+            for shard in array.addressable_shards
+            if shard.replica_id == 0
         )
-    findings = [
-        one if step in good else dataclasses.replace(one, detail=f"{one.detail}\n{advice}")
-        for step, one in found.items()
+        for array in arrays.values()
     ]
-    # A step that was validated or is the last is logged and exported before it is saved.
-    records = [description_in(folder / str(step)).get("training", {}) for step in good]
-    exported = [
-        step
-        for step, record in zip(good, records, strict=True)
-        if record.get("validation_eer") is not None or step == record.get("total_steps")
+    totals = map(sum, zip(*hosts.exchange(own), strict=True))
+    return {
+        name: {"block": list(array.sharding.shard_shape(array.shape)), "crc32c": total}
+        for (name, array), total in zip(arrays.items(), totals, strict=True)
+    }
+
+
+def changed_arrays(arrays: Mapping[str, np.ndarray], records: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the arrays that are missing, unexpected or not as they were saved."""
+    return [
+        name
+        for name in sorted({*arrays, *records})
+        if name not in arrays
+        or name not in records
+        or _array_checksum(np.asarray(arrays[name]), records[name]["block"])
+        != records[name]["crc32c"]
     ]
-    model = workdir / IN_WORKDIR
-    if exported and not (model.is_dir() and any(model.iterdir())):
-        findings.append(Finding(str(model), "model", DAMAGED, f"It is missing.\n{advice}"))
-    if exported or (workdir / METRICS).exists():
-        findings.append(check_log(workdir, max(exported, default=None)))
-    return findings
 
 
-def check_log(workdir: Path, reaches: int | None = None) -> Finding:
-    """Checks each line of a run's log, and that the log has not lost the step `reaches`."""
+def _array_checksum(array: np.ndarray, block: Sequence[int]) -> int | None:
+    if array.ndim != len(block):
+        return None
+    total = 0
+    for corner in itertools.product(*map(range, [0] * array.ndim, array.shape, block)):
+        index = tuple(slice(start, start + size) for start, size in zip(corner, block, strict=True))
+        total += _block_checksum(array[index], corner)
+    return total
 
-    def verify() -> bool:
-        lines = list(logged_lines(workdir))
-        if reaches is not None and not any(line["step"] >= reaches for line in lines):
-            remedy = "The run can go on without the missing lines."
-            raise damaged(workdir / METRICS, f"it ends before step {reaches:,}", remedy)
-        return all(map(is_sealed, lines))
 
-    return examined(workdir / METRICS, "log", verify)
+def _block_checksum(values: np.ndarray, corner: Sequence[int]) -> int:
+    place = ascii([values.dtype.name, list(values.shape), list(map(int, corner))])
+    return extend(extend(0, place.encode()), values.tobytes())
