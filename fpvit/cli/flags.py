@@ -233,6 +233,7 @@ def print_json(result: object) -> None:
 
 def print_model(bundle: Path) -> None:
     """Prints the description of a model that a command has just written."""
-    from fpvit.inference.model import describe_model, load_model
+    from fpvit.inference.model import load_model
+    from fpvit.inference.model_files import describe_model
 
     print(describe_model(load_model(bundle)))

@@ -62,7 +62,7 @@ def embed(
     model: str | None, out: str, bits: bool, workers: int | None, distributed: bool, **flags: Any
 ) -> None:
     """Turn images into embeddings, which are unit vectors that can be compared."""
-    from fpvit.matching.codes import require_codes
+    from fpvit.matching.matcher import require_codes
 
     file = _output_file(out, ".npz")
     embedder = fpvit.load(model, workers=workers)

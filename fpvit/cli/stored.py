@@ -285,7 +285,8 @@ def _describe_gallery(file: Path) -> str:
 
 
 def _describe_model(folder: Path) -> str:
-    from fpvit.inference.model import describe_model, load_model
+    from fpvit.inference.model import load_model
+    from fpvit.inference.model_files import describe_model
 
     return describe_model(load_model(folder))
 

@@ -18,10 +18,18 @@ from fpvit.evaluation.systems import rate_key
 from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.evaluation.verification import FARS, allowed_errors, pair_counts
 from fpvit.inference.model import Model, load_model, new_bundle, require_no_other_files, save_model
-from fpvit.inference.model_files import CODES, EMBEDDING, MINUTIAE, RERANK, Calibration
-from fpvit.inference.scoring import match, require_few_enough, reranked
+from fpvit.inference.scoring import require_few_enough
 from fpvit.matching import local
-from fpvit.matching.codes import has_codes
+from fpvit.matching.matcher import (
+    CODES,
+    EMBEDDING,
+    MINUTIAE,
+    RERANK,
+    Calibration,
+    Matcher,
+    has_codes,
+    reranked,
+)
 
 # Estimates thresholds from impostor scores, and says how far a few people's scores can be trusted.
 #
@@ -202,7 +210,7 @@ def score_pairs(model: Model, prints: LabelledPrints, workers: int | None) -> Sc
     owners, trials = Owners.of(fingers, subjects), {}
     for way in (EMBEDDING, CODES, MINUTIAE):
         if way != CODES or has_codes(model.network.width):
-            matrix = match(templates, scoring=way, calibration=model.calibration)
+            matrix = templates.match(Matcher(way, model.calibration))
             trials[way] = ListedTrials.of_matrix(owners, matrix[np.ix_(usable, usable)])
 
     # Two fingers that only look alike to the network score low here, and so stay in.

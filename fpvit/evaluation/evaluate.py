@@ -38,18 +38,18 @@ from fpvit.evaluation.score_files import read_scores
 from fpvit.evaluation.tested_prints import Selection, TestedPrints
 from fpvit.front_ends.resolver import takes_options
 from fpvit.inference.model import Model, description_of, load_model
-from fpvit.inference.model_files import (
+from fpvit.inference.model_files import IN_WORKDIR, choose_models
+from fpvit.inference.runs import holds_run, read_run
+from fpvit.inference.scoring import require_same_model
+from fpvit.matching.matcher import (
     CODES,
     EMBEDDING,
-    IN_WORKDIR,
     MINUTIAE,
     WITH_LOCAL_MATCHER,
-    choose_models,
+    ScoringOptions,
+    require_codes,
+    scoring_of,
 )
-from fpvit.inference.runs import holds_run, read_run
-from fpvit.inference.scoring import ScoringOptions, scoring_of
-from fpvit.inference.sharing import require_same_model
-from fpvit.matching.codes import require_codes
 
 # Records where a report's figures come from: the command, the versions and each system.
 

@@ -23,9 +23,10 @@ from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources, takes_
 from fpvit.front_ends.sources import OutcomeCounts, make_canvases
 from fpvit.inference.explanations import attention_map, occlusion_saliency, share_used, vit_in
 from fpvit.inference.model import Model, load_model
-from fpvit.inference.model_files import EMBEDDING, IN_WORKDIR, choose_model, choose_models
+from fpvit.inference.model_files import IN_WORKDIR, choose_model, choose_models
 from fpvit.inference.runs import held_out_of, holds_run, read_run
 from fpvit.inference.scoring import MAX_PRINTS
+from fpvit.matching.matcher import EMBEDDING
 from fpvit.prints.canvas import Canvas
 from fpvit.prints.files import EXPLAINED_SUFFIX
 

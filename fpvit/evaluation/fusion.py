@@ -27,9 +27,10 @@ from fpvit.inference.model import (
     require_no_other_files,
     save_model,
 )
-from fpvit.inference.model_files import EMBEDDING, IN_WORKDIR, choose_models
+from fpvit.inference.model_files import IN_WORKDIR, choose_models
 from fpvit.inference.runs import fold_of, holds_run, read_run
-from fpvit.inference.scoring import match, require_few_enough
+from fpvit.inference.scoring import require_few_enough
+from fpvit.matching.matcher import EMBEDDING, Matcher
 
 # Fuses the scores of several systems, whatever their scales.
 
@@ -181,7 +182,7 @@ def fitted_on(
         assert prints
         prints.warn_if_seen(model, f"The model {name}", "the weights may favour it", fold)
         templates = prints.templates(prints.fitted(model, name, mode), mode, workers)
-        matrices.insert(index, match(templates, scoring=mode, calibration=model.calibration))
+        matrices.insert(index, templates.match(Matcher(mode, model.calibration)))
     return fit_fusion(matrices, fingers)
 
 

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from fpvit.evaluation.intervals import Estimates, Rate, estimates_of, grain_of, rate_key
 from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.evaluation.verification import Roc, roc_of_scores
-from fpvit.matching.scores import Standing
+from fpvit.matching.scores import MateRanks
 
 LEFT_OUT_SHARE = 0.2
 FPIRS = (0.1, 0.01, 0.001)
@@ -42,7 +42,7 @@ class Search:
     # This curve's FAR is the FPIR, and its FRR is the FNIR. It is None when fewer than two fingers
     # have a probe.
     open_set: Roc | None
-    standing: Standing
+    standing: MateRanks
 
 
 def draw_protocol(fingers: Int[np.ndarray, " prints"], seed: int) -> Protocol:
@@ -82,7 +82,7 @@ def _watchlist(fingers: int, mates: np.ndarray, rng: np.random.Generator) -> np.
     return on_watchlist
 
 
-def search_rates(protocol: Protocol, standing: Standing) -> Search:
+def search_rates(protocol: Protocol, standing: MateRanks) -> Search:
     """Computes the rates. Ties count against a mate, and a failed mate is found at no rank."""
     has_mate = protocol.mates >= 0
     found = has_mate & (standing.mate_score > -np.inf)
@@ -113,7 +113,7 @@ def search_estimates(search: Search, owners: Owners) -> Estimates:
     return found
 
 
-def _deciding(protocol: Protocol, standing: Standing) -> Float[np.ndarray, " probes"]:
+def _deciding(protocol: Protocol, standing: MateRanks) -> Float[np.ndarray, " probes"]:
     """Returns the score of each open-set search that is compared with the threshold."""
     # A mated search succeeds only with its mate first and at or above the threshold.
     first = standing.mate_score > standing.best_other_on_watchlist

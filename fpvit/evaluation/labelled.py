@@ -21,12 +21,11 @@ from fpvit.data_prep.preparation import synthetic_origin
 from fpvit.front_ends.sources import Outcome, Source, canvas_of, scan_of
 from fpvit.inference.extraction import extract, extract_from_canvases, warn_of_other_minutiae
 from fpvit.inference.model import Model, history
-from fpvit.inference.model_files import MINUTIAE
-from fpvit.inference.scoring import TemplateSet, collect
-from fpvit.inference.sharing import joined_lists, own_sources
+from fpvit.inference.scoring import TemplateSet, collect, gather_lists, own_sources
 from fpvit.inference.template import Template
 from fpvit.inference.trained_on import has_synthetic_subjects, mark_of, with_subject
 from fpvit.matching.features import READS
+from fpvit.matching.matcher import MINUTIAE
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.scans import UnusableImage, file_bytes
 
@@ -227,7 +226,7 @@ class LabelledPrints:
         templates = collect(
             map(noting, outcomes), model.identity, scoring, shared=self._shared, warn=warn
         )
-        marks, quality = zip(*(joined_lists(noted) if self._shared else noted), strict=True)
+        marks, quality = zip(*(gather_lists(noted) if self._shared else noted), strict=True)
         pairs = zip(map(bytes.fromhex, marks), self.subjects, strict=True)
         named = [with_subject(mark, self._generator, subject) for mark, subject in pairs]
         return Extracted(templates, named, np.array(quality))

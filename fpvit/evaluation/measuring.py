@@ -39,18 +39,18 @@ from fpvit.evaluation.tested_prints import IN_GALLERY, Selection, TestedPrints
 from fpvit.evaluation.trials import Trials
 from fpvit.inference import trained_on
 from fpvit.inference.model import Model, history
-from fpvit.inference.model_files import (
+from fpvit.inference.model_files import IN_WORKDIR, ModelChoice
+from fpvit.inference.scoring import write_listed_scores
+from fpvit.matching import local_on_devices
+from fpvit.matching.matcher import (
     CODES,
     EMBEDDING,
-    IN_WORKDIR,
     MINUTIAE,
     RERANK,
     WITH_LOCAL_MATCHER,
-    ModelChoice,
+    Matcher,
+    reranked,
 )
-from fpvit.inference.results import write_listed_scores
-from fpvit.inference.scoring import match, reranked
-from fpvit.matching import local_on_devices
 from fpvit.matching.scores import ScoreMatrix, listed_scores
 
 # Chooses the names that models and score files have in a report.
@@ -129,7 +129,7 @@ class ModelScores:
         """All the scores, in the form that `score_array` takes."""
         compared, calibration = self._tested.compared, self._model.calibration
         if compared.pairs is None:
-            matrix = match(*self.sets, scoring=self._scoring, calibration=calibration)
+            matrix = self.sets[0].match(Matcher(self._scoring, calibration), *self.sets[1:])
             return matrix if compared.probes is None else matrix.ravel()
         if self._scoring == MINUTIAE:
             return self._local_scores(*compared.pairs)

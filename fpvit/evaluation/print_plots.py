@@ -38,9 +38,10 @@ from fpvit.front_ends.sources import Outcome, Source, canvas_of, load_print
 from fpvit.inference.explanations import occlusion_saliency, vit_in
 from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.model import Model, load_model
-from fpvit.inference.model_files import EMBEDDING, RERANK, choose_models
-from fpvit.inference.scoring import TemplateSet, collect, match
+from fpvit.inference.model_files import choose_models
+from fpvit.inference.scoring import TemplateSet, collect
 from fpvit.matching.local_on_devices import partners
+from fpvit.matching.matcher import EMBEDDING, RERANK, Matcher
 from fpvit.matching.scores import cosine_scores
 from fpvit.networks.vit import ViT
 from fpvit.prints.canvas import Canvas
@@ -165,8 +166,7 @@ def plot_match(
     pair = _templates(loaded, parts)
     assert pair.local is not None
     plain, reranked = (
-        match(pair, scoring=scoring, calibration=loaded.calibration)[0, 1]
-        for scoring in (EMBEDDING, RERANK)
+        pair.match(Matcher(scoring, loaded.calibration))[0, 1] for scoring in (EMBEDDING, RERANK)
     )
     figure, ((axes,),) = panels(1, 1, 8.0, 4.6)
     size = loaded.canvas.size_px

@@ -29,7 +29,7 @@ from fpvit.evaluation.tables import (
     tables_of,
     warning_lines,
 )
-from fpvit.inference.results import as_cell
+from fpvit.inference.scoring import as_cell
 
 # Fills the templates of HTML pages. A page is one file, with its figures inside and no script.
 

@@ -36,8 +36,8 @@ from fpvit.evaluation.protocols import Comparisons
 from fpvit.evaluation.score_files import PairScores
 from fpvit.evaluation.trials import LEAST_SUBJECTS, ListedTrials, TiledTrials, Trials
 from fpvit.evaluation.verification import FARS, Roc, allowed_errors, require_both_kinds
-from fpvit.matching.codes import require_unit
-from fpvit.matching.scores import best_of_layers, listed_scores, search_embeddings, standing
+from fpvit.matching.matcher import require_unit
+from fpvit.matching.scores import best_of_layers, listed_scores, rank_mates, search_embeddings
 
 # Turns estimates into the nested values of metrics.json.
 
@@ -368,7 +368,7 @@ def score_array(scores: np.ndarray, compared: Comparisons, seed: int) -> Scored:
     best = best_of_layers(
         scores[np.ix_(protocol.probes, protocol.gallery - probes)], protocol.layers
     )
-    found = standing(best, protocol.mates, protocol.on_watchlist)
+    found = rank_mates(best, protocol.mates, protocol.on_watchlist)
     return Scored(trials, search_rates(protocol, found))
 
 

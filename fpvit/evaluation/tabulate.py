@@ -19,7 +19,8 @@ from fpvit.evaluation.systems import Curves, paired_differences, restored_estima
 from fpvit.evaluation.tables import summary_text, tables_of, warning_lines
 from fpvit.evaluation.tested_prints import Selection, TestedPrints
 from fpvit.inference.model import load_model
-from fpvit.inference.model_files import EMBEDDING, ModelChoice, holds_model
+from fpvit.inference.model_files import ModelChoice, holds_model
+from fpvit.matching.matcher import EMBEDDING
 
 # Holds the figures of several runs, and shows them as one table and one plot.
 

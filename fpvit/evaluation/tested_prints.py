@@ -33,8 +33,8 @@ from fpvit.evaluation.score_files import (
 )
 from fpvit.evaluation.verification import require_both_kinds
 from fpvit.inference.model import Model
-from fpvit.inference.model_files import EMBEDDING
 from fpvit.inference.scoring import MAX_PRINTS, require_few_enough
+from fpvit.matching.matcher import EMBEDDING
 
 IN_GALLERY = "gallery:"  # Reports put this before the name of each print of a separate gallery.
 

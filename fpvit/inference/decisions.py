@@ -1,44 +1,25 @@
-"""Decides whether prints match, and allows for the evidence that each pair holds."""
+"""Decides whether prints match, at a stated false-accept rate. It needs no JAX.
 
+A model's thresholds are set on whole prints that show one finger at the right scale. Other pairs
+keep the stated rate in three ways. Small prints must score higher. A match must stand without any
+minutiae that may be the trace of another finger, and without a cosine that the minutiae do not
+bear out. A pair whose scales differ is scored again at one scale, against a higher threshold.
+"""
+
+import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
 from fpvit.base.errors import InputError
-from fpvit.front_ends.resolver import (
-    PrintOptions,
-    Prints,
-    distinct,
-    each_source,
-    listed_if_held,
-    with_preview,
-)
-from fpvit.front_ends.sources import MINUTIAE_FILE, Outcome, Source
-from fpvit.inference.model_files import (
-    EMBEDDING,
-    MINUTIAE,
-    RERANK,
-    WITH_LOCAL_MATCHER,
-    Calibration,
-    ModelIdentity,
-)
-from fpvit.inference.results import Comparison, Scores
-from fpvit.inference.scoring import (
-    ScoringOptions,
-    collect,
-    local_scores,
-    match,
-    require_few_enough,
-    reranked,
-    scoring_of,
-    stacked,
-)
+from fpvit.base.terminal import printable
+from fpvit.inference.scoring import common_model, local_features, stacked
 from fpvit.inference.template import NO_MODEL, Template
-from fpvit.inference.thresholds import ladder_for, thresholds_for, warn_of_other_threshold
 from fpvit.matching.features import (
     Extent,
     LocalFeatures,
@@ -47,14 +28,30 @@ from fpvit.matching.features import (
     period_gap,
     shrunk,
 )
+from fpvit.matching.matcher import (
+    EMBEDDING,
+    MINUTIAE,
+    RERANK,
+    WITH_LOCAL_MATCHER,
+    Calibration,
+    Matcher,
+    local_scores,
+    reranked,
+)
 from fpvit.prints.minutiae import FAINT, ON_TRACE
 
-# Makes a decision allow for the evidence that a pair of prints holds.
-#
-# A model's thresholds are set on whole prints that show one finger at the right scale. Other pairs
-# keep the stated rate in three ways. Small prints must score higher. A match must stand without any
-# minutiae that may be the trace of another finger, and without a cosine that the minutiae do not
-# bear out. A pair whose scales differ is scored again at one scale, against a higher threshold.
+Thresholds = Mapping[str, float]  # These are the lowest scores of a match, by false-accept rate.
+
+USUAL_FAR = 0.001
+# These thresholds are for minutiae files that come with no image, so no model has a part in them.
+# `python -m tests.benchmarks.minutiae_alone` measures them on NBIS's minutiae of MINEX III prints.
+_RATES = ("0.1", "0.01", "0.001", "0.0001", "0.00001", "0.000001")
+TWO_FILES = dict(zip(_RATES, (0.2859, 0.3709, 0.4578, 0.5554, 0.6369, 0.7271), strict=True))
+# These are for a file against an image, by the version of the front end that read the image.
+FILE_AND_IMAGE = {
+    1: dict(zip(_RATES, (0.2979, 0.3856, 0.4662, 0.5455, 0.6272, 0.7041), strict=True)),
+    2: dict(zip(_RATES, (0.2992, 0.3885, 0.4686, 0.5474, 0.6174, 0.6919), strict=True)),
+}
 
 # The constants were chosen on parts of MINEX prints. tests/benchmarks/evidence.py checks them.
 _AMPLE = 1.5  # A print of this sufficiency needs no allowance.
@@ -64,10 +61,143 @@ _BARE_AREAS_PX, _BARE_RISE = (40_000, 80_000), 0.19
 _MOST_FAINT = 0.2  # With a larger share of faint minutiae, the embedding may be the trace's.
 _RISE_FOR_OTHER_SCALE = 1.15  # This makes up for trying several scales.
 RESCALED = 3  # So many of the best pairs are tried at other scales, if none matches as it is.
+
+_ROUNDING = 1e-9
+_REMEDY = "'fpvit calibrate' sets thresholds on labelled prints."
 _log = logging.getLogger(__name__)
 
 
-class Weighed(NamedTuple):
+@dataclass(frozen=True)
+class Comparison:
+    """A comparison is the decision on two prints.
+
+    It is true only for a match, so `if compare(a, b):` is safe.
+
+    If the model has no thresholds, the threshold, the decision and the rate are None.
+
+    Attributes:
+        score: How alike the prints are.
+        threshold: The lowest score that counts as a match.
+        match: Whether the score reaches the threshold.
+        far: The false-accept rate that the threshold was set for.
+        quality: The quality of each of the two prints from 0 to 100, or None where it is not known.
+    """
+
+    score: float
+    threshold: float | None
+    match: bool | None
+    far: float | None
+    quality: tuple[float | None, float | None] = (None, None)
+
+    def __bool__(self) -> bool:
+        return bool(self.match)
+
+
+def decide(
+    probes: Sequence[Template], references: Sequence[Template], matcher: Matcher, far: float | None
+) -> Comparison:
+    """Decides whether some probes and some references have a finger in common."""
+    everything = [*probes, *references]
+    model = common_model(everything, everything[0].model)
+    if model == NO_MODEL:
+        known = _thresholds_for_files(everything)
+    else:
+        known = matcher.thresholds
+        warn_of_other_threshold(matcher.calibration, [one.minutiae_from for one in everything])
+    thresholds = simes_thresholds(known, far, len(probes) * len(references))
+    ours, theirs = (stacked(side, model, matcher.scoring) for side in (probes, references))
+    scores = ours.match(matcher, theirs).ravel().tolist()
+    pairs = [Pair(*prints, matcher) for prints in itertools.product(probes, references)]
+    ranked = sorted(zip(pairs, scores, strict=True), key=lambda one: -one[1])
+    if thresholds is None:
+        pair, score = ranked[0]
+        return Comparison(score, None, None, None, pair.quality)
+
+    def comparison(pair: Pair, adjusted: AdjustedScore, usual: float) -> Comparison:
+        score, threshold = adjusted.score, adjusted.threshold(usual)
+        return Comparison(score, threshold, score >= threshold, far or USUAL_FAR, pair.quality)
+
+    # A pair under the loosest threshold cannot count, but the best few may be at different scales.
+    strictest, loosest = thresholds[0], thresholds[-1]
+    ranked = ranked[: max(RESCALED, sum(score >= loosest for score in scores))]
+    adjusted = [(pair, pair.adjusted(score, loosest)) for pair, score in ranked]
+    adjusted.sort(key=lambda one: -one[1].normalised)
+    results = [comparison(*one, usual) for one, usual in zip(adjusted, thresholds, strict=False)]
+    if not any(results) and (found := best_at_one_scale([pair for pair, _ in ranked], strictest)):
+        return comparison(ranked[found[0]][0], found[1], strictest)
+    return next(filter(None, results), results[0])
+
+
+def check_far(far: float | None) -> None:
+    """Refuses a false-accept rate that is no fraction."""
+    if far is not None and not 0 < far < 1:
+        raise InputError(f"--far is a fraction, such as 0.001 for 0.1%, and cannot be {far:g}.")
+
+
+def threshold_at(known: Thresholds, far: float | None) -> float | None:
+    """Returns the threshold for a false-accept rate, or for the usual one with None.
+
+    A rate outside the range of the stored ones is an error if the user asked for it. Otherwise it
+    gives a warning, and the result is None.
+    """
+    check_far(far)
+    rate, rates = far or USUAL_FAR, sorted(map(float, known))
+    if rates and rates[0] * (1 - _ROUNDING) <= rate <= rates[-1]:
+        return _interpolated(known, [rate])[0]
+    plain = np.format_float_positional
+    problem = f"The model has no threshold for a false-accept rate of {plain(rate)}"
+    if rates:
+        problem += f", only for rates from {plain(rates[0])} to {plain(rates[-1])}"
+    if far is not None:
+        raise InputError(f"{problem}. {_REMEDY}")
+    _log.warning("%s. %s", problem, _REMEDY)
+    return None
+
+
+def simes_thresholds(known: Thresholds, far: float | None, pairs: int) -> list[float] | None:
+    """Returns the thresholds for the best of several scores, the second best and so on, if any.
+
+    The best of N scores must reach the threshold for `far` / N, or the best two that for twice this
+    rate, and so on. This is Simes's rule. It keeps `far` for scores that are independent or that
+    rise and fall together, so an impostor gains nothing by giving one print twice.
+    """
+    if threshold_at(known, far) is None:
+        return None
+    return _interpolated(known, [(far or USUAL_FAR) * n / pairs for n in range(1, pairs + 1)])
+
+
+def warn_of_other_threshold(calibration: Calibration, origins: Iterable[str]) -> None:
+    """Warns if the thresholds were set with another minutiae extractor than these prints had."""
+    set_on = calibration.source.get("minutiae_from")
+    if set_on and not set(filter(None, origins)) <= set(set_on):
+        _log.warning("The threshold was set on other minutiae (%s) than these.", ", ".join(set_on))
+
+
+def _interpolated(known: Thresholds, rates: list[float]) -> list[float]:
+    """Interpolates on the scale on which normally distributed scores would give a straight line.
+
+    Below the lowest stored rate, the steepest rise goes on, so that an error is on the safe side.
+    """
+    stored, values = zip(*sorted((float(far), value) for far, value in known.items()), strict=True)
+    deviate = NormalDist().inv_cdf
+    at = np.array(list(map(deviate, stored)))
+    # The rounding gives a stored rate exactly its threshold.
+    wanted = np.array([deviate(float(f"{rate:.12g}")) for rate in rates])
+    found, is_below = np.interp(wanted, at, values), np.less(rates, stored[0] * (1 - _ROUNDING))
+    slope = max(-np.diff(values) / np.diff(at), default=np.inf)
+    found[is_below] += slope * (at[0] - wanted[is_below])
+    return found.tolist()
+
+
+def _thresholds_for_files(templates: Iterable[Template]) -> Thresholds:
+    """Returns the thresholds for prints of which some are minutiae files."""
+    for template in templates:
+        if template.model != NO_MODEL and template.minutiae_from == "builtin":
+            return FILE_AND_IMAGE.get(template.model.canvas.front_end, {})
+    return TWO_FILES
+
+
+class AdjustedScore(NamedTuple):
     """This tuple holds the score of a pair, and what a decision must make of it.
 
     Attributes:
@@ -81,7 +211,7 @@ class Weighed(NamedTuple):
     allowance: float = 1.0
 
     @property
-    def credit(self) -> float:
+    def normalised(self) -> float:
         """The score that would say as much about two whole prints."""
         return self.trusted / self.allowance
 
@@ -93,56 +223,45 @@ class Weighed(NamedTuple):
 
 
 class Pair:
-    """A pair of templates, with the way in which they are scored.
+    """A pair holds two templates, and weighs the evidence that they give to a matcher.
 
-    With `NO_MODEL`, only their minutiae are used. A bare embedding shows no evidence, and is taken
-    for a whole print.
+    A bare embedding shows no evidence, and is taken for a whole print.
     """
 
-    def __init__(
-        self,
-        probe: Template,
-        reference: Template,
-        model: ModelIdentity,
-        scoring: str,
-        calibration: Calibration,
-    ) -> None:
-        self.prints = probe, reference
-        self._model, self._scoring, self._calibration = model, scoring, calibration
-        self._features = self._local(self.prints) if probe.local and reference.local else None
+    def __init__(self, probe: Template, reference: Template, matcher: Matcher) -> None:
+        self.prints, self.quality = (probe, reference), (probe.quality, reference.quality)
+        self._model, self._matcher = common_model(self.prints, probe.model), matcher
+        self._is_bare = not (probe.local and reference.local)
+        self._is_local = matcher.scoring in WITH_LOCAL_MATCHER
 
-    def weighed(self, score: float, loosest: float) -> Weighed:
-        """Weighs the pair's score. One under the `loosest` threshold is not looked into."""
-        if self._features is None:
-            has_trace = any(_is_on_trace(one) for one in self.prints if one.local)
-            return Weighed(score, min(score, 0) if has_trace else score)
-        extent = extent_of(self._features.canvases, self._features.scale)
-        allowance, is_local = self._allowance(extent), self._scoring in WITH_LOCAL_MATCHER
-        plain = Weighed(score, score, allowance if is_local else 1.0)
-        faint = [_is_faint(one) for one in self.prints]
+    def adjusted(self, score: float, loosest: float) -> AdjustedScore:
+        """Adjusts the pair's score. One under the `loosest` threshold is not looked into."""
+        kinds = [one.local.minutiae[:, 3] for one in self.prints if one.local]
+        if self._is_bare:
+            has_trace = any(ON_TRACE in own for own in kinds)
+            return AdjustedScore(score, min(score, 0) if has_trace else score)
+        allowance, scoring = self._allowance(), self._matcher.scoring
+        plain = AdjustedScore(score, score, allowance if self._is_local else 1.0)
+        faint_share = max((np.mean(own >= FAINT) for own in kinds if len(own)), default=0)
         # Re-ranking leaves the cosine a small part, so it is in doubt only for the smallest prints.
-        doubts_cosine = self._scoring != MINUTIAE and (
-            extent.sufficiency.max() < (1 if is_local else _AMPLE)
-            or any(marks.mean() >= _MOST_FAINT for marks in faint)
-        )
-        if score < loosest or not (doubts_cosine or (is_local and any(map(np.any, faint)))):
+        is_small = self._extent.sufficiency.max() < (1 if self._is_local else _AMPLE)
+        doubts_cosine = scoring != MINUTIAE and (is_small or faint_share >= _MOST_FAINT)
+        doubts_minutiae = self._is_local and faint_share > 0
+        if score < loosest or not (doubts_cosine or doubts_minutiae):
             return plain
         strong = self._without_faint()
         local = float(local_scores(strong[:1], strong[1:])[0, 0]) if strong else 0.0
-        if is_local:
+        if self._is_local:
             trusted = self._with_cosine(local, doubts_cosine)
         else:
-            trusted = self._worth(local / allowance, self._scoring)
+            trusted = self._equivalent(local / allowance, scoring)
         return plain._replace(trusted=min(score, trusted))
 
-    def at_one_scale(self, loosest: float) -> tuple[Weighed, str] | None:
-        """Scores the pair with the coarser print shrunk, if that makes it reach a threshold.
-
-        The text says how the scales differ.
-        """
-        features, front_end = self._features, self._model.canvas.front_end
-        if features is None or self._model == NO_MODEL or self._scoring not in WITH_LOCAL_MATCHER:
+    def at_one_scale(self, usual: float) -> AdjustedScore | None:
+        """Scores the pair with the coarser print shrunk. It warns if they match, or gives None."""
+        if self._is_bare or self._model == NO_MODEL or not self._is_local:
             return None
+        features, front_end = self._features, self._model.canvas.front_end
         gap = period_gap(features[:1], features[1:], front_end)
         coarse, fine = (0, 1) if gap > 0 else (1, 0)
         stretches = likely_stretches(features[coarse : coarse + 1], abs(gap))
@@ -151,58 +270,63 @@ class Pair:
         copies = shrunk(strong[coarse : coarse + 1], stretches, front_end)
         scores = local_scores(strong[fine : fine + 1], copies)[0]
         score = self._with_cosine(float(scores.max()), is_doubted=True)
-        allowance = self._allowance(extent_of(features.canvases, features.scale))
-        weighed = Weighed(score, score, allowance * _RISE_FOR_OTHER_SCALE)
-        if weighed.credit < loosest:
+        adjusted = AdjustedScore(score, score, self._allowance() * _RISE_FOR_OTHER_SCALE)
+        if score < adjusted.threshold(usual):
             return None
         x, y = stretches[scores.argmax()]
         how = "large" if x == y else "wide" if x > y else "long"
         larger, other = (self.prints[n].name or ("first", "second")[n] for n in (coarse, fine))
-        return weighed, (
-            f"The scales of the two prints differ: {larger} is about {max(x, y):.1f} times as "
-            f"{how} as {other}, and was shrunk to match. If a resolution is wrong, give the true "
-            "--ppi."
+        _log.warning(
+            "The scales of the two prints differ: %s is about %.1f times as %s as %s, and was "
+            "shrunk to match. If a resolution is wrong, give the true --ppi.",
+            *(printable(larger), max(x, y), how, printable(other)),
         )
+        return adjusted
 
-    def _local(self, prints: Sequence[Template]) -> LocalFeatures:
-        features = stacked(prints, self._model, MINUTIAE).local
-        assert features is not None
-        return features
+    @functools.cached_property
+    def _features(self) -> LocalFeatures:
+        return local_features(self.prints, self._model)
+
+    @functools.cached_property
+    def _extent(self) -> Extent:
+        return extent_of(self._features.canvases, self._features.scale)
 
     def _without_faint(self) -> LocalFeatures | None:
         """Returns the features of both prints without their faint minutiae, if others remain."""
         strong = []
         for one in self.prints:
-            if (faint := _is_faint(one)).all():
+            rows = one.local.minutiae[one.local.minutiae[:, 3] < FAINT]
+            if not len(rows):
                 return None
-            strong.append(
-                replace(one, local=replace(one.local, minutiae=one.local.minutiae[~faint]))
-            )
-        return self._local(strong)
+            strong.append(replace(one, local=replace(one.local, minutiae=rows)))
+        return local_features(strong, self._model)
 
-    def _allowance(self, extent: Extent) -> float:
+    def _allowance(self) -> float:
         """Returns the factor by which the local matcher's impostors score higher on such prints."""
+        area_px, straightness, sufficiency = self._extent
         if self._model == NO_MODEL:
-            return 1 + float(np.interp(extent.area_px, _BARE_AREAS_PX, (_BARE_RISE, 0)).sum())
-        smallness = np.interp(extent.sufficiency, (1, _AMPLE), (1, 0))
-        straighter = np.maximum(extent.straightness - _USUAL_STRAIGHTNESS, 0)
+            return 1 + float(np.interp(area_px, _BARE_AREAS_PX, (_BARE_RISE, 0)).sum())
+        smallness = np.interp(sufficiency, (1, _AMPLE), (1, 0))
+        straighter = np.maximum(straightness - _USUAL_STRAIGHTNESS, 0)
         # A small print is much less like the whole of another finger than like a similar part.
         share = (1 + 2 * smallness.min()) / 3
         return 1 + _RISE_WITH_STRAIGHTNESS * float(share * smallness @ straighter)
 
     def _with_cosine(self, local: float, is_doubted: bool) -> float:
         """Returns the score of the pair, given another score of the local matcher."""
-        if self._scoring != RERANK:
+        if self._matcher.scoring != RERANK:
             return local
-        sets = (stacked([one], self._model, EMBEDDING) for one in self.prints)
-        cosine = match(*sets, scoring=EMBEDDING, calibration=self._calibration)
+        ours, theirs = (one.embedding for one in self.prints)
+        assert ours is not None and theirs is not None
+        cosine = float(ours @ theirs)
         if is_doubted:
-            cosine = np.minimum(cosine, self._worth(local, EMBEDDING))
-        return reranked(cosine, np.array(local), self._calibration.cosine_share).item()
+            cosine = min(cosine, self._equivalent(local, EMBEDDING))
+        return reranked(cosine, local, self._matcher.calibration.cosine_share)
 
-    def _worth(self, local: float, scoring: str) -> float:
+    def _equivalent(self, local: float, scoring: str) -> float:
         """Returns the score of another kind that impostors reach as seldom as a local score."""
-        ours, theirs = (self._calibration.thresholds.get(one, {}) for one in (MINUTIAE, scoring))
+        known = self._matcher.calibration.thresholds
+        ours, theirs = known.get(MINUTIAE, {}), known.get(scoring, {})
         points = sorted((ours[rate], theirs[rate]) for rate in ours.keys() & theirs.keys())
         if len(points) < 2 or points[0][0] == points[-1][0]:
             return np.inf
@@ -211,129 +335,9 @@ class Pair:
         return float(np.interp(local, [x for x, _ in points], [y for _, y in points]) + beyond)
 
 
-def best_at_one_scale(pairs: list[Pair], threshold: float) -> tuple[int, Weighed] | None:
-    """Returns the first pair that matches once its scales agree, and warns that they differ."""
+def best_at_one_scale(pairs: list[Pair], usual: float) -> tuple[int, AdjustedScore] | None:
+    """Returns the position and score of the first pair that matches once its scales agree."""
     for index, pair in enumerate(pairs[:RESCALED]):
-        if found := pair.at_one_scale(threshold):
-            _log.warning("%s", found[1])
-            return index, found[0]
+        if adjusted := pair.at_one_scale(usual):
+            return index, adjusted
     return None
-
-
-def flaw_of_vector(template: Template) -> str | None:
-    """Says why a print's embedding cannot be trusted without the rest of its template, if so."""
-    remedy = "Store a template in place of the vector, or scan the finger again"
-    if _is_on_trace(template):
-        return f"two fingers in one vector: the trace of another lies beside this one. {remedy}"
-    features = LocalFeatures.of([template.local], template.model.canvas)
-    if extent_of(features.canvases, features.scale).sufficiency[0] < 1:
-        return f"too small for a bare vector, which would match other fingers. {remedy}"
-    return None
-
-
-def _is_faint(template: Template) -> np.ndarray:
-    return template.local.minutiae[:, 3] >= FAINT
-
-
-def _is_on_trace(template: Template) -> bool:
-    return bool((template.local.minutiae[:, 3] == ON_TRACE).any())
-
-
-# Takes templates to the results of `compare`, `verify` and `score`. This module needs no JAX.
-
-
-class MatchOptions(ScoringOptions, PrintOptions, total=False):
-    """These are the keywords of the calls that both read prints and score them."""
-
-
-def scoring_for(sources: Iterable[Source], options: ScoringOptions, usual: str = EMBEDDING) -> str:
-    """Returns the chosen way of scoring. A minutiae file with no image allows only one."""
-    chosen = scoring_of(options, usual)
-    return MINUTIAE if any(source.kind == MINUTIAE_FILE for source in sources) else chosen
-
-
-def decide(
-    probes: Sequence[Template],
-    references: Sequence[Template],
-    scoring: str,
-    calibration: Calibration,
-    far: float | None,
-) -> Comparison:
-    """Decides whether some probes and some references have a finger in common."""
-    everything = [*probes, *references]
-    model = _model_of(everything, everything[0].model)
-    if model == NO_MODEL:
-        known = thresholds_for(everything)
-    else:
-        known = calibration.thresholds.get(scoring, {})
-        warn_of_other_threshold(calibration, [one.minutiae_from for one in everything])
-    ladder = ladder_for(known, far, len(probes) * len(references))
-    sets = (stacked(side, model, scoring) for side in (probes, references))
-    scores = match(*sets, scoring=scoring, calibration=calibration).ravel().astype(float)
-    prints = list(itertools.product(probes, references))
-
-    def comparison(index: int, weighed: Weighed, usual: float | None) -> Comparison:
-        quality = prints[index][0].quality, prints[index][1].quality
-        if ladder is None or usual is None:
-            return Comparison(weighed.score, None, None, None, quality)
-        threshold = weighed.threshold(float(usual))
-        return Comparison(weighed.score, threshold, weighed.score >= threshold, ladder.far, quality)
-
-    if ladder is None:
-        return comparison(int(scores.argmax()), Weighed(*[float(scores.max())] * 2), None)
-    # A pair under the loosest threshold cannot count, but the best few may be at different scales.
-    loosest, order = ladder.thresholds[-1], np.argsort(-scores, kind="stable")
-    order = order[: max(RESCALED, (scores >= loosest).sum())].tolist()
-    chosen = (prints[index] for index in order)
-    pairs = [Pair(probe, reference, model, scoring, calibration) for probe, reference in chosen]
-    weighed = [
-        pair.weighed(float(scores[n]), loosest) for pair, n in zip(pairs, order, strict=True)
-    ]
-    ranked = sorted(zip(order, weighed, strict=True), key=lambda one: -one[1].credit)
-    results = [
-        comparison(*one, usual) for one, usual in zip(ranked, ladder.thresholds, strict=False)
-    ]
-    if not any(results) and (found := best_at_one_scale(pairs, ladder.thresholds[0])):
-        return comparison(order[found[0]], found[1], ladder.thresholds[0])
-    return next(filter(None, results), results[0])
-
-
-def sources_to_score(
-    prints: Prints, options: PrintOptions
-) -> tuple[Iterable[Source], list[Source]]:
-    """Returns the prints of a matrix of scores, and those of them that can be seen in advance."""
-    sources = _counted(
-        listed_if_held(distinct(each_source(prints, options, any_kind=True)), prints)
-    )
-    return with_preview(listed_if_held(sources, prints))
-
-
-def score_all(
-    outcomes: Iterable[Outcome[Template]],
-    model: ModelIdentity,
-    scoring: str,
-    calibration: Calibration,
-) -> Scores:
-    """Scores every pair of what `extract` gives."""
-    if scoring == MINUTIAE:
-        outcomes = list(outcomes)
-        model = _model_of((one.product for one in outcomes if one.product), model)
-    found = collect(outcomes, model, scoring)
-    return Scores(match(found, scoring=scoring, calibration=calibration), found.names, found.failed)
-
-
-def _model_of(templates: Iterable[Template], usual: ModelIdentity) -> ModelIdentity:
-    """With one minutiae file among them, all the prints are scored as if they were such files."""
-    return NO_MODEL if any(one.model == NO_MODEL for one in templates) else usual
-
-
-def _counted(sources: Iterable[Source]) -> Iterator[Source]:
-    """Refuses too few or too many prints for a matrix, as soon as their number shows."""
-    if isinstance(sources, Sized):
-        require_few_enough(len(sources))
-    count = 0
-    for count, source in enumerate(sources, start=1):
-        require_few_enough(count)
-        yield source
-    if count == 1:
-        raise InputError(f"A score takes two prints, and {source} is the only one given.")

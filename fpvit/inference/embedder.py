@@ -1,18 +1,24 @@
-"""Embeds, compares, scores and grades prints. Each call is a thin layer over `extract`."""
+"""Embeds, compares, scores and grades prints. Each call is a thin layer over `extract`.
+
+`compare` and `score` load a model only for an image, so they match templates and minutiae files
+without JAX.
+"""
 
 import collections
 import copy
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
+from jaxtyping import Float, UInt8
 
 from fpvit.base.checksums import naming_damage
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, any_path, read_document, require_writable
+from fpvit.base.storage import StrPath, any_path, atomic, require_writable
 from fpvit.front_ends.inspection import PrintQuality, judge_all, write_minutiae_files
 from fpvit.front_ends.resolver import (
     OnePrint,
@@ -25,34 +31,123 @@ from fpvit.front_ends.resolver import (
     listed_if_held,
     pair_of_sources,
     takes_options,
+    with_preview,
 )
 from fpvit.front_ends.sources import IMAGE, MINUTIAE_FILE, Outcome, OutcomeCounts, Source, required
-from fpvit.inference.decisions import MatchOptions, decide, score_all, scoring_for, sources_to_score
+from fpvit.inference.decisions import Comparison, check_far, decide, threshold_at
 from fpvit.inference.extraction import (
     extract,
     first_template,
+    open_model,
     outcome_of_reading,
     read_template,
     warm_up,
 )
-from fpvit.inference.loading import Loaded, load_ready, on_devices, with_flax
 from fpvit.inference.model_files import (
-    EMBEDDING,
+    DOCUMENT,
     PACKAGED,
     VARIABLE,
-    Calibration,
-    model_path,
+    BaseModel,
+    ModelIdentity,
+    bundle_folder,
+    calibration_in,
+    describe_model,
+    is_recalibrated,
     name_of_digest,
+    read_description,
 )
-from fpvit.inference.results import Comparison, Embedded, Embeddings, Scores
-from fpvit.inference.scoring import best_scoring, collect, require_one_model, scoring_of, stacked
-from fpvit.inference.stored_calibration import digest_and_calibration, is_recalibrated
+from fpvit.inference.scoring import (
+    Scores,
+    collect,
+    common_model,
+    own_sources,
+    require_few_enough,
+    require_one_model,
+    require_same_model,
+    stacked,
+)
 from fpvit.inference.template import NO_MODEL, Template
-from fpvit.inference.thresholds import check_far, threshold_at
+from fpvit.matching.matcher import (
+    EMBEDDING,
+    MINUTIAE,
+    Calibration,
+    Matcher,
+    ScoringOptions,
+    scoring_of,
+    to_codes,
+)
 from fpvit.prints.canvas import CanvasSettings
 from fpvit.prints.files import TEMPLATE_SUFFIX
 
-# Embeds, compares and scores prints. Each call is a thin layer over `extract` and `match`.
+_log = logging.getLogger(__name__)
+
+
+class MatchOptions(ScoringOptions, PrintOptions, total=False):
+    """These are the keywords of the calls that both read prints and score them."""
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """This is the result of `Embedder.stream` for one print.
+
+    Attributes:
+        name: The name of the print.
+        embedding: Its unit vector, or None if the print could not be used.
+        failure: The reason why it could not be used, or None.
+        quality: The quality of the print from 0 to 100, or None if it is not known.
+    """
+
+    name: str
+    embedding: Float[np.ndarray, " width"] | None
+    failure: str | None
+    quality: float | None = None
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """This class holds the embeddings of many prints.
+
+    Attributes:
+        embeddings: A unit vector for each usable print. The dot product of two is their score.
+        names: The name of each row.
+        paths: The file of each row, or empty text for an image in memory.
+        failed: The reason for each print that has no row, by name.
+        model: The model that made the vectors: its permanent name, or else the start of its digest.
+        quality: The quality of each row from 0 to 100, or None where it is not known.
+    """
+
+    embeddings: Float[np.ndarray, "prints width"]
+    names: list[str]
+    paths: list[str]
+    failed: dict[str, str]
+    model: str = ""
+    quality: list[float | None] = field(default_factory=list)
+
+    @property
+    def codes(self) -> UInt8[np.ndarray, "prints bytes"]:
+        """The signs of each row, in at most 128 bytes. Compare codes by Hamming distance."""
+        return to_codes(self.embeddings)
+
+    def save(self, path: StrPath, *, bits: bool = False) -> None:
+        """Writes the attributes to an .npz file of plain arrays, which loads without pickle.
+
+        Args:
+            path: The file to write.
+            bits: Whether the file also gets `codes`.
+        """
+        codes: dict[str, Any] = {"codes": self.codes} if bits else {}
+        with atomic(any_path(path)) as scratch, scratch.open("wb") as file:
+            np.savez(
+                file,
+                format_version=1,
+                embeddings=self.embeddings,
+                paths=np.array(self.paths, str),
+                names=np.array(self.names, str),
+                failed=np.array(list(self.failed.items()), str).reshape(-1, 2),
+                model=self.model,
+                quality=np.array(self.quality or [None] * len(self.names), np.float32),
+                **codes,
+            )
 
 
 class Embedder:
@@ -67,8 +162,8 @@ class Embedder:
         workers: The number of processes that extract minutiae, as for `fpvit.load`.
     """
 
-    def __init__(self, model: Loaded, workers: int | None = None) -> None:
-        self._model, self._workers = on_devices(model), workers
+    def __init__(self, model: BaseModel, workers: int | None = None) -> None:
+        self._model, self._workers = model, workers
 
     @property
     def width(self) -> int:
@@ -86,9 +181,7 @@ class Embedder:
         return copy.deepcopy(self._model.calibration.thresholds)
 
     def __repr__(self) -> str:
-        from fpvit.inference.model import describe_model
-
-        return describe_model(with_flax(self._model))
+        return describe_model(self._model)
 
     def warm_up(self) -> None:
         """Runs a synthetic print through the model, so that the first real one is not slow."""
@@ -160,8 +253,6 @@ class Embedder:
 
         sources, identity = listed_if_held(noted(), prints), self._model.identity
         if distributed:
-            from fpvit.inference.sharing import own_sources, require_same_model
-
             require_same_model(self._model)
             sources = own_sources(list(sources))
         found = collect(self._vectors(sources), identity, EMBEDDING, shared=distributed)
@@ -214,7 +305,7 @@ class Embedder:
             InputError: A print cannot be used, or the model has no threshold for `far`.
         """
         sources = pair_of_sources(first, second, options)
-        return self._compare(sources, options, self._model.calibration, far)
+        return _compare(self._model, sources, options, self._model.calibration, far)
 
     @takes_options
     def score(self, prints: Prints, **options: Unpack[MatchOptions]) -> Scores:
@@ -226,28 +317,15 @@ class Embedder:
         Returns:
             The matrix of scores with the names of its rows, and the prints that failed.
         """
-        sources, seen = sources_to_score(prints, options)
+        sources, seen = _sources_to_score(prints, options)
         return self._score(sources, scoring_for(seen, options))
 
     def _vectors(self, sources: Iterable[Source]) -> Iterator[Outcome[Template]]:
         return extract(self._model, sources, EMBEDDING, self._workers, bare=True)
 
-    def _compare(
-        self,
-        sources: list[Source],
-        options: MatchOptions,
-        calibration: Calibration,
-        far: float | None,
-    ) -> Comparison:
-        scoring = scoring_for(sources, options, best_scoring(calibration))
-        if far is not None and not any(source.kind == MINUTIAE_FILE for source in sources):
-            threshold_at(calibration.thresholds.get(scoring, {}), far)  # This fails early.
-        first, second = required(extract(self._model, sources, scoring, workers=1, label=None))
-        return decide([first], [second], scoring, calibration, far)
-
     def _score(self, sources: Iterable[Source], scoring: str) -> Scores:
         outcomes = extract(self._model, sources, scoring, self._workers)
-        return score_all(outcomes, self._model.identity, scoring, self._model.calibration)
+        return _score_all(outcomes, self._model.identity, Matcher(scoring, self._model.calibration))
 
 
 def load(model: StrPath | None = None, *, workers: int | None = None) -> Embedder:
@@ -262,7 +340,7 @@ def load(model: StrPath | None = None, *, workers: int | None = None) -> Embedde
     Returns:
         An `Embedder`, which runs the network on all the devices of this machine.
     """
-    return Embedder(load_ready(model), workers)
+    return Embedder(open_model(model), workers)
 
 
 @takes_options
@@ -286,13 +364,6 @@ def embed(
         The vectors with their names, and the reason why each other print failed.
     """
     return load(model, workers=workers).embed(prints, distributed=distributed, **options)
-
-
-# Compares or scores prints in a single call. Only an image makes that call load a model.
-#
-# Templates and minutiae files are therefore matched without JAX.
-
-_log = logging.getLogger(__name__)
 
 
 @takes_options
@@ -320,18 +391,15 @@ def compare(
     sources = pair_of_sources(first, second, options)
     scoring_of(options)  # This refuses keywords that contradict each other.
     # A template that has other thresholds than the packaged ones decides for both prints.
-    templates = filter(None, (first_template([source]) for source in sources))
+    templates = [found for source in sources if (found := first_template([source]))]
     template = max(templates, key=lambda one: one.recalibrated, default=None)
-    if any(source.kind == IMAGE for source in sources):
-        embedder = _embedder(model, template, None)
-        calibration = _calibration(model, template) if template else embedder._model.calibration
-        return embedder._compare(sources, options, calibration, far)
-    one, other = map(read_template, sources)
-    if NO_MODEL not in (one.model, other.model):
-        require_one_model(one.model, other.model)
-    calibration = _calibration(model, template)
-    scoring = scoring_for(sources, options, best_scoring(calibration))
-    return decide([one], [other], scoring, calibration, far)
+    if len(templates) == 2:
+        require_one_model(templates[0].model, templates[1].model)
+    if all(source.kind != IMAGE for source in sources):
+        return _compare(None, sources, options, _calibration(model, template), far)
+    loaded = open_model(model_for(model, template))
+    calibration = _calibration(model, template) if template else loaded.calibration
+    return _compare(loaded, sources, options, calibration, far)
 
 
 @takes_options
@@ -353,62 +421,14 @@ def score(
     Returns:
         The matrix of scores with the names of its rows, and the prints that failed.
     """
-    sources, seen = sources_to_score(prints, options)
+    sources, seen = _sources_to_score(prints, options)
     scoring, template = scoring_for(seen, options), first_template(seen)
     if seen is not sources or any(source.kind == IMAGE for source in seen):
-        return _embedder(model, template, workers)._score(sources, scoring)
-    outcomes = map(outcome_of_reading, seen)
-    identity = template.model if template else NO_MODEL
-    return score_all(outcomes, identity, scoring, _calibration(model, template))
-
-
-def model_for(model: StrPath | None, template: Template | None) -> StrPath | None:
-    """Returns the model that the user gave, or else the one that made a template, if it is known.
-
-    FPVIT_MODEL counts if it holds the template's model. A calibrated copy can be found in no other
-    way, so its templates get the packaged model, which has the same weights.
-    """
-    if model or template is None:
-        return model
-    variable = os.environ.get(VARIABLE)
-    if variable and digest_and_calibration(variable)[0] == template.model.digest:
-        return variable
-    return PACKAGED[template.model.name].folder if template.model.name else None
-
-
-def needs_own_model(template: Template) -> str:
-    """Says why the packaged thresholds are not used for a template of a calibrated copy."""
-    return (
-        f"The template '{template.name}' was made by a calibrated copy of {template.model}, which "
-        "has its own thresholds. Give that copy with --model."
+        return load(model_for(model, template), workers=workers)._score(sources, scoring)
+    matcher = Matcher(scoring, _calibration(model, template))
+    return _score_all(
+        map(outcome_of_reading, seen), template.model if template else NO_MODEL, matcher
     )
-
-
-def _embedder(model: StrPath | None, template: Template | None, workers: int | None) -> "Embedder":
-
-    return load(model_for(model, template), workers=workers)
-
-
-def _calibration(model: StrPath | None, template: Template | None) -> Calibration:
-    """Returns the calibration of a template's model. A template never sets its own threshold."""
-    if template is None:
-        return Calibration()
-    if chosen := model_for(model, template):
-        digest, calibration = digest_and_calibration(chosen)
-        if digest != template.model.digest:
-            raise InputError(
-                f"The template '{template.name}' was made by the model {template.model}, and the "
-                f"model in use is {name_of_digest(digest) or digest[:12]}. Give its own model with "
-                "--model."
-            )
-        if model or not template.recalibrated or is_recalibrated(template.model, calibration):
-            return calibration
-        _log.warning("%s", needs_own_model(template))
-    share = template.cosine_share
-    return Calibration() if share is None else Calibration(cosine_share=share)
-
-
-# Writes a template file for each of many prints.
 
 
 @takes_options
@@ -433,7 +453,7 @@ def write_templates(
     """
     out, sources = any_path(out), listed_if_held(distinct(each_source(prints, options)), prints)
     require_writable(out)
-    loaded = on_devices(load_ready(model))
+    loaded = open_model(model)
     counts, written = OutcomeCounts(), {}
     for outcome in extract(loaded, sources, workers=workers, label="template"):
         counts.add(outcome)
@@ -444,9 +464,6 @@ def write_templates(
             outcome.product.save(written[outcome.name])
     counts.report()
     return written
-
-
-# Grades prints as a given model would see them.
 
 
 @takes_options
@@ -471,8 +488,7 @@ def quality(
     Returns:
         The judgement of each print, in order.
     """
-    sources = find_sources(prints, options)
-    return judge_all(sources, _canvas_of(model), workers)
+    return judge_all(find_sources(prints, options), _canvas_of(model), workers)
 
 
 @takes_options
@@ -505,12 +521,113 @@ def write_minutiae(
     return write_minutiae_files(paths, out, _canvas_of(model), format, overlay, workers, options)
 
 
-def _canvas_of(model: StrPath | None) -> CanvasSettings:
-    """Reads a model's canvas settings. For a bundle, that needs neither its weights nor JAX."""
-    if (file := model_path(model) / "model.json").is_file():
-        with naming_damage(file):
-            document = read_document(file, "fpvit model", 1, ["canvas"])
-            return CanvasSettings.from_dict(document["canvas"])
-    from fpvit.inference.model import load_model
+def scoring_for(sources: Iterable[Source], options: ScoringOptions, usual: str = EMBEDDING) -> str:
+    """Returns the chosen way of scoring. A minutiae file with no image allows only one."""
+    chosen = scoring_of(options, usual)
+    return MINUTIAE if any(source.kind == MINUTIAE_FILE for source in sources) else chosen
 
-    return load_model(model).canvas
+
+def model_for(model: StrPath | None, template: Template | None) -> StrPath | None:
+    """Returns the model that the user gave, or else the one that made a template, if it is known.
+
+    FPVIT_MODEL counts if it holds the template's model. A calibrated copy can be found in no other
+    way, so its templates get the packaged model, which has the same weights.
+    """
+    if model or template is None:
+        return model
+    variable = os.environ.get(VARIABLE)
+    if variable and _digest_and_calibration(variable)[0] == template.model.digest:
+        return variable
+    return PACKAGED[template.model.name].folder if template.model.name else None
+
+
+def needs_own_model(template: Template) -> str:
+    """Says why the packaged thresholds are not used for a template of a calibrated copy."""
+    return (
+        f"The template '{template.name}' was made by a calibrated copy of {template.model}, which "
+        "has its own thresholds. Give that copy with --model."
+    )
+
+
+def _calibration(model: StrPath | None, template: Template | None) -> Calibration:
+    """Returns the calibration of a template's model. A template never sets its own threshold."""
+    if template is None:
+        return Calibration()
+    if chosen := model_for(model, template):
+        digest, calibration = _digest_and_calibration(chosen)
+        if digest != template.model.digest:
+            raise InputError(
+                f"The template '{template.name}' was made by the model {template.model}, and the "
+                f"model in use is {name_of_digest(digest) or digest[:12]}. Give its own model with "
+                "--model."
+            )
+        if model or not template.recalibrated or is_recalibrated(template.model, calibration):
+            return calibration
+        _log.warning("%s", needs_own_model(template))
+    share = template.cosine_share
+    return Calibration() if share is None else Calibration(cosine_share=share)
+
+
+def _canvas_of(model: StrPath | None) -> CanvasSettings:
+    """Reads a model's canvas settings, which needs neither its weights nor JAX."""
+    folder = bundle_folder(model)
+    with naming_damage(folder / DOCUMENT):
+        return CanvasSettings.from_dict(read_description(folder)["canvas"])
+
+
+def _digest_and_calibration(model: StrPath) -> tuple[str, Calibration]:
+    """Reads a model's model.json, and its weights only if that file does not state its identity."""
+    folder = bundle_folder(model)
+    document = read_description(folder)
+    packaged = (one.digest for one in PACKAGED.values() if one.folder == folder)
+    digest = next(packaged, None) or document.get("identity") or open_model(folder).identity.digest
+    with naming_damage(folder / DOCUMENT):
+        return digest, calibration_in(document)
+
+
+def _compare(
+    model: BaseModel | None,
+    sources: list[Source],
+    options: MatchOptions,
+    calibration: Calibration,
+    far: float | None,
+) -> Comparison:
+    """Decides on two prints. Without a model, neither of them is an image."""
+    matcher = Matcher(scoring_for(sources, options, calibration.best_scoring), calibration)
+    if far is not None and not any(source.kind == MINUTIAE_FILE for source in sources):
+        threshold_at(matcher.thresholds, far)  # This fails early.
+    if model is None:
+        first, second = map(read_template, sources)
+    else:
+        first, second = required(extract(model, sources, matcher.scoring, workers=1, label=None))
+    return decide([first], [second], matcher, far)
+
+
+def _sources_to_score(
+    prints: Prints, options: PrintOptions
+) -> tuple[Iterable[Source], list[Source]]:
+    """Returns the prints of a matrix of scores, and those of them that can be seen in advance."""
+    sources = listed_if_held(distinct(each_source(prints, options, any_kind=True)), prints)
+    return with_preview(listed_if_held(_counted(sources), prints))
+
+
+def _counted(sources: Iterable[Source]) -> Iterator[Source]:
+    """Refuses too few or too many prints for a matrix, as soon as their number shows."""
+    if isinstance(sources, Sized):
+        require_few_enough(len(sources))
+    count = 0
+    for count, source in enumerate(sources, start=1):
+        require_few_enough(count)
+        yield source
+    if count == 1:
+        raise InputError(f"A score takes two prints, and {source} is the only one given.")
+
+
+def _score_all(
+    outcomes: Iterable[Outcome[Template]], model: ModelIdentity, matcher: Matcher
+) -> Scores:
+    if matcher.scoring == MINUTIAE:
+        outcomes = list(outcomes)
+        model = common_model((one.product for one in outcomes if one.product), model)
+    found = collect(outcomes, model, matcher.scoring)
+    return Scores(found.match(matcher), found.names, found.failed)

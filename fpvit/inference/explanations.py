@@ -12,8 +12,8 @@ from jaxtyping import Array, Float
 from fpvit.front_ends.sources import Outcome
 from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.model import Model
-from fpvit.inference.model_files import EMBEDDING
 from fpvit.inference.scoring import collect
+from fpvit.matching.matcher import EMBEDDING
 from fpvit.networks.network import Network
 from fpvit.networks.table import Fused
 from fpvit.networks.vit import ViT

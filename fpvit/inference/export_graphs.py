@@ -1,4 +1,8 @@
-"""Writes a model as one graph, from canvases or from pixels, in StableHLO or in ONNX."""
+"""Writes a model as one graph in StableHLO or in ONNX, and runs such a graph.
+
+A graph takes canvases, or else whole images of any size, which it turns into canvases by the stages
+of front end 2.
+"""
 
 import dataclasses
 import functools
@@ -26,42 +30,71 @@ from fpvit.front_ends.v2.grids import LARGEST_STRIDE, join
 from fpvit.front_ends.v2.operations import packaged_weights
 from fpvit.front_ends.v2.single_print import evidence_of
 from fpvit.front_ends.v2.window import draw, in_bytes
-from fpvit.inference.export_manifest import PIXEL_TENSOR, Tensor, canvas_tensors
-from fpvit.inference.forward import unit_vectors
-from fpvit.inference.model import Model, model_files, model_from_files
+from fpvit.inference.export_manifest import CANVAS, PIXELS, input_tensors
+from fpvit.inference.model import Model, decode_model, unit_vectors
 from fpvit.matching.features import extent_of
 from fpvit.prints.canvas import FIELD_CELL_PX, MOST_MINUTIAE, Canvas, CanvasSettings
 from fpvit.prints.scans import MAX_SIDE_PX, MIN_SIDE_PX
 
-# Writes a model as one function of named arrays, in StableHLO or in ONNX.
-
 PLATFORMS = ("cpu", "cuda", "tpu")
 OPSET = 20
 
-Runner = Callable[[dict[str, np.ndarray]], np.ndarray]
+Arrays = dict[str, np.ndarray]
+Runner = Callable[[Arrays], Arrays]  # It takes an export's inputs and gives its outputs, by name.
 
 
-def function_of(model: Model) -> Callable[..., Array]:
-    """Returns the function to export, which takes named input arrays and gives embeddings."""
+def function_of(model: Model, kind: str = CANVAS) -> Callable[..., Any]:
+    """Returns the function to export, which takes its inputs by name.
 
-    def embedding(**inputs: Array) -> Array:
-        return unit_vectors(model.network, Canvas(**inputs))
+    From canvases it gives the embeddings alone, and from pixels its two outputs by name.
+    """
 
-    return embedding
+    def from_canvases(**parts: Array) -> Array:
+        return unit_vectors(model.network, Canvas(**parts))
+
+    def from_pixels(image: Array) -> dict[str, Array]:
+        canvases, usable, quality = _canvases_from_pixels(image, model.canvas)
+        vectors = from_canvases(**canvases.only(_shapes(model, CANVAS)))
+        return {"embedding": jnp.where(usable[:, None], vectors, 0), "quality": quality}
+
+    return from_pixels if kind == PIXELS else from_canvases
 
 
-def encode_stablehlo(model: Model, tensors: list[Tensor]) -> bytes:
-    """Serialises a model with `jax.export`, for any batch size on CPUs, GPUs and TPUs."""
-    (batch,) = jax.export.symbolic_shape("batch")
-    shapes = {t.name: jax.ShapeDtypeStruct((batch, *t.shape[1:]), t.dtype) for t in tensors}
-    exported = jax.export.export(jax.jit(function_of(model)), platforms=PLATFORMS)(**shapes)
-    return bytes(exported.serialize())
+def runner_of(function: Callable[..., Any]) -> Runner:
+    """Makes a runner of a JAX function that has the form of those from `function_of`."""
+
+    def run(inputs: Arrays) -> Arrays:
+        outputs = jax.device_get(function(**inputs))
+        return outputs if isinstance(outputs, dict) else {"embedding": outputs}
+
+    return run
+
+
+def encode_stablehlo(model: Model, kind: str) -> bytes:
+    """Serialises a model with `jax.export`, for any batch and image size on CPUs, GPUs and TPUs."""
+    export = jax.export.export(jax.jit(function_of(model, kind)), platforms=PLATFORMS)
+    return bytes(export(**_shapes(model, kind)).serialize())
 
 
 def open_stablehlo(content: bytes) -> Runner:
     """Returns a function that runs a serialised StableHLO export."""
-    exported = jax.export.deserialize(bytearray(content))
-    return lambda inputs: np.asarray(exported.call(**inputs))
+    return runner_of(jax.export.deserialize(bytearray(content)).call)
+
+
+def encode_onnx(model: Model, kind: str) -> bytes:
+    """Converts a model to ONNX. The front end and the network each have their own converter."""
+    network = _network_as_onnx(model)
+    return _behind_front_end(network, model) if kind == PIXELS else network
+
+
+def open_onnx(content: bytes) -> Runner:
+    """Returns a function that runs an ONNX export on the CPU."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The check must not send telemetry.
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
 def require_onnx() -> None:
@@ -73,35 +106,28 @@ def require_onnx() -> None:
         )
 
 
-def encode_onnx(model: Model, tensors: list[Tensor]) -> bytes:
-    """Converts a model in a process of its own, since the converter patches JAX and Flax."""
-    with loky.ProcessPoolExecutor(
-        1, env={"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
-    ) as executor:
-        return executor.submit(_convert, RegisteredClasses(), model_files(model), tensors).result()
+def _shapes(model: Model, kind: str) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns the inputs of a graph by name. Each size that has a name is free."""
+    scope, shapes = jax.export.SymbolicScope(), {}
+    for tensor in input_tensors(kind, model.network.reads, model.canvas):
+        sizes = jax.export.symbolic_shape(", ".join(map(str, tensor.shape)), scope=scope)
+        shapes[tensor.name] = jax.ShapeDtypeStruct(sizes, tensor.dtype)
+    return shapes
 
 
-def open_onnx(content: bytes) -> Runner:
-    """Returns a function that runs an ONNX export on the CPU."""
-    session = onnx_session(content)
-    return lambda inputs: session.run(None, inputs)[0]
+def _network_as_onnx(model: Model) -> bytes:
+    """Converts a network in a process of its own, since the converter patches JAX and Flax."""
+    environment = {"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
+    with loky.ProcessPoolExecutor(1, env=environment) as executor:
+        return executor.submit(_convert, RegisteredClasses(), model.files()).result()
 
 
-def onnx_session(content: bytes) -> Any:
-    """Loads an ONNX export into onnxruntime, on the CPU."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # The check must not send telemetry.
-    import onnxruntime
-
-    return onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-
-
-def _convert(
-    own_classes: RegisteredClasses, files: dict[str, bytes], tensors: list[Tensor]
-) -> bytes:
-    """Converts a model to ONNX. This runs in the process that `encode_onnx` starts."""
+def _convert(own_classes: RegisteredClasses, files: dict[str, bytes]) -> bytes:
+    """Converts a model to ONNX. This runs in the process that `_network_as_onnx` starts."""
     own_classes.receive()
-    embedding = function_of(model_from_files(files, Path()))
-    names = [tensor.name for tensor in tensors]
+    model = decode_model(files.__getitem__, Path())
+    tensors = input_tensors(CANVAS, model.network.reads, model.canvas)
+    embedding, names = function_of(model), [tensor.name for tensor in tensors]
 
     def of_one_print(*arrays: Array) -> Array:
         return embedding(**{name: a[None] for name, a in zip(names, arrays, strict=True)})[0]
@@ -129,30 +155,48 @@ def _convert(
     return graph.SerializeToString()
 
 
-# Turns whole images of any size into canvases inside a graph, by the stages of front end 2.
+def _behind_front_end(content: bytes, model: Model) -> bytes:
+    """Connects three graphs: the front end, the network, and the refusal of unusable prints."""
+    import onnx
+
+    from fpvit.inference.onnx_writer import write_graph
+
+    joints = [(f"canvas/{name}", name) for name in _shapes(model, CANVAS)]
+
+    def front_end(image: Array) -> dict[str, Array]:
+        canvases, usable, quality = _canvases_from_pixels(image, model.canvas)
+        parts = {joint: canvases[name] for joint, name in joints}
+        return parts | {"canvas/usable": usable[:, None], "quality": quality}
+
+    def keep_usable(vectors: Array, usable: Array) -> dict[str, Array]:
+        return {"embedding": jnp.where(usable, vectors, 0)}
+
+    network, inputs = onnx.load_from_string(content), _shapes(model, PIXELS)
+    as_model = functools.partial(
+        onnx.helper.make_model, ir_version=network.ir_version, opset_imports=network.opset_import
+    )
+    batch = inputs["image"].shape[0]
+    results = {
+        "vectors": jax.ShapeDtypeStruct((batch, model.network.width), np.float32),
+        "usable": jax.ShapeDtypeStruct((batch, 1), np.bool_),
+    }
+    first = as_model(write_graph(front_end, inputs, "front_end"))
+    last = as_model(write_graph(keep_usable, results, "refusal"))
+    whole = onnx.compose.merge_models(first, network, joints, prefix2="network/")
+    joints = [("network/embedding", "vectors"), ("canvas/usable", "usable")]
+    whole = onnx.compose.merge_models(whole, last, joints, name="fpvit", producer_name="fpvit")
+    whole.graph.output.sort(key=lambda output: output.name)
+    return whole.SerializeToString()
 
 
-def suits_pixels(model: Model) -> bool:
-    """Tells whether a graph can make the canvases that a model learnt from, minutiae included."""
-    origins = model.training.get("minutiae_from") or ["builtin"]
-    needs_other_minutiae = model.network.uses_minutiae and "builtin" not in origins
-    return model.canvas.front_end == 2 and not needs_other_minutiae
-
-
-def require_pixels_are_possible(canvas: CanvasSettings) -> None:
-    """Refuses --pixels for a model whose front end does not fit in a graph."""
-    if canvas.front_end != 2:
-        raise InputError(
-            f"--pixels needs a model that was trained on front end 2, and this one uses front end "
-            f"{canvas.front_end}, which only fpvit can run. Leave out --pixels, or train a model "
-            "on shards that were prepared with --canvas.front_end=2."
-        )
-
-
-def canvases_from_pixels(
+def _canvases_from_pixels(
     image: UInt8[Array, "batch height width"], canvas: CanvasSettings
 ) -> tuple[Canvas, Bool[Array, " batch"], Float[Array, " batch"]]:
-    """Returns canvases as `stack` gives them, whether each is usable, and its quality."""
+    """Returns canvases as `stack` gives them, whether each is usable, and its quality.
+
+    A print is unusable where `embed` would refuse it, except that no trace of another finger and no
+    edge of a sensor's window is looked for.
+    """
     ops = FrontEndNetwork(packaged_weights())
     grey = image.astype(jnp.float32)[..., None] / 255
     with jax.default_matmul_precision("highest"):
@@ -210,80 +254,3 @@ def _best_first(rows: Float[Array, "slots 5"], middle: float) -> Float[Array, "m
     chosen = (slot[:MOST_MINUTIAE] == ahead.astype(jnp.float32).sum(1)) & (confidence.T > 0)
     angle = jnp.where(angle < 2 * math.pi, angle, 0)
     return chosen.astype(jnp.float32) @ join(x, y, angle, confidence)
-
-
-# Writes front end 2 and a model's network as one graph, from images to embeddings.
-
-# A function of this type takes images, and gives the outputs by name.
-PixelRunner = Callable[[np.ndarray], dict[str, np.ndarray]]
-
-
-def encode_pixel_stablehlo(model: Model) -> bytes:
-    """Serialises a model with `jax.export`, for images of any size on CPUs, GPUs and TPUs."""
-    names = [tensor.name for tensor in canvas_tensors(model.network.reads, model.canvas)]
-
-    def from_pixels(image: Array) -> dict[str, Array]:
-        canvases, usable, quality = canvases_from_pixels(image, model.canvas)
-        vectors = unit_vectors(model.network, canvases.only(names))
-        return {
-            "embedding": jnp.where(usable[:, None], vectors, 0),
-            "quality": quality,
-        }
-
-    export = jax.export.export(jax.jit(from_pixels), platforms=PLATFORMS)
-    return bytes(export(image=any_images()).serialize())
-
-
-def open_pixel_stablehlo(content: bytes) -> PixelRunner:
-    """Returns a function that runs a serialised StableHLO export."""
-    exported = jax.export.deserialize(bytearray(content))
-    return lambda image: jax.device_get(exported.call(image=image))
-
-
-def encode_pixel_onnx(model: Model) -> bytes:
-    """Converts the front end and the network, each by its own converter, and joins the two."""
-    import onnx
-
-    from fpvit.inference.onnx_writer import write_graph
-
-    tensors = canvas_tensors(model.network.reads, model.canvas)
-    joints = [(f"canvas/{tensor.name}", tensor.name) for tensor in tensors]
-
-    def front_end(image: Array) -> dict[str, Array]:
-        canvases, usable, quality = canvases_from_pixels(image, model.canvas)
-        parts = {joint: canvases[name] for joint, name in joints}
-        parts["canvas/usable"] = usable[:, None]
-        return parts | {"quality": quality}
-
-    def keep_usable(vectors: Array, usable: Array) -> dict[str, Array]:
-        return {"embedding": jnp.where(usable, vectors, 0)}
-
-    network = onnx.load_from_string(encode_onnx(model, tensors))
-    as_model = functools.partial(
-        onnx.helper.make_model, ir_version=network.ir_version, opset_imports=network.opset_import
-    )
-    images = any_images()
-    results = {
-        "vectors": jax.ShapeDtypeStruct((images.shape[0], model.network.width), np.float32),
-        "usable": jax.ShapeDtypeStruct((images.shape[0], 1), np.bool_),
-    }
-    first = as_model(write_graph(front_end, {"image": images}, "front_end"))
-    last = as_model(write_graph(keep_usable, results, "refusal"))
-    whole = onnx.compose.merge_models(first, network, joints, prefix2="network/")
-    joints = [("network/embedding", "vectors"), ("canvas/usable", "usable")]
-    whole = onnx.compose.merge_models(whole, last, joints, name="fpvit", producer_name="fpvit")
-    whole.graph.output.sort(key=lambda output: output.name)
-    return whole.SerializeToString()
-
-
-def open_pixel_onnx(content: bytes) -> PixelRunner:
-    """Returns a function that runs an ONNX export on the CPU."""
-    session = onnx_session(content)
-    names = [output.name for output in session.get_outputs()]
-    return lambda image: dict(zip(names, session.run(names, {"image": image}), strict=True))
-
-
-def any_images() -> jax.ShapeDtypeStruct:
-    """Returns the input of a graph, whose three sizes are all free."""
-    sizes = jax.export.symbolic_shape(", ".join(map(str, PIXEL_TENSOR.shape)))
-    return jax.ShapeDtypeStruct(sizes, PIXEL_TENSOR.dtype)

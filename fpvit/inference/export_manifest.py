@@ -1,4 +1,7 @@
-"""Says what an export takes and gives, and turns prints into those inputs. It needs no JAX."""
+"""Says what an export takes and gives, and turns prints into those inputs. It needs no JAX.
+
+Every export comes with a manifest, which is a JSON file that describes it, and with golden data.
+"""
 
 import dataclasses
 import functools
@@ -15,20 +18,16 @@ from fpvit.base.terminal import aligned, listed_thresholds
 from fpvit.front_ends.interface import Print, front_end_of
 from fpvit.front_ends.resolver import PrintOptions, Prints, each_source, takes_options
 from fpvit.front_ends.sources import Source, process_all, required, usable_canvas
-from fpvit.prints.canvas import (
-    BACKGROUND,
-    FIELD_CELL_PX,
-    MOST_MINUTIAE,
-    CanvasSettings,
-    stack,
-)
+from fpvit.inference.extraction import refusing_flawed
+from fpvit.matching.features import flaw_of_vector
+from fpvit.prints.canvas import BACKGROUND, FIELD_CELL_PX, MOST_MINUTIAE, CanvasSettings, stack
 from fpvit.prints.minutiae import Minutiae, to_iso_rows
-
-# Defines the manifest, the JSON file that says what an export takes and gives. It needs no JAX.
 
 KIND, VERSION = "fpvit export", 1
 CANVAS, PIXELS = "canvas", "pixels"  # These are the kinds of input.
 WHITE = 255
+# A stored export of this kind takes a centred window, and the 255 minutiae of an ISO template.
+_RAW, _RAW_SLOTS = "raw", 255
 
 
 class Files(NamedTuple):
@@ -50,21 +49,13 @@ class Tensor:
     content: str
 
 
-PIXEL_TENSOR = Tensor(
+_PIXEL_TENSOR = Tensor(
     "image",
     ("batch", "height", "width"),
     "uint8",
     (0, 255),
     "None. Padding changes the results, so give images of different sizes in separate batches.",
     "Whole images of one finger each: grey pixels at 500 ppi, with dark ridges.",
-)
-QUALITY_TENSOR = Tensor(
-    "quality",
-    ("batch",),
-    "float32",
-    (0, 100),
-    "None.",
-    "The quality of each print, as `fpvit quality` gives it. 0 where the image cannot be used.",
 )
 
 
@@ -125,24 +116,24 @@ def _describe(export: Path, manifest: dict[str, Any]) -> str:
     )
 
 
-def input_tensors(kind: str, reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tensor]:
-    """Describes the inputs of an export of this kind, for a network that takes `reads`."""
-    if kind == PIXELS:
-        return [PIXEL_TENSOR]
-    return canvas_tensors(reads, canvas)
-
-
 def output_tensors(kind: str, width: int) -> list[Tensor]:
     """Describes the outputs of an export of this kind. The first is the embedding."""
     content = "A unit vector. The score of two prints is their dot product."
-    if kind == PIXELS:
-        content += " All 0 where the image cannot be used."
     embedding = Tensor("embedding", ("batch", width), "float32", (-1, 1), "None.", content)
-    return [embedding, QUALITY_TENSOR] if kind == PIXELS else [embedding]
+    if kind != PIXELS:
+        return [embedding]
+    unusable = "0 where the image cannot be used."
+    quality = f"The quality of each print, as `fpvit quality` gives it. {unusable}"
+    return [
+        dataclasses.replace(embedding, content=f"{content} All {unusable}"),
+        Tensor("quality", ("batch",), "float32", (0, 100), "None.", quality),
+    ]
 
 
-def canvas_tensors(reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tensor]:
-    """Describes the inputs of an export that takes the canvas parts in `reads`."""
+def input_tensors(kind: str, reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tensor]:
+    """Describes the inputs of an export of this kind, for a network that takes `reads`."""
+    if kind == PIXELS:
+        return [_PIXEL_TENSOR]
     size, cells = canvas.size_px, canvas.size_px // FIELD_CELL_PX
     known = [
         Tensor(
@@ -200,12 +191,6 @@ def canvas_tensors(reads: tuple[str, ...], canvas: CanvasSettings) -> list[Tenso
     return [tensor for tensor in known if tensor.name in wanted]
 
 
-# Turns prints into the named inputs of an exported model. It needs no JAX.
-
-# A stored export of this kind takes a centred window, and the 255 minutiae of an ISO template.
-_RAW, _RAW_SLOTS = "raw", 255
-
-
 class Preprocessor:
     """Makes the inputs of an exported model from prints.
 
@@ -221,11 +206,10 @@ class Preprocessor:
         self.manifest, self._workers = read_manifest(local_path(export)), workers
         self._canvas = CanvasSettings.from_dict(self.manifest["canvas"])
         self._kind = self.manifest["input_kind"]
-        self._make = functools.partial(_checked_inputs, canvas=self._canvas, kind=self._kind)
 
     @takes_options
     def __call__(self, prints: Prints, **options: Unpack[PrintOptions]) -> dict[str, np.ndarray]:
-        """Makes the inputs for some prints, all of which must be usable.
+        """Makes the inputs for some prints, none of which `fpvit.embed` may refuse.
 
         Args:
             prints: One print, a folder of images, or any iterable of those. For an export that
@@ -237,7 +221,13 @@ class Preprocessor:
         sources = each_source(prints, options)
         if self._kind == PIXELS:
             sources = _without_minutiae(sources)
-        rows = list(required(process_all(self._make, sources, self._canvas, self._workers)))
+        make = functools.partial(_inputs_and_flaw, canvas=self._canvas, kind=self._kind)
+        outcomes = refusing_flawed(
+            lambda sources: process_all(make, sources, self._canvas, self._workers),
+            sources,
+            flaw_of=lambda made: made[1],
+        )
+        rows = [inputs for inputs, _ in required(outcomes)]
         if not rows:
             raise InputError("No images were given.")
         if len(sizes := sorted({row["image"].shape[1:] for row in rows})) > 1:
@@ -279,13 +269,16 @@ def _without_minutiae(sources: Iterable[Source]) -> Iterator[Source]:
         yield source
 
 
-def _checked_inputs(
+def _inputs_and_flaw(
     print_: Print, minutiae: Minutiae, canvas: CanvasSettings, kind: str
-) -> dict[str, np.ndarray]:
-    made = usable_canvas(print_, minutiae, canvas)
+) -> tuple[dict[str, np.ndarray], str | None]:
+    """Makes the inputs of one print as a batch of one, and says what would spoil its vector."""
+    made = usable_canvas(print_, minutiae, canvas, mark_faint=True)
     if kind == PIXELS:
-        return {"image": _as_bytes(print_.grey)[None]}
-    if kind == _RAW:
+        inputs = {"image": _as_bytes(print_.grey)[None]}
+    elif kind == _RAW:
         corner = front_end_of(canvas).window_corner(print_, canvas)
-        return _raw_inputs(print_.grey, minutiae, *corner, canvas.window_px)
-    return dict(stack([made], list(made)))
+        inputs = _raw_inputs(print_.grey, minutiae, *corner, canvas.window_px)
+    else:
+        inputs = dict(stack([made], list(made)))
+    return inputs, flaw_of_vector(made, canvas)

@@ -10,15 +10,17 @@ import io
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 
 from fpvit.base.errors import InputError
+from fpvit.base.storage import StrPath
 from fpvit.base.terminal import progress
-from fpvit.base.workers import require_no_fork
 from fpvit.front_ends.sources import (
     FEWEST_MINUTIAE,
     IMAGE,
@@ -29,22 +31,43 @@ from fpvit.front_ends.sources import (
     Source,
     make_canvases,
 )
-from fpvit.inference.decisions import flaw_of_vector
-from fpvit.inference.loading import HostModel, Loaded, embeddings_of
-from fpvit.inference.model_files import EMBEDDING, MINUTIAE
+from fpvit.inference.model_files import (
+    BaseModel,
+    Read,
+    bundle_folder,
+    decode_host_model,
+    is_recalibrated,
+    reader_of,
+)
 from fpvit.inference.scoring import require_one_model
-from fpvit.inference.stored_calibration import is_recalibrated
 from fpvit.inference.template import NO_MODEL, Template
-from fpvit.matching.features import READS
+from fpvit.matching.features import READS, flaw_of_vector
+from fpvit.matching.matcher import EMBEDDING, MINUTIAE
 from fpvit.prints.canvas import Canvas
 from fpvit.prints.minutiae_files import read_alone
 from fpvit.prints.scans import PPI
 
+Product = TypeVar("Product")
 _log = logging.getLogger(__name__)
 
 
+def open_model(path: StrPath | None) -> BaseModel:
+    """Opens a model as `load_model` does, but without JAX if this machine's CPU can run it so."""
+    folder = bundle_folder(path)
+    return open_bundle(reader_of(folder), folder)
+
+
+def open_bundle(read: Read, place: Path) -> BaseModel:
+    """Does the same for the files of a bundle. Error messages name `place`."""
+    if on_host := decode_host_model(read, place):
+        return on_host
+    from fpvit.inference.model import decode_model
+
+    return decode_model(read, place)
+
+
 def extract(
-    model: Loaded,
+    model: BaseModel,
     sources: Iterable[Source],
     scoring: str = EMBEDDING,
     workers: int | None = None,
@@ -65,45 +88,35 @@ def extract(
     Returns:
         One outcome for each source, in order. It holds the template, or the reason for a failure.
     """
-    if not isinstance(model, HostModel):
-        require_no_fork()
     # Drawing the image and the map takes a tenth of the time, and not every network reads them.
     pictures = scoring != MINUTIAE and not set(model.network.reads) <= set(READS)
 
-    allowed: deque[bool] = deque()
-
-    def checked() -> Iterator[Source]:
-        for source in _checked(model, sources, scoring):
-            allowed.append(source.allow_unusable)
-            yield source
-
-    def outcomes() -> Iterator[Outcome[Template]]:
-        for outcome in templates():
-            is_allowed = allowed.popleft()
-            yield _as_bare_vector(outcome, is_allowed) if bare else outcome
-
-    def templates() -> Iterator[Outcome[Template]]:
-        for kind, run in itertools.groupby(checked(), lambda one: one.kind):
-            if kind != IMAGE:
-                yield from (_passed(model, source, scoring) for source in run)
-            else:
+    def templates(sources: Iterable[Source]) -> Iterator[Outcome[Template]]:
+        for kind, run in itertools.groupby(_warned(model, sources, scoring), lambda one: one.kind):
+            if kind == IMAGE:
                 canvases = make_canvases(run, model.canvas, workers, pictures, mark_faint=True)
                 yield from extract_from_canvases(model, canvases, scoring)
+            else:
+                yield from (_passed(model, source, scoring) for source in run)
 
-    if label is None:
-        return outcomes()
+    if bare:
+        outcomes = refusing_flawed(
+            templates, sources, lambda one: flaw_of_vector(one.local, model.canvas)
+        )
+    else:
+        outcomes = templates(sources)
     count = len(sources) if isinstance(sources, Sized) else None
-    return iter(progress(label, count, "print", outcomes()))
+    return outcomes if label is None else iter(progress(label, count, "print", outcomes))
 
 
 def extract_from_canvases(
-    model: Loaded, canvases: Iterable[Outcome[Canvas]], scoring: str = EMBEDDING
+    model: BaseModel, canvases: Iterable[Outcome[Canvas]], scoring: str = EMBEDDING
 ) -> Iterator[Outcome[Template]]:
     """Makes a template of each canvas. A failure passes through and keeps its place."""
     if scoring == MINUTIAE:
         return (_with_template(model, canvas, None) for canvas in canvases)
     waiting, ahead = itertools.tee(canvases)
-    embeddings = embeddings_of(model, (canvas.product for canvas in ahead))
+    embeddings = model.embed_each(canvas.product for canvas in ahead)
     return (_with_template(model, *pair) for pair in zip(waiting, embeddings, strict=True))
 
 
@@ -153,7 +166,30 @@ def require_embedding(source: Source) -> None:
         )
 
 
-def warm_up(model: Loaded) -> Template:
+def refusing_flawed(
+    make: Callable[[Iterable[Source]], Iterable[Outcome[Product]]],
+    sources: Iterable[Source],
+    flaw_of: Callable[[Product], str | None],
+) -> Iterator[Outcome[Product]]:
+    """Applies `make`, and turns a flaw into a failure, or into a notice if its source allows it."""
+    allowed: deque[bool] = deque()
+
+    def noted() -> Iterator[Source]:
+        for source in sources:
+            allowed.append(source.allow_unusable)
+            yield source
+
+    for outcome in make(noted()):
+        is_allowed = allowed.popleft()
+        if outcome.product is None or (flaw := flaw_of(outcome.product)) is None:
+            yield outcome
+        elif is_allowed:
+            yield replace(outcome, notices=(*outcome.notices, flaw))
+        else:
+            yield replace(outcome, product=None, failure=f"{flaw} {OVERRIDE}")
+
+
+def warm_up(model: BaseModel) -> Template:
     """Makes the template of a synthetic print, which loads and compiles all that real ones need."""
     from fpvit.data.synthesis.generator import Generator
 
@@ -167,7 +203,7 @@ def warm_up(model: Loaded) -> Template:
     return outcome.product
 
 
-def warn_of_other_minutiae(model: Loaded, origins: Iterable[str], scoring: str) -> None:
+def warn_of_other_minutiae(model: BaseModel, origins: Iterable[str], scoring: str) -> None:
     """Warns if the network learnt from another minutiae extractor than these prints come from."""
     trained, given = model.training.get("minutiae_from", []), sorted(origins)
     matters = trained and model.network.uses_minutiae and scoring != MINUTIAE
@@ -179,7 +215,7 @@ def warn_of_other_minutiae(model: Loaded, origins: Iterable[str], scoring: str) 
         )
 
 
-def _checked(model: Loaded, sources: Iterable[Source], scoring: str) -> Iterator[Source]:
+def _warned(model: BaseModel, sources: Iterable[Source], scoring: str) -> Iterator[Source]:
     origins = set()
     for source in sources:
         if source.kind == IMAGE and source.minutiae_from not in origins:
@@ -188,15 +224,7 @@ def _checked(model: Loaded, sources: Iterable[Source], scoring: str) -> Iterator
         yield source
 
 
-def _as_bare_vector(outcome: Outcome[Template], is_allowed: bool) -> Outcome[Template]:
-    if outcome.product is None or (flaw := flaw_of_vector(outcome.product)) is None:
-        return outcome
-    if is_allowed:
-        return replace(outcome, notices=(*outcome.notices, flaw))
-    return replace(outcome, product=None, failure=f"{flaw} {OVERRIDE}")
-
-
-def _passed(model: Loaded, source: Source, scoring: str) -> Outcome[Template]:
+def _passed(model: BaseModel, source: Source, scoring: str) -> Outcome[Template]:
     if scoring != MINUTIAE:
         require_embedding(source)
     outcome = outcome_of_reading(source)
@@ -206,7 +234,7 @@ def _passed(model: Loaded, source: Source, scoring: str) -> Outcome[Template]:
 
 
 def _with_template(
-    model: Loaded, canvas: Outcome[Canvas], embedding: np.ndarray | None
+    model: BaseModel, canvas: Outcome[Canvas], embedding: np.ndarray | None
 ) -> Outcome[Template]:
     return canvas.map(
         lambda parts: Template(

@@ -1,4 +1,7 @@
-"""Defines `Gallery`, the public class that enrols, searches and removes prints."""
+"""Defines `Gallery`, the public class that enrols, searches and removes prints.
+
+gallery_store.py reads and writes its file, and gallery_search.py ranks its ids and decides.
+"""
 
 import collections
 import contextlib
@@ -33,31 +36,37 @@ from fpvit.front_ends.sources import (
     Source,
     with_image_copied,
 )
-from fpvit.inference.decisions import MatchOptions, decide, scoring_for
-from fpvit.inference.embedder import model_for, needs_own_model
-from fpvit.inference.extraction import extract, first_template, require_embedding, warm_up
-from fpvit.inference.gallery_ranking import enrolled_templates
+from fpvit.inference.decisions import Comparison, check_far, decide
+from fpvit.inference.embedder import MatchOptions, model_for, needs_own_model, scoring_for
+from fpvit.inference.extraction import (
+    extract,
+    first_template,
+    open_bundle,
+    open_model,
+    require_embedding,
+    warm_up,
+)
 from fpvit.inference.gallery_search import (
     Duplicate,
     DuplicateFinder,
     Query,
     Searcher,
     SearchResults,
+    template_of,
 )
 from fpvit.inference.gallery_store import Entry, Label, Store, sweep, transaction
-from fpvit.inference.loading import Loaded, decode_ready, files_of, load_ready, on_devices
-from fpvit.inference.model_files import EMBEDDING
-from fpvit.inference.results import Comparison
-from fpvit.inference.scoring import best_scoring, warm_up_local_matcher
-from fpvit.inference.stored_calibration import is_recalibrated
+from fpvit.inference.model_files import BaseModel, is_recalibrated
 from fpvit.inference.template import Template
-from fpvit.inference.thresholds import check_far
-from fpvit.matching.codes import require_unit
 from fpvit.matching.features import LocalFeatures
+from fpvit.matching.matcher import (
+    EMBEDDING,
+    WITH_LOCAL_MATCHER,
+    Matcher,
+    require_unit,
+    warm_up_local_matcher,
+)
 from fpvit.prints.files import as_text
 from fpvit.prints.scans import MAX_FILE_BYTES, Scan
-
-# Decides which prints go into a gallery, and under which ids.
 
 MAX_ID_LENGTH = 1000
 PRINTS_A_COMMIT = 32
@@ -80,148 +89,6 @@ class Enrolment:
     failed: dict[str, str] = field(default_factory=dict)
     quality: dict[str, float] = field(default_factory=dict)
     duplicates: list[Duplicate] = field(default_factory=list)
-
-
-def checked_id(id: object) -> str:
-    """Returns an id as text, and refuses one that is blank, too long or holds a NUL."""
-    text = as_text(str(id))
-    if not text.strip() or len(text) > MAX_ID_LENGTH or "\0" in text:
-        raise InputError(f"An id is text of 1 to {MAX_ID_LENGTH:,} characters, not {text[:40]!r}.")
-    return text
-
-
-def id_of(source: Source, shared: str | None) -> str:
-    """Returns the id to enrol a print under: `shared` if it is given, or else the print's name."""
-    if shared is None and not source.named:
-        raise InputError(
-            "A print in memory has no name to be its id. Give id=, or "
-            "fpvit.Fingerprint(image, name=...)."
-        )
-    return checked_id(source.name if shared is None else shared)
-
-
-def digest_of(source: Source) -> bytes:
-    """Hashes all that decides a print's embedding, which is far quicker than embedding it."""
-    if source.kind != IMAGE:
-        try:
-            return hashlib.sha256(source.to_bytes()).digest()
-        except OSError:
-            return b""  # The template will fail with its reason when it is read.
-    digest = hashlib.sha256(
-        json.dumps([source.ppi and float(source.ppi), source.minutiae_from]).encode()
-    )
-    if isinstance(scan := with_image_copied(source).image, Scan):
-        digest.update(json.dumps([scan.grey.shape, scan.header_ppi]).encode() + scan.grey.tobytes())
-    if source.minutiae is not None:
-        digest.update(source.minutiae.to_array().tobytes())
-    if source.part or source.raw_size:
-        digest.update(json.dumps([source.part, source.raw_size]).encode())
-    # A file has the same digest whether it comes as a path or as bytes.
-    files = (source.content, source.path), (source.minutiae_content, source.minutiae_path)
-    for content, path in files:
-        # An unreadable print will fail with its reason when it is read, and is never stored.
-        with contextlib.suppress(OSError):
-            if content is None and path and path_of(path).stat().st_size <= MAX_FILE_BYTES:
-                content = path_of(path).read_bytes()
-        if content is not None:
-            digest.update(hashlib.sha256(content).digest())
-    return digest.digest()
-
-
-def _sources_of(prints: Prints, options: PrintOptions, images_only: bool) -> Iterator[Source]:
-    for source in each_source(prints, options, any_kind=True):
-        if images_only and source.kind != IMAGE:
-            raise InputError("Only images are accepted here, and no template or minutiae file.")
-        yield source
-
-
-def _of_one_kind(sources: Iterable[Source]) -> Iterator[Source]:
-    """Passes sources on, and refuses a mix of minutiae files and other prints."""
-    kinds = set()
-    for source in sources:
-        kinds.add(source.kind)
-        if MINUTIAE_FILE in kinds and len(kinds) > 1:
-            raise InputError("Give minutiae files or else images and templates, and not both.")
-        yield source
-
-
-def entry_of(template: Template, id: str, digest: bytes) -> Entry:
-    """Returns what a gallery stores of a template."""
-    assert template.embedding is not None
-    label = Label(id, template.name, template.minutiae_from, template.quality)
-    return Entry(label, digest, template.embedding, template.local)
-
-
-def touch_private(path: Path) -> None:
-    """Makes an empty file if there is none. Only its owner may read biometric data."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError):
-        path.touch(0o600, exist_ok=False)
-
-
-def is_enrolled(store: Store, id: str, digest: bytes, may_share: bool) -> bool:
-    """Tells whether an id has this print already.
-
-    Two people's files are often both called 1.png. Another print may therefore join an id only if
-    `may_share` says that the user chose the id.
-    """
-    digests = set() if store.is_new else store.digests(id)
-    if digests and digest not in digests and not may_share:
-        raise InputError(
-            f"The id {id!r} is taken by another image, or by this one with other settings. Give "
-            "--id to name this print or to add it to that id, or use 'fpvit remove' first."
-        )
-    return digest in digests
-
-
-def checked_vectors(embeddings: ArrayLike, width: int) -> np.ndarray:
-    """Returns embeddings as a float32 matrix, after checking their width and unit length."""
-    vectors = np.atleast_2d(np.asarray(embeddings, np.float32))
-    if vectors.ndim != 2 or vectors.shape[1] != width:
-        raise InputError(
-            f"The gallery's model gives {width} values, and these embeddings have the shape "
-            f"{vectors.shape}. Were they made by another model?"
-        )
-    require_unit(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)))
-    return vectors
-
-
-# Erases ids from a gallery. It needs no model, so it works whatever state that is in.
-
-
-def remove(gallery: StrPath, ids: str | Iterable[str]) -> int:
-    """Erases either all of the ids or none, and returns the number of prints that they had."""
-    many = isinstance(ids, Iterable) and not isinstance(ids, str)
-    wanted = dict.fromkeys(as_text(str(id)) for id in (ids if many else [ids]))
-    path = local_path(gallery)
-    with transaction(path, write=True) as store:
-        earlier = store.unswept()
-        absent = [id for id in wanted if not store.keys_of(id)]
-        count = 0 if absent else sum(map(store.remove, wanted))
-    no_id = f"{gallery} has no id {', '.join(map(repr, absent[:10]))}"
-    try:
-        sweep(path)  # This also finishes an earlier removal that did not get this far.
-    except InputError as error:
-        done = f"{count:,} print(s) were removed from {gallery}, and no search finds them."
-        if absent:
-            done = f"{no_id}. An earlier command removed {earlier:,} print(s)."
-        raise InputError(
-            f"{done} Traces of them may remain in the file, because rebuilding it failed "
-            f"({error.__cause__ or error}). That needs up to {path.stat().st_size / 5e5:,.0f} MB "
-            "of free space, beside the gallery and in the temporary folder. The same command "
-            "finishes the work."
-        ) from error
-    if absent and earlier:
-        raise InputError(
-            f"{no_id}. An earlier command removed {earlier:,} print(s) and was cut short. Their "
-            "last traces have now been erased, and no other print was removed."
-        )
-    if absent:
-        raise InputError(f"{no_id}, so nothing was removed. 'fpvit info --ids' lists its ids.")
-    return count
-
-
-# Defines `Gallery`, the public class that enrols, searches and removes prints.
 
 
 class Gallery:
@@ -253,7 +120,7 @@ class Gallery:
         self._opened: Searcher | None = None
         self._was_named = model is not None
         if self._was_named or self.path.exists():
-            self._open(None if model is None else load_ready(model))
+            self._open(None if model is None else open_model(model))
 
     def warm_up(self) -> None:
         """Searches for a synthetic print, so that the first real request is not slow."""
@@ -307,14 +174,14 @@ class Gallery:
         labels: collections.deque[tuple[str, bytes]] = collections.deque()
         given, seen = with_preview(_sources_of(prints, options, images_only))
         searcher = self._searcher(seen)
-        finder = DuplicateFinder(searcher, self._reading, None) if check_duplicates else None
+        finder = DuplicateFinder(searcher, None) if check_duplicates else None
 
         def wanted() -> Iterator[Source]:
             for source in given if may_share else distinct(given):
                 require_embedding(source)
-                label = id_of(source, id), digest_of(source)
+                label = _id_of(source, id), digest_of(source)
                 with self._reading() as store:
-                    is_present = store and is_enrolled(store, *label, may_share)
+                    is_present = store and _is_enrolled(store, *label, may_share)
                 if is_present:
                     result.present += 1
                 else:
@@ -353,8 +220,8 @@ class Gallery:
         Returns:
             How many embeddings were added, and how many were present already.
         """
-        vectors = checked_vectors(embeddings, self._model.network.width)
-        names = list(map(checked_id, [ids] if isinstance(ids, str) else ids))
+        vectors = _checked_vectors(embeddings, self._model.network.width)
+        names = list(map(_checked_id, [ids] if isinstance(ids, str) else ids))
         if len(names) != len(vectors):
             raise InputError(f"There are {len(names):,} ids for {len(vectors):,} embeddings.")
         entries = (
@@ -400,8 +267,8 @@ class Gallery:
             threshold: Your own lowest score for a match, in place of `fpir`. It is a cosine,
                 unless `rerank` is true.
             exact: Whether to score every entry of a large gallery, and not only those that its
-                codes shortlist. That is slower. It can change the ids after the first, and hardly
-                ever changes the first.
+                sketches shortlist. That is slower. It can change the ids after the first, and
+                hardly ever changes the first.
 
         Returns:
             A list with a result for each print, in order. It is true only if it holds a match.
@@ -410,11 +277,8 @@ class Gallery:
             InputError: None of the prints can be used. If some can, the others get a `failure`.
         """
         query = Query(top, rerank, shortlist, fpir, threshold, exact)
-        sources, seen = with_preview(
-            listed_if_held(each_source(prints, options, any_kind=True), prints)
-        )
-        searcher = self._searcher(seen)
-        return searcher.templates(query, self._extract(sources, EMBEDDING, "search"))
+        sources, seen = with_preview(listed_if_held(_sources_of(prints, options), prints))
+        return self._searcher(seen).templates(query, self._extract(sources, EMBEDDING, "search"))
 
     @takes_options
     def verify(
@@ -448,19 +312,21 @@ class Gallery:
         check_far(far)
         given = _sources_of(prints, options, images_only)
         sources, seen = with_preview(listed_if_held(given, prints))
-        model, id, counts = self._searcher(seen).model, checked_id(id), OutcomeCounts()
+        model, id, counts = self._searcher(seen).model, _checked_id(id), OutcomeCounts()
         with self._reading() as store:
-            usual = best_scoring(model.calibration)
-            if store and not all(map(store.has_local_parts, store.keys_of(id))):
-                usual = EMBEDDING
-            scoring = scoring_for(seen, options, usual)
-            enrolled = enrolled_templates(store, id, model.identity, scoring)
+            if store is None or not (keys := store.keys_of(id)):
+                raise InputError(f"The gallery has no id {id!r}. 'fpvit info --ids' lists its ids.")
+            can_rerank = all(map(store.has_local_parts, keys))
+            usual = model.calibration.best_scoring if can_rerank else EMBEDDING
+            if (scoring := scoring_for(seen, options, usual)) in WITH_LOCAL_MATCHER:
+                keys = store.with_local_parts(id)[0]
+            enrolled = [template_of(store.entry(key), model.identity) for key in keys]
         outcomes = list(self._extract(_of_one_kind(sources), scoring, None))
         for outcome in outcomes:
             counts.add(outcome)
         counts.report()
         probes = [outcome.product for outcome in outcomes if outcome.product]
-        return decide(probes, enrolled, scoring, model.calibration, far)
+        return decide(probes, enrolled, Matcher(scoring, model.calibration), far)
 
     def duplicates(self, *, far: float | None = None) -> list[Duplicate]:
         """Finds the fingers that are enrolled under more than one id.
@@ -472,7 +338,7 @@ class Gallery:
         Returns:
             Each pair of prints that match and have different ids, the most alike first.
         """
-        return DuplicateFinder(self._searcher(), self._reading, far).of_all()
+        return DuplicateFinder(self._searcher(), far).of_all()
 
     def search_embeddings(
         self,
@@ -491,17 +357,17 @@ class Gallery:
             fpir: The share of strangers who may match somebody. The default aims for 0.01.
             threshold: Your own lowest score for a match, in place of `fpir`.
             exact: Whether to score every entry of a large gallery, and not only those that its
-                codes shortlist. That is slower. It can change the ids after the first, and hardly
-                ever changes the first.
+                sketches shortlist. That is slower. It can change the ids after the first, and
+                hardly ever changes the first.
 
         Returns:
             A list with a result for each vector, in order. It is true only if it holds a match.
         """
-        vectors = checked_vectors(embeddings, self._model.network.width)
+        vectors = _checked_vectors(embeddings, self._model.network.width)
         return self._searcher().vectors(Query(top, False, top, fpir, threshold, exact), vectors)
 
     @property
-    def _model(self) -> Loaded:
+    def _model(self) -> BaseModel:
         return self._searcher().model
 
     def _extract(
@@ -524,15 +390,15 @@ class Gallery:
         assert self._opened is not None
         return self._opened
 
-    def _open(self, model: "Loaded | None", sources: Iterable[Source] = ()) -> None:
+    def _open(self, model: BaseModel | None, sources: Iterable[Source] = ()) -> None:
         """Takes the given model, or else that of the file, of a template or of `fpvit.load`."""
         if self.path.exists():
             with transaction(self.path) as store:
                 if not store.is_new:
                     model = self._check_model(store, model)
         if model is None:
-            model = load_ready(model_for(None, first_template(sources)))
-        self._opened = Searcher(on_devices(model), self._reading)
+            model = open_model(model_for(None, first_template(sources)))
+        self._opened = Searcher(model, self._reading)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Store | None]:
@@ -551,9 +417,9 @@ class Gallery:
                 self._check_model(store, self._model)
             yield store
 
-    def _check_model(self, store: Store, given: "Loaded | None") -> Loaded:
+    def _check_model(self, store: Store, given: BaseModel | None) -> BaseModel:
         """Returns the model to use, and refuses a given one that is not the gallery's own."""
-        stored = decode_ready(store.model_files().__getitem__, self.path)
+        stored = open_bundle(store.model_files().__getitem__, self.path)
         if given and given.identity != stored.identity:
             raise InputError(
                 f"{self.path} was made with another model ({stored.identity}, not "
@@ -568,12 +434,12 @@ class Gallery:
         touch_private(self.path)
         with self._transaction(write=True) as store:
             if store.is_new:
-                store.create(files_of(self._model))
+                store.create(self._model.files())
                 self._checked = store.state().identity
 
             def new() -> Iterator[Entry]:
                 for entry in entries:
-                    if is_enrolled(store, entry.label.id, entry.digest, may_share):
+                    if _is_enrolled(store, entry.label.id, entry.digest, may_share):
                         result.present += 1
                     else:
                         result.added += 1
@@ -583,3 +449,144 @@ class Gallery:
 
             store.add(new())
         return result
+
+
+def remove(gallery: StrPath, ids: str | Iterable[str]) -> int:
+    """Erases either all of the ids or none, and returns the number of prints that they had.
+
+    It needs no model, so it works whatever state that is in.
+    """
+    many = isinstance(ids, Iterable) and not isinstance(ids, str)
+    wanted = dict.fromkeys(as_text(str(id)) for id in (ids if many else [ids]))
+    path = local_path(gallery)
+    with transaction(path, write=True) as store:
+        earlier = store.unswept()
+        absent = [id for id in wanted if not store.keys_of(id)]
+        count = 0 if absent else sum(map(store.remove, wanted))
+    no_id = f"{gallery} has no id {', '.join(map(repr, absent[:10]))}"
+    try:
+        sweep(path)  # This also finishes an earlier removal that did not get this far.
+    except InputError as error:
+        done = f"{count:,} print(s) were removed from {gallery}, and no search finds them."
+        if absent:
+            done = f"{no_id}. An earlier command removed {earlier:,} print(s)."
+        raise InputError(
+            f"{done} Traces of them may remain in the file, because rebuilding it failed "
+            f"({error.__cause__ or error}). That needs up to {path.stat().st_size / 5e5:,.0f} MB "
+            "of free space, beside the gallery and in the temporary folder. The same command "
+            "finishes the work."
+        ) from error
+    if absent and earlier:
+        raise InputError(
+            f"{no_id}. An earlier command removed {earlier:,} print(s) and was cut short. Their "
+            "last traces have now been erased, and no other print was removed."
+        )
+    if absent:
+        raise InputError(f"{no_id}, so nothing was removed. 'fpvit info --ids' lists its ids.")
+    return count
+
+
+def digest_of(source: Source) -> bytes:
+    """Hashes all that decides a print's embedding, which is far quicker than embedding it."""
+    if source.kind != IMAGE:
+        try:
+            return hashlib.sha256(source.to_bytes()).digest()
+        except OSError:
+            return b""  # The template will fail with its reason when it is read.
+    digest = hashlib.sha256(
+        json.dumps([source.ppi and float(source.ppi), source.minutiae_from]).encode()
+    )
+    if isinstance(scan := with_image_copied(source).image, Scan):
+        digest.update(json.dumps([scan.grey.shape, scan.header_ppi]).encode() + scan.grey.tobytes())
+    if source.minutiae is not None:
+        digest.update(source.minutiae.to_array().tobytes())
+    if source.part or source.raw_size:
+        digest.update(json.dumps([source.part, source.raw_size]).encode())
+    # A file has the same digest whether it comes as a path or as bytes.
+    files = (source.content, source.path), (source.minutiae_content, source.minutiae_path)
+    for content, path in files:
+        # An unreadable print will fail with its reason when it is read, and is never stored.
+        with contextlib.suppress(OSError):
+            if content is None and path and path_of(path).stat().st_size <= MAX_FILE_BYTES:
+                content = path_of(path).read_bytes()
+        if content is not None:
+            digest.update(hashlib.sha256(content).digest())
+    return digest.digest()
+
+
+def entry_of(template: Template, id: str, digest: bytes) -> Entry:
+    """Returns what a gallery stores of a template."""
+    assert template.embedding is not None
+    label = Label(id, template.name, template.minutiae_from, template.quality)
+    return Entry(label, digest, template.embedding, template.local)
+
+
+def touch_private(path: Path) -> None:
+    """Makes an empty file if there is none. Only its owner may read biometric data."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)
+
+
+def _checked_id(id: object) -> str:
+    """Returns an id as text, and refuses one that is blank, too long or holds a NUL."""
+    text = as_text(str(id))
+    if not text.strip() or len(text) > MAX_ID_LENGTH or "\0" in text:
+        raise InputError(f"An id is text of 1 to {MAX_ID_LENGTH:,} characters, not {text[:40]!r}.")
+    return text
+
+
+def _id_of(source: Source, shared: str | None) -> str:
+    """Returns the id to enrol a print under: `shared` if it is given, or else the print's name."""
+    if shared is None and not source.named:
+        raise InputError(
+            "A print in memory has no name to be its id. Give id=, or "
+            "fpvit.Fingerprint(image, name=...)."
+        )
+    return _checked_id(source.name if shared is None else shared)
+
+
+def _sources_of(
+    prints: Prints, options: PrintOptions, images_only: bool = False
+) -> Iterator[Source]:
+    for source in each_source(prints, options, any_kind=True):
+        if images_only and source.kind != IMAGE:
+            raise InputError("Only images are accepted here, and no template or minutiae file.")
+        yield source
+
+
+def _of_one_kind(sources: Iterable[Source]) -> Iterator[Source]:
+    """Passes sources on, and refuses a mix of minutiae files and other prints."""
+    kinds = set()
+    for source in sources:
+        kinds.add(source.kind)
+        if MINUTIAE_FILE in kinds and len(kinds) > 1:
+            raise InputError("Give minutiae files or else images and templates, and not both.")
+        yield source
+
+
+def _is_enrolled(store: Store, id: str, digest: bytes, may_share: bool) -> bool:
+    """Tells whether an id has this print already.
+
+    Two people's files are often both called 1.png. Another print may therefore join an id only if
+    `may_share` says that the user chose the id.
+    """
+    digests = set() if store.is_new else store.digests(id)
+    if digests and digest not in digests and not may_share:
+        raise InputError(
+            f"The id {id!r} is taken by another image, or by this one with other settings. Give "
+            "--id to name this print or to add it to that id, or use 'fpvit remove' first."
+        )
+    return digest in digests
+
+
+def _checked_vectors(embeddings: ArrayLike, width: int) -> np.ndarray:
+    """Returns embeddings as a float32 matrix, after checking their width and unit length."""
+    vectors = np.atleast_2d(np.asarray(embeddings, np.float32))
+    if vectors.ndim != 2 or vectors.shape[1] != width:
+        raise InputError(
+            f"The gallery's model gives {width} values, and these embeddings have the shape "
+            f"{vectors.shape}. Were they made by another model?"
+        )
+    require_unit(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)))
+    return vectors

@@ -1,4 +1,9 @@
-"""Reads and writes the gallery file. Each SQLite transaction has a connection of its own."""
+"""Reads and writes the gallery file, which is an SQLite database.
+
+`transaction` opens the file, with a connection of its own, and gives a `Store` that runs the
+queries. Every query verifies what it returns, so damage gives an error and never another answer.
+This module is long because it is the one place that knows the tables of all three format versions.
+"""
 
 import contextlib
 import itertools
@@ -19,16 +24,13 @@ from google_crc32c import extend
 from fpvit.base.checksums import damaged, is_intact, sealed
 from fpvit.base.errors import InputError
 from fpvit.base.storage import encode_json, is_remote
-from fpvit.matching import codes
-from fpvit.matching.codes import CODE_BYTES, GROUP, WIDTH, CodeBlock, search_codes
+from fpvit.matching.sketches import GROUP, SKETCH_BYTES, WIDTH, SketchBlock, sketches_of
 from fpvit.prints.canvas import Canvas
 
-# Defines the tables of a gallery file, and the checksums of their rows.
-
-APPLICATION_ID = int.from_bytes(b"fpvt")
-WITH_CHECKSUMS, VERSION = 2, 3
+_APPLICATION_ID = int.from_bytes(b"fpvt")
+_WITH_CHECKSUMS, VERSION = 2, 3
 # The local matcher's data has the table `templates` to itself, so a plain search never reads it.
-FIRST_TABLES = (
+_FIRST_TABLES = (
     """CREATE TABLE gallery (
         identity TEXT NOT NULL, revision TEXT NOT NULL, size INTEGER NOT NULL,
         unswept INTEGER NOT NULL)""",
@@ -43,35 +45,21 @@ FIRST_TABLES = (
 # Version 2 only adds tables, so an upgrade rewrites none of the large rows. Damage to SQLite's own
 # pages can hide a row, which no checksum in that row would show. So `seals` lists the keys a second
 # time, `ids` repeats what the index of `prints` says, and each must agree with its counterpart.
-ADDED_TABLES = (
+_ADDED_TABLES = (
     """CREATE TABLE seals (
         key INTEGER PRIMARY KEY REFERENCES prints ON DELETE CASCADE, quality REAL,
         of_embedding INTEGER NOT NULL, of_template INTEGER, of_label INTEGER NOT NULL)""",
     "CREATE TABLE ids (id TEXT PRIMARY KEY, prints INTEGER NOT NULL) WITHOUT ROWID",
     "CREATE TABLE summary (ids INTEGER NOT NULL, checksum INTEGER NOT NULL)",
 )
-# Version 3 adds this table. A gallery whose embeddings have no search codes stays at version 2.
-CODES_TABLE = """CREATE TABLE codes (
+# Version 3 adds this table. A gallery whose embeddings have no sketches stays at version 2.
+_SKETCH_TABLE = """CREATE TABLE codes (
     number INTEGER PRIMARY KEY, checksum INTEGER NOT NULL, content BLOB NOT NULL)"""
-NEVER = -1  # No content has this checksum. It marks what was damaged before an upgrade.
-
-
-def of_blob(key: int, content: bytes) -> int:
-    """Returns the CRC-32C of a print's embedding or template, which starts from the print's key."""
-    return extend(key & 0xFFFFFFFF, content)
-
-
-def of_blobs(keys: list[int], contents: list[bytes]) -> list[int]:
-    """Does what `of_blob` does for many prints, with no Python call for each."""
-    return list(map(extend, [key & 0xFFFFFFFF for key in keys], contents))
-
-
-def of_values(*values: object) -> int:
-    """Returns the CRC-32C of some columns. It also covers their types, which damage can change."""
-    return extend(0, ascii(values).encode())
-
-
-# Opens a gallery's file with SQLite, and turns SQLite's errors into messages.
+_NEVER = -1  # No content has this checksum. It marks what was damaged before an upgrade.
+_KEYS_A_ROW, _ROWS_A_BLOCK = 1024, 16  # These are for the table of sketches.
+_KEY, _VECTOR = np.dtype("<i8"), np.dtype("<f4")
+_UNIT_TOLERANCE = 0.02  # This is looser than what an embedding had to meet when it was added.
+_SMALLEST_PAGE = 512
 
 _WAIT_S = 300
 SEE_CHECK = "Restore it from a copy, or see what can be saved with 'fpvit check'."
@@ -83,189 +71,6 @@ _OF_DAMAGE = (
     sqlite3.SQLITE_ERROR,
     sqlite3.SQLITE_MISMATCH,
 )
-
-
-def holds_gallery(path: Path) -> bool:
-    """Tells whether a file is an SQLite database, without `open`, which would drop its locks."""
-    if is_remote(path) or not path.is_file() or not path.stat().st_size:
-        return False
-    try:
-        with connected(path) as link:
-            link.execute("PRAGMA application_id")
-    except InputError as error:
-        return getattr(error.__cause__, "sqlite_errorcode", None) != sqlite3.SQLITE_NOTADB
-    return True
-
-
-@contextlib.contextmanager
-def connected(path: Path) -> Iterator[sqlite3.Connection]:
-    """Yields a connection of the caller's own, on which no transaction has begun."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder, and a gallery is one file, such as people.db.")
-    if not path.is_file():
-        raise no_gallery(path)
-    try:
-        uri = f"{path.absolute().as_uri()}?mode=rw"
-        link = sqlite3.connect(uri, _WAIT_S, uri=True, isolation_level=None)
-        with contextlib.closing(link):
-            link.execute("PRAGMA page_size = 32768")  # Small pages hold one vector and a gap.
-            link.execute("PRAGMA foreign_keys = ON")
-            link.execute("PRAGMA secure_delete = ON")
-            link.execute("PRAGMA cell_size_check = ON")
-            yield link
-    except sqlite3.DatabaseError as error:
-        raise InputError(f"{path} {_cause_and_remedy(error)}") from error
-
-
-def no_gallery(path: Path) -> InputError:
-    """Returns the error for a path that holds no gallery."""
-    return InputError(f"There is no gallery at {path}. 'fpvit enroll' makes one.")
-
-
-def is_damage(error: sqlite3.DatabaseError) -> bool:
-    """Tells whether an error comes from what the file holds, and not from the system."""
-    return _code_of(error) in _OF_DAMAGE
-
-
-def _code_of(error: sqlite3.DatabaseError) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
-
-
-def _cause_and_remedy(error: sqlite3.DatabaseError) -> str:
-    if is_damage(error):
-        return f"is cut short or damaged. {SEE_CHECK}"
-    match _code_of(error):
-        case sqlite3.SQLITE_NOTADB:
-            return "is not an fpvit gallery. The gallery comes first, then the prints."
-        case sqlite3.SQLITE_BUSY:
-            return f"has been locked by another program for {_WAIT_S} s. Try again when it ends."
-    return f"cannot be used: {error}. What it held before is intact."
-
-
-# Keeps the search codes of a gallery's prints in its table `codes`.
-#
-# A row holds the codes of up to 1,024 neighbouring keys, so that a million of them are read in a
-# thousand pieces. Every change to the prints changes their codes in the same transaction.
-
-KEYS_A_ROW = 1024
-_ROWS_A_BLOCK = 16
-_KEY = np.dtype("<i8")
-
-
-class CodeTable:
-    """Runs the queries on the table. `damaged` makes the error for a part of the file."""
-
-    def __init__(self, link: sqlite3.Connection, damaged: Callable[[str], Exception]) -> None:
-        self._run, self._damaged = link.execute, damaged
-
-    def blocks(self, after: int = -1) -> Iterator[tuple[int, CodeBlock]]:
-        """Yields the codes of the rows that follow `after`, each block with its last row."""
-        rows = self._run("SELECT * FROM codes WHERE number > ? ORDER BY number", (after,))
-        while some := rows.fetchmany(_ROWS_A_BLOCK):
-            parts = zip(*map(self._verified, some), strict=True)
-            yield some[-1][0], CodeBlock(*map(np.concatenate, parts))
-
-    def fill(self, read: Callable[[int, int, int], tuple[np.ndarray, np.ndarray]]) -> None:
-        """Stores the codes of all the prints. `read` is the gallery's `Store.vectors`."""
-        vectors, keys = read(0, KEYS_A_ROW, WIDTH)
-        while len(keys):
-            self.add(dict(zip(keys.tolist(), vectors, strict=True)))
-            vectors, keys = read(int(keys[-1]), KEYS_A_ROW, WIDTH)
-
-    def add(self, vectors: Mapping[int, np.ndarray]) -> None:
-        """Stores the codes of new prints by their keys, which are higher than all the others."""
-        keys, codes = np.array(list(vectors)), search_codes(np.stack(list(vectors.values())))
-        for number in np.unique(numbers := keys // KEYS_A_ROW).tolist():
-            new = codes[numbers == number], keys[numbers == number]
-            self._write(number, *map(np.concatenate, zip(self._read(number), new, strict=True)))
-
-    def remove(self, keys: Sequence[int]) -> None:
-        """Erases the codes of some prints."""
-        for number in {key // KEYS_A_ROW for key in keys}:
-            codes, own = self._read(number)
-            kept = ~np.isin(own, keys)
-            self._write(number, codes[kept], own[kept])
-
-    def _read(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        if row := self._run("SELECT * FROM codes WHERE number = ?", (number,)).fetchone():
-            return self._verified(row).rows()
-        return np.empty((0, CODE_BYTES), np.uint8), np.empty(0, np.int64)
-
-    def _write(self, number: int, codes: np.ndarray, keys: np.ndarray) -> None:
-        self._run("DELETE FROM codes WHERE number = ?", (number,))
-        if len(keys):
-            block = CodeBlock.of(codes, keys)
-            content = block.codes.tobytes() + block.keys.astype(_KEY).tobytes()
-            values = number, of_blob(number, content), content
-            self._run("INSERT INTO codes VALUES (?, ?, ?)", values)
-
-    def _verified(self, row: tuple) -> CodeBlock:
-        number, checksum, content = row
-        if not isinstance(content, bytes) or of_blob(number, content) != checksum:
-            raise self._damaged("its search codes")
-        count = len(content) // (CODE_BYTES + _KEY.itemsize)
-        codes = np.frombuffer(content, np.uint8, count * CODE_BYTES).reshape(-1, CODE_BYTES, GROUP)
-        return CodeBlock(codes, np.frombuffer(content, _KEY, count, codes.size))
-
-
-# Brings a gallery of format version 1 to version 2, which has checksums.
-
-_UNIT_TOLERANCE = 0.02  # This is looser than what an embedding had to meet when it was added.
-
-
-def upgrade(link: sqlite3.Connection) -> None:
-    """Adds the tables of version 2 within the caller's transaction, and fills them.
-
-    A print that is plainly damaged already gets a checksum that never agrees, so it stays refused.
-    The caller must then set the checksum in `summary`.
-    """
-    for statement in ADDED_TABLES:
-        link.execute(statement)
-    rows = link.execute(
-        "SELECT key, id, name, minutiae_from, digest, embedding, content "
-        "FROM prints LEFT JOIN templates USING (key) ORDER BY key"
-    )
-    with np.errstate(all="ignore"):
-        link.executemany("INSERT INTO seals VALUES (?, NULL, ?, ?, ?)", map(_seal, rows))
-    link.execute("INSERT INTO ids SELECT id, count(*) FROM prints GROUP BY id")
-    link.execute("INSERT INTO summary SELECT count(*), 0 FROM ids")
-    query = "SELECT name, content FROM model WHERE name LIKE '%.json'"
-    for name, content in link.execute(query).fetchall():
-        with contextlib.suppress(TypeError, ValueError):  # Ids can be removed without the model.
-            if is_intact(document := json.loads(content)):
-                values = encode_json(sealed(document)), name
-                link.execute("UPDATE model SET content = ? WHERE name = ?", values)
-    link.execute(f"PRAGMA user_version = {WITH_CHECKSUMS}")
-
-
-def are_unit(vectors: np.ndarray) -> np.ndarray:
-    """Tells for each row whether its length is 1. Version 1 has no better test of an embedding."""
-    with np.errstate(all="ignore"):
-        return np.abs(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)) - 1) <= _UNIT_TOLERANCE
-
-
-def _seal(row: tuple) -> tuple[int, int, int | None, int]:
-    key, *label, embedding, content = row
-    of_embedding, of_template = NEVER, None
-    if isinstance(embedding, bytes) and not len(embedding) % 4:
-        vector = np.frombuffer(embedding, "<f4")
-        if abs(float(vector.dot(vector)) ** 0.5 - 1) <= _UNIT_TOLERANCE:
-            of_embedding = of_blob(key, embedding)
-    if content is not None:
-        of_template = NEVER
-        with contextlib.suppress(TypeError, zlib.error):
-            zlib.decompress(content)  # This verifies zlib's own checksum.
-            of_template = of_blob(key, content)
-    return key, of_embedding, of_template, of_values(key, *label, None, of_template)
-
-
-# Reads and writes the gallery file. Each SQLite transaction has a connection of its own.
-#
-# Every query verifies what it returns, so damage gives an error and never another answer.
-
-_VECTOR = np.dtype("<f4")
-_SMALLEST_PAGE = 512
-_LABEL = "key, id, name, minutiae_from, digest"
 _log = logging.getLogger(__name__)
 
 
@@ -331,13 +136,55 @@ def sweep(path: Path) -> None:
             store.note_sweep(removals)
 
 
+def holds_gallery(path: Path) -> bool:
+    """Tells whether a file is an SQLite database, without `open`, which would drop its locks."""
+    if is_remote(path) or not path.is_file() or not path.stat().st_size:
+        return False
+    try:
+        with connected(path) as link:
+            link.execute("PRAGMA application_id")
+    except InputError as error:
+        return getattr(error.__cause__, "sqlite_errorcode", None) != sqlite3.SQLITE_NOTADB
+    return True
+
+
+@contextlib.contextmanager
+def connected(path: Path) -> Iterator[sqlite3.Connection]:
+    """Yields a connection of the caller's own, on which no transaction has begun."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, and a gallery is one file, such as people.db.")
+    if not path.is_file():
+        raise no_gallery(path)
+    try:
+        uri = f"{path.absolute().as_uri()}?mode=rw"
+        link = sqlite3.connect(uri, _WAIT_S, uri=True, isolation_level=None)
+        with contextlib.closing(link):
+            link.execute("PRAGMA page_size = 32768")  # Small pages hold one vector and a gap.
+            link.execute("PRAGMA foreign_keys = ON")
+            link.execute("PRAGMA secure_delete = ON")
+            link.execute("PRAGMA cell_size_check = ON")
+            yield link
+    except sqlite3.DatabaseError as error:
+        raise InputError(f"{path} {_cause_and_remedy(error)}") from error
+
+
+def no_gallery(path: Path) -> InputError:
+    """Returns the error for a path that holds no gallery."""
+    return InputError(f"There is no gallery at {path}. 'fpvit enroll' makes one.")
+
+
+def is_damage(error: sqlite3.DatabaseError) -> bool:
+    """Tells whether an error comes from what the file holds, and not from the system."""
+    return _error_code(error) in _OF_DAMAGE
+
+
 class Store:
     """A store runs the queries on a gallery, within one transaction.
 
     Attributes:
         is_new: Whether the file holds no gallery yet.
         has_checksums: Whether it has format version 2 or later. Its first change adds them.
-        codes: The table of search codes, if the gallery has one.
+        sketches: The table of sketches, if the gallery has one.
     """
 
     def __init__(self, link: sqlite3.Connection, path: Path) -> None:
@@ -348,31 +195,30 @@ class Store:
             raise self.damaged("its list of tables") from error
         program, version = self._one("PRAGMA application_id"), self._one("PRAGMA user_version")
         self.has_checksums = version != 1
-        self.codes = CodeTable(link, self.damaged) if CODES_TABLE in tables else None
+        self.sketches = SketchTable(link, self.damaged) if _SKETCH_TABLE in tables else None
         # SQLite takes an empty file for an empty database. A killed first enrolment leaves one.
-        self.is_new = not tables and program != APPLICATION_ID
+        self.is_new = not tables and program != _APPLICATION_ID
         if self.is_new:
             if 0 < path.stat().st_size < _SMALLEST_PAGE:
                 raise self.damaged("it is cut short")
             return
-        if program != APPLICATION_ID and not tables.issuperset(FIRST_TABLES):
+        if program != _APPLICATION_ID and not tables.issuperset(_FIRST_TABLES):
             raise OtherDatabase(f"{path} is another program's database, not an fpvit gallery.")
         if version > VERSION:
             raise InputError(
                 f"{path} has format version {version}, and this fpvit reads up to "
                 f"{VERSION}. Upgrade fpvit."
             )
-        ours = {*FIRST_TABLES, *ADDED_TABLES}
-        if version < 1 or tables & ours != (ours if version > 1 else set(FIRST_TABLES)):
-            raise self.damaged("its list of tables")
-        if (version == VERSION) != bool(self.codes):
+        ours = {*_FIRST_TABLES, *_ADDED_TABLES}
+        wanted = ours if version > 1 else set(_FIRST_TABLES)
+        if version < 1 or tables & ours != wanted or (version == VERSION) != bool(self.sketches):
             raise self.damaged("its list of tables")
 
     def create(self, model_files: dict[str, bytes]) -> None:
         """Makes the tables of a new gallery, and stores the files of its model."""
-        for statement in FIRST_TABLES:
+        for statement in _FIRST_TABLES:
             self._run(statement)
-        self._run(f"PRAGMA application_id = {APPLICATION_ID}")
+        self._run(f"PRAGMA application_id = {_APPLICATION_ID}")
         self._run("INSERT INTO gallery VALUES (?, '', 0, 0)", (secrets.token_hex(8),))
         for item in model_files.items():
             self._run("INSERT INTO model VALUES (?, ?)", item)
@@ -433,13 +279,13 @@ class Store:
     def add(self, entries: Iterable[Entry]) -> None:
         """Stores the entries, and gives the gallery a new revision if there are any."""
         count = new_ids = last_key = 0
-        uncoded: dict[int, np.ndarray] = {}
+        unsketched: dict[int, np.ndarray] = {}
         for label, digest, embedding, local in entries:
             if not count:
                 self._begin_change()
                 last_key = self._one("SELECT coalesce(max(key), 0) FROM prints")
-                if len(embedding) == codes.WIDTH and not self.codes:
-                    self._begin_codes()
+                if len(embedding) == WIDTH and not self.sketches:
+                    self._begin_sketches()
             count += 1
             key, vector, of_template = last_key + count, embedding.astype(_VECTOR).tobytes(), None
             # The checksum covers types, so these are the plain ones that reading gives.
@@ -449,29 +295,29 @@ class Store:
                 parts = {name: np.ascontiguousarray(a) for name, a in local.items()}
                 content = zlib.compress(safetensors.numpy.save(parts))
                 self._run("INSERT INTO templates VALUES (?, ?)", (key, content))
-                of_template = of_blob(key, content)
+                of_template = _of_blob(key, content)
             quality = _as_stored(label.quality)
-            of_label = of_values(*columns, quality, of_template)
-            seal = key, quality, of_blob(key, vector), of_template, of_label
+            of_label = _of_values(*columns, quality, of_template)
+            seal = key, quality, _of_blob(key, vector), of_template, of_label
             self._run("INSERT INTO seals VALUES (?, ?, ?, ?, ?)", seal)
             if self._run("INSERT OR IGNORE INTO ids VALUES (?, 1)", columns[1:2]).rowcount:
                 new_ids += 1
             else:
                 self._run("UPDATE ids SET prints = prints + 1 WHERE id = ?", columns[1:2])
-            if self.codes:
-                uncoded[key] = np.frombuffer(vector, _VECTOR)
-                if (key + 1) % KEYS_A_ROW == 0:
-                    self._change_codes(CodeTable.add, uncoded)
-                    uncoded = {}
+            if self.sketches:
+                unsketched[key] = np.frombuffer(vector, _VECTOR)
+                if (key + 1) % _KEYS_A_ROW == 0:
+                    self._change_sketches(SketchTable.add, unsketched)
+                    unsketched = {}
         if count:
-            self._change_codes(CodeTable.add, uncoded)
+            self._change_sketches(SketchTable.add, unsketched)
             self._end_change(count, new_ids)
 
     def remove(self, id: str) -> int:
         """Deletes the prints of an id and returns their number. `sweep` erases their traces."""
         if count := len(keys := self.keys_of(id)):
             self._begin_change()
-            self._change_codes(CodeTable.remove, keys)
+            self._change_sketches(SketchTable.remove, keys)
             self._run("DELETE FROM prints WHERE id = ?", (id,))
             self._run("DELETE FROM ids WHERE id = ?", (id,))
             self._run("UPDATE gallery SET unswept = unswept + ?", (count,))
@@ -499,11 +345,6 @@ class Store:
         """Refuses a gallery in which a pass over all the prints has found another number."""
         if count != (size := self.state().size):
             raise self.damaged(f"{count:,} of its {size:,} prints were found")
-
-    def entries(self, keys: list[int]) -> tuple[list[int], list[Label], np.ndarray]:
-        """Returns these keys in some order, with their labels and embeddings."""
-        labels, (found, vectors) = self.labels(keys), self.embeddings(keys)
-        return found, list(labels.values()), vectors
 
     def embeddings(self, keys: list[int]) -> tuple[list[int], np.ndarray]:
         """Returns these keys in ascending order, with their embeddings."""
@@ -561,7 +402,7 @@ class Store:
         checksum = self._row(key).of_template
         content = self._one("SELECT content FROM templates WHERE key = ?", key)
         with contextlib.suppress(TypeError, zlib.error):
-            if not self.has_checksums or of_blob(key, content) == checksum:
+            if not self.has_checksums or _of_blob(key, content) == checksum:
                 return Canvas(**safetensors.numpy.load(zlib.decompress(content)))
         raise self._damaged_print(key, "minutiae")
 
@@ -583,10 +424,11 @@ class Store:
             if self.has_checksums
             else "NULL, templates.key, NULL FROM prints LEFT JOIN templates USING (key)"
         )
-        for *columns, checksum in self._run(f"SELECT {_LABEL}, {rest} {clause}", values):
+        query = f"SELECT key, id, name, minutiae_from, digest, {rest} {clause}"
+        for *columns, checksum in self._run(query, values):
             key, id, name, origin, digest, quality, of_template = columns
             if not (
-                of_values(*columns) == checksum
+                _of_values(*columns) == checksum
                 if self.has_checksums
                 else list(map(type, columns[1:5])) == [str, str, str, bytes]
             ):
@@ -621,7 +463,8 @@ class Store:
         if self.has_checksums:
             # Two scans in the same order are quicker than a join.
             seals = self._run(f"SELECT of_embedding FROM seals {clause}", values).fetchall()
-            if (found := of_blobs(keys, blobs)) != [seal[0] for seal in seals]:
+            found = list(map(extend, [key & 0xFFFFFFFF for key in keys], blobs))  # As `_of_blob`.
+            if found != [seal[0] for seal in seals]:
                 query = "SELECT of_embedding FROM seals WHERE key = ?"
                 pairs = zip(keys, found, strict=True)
                 self._require_each(keys, [self._one(query, key) == crc for key, crc in pairs])
@@ -631,7 +474,7 @@ class Store:
             self._require_each(keys, [len(blob) == size and not size % 4 for blob in blobs])
         vectors = np.frombuffer(b"".join(blobs), _VECTOR).reshape(len(rows), size // 4)
         if not self.has_checksums:
-            self._require_each(keys, are_unit(vectors).tolist())
+            self._require_each(keys, _are_unit(vectors).tolist())
         return np.array(keys, np.int64), vectors
 
     def _require_keys(self, found: list[int], wanted: list[int]) -> None:
@@ -646,10 +489,10 @@ class Store:
         """Returns the verified row of `gallery`, followed in version 2 by the number of ids."""
         if self.is_new:
             raise no_gallery(self._path)
-        query = "SELECT * FROM gallery" + ", summary" * self.has_checksums
-        rows = self._run(query).fetchall()
+        tables = "gallery, summary" if self.has_checksums else "gallery"
+        rows = self._run(f"SELECT * FROM {tables}").fetchall()
         if len(rows) != 1 or not (
-            of_values(*rows[0][:-1]) == rows[0][-1]
+            _of_values(*rows[0][:-1]) == rows[0][-1]
             if self.has_checksums
             else list(map(type, rows[0])) == [str, str, int, int]
         ):
@@ -660,27 +503,27 @@ class Store:
         """Verifies the summary before it gets a new checksum, and upgrades an older file."""
         self._summary()
         if not self.has_checksums:
-            upgrade(self._link)
+            _upgrade(self._link)
             self.has_checksums = True
             self._seal_summary()
 
-    def _begin_codes(self) -> None:
-        """Makes the table of search codes, and fills it for any prints that are there already."""
-        self._run(CODES_TABLE)
+    def _begin_sketches(self) -> None:
+        """Makes the table of sketches, and fills it for any prints that are there already."""
+        self._run(_SKETCH_TABLE)
         self._run(f"PRAGMA user_version = {VERSION}")
-        self.codes = CodeTable(self._link, self.damaged)
-        self._change_codes(CodeTable.fill, self.vectors)
+        self.sketches = SketchTable(self._link, self.damaged)
+        self._change_sketches(SketchTable.fill, self.vectors)
 
-    def _change_codes(self, change: Callable[[CodeTable, Any], None], argument: Any) -> None:
-        """Changes any codes. If that meets damage, it drops them. They can be made again."""
+    def _change_sketches(self, change: Callable[["SketchTable", Any], None], argument: Any) -> None:
+        """Changes any sketches. If that meets damage, it drops them. They can be made again."""
         try:
-            if self.codes and argument:
-                change(self.codes, argument)
+            if self.sketches and argument:
+                change(self.sketches, argument)
         except InputError as error:
-            _log.warning("The gallery goes on without search codes. %s", error)
+            _log.warning("The gallery goes on without sketches. %s", error)
             self._run("DROP TABLE codes")
-            self._run(f"PRAGMA user_version = {WITH_CHECKSUMS}")
-            self.codes = None
+            self._run(f"PRAGMA user_version = {_WITH_CHECKSUMS}")
+            self.sketches = None
 
     def _end_change(self, prints: int, ids: int) -> None:
         """Records that the gallery has grown by so many prints and ids, which may be negative."""
@@ -691,11 +534,143 @@ class Store:
 
     def _seal_summary(self) -> None:
         *values, _ = self._run("SELECT * FROM gallery, summary").fetchone()
-        self._run("UPDATE summary SET checksum = ?", (of_values(*values),))
+        self._run("UPDATE summary SET checksum = ?", (_of_values(*values),))
 
     def _one(self, query: str, *values: object) -> Any:
         """Returns the first value that a query gives, or None."""
         return (self._run(query, values).fetchone() or [None])[0]
+
+
+class SketchTable:
+    """Runs the queries on the table of sketches. `damaged` makes the error for a part of the file.
+
+    A row holds the sketches of up to 1,024 neighbouring keys, so that a million of them are read in
+    a thousand pieces. Every change to the prints changes their sketches in the same transaction.
+    """
+
+    def __init__(self, link: sqlite3.Connection, damaged: Callable[[str], Exception]) -> None:
+        self._run, self._damaged = link.execute, damaged
+
+    def blocks(self, start: int = 0) -> Iterator[tuple[int, SketchBlock]]:
+        """Yields the rows from `start` on in blocks, each with the row at which the next starts."""
+        rows = self._run("SELECT * FROM codes WHERE number >= ? ORDER BY number", (start,))
+        while some := rows.fetchmany(_ROWS_A_BLOCK):
+            parts = zip(*map(self._verified, some), strict=True)
+            yield some[-1][0] + 1, SketchBlock(*map(np.concatenate, parts))
+
+    def fill(self, read: Callable[[int, int, int], tuple[np.ndarray, np.ndarray]]) -> None:
+        """Stores the sketches of all the prints. `read` is the gallery's `Store.vectors`."""
+        vectors, keys = read(0, _KEYS_A_ROW, WIDTH)
+        while len(keys):
+            self.add(dict(zip(keys.tolist(), vectors, strict=True)))
+            vectors, keys = read(int(keys[-1]), _KEYS_A_ROW, WIDTH)
+
+    def add(self, vectors: Mapping[int, np.ndarray]) -> None:
+        """Stores the sketches of new prints by their keys, which are higher than all the others."""
+        keys, sketches = np.array(list(vectors)), sketches_of(np.stack(list(vectors.values())))
+        for number in np.unique(numbers := keys // _KEYS_A_ROW).tolist():
+            new = sketches[numbers == number], keys[numbers == number]
+            self._write(number, *map(np.concatenate, zip(self._read(number), new, strict=True)))
+
+    def remove(self, keys: Sequence[int]) -> None:
+        """Erases the sketches of some prints."""
+        for number in {key // _KEYS_A_ROW for key in keys}:
+            sketches, own = self._read(number)
+            kept = ~np.isin(own, keys)
+            self._write(number, sketches[kept], own[kept])
+
+    def _read(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        if row := self._run("SELECT * FROM codes WHERE number = ?", (number,)).fetchone():
+            return self._verified(row).rows()
+        return np.empty((0, SKETCH_BYTES), np.uint8), np.empty(0, np.int64)
+
+    def _write(self, number: int, sketches: np.ndarray, keys: np.ndarray) -> None:
+        self._run("DELETE FROM codes WHERE number = ?", (number,))
+        if len(keys):
+            block = SketchBlock.of(sketches, keys)
+            content = block.groups.tobytes() + block.keys.astype(_KEY).tobytes()
+            values = number, _of_blob(number, content), content
+            self._run("INSERT INTO codes VALUES (?, ?, ?)", values)
+
+    def _verified(self, row: tuple) -> SketchBlock:
+        number, checksum, content = row
+        if not isinstance(content, bytes) or _of_blob(number, content) != checksum:
+            raise self._damaged("its sketches")
+        count = len(content) // (SKETCH_BYTES + _KEY.itemsize)
+        groups = np.frombuffer(content, np.uint8, count * SKETCH_BYTES)
+        keys = np.frombuffer(content, _KEY, count, groups.size)
+        return SketchBlock(groups.reshape(-1, SKETCH_BYTES, GROUP), keys)
+
+
+def _upgrade(link: sqlite3.Connection) -> None:
+    """Brings a gallery from version 1 to version 2, within the caller's transaction.
+
+    A print that is plainly damaged already gets a checksum that never agrees, so it stays refused.
+    The caller must then set the checksum in `summary`.
+    """
+    for statement in _ADDED_TABLES:
+        link.execute(statement)
+    rows = link.execute(
+        "SELECT key, id, name, minutiae_from, digest, embedding, content "
+        "FROM prints LEFT JOIN templates USING (key) ORDER BY key"
+    )
+    with np.errstate(all="ignore"):
+        link.executemany("INSERT INTO seals VALUES (?, NULL, ?, ?, ?)", map(_seal, rows))
+    link.execute("INSERT INTO ids SELECT id, count(*) FROM prints GROUP BY id")
+    link.execute("INSERT INTO summary SELECT count(*), 0 FROM ids")
+    query = "SELECT name, content FROM model WHERE name LIKE '%.json'"
+    for name, content in link.execute(query).fetchall():
+        with contextlib.suppress(TypeError, ValueError):  # Ids can be removed without the model.
+            if is_intact(document := json.loads(content)):
+                values = encode_json(sealed(document)), name
+                link.execute("UPDATE model SET content = ? WHERE name = ?", values)
+    link.execute(f"PRAGMA user_version = {_WITH_CHECKSUMS}")
+
+
+def _are_unit(vectors: np.ndarray) -> np.ndarray:
+    """Tells for each row whether its length is 1. Version 1 has no better test of an embedding."""
+    with np.errstate(all="ignore"):
+        return np.abs(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)) - 1) <= _UNIT_TOLERANCE
+
+
+def _seal(row: tuple) -> tuple[int, int, int | None, int]:
+    key, *label, embedding, content = row
+    of_embedding, of_template = _NEVER, None
+    if isinstance(embedding, bytes) and not len(embedding) % 4:
+        vector = np.frombuffer(embedding, _VECTOR)
+        if abs(float(vector.dot(vector)) ** 0.5 - 1) <= _UNIT_TOLERANCE:
+            of_embedding = _of_blob(key, embedding)
+    if content is not None:
+        of_template = _NEVER
+        with contextlib.suppress(TypeError, zlib.error):
+            zlib.decompress(content)  # This verifies zlib's own checksum.
+            of_template = _of_blob(key, content)
+    return key, of_embedding, of_template, _of_values(key, *label, None, of_template)
+
+
+def _of_blob(key: int, content: bytes) -> int:
+    """Returns the CRC-32C of a print's embedding or template, which starts from the print's key."""
+    return extend(key & 0xFFFFFFFF, content)
+
+
+def _of_values(*values: object) -> int:
+    """Returns the CRC-32C of some columns. It also covers their types, which damage can change."""
+    return extend(0, ascii(values).encode())
+
+
+def _error_code(error: sqlite3.DatabaseError) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _cause_and_remedy(error: sqlite3.DatabaseError) -> str:
+    if is_damage(error):
+        return f"is cut short or damaged. {SEE_CHECK}"
+    match _error_code(error):
+        case sqlite3.SQLITE_NOTADB:
+            return "is not an fpvit gallery. The gallery comes first, then the prints."
+        case sqlite3.SQLITE_BUSY:
+            return f"has been locked by another program for {_WAIT_S} s. Try again when it ends."
+    return f"cannot be used: {error}. What it held before is intact."
 
 
 def _among(keys: list[int]) -> str:

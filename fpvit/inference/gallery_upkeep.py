@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, TypeVar, Unpack
 
 import numpy as np
 
@@ -17,21 +17,26 @@ from fpvit.base.storage import StrPath, atomic, local_path
 from fpvit.base.terminal import aligned, printable, progress
 from fpvit.front_ends.resolver import PrintOptions, Prints, each_source, takes_options
 from fpvit.front_ends.sources import Source, with_image_copied
-from fpvit.inference.extraction import extract
+from fpvit.inference.extraction import extract, open_bundle, open_model
 from fpvit.inference.gallery import PRINTS_A_COMMIT, digest_of, entry_of, remove, touch_private
 from fpvit.inference.gallery_store import SEE_CHECK, Entry, Store, connected, is_damage, transaction
-from fpvit.inference.loading import Loaded, files_of, load_ready, on_devices
-from fpvit.inference.model import Model, describe_model, model_from_files
-from fpvit.inference.model_files import DOCUMENT, check_files
+from fpvit.inference.model_files import DOCUMENT, BaseModel, Read, check_files, describe_model
 
-# Says in words what a gallery holds.
+Decoded = TypeVar("Decoded", bound=BaseModel)
+
+_KIND, _MOST_LISTED = "gallery", 20
+_UNFINISHED = ".unfinished"
+# The rounding of a template stays above this cosine, and a second impression far below it.
+_SAME_IMAGE = 0.9995
+_BLOCK = 999
+_NOT_FOUND = "none of the images is this print"
 
 
-def model_in(gallery: Path) -> Model:
-    """Loads the model that is stored in a gallery."""
+def model_in(gallery: Path, decode: Callable[[Read, Path], Decoded]) -> Decoded:
+    """Loads the model that is stored in a gallery, with `open_bundle` or `decode_model`."""
     with transaction(gallery) as store:
         files = store.model_files()
-    return model_from_files(files, gallery)
+    return decode(files.__getitem__, gallery)
 
 
 def describe_gallery(path: Path) -> str:
@@ -40,9 +45,9 @@ def describe_gallery(path: Path) -> str:
         size, ids = store.state().size, store.ids()
         first = [printable(id) for id, _ in itertools.islice(ids, 3)]
         count = len(first) + sum(1 for _ in ids)
-    examples = f", such as {', '.join(first)}" * bool(first)
+    examples = f", such as {', '.join(first)}" if first else ""
     facts = [("gallery", f"{size:,} print(s)"), ("ids", f"{count:,}{examples}")]
-    return f"{aligned(facts)}\n{describe_model(model_in(path))}"
+    return f"{aligned(facts)}\n{describe_model(model_in(path, open_bundle))}"
 
 
 def list_ids(path: Path) -> list[str]:
@@ -50,12 +55,6 @@ def list_ids(path: Path) -> list[str]:
     with transaction(path) as store:
         store.state()
         return [printable(id) for id, _ in store.ids()]
-
-
-# Verifies a whole gallery, and copies what is intact to a new one.
-
-_KIND = "gallery"
-_MOST_LISTED = 20
 
 
 def check_gallery(path: Path, save_to: Path | None, model: StrPath | None) -> list[Finding]:
@@ -108,7 +107,9 @@ class _Survey:
         self._link, self._store, self._path, self._faults = link, store, path, faults
         self.saved: collections.Counter[str] = collections.Counter()
         # A damaged page ends a scan, so the keys are taken from each list, in both directions.
-        lists = ("prints NOT INDEXED", "templates", *["seals"] * store.has_checksums)
+        lists = ["prints NOT INDEXED", "templates"]
+        if store.has_checksums:
+            lists.append("seals")
         self._keys = sorted(
             {
                 key
@@ -119,7 +120,7 @@ class _Survey:
         )
         self._size = self._attempt(lambda: store.state().size)
         self._attempt(lambda: collections.deque(store.ids(), maxlen=0))
-        self._attempt(self._verify_codes)
+        self._attempt(self._verify_sketches)
         self._files = dict(self._rows("SELECT name, CAST(content AS BLOB) FROM model"))
         self._has_model = self._attempt(self._verify_model)
         if self._rows("PRAGMA integrity_check(1)") != [("ok",)]:
@@ -143,11 +144,10 @@ class _Survey:
                     f"The model in {self._path} is damaged. Give a copy of it with --model."
                 )
             return self._files
-        files = files_of(load_ready(model))
+        files = open_model(model).files()
         (weights,) = set(files) - {DOCUMENT}  # This name is made from a digest of the weights.
-        if weights not in self._files and weights.encode() not in (
-            self._files.get(DOCUMENT) or b""
-        ):
+        document = self._files.get(DOCUMENT) or b""
+        if weights not in self._files and weights.encode() not in document:
             raise InputError(
                 f"{self._path} does not name the weights of {model}. Give the model that it was "
                 "made with, since embeddings of two models cannot be compared."
@@ -165,10 +165,10 @@ class _Survey:
         lines = [*list(dict.fromkeys(self._faults))[:_MOST_LISTED]]
         lines.append(f"{saved:,} of {size:,} print(s) are intact.")
         if saved < size and (lost := self._ids_with_losses()):
-            more = f" and {len(lost) - _MOST_LISTED:,} more" * (len(lost) > _MOST_LISTED)
+            more = f" and {len(lost) - _MOST_LISTED:,} more" if lost[_MOST_LISTED:] else ""
             lines.append(f"Enrol again: {', '.join(map(repr, lost[:_MOST_LISTED]))}{more}.")
         if advise and saved:
-            flags = "--save-to NEW.db" + " --model ITS_MODEL" * (not self._has_model)
+            flags = "--save-to NEW.db" if self._has_model else "--save-to NEW.db --model ITS_MODEL"
             lines.append(f"Add {flags} to copy the intact prints to a new gallery.")
         return Finding(path, _KIND, DAMAGED, "\n".join(lines))
 
@@ -177,11 +177,11 @@ class _Survey:
         rows = self._rows("SELECT id, prints FROM ids" if self._store.has_checksums else query)
         return [id for id, prints in rows if self.saved[id] != prints]
 
-    def _verify_codes(self) -> None:
-        if self._store.codes:
-            blocks = (block.keys for _, block in self._store.codes.blocks())
+    def _verify_sketches(self) -> None:
+        if self._store.sketches:
+            blocks = (block.keys for _, block in self._store.sketches.blocks())
             if [key for keys in blocks for key in keys.tolist() if key] != self._keys:
-                raise self._store.damaged("its search codes")
+                raise self._store.damaged("its sketches")
 
     def _verify_model(self) -> bool:
         check_files(self._store.model_files().__getitem__, self._path)
@@ -214,19 +214,6 @@ def _noting(faults: list[str]) -> Iterator[None]:
 
 def _cause(error: InputError) -> str:
     return str(error).removesuffix(SEE_CHECK).strip()
-
-
-# Moves a gallery to another model, by enrolling its images again under the same ids.
-#
-# An image is recognised by what it shows and never by its name, since two people's files are often
-# both called 1.png. The new gallery has another name until it is whole, and the old one is only
-# read.
-
-_UNFINISHED = ".unfinished"
-# The rounding of a template stays above this cosine, and a second impression far below it.
-_SAME_IMAGE = 0.9995
-_BLOCK = 999
-_NOT_FOUND = "none of the images is this print"
 
 
 @dataclass(frozen=True)
@@ -272,7 +259,8 @@ def reenroll(
 ) -> Reenrolment:
     """Makes a new gallery with the ids and prints of an old one, for another model.
 
-    The work is kept in OUT.unfinished, so a second call goes on where the first one stopped.
+    An image is recognised by what it shows, and never by its name. The work is kept in
+    OUT.unfinished, so a second call goes on where the first one stopped.
 
     Args:
         gallery: The old gallery, which is not changed.
@@ -289,8 +277,8 @@ def reenroll(
     if out.exists():
         raise InputError(f"{out} exists already. Choose another --out, or delete it.")
     listed, sources = _listing(old), list(map(with_image_copied, each_source(prints, options)))
-    loaded = on_devices(load_ready(model))
-    new = _begun(out.with_name(out.name + _UNFINISHED), loaded)
+    loaded = open_model(model)
+    new = _begin(out.with_name(out.name + _UNFINISHED), loaded)
     _erase_removed(new, listed)
     images = _images_of(old, listed, set(_listing(new)), sources, workers)
     failures = _enrol(new, loaded, images, listed, workers)
@@ -313,14 +301,14 @@ def _listing(gallery: Path) -> dict[_Print, _Row]:
         return {_Print(at.id, digest): _Row(key, at.name) for key, at, digest in store.listing()}
 
 
-def _begun(new: Path, model: Loaded) -> Path:
+def _begin(new: Path, model: BaseModel) -> Path:
     """Makes the unfinished gallery, or checks the model of one that an earlier call left."""
     touch_private(new)
     with transaction(new, write=True) as store:
         if store.is_new:
-            store.create(files_of(model))
+            store.create(model.files())
             return new
-    if (earlier := model_in(new).identity) != model.identity:
+    if (earlier := model_in(new, open_bundle).identity) != model.identity:
         raise InputError(
             f"{new} was begun with the model {earlier}, and not {model.identity}. Give that "
             "--model, or delete the file."
@@ -366,11 +354,11 @@ def _recognised(
     if not keys or not sources:
         return {}
     with transaction(old) as store:
-        blocks = [store.entries(keys[at : at + _BLOCK]) for at in range(0, len(keys), _BLOCK)]
+        blocks = [store.embeddings(keys[at : at + _BLOCK]) for at in range(0, len(keys), _BLOCK)]
     keys = [key for block in blocks for key in block[0]]
-    stored = np.concatenate([block[2] for block in blocks])
+    stored = np.concatenate([block[1] for block in blocks])
     best, found = np.full(len(keys), _SAME_IMAGE), {}
-    outcomes = extract(on_devices(model_in(old)), sources, workers=workers, label="recognise")
+    outcomes = extract(model_in(old, open_bundle), sources, workers=workers, label="recognise")
     for source, outcome in zip(sources, outcomes, strict=True):
         if outcome.product:
             cosines = stored @ outcome.product.embedding
@@ -381,7 +369,7 @@ def _recognised(
 
 def _enrol(
     new: Path,
-    model: Loaded,
+    model: BaseModel,
     images: dict[_Print, Source],
     listed: dict[_Print, _Row],
     workers: int | None,

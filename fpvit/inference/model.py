@@ -1,21 +1,35 @@
-"""Defines a model, and reads and writes its bundle: a folder with model.json and the weights."""
+"""Defines a model with a Flax network, saves and loads its bundle, and runs it on the devices."""
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors.numpy
 from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
 
 from fpvit.base.errors import InputError
 from fpvit.base.machine import allocate_on_demand
+from fpvit.base.mesh import (
+    by_rows,
+    compiler_options,
+    local_mesh,
+    pad_rows,
+    platform_of,
+    replicated,
+    rows_at_once,
+)
+from fpvit.base.resampling import method_for
 from fpvit.base.storage import (
     StrPath,
     encode_json,
@@ -26,22 +40,21 @@ from fpvit.base.storage import (
     require_writable,
     write_bytes,
 )
-from fpvit.base.terminal import aligned, listed_thresholds
 from fpvit.base.workers import require_no_fork
 from fpvit.inference.model_files import (
     DOCUMENT,
     KIND,
     VERSION,
-    Calibration,
+    BaseModel,
     ModelIdentity,
     Read,
     bundle_folder,
-    corrected_calibration,
+    calibration_in,
     description_in,
     reader_of,
     weights_file,
 )
-from fpvit.matching import local
+from fpvit.networks.layers import unit
 from fpvit.networks.network import (
     AbstractModule,
     Network,
@@ -52,19 +65,14 @@ from fpvit.networks.network import (
     stored_tree,
 )
 from fpvit.networks.table import Fused, build, from_description, own_code, to_description
-from fpvit.prints.canvas import CanvasSettings, differing_settings
-
-# Reads and writes a bundle, which is a folder with model.json and safetensors weights.
+from fpvit.prints.canvas import Canvas, CanvasSettings, differing_settings, stack
 
 
 @dataclass(frozen=True)
-class Model:
+class Model(BaseModel):
     """A model is a trained network with its canvas settings and the thresholds for its scores."""
 
     network: Network
-    canvas: CanvasSettings
-    training: dict[str, Any] = field(default_factory=dict)  # This records how it was trained.
-    calibration: Calibration = field(default_factory=Calibration)
 
     @functools.cached_property
     def identity(self) -> ModelIdentity:
@@ -79,22 +87,81 @@ class Model:
             digest.update(name.encode() + values.tobytes())
         return ModelIdentity(digest.hexdigest(), self.network.width, self.canvas)
 
+    def embed_each(self, canvases: Iterable[Canvas | None]) -> Iterator[np.ndarray | None]:
+        """Embeds in batches on this host's devices, where the weights stay for later calls."""
+        require_no_fork()
+        return _embed_each(self._on_devices, canvases, local_mesh())
 
-def _chosen_settings(value: Any) -> Any:
-    """Leaves out settings that have their default, so that a new setting changes no identity."""
-    if isinstance(value, tuple):
-        return list(map(_chosen_settings, value))
-    if not dataclasses.is_dataclass(value):
-        return value
-    usual = {f.name: f.metadata.get("unstated", f.default) for f in dataclasses.fields(value)}
-    chosen = (name for name in usual if vars(value)[name] != usual[name])
-    return {name: _chosen_settings(vars(value)[name]) for name in chosen}
+    def files(self) -> dict[str, bytes]:
+        """Returns the files of the bundle, in the order in which they must be written.
+
+        The weights come first and are named after their content. The JSON then refers to them.
+        """
+        content = safetensors.numpy.save(weights_of(self.network))
+        digest = hashlib.sha256(content).hexdigest()
+        weights = {"file": f"weights-{digest[:12]}.safetensors", "sha256": digest}
+        names = {"name": self.identity.name, "identity": self.identity.digest}
+        described = {**names, **description_of(self), "weights": weights}
+        document = make_document(KIND, VERSION, described)
+        return {weights["file"]: content, DOCUMENT: encode_json(document)}
+
+    def architecture(self) -> tuple[dict[str, Any], int]:
+        """Counts only the values that gradient descent changes."""
+        return to_description(self.network.config), count_parameters(self.network)
+
+    @functools.cached_property
+    def _on_devices(self) -> Network:
+        return placed(self.network, local_mesh())
 
 
-def history(training: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Lists the training records of a model, its members and all that they started from."""
-    earlier = [*training.get("members", []), *filter(None, [training.get("before")])]
-    return [training, *(run for one in earlier for run in history(one))]
+def load_model(path: StrPath | None) -> Model:
+    """Opens a bundle, a workdir or a packaged model. `choose_model` says what None stands for."""
+    folder = bundle_folder(path)
+    return decode_model(reader_of(folder), folder)
+
+
+def decode_model(read: Read, place: Path) -> Model:
+    """Builds a model from the files of its bundle. Error messages name `place`."""
+    allocate_on_demand()  # Training has taken its devices by the time it loads a model.
+    document = description_in(read, place)
+    return assemble(
+        document,
+        lambda: safetensors.numpy.load(weights_file(document, read, place)),
+        place / DOCUMENT,
+    )
+
+
+def assemble(
+    description: Mapping[str, Any], read_weights: Callable[[], Mapping[str, Any]], place: Path
+) -> Model:
+    """Builds a model from its description and its weights, which must all fit the network."""
+    require_no_fork()
+    try:
+        config = from_description(description["architecture"], description.get("code"))
+        canvas = CanvasSettings.from_dict(description["canvas"])
+        calibration = calibration_in(description)
+        empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise InputError(f"{place} is damaged or too new ({error}).") from error
+
+    weights, abstract = read_weights(), AbstractModule(empty)
+    wanted = {name: array.shape for name, array in by_name(abstract.shapes).items()}
+    if wanted != {name: array.shape for name, array in weights.items()}:
+        raise InputError(f"The weights do not fit the architecture in {place}.")
+    network = abstract.merge(replaced(abstract.shapes, weights))
+    return Model(network, canvas, description.get("training", {}), calibration)
+
+
+def save_model(model: Model, folder: Path) -> None:
+    """Writes a bundle. An older bundle there stays valid until its model.json is replaced."""
+    files = model.files()
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+    for old in folder.glob("weights-*.safetensors"):
+        if old.name not in files:
+            old.unlink()
 
 
 def require_no_other_files(folder: Path) -> None:
@@ -136,83 +203,9 @@ def description_of(model: Model) -> dict[str, Any]:
     }
 
 
-def model_files(model: Model) -> dict[str, bytes]:
-    """Returns the files of a bundle by name, in the order in which they must be written.
-
-    The weights come first and are named after their content. The JSON then refers to them.
-    """
-    content = safetensors.numpy.save(weights_of(model.network))
-    digest = hashlib.sha256(content).hexdigest()
-    weights = {"file": f"weights-{digest[:12]}.safetensors", "sha256": digest}
-    names = {"name": model.identity.name, "identity": model.identity.digest}
-    described = {**names, **description_of(model), "weights": weights}
-    document = make_document(KIND, VERSION, described)
-    return {weights["file"]: content, DOCUMENT: encode_json(document)}
-
-
-def save_model(model: Model, folder: Path) -> None:
-    """Writes a bundle. An older bundle there stays valid until its model.json is replaced."""
-    files = model_files(model)
-    for name, content in files.items():
-        write_bytes(folder / name, content)
-    for old in folder.glob("weights-*.safetensors"):
-        if old.name not in files:
-            old.unlink()
-
-
-def load_model(path: StrPath | None) -> Model:
-    """Opens a bundle, a workdir or a packaged model. `choose_model` says what None stands for."""
-    folder = bundle_folder(path)
-    return decode_model(reader_of(folder), folder)
-
-
-def model_from_files(files: Mapping[str, bytes], place: Path) -> Model:
-    """Rebuilds a model from the result of `model_files`. Error messages name `place`."""
-    return decode_model(files.__getitem__, place)
-
-
-def assemble(
-    description: Mapping[str, Any], read_weights: Callable[[], Mapping[str, Any]], place: Path
-) -> Model:
-    """Builds a model from its description and its weights, which must all fit the network."""
-    require_no_fork()
-    try:
-        config = from_description(description["architecture"], description.get("code"))
-        canvas = CanvasSettings.from_dict(description["canvas"])
-        calibration = corrected_calibration(description["calibration"])
-        empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from error
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise InputError(f"{place} is damaged or too new ({error}).") from error
-    if calibration.matcher != local.VERSION:
-        raise InputError(f"{place} has thresholds for a later local matcher. Upgrade fpvit.")
-
-    weights, blueprint = read_weights(), AbstractModule(empty)
-    wanted = {name: array.shape for name, array in by_name(blueprint.shapes).items()}
-    if wanted != {name: array.shape for name, array in weights.items()}:
-        raise InputError(f"The weights do not fit the architecture in {place}.")
-    network = blueprint.merge(replaced(blueprint.shapes, weights))
-    return Model(network, canvas, description.get("training", {}), calibration)
-
-
-def decode_model(read: Read, place: Path) -> Model:
-    """Builds a model from the files of its bundle. Error messages name `place`."""
-    allocate_on_demand()  # Training has taken its devices by the time it loads a model.
-    document = description_in(read, place)
-    return assemble(
-        document,
-        lambda: safetensors.numpy.load(weights_file(document, read, place)),
-        place / DOCUMENT,
-    )
-
-
 def weights_of(network: Network) -> dict[str, np.ndarray]:
     """Returns the arrays of a network by dotted name."""
     return {n: np.asarray(a, order="C") for n, a in by_name(stored_tree(network)).items()}
-
-
-# Joins models into one.
 
 
 def fused(models: dict[str, Model], weights: Sequence[float]) -> Model:
@@ -249,46 +242,72 @@ def _training_of(model: Model) -> dict[str, Any]:
     return {"model": name, **model.training} if name else model.training
 
 
-# Describes a model for `fpvit info`.
-
-_NOT_SHOWN = ("before", "trained_on")
-
-
-def describe_model(model: Model) -> str:
-    """Lists a model's networks, their training and its thresholds, with one fact a line."""
-    facts = [
-        *([("model", model.identity.name)] if model.identity.name else []),
-        *_networks(to_description(model.network.config), model.training),
-        ("parameters", f"{count_parameters(model.network):,}"),
-        ("embedding", f"{model.network.width} values"),
-        ("canvas", model.canvas),
-    ]
-    for mode, thresholds in model.calibration.thresholds.items():
-        facts.append(("thresholds", f"{mode}: {listed_thresholds(thresholds)}"))
-    if model.calibration.source:
-        facts.append(("set on", _settings(model.calibration.source)))
-    return aligned(facts)
+def history(training: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Lists the training records of a model, its members and all that they started from."""
+    earlier = [*training.get("members", []), *filter(None, [training.get("before")])]
+    return [training, *(run for one in earlier for run in history(one))]
 
 
-def _networks(
-    description: dict[str, Any], training: Mapping[str, Any], weight: float = 1
-) -> Iterator[tuple[str, object]]:
-    """Yields the facts about one network and its training, or about each member of a fused one."""
-    if "members" in description:
-        members = description["members"], training["members"], description["weights"]
-        for member, origin, share in zip(*members, strict=True):
-            yield from _networks(member, origin, weight * share)
-        return
-    share = f", weight {weight:.3g}" * (weight < 1)
-    yield "network", f"{description.pop('name')} {_settings(description)}{share}"
-    while training:
-        yield "trained on", _settings({k: v for k, v in training.items() if k not in _NOT_SHOWN})
-        training = training.get("before") or {}
+def _chosen_settings(value: Any) -> Any:
+    """Leaves out settings that have their default, so that a new setting changes no identity."""
+    if isinstance(value, tuple):
+        return list(map(_chosen_settings, value))
+    if not dataclasses.is_dataclass(value):
+        return value
+    usual = {f.name: f.metadata.get("unstated", f.default) for f in dataclasses.fields(value)}
+    chosen = (name for name in usual if vars(value)[name] != usual[name])
+    return {name: _chosen_settings(vars(value)[name]) for name in chosen}
 
 
-def _settings(values: Mapping[str, Any]) -> str:
-    shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items()}
-    shown |= {k: ",".join(v) for k, v in values.items() if isinstance(v, list)}
-    return " ".join(
-        f"{k}={v}" for k, v in shown.items() if v is not None and not k.endswith("_identity")
-    )
+def placed(network: Network, mesh: Mesh) -> Network:
+    """Returns the network with its weights on the devices, so that later calls need no transfer."""
+    graph, weights = nnx.split(network)
+    return nnx.merge(graph, jax.device_put(weights, replicated(mesh)))
+
+
+def batch_size_on(mesh: Mesh) -> int:
+    """Returns the number of canvases that inference embeds at once on these devices."""
+    return rows_at_once(mesh, on_cpu=8, on_each_accelerator=64)
+
+
+def embed_canvases(
+    network: Network, canvases: Iterable[Canvas], mesh: Mesh
+) -> Float[np.ndarray, "prints width"]:
+    """Returns a matrix with the unit vector of each canvas as a row."""
+    vectors = _embed_each(network, canvases, mesh)
+    return np.fromiter(vectors, np.dtype((np.float32, (network.width,))))
+
+
+def unit_vectors(network: Network, canvases: Canvas) -> Float[Array, "batch width"]:
+    """Runs a network on one batch at full precision, and scales its outputs to unit length."""
+    # The default precision of TPUs and GPUs would move scores against stored thresholds.
+    with jax.default_matmul_precision("highest"):
+        return unit(network(canvases))
+
+
+def _embed_each(
+    network: Network, canvases: Iterable[Canvas | None], mesh: Mesh
+) -> Iterator[Float[np.ndarray, " width"] | None]:
+    """Pads every batch, so that one compiled program serves any number of prints."""
+    batch_size = batch_size_on(mesh)
+    graph, weights = nnx.split(network)
+    weights = jax.device_put(weights, replicated(mesh))
+    canvases = iter(canvases)
+    while batch := list(itertools.islice(canvases, batch_size)):
+        vectors: Iterator[np.ndarray] = iter([])
+        if usable := [canvas for canvas in batch if canvas is not None]:
+            padded = stack(usable, network.reads).apply(lambda part: pad_rows(part, batch_size))
+            vectors = iter(
+                np.array(_forward_on(mesh)(graph, weights, jax.device_put(padded, by_rows(mesh))))
+            )
+        yield from (None if canvas is None else next(vectors) for canvas in batch)
+
+
+@functools.cache
+def _forward_on(mesh: Mesh) -> Any:
+    def _forward(graph: nnx.GraphDef[Network], weights: nnx.State, canvases: Canvas) -> Array:
+        network = nnx.merge(graph, weights)
+        network.set_attributes(resample_by=method_for(platform_of(mesh)), raise_if_not_found=False)
+        return unit_vectors(network, canvases)
+
+    return jax.jit(_forward, static_argnums=0, compiler_options=compiler_options(mesh))

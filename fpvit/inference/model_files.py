@@ -1,44 +1,36 @@
-"""Finds a model by its name or path, and reads its identity and thresholds. It needs no JAX."""
+"""Finds a model by its name or path, reads its bundle, and describes it, all without JAX.
 
+A bundle is a folder with model.json and the weights. On a CPU, a minutiae transformer such as v2
+runs in C as a `HostModel`. model.py builds any network with Flax, and writes bundles.
+
+Users keep vectors in their own databases, and a vector means nothing to another model. The name of
+a packaged model therefore never changes its weights.
+"""
+
+import abc
+import functools
 import hashlib
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+import safetensors.numpy
+
 from fpvit.base.checksums import damaged, naming_damage
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, any_path, decode_document, is_path, read_document
-from fpvit.prints.canvas import CanvasSettings
-
-# Defines the thresholds that turn a model's scores into decisions.
-
-# These are the ways to score a pair of prints.
-EMBEDDING, CODES, RERANK, MINUTIAE = "embedding", "codes", "rerank", "minutiae"
-WITH_LOCAL_MATCHER = (RERANK, MINUTIAE)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Calibration:
-    """A calibration holds the settings that `fpvit calibrate` measures on labelled prints."""
-
-    # This is the weight of the cosine in a re-ranked score. Until it is measured it is small, so
-    # that a weak model cannot spoil the local matcher's score.
-    cosine_share: float = 0.1
-    # For each way of scoring and each false-accept rate, such as "0.001", this holds the lowest
-    # score that is a match.
-    thresholds: dict[str, dict[str, float]] = field(default_factory=dict)
-    # This describes the prints on which the thresholds were set.
-    source: dict[str, Any] = field(default_factory=dict)
-    matcher: int = 1  # The thresholds hold for this version of the local matcher.
-
-
-# Resolves the permanent names of the packaged models.
-#
-# Users keep vectors in their own databases, and a vector means nothing to another model. A name
-# therefore never changes its weights. This module imports no JAX, so that the launcher can use it.
+from fpvit.base.machine import has_accelerator
+from fpvit.base.native.library import has_kernels
+from fpvit.base.storage import StrPath, any_path, decode_document, is_path
+from fpvit.base.terminal import aligned, listed_thresholds
+from fpvit.matching import local
+from fpvit.matching.matcher import EMBEDDING, Calibration
+from fpvit.networks.host_transformer import HostTransformer
+from fpvit.prints.canvas import Canvas, CanvasSettings
 
 
 class Packaged(NamedTuple):
@@ -61,6 +53,95 @@ PACKAGED = {
 FIRST, NEWEST = "v1", list(PACKAGED)[-1]
 LATEST = "latest"  # This name stands for the newest model.
 VARIABLE = "FPVIT_MODEL"
+
+DOCUMENT = "model.json"
+IN_WORKDIR = "model"
+KIND, VERSION = "fpvit model", 1
+
+# Release 0.1.0 gave v1 these thresholds, which accept up to eight times as many impostors as they
+# state. No calibration on other prints, or of other weights, gives the same four numbers.
+_TOO_LOW = {
+    "0.1": 0.36569952964782715,
+    "0.01": 0.4726465046405792,
+    "0.001": 0.546366810798645,
+    "0.0001": 0.5920665860176086,
+}
+# The host's network knows these settings. A bundle with another one is from a later fpvit.
+_HOST_SETTINGS = {"name", "width", "depth", "heads", "mlp_width", "code_width", "placed_bands"}
+_NOT_SHOWN = ("before", "trained_on")
+
+Read = Callable[[str], bytes]  # This gives the content of a bundle's file by its name.
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """Two models have equal identities if they differ in nothing but thresholds and history."""
+
+    digest: str  # This is the SHA-256 of the architecture, the canvas settings and the weights.
+    width: int  # This is the number of values in an embedding.
+    canvas: CanvasSettings
+
+    @property
+    def name(self) -> str | None:
+        """The permanent name, if this is a packaged model or a copy of one."""
+        return name_of_digest(self.digest)
+
+    def __str__(self) -> str:
+        return self.name or self.digest[:12]
+
+
+@dataclass(frozen=True)
+class BaseModel(abc.ABC):
+    """This is all that making templates needs of a model, whether Flax or C runs its network."""
+
+    network: Any
+    canvas: CanvasSettings
+    training: dict[str, Any] = field(default_factory=dict)  # This records how it was trained.
+    calibration: Calibration = field(default_factory=Calibration)
+
+    @property
+    @abc.abstractmethod
+    def identity(self) -> ModelIdentity:
+        """The identity, which says whose vectors may be compared with this model's."""
+
+    @abc.abstractmethod
+    def embed_each(self, canvases: Iterable[Canvas | None]) -> Iterator[np.ndarray | None]:
+        """Yields the unit vector of each canvas in order, and None for a canvas that is None."""
+
+    @abc.abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """Returns the files of the model's bundle by name."""
+
+    @abc.abstractmethod
+    def architecture(self) -> tuple[dict[str, Any], int]:
+        """Returns the settings of the network as JSON values, and its number of parameters."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostModel(BaseModel):
+    """A host model runs its network in C. It keeps its bundle's files."""
+
+    network: HostTransformer
+    document: dict[str, Any]
+    contents: Mapping[str, bytes]
+
+    @functools.cached_property
+    def identity(self) -> ModelIdentity:
+        """The identity that model.json states. The checksum of that file vouches for it."""
+        return ModelIdentity(self.document["identity"], self.network.width, self.canvas)
+
+    def embed_each(self, canvases: Iterable[Canvas | None]) -> Iterator[np.ndarray | None]:
+        """Embeds one canvas at a time, with no padding."""
+        return (None if canvas is None else self.network.embed(canvas) for canvas in canvases)
+
+    def files(self) -> dict[str, bytes]:
+        """Returns the files as they were read."""
+        return dict(self.contents)
+
+    def architecture(self) -> tuple[dict[str, Any], int]:
+        """Counts all the stored arrays, since this network has no other state."""
+        weights = safetensors.numpy.load(self.contents[self.document["weights"]["file"]])
+        return self.document["architecture"], sum(array.size for array in weights.values())
 
 
 class ModelChoice(NamedTuple):
@@ -123,59 +204,6 @@ def name_of_digest(digest: str) -> str | None:
     return next((name for name, one in PACKAGED.items() if one.digest == digest), None)
 
 
-# Defines a model's identity, which says whose vectors may be compared. It needs no JAX.
-
-
-@dataclass(frozen=True)
-class ModelIdentity:
-    """Two models have equal identities if they differ in nothing but thresholds and history."""
-
-    digest: str  # This is the SHA-256 of the architecture, the canvas settings and the weights.
-    width: int  # This is the number of values in an embedding.
-    canvas: CanvasSettings
-
-    @property
-    def name(self) -> str | None:
-        """The permanent name, if this is a packaged model or a copy of one."""
-        return name_of_digest(self.digest)
-
-    def __str__(self) -> str:
-        return self.name or self.digest[:12]
-
-
-# Reads a stored calibration, and corrects the thresholds that release 0.1.0 gave to v1.
-#
-# Those thresholds accept up to eight times as many impostors as they state. Galleries and exported
-# bundles hold a copy of them. Such a file stays as it is, and is read with today's thresholds of
-# v1.
-
-# No calibration on other prints, or of other weights, gives these four numbers.
-_TOO_LOW = {
-    "0.1": 0.36569952964782715,
-    "0.01": 0.4726465046405792,
-    "0.001": 0.546366810798645,
-    "0.0001": 0.5920665860176086,
-}
-
-
-def corrected_calibration(stored: Mapping[str, Any]) -> Calibration:
-    """Makes the calibration that the `calibration` section of a model.json stands for."""
-    calibration = Calibration(**stored)
-    if calibration.thresholds.get(EMBEDDING) != _TOO_LOW:
-        return calibration
-    file = PACKAGED[FIRST].folder / "model.json"
-    return Calibration(**read_document(file, "fpvit model", 1, ["calibration"])["calibration"])
-
-
-# Finds and verifies the files of a bundle, without building its network. It needs no JAX.
-
-DOCUMENT = "model.json"
-IN_WORKDIR = "model"
-KIND, VERSION = "fpvit model", 1
-
-Read = Callable[[str], bytes]  # This gives the content of a bundle's file by its name.
-
-
 def holds_model(path: Path) -> bool:
     """Tells whether a folder is a bundle, or a workdir with a bundle in it."""
     return (path / DOCUMENT).is_file() or (path / IN_WORKDIR / DOCUMENT).is_file()
@@ -233,3 +261,99 @@ def weights_file(document: dict[str, Any], read: Read, place: Path) -> bytes:
     if hashlib.sha256(content).hexdigest() != digest:
         raise InputError(f"The weights file {place / name} is cut short or damaged. Copy it again.")
     return content
+
+
+def calibration_in(description: Mapping[str, Any]) -> Calibration:
+    """Returns the calibration that a model's description stands for.
+
+    Galleries and exports may hold a copy of the thresholds that release 0.1.0 gave to v1. Such a
+    file stays as it is, and is read with today's thresholds of v1.
+    """
+    calibration = Calibration(**description["calibration"])
+    if calibration.matcher != local.VERSION:
+        raise InputError("The model has thresholds for a later local matcher. Upgrade fpvit.")
+    is_too_low = calibration.thresholds.get(EMBEDDING) == _TOO_LOW
+    return packaged_calibration(FIRST) if is_too_low else calibration
+
+
+@functools.cache
+def packaged_calibration(name: str) -> Calibration:
+    """Returns the calibration that a packaged model comes with."""
+    return Calibration(**read_description(PACKAGED[name].folder)["calibration"])
+
+
+def is_recalibrated(model: ModelIdentity, calibration: Calibration) -> bool:
+    """Tells whether a model is a copy of a packaged one, with thresholds of its own."""
+    return model.name is not None and calibration != packaged_calibration(model.name)
+
+
+def decode_host_model(read: Read, place: Path) -> HostModel | None:
+    """Returns None unless the bundle is a sound minutiae transformer and this CPU is to run it."""
+    if not has_kernels() or has_accelerator():
+        return None
+    contents = {}
+
+    def read_and_keep(name: str) -> bytes:
+        contents[name] = read(name)
+        return contents[name]
+
+    document = description_in(read_and_keep, place)
+    try:
+        settings = document["architecture"]
+        if settings["name"] != "minutiae_transformer" or settings.keys() != _HOST_SETTINGS:
+            return None
+        canvas, calibration = CanvasSettings.from_dict(document["canvas"]), calibration_in(document)
+    except (InputError, LookupError, TypeError, ValueError, AttributeError):
+        return None  # `decode_model` explains the fault.
+    if not json.loads(contents[DOCUMENT]).keys() >= {"checksum", "identity"}:
+        return None
+    weights = safetensors.numpy.load(weights_file(document, read_and_keep, place))
+    return HostModel(
+        network=HostTransformer(weights, canvas),
+        canvas=canvas,
+        training=document.get("training", {}),
+        calibration=calibration,
+        document=document,
+        contents=contents,
+    )
+
+
+def describe_model(model: BaseModel) -> str:
+    """Lists a model's networks, their training and its thresholds, with one fact a line."""
+    settings, parameters = model.architecture()
+    facts = [
+        *([("model", model.identity.name)] if model.identity.name else []),
+        *_networks(settings, model.training),
+        ("parameters", f"{parameters:,}"),
+        ("embedding", f"{model.network.width} values"),
+        ("canvas", model.canvas),
+    ]
+    for mode, thresholds in model.calibration.thresholds.items():
+        facts.append(("thresholds", f"{mode}: {listed_thresholds(thresholds)}"))
+    if model.calibration.source:
+        facts.append(("set on", _settings(model.calibration.source)))
+    return aligned(facts)
+
+
+def _networks(
+    description: dict[str, Any], training: Mapping[str, Any], weight: float = 1
+) -> Iterator[tuple[str, object]]:
+    """Yields the facts about one network and its training, or about each member of a fused one."""
+    if "members" in description:
+        members = description["members"], training["members"], description["weights"]
+        for member, origin, share in zip(*members, strict=True):
+            yield from _networks(member, origin, weight * share)
+        return
+    share = f", weight {weight:.3g}" if weight < 1 else ""
+    yield "network", f"{description['name']} {_settings(description | {'name': None})}{share}"
+    while training:
+        yield "trained on", _settings({k: v for k, v in training.items() if k not in _NOT_SHOWN})
+        training = training.get("before") or {}
+
+
+def _settings(values: Mapping[str, Any]) -> str:
+    shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in values.items()}
+    shown |= {k: ",".join(v) for k, v in values.items() if isinstance(v, list)}
+    return " ".join(
+        f"{k}={v}" for k, v in shown.items() if v is not None and not k.endswith("_identity")
+    )

@@ -1,56 +1,61 @@
-"""Gathers templates into arrays and scores them, by the one route that every command uses."""
+"""Gathers templates into arrays, on one host or from all of them, and scores them.
 
-import sys
-from collections.abc import Iterable, Iterator
+Every command that scores prints does so through `TemplateSet.match`. On one host it needs no JAX.
+"""
+
+import csv
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, TypedDict
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from fpvit.base.errors import InputError
-from fpvit.base.machine import has_accelerator
-from fpvit.base.native.library import has_kernels
-from fpvit.base.workers import require_no_fork
-from fpvit.front_ends.sources import Outcome, OutcomeCounts
-from fpvit.inference.model_files import (
-    CODES,
-    EMBEDDING,
-    MINUTIAE,
-    RERANK,
-    WITH_LOCAL_MATCHER,
-    Calibration,
-    ModelIdentity,
-)
+from fpvit.base.storage import StrPath, any_path, atomic
+from fpvit.front_ends.sources import NAMES_SHOWN, Outcome, OutcomeCounts, Source
+from fpvit.inference.model_files import DOCUMENT, BaseModel, ModelIdentity
 from fpvit.inference.template import NO_MODEL, Template
-from fpvit.matching.codes import score_codes, to_codes
 from fpvit.matching.features import LocalFeatures, estimated_features, used_minutiae
-from fpvit.matching.local_on_cpu import match_compiled, match_on_host
+from fpvit.matching.matcher import MINUTIAE, WITH_LOCAL_MATCHER, Features, Matcher, Matrix
 from fpvit.prints.canvas import Canvas
 from fpvit.prints.minutiae import UNKNOWN, Minutiae
 
-# Gathers the templates of many prints into arrays, on one host or from all of them.
+MAX_PRINTS = 10_000  # The whole matrix of this many prints, 50 million pairs, fits in memory.
 
 
 @dataclass(frozen=True)
-class TemplateSet:
+class TemplateSet(Features):
     """This set holds the templates of many prints, as arrays with a row for each usable print.
 
     A print that failed has no row. It keeps its place in `names` and `usable`, since every error
-    rate must count it. The part that the way of scoring does not need is None.
+    rate must count it.
     """
 
     model: ModelIdentity
-    embeddings: Float[np.ndarray, "usable width"] | None
-    local: LocalFeatures | None
     names: list[str]
     usable: Bool[np.ndarray, " prints"]
+    # This holds the quality of each usable print, or None where that is not known.
+    quality: list[float | None]
     # This holds the reason for each print that failed, by name.
     failed: dict[str, str] = field(default_factory=dict)
-    # This holds the quality of each usable print, or None where that is not known.
-    quality: list[float | None] = field(default_factory=list)
-    # If this is set, every host holds this same set, and they match it together.
-    on_all_hosts: bool = False
+
+    def match(self, matcher: Matcher, gallery: "TemplateSet | None" = None) -> Matrix:
+        """Scores each print against each print of a gallery, or with None against each other.
+
+        A higher score means more alike. A print that failed scores minus infinity.
+        """
+        columns = gallery or self
+        require_one_model(self.model, columns.model)
+        scores = matcher.scores(self, gallery)
+        if self.usable.all() and columns.usable.all():
+            return scores
+        whole = np.full((len(self.names), len(columns.names)), -np.inf, np.float32)
+        whole[np.ix_(self.usable, columns.usable)] = scores
+        return whole
 
     def all_embeddings(self) -> Float[np.ndarray, "prints width"]:
         """Returns an embedding for every print, with a row of NaN for a print that failed."""
@@ -64,6 +69,34 @@ class TemplateSet:
     def of_usable(self, values: Iterable[str]) -> list[str]:
         """Takes one value for each print, and keeps those of the prints that have a row."""
         return [value for value, usable in zip(values, self.usable, strict=True) if usable]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """This class holds the scores of every pair of some prints.
+
+    Attributes:
+        scores: A symmetric matrix. The row and column of a print that failed hold minus infinity.
+        names: The name of each row.
+        failed: The reason for each print that failed, by name.
+    """
+
+    scores: Float[np.ndarray, "prints prints"]
+    names: list[str]
+    failed: dict[str, str]
+
+    def save(self, path: StrPath) -> None:
+        """Writes a CSV file with the columns probe, gallery and score, and a line for each pair.
+
+        Args:
+            path: The file to write.
+        """
+        rows = (
+            (row, column, score)
+            for row, scores in enumerate(self.scores)
+            for column, score in enumerate(scores[row + 1 :].tolist(), start=row + 1)
+        )
+        write_listed_scores(any_path(path), self.names, rows)
 
 
 def stacked(templates: Iterable[Template], model: ModelIdentity, scoring: str) -> TemplateSet:
@@ -87,13 +120,25 @@ def stacked(templates: Iterable[Template], model: ModelIdentity, scoring: str) -
                 yield template.embedding
 
     rows = np.fromiter(embeddings(), np.dtype((np.float32, (max(model.width, 1),))))
-    local = None
-    if kept and model == NO_MODEL:
-        local = estimated_features(map(_minutiae_of, kept))
-    elif kept:
-        local = LocalFeatures.of([template.local for template in kept], model.canvas)
     vectors, usable = None if scoring == MINUTIAE else rows, np.ones(len(names), bool)
-    return TemplateSet(model, vectors, local, names, usable, quality=quality)
+    local = local_features(kept, model) if kept else None
+    return TemplateSet(vectors, local, model, names, usable, quality)
+
+
+def local_features(templates: Iterable[Template], model: ModelIdentity) -> LocalFeatures:
+    """Returns what the local matcher needs of some templates. `model` is as for `stacked`."""
+    if model == NO_MODEL:
+        return estimated_features(map(_minutiae_of, templates))
+    return LocalFeatures.of([template.local for template in templates], model.canvas)
+
+
+def _minutiae_of(template: Template) -> Minutiae:
+    """Returns the minutiae of a template in pixels at 500 ppi."""
+    if template.model == NO_MODEL:
+        return Minutiae.from_array(template.local.minutiae)
+    canvas = template.model.canvas
+    rows = np.insert(used_minutiae(template.local, canvas), 3, UNKNOWN, axis=1)
+    return Minutiae.from_array(rows).scaled(1 / canvas.scale, 1 / canvas.scale)
 
 
 def collect(
@@ -120,12 +165,17 @@ def collect(
 
     found = stacked(templates(), model, scoring)
     if shared:
-        found, counts, names = _joined(found, counts, names)
+        found, counts, names = _gather_sets(found), _gather_counts(counts), gather_lists(names)
     counts.require_some()
     if warn:
         counts.report_failures()
     usable = np.array([name not in counts.failed for name in names])
     return replace(found, names=names, usable=usable, failed=counts.failed, on_all_hosts=shared)
+
+
+def common_model(templates: Iterable[Template], usual: ModelIdentity) -> ModelIdentity:
+    """With one minutiae file among them, all the prints are scored as if they were such files."""
+    return NO_MODEL if any(one.model == NO_MODEL for one in templates) else usual
 
 
 def require_one_model(first: ModelIdentity, second: ModelIdentity) -> None:
@@ -137,123 +187,6 @@ def require_one_model(first: ModelIdentity, second: ModelIdentity) -> None:
         )
 
 
-def _minutiae_of(template: Template) -> Minutiae:
-    """Returns the minutiae of a template in pixels at 500 ppi."""
-    if template.model == NO_MODEL:
-        return Minutiae.from_array(template.local.minutiae)
-    canvas = template.model.canvas
-    rows = np.insert(used_minutiae(template.local, canvas), 3, UNKNOWN, axis=1)
-    return Minutiae.from_array(rows).scaled(1 / canvas.scale, 1 / canvas.scale)
-
-
-def _joined(
-    own: TemplateSet, counts: OutcomeCounts, names: list[str]
-) -> tuple[TemplateSet, OutcomeCounts, list[str]]:
-    # These modules import JAX, which matching on one host can do without.
-    from fpvit.base import hosts
-    from fpvit.inference.sharing import joined_canvases, joined_counts, joined_lists
-
-    canvases = joined_canvases(own.local.canvases if own.local else Canvas())
-    whole = replace(
-        own,
-        embeddings=None if own.embeddings is None else hosts.joined_rows(own.embeddings),
-        local=LocalFeatures(canvases, own.model.canvas.scale) if canvases else None,
-        quality=joined_lists(own.quality),
-    )
-    return whole, joined_counts(counts), joined_lists(names)
-
-
-# Takes templates to scores, by the one route that every command uses.
-#
-# There are four ways to score a pair: by the cosine of the embeddings, by their codes of sign bits,
-# by the local minutiae matcher, or by a weighted mean of the cosine and that matcher's score, which
-# is called re-ranking.
-
-MAX_PRINTS = 10_000  # The whole matrix of this many prints, 50 million pairs, fits in memory.
-# The C kernel scores this many pairs sooner than an accelerator has compiled its programs.
-_COMPILED_PAIRS = 100_000
-# Without that kernel, NumPy takes about three times as long for a pair as JAX does, but has
-# nothing to compile. It gets at most this many pairs, and more if JAX would have to be imported.
-_HOST_PAIRS, _HOST_PAIRS_WITHOUT_JAX = 64, 100 * 101 // 2
-
-Matrix = Float[np.ndarray, "probes gallery"]
-
-
-class ScoringOptions(TypedDict, total=False):
-    """These keywords choose a way of scoring."""
-
-    rerank: Annotated[
-        bool | None,
-        "Whether to add the local minutiae matcher, which is slower and better. By default, only "
-        "a decision does, and only if the model has thresholds for that.",
-    ]
-    minutiae_only: Annotated[bool, "Whether to use that matcher alone, without the embedding."]
-    bits: Annotated[bool, "Whether to score the codes, which keep one bit of each value."]
-
-
-def best_scoring(calibration: Calibration) -> str:
-    """Returns the most accurate way of scoring for which a model can give a decision."""
-    return RERANK if calibration.thresholds.get(RERANK) else EMBEDDING
-
-
-def scoring_of(options: ScoringOptions, usual: str = EMBEDDING) -> str:
-    """Returns the way of scoring that the keywords choose, or `usual` if they choose none."""
-    rerank, minutiae_only = options.get("rerank"), options.get("minutiae_only")
-    if rerank and minutiae_only:
-        raise InputError("Choose --rerank or --minutiae-only, not both.")
-    if options.get("bits"):
-        if rerank or minutiae_only:
-            raise InputError("--bits scores the codes alone. Leave out the local matcher's flag.")
-        return CODES
-    if minutiae_only:
-        return MINUTIAE
-    if rerank is None:
-        return usual
-    return RERANK if rerank else EMBEDDING
-
-
-def match(
-    probes: TemplateSet,
-    gallery: TemplateSet | None = None,
-    *,
-    scoring: str,
-    calibration: Calibration,
-) -> Matrix:
-    """Scores each probe against each print of a gallery.
-
-    Args:
-        probes: The templates of the rows.
-        gallery: The templates of the columns. With None, the probes are scored against each other,
-            and the matrix is symmetric.
-        scoring: `EMBEDDING`, `CODES`, `RERANK` or `MINUTIAE`.
-        calibration: The model's calibration, which weights the two parts of a re-ranked score.
-
-    Returns:
-        The scores, where higher means more alike. A print that failed scores minus infinity.
-    """
-    columns = gallery or probes
-    require_one_model(probes.model, columns.model)
-    if scoring == EMBEDDING:
-        scores = _cosines(probes, columns)
-    elif scoring == CODES:
-        scores = _code_scores(probes, columns)
-    elif scoring == MINUTIAE:
-        scores = _local_scores(probes, gallery)
-    else:
-        local = _local_scores(probes, gallery)
-        scores = reranked(_cosines(probes, columns), local, calibration.cosine_share)
-    if probes.usable.all() and columns.usable.all():
-        return scores
-    whole = np.full((len(probes.names), len(columns.names)), -np.inf, np.float32)
-    whole[np.ix_(probes.usable, columns.usable)] = scores
-    return whole
-
-
-def reranked(cosines: np.ndarray, local: np.ndarray, cosine_share: float) -> np.ndarray:
-    """Returns the weighted mean of the cosines and the local matcher's scores."""
-    return cosine_share * cosines + (1 - cosine_share) * local
-
-
 def require_few_enough(count: int) -> None:
     """Refuses more prints than a whole matrix of scores has room for."""
     if count > MAX_PRINTS:
@@ -263,56 +196,84 @@ def require_few_enough(count: int) -> None:
         )
 
 
-def warm_up_local_matcher(example: LocalFeatures) -> None:
-    """Compiles any programs that re-ranking one probe like `example` would need."""
-    if not has_kernels():
-        from fpvit.base.mesh import local_mesh
-        from fpvit.matching.local_on_devices import compile_for_one_probe
+def write_listed_scores(
+    path: Path, names: Sequence[str], rows: Iterable[tuple[int, int, float]]
+) -> None:
+    """Writes a line for each row, which has two positions in `names` and their score.
 
-        compile_for_one_probe(example, local_mesh())
-
-
-def _cosines(probes: TemplateSet, gallery: TemplateSet) -> Matrix:
-    assert probes.embeddings is not None and gallery.embeddings is not None
-    # JAX would compile a program for each new number of prints, which takes longer than this.
-    return probes.embeddings @ gallery.embeddings.T
-
-
-def _code_scores(probes: TemplateSet, gallery: TemplateSet) -> Matrix:
-    assert probes.embeddings is not None and gallery.embeddings is not None
-    width = probes.embeddings.shape[1]
-    return score_codes(to_codes(probes.embeddings), to_codes(gallery.embeddings), width)
+    The digits are enough to give every float32 back.
+    """
+    shown = list(map(as_cell, names))
+    with (
+        atomic(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        # The csv module quotes a carriage return only if its lines end with one.
+        ending = "\r\n" if any("\r" in name for name in shown) else "\n"
+        writer = csv.writer(file, lineterminator=ending)
+        writer.writerow(("probe", "gallery", "score"))
+        writer.writerows((shown[row], shown[column], f"{score:.9g}") for row, column, score in rows)
 
 
-def _local_scores(probes: TemplateSet, gallery: TemplateSet | None) -> Matrix:
-    assert probes.local is not None and (gallery is None or gallery.local is not None)
-    return local_scores(probes.local, gallery.local if gallery else None, probes.on_all_hosts)
+def as_cell(name: str) -> str:
+    """Returns the text that stands for a name in a file, and that reads back as that name."""
+    # A spreadsheet would take =, +, - or @ at the start for a formula. ./ names the same file.
+    text = name if name[0].isalnum() else f"./{name}"
+    # A reader drops the spaces at the end of a cell, and then one extension.
+    return f"{text}.png" if text[-1].isspace() else text
 
 
-def local_scores(
-    rows: LocalFeatures, columns: LocalFeatures | None, on_all_hosts: bool = False
-) -> Matrix:
-    """Runs the local matcher by the quickest route. With None, rows are scored among themselves."""
-    pairs = len(rows) * (len(rows) + 1) // 2 if columns is None else len(rows) * len(columns)
-    # Hosts must all take one route, and some of them may lack the kernels.
-    is_for_jax = (on_all_hosts and _has_other_hosts()) or (
-        pairs > _COMPILED_PAIRS and has_accelerator()
-    )
-    if has_kernels() and not is_for_jax:
-        return match_compiled(rows, columns)
-    if pairs <= (_HOST_PAIRS if "jax" in sys.modules else _HOST_PAIRS_WITHOUT_JAX):
-        return match_on_host(rows, columns)
-    from fpvit.base.mesh import local_mesh, make_mesh
-    from fpvit.matching import local_on_devices
-
-    require_no_fork()
-    mesh = make_mesh() if on_all_hosts else local_mesh()
-    if columns is None:
-        return local_on_devices.match_all(rows, mesh)
-    return local_on_devices.match(rows, columns, mesh)
+# The rest divides prints among hosts. It imports `hosts` only when called, since that needs JAX.
 
 
-def _has_other_hosts() -> bool:
+def require_same_model(model: BaseModel) -> None:
+    """Refuses to go on unless every host has the same weights and thresholds."""
     from fpvit.base import hosts
 
-    return hosts.count() > 1
+    if hosts.count() > 1:
+        hosts.require_alike({"the model": hashlib.sha256(model.files()[DOCUMENT]).hexdigest()})
+
+
+def own_sources(sources: list[Source]) -> list[Source]:
+    """Returns this host's share of the prints, which every host must have listed alike."""
+    from fpvit.base import hosts
+
+    names = json.dumps([source.name for source in sources])
+    hosts.require_alike({"the prints": hashlib.sha256(names.encode()).hexdigest()})
+    return hosts.own_share(sources)
+
+
+def gather_lists(items: list[Any]) -> list[Any]:
+    """Concatenates the lists of all hosts, in the order of the hosts."""
+    from fpvit.base import hosts
+
+    return [item for part in hosts.exchange(items) for item in part]
+
+
+def _gather_sets(own: TemplateSet) -> TemplateSet:
+    from fpvit.base import hosts
+
+    # A host with no prints has no local features, and learns their shapes from the others.
+    canvases = own.local.canvases if own.local else Canvas()
+    shapes = [(name, part.shape[1:], part.dtype.name) for name, part in canvases.items()]
+    parts = {
+        name: hosts.joined_rows(canvases.get(name, np.empty((0, *shape), dtype)))
+        for name, shape, dtype in max(hosts.exchange(shapes), key=len)
+    }
+    return replace(
+        own,
+        embeddings=None if own.embeddings is None else hosts.joined_rows(own.embeddings),
+        local=LocalFeatures(Canvas(**parts), own.model.canvas.scale) if parts else None,
+        quality=gather_lists(own.quality),
+    )
+
+
+def _gather_counts(own: OutcomeCounts) -> OutcomeCounts:
+    whole = OutcomeCounts()
+    for part in gather_lists([vars(own)]):
+        whole.failed |= part["failed"]
+        whole.resolutions.update(part["resolutions"])
+        whole.notices.update(part["notices"])
+        for notice, names in part["examples"].items():
+            whole.examples[notice] = [*whole.examples.get(notice, []), *names][:NAMES_SHOWN]
+    return whole

@@ -1,4 +1,9 @@
-"""Defines the template, which is all that matching needs from one print, and its 4,000 bytes."""
+"""Defines the template, which is all that matching needs from one print. It needs no JAX.
+
+A template packs into at most 4,000 bytes, whose layout docs/formats.md gives. The local matcher's
+score jumps when its choice of candidates changes, whereas a cosine changes smoothly. So the ridge
+field and the minutiae are kept exactly if they can be, and the embedding gets the remaining room.
+"""
 
 import dataclasses
 import functools
@@ -8,7 +13,7 @@ import struct
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import Float
@@ -17,8 +22,7 @@ from fpvit.base.checksums import damaged, naming_damage
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, is_path, write_bytes
 from fpvit.front_ends.sources import BaseTemplate
-from fpvit.inference.model_files import ModelIdentity
-from fpvit.inference.stored_calibration import packaged_calibration
+from fpvit.inference.model_files import ModelIdentity, packaged_calibration
 from fpvit.matching.features import MOST_USED, used_minutiae
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
 from fpvit.prints.files import (
@@ -31,12 +35,6 @@ from fpvit.prints.files import (
     is_held,
 )
 from fpvit.prints.minutiae import FAINT, ON_TRACE, UNKNOWN
-
-# Packs a template into at most 4,000 bytes, and unpacks it. docs/formats.md gives the layout.
-#
-# The local matcher's score jumps when its choice of candidates changes, whereas a cosine changes
-# smoothly. So the ridge field and the minutiae are kept exactly if they can be, and the embedding
-# gets the room that is left. This module needs no JAX.
 
 MAX_BYTES = 4000
 # Version 2 adds `recalibrated` and the marks of faint minutiae to the text.
@@ -53,22 +51,96 @@ _PRECISIONS = ((3, 1, 10), *((2, step, _FEWEST_BITS) for step in (1, 2, 4, 8, 16
 _FIELD_CHANNELS = (0, 2)  # These are the angle and the frequency. The matcher reads no clarity.
 _REMEDY = "Restore it from a copy, or make it again from the image."
 
+# This stands for the model of a minutiae file that came with no image. The template of such a file
+# holds only `local.minutiae`, in pixels at 500 ppi.
+NO_MODEL = ModelIdentity("", 0, CanvasSettings())
 
-class Contents(NamedTuple):
-    """These are the attributes of a `Template` that its bytes hold."""
 
+@dataclass(frozen=True, eq=False)
+class Template(BaseTemplate):
+    """A template is what one model made of one print. It holds no image.
+
+    `Embedder.template` makes one. Comparing, scoring, enrolling, searching and verifying take it in
+    place of the image, as an object, as its bytes or as its file.
+
+    Attributes:
+        name: The name of the print, or empty text. The bytes do not hold it.
+        model: The model that made it. `str` gives its permanent name, or the start of its digest.
+        embedding: The unit vector of the print.
+        quality: The quality of the print from 0 to 100, or None if it is not known.
+    """
+
+    name: str
     model: ModelIdentity
-    embedding: np.ndarray
-    local: Canvas
-    minutiae_from: str
-    quality: float | None
-    cosine_share: float | None
-    recalibrated: bool
+    # This is None if the print is to be scored by its minutiae alone, which spares the network.
+    embedding: Float[np.ndarray, " width"] | None = field(repr=False)
+    # The local matcher re-ranks with these parts of the canvas: mask, ridge field and minutiae.
+    local: Canvas = field(repr=False)
+    minutiae_from: str = ""  # This is as in `Source.minutiae_from`, or empty if that is not known.
+    quality: float | None = None
+    notices: tuple[str, ...] = field(default=(), repr=False)
+    # This is as in the model's `Calibration`. It serves only where that model is not at hand.
+    cosine_share: float | None = field(default=None, repr=False)
+    # This is true if a calibrated copy of a packaged model made it. The two share their identity.
+    recalibrated: bool = field(default=False, repr=False)
+
+    def to_bytes(self) -> bytes:
+        """Encodes the template, for a database or a file.
+
+        Returns:
+            At most 4,000 bytes, with a format version and a checksum.
+        """
+        return self._content
+
+    def __bytes__(self) -> bytes:
+        return self._content
+
+    def save(self, path: StrPath) -> None:
+        """Writes the bytes to a file.
+
+        Args:
+            path: The file to write. Its name should end in .fpt.
+        """
+        write_bytes(any_path(path), self._content)
+
+    @classmethod
+    def from_bytes(cls, content: Held | StrPath, *, name: str | None = None) -> "Template":
+        """Reads a template, and verifies its checksum.
+
+        Args:
+            content: What `to_bytes` gave, an open file, or the path of a file.
+            name: The name of the print. The default is the name of its file.
+
+        Returns:
+            The template.
+
+        Raises:
+            InputError: The content is damaged, is no template, or has a later format version.
+        """
+        if is_path(content):
+            if not (path := checked_path(cast(StrPath, content))).is_file():
+                raise InputError(f"{path}: no such file.")
+            with path.open("rb") as file:
+                place, content = str(path), held_bytes(file, MAX_BYTES)
+        elif is_held(content):
+            place, content = file_name_of(content), held_bytes(content, MAX_BYTES)
+        else:
+            raise InputError(f"A template is read from bytes or a file, not from {type(content)}.")
+        name = Path(place).stem if name is None else name
+        template = _unpack(content, as_text(name), place or "The template")
+        vars(template)["_content"] = content  # Rounding it again might give other bytes.
+        return template
+
+    @functools.cached_property
+    def _content(self) -> bytes:
+        return _pack(self)
 
 
-def pack(contents: Contents) -> bytes:
+def _pack(template: Template) -> bytes:
     """Encodes a template as precisely as `MAX_BYTES` allow."""
-    model, embedding, local, *others = contents
+    model, embedding, local = template.model, template.embedding, template.local
+    assert embedding is not None
+    others = template.minutiae_from, template.quality, template.cosine_share, template.recalibrated
     used = used_minutiae(local, model.canvas)
     facts = [dataclasses.astuple(model.canvas), *others, *_packed_marks(local.minutiae, used)]
     text = json.dumps(facts, separators=(",", ":"), default=float).encode()
@@ -89,8 +161,8 @@ def pack(contents: Contents) -> bytes:
     )
 
 
-def unpack(content: bytes, place: str) -> Contents:
-    """Verifies and decodes what `pack` gave. Messages name `place`."""
+def _unpack(content: bytes, name: str, place: str) -> Template:
+    """Verifies and decodes what `_pack` gave. Messages name `place`."""
     if not content.startswith(TEMPLATE_MAGIC):
         raise InputError(f"{place} is not an fpvit template, or its first bytes are damaged.")
     body = content[:-_CHECKSUM_BYTES]
@@ -103,12 +175,12 @@ def unpack(content: bytes, place: str) -> Contents:
         )
     try:
         with naming_damage(place, _REMEDY):
-            return _unpacked(body)
+            return _decoded(body, name)
     except (struct.error, zlib.error, RecursionError) as error:
         raise damaged(place, error, _REMEDY) from error
 
 
-def _unpacked(body: bytes) -> Contents:
+def _decoded(body: bytes, name: str) -> Template:
     _, version, digest, width, bits, count, depth, length = _HEADER.unpack_from(body)
     if not _FEWEST_BITS <= bits <= _MOST_BITS or count > MOST_USED or depth not in (2, 3):
         raise ValueError("its header is out of range")
@@ -127,14 +199,15 @@ def _unpacked(body: bytes) -> Contents:
     # In release 0.1.0, only the weight of the cosine shows that a calibrated copy made a template.
     if model.name and share not in (None, packaged_calibration(model.name).cosine_share):
         recalibrated = True
-    return Contents(
+    return Template(
+        name,
         model,
         _unpacked_vector(vector, width, bits),
         Canvas(mask=mask.astype(np.uint8), ridge_field=ridge_field, minutiae=minutiae),
         str(minutiae_from),
         _up_to(100, quality),
-        _up_to(1, share),
-        bool(recalibrated),
+        cosine_share=_up_to(1, share),
+        recalibrated=bool(recalibrated),
     )
 
 
@@ -228,92 +301,3 @@ def _unpacked_field(content: bytes, side: int) -> tuple[np.ndarray, np.ndarray]:
         values[mask] = np.cumsum(next_stream(int(mask.sum())), dtype=np.uint8)
         values.T[mask.T] = np.cumsum(values.T[mask.T], dtype=np.uint8)
     return mask, ridge_field
-
-
-# Defines the template, which is everything that matching needs from one print.
-#
-# `extraction.extract` makes templates and `scoring.match` scores them. This module needs no JAX.
-
-# This stands for the model of a minutiae file that came with no image. The template of such a file
-# holds only `local.minutiae`, in pixels at 500 ppi.
-NO_MODEL = ModelIdentity("", 0, CanvasSettings())
-
-
-@dataclass(frozen=True, eq=False)
-class Template(BaseTemplate):
-    """A template is what one model made of one print. It holds no image.
-
-    `Embedder.template` makes one. Comparing, scoring, enrolling, searching and verifying take it in
-    place of the image, as an object, as its bytes or as its file.
-
-    Attributes:
-        name: The name of the print, or empty text. The bytes do not hold it.
-        model: The model that made it. `str` gives its permanent name, or the start of its digest.
-        embedding: The unit vector of the print.
-        quality: The quality of the print from 0 to 100, or None if it is not known.
-    """
-
-    name: str
-    model: ModelIdentity
-    # This is None if the print is to be scored by its minutiae alone, which spares the network.
-    embedding: Float[np.ndarray, " width"] | None = field(repr=False)
-    # The local matcher re-ranks with these parts of the canvas: mask, ridge field and minutiae.
-    local: Canvas = field(repr=False)
-    minutiae_from: str = ""  # This is as in `Source.minutiae_from`, or empty if that is not known.
-    quality: float | None = None
-    notices: tuple[str, ...] = field(default=(), repr=False)
-    # This is as in the model's `Calibration`. It serves only where that model is not at hand.
-    cosine_share: float | None = field(default=None, repr=False)
-    # This is true if a calibrated copy of a packaged model made it. The two share their identity.
-    recalibrated: bool = field(default=False, repr=False)
-
-    def to_bytes(self) -> bytes:
-        """Encodes the template, for a database or a file.
-
-        Returns:
-            At most 4,000 bytes, with a format version and a checksum.
-        """
-        return self._content
-
-    def __bytes__(self) -> bytes:
-        return self._content
-
-    def save(self, path: StrPath) -> None:
-        """Writes the bytes to a file.
-
-        Args:
-            path: The file to write. Its name should end in .fpt.
-        """
-        write_bytes(any_path(path), self._content)
-
-    @classmethod
-    def from_bytes(cls, content: Held | StrPath, *, name: str | None = None) -> "Template":
-        """Reads a template, and verifies its checksum.
-
-        Args:
-            content: What `to_bytes` gave, an open file, or the path of a file.
-            name: The name of the print. The default is the name of its file.
-
-        Returns:
-            The template.
-
-        Raises:
-            InputError: The content is damaged, is no template, or has a later format version.
-        """
-        if is_path(content):
-            if not (path := checked_path(cast(StrPath, content))).is_file():
-                raise InputError(f"{path}: no such file.")
-            with path.open("rb") as file:
-                place, content = str(path), held_bytes(file, MAX_BYTES)
-        elif is_held(content):
-            place, content = file_name_of(content), held_bytes(content, MAX_BYTES)
-        else:
-            raise InputError(f"A template is read from bytes or a file, not from {type(content)}.")
-        name = Path(place).stem if name is None else name
-        template = cls(as_text(name), **unpack(content, place or "The template")._asdict())
-        vars(template)["_content"] = content  # Rounding it again might give other bytes.
-        return template
-
-    @functools.cached_property
-    def _content(self) -> bytes:
-        return pack(Contents(*(getattr(self, name) for name in Contents._fields)))

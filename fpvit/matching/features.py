@@ -1,4 +1,8 @@
-"""Holds what the local matcher needs of prints, and measures or rescales it. It needs no JAX."""
+"""Holds what the local matcher needs of prints, in arrays of fixed shapes. It needs no JAX.
+
+It also measures how much evidence a print gives, estimates the features of minutiae that come with
+no image, and shrinks a print to the scale of another.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,13 +13,40 @@ import numpy as np
 from jaxtyping import Float
 
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings, stack
-from fpvit.prints.minutiae import ON_WINDOW_EDGE, Minutiae
+from fpvit.prints.minutiae import ON_TRACE, ON_WINDOW_EDGE, Minutiae
 from fpvit.prints.neighbourhoods import USUAL_FREQUENCY
-
-# Holds what the local matcher needs of many prints, in arrays of fixed shapes. It needs no JAX.
 
 READS = ("mask", "ridge_field", "minutiae")
 MOST_USED = 96  # The matcher uses at most this many minutiae of a print.
+
+# These limits were chosen on parts of MINEX prints. At them, the cosines of impostors pass their
+# threshold about as often as it states.
+_SMALLEST_AREA_PX, _AMPLE_AREA_PX = 24_000, 48_000
+_FEWEST_MINUTIAE, _MORE_IF_STRAIGHT = 9, 15
+_SMALL_WINDOW_PX = 320  # A model whose window is smaller than this gets lower limits.
+
+# Minutiae with no image get a window that is wide enough for a rolled print. An estimated field is
+# smooth, so its cells are large. The constants were chosen on NBIS's minutiae of MINEX III prints.
+_WINDOW = CanvasSettings(window_px=896, size_px=224)
+_MARGIN_PX = 16.0
+_REACH_PX = 30.0
+_FLOW_WEIGHT = 0.1
+_CELLS = _WINDOW.size_px // FIELD_CELL_PX
+_CENTRES = (np.arange(_CELLS) + 0.5) * FIELD_CELL_PX - 0.5
+_PLACES = _CENTRES + 1j * _CENTRES[:, None]
+_COMPASS = np.exp(2j * np.pi * np.arange(32) / 32)
+
+Stretch = tuple[float, float]  # This says how many times too wide and too high a print is.
+
+# The local matcher bears a tenth either way, so these cover all up to a little over 2.
+_STRETCHES = [
+    *((times, times) for times in (1.18, 1.4, 1.66, 2.0)),
+    *((1.0, times) for times in (1.25, 1.6, 2.0)),
+    *((times, 1.0) for times in (1.25, 1.6, 2.0)),
+]
+_LEAST_GAP, _TOLERANCE = 0.05, 0.11  # These are logarithms of a ratio of ridge periods.
+# Each front end's ridge field keeps this share of a change in the logarithm of a print's period.
+_PERIOD_GAINS = {1: 1.0, 2: 0.4}
 
 
 @dataclass(frozen=True)
@@ -53,25 +84,58 @@ def used_minutiae(canvas: Canvas, settings: CanvasSettings) -> np.ndarray:
     return batch.minutiae[batch.present]
 
 
-# Prepares minutiae that come with no image for the local matcher. It needs no JAX.
-#
-# The matcher also reads a print's outline and the flow of its ridges. Both are estimated here from
-# the minutiae, since they lie on the print and point along its ridges.
+class Extent(NamedTuple):
+    """This tuple holds one value of each measure for each print of a batch.
 
-# The window is wide enough for a rolled print. An estimated field is smooth, so its cells are
-# large. The constants were chosen on the minutiae that NBIS finds in MINEX III prints.
-_WINDOW = CanvasSettings(window_px=896, size_px=224)
-_MARGIN_PX = 16.0
-_REACH_PX = 30.0
-_FLOW_WEIGHT = 0.1
-_CELLS = _WINDOW.size_px // FIELD_CELL_PX
-_CENTRES = (np.arange(_CELLS) + 0.5) * FIELD_CELL_PX - 0.5
-_PLACES = _CENTRES + 1j * _CENTRES[:, None]
-_COMPASS = np.exp(2j * np.pi * np.arange(32) / 32)
+    Attributes:
+        area_px: The area of the ridges inside the canvas, at 500 ppi.
+        straightness: How well the ridges agree with one direction, from 0 to 1.
+        sufficiency: Below 1, the print is too small for its embedding alone to be trusted.
+    """
+
+    area_px: Any
+    straightness: Any
+    sufficiency: Any
+
+
+def extent_of(canvases: Canvas, scale: float) -> Extent:
+    """Measures a batch of canvases, which have `scale` pixels for each pixel at 500 ppi.
+
+    Small prints of different fingers look alike, above all the tips and sides, where a few minutiae
+    lie among ridges that all run one way. The arrays may be NumPy's or JAX's.
+    """
+    xp = canvases.mask.__array_namespace__()
+    mask = canvases.mask.astype(xp.float32)
+    doubled = canvases.ridge_field[..., 0].astype(xp.float32) * (2 * math.pi / 256)
+    cells, cosine, sine = (
+        values.sum((1, 2)) for values in (mask, mask * xp.cos(doubled), mask * xp.sin(doubled))
+    )
+    straightness = xp.sqrt(cosine * cosine + sine * sine) / (cells + 1e-6)
+    side = mask.shape[1] * FIELD_CELL_PX
+    x, y = canvases.minutiae[..., 0], canvases.minutiae[..., 1]
+    inside = canvases.present & (xp.minimum(x, y) >= 0) & (xp.maximum(x, y) < side)
+    count = inside.astype(xp.float32).sum(1) / (_FEWEST_MINUTIAE + _MORE_IF_STRAIGHT * straightness)
+    area_px = cells * (FIELD_CELL_PX / scale) ** 2
+    enough = xp.minimum(area_px / _SMALLEST_AREA_PX, xp.maximum(count, area_px / _AMPLE_AREA_PX))
+    return Extent(area_px, straightness, enough / min(1, (side / scale / _SMALL_WINDOW_PX) ** 2))
+
+
+def flaw_of_vector(canvas: Canvas, settings: CanvasSettings) -> str | None:
+    """Says why a print's embedding cannot be trusted without the rest of its template, if so."""
+    remedy = "Store a template in place of the vector, or scan the finger again"
+    if (canvas.minutiae[:, 3] == ON_TRACE).any():
+        return f"two fingers in one vector: the trace of another lies beside this one. {remedy}"
+    if extent_of(LocalFeatures.of([canvas], settings).canvases, settings.scale).sufficiency[0] < 1:
+        return f"too small for a bare vector, which would match other fingers. {remedy}"
+    return None
 
 
 def estimated_features(prints: Iterable[Minutiae]) -> LocalFeatures:
-    """Returns what the local matcher needs of each set of minutiae, which is at 500 ppi."""
+    """Returns what the local matcher needs of each set of minutiae, which is at 500 ppi.
+
+    The matcher also reads a print's outline and the flow of its ridges. Both are estimated from the
+    minutiae, since they lie on the print and point along its ridges.
+    """
     features = LocalFeatures.of(list(map(_estimated_canvas, prints)), _WINDOW)
     return replace(features, flow_weight=_FLOW_WEIGHT)
 
@@ -102,31 +166,15 @@ def _across_ridges(minutiae: Minutiae, places: np.ndarray) -> Float[np.ndarray, 
     return np.angle(-weights @ np.exp(2j * minutiae.angle_rad)) / 2
 
 
-# Shrinks a print to the scale of another, as when a resolution is wrong or a swipe too slow.
-
-Stretch = tuple[float, float]  # This says how many times too wide and too high a print is.
-
-# The local matcher bears a tenth either way, so these cover all up to a little over 2.
-_STRETCHES = [
-    *((times, times) for times in (1.18, 1.4, 1.66, 2.0)),
-    *((1.0, times) for times in (1.25, 1.6, 2.0)),
-    *((times, 1.0) for times in (1.25, 1.6, 2.0)),
-]
-_LEAST_GAP, _TOLERANCE = 0.05, 0.11  # These are logarithms of a ratio of ridge periods.
-# Each front end's ridge field keeps this share of a change in the logarithm of a print's period.
-_PERIOD_GAINS = {1: 1.0, 2: 0.4}
-
-
 def period_gap(one: LocalFeatures, other: LocalFeatures, front_end: int) -> float:
     """Returns the logarithm of the ridge period of one print over that of another."""
 
     def log_frequency(features: LocalFeatures) -> float:
         frequencies = features.canvases.ridge_field[..., 2][features.canvases.mask > 0]
-        return (
-            float(np.log(frequencies.clip(1, None), dtype=float).mean()) if len(frequencies) else 0
-        )
+        return np.log(frequencies.clip(1, None), dtype=float).mean() if len(frequencies) else 0
 
-    return (log_frequency(other) - log_frequency(one)) / _PERIOD_GAINS[front_end]
+    # A front end whose gain has not been measured shows no gap, so its prints are never shrunk.
+    return (log_frequency(other) - log_frequency(one)) / _PERIOD_GAINS.get(front_end, math.inf)
 
 
 def likely_stretches(print_: LocalFeatures, gap: float) -> list[Stretch]:
@@ -156,9 +204,8 @@ def shrunk(print_: LocalFeatures, stretches: list[Stretch], front_end: int) -> L
     angle = field[..., 0] * np.float32(math.pi / 256)
     across = x_times[..., None] * np.cos(angle) + 1j * y_times[..., None] * np.sin(angle)
     field[..., 0] = np.rint(np.angle(across) * (256 / math.pi)) % 256
-    field[..., 2] = np.rint(field[..., 2] * np.abs(across) ** _PERIOD_GAINS[front_end]).clip(
-        max=255
-    )
+    frequency = field[..., 2] * np.abs(across) ** _PERIOD_GAINS[front_end]
+    field[..., 2] = np.rint(frequency).clip(max=255)
 
     x, y, direction, quality = print_.canvases.minutiae[0].T
     direction = np.arctan2(np.sin(direction) / y_times, np.cos(direction) / x_times) % (2 * np.pi)
@@ -167,47 +214,3 @@ def shrunk(print_: LocalFeatures, stretches: list[Stretch], front_end: int) -> L
     present = print_.canvases.present.repeat(len(stretches), 0)
     canvases = Canvas(mask=mask, ridge_field=field, minutiae=minutiae, present=present)
     return replace(print_, canvases=canvases)
-
-
-# Measures how much a print gives a matcher to go on. The functions take NumPy's arrays or JAX's.
-#
-# Small prints of different fingers look alike, above all the tips and sides, where a few minutiae
-# lie among ridges that all run one way.
-
-# These limits were chosen on parts of MINEX prints. At them, the cosines of impostors pass their
-# threshold about as often as it states.
-_SMALLEST_AREA_PX, _AMPLE_AREA_PX = 24_000, 48_000
-_FEWEST_MINUTIAE, _MORE_IF_STRAIGHT = 9, 15
-_SMALL_WINDOW_PX = 320  # A model whose window is smaller than this gets lower limits.
-
-
-class Extent(NamedTuple):
-    """This tuple holds one value of each measure for each print of a batch.
-
-    Attributes:
-        area_px: The area of the ridges inside the canvas, at 500 ppi.
-        straightness: How well the ridges agree with one direction, from 0 to 1.
-        sufficiency: Below 1, the print is too small for its embedding alone to be trusted.
-    """
-
-    area_px: Any
-    straightness: Any
-    sufficiency: Any
-
-
-def extent_of(canvases: Canvas, scale: float) -> Extent:
-    """Measures a batch of canvases, which have `scale` pixels for each pixel at 500 ppi."""
-    xp = canvases.mask.__array_namespace__()
-    mask = canvases.mask.astype(xp.float32)
-    doubled = canvases.ridge_field[..., 0].astype(xp.float32) * (2 * math.pi / 256)
-    cells, cosine, sine = (
-        values.sum((1, 2)) for values in (mask, mask * xp.cos(doubled), mask * xp.sin(doubled))
-    )
-    straightness = xp.sqrt(cosine * cosine + sine * sine) / (cells + 1e-6)
-    side = mask.shape[1] * FIELD_CELL_PX
-    x, y = canvases.minutiae[..., 0], canvases.minutiae[..., 1]
-    inside = canvases.present & (xp.minimum(x, y) >= 0) & (xp.maximum(x, y) < side)
-    count = inside.astype(xp.float32).sum(1) / (_FEWEST_MINUTIAE + _MORE_IF_STRAIGHT * straightness)
-    area_px = cells * (FIELD_CELL_PX / scale) ** 2
-    enough = xp.minimum(area_px / _SMALLEST_AREA_PX, xp.maximum(count, area_px / _AMPLE_AREA_PX))
-    return Extent(area_px, straightness, enough / min(1, (side / scale / _SMALL_WINDOW_PX) ** 2))

@@ -1,4 +1,8 @@
-"""Counts the genuine and impostor scores of all pairs into bins, on the devices or in C."""
+"""Counts the genuine and impostor scores of all pairs into bins.
+
+JAX computes the scores. On one CPU the C kernels count them, which is far quicker than XLA's
+scatter. Anywhere else, each device counts its own rows.
+"""
 
 import functools
 import threading
@@ -8,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from fpvit.base.mesh import (
@@ -25,88 +29,22 @@ from fpvit.base.native.library import Kernel, has_kernels
 from fpvit.base.workers import on_threads
 from fpvit.matching.scores import ScoreMatrix, Tile
 
-# Counts the scores of a matrix with the C kernels, which on a CPU are far quicker than XLA's.
-#
-# The scores themselves still come from JAX. histogram.py says what is counted.
+BINS = 1 << 16
+_INT32_MAX = np.iinfo(np.int32).max
+_PADDING = -1
+_PAIRS_A_PRODUCT = 1 << 15  # The one-hot vectors of this many pairs take about 50 MB.
+_LOW_SLOTS = 256
+_HIGH = 1 << 15  # This is more than the side of any device's part of a tile.
 
 _TILE = (np.float32, int, int, int, int, np.int32, np.int32)
 _count_evenly = Kernel("count_evenly", *_TILE, np.int64)
 _count_within = Kernel("count_within", *_TILE, np.int32, int, np.int64)
-_count_accepted_kernel = Kernel("count_accepted", *_TILE, np.float32, int, np.int32, np.int32)
-
-
-def can_count(matrix: ScoreMatrix) -> bool:
-    """Tells whether the kernels are there, and each tile lies whole in this process's memory."""
-    return has_kernels() and matrix.mesh.size == 1 and not on_accelerator(matrix.mesh)
-
-
-def count_bins(
-    matrix: ScoreMatrix, fingers: np.ndarray, ranges: tuple[np.ndarray, ...] | None, bins: int
-) -> Int[np.ndarray, "bins 2"]:
-    """Returns the (impostor, genuine) counts of the even bins, or else of those of some ranges."""
-    labels, totals = fingers.astype(np.int32), dict[int, np.ndarray]()
-    table = None if ranges is None else np.column_stack(ranges).astype(np.int32)
-
-    def add(tile: Tile) -> None:
-        if (thread := threading.get_ident()) not in totals:
-            totals[thread] = np.zeros((bins + 1, 2), np.int64)
-        if table is None:
-            _count_evenly(*_arguments(matrix, tile, labels), totals[thread])
-        else:
-            _count_within(*_arguments(matrix, tile, labels), table, len(table), totals[thread])
-
-    list(on_threads(add, matrix.tiles()))
-    return sum(totals.values(), np.zeros((bins + 1, 2), np.int64))[:bins]
-
-
-def count_accepted(
-    matrix: ScoreMatrix, tiles: Iterable[Tile], groups: np.ndarray, thresholds: np.ndarray
-) -> Iterator[tuple[int, Int[np.ndarray, "positions thresholds"]]]:
-    """Yields a first position and the counts from there on, for each tile's rows and columns."""
-    labels, levels = groups.astype(np.int32), thresholds.astype(np.float32)
-
-    def count(tile: Tile) -> list[tuple[int, np.ndarray]]:
-        arguments = _arguments(matrix, tile, labels)
-        by_row, by_column = (np.zeros((len(levels), side), np.int32) for side in arguments[2:4])
-        _count_accepted_kernel(*arguments, levels, len(levels), by_row, by_column)
-        return [(tile.row, by_row.T), (tile.column, by_column.T)]
-
-    return (part for parts in on_threads(count, tiles) for part in parts)
-
-
-def _arguments(matrix: ScoreMatrix, tile: Tile, labels: np.ndarray) -> tuple[Any, ...]:
-    scores = np.asarray(tile.scores)
-    ours = labels[: matrix.rows][tile.row : tile.row + len(scores)]
-    theirs = labels[tile.column : tile.column + scores.shape[1]]
-    return scores, scores.shape[1], len(ours), len(theirs), tile.row - tile.column, ours, theirs
-
-
-# Counts the genuine and impostor scores of all pairs into bins, on the devices.
-
-BINS = 1 << 16
-_INT32_MAX = np.iinfo(np.int32).max
-_PADDING = -1
-_PAIRS_A_PRODUCT = 1 << 15  # The one-hot codes of this many pairs take about 50 MB.
-_LOW_SLOTS = 256
-_HIGH = 1 << 15  # This is more than the side of any device's part of a tile.
+_count_accepted = Kernel("count_accepted", *_TILE, np.float32, int, np.int32, np.int32)
 
 # A binning takes scores and its parameters. It gives each score's bin, or -1 to leave it out.
 Binning = Callable[[Array, Any], Array]
-
-
-def to_key(scores: Any) -> Any:
-    """Maps float32 scores to int32 keys in the same order, with adjacent floats on adjacent keys.
-
-    Both zeros get the key 0. The scores may be a NumPy or a JAX array.
-    """
-    bits = scores.view(np.int32)
-    sign = bits >> 31
-    return ((bits & _INT32_MAX) ^ sign) - sign
-
-
-def from_key(keys: np.ndarray) -> np.ndarray:
-    """Converts keys from `to_key` back to float32 scores."""
-    return np.abs(keys).astype(np.int32).view(np.float32) * np.sign(keys).astype(np.float32)
+# This is a first position, and the counts for each threshold from there on.
+_Accepted = tuple[int, Int[np.ndarray, "positions thresholds"]]
 
 
 def count_evenly(matrix: ScoreMatrix, fingers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -147,16 +85,76 @@ def accepted_by_print(
     `tiles` are the matrix's own, which the caller may look at as they pass. `groups` has a label
     for each of the matrix's positions. NaN is taken for minus infinity.
     """
-    count = count_accepted if can_count(matrix) else _count_accepted
+    count = _accepted_in_c if is_counted_in_c(matrix) else _accepted_on_devices
     counts = np.zeros((len(_padded(groups, matrix)), len(thresholds)), np.int64)
     for start, part in count(matrix, tiles, groups, thresholds):
         counts[start : start + len(part)] += part
     return counts[: matrix.size]
 
 
-def _count_accepted(
+def to_key(scores: Any) -> Any:
+    """Maps float32 scores to int32 keys in the same order, with adjacent floats on adjacent keys.
+
+    Both zeros get the key 0. The scores may be a NumPy or a JAX array.
+    """
+    bits = scores.view(np.int32)
+    sign = bits >> 31
+    return ((bits & _INT32_MAX) ^ sign) - sign
+
+
+def from_key(keys: np.ndarray) -> np.ndarray:
+    """Converts keys from `to_key` back to float32 scores."""
+    return np.abs(keys).astype(np.int32).view(np.float32) * np.sign(keys).astype(np.float32)
+
+
+def is_counted_in_c(matrix: ScoreMatrix) -> bool:
+    """Tells whether the kernels are there, and each tile lies whole in this process's memory."""
+    return has_kernels() and matrix.mesh.size == 1 and not on_accelerator(matrix.mesh)
+
+
+def _count_in_c(
+    matrix: ScoreMatrix, fingers: np.ndarray, ranges: tuple[np.ndarray, ...] | None, bins: int
+) -> Int[np.ndarray, "bins 2"]:
+    """Returns the (impostor, genuine) counts of the even bins, or else of those of some ranges."""
+    labels, totals = fingers.astype(np.int32), dict[int, np.ndarray]()
+    table = None if ranges is None else np.column_stack(ranges).astype(np.int32)
+
+    def add(tile: Tile) -> None:
+        if (thread := threading.get_ident()) not in totals:
+            totals[thread] = np.zeros((bins + 1, 2), np.int64)
+        if table is None:
+            _count_evenly(*_arguments(matrix, tile, labels), totals[thread])
+        else:
+            _count_within(*_arguments(matrix, tile, labels), table, len(table), totals[thread])
+
+    list(on_threads(add, matrix.tiles()))
+    return sum(totals.values(), np.zeros((bins + 1, 2), np.int64))[:bins]
+
+
+def _accepted_in_c(
     matrix: ScoreMatrix, tiles: Iterable[Tile], groups: np.ndarray, thresholds: np.ndarray
-) -> Iterator[tuple[int, Int[np.ndarray, "positions thresholds"]]]:
+) -> Iterator[_Accepted]:
+    labels, levels = groups.astype(np.int32), thresholds.astype(np.float32)
+
+    def count(tile: Tile) -> list[_Accepted]:
+        arguments = _arguments(matrix, tile, labels)
+        by_row, by_column = (np.zeros((len(levels), side), np.int32) for side in arguments[2:4])
+        _count_accepted(*arguments, levels, len(levels), by_row, by_column)
+        return [(tile.row, by_row.T), (tile.column, by_column.T)]
+
+    return (part for parts in on_threads(count, tiles) for part in parts)
+
+
+def _arguments(matrix: ScoreMatrix, tile: Tile, labels: np.ndarray) -> tuple[Any, ...]:
+    scores = np.asarray(tile.scores)
+    ours = labels[: matrix.rows][tile.row : tile.row + len(scores)]
+    theirs = labels[tile.column : tile.column + scores.shape[1]]
+    return scores, scores.shape[1], len(ours), len(theirs), tile.row - tile.column, ours, theirs
+
+
+def _accepted_on_devices(
+    matrix: ScoreMatrix, tiles: Iterable[Tile], groups: np.ndarray, thresholds: np.ndarray
+) -> Iterator[_Accepted]:
     couples = np.resize(thresholds.astype(np.float32), (-(-len(thresholds) // 2), 2))
     labels, levels = put((_padded(groups, matrix), couples), replicated(matrix.mesh))
     for row, column, scores in tiles:
@@ -190,12 +188,11 @@ def _count(
     matrix: ScoreMatrix, fingers: np.ndarray, binning: Binning, parameters: Any, bins: int
 ) -> np.ndarray:
     """Goes over all tiles of the matrix, and returns the (impostor, genuine) counts of each bin."""
-    if can_count(matrix):
-        return count_bins(matrix, fingers, parameters, bins)
+    if is_counted_in_c(matrix):
+        return _count_in_c(matrix, fingers, parameters, bins)
     mesh = matrix.mesh
     labels, parameters = put((_padded(fingers, matrix), parameters), replicated(mesh))
     tiles_per_flush = _INT32_MAX // (matrix.tile_rows // mesh.size * matrix.tile_columns)
-
     by_matmul = platform_of(mesh) == "tpu"
 
     def zeros() -> Array:
@@ -240,9 +237,8 @@ def _pairs_in(
     ours = jax.lax.dynamic_slice_in_dim(labels, row, height)[:, None]
     theirs = jax.lax.dynamic_slice_in_dim(labels, column, width)
     down = row + jnp.arange(height)[:, None]
-    return (down < column + jnp.arange(width)) & (down < rows) & (
-        theirs != _PADDING
-    ), ours == theirs
+    is_pair = (down < column + jnp.arange(width)) & (down < rows) & (theirs != _PADDING)
+    return is_pair, ours == theirs
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
@@ -264,8 +260,8 @@ def _accepted_in(
         by_row, by_column = (jnp.stack([one.sum(axis) for one in packed], 1) for axis in (1, 0))
         return by_row, by_column[None]
 
-    split = PartitionSpec(ROWS)
-    return jax.shard_map(count, mesh=mesh, in_specs=(split, PartitionSpec()), out_specs=split)(
+    split = jax.P(ROWS)
+    return jax.shard_map(count, mesh=mesh, in_specs=(split, jax.P()), out_specs=split)(
         jnp.where(counted & ~one_group, jnp.fmax(scores, -jnp.inf), jnp.nan), thresholds
     )
 
@@ -284,15 +280,15 @@ def _add_tile(
             return _add_by_matmul(counts[0], slots.ravel())[None]
         return counts[0].at[slots.ravel()].add(1, mode="drop", wrap_negative_indices=False)[None]
 
-    split = PartitionSpec(ROWS)
+    split = jax.P(ROWS)
     return jax.shard_map(add, mesh=mesh, in_specs=(split, split), out_specs=split)(counts, slots)
 
 
 def _add_by_matmul(counts: Int[Array, " slots"], slots: Int[Array, " pairs"]) -> Array:
     """Counts without a scatter, which a TPU would work through one pair at a time.
 
-    A slot is split into a high and a low digit. The product of the two digits' one-hot codes is
-    the table of counts. It is exact, since the codes are 0 or 1 and the sums are float32.
+    A slot is split into a high and a low digit. The product of the two digits' one-hot vectors
+    is the table of counts. It is exact, since they hold 0 or 1 and the sums are float32.
     """
 
     def add(counts: Array, part: Array) -> tuple[Array, None]:

@@ -13,46 +13,13 @@ from fpvit.matching.features import MOST_USED, LocalFeatures
 from fpvit.matching.local import Descriptors, descriptors, score_block
 from fpvit.prints.canvas import FIELD_CELL_PX
 
-# Runs the local matcher in NumPy, which needs no JAX and has nothing to compile.
-
-_FEWEST_SLOTS = 8  # Two such prints have as many pairs of minutiae as the matcher has candidates.
-_KEPT = 256  # Descriptors are 30 times the size of features, so only so many are held.
-
-
-def match_on_host(
-    probes: LocalFeatures, gallery: LocalFeatures | None = None
-) -> Float[np.ndarray, "probes gallery"]:
-    """Scores each probe against each entry of a gallery, or with None against the other probes."""
-    columns = probes if gallery is None else gallery
-    scores = np.empty((len(probes), len(columns)), np.float32)
-    for start in range(0, len(probes), _KEPT):
-        rows = {row: _described(probes, row) for row in range(len(probes))[start : start + _KEPT]}
-        for column in range(start if gallery is None else 0, len(columns)):
-            held = gallery is None and column in rows
-            theirs = rows[column] if held else _described(columns, column)
-            batch = Descriptors._make(np.asarray(part)[None] for part in theirs)
-            for row, ours in rows.items():
-                if gallery is not None:
-                    scores[row, column] = score_block(ours, batch)[0]
-                elif row <= column:
-                    scores[row, column] = scores[column, row] = score_block(ours, batch)[0]
-    return scores
-
-
-def _described(features: LocalFeatures, index: int) -> Descriptors:
-    canvas = features.canvases.rows(index)
-    slots = max(_FEWEST_SLOTS, canvas.present.sum())
-    cut = replace(canvas, minutiae=canvas.minutiae[:slots], present=canvas.present[:slots])
-    return descriptors(cut, features.scale, flow_weight=features.flow_weight)
-
-
-# Runs the local matcher with its C kernel, on all the cores of a CPU.
-
 _F = np.float32
 _score_prints = Kernel("score_prints", _F, _F, _F, np.int64, *[int] * 4, *[float] * 3, int, _F)
 # A block describes each of its prints anew, which costs as much as scoring a few pairs.
 _MOST_ROWS, _MOST_COLUMNS, _FEWEST_COLUMNS = 96, 256, 16
 _BLOCKS_PER_CORE = 4
+_FEWEST_SLOTS = 8  # Two such prints have as many pairs of minutiae as the matcher has candidates.
+_KEPT = 256  # Descriptors are 30 times the size of features, so only so many are held.
 
 
 def match_compiled(
@@ -105,3 +72,30 @@ def _block(rows: LocalFeatures, columns: LocalFeatures, lead: int) -> np.ndarray
     settings = side, slots, rows.scale, FIELD_CELL_PX, rows.flow_weight
     _score_prints(masks, fields, minutiae, found, *scores.shape, *settings, lead, scores)
     return scores
+
+
+def match_in_numpy(
+    probes: LocalFeatures, gallery: LocalFeatures | None = None
+) -> Float[np.ndarray, "probes gallery"]:
+    """Does what `match_compiled` does, on a machine that has no C kernels."""
+    columns = probes if gallery is None else gallery
+    scores = np.empty((len(probes), len(columns)), np.float32)
+    for start in range(0, len(probes), _KEPT):
+        rows = {row: _described(probes, row) for row in range(len(probes))[start : start + _KEPT]}
+        for column in range(start if gallery is None else 0, len(columns)):
+            held = gallery is None and column in rows
+            theirs = rows[column] if held else _described(columns, column)
+            batch = Descriptors._make(np.asarray(part)[None] for part in theirs)
+            for row, ours in rows.items():
+                if gallery is not None:
+                    scores[row, column] = score_block(ours, batch)[0]
+                elif row <= column:
+                    scores[row, column] = scores[column, row] = score_block(ours, batch)[0]
+    return scores
+
+
+def _described(features: LocalFeatures, index: int) -> Descriptors:
+    canvas = features.canvases.rows(index)
+    slots = max(_FEWEST_SLOTS, canvas.present.sum())
+    cut = replace(canvas, minutiae=canvas.minutiae[:slots], present=canvas.present[:slots])
+    return descriptors(cut, features.scale, flow_weight=features.flow_weight)

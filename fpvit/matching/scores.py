@@ -1,4 +1,8 @@
-"""Computes the cosines of all pairs in tiles, with their best few and the ranks of mates."""
+"""Computes cosines on the devices, for more pairs than one matrix could hold.
+
+`ScoreMatrix` walks over all pairs in tiles, `best_keys` finds the best entries of a gallery that is
+read in blocks, and `search_embeddings` ranks the mate of each probe.
+"""
 
 import functools
 import math
@@ -25,13 +29,12 @@ from fpvit.base.mesh import (
     rows_at_once,
 )
 from fpvit.base.storage import atomic
-from fpvit.matching.codes import MOST_PROBES
-
-# Computes the cosine scores of all pairs of embeddings, one tile of the matrix at a time.
+from fpvit.matching.sketches import MOST_PROBES
 
 # A CPU does best when a tile stays in its cache, an accelerator when launches are few.
-_CPU_TILE = 1024
-_ACCELERATOR_TILE = 4096
+_CPU_TILE, _ACCELERATOR_TILE = 1024, 4096
+_FEW_PROBES, _FEWEST_KEPT = 8, 16
+_SCORES_PER_DEVICE = 1 << 22
 
 
 class Tile(NamedTuple):
@@ -193,27 +196,11 @@ def _write_mirrored(
     matrix[below] = scores.T if upper.all() else np.where(upper.T, scores.T, matrix[below])
 
 
-# Finds the exact best scores of probes in a gallery that is read one block at a time.
-
-_FEW_PROBES = 8
-_FEWEST_KEPT = 16
-
-
 class Block(NamedTuple):
     """A block holds gallery entries, split across the devices. Padding has the key -1."""
 
     vectors: Float[Array, "entries width"]
     keys: Int[Array, " entries"]
-
-
-class Best(NamedTuple):
-    """This tuple holds the best scores of each probe, highest first, and their gallery keys.
-
-    If the gallery has too few entries, the remaining scores are minus infinity and their keys -1.
-    """
-
-    scores: Float[np.ndarray, "probes k"]
-    keys: Int[np.ndarray, "probes k"]
 
 
 def block_size(mesh: Mesh) -> int:
@@ -228,10 +215,10 @@ def make_block(vectors: np.ndarray, keys: np.ndarray, mesh: Mesh) -> Block:
     return jax.device_put(padded, by_rows(mesh))
 
 
-def top_k(
+def best_keys(
     probes: Float[np.ndarray, "probes width"], blocks: Iterable[Block], k: int, mesh: Mesh
-) -> Best:
-    """Finds the `k` best gallery entries for each probe.
+) -> Int[np.ndarray, "probes k"]:
+    """Returns the keys of each probe's `k` best entries in order, and -1 if there are too few.
 
     Keys must ascend through the blocks, and among equal scores the lower key comes first. Each
     device keeps the best of its own entries, so nothing passes between devices until the end.
@@ -247,8 +234,7 @@ def top_k(
         # the memory.
         best = _merge(jax.block_until_ready(best), padded, block, mesh)
     scores, keys = (np.concatenate(part, axis=1)[: len(probes)] for part in jax.device_get(best))
-    order = np.lexsort((keys, -scores))[:, :k]
-    return Best(np.take_along_axis(scores, order, 1), np.take_along_axis(keys, order, 1))
+    return np.take_along_axis(keys, np.lexsort((keys, -scores))[:, :k], 1)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -273,13 +259,8 @@ def _merge(
     )(best, probes, block)
 
 
-# Ranks each probe's mate, the gallery print of the same finger, among that probe's scores.
-
-_SCORES_PER_DEVICE = 1 << 22
-
-
-class Standing(NamedTuple):
-    """This tuple holds the outcome of a search, with one entry for each probe in each array.
+class MateRanks(NamedTuple):
+    """This tuple says how each probe's mate, the gallery print of the same finger, was ranked.
 
     The watchlist is the part of the gallery that open-set search uses.
     """
@@ -289,15 +270,15 @@ class Standing(NamedTuple):
     best_other_on_watchlist: Any
 
 
-def standing(scores: Any, mates: Any, on_watchlist: Any) -> Standing:
-    """Reduces a probes x gallery matrix of scores to a `Standing`, in NumPy or JAX.
+def rank_mates(scores: Any, mates: Any, on_watchlist: Any) -> MateRanks:
+    """Reduces a probes x gallery matrix of scores to the ranks of the mates, in NumPy or JAX.
 
     `mates` holds the position of each probe's mate in the gallery, or -1 if it has none.
     """
     xp = scores.__array_namespace__()
     others = mates[:, None] != xp.arange(scores.shape[1])
     mate_score = xp.take_along_axis(scores, mates[:, None], axis=1)
-    return Standing(
+    return MateRanks(
         mate_score[:, 0],
         xp.sum(others & (scores >= mate_score), axis=1),
         xp.max(xp.where(others & on_watchlist, scores, -xp.inf), axis=1),
@@ -328,7 +309,7 @@ def search_embeddings(
     mesh: Mesh,
     layers: tuple[int, ...] = (),
     bits: bool = False,
-) -> Standing:
+) -> MateRanks:
     """Searches the gallery for each probe, in blocks of probes that are split across the devices.
 
     `probes` and `gallery` are row numbers in `embeddings`, and `mates` are positions in `gallery`.
@@ -343,7 +324,7 @@ def search_embeddings(
         rows = (embeddings[probes[start : start + block]], mates[start : start + block])
         padded = put([pad_rows(array, block) for array in rows], by_rows(mesh))
         parts.append(fetch(_search_block(*padded, *enrolled, layers, bits)))
-    return Standing(*(np.concatenate(part)[: len(probes)] for part in zip(*parts, strict=True)))
+    return MateRanks(*(np.concatenate(part)[: len(probes)] for part in zip(*parts, strict=True)))
 
 
 @functools.partial(jax.jit, static_argnames=("layers", "bits"))
@@ -354,7 +335,7 @@ def _search_block(
     on_watchlist: Array,
     layers: tuple[int, ...],
     bits: bool,
-) -> Standing:
+) -> MateRanks:
     # A print that failed is a row of NaN.
-    scores = jax.numpy.fmax(cosine_scores(probes, gallery, bits), -np.inf)
-    return standing(best_of_layers(scores, layers), mates, on_watchlist)
+    scores = jnp.fmax(cosine_scores(probes, gallery, bits), -np.inf)
+    return rank_mates(best_of_layers(scores, layers), mates, on_watchlist)

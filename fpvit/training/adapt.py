@@ -47,9 +47,10 @@ from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.front_ends.sources import OutcomeCounts
 from fpvit.inference import trained_on
 from fpvit.inference.model import Model, fused, load_model, require_no_other_files, save_model
-from fpvit.inference.model_files import EMBEDDING, MINUTIAE, holds_model, recorded_name
+from fpvit.inference.model_files import holds_model, recorded_name
 from fpvit.inference.runs import ADAPTATION
-from fpvit.inference.scoring import match, require_few_enough
+from fpvit.inference.scoring import require_few_enough
+from fpvit.matching.matcher import EMBEDDING, MINUTIAE, Matcher
 from fpvit.networks.table import to_description
 from fpvit.training.config import deciding_values, load_config
 from fpvit.training.job import members_of, single_networks
@@ -379,9 +380,7 @@ def _adapted(
     tuning, held_out = ([labels[position] for position in part] for part in trusted)
     prints = _some_prints(shards, trusted.held_out)
     before, after = (
-        match(
-            prints.templates(one, EMBEDDING, None), scoring=EMBEDDING, calibration=one.calibration
-        )
+        prints.templates(one, EMBEDDING, None).match(Matcher(EMBEDDING, one.calibration))
         for one in (original, candidate)
     )
     subject_of = {label.name: label.subject for label in held_out}

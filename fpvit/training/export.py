@@ -7,7 +7,7 @@ from fpvit.base.storage import StrPath, any_path
 from fpvit.inference.export import check_request, write_export
 from fpvit.inference.gallery_store import holds_gallery
 from fpvit.inference.gallery_upkeep import model_in
-from fpvit.inference.model import Model, load_model
+from fpvit.inference.model import Model, decode_model, load_model
 from fpvit.inference.model_files import holds_model, model_path
 from fpvit.networks.table import Fused
 
@@ -49,7 +49,7 @@ def _open(model: StrPath | None) -> Model:
     """Loads a model from a gallery, a checkpoint, a bundle or a workdir."""
     path = model_path(model)
     if holds_gallery(path):
-        return model_in(path)
+        return model_in(path, decode_model)
     if not holds_model(path):
         # Orbax is slow to import.
         from fpvit.inference.checkpoints import find_checkpoint, load_checkpoint

@@ -43,8 +43,7 @@ from fpvit.front_ends.v2.restoration import restore
 from fpvit.front_ends.v2.spirals import Spirals, find_spirals, rate, ridge_flow, ridge_period
 from fpvit.front_ends.v2.survey import even_contrast, survey
 from fpvit.front_ends.v2.window import draw, in_bytes
-from fpvit.inference.forward import embed_canvases
-from fpvit.inference.model import load_model
+from fpvit.inference.model import embed_canvases, load_model
 from fpvit.inference.runs import FRONT_END_RECIPE
 from fpvit.matching.local_on_devices import LocalFeatures, match
 from fpvit.prints.canvas import Canvas, CanvasSettings

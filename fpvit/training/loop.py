@@ -47,8 +47,7 @@ from fpvit.inference.checkpoints import (
     set_aside_after,
     steps_done,
 )
-from fpvit.inference.forward import embed_canvases
-from fpvit.inference.model import Model, save_model
+from fpvit.inference.model import Model, embed_canvases, save_model
 from fpvit.inference.model_files import IN_WORKDIR, holds_model, read_description
 from fpvit.inference.runs import (
     CHECKPOINTS,

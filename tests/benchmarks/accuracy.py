@@ -14,10 +14,9 @@ from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.evaluation.score_files import read_scores
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.front_ends.sources import Outcome, make_canvases
-from fpvit.inference.extraction import extract_from_canvases
-from fpvit.inference.loading import load_ready
-from fpvit.inference.scoring import collect, match, reranked
-from fpvit.matching.codes import has_codes
+from fpvit.inference.extraction import extract_from_canvases, open_model
+from fpvit.inference.scoring import collect
+from fpvit.matching.matcher import Matcher, has_codes, reranked
 from fpvit.prints.canvas import CanvasSettings
 from tests.support import FVC_SETS
 
@@ -56,7 +55,8 @@ def templates_of(model, parts):
 def matched(model, *templates):
     """Returns all scores, in each way that the model has."""
     ways = ["embedding", *["codes"] * has_codes(model.network.width), "minutiae"]
-    found = {way: match(*templates, scoring=way, calibration=model.calibration) for way in ways}
+    probes, *gallery = templates
+    found = {way: probes.match(Matcher(way, model.calibration), *gallery) for way in ways}
     share = model.calibration.cosine_share
     return found | {"rerank": reranked(found["embedding"], found["minutiae"], share)}
 
@@ -93,7 +93,7 @@ def row(*cells):
 
 
 def main(real_data, paths):
-    model, *others = map(load_ready, paths or ["latest"])
+    model, *others = map(open_model, paths or ["latest"])
     parts = {n: canvases_of(sources_of(real_data, n), canvas=model.canvas) for n in FVC_SETS}
     whole = [matrices(model, parts[name]) for name in FVC_SETS]
     systems = {mode: [one[mode][FIRST, SECOND] for one in whole] for mode in whole[0]}
@@ -117,7 +117,7 @@ def main(real_data, paths):
 
     for path, other in zip(paths[1:], others, strict=True):
         sets = (templates_of(other, parts[name]) for name in FVC_SETS)
-        cosines = [match(one, scoring="embedding", calibration=other.calibration) for one in sets]
+        cosines = [one.match(Matcher("embedding", other.calibration)) for one in sets]
         row(path, *list(with_intervals([scores[FIRST, SECOND] for scores in cosines]))[-1])
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fpvit.evaluation.verification import roc_of_scores
-from fpvit.inference.loading import load_ready
+from fpvit.inference.extraction import open_model
 from tests.benchmarks.accuracy import (
     FINGER,
     canvases_of,
@@ -71,7 +71,7 @@ def trials_of(model, real_data):
 
 
 def main(real_data, path="latest"):
-    model = load_ready(path)
+    model = open_model(path)
     trials = trials_of(model, real_data)
     row("EER / TAR", "FAR", *WAYS)
     for kind, far in [*((kind, 0.001) for kind in trials), ("FCJ2020", 0.0001)]:

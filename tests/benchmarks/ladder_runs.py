@@ -15,7 +15,7 @@ from fpvit.data.batches import Batches, finger_classes
 from fpvit.data.dataset import Dataset, Mixture
 from fpvit.data.labels import hold_out
 from fpvit.evaluation.verification import roc_of_scores
-from fpvit.inference.forward import embed_canvases
+from fpvit.inference.model import embed_canvases
 from fpvit.training.step import Trainer
 
 STEPS, BATCH, BORDER_PX = 240, 32, 32

@@ -5,7 +5,7 @@
 
 MINEX_XYT holds the .xyt file that NBIS's `mindtct` writes for each MINEX print. Without MODEL, the
 second command prints the thresholds for two files. With it, it prints those for a file against an
-image that the model's front end has read. Both belong in fpvit/inference/thresholds.py.
+image that the model's front end has read. Both belong in fpvit/inference/decisions.py.
 """
 
 import sys
@@ -16,12 +16,12 @@ import numpy as np
 import fpvit
 from fpvit.evaluation.verification import FARS, roc_of_scores
 from fpvit.front_ends.resolver import each_source
+from fpvit.inference.decisions import TWO_FILES
 from fpvit.inference.extraction import extract, read_template
 from fpvit.inference.model import load_model
-from fpvit.inference.model_files import Calibration
-from fpvit.inference.scoring import match, stacked
+from fpvit.inference.scoring import stacked
 from fpvit.inference.template import NO_MODEL
-from fpvit.inference.thresholds import TWO_FILES
+from fpvit.matching.matcher import Calibration, Matcher
 from tests.benchmarks.accuracy import FIRST, GENUINE, SECOND
 from tests.support import FVC_SETS
 
@@ -53,7 +53,8 @@ def thresholds(real_data, xyt, model=None):
         probes = [outcome.product for outcome in made if outcome.product]
         files = [file for file in files if file.name.endswith("_2")]
     sets = [stacked(side, NO_MODEL, "minutiae") for side in ([probes, files] if model else [files])]
-    scores = match(*sets, scoring="minutiae", calibration=Calibration())
+    probes, *gallery = sets
+    scores = probes.match(Matcher("minutiae", Calibration()), *gallery)
     rows, columns = (np.array([one.name[:-2] for one in side]) for side in (probes, files))
     counted = np.ones(scores.shape, bool) if model else np.tri(len(files), k=-1, dtype=bool)
     scores, genuine = scores[counted], (rows[:, None] == columns)[counted]

@@ -18,7 +18,7 @@ from fpvit.data.synthesis.impressions import make_varied_impression
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.front_ends.sources import Source, process
 from fpvit.front_ends.v2.single_print import make_canvas
-from fpvit.inference.loading import embeddings_of, load_ready
+from fpvit.inference.extraction import open_model
 from fpvit.prints.minutiae import ENDING, Minutiae
 from tests.benchmarks.minutiae import align
 from tests.support import paired
@@ -67,11 +67,11 @@ def periods(ridges):
 
 def see(sources):
     """Takes pairs of a finger and a source. Returns the usable prints, and the share refused."""
-    model = load_ready("v2")
+    model = open_model("v2")
 
     def keep(print_, minutiae):
         found, pose = print_.findings, print_.pose
-        (embedding,) = embeddings_of(model, [make_canvas(print_, minutiae, model.canvas)])
+        (embedding,) = model.embed_each([make_canvas(print_, minutiae, model.canvas)])
         grids = print_.mask, -np.sign(found.flow @ [1, 1j]), periods(found.ridges[..., 0])
         core, turn = complex(pose.x_px, pose.y_px), np.exp(1j * pose.angle_rad)
         return minutiae, *grids, core, turn, print_.quality, embedding

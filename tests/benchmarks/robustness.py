@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from fpvit.front_ends.sources import Source, load_print
-from fpvit.inference.loading import load_ready
+from fpvit.inference.extraction import open_model
 from fpvit.prints.canvas import CanvasSettings
 from tests.benchmarks.accuracy import (
     FINGER,
@@ -91,7 +91,7 @@ def prints_of(sources):
 
 
 def main(real_data, path="latest"):
-    model, rng, results = load_ready(path), np.random.default_rng(0), {}
+    model, rng, results = open_model(path), np.random.default_rng(0), {}
     is_probe = np.arange(80) % 8 < 4
     genuine = (FINGER[is_probe, None] == FINGER[~is_probe]).ravel()
     for name in FVC_SETS:

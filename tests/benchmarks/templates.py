@@ -11,7 +11,6 @@ import numpy as np
 from fpvit import Template
 from fpvit.front_ends.resolver import find_sources
 from fpvit.inference.extraction import extract
-from fpvit.inference.loading import on_devices
 from fpvit.inference.model import load_model
 from fpvit.inference.scoring import stacked
 from tests.benchmarks.accuracy import matched
@@ -19,7 +18,7 @@ from tests.benchmarks.accuracy import matched
 SETS = {"fvc/FVC2002_DB2_B": 569, "fvc/FVC2004_DB1_B": 500, "minex": 500}
 
 if __name__ == "__main__":
-    model = on_devices(load_model([*sys.argv, "latest"][2]))
+    model = load_model([*sys.argv, "latest"][2])
     for name, ppi in SETS.items():
         sources = find_sources(Path(sys.argv[1], name), {"ppi": ppi})[:80]
         exact = [one.product for one in extract(model, sources, label=None) if one.product]

@@ -17,7 +17,7 @@ from fpvit.inference.checkpoints import load_checkpoint
 from fpvit.inference.export_manifest import describe_export
 from fpvit.inference.gallery import remove
 from fpvit.inference.gallery_store import Entry, Label, transaction
-from fpvit.inference.model import load_model, model_files
+from fpvit.inference.model import load_model
 from fpvit.inference.model_files import check_files
 from fpvit.inference.runs import describe_run, fold_of, read_metrics
 from fpvit.inference.template import Template
@@ -66,7 +66,8 @@ def gallery_queries(path, width=8):
         lambda store: [(store.keys_of(id), store.digests(id)) for id in ids],
         lambda store: [store.with_local_parts(id)[1].tobytes() for id in ids[:2]],
         lambda store: [plain(store.local_parts(key)) for key in (1, 2)],
-        lambda store: [np.asarray(part).tobytes() for part in store.entries([2, 9, 14])[::2]],
+        lambda store: [np.asarray(part).tobytes() for part in store.embeddings([2, 9, 14])],
+        lambda store: store.labels([2, 9, 14]),
     ]
     return [change, *map(asking, queries)]
 
@@ -91,8 +92,8 @@ SHARDS = [
     lambda path: [plain(record) for record in Dataset(path).read(range(2))],
     training_input,
 ]
-MODEL = [lambda path: model_files(load_model(path))]
-CHECKPOINT = [lambda path: model_files(load_checkpoint(path))]
+MODEL = [lambda path: load_model(path).files()]
+CHECKPOINT = [lambda path: load_checkpoint(path).files()]
 TEMPLATE = [lambda path: Template.from_bytes(path).to_bytes()]
 SAMPLE_TEMPLATE = min(OLD.with_name("templates").rglob("*.fpt"), default=None)
 

@@ -4,7 +4,6 @@ import pytest
 import fpvit
 from fpvit.evaluation.score_files import finger_of, read_scores
 from fpvit.evaluation.systems import evaluate_pairs
-from fpvit.inference.results import write_scores
 
 CLEAN = "probe,gallery,score\na_1,a_2,7.5\na_1,b_1,-2\na_2,b_1,1000\n"
 # EER and TAR at FAR 0.1% of NBIS 5.0.0, then of SourceAFIS 3.18.1, worked out independently.
@@ -115,7 +114,7 @@ def test_marks_that_can_only_be_decimal_are_read(scores, read):
 def test_any_name_reads_back(tmp_path):
     names = sorted(["a\rb_1", "a\nb_1", "a\r\nb_1", "a_1", "a_1\r", "a_1 ", " a_1", '=a,"b_1'])
     scores = np.arange(64.0).reshape(8, 8)
-    write_scores(tmp_path / "scores.csv", names, scores)
+    fpvit.Scores(scores, names, {}).save(tmp_path / "scores.csv")
     for known in (names, None):
         pairs = read_scores(tmp_path / "scores.csv", known)
         assert pairs.names == names

@@ -64,7 +64,8 @@ def test_the_manuals_recipe_embeds_files_without_jax(real, onnx, prints, request
 
 @pytest.mark.slow
 def test_onnx_is_as_its_manifest_says(onnx, capsys):
-    check_golden(onnx, export_graphs.open_onnx(onnx.read_bytes()))
+    run = export_graphs.open_onnx(onnx.read_bytes())
+    check_golden(onnx, lambda inputs: run(inputs)["embedding"])
     assert main(["info", str(onnx)]) == 0
     assert "ridge_field: batch x 56 x 56 x 3 uint8" in capsys.readouterr().out
     assert (
@@ -136,7 +137,9 @@ def test_an_export_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
 
     def wrong_in_large_batches(content):
         right = export_graphs.open_stablehlo(content)
-        return lambda inputs: np.roll(right(inputs), len(inputs["image"]) == 64, axis=0)
+        return lambda inputs: {
+            "embedding": np.roll(right(inputs)["embedding"], len(inputs["image"]) == 64, axis=0)
+        }
 
     with monkeypatch.context() as patch:
         patch.setitem(

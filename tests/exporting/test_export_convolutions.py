@@ -17,7 +17,7 @@ def test_resnet_and_deepprint_export_as_one_graph_of_the_image(format, prints, t
     files = sorted(prints.glob("*.png"))[:3]
     inputs = fpvit.Preprocessor(out)(files)
     assert list(inputs) == ["image"]
-    found = getattr(export_graphs, f"open_{format}")(out.read_bytes())(inputs)
+    found = getattr(export_graphs, f"open_{format}")(out.read_bytes())(inputs)["embedding"]
     expected = fpvit.embed(files, tmp_path / "both").embeddings
     assert np.abs(expected[0] - expected[1]).max() > 2e-3
     np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -52,7 +52,7 @@ def test_a_graph_agrees_with_numpy_at_any_size(name):
     for sizes in [(1, 1, 1), *rng.integers(1, 12, (5, 3))]:
         grid = rng.standard_normal((*sizes, 4), np.float32)
         wanted = function(np, NumpyOperations({}), grid)
-        np.testing.assert_allclose(run({"in": grid}), wanted, rtol=1e-5, atol=1e-4)
+        np.testing.assert_allclose(run({"in": grid})["out"], wanted, rtol=1e-5, atol=1e-4)
 
 
 def test_an_unknown_primitive_is_named():

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 from flax import nnx
 from scipy import ndimage
@@ -50,14 +51,15 @@ def model(tmp_path_factory):
 def onnx(model, v1_onnx):
     out = model.with_name("pixels.onnx")
     with pytest.MonkeyPatch.context() as patch:  # The network alone has been converted already.
-        patch.setattr(export_graphs, "encode_onnx", lambda *_: v1_onnx.read_bytes())
+        patch.setattr(export_graphs, "_network_as_onnx", lambda *_: v1_onnx.read_bytes())
         assert not main(["export", f"--model={model}", "--format=onnx", "--pixels", f"--out={out}"])
     return out
 
 
 @pytest.fixture(scope="module")
 def run_onnx(onnx):
-    return export_graphs.open_pixel_onnx(onnx.read_bytes())
+    run = export_graphs.open_onnx(onnx.read_bytes())
+    return lambda image: run({"image": image})
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +111,7 @@ def test_the_recommended_vit_goes_from_pixels_with_no_flags(grey, tmp_path):
 def test_pixels_suit_a_model_whose_minutiae_a_graph_can_find(front_end, origin, suits):
     canvas = fpvit.CanvasSettings(size_px=32, front_end=front_end)
     model = Model(random_network("tiny", canvas), canvas, {"minutiae_from": [origin]})
-    assert export_graphs.suits_pixels(model) == suits
+    assert (export.input_kind(model, None) == "pixels") == suits
 
 
 @pytest.mark.slow
@@ -118,10 +120,12 @@ def test_an_unusable_image_matches_nothing_and_leaves_its_batch_alone(model, run
     patch = np.where((abs(rows - 200) < 35) & (abs(columns - 180) < 35), grey, 255)
     noise = np.random.default_rng(0).integers(0, 256, grey.shape)
     stripes = 128 + 100 * np.sin((rows + 2 * columns) / 3.2)
-    batch = np.uint8([0 * grey, grey, 0 * grey + 255, patch, noise, stripes])
+    tip = np.where((abs(rows - 90) < 50) & (abs(columns - 180) < 110), grey, 255)
+    batch = np.uint8([0 * grey, grey, 0 * grey + 255, patch, noise, stripes, tip])
+    assert fpvit.embed([grey, batch[-1]], model).failed["1"].startswith("too small for a bare")
     found, wanted = run_onnx(batch), by_fpvit(model, list(batch))
     assert_same((found["embedding"], found["quality"]), wanted)
-    usable = [False, True, False, False, False, False]
+    usable = [False, True, False, False, False, False, False]
     assert list(found["embedding"].any(1)) == list(found["quality"] > 0) == usable
     too_wide = np.pad(grey[100:300], [(0, 0), (0, 2501 - grey.shape[1])], constant_values=255)
     assert run_onnx(too_wide[None, :, :-1])["embedding"].any()
@@ -133,7 +137,7 @@ def test_an_unusable_image_matches_nothing_and_leaves_its_batch_alone(model, run
 def test_the_manifest_and_the_golden_file_describe_the_graph(onnx, run_onnx, capsys):
     manifest = json.loads(Path(f"{onnx}.json").read_text())
     golden = np.load(f"{onnx}.golden.npz")
-    session = export_graphs.onnx_session(onnx.read_bytes())
+    session = onnxruntime.InferenceSession(onnx, providers=["CPUExecutionProvider"])
     declared = [(one.name, one.shape) for one in (*session.get_inputs(), *session.get_outputs())]
     assert declared == [(t["name"], t["shape"]) for t in manifest["inputs"] + manifest["outputs"]]
     assert declared == [
@@ -158,6 +162,9 @@ def test_the_preprocessor_reads_and_resizes_images(onnx, grey, tmp_path):
     assert halved.dtype == np.uint8 and np.corrcoef(halved.ravel(), grey.ravel())[0, 1] > 0.99
     with pytest.raises(fpvit.InputError, match="one size"):
         preprocess([grey, grey[10:]], ppi=500)
+    with pytest.raises(fpvit.InputError, match="too small for a bare vector"):
+        preprocess(grey[40:140, 70:290])
+    assert len(preprocess(grey[40:140, 70:290], allow_unusable=True)["image"]) == 1
     (tmp_path / "a.xyt").write_text("100 100 0 50\n150 150 0 50\n200 200 0 50\n")
     with pytest.raises(fpvit.InputError, match="cannot take yours"):
         preprocess(file, minutiae=tmp_path, minutiae_format="xyt")
@@ -203,7 +210,7 @@ def test_other_networks_export_with_other_canvas_settings(
     # These have the shape of the golden images, so that StableHLO needs no further compiling.
     shape = np.load(f"{out}.golden.npz")["image"].shape
     images = np.stack([impression(n).image[: shape[1], : shape[2]] for n in range(shape[0])])
-    found = getattr(export_graphs, f"open_{format}")(out.read_bytes())(images)
+    found = getattr(export_graphs, f"open_{format}")(out.read_bytes())({"image": images})
     vectors, qualities = by_fpvit(model, list(images))
     np.testing.assert_allclose(found["embedding"], vectors, atol=1e-3)
     np.testing.assert_allclose(found["quality"], qualities, atol=0.1)
@@ -237,10 +244,10 @@ def test_what_cannot_take_pixels_is_refused(flags, message, tmp_path, capsys):
 )
 def test_the_check_finds_a_graph_that_disagrees(wrong, message):
     right = {"embedding": np.diag([1.0, 0]), "quality": np.array([80.0, 0])}
-    samples = [export.Sample(np.zeros((2, 40, 50), np.uint8), **right)]
-    assert export.check_samples(lambda _: right, samples)["lowest_cosine"] == 1
+    samples = [export.Sample({"image": np.zeros((2, 40, 50), np.uint8)}, right)]
+    assert export.self_check(lambda _: right, samples, "pixels")["lowest_cosine"] == 1
     with pytest.raises(fpvit.InputError, match=message):
-        export.check_samples(lambda _: right | wrong, samples)
+        export.self_check(lambda _: right | wrong, samples, "pixels")
 
 
 @pytest.mark.parametrize("count", [0, 5, MOST_MINUTIAE, 256])

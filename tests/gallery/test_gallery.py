@@ -11,11 +11,10 @@ from PIL import Image
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.inference import gallery_ranking, gallery_store
-from fpvit.inference.gallery_ranking import FullScanRanker
+from fpvit.inference import gallery_search, gallery_store
 from fpvit.inference.gallery_search import choose_rule
 from fpvit.inference.model import load_model
-from fpvit.inference.model_files import Calibration
+from fpvit.matching.matcher import Calibration
 from tests.rounding import rounding_bound
 from tests.support import changed_copy, save
 
@@ -81,15 +80,13 @@ def test_a_new_gallery_finds_nobody_and_writes_nothing(killed_enrolment, grey, t
     assert [file.stat().st_size for file in tmp_path.iterdir()] == [0] * killed_enrolment
 
 
-def test_unusable_probes_are_listed_when_a_gallery_has_an_int8_copy(empty, grey, monkeypatch):
-    monkeypatch.setattr(gallery_ranking, "CODED_FROM", 1)
-    monkeypatch.setattr("fpvit.inference.gallery_search.MOST_PROBES", 1)
+def test_a_batch_of_only_unusable_probes_is_listed(empty, grey, monkeypatch):
+    monkeypatch.setattr(gallery_search, "MOST_PROBES", 1)
     empty.add(list("abc"), units(3))
-    assert len(empty.search(grey)[0].candidates) == 3  # Only later searches use the copy.
     blank, usable = empty.search([0 * grey, grey])
     assert (blank.failure, len(usable.candidates)) == ("the image is blank", 3)
     with pytest.raises(fpvit.InputError, match="0: the image is blank"):
-        empty.search(0 * grey)  # As on a small gallery, it is an error if no probe is usable.
+        empty.search(0 * grey)
 
 
 @pytest.mark.slow
@@ -102,17 +99,13 @@ def test_only_the_shortlist_is_reranked(people, prints):
     assert (short.candidates[0].id, short.match) == (by_embedding[0], False)
 
 
-@pytest.mark.parametrize(
-    ("resident_blocks", "coded_from", "accelerators"),
-    [(0, 10**9, 0), (1, 10**9, 0), (9, 10**9, 0), (0.5, 1, 0), (9, 6000, 0), (1, 6000, 8)],
-)
+@pytest.mark.parametrize(("resident_blocks", "accelerators"), [(0, 0), (1, 0), (9, 0), (1 / 8, 8)])
 def test_the_best_ids_are_exact_through_changes(
-    resident_blocks, coded_from, accelerators, run, tmp_path, monkeypatch
+    resident_blocks, accelerators, run, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(gallery_ranking, "accelerator_count", lambda: accelerators)
+    monkeypatch.setattr(gallery_search, "accelerator_count", lambda: accelerators)
     empty = fpvit.Gallery(tmp_path / "g.db", run)
-    monkeypatch.setattr(gallery_ranking, "CODED_FROM", coded_from)
-    monkeypatch.setattr(gallery_ranking, "RESIDENT_BYTES", resident_blocks * 4096 * 24 * 4)
+    monkeypatch.setattr(gallery_search, "RESIDENT_BYTES", int(resident_blocks * 4096 * 24 * 4))
     vectors, probes = units(9000), units(5, seed=1)
     ids = np.array([f"id {n}" for n in np.random.default_rng(0).integers(0, 3000, 9000)], object)
     # One id whose many prints crowd the top.
@@ -133,45 +126,13 @@ def test_the_best_ids_are_exact_through_changes(
     check(ids != "crowd")
 
 
-def test_the_int8_copy_gives_way_where_scores_are_too_close(empty, monkeypatch):
-    monkeypatch.setattr(gallery_ranking, "CODED_FROM", 1)
-    vectors, scanned = units(20_000), []
+def test_equal_scores_are_listed_in_the_order_of_enrolment(empty):
+    vectors = units(5000)
     vectors[::2] = vectors[0]
-    empty.add([f"{n:05}" for n in range(20_000)], vectors)
-    probes = np.stack([vectors[0], -vectors[0], vectors[1]])
-    exact = empty.search_embeddings(probes, top=3)
-
-    def watched(ranker, store, probes, *others, real=FullScanRanker.best):
-        scanned.append(len(probes))
-        return real(ranker, store, probes, *others)
-
-    monkeypatch.setattr(FullScanRanker, "best", watched)
-    assert_same_candidates(empty.search_embeddings(probes, top=3), exact)
-    assert [c.id for c in exact[0].candidates] == ["00000", "00002", "00004"]
-    assert scanned == [1]
-
-
-def assert_same_candidates(results, expected):
-    for ours, theirs in zip(results, expected, strict=True):
-        assert [c.id for c in ours.candidates] == [c.id for c in theirs.candidates]
-        assert [c.score for c in ours.candidates] == pytest.approx(
-            [c.score for c in theirs.candidates], abs=rounding_bound(24)
-        )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("model", "folder"), [("v1", "fvc/FVC2002_DB1_B"), ("v2", "fvc")])
-def test_the_int8_copy_gives_the_same_top_ten_of_real_prints(
-    model, folder, real_data, tmp_path, monkeypatch
-):
-    vectors = fpvit.embed(real_data / folder, model).embeddings
-    gallery = fpvit.Gallery(tmp_path / "g.db", model)
-    gallery.add(list(map(str, range(len(vectors)))), vectors)
-    exact = gallery.search_embeddings(vectors, top=10, threshold=0.5)
-    monkeypatch.setattr(gallery_ranking, "CODED_FROM", 1)
-    monkeypatch.setattr(FullScanRanker, "best", None)
-    by_int8 = gallery.search_embeddings(vectors, top=10, threshold=0.5, exact=True)
-    assert_same_candidates(by_int8, exact)
+    empty.add([f"{n:04}" for n in range(5000)], vectors)
+    tied, opposite = empty.search_embeddings([vectors[0], -vectors[0]], top=3)
+    assert [c.id for c in tied.candidates] == ["0000", "0002", "0004"]
+    assert [int(c.id) for c in opposite.candidates] == list(np.argsort(vectors @ vectors[0])[:3])
 
 
 def test_enrolling_again_adds_nothing_and_a_name_never_joins_an_id(empty, prints, grey, tmp_path):
@@ -288,7 +249,7 @@ def test_threads_share_a_gallery(empty):
 )
 def test_the_threshold_tightens_with_the_gallery(size, fpir, far, warning, caplog):
     stored = {"0.1": 0.3, "0.01": 0.4, "0.001": 0.5, "0.0001": 0.6}
-    rule = choose_rule(Calibration(thresholds={"embedding": stored}), "embedding", size, fpir)
+    rule = choose_rule(stored, size, fpir)
     assert rule.threshold == stored.get(str(far))
     assert rule.fpir == (far and pytest.approx(1 - (1 - far) ** size))
     assert warning in caplog.text if warning else not caplog.text

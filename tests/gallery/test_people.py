@@ -14,7 +14,7 @@ from fpvit.cli.main import main
 from fpvit.front_ends.resolver import each_source
 from fpvit.inference import gallery_upkeep
 from fpvit.inference.decisions import decide
-from fpvit.inference.model_files import Calibration
+from fpvit.matching.matcher import Calibration, Matcher
 from tests.containers import transaction, type_14
 from tests.rounding import rounding_bound
 
@@ -57,7 +57,7 @@ def test_two_fingers_that_each_fall_short_pass_together():
     first, mate, second, other_mate = map(fpvit.Template.from_bytes, FILES[:4])
     low, high = sorted([first.embedding @ mate.embedding, second.embedding @ other_mate.embedding])
     known = {"0.001": low - 0.02, "0.0005": low - 0.01, "0.00025": high + 0.01}
-    how = "embedding", Calibration(thresholds={"embedding": known}), None
+    how = Matcher("embedding", Calibration(thresholds={"embedding": known})), None
     result = decide([mate, other_mate], [first, second], *how)
     assert result and (result.score, result.threshold) == pytest.approx((low, low - 0.01))
     stranger = fpvit.Template.from_bytes(FILES[5])

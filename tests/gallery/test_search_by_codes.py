@@ -10,10 +10,10 @@ import pytest
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.inference import gallery_ranking
-from fpvit.inference.gallery_ranking import FullScanRanker
+from fpvit.inference import gallery_search
+from fpvit.inference.gallery_search import Ranker
 from fpvit.inference.gallery_store import transaction
-from fpvit.matching.codes import search_codes
+from fpvit.matching.sketches import sketches_of
 from tests.rounding import rounding_bound
 from tests.support import ON_CPU
 
@@ -32,7 +32,7 @@ IDS = np.array([f"id {number // 2}" for number in range(3000)], object)
 
 @pytest.fixture
 def gallery(tmp_path, monkeypatch):
-    monkeypatch.setattr(gallery_ranking, "CODED_FROM", 1)
+    monkeypatch.setattr(gallery_search, "SKETCHED_FROM", 1)
     made = fpvit.Gallery(tmp_path / "g.db", "v2")
     for part in np.split(np.arange(3000), [1, 1023, 1024, 2500]):
         made.add(IDS[part], VECTORS[part])
@@ -48,9 +48,9 @@ def listed(gallery, probes, **options):
     return [[one.id for one in result.candidates] for result in results]
 
 
-def stored_codes(gallery):
+def stored_sketches(gallery):
     with transaction(gallery.path) as store:
-        rows = [block.rows() for _, block in store.codes.blocks()]
+        rows = [block.rows() for _, block in store.sketches.blocks()]
     return [np.concatenate(part) for part in zip(*rows, strict=True)]
 
 
@@ -60,9 +60,9 @@ def change(gallery, statement):
 
 
 @pytest.mark.parametrize("resident", [0, 10**6])
-def test_codes_find_the_best_id_and_most_others_through_changes(resident, gallery, monkeypatch):
-    monkeypatch.setattr(gallery_ranking, "RESIDENT_CODES", resident)
-    monkeypatch.setattr(FullScanRanker, "best", None)
+def test_sketches_find_the_best_id_and_most_others_through_changes(resident, gallery, monkeypatch):
+    monkeypatch.setattr(gallery_search, "RESIDENT_SKETCHES", resident)
+    monkeypatch.setattr(gallery_search, "_best_keys_on_host", None)
     probes, there = np.vstack([STRANGERS, unit(VECTORS[:9] + STRANGERS[:9])]), np.ones(3000, bool)
     for gone in (None, "id 0", "id 511"):
         if gone:
@@ -80,15 +80,15 @@ def test_codes_find_the_best_id_and_most_others_through_changes(resident, galler
     )
 
 
-def test_an_exact_search_does_not_use_the_codes(gallery, prints, monkeypatch, capsys):
-    monkeypatch.setattr(gallery_ranking.CodeRanker, "best", None)
+def test_an_exact_search_does_not_use_the_sketches(gallery, prints, monkeypatch, capsys):
+    monkeypatch.setattr(Ranker, "_by_sketches", None)
     assert listed(gallery, STRANGERS, exact=True) == [best_of(one)[:5] for one in STRANGERS]
     line = ["search", str(gallery.path), str(prints / "000001_1.png"), "--exact", "--json"]
     assert main(line) == 0 and len(json.loads(capsys.readouterr().out)[0]["candidates"]) == 5
 
 
 def test_near_ties_and_a_crowded_id_get_a_full_scan(gallery):
-    """The codes cannot tell these 600 entries apart, and they are more than a shortlist holds."""
+    """The sketches cannot tell these 600 entries apart, and no shortlist holds them all."""
     crowd = unit(STRANGERS[0] + 0.05 * unit(np.random.default_rng(1).normal(size=(600, 1024))))
     gallery.add([f"crowd {number}" for number in range(600)], crowd)
     gallery.add(["one id"] * 600, -crowd)
@@ -98,7 +98,7 @@ def test_near_ties_and_a_crowded_id_get_a_full_scan(gallery):
 
 
 def test_a_gallery_smaller_than_a_shortlist_lists_all_its_ids(tmp_path, monkeypatch):
-    monkeypatch.setattr(gallery_ranking, "CODED_FROM", 1)
+    monkeypatch.setattr(gallery_search, "SKETCHED_FROM", 1)
     gallery = fpvit.Gallery(tmp_path / "g.db", "v2")
     gallery.add(IDS[:5], VECTORS[:5])
     assert listed(gallery, STRANGERS[0]) == [best_of(STRANGERS[0], slice(5))]
@@ -106,35 +106,35 @@ def test_a_gallery_smaller_than_a_shortlist_lists_all_its_ids(tmp_path, monkeypa
     assert listed(gallery, STRANGERS[0]) == [[]]
 
 
-def test_removing_a_print_erases_its_code_and_a_new_print_may_take_its_key(gallery):
+def test_removing_a_print_erases_its_sketch_and_a_new_print_may_take_its_key(gallery):
     gallery.remove(["id 3", "id 1499"])
     gallery.add(["new"], STRANGERS[:1])
-    codes, keys = stored_codes(gallery)
+    sketches, keys = stored_sketches(gallery)
     kept = np.setdiff1d(np.arange(2998), [6, 7])
     np.testing.assert_array_equal(keys, [*kept + 1, 2999])
-    np.testing.assert_array_equal(codes, search_codes(np.vstack([VECTORS[kept], STRANGERS[:1]])))
+    np.testing.assert_array_equal(sketches, sketches_of(np.vstack([VECTORS[kept], STRANGERS[:1]])))
     assert fpvit.check(gallery.path)
 
 
-def test_a_gallery_without_codes_is_searched_and_gets_them_at_its_next_enrolment(gallery):
+def test_a_gallery_without_sketches_is_searched_and_gets_them_at_its_next_enrolment(gallery):
     assert change(gallery, "PRAGMA user_version") == (3,)  # An older fpvit must not write to it.
     change(gallery, "DROP TABLE codes")
     change(gallery, "PRAGMA user_version = 2")
     assert listed(gallery, STRANGERS[:3]) == [best_of(one)[:5] for one in STRANGERS[:3]]
     gallery.add(["new"], STRANGERS[:1])
-    expected = search_codes(np.vstack([VECTORS, STRANGERS[:1]]))
-    np.testing.assert_array_equal(stored_codes(gallery)[0], expected)
+    expected = sketches_of(np.vstack([VECTORS, STRANGERS[:1]]))
+    np.testing.assert_array_equal(stored_sketches(gallery)[0], expected)
 
 
 def test_damage_elsewhere_stops_neither_a_removal_nor_an_enrolment(gallery, caplog):
     change(gallery, "UPDATE codes SET checksum = 0")
-    assert gallery.remove("id 3") == 2 and "without search codes" in caplog.text
+    assert gallery.remove("id 3") == 2 and "without sketches" in caplog.text
     assert change(gallery, "PRAGMA user_version") == (2,) and fpvit.check(gallery.path)
     change(gallery, "UPDATE prints SET embedding = zeroblob(4096) WHERE id = 'id 900'")
     assert gallery.add(["new"], STRANGERS[:1]).added == 1
     gallery.remove("id 900")
     gallery.add(["newer"], STRANGERS[1:2])
-    assert len(stored_codes(gallery)[1]) == len(gallery) == 2998
+    assert len(stored_sketches(gallery)[1]) == len(gallery) == 2998
 
 
 def test_the_many_prints_of_a_mate_do_not_crowd_out_the_other_ids(gallery):
@@ -153,12 +153,12 @@ def test_the_many_prints_of_a_mate_do_not_crowd_out_the_other_ids(gallery):
         "UPDATE codes SET number = 7 WHERE number = 1",
     ],
 )
-def test_damaged_codes_stop_a_search_and_a_copy_has_sound_ones(damage, gallery, tmp_path):
+def test_damaged_sketches_stop_a_search_and_a_copy_has_sound_ones(damage, gallery, tmp_path):
     change(gallery, damage)
     with pytest.raises(fpvit.InputError, match="damaged"):
         listed(gallery, STRANGERS[0])
     old, new = fpvit.check(gallery.path, save_to=tmp_path / "new.db").findings
-    assert "search codes" in old.detail and "3,000 of 3,000" in old.detail
+    assert "sketches" in old.detail and "3,000 of 3,000" in old.detail
     assert (old.state, new.state) == ("damaged", "intact")
     assert listed(fpvit.Gallery(tmp_path / "new.db"), VECTORS[1500])[0][0] == "id 750"
 

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 import fpvit
 from fpvit.base.mesh import local_mesh
-from fpvit.inference import forward
+from fpvit.inference import model
 from tests.rounding import assert_same_but_for_rounding, rounding_bound
 
 
@@ -73,7 +73,7 @@ def test_an_endless_stream_is_read_only_a_little_ahead(usable, run, grey):
 
 def test_one_program_on_all_devices_serves_every_count(embedder, files, monkeypatch):
     embedder(files[0])
-    program, outputs = forward._forward_on(local_mesh()), []
+    program, outputs = model._forward_on(local_mesh()), []
     compiled = program._cache_size()
 
     def watched(*arguments):
@@ -81,7 +81,7 @@ def test_one_program_on_all_devices_serves_every_count(embedder, files, monkeypa
         return outputs[-1]
 
     with monkeypatch.context() as patch:
-        patch.setattr(forward, "_forward_on", lambda _: watched)
+        patch.setattr(model, "_forward_on", lambda _: watched)
         assert [len(embedder(files[:count])) for count in (0, 2, 9)] == [0, 2, 9]
     assert program._cache_size() == compiled
     assert (

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import fpvit
-from fpvit.inference.decisions import Weighed
+from fpvit.inference.decisions import AdjustedScore
 from fpvit.matching.features import LocalFeatures, extent_of, shrunk
 from fpvit.prints.canvas import Canvas
 from fpvit.prints.minutiae import FAINT
@@ -22,11 +22,11 @@ def features(template):
     return LocalFeatures.of([template.local], template.model.canvas)
 
 
-def test_a_score_reaches_its_threshold_just_when_its_credit_reaches_the_usual_one():
+def test_a_score_reaches_its_threshold_just_when_the_normalised_score_does():
     rng = np.random.default_rng(0)
     for score, doubt, allowance, usual in rng.uniform([0, 0, 1, 0.1], [1, 0.5, 1.5, 0.4], (500, 4)):
-        weighed = Weighed(score, score - doubt, allowance)
-        assert (score >= weighed.threshold(usual)) == (weighed.credit >= usual)
+        adjusted = AdjustedScore(score, score - doubt, allowance)
+        assert (score >= adjusted.threshold(usual)) == (adjusted.normalised >= usual)
 
 
 def test_whole_prints_get_the_models_threshold_and_tips_a_higher_one(model):

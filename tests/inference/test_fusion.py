@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import fpvit
-from fpvit.inference.model import describe_model, load_model
+from fpvit.inference.model import load_model
+from fpvit.inference.model_files import describe_model
 from tests.support import PLAIN_RUN
 
 OTHER = PLAIN_RUN | {"total_steps": 1, "validation.share": 0, "model.width": 16}

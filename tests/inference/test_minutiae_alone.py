@@ -8,7 +8,7 @@ import pytest
 
 import fpvit
 from fpvit.evaluation.verification import roc_of_scores
-from fpvit.inference.thresholds import FILE_AND_IMAGE, TWO_FILES
+from fpvit.inference.decisions import FILE_AND_IMAGE, TWO_FILES
 from fpvit.prints.canvas import FRONT_ENDS
 from tests.benchmarks.minutiae_alone import GENUINE, fvc_scores
 

@@ -9,10 +9,10 @@ import fpvit
 from fpvit.data.dataset import Dataset
 from fpvit.evaluation.labelled import canvases_in
 from fpvit.front_ends.resolver import find_sources
-from fpvit.inference import extraction
 from fpvit.inference.extraction import extract, extract_from_canvases
 from fpvit.inference.model import load_model
-from fpvit.inference.scoring import collect, match, stacked
+from fpvit.inference.scoring import collect, stacked
+from fpvit.matching.matcher import Matcher
 
 STORED = Path(__file__).parents[1] / "stored/v1"
 FILES = sorted((STORED / "prints").glob("*.png"))
@@ -41,13 +41,13 @@ def test_a_template_holds_what_matching_needs_and_no_image(model, outcomes):
 
 
 def test_failures_keep_their_place_among_probes_and_in_a_gallery(model, outcomes):
-    how = {"scoring": "rerank", "calibration": model.calibration}
+    matcher = Matcher("rerank", model.calibration)
     golden = np.insert(np.load(STORED / "reranked.npy"), 1, -np.inf, axis=0)
     whole = collect(outcomes, model.identity, "rerank")
-    np.testing.assert_allclose(match(whole, **how), np.insert(golden, 1, -np.inf, 1), atol=2e-3)
+    np.testing.assert_allclose(whole.match(matcher), np.insert(golden, 1, -np.inf, 1), atol=2e-3)
     last = stacked([outcomes[2].product], model.identity, "rerank")
-    np.testing.assert_allclose(match(whole, last, **how), golden[:, 1:], atol=2e-3)
-    np.testing.assert_allclose(match(last, whole, **how), golden[:, 1:].T, atol=2e-3)
+    np.testing.assert_allclose(whole.match(matcher, last), golden[:, 1:], atol=2e-3)
+    np.testing.assert_allclose(last.match(matcher, whole), golden[:, 1:].T, atol=2e-3)
 
 
 def test_shards_give_the_templates_of_their_images(model, outcomes):
@@ -62,7 +62,7 @@ def test_shards_give_the_templates_of_their_images(model, outcomes):
 
 def test_a_way_of_scoring_costs_only_what_it_needs(model, outcomes, monkeypatch):
     assert collect(outcomes, model.identity, "embedding").local is None
-    monkeypatch.setattr(extraction, "embeddings_of", None)
+    monkeypatch.setattr(type(model), "embed_each", None)
     found = collect(extract(model, find_sources(FILES), "minutiae"), model.identity, "minutiae")
     assert found.embeddings is None and len(found.local) == 2
 
@@ -71,9 +71,9 @@ def test_templates_of_two_models_are_refused_with_both_names(model, outcomes):
     v1 = load_model("v1").identity
     with pytest.raises(fpvit.InputError, match=f"v1 and {model.identity.digest[:12]}"):
         stacked([outcomes[0].product], v1, "embedding")
-    sets = stacked([], v1, "embedding"), collect(outcomes, model.identity, "embedding")
+    ours, theirs = stacked([], v1, "embedding"), collect(outcomes, model.identity, "embedding")
     with pytest.raises(fpvit.InputError, match="cannot be compared"):
-        match(*sets, scoring="embedding", calibration=model.calibration)
+        ours.match(Matcher("embedding", model.calibration), theirs)
 
 
 def test_saved_embeddings_say_which_model_made_them(tmp_path):

@@ -23,11 +23,12 @@ from fpvit.cli.main import main
 from fpvit.front_ends.resolver import find_sources
 from fpvit.inference.extraction import extract
 from fpvit.inference.model import load_model, save_model
-from fpvit.inference.model_files import Calibration, ModelIdentity
-from fpvit.inference.scoring import match, stacked
+from fpvit.inference.model_files import ModelIdentity
+from fpvit.inference.scoring import stacked
 from fpvit.matching import local_on_devices
 from fpvit.matching.features import used_minutiae
-from fpvit.matching.local_on_cpu import match_on_host
+from fpvit.matching.local_on_cpu import match_in_numpy
+from fpvit.matching.matcher import Calibration, Matcher
 from fpvit.prints.canvas import Canvas
 from tests.support import ON_CPU
 
@@ -204,15 +205,15 @@ def test_numpy_and_jax_agree_and_new_sizes_compile_nothing(monkeypatch):
     features = stacked(templates * 4, templates[0].model, "minutiae").local
     expected = local_on_devices.match_all(features, local_mesh())
     monkeypatch.setattr("fpvit.matching.local_on_cpu._KEPT", 4)
-    np.testing.assert_allclose(match_on_host(features[:6]), expected[:6, :6], atol=1e-4)
+    np.testing.assert_allclose(match_in_numpy(features[:6]), expected[:6, :6], atol=1e-4)
     np.testing.assert_allclose(
-        match_on_host(features[:6], features[:2]), expected[:6, :2], atol=1e-4
+        match_in_numpy(features[:6], features[:2]), expected[:6, :2], atol=1e-4
     )
     programs = local_on_devices._describe, local_on_devices._score
     compiled = [program._cache_size() for program in programs]
     for count in (2, 3, 7, 19, 23):
         some = stacked((templates * 4)[:count], templates[0].model, "rerank")
-        match(some, scoring="rerank", calibration=Calibration())
+        some.match(Matcher("rerank", Calibration()))
     assert [program._cache_size() for program in programs] == compiled
 
 
@@ -237,5 +238,5 @@ def test_templates_of_real_prints_give_the_scores_of_their_images(real_data):
     read = [fpvit.Template.from_bytes(template.to_bytes()) for template in exact]
     for scoring in MODES:
         sets = (stacked(templates, model.identity, scoring) for templates in (exact, read))
-        scores = (match(one, scoring=scoring, calibration=model.calibration) for one in sets)
+        scores = (one.match(Matcher(scoring, model.calibration)) for one in sets)
         np.testing.assert_allclose(*scores, atol=1e-3)

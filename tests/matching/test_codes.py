@@ -7,27 +7,27 @@ from scipy.spatial.distance import cdist
 
 import fpvit
 from fpvit.cli.main import main
-from fpvit.matching import codes
-from tests.rounding import assert_same_but_for_rounding
+from fpvit.matching.matcher import Calibration, Features, Matcher, to_codes
 
 PRINTS = Path(__file__).parents[1] / "released/data/prints"
 
 
 @pytest.mark.parametrize("width", [5, 64, 1024])
-def test_a_score_is_scipys_hamming_distance_and_the_cosine_of_the_signs(width):
+def test_a_score_is_scipys_hamming_distance(width):
     vectors = np.random.default_rng(width).normal(size=(9, width)).astype(np.float32)
-    packed = codes.to_codes(vectors)
+    packed = to_codes(vectors)
     assert packed.dtype == np.uint8 and packed.shape == (9, -(-width // 8))
     expected = 1 - 2 * cdist(vectors[:4] > 0, vectors > 0, "hamming")
-    np.testing.assert_allclose(codes.score_codes(packed[:4], packed, width), expected, atol=1e-6)
-    signs = codes.as_signs(vectors)
-    assert_same_but_for_rounding(signs[:4] @ signs.T, expected, width)
+    found = Matcher("codes", Calibration()).scores(
+        Features(vectors[:4], None), Features(vectors, None)
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 def test_the_first_value_is_the_highest_bit_and_a_code_has_at_most_128_bytes():
-    assert codes.to_codes(np.array([1, -1, 0, -1, -1, -1, -1, 2, 3])).tolist() == [129, 128]
+    assert to_codes(np.array([1, -1, 0, -1, -1, -1, -1, 2, 3])).tolist() == [129, 128]
     with pytest.raises(fpvit.InputError, match="1,025 values"):
-        codes.to_codes(np.ones(1025))
+        to_codes(np.ones(1025))
 
 
 def test_the_written_codes_give_the_score_that_compare_decides_on(tmp_path, capsys):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from fpvit.base.mesh import make_mesh
-from fpvit.matching.scores import block_size, make_block, top_k
+from fpvit.matching.scores import best_keys, block_size, make_block
 
 
 @pytest.mark.parametrize(
@@ -22,10 +22,9 @@ def test_against_a_full_sort(devices, entries, probes, k):
     ]
     assert all(len(block.vectors.sharding.device_set) == devices for block in blocks)
 
-    best = top_k(queries, blocks, k, mesh)
+    best = best_keys(queries, blocks, k, mesh)
 
     scores = queries @ gallery.T
     order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
-    np.testing.assert_array_equal(best.keys[:, :entries], keys[order])
-    np.testing.assert_array_equal(best.scores[:, :entries], np.take_along_axis(scores, order, 1))
-    assert (best.keys[:, entries:] == -1).all()
+    np.testing.assert_array_equal(best[:, :entries], keys[order])
+    assert (best[:, entries:] == -1).all()

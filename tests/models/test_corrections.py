@@ -6,8 +6,7 @@ import pytest
 
 import fpvit
 from fpvit.base.checksums import sealed
-from fpvit.inference.model_files import model_path
-from fpvit.inference.stored_calibration import digest_and_calibration
+from fpvit.inference.model_files import calibration_in, model_path, read_description
 
 RELEASED = json.loads((Path(__file__).parents[1] / "released/data/packaged.json").read_text())
 
@@ -24,5 +23,5 @@ def test_a_copy_of_v1_gets_the_corrected_thresholds_unless_it_has_its_own(is_own
     assert corrected["embedding"]["0.001"] > stored["embedding"]["0.001"]
     expected = stored if is_own else corrected
     assert fpvit.load(file.parent).thresholds == expected
-    assert digest_and_calibration(file.parent)[1].thresholds == expected
+    assert calibration_in(read_description(file.parent)).thresholds == expected
     assert file.read_text() == written

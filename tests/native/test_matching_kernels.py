@@ -10,7 +10,7 @@ from fpvit import CanvasSettings
 from fpvit.base.mesh import make_mesh
 from fpvit.matching import histogram, local_on_cpu
 from fpvit.matching.features import LocalFeatures
-from fpvit.matching.local_on_cpu import match_on_host
+from fpvit.matching.local_on_cpu import match_in_numpy
 from fpvit.matching.scores import ScoreMatrix
 from tests.rounding import assert_same_but_for_rounding
 from tests.support import canvas_parts
@@ -32,7 +32,7 @@ def features():
 @pytest.mark.parametrize("flow_weight", [1.0, 0.3])
 def test_the_matcher_gives_numpys_scores(flow_weight, features, kernels):
     features = replace(features, flow_weight=flow_weight)
-    expected = match_on_host(features, features)
+    expected = match_in_numpy(features, features)
     assert expected[0, 1] > 3 * expected[0, 2] > 0
     found = local_on_cpu.match_compiled(features, features)
     assert_same_but_for_rounding(found, expected, SCORE_TERMS)
@@ -54,7 +54,7 @@ def test_equal_candidates_are_all_counted_or_cut_off_at_the_limit(features, kern
     copies = {"minutiae": arrays["minutiae"][:, [0] * 96], "present": np.arange(96)[None] < 8}
     same = replace(features, canvases=arrays | copies)
     assert_same_but_for_rounding(
-        local_on_cpu.match_compiled(same), match_on_host(same), SCORE_TERMS
+        local_on_cpu.match_compiled(same), match_in_numpy(same), SCORE_TERMS
     )
     more = replace(same, canvases=same.canvases | {"present": np.ones((1, 96), bool)})
     assert 0 <= local_on_cpu.match_compiled(more)[0, 0] < 10
@@ -71,7 +71,7 @@ def test_the_counts_are_those_of_the_listed_scores(columns, bits, kernels):
     rows, mesh = None if columns is None else np.arange(130), make_mesh(jax.devices()[:1])
     kept = 3 * 4 * 128**2  # Some tiles are kept, and the others are computed again.
     matrix = ScoreMatrix(vectors, mesh, 128, rows=rows, columns=columns, bits=bits, kept_bytes=kept)
-    assert histogram.can_count(matrix)
+    assert histogram.is_counted_in_c(matrix)
     listed = (matrix.pairs_in(tile, lambda *_: True) for tile in matrix.tiles())
     first, second, scores = map(np.concatenate, zip(*listed, strict=True))
     assert len(scores) == (300 * 299 // 2 if columns is None else 130 * 170)

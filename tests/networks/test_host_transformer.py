@@ -10,9 +10,9 @@ from flax import nnx
 import fpvit
 from fpvit.base.mesh import local_mesh
 from fpvit.base.native import library
-from fpvit.inference import loading
-from fpvit.inference.forward import embed_canvases
-from fpvit.inference.model import Model, load_model, save_model
+from fpvit.inference import model_files
+from fpvit.inference.extraction import open_model
+from fpvit.inference.model import Model, embed_canvases, load_model, save_model
 from fpvit.inference.model_files import PACKAGED
 from fpvit.networks.minutiae_transformer import MinutiaeTransformer, MinutiaeTransformerConfig
 from fpvit.networks.network import Runtime
@@ -43,12 +43,13 @@ def test_both_give_the_same_vectors_and_identity(name, tmp_path, monkeypatch):
     expected = embed_canvases(with_jax.network, canvases, local_mesh())
     for build in KERNEL_BUILDS:
         monkeypatch.setenv(library.SETTING, build)
-        model = loading.load_ready(path)
-        assert isinstance(model, loading.HostModel) and model.identity == with_jax.identity
-        found = np.array(list(loading.embeddings_of(model, canvases)))
+        model = open_model(path)
+        assert isinstance(model, model_files.HostModel) and model.identity == with_jax.identity
+        found = np.array(list(model.embed_each(canvases)))
         assert found.dtype == np.float32
         assert_same_but_for_rounding(found, expected, terms=2048)
-    assert loading.with_flax(model).calibration == model.calibration == with_jax.calibration
+    assert model.calibration == with_jax.calibration
+    assert model_files.describe_model(model) == model_files.describe_model(with_jax)
 
 
 def test_flax_serves_an_edited_bundle_an_install_without_kernels_and_an_accelerator(
@@ -59,10 +60,10 @@ def test_flax_serves_an_edited_bundle_an_install_without_kernels_and_an_accelera
     del document["checksum"]
     document["canvas"]["window_px"] = 400
     (folder / "model.json").write_text(json.dumps(document))
-    edited = loading.load_ready(folder)
+    edited = open_model(folder)
     assert isinstance(edited, Model) and edited.identity.name is None
     with monkeypatch.context() as patch:
         patch.setenv(library.SETTING, "numpy")
-        assert isinstance(loading.load_ready("v2"), Model)
-    monkeypatch.setattr(loading, "has_accelerator", lambda: True)
-    assert isinstance(loading.load_ready("v2"), Model)
+        assert isinstance(open_model("v2"), Model)
+    monkeypatch.setattr(model_files, "has_accelerator", lambda: True)
+    assert isinstance(open_model("v2"), Model)

@@ -9,9 +9,9 @@ import pytest
 import fpvit
 from fpvit.base.mesh import make_mesh, platform_of
 from fpvit.evaluation.verification import roc_of_matrix
-from fpvit.inference import forward
+from fpvit.inference import model
 from fpvit.inference.model import load_model
-from fpvit.matching import histogram, local_on_devices, scores, shortlist
+from fpvit.matching import histogram, local_on_devices, scores
 from tests.programs import is_exact, most_look_ups, products
 from tests.support import NARROW, canvas_parts, random_network
 
@@ -27,9 +27,9 @@ def mesh(request, monkeypatch):
     for module in list(sys.modules.values()):
         if module.__name__.startswith("fpvit.") and vars(module).get("platform_of") is platform_of:
             monkeypatch.setattr(module, "platform_of", lambda _: platform)
-    forward._forward_on.cache_clear()
+    model._forward_on.cache_clear()
     yield make_mesh(jax.devices()[:devices])
-    forward._forward_on.cache_clear()
+    model._forward_on.cache_clear()
 
 
 def lower(kernel, arguments, mesh):
@@ -54,7 +54,7 @@ def program_of(module, name, job, mesh):
     ["v1", *(pytest.param(p, marks=pytest.mark.slow) for p in ("resnet50", "deepprint"))],
 )
 def test_embed(preset, mesh, monkeypatch):
-    canvas, kernel = fpvit.CanvasSettings(), forward._forward_on(mesh)
+    canvas, kernel = fpvit.CanvasSettings(), model._forward_on(mesh)
     network = (
         load_model(preset).network if preset == "v1" else random_network(preset, canvas, **NARROW)
     )
@@ -63,12 +63,12 @@ def test_embed(preset, mesh, monkeypatch):
         raise Lowered(lower(kernel, arguments, mesh))
 
     with monkeypatch.context() as patch, pytest.raises(Lowered) as stopped:
-        patch.setattr(forward, "_forward_on", lambda _: spy)
-        forward.embed_canvases(network, [canvas_parts(0)], mesh)
+        patch.setattr(model, "_forward_on", lambda _: spy)
+        model.embed_canvases(network, [canvas_parts(0)], mesh)
     program = str(stopped.value)
     assert all(map(is_exact, products(program)))
     if mesh.size > 1:
-        assert most_look_ups(program) <= forward.batch_size_on(mesh)
+        assert most_look_ups(program) <= model.batch_size_on(mesh)
 
 
 def test_evaluate(mesh):
@@ -95,16 +95,10 @@ def test_search(mesh):
     rows, vectors = np.arange(16), np.eye(16, dtype=np.float32)
 
     def exact():
-        scores.top_k(vectors, [scores.make_block(vectors, rows, mesh)], 1, mesh)
-
-    def coded():
-        shortlist.shortlists(vectors, [shortlist.make_coded_block(vectors, rows, mesh)], 8, mesh)
+        scores.best_keys(vectors, [scores.make_block(vectors, rows, mesh)], 1, mesh)
 
     (product,) = products(program_of(scores, "_merge", exact, mesh))
     assert is_exact(product)
-    assert "xi8>" in program_of(shortlist, "_encode", coded, mesh)
-    (product,) = products(program_of(shortlist, "_best_bounds", coded, mesh))
-    assert product.endswith("xi32>")
 
 
 @pytest.mark.slow

@@ -17,7 +17,6 @@ import fpvit
 from fpvit import plots
 from fpvit.cli.main import main
 from fpvit.inference.model import load_model
-from fpvit.matching.codes import as_signs
 from tests.evaluation.reference import assert_figures, ranks
 from tests.support import SMALL_CANVAS, changed_copy
 
@@ -262,7 +261,9 @@ def test_a_model_under_the_fvc_protocol(bits, explored, shards, run, undrawn):
     line = ["evaluate", shards.path, "--model", run, "--protocol", "fvc", "--out", "report"]
     assert main([*map(str, line), "--save-matrix", *["--bits"] * bits]) == 0
     metrics, scores = json.loads(Path("report/metrics.json").read_text()), saved_scores("report")
-    vectors = as_signs(explored.embeddings) if bits else explored.embeddings
+    vectors = explored.embeddings
+    if bits:
+        vectors = np.where(vectors > 0, 1, -1).astype(np.float32) * vectors.shape[1] ** -0.5
     vector_of, pairs = dict(zip(explored.names, vectors, strict=True)), fvc_pairs_of(explored.names)
     expected = {(a, b): vector_of[a] @ vector_of[b] for a, b in pairs}
     assert scores == pytest.approx(expected, abs=1e-5)

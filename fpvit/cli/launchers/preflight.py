@@ -38,8 +38,8 @@ from fpvit.data.dataset import (
 )
 from fpvit.data.labels import FoldSettings
 from fpvit.data_prep.costs import Estimate
-from fpvit.inference.model import DOCUMENT as MODEL_DOCUMENT
 from fpvit.inference.model import load_model
+from fpvit.inference.model_files import DOCUMENT as MODEL_DOCUMENT
 from fpvit.inference.model_files import IN_WORKDIR, model_path
 from fpvit.inference.runs import RUN, decode_run
 from fpvit.networks.published import HUB, is_published

@@ -43,11 +43,11 @@ from fpvit.evaluation.verification import Roc, pair_counts
 from fpvit.front_ends.sources import Source, canvas_of
 from fpvit.inference.explanations import occlusion_saliency, share_used
 from fpvit.inference.extraction import extract_from_canvases
-from fpvit.inference.forward import batch_size_on, embed_canvases, placed
-from fpvit.inference.model import Model, load_model
-from fpvit.inference.model_files import EMBEDDING, IN_WORKDIR, read_description
+from fpvit.inference.model import Model, batch_size_on, embed_canvases, load_model, placed
+from fpvit.inference.model_files import IN_WORKDIR, read_description
 from fpvit.inference.runs import read_training
 from fpvit.inference.scoring import collect
+from fpvit.matching.matcher import EMBEDDING
 from fpvit.matching.scores import ScoreMatrix, cosine_scores
 from fpvit.networks.network import count_parameters
 from fpvit.prints.canvas import Canvas

@@ -5,7 +5,7 @@ import numpy as np
 
 import fpvit
 from fpvit.base.mesh import by_rows, make_mesh, on_accelerator
-from fpvit.inference.forward import batch_size_on, embed_canvases, placed
+from fpvit.inference.model import batch_size_on, embed_canvases, placed
 from fpvit.prints.canvas import stack
 from fpvit.training.pace import count_flops, step_flops
 from fpvit.training.step import Trainer

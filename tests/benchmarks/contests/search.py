@@ -8,7 +8,7 @@ import numpy as np
 import threadpoolctl
 
 import fpvit
-from fpvit.matching.codes import CODE_BYTES, WIDTH
+from fpvit.matching.sketches import SKETCH_BYTES, WIDTH
 from tests.benchmarks import prints
 from tests.benchmarks.timing import Contest
 
@@ -69,7 +69,7 @@ def _contest(count, calls, scale, ceilings):
 
     # A lookup instruction serves 32 codes and half a byte of each. It and its sum cost as much as
     # two multiply-adds of 8 floats, so a comparison takes the time of this many operations.
-    operations = 2 * CODE_BYTES / 32 * 2 * 16 / 2
+    operations = 2 * SKETCH_BYTES / 32 * 2 * 16 / 2
     return Contest(
         calls * count * flat.ntotal / 1e6,
         "M comparisons",
@@ -80,7 +80,7 @@ def _contest(count, calls, scale, ceilings):
             "FAISS 8-bit, inexact": peer(coarse),
             "FAISS binary, inexact": peer(binary, coded=lambda b: np.packbits(b > 0, axis=1)),
         },
-        ceiling=min(ceilings.float32 / operations, count * ceilings.memory / CODE_BYTES) / 1e6,
+        ceiling=min(ceilings.float32 / operations, count * ceilings.memory / SKETCH_BYTES) / 1e6,
     )
 
 
