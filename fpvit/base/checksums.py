@@ -1,4 +1,7 @@
-"""Adds checksums to what fpvit stores, verifies them, and says what it found."""
+"""Adds checksums to what fpvit stores, verifies them, and says what it found.
+
+The checksums show accidents, and not forgery.
+"""
 
 import contextlib
 import hashlib
@@ -15,14 +18,15 @@ import numpy as np
 
 from fpvit.base.errors import InputError
 
-# Adds checksums to what fpvit stores, and verifies them. They show accidents, and not forgery.
-
 KEY = "checksum"
 OF_FILES = "sha256_of_files"  # Under this key, a document lists the digests of other files.
 _PREFIX = "sha256-64:"
 _VALUE = re.compile(rf"{_PREFIX}[0-9a-f]{{16}}")
 # Code that takes stored content for granted raises these when the content is something else.
 _OF_BAD_CONTENT = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
+
+INTACT, UNCHECKED, DAMAGED = "intact", "unchecked", "damaged"
+NO_CHECKSUMS = "It can be read, but it was written without checksums."
 
 
 def sealed(content: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,19 +58,10 @@ def is_intact(content: Any) -> bool:
     return not is_sealed(content) or content.get(KEY) == _checksum(without_checksum(content))
 
 
-def _checksum(content: Mapping[str, Any]) -> str:
-    """Hashes the values and not their text, so that line ends and indentation do not count."""
-    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
-    return _PREFIX + hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
 def sha256_of(path: Path) -> str:
     """Returns the SHA-256 of a file in hexadecimal, without holding the file in memory."""
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(8 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def damaged(place: object, cause: object, remedy: str = "Restore it from a copy.") -> InputError:
@@ -84,9 +79,6 @@ def naming_damage(place: object, remedy: str = "Restore it from a copy.") -> Ite
     except _OF_BAD_CONTENT as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
         raise damaged(place, cause, remedy) from error
-
-
-# Reads .npz files with every checksum of the archive verified.
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -111,12 +103,6 @@ def intact_archive(path: Path) -> bytes:
     except Exception as error:  # zipfile and its decompressors each have their own kinds.
         raise damaged(path, str(error)[:200]) from error
     raise damaged(path, "an array is missing, or does not agree with its checksum")
-
-
-# Defines what `fpvit check` reports about one stored thing.
-
-INTACT, UNCHECKED, DAMAGED = "intact", "unchecked", "damaged"
-NO_CHECKSUMS = "It can be read, but it was written without checksums."
 
 
 @dataclass(frozen=True)
@@ -147,3 +133,9 @@ def examined(path: Path, kind: str, verify: Callable[[], bool]) -> Finding:
         return Finding(str(path), kind, DAMAGED, detail)
     except (InputError, OSError) as error:
         return Finding(str(path), kind, DAMAGED, str(error))
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    """Hashes the values and not their text, so that line ends and indentation do not count."""
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return _PREFIX + hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -4,7 +4,8 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
-# Defines the error for a mistake that the user can put right.
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 class InputError(ValueError):
@@ -15,14 +16,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """Returns the error for a mistyped name, which suggests the nearest valid one."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
-    return InputError(f"Unknown {kind} '{name}'.{f' {hint}' * bool(choices)}")
-
-
-# Gives a setting's value its type, whether it was typed on a command line or set in Python.
-
-_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else f" Choose from: {', '.join(choices)}."
+    return InputError(f"Unknown {kind} '{name}'.{hint if choices else ''}")
 
 
 def convert(key: str, value: Any, kind: type) -> Any:

@@ -140,10 +140,10 @@ def _gathered(rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     wait_for_all()
     senders, lengths = multihost_utils.process_allgather(np.array([index(), len(rows)], np.int32)).T
     order = np.argsort(senders)  # A gather is in the order of the devices.
-    joined = np.empty((lengths.sum(), *rows.shape[1:]), rows.dtype)
-    parts, longest = np.split(joined, np.cumsum(lengths[order])[:-1]), int(lengths.max())
+    whole = np.empty((lengths.sum(), *rows.shape[1:]), rows.dtype)
+    parts, longest = np.split(whole, np.cumsum(lengths[order])[:-1]), int(lengths.max())
     # Each size of block is compiled, so there are only a few sizes.
-    most = max(1, _BYTES_AT_ONCE // count() // max(1, joined[:1].nbytes))
+    most = max(1, _BYTES_AT_ONCE // count() // max(1, whole[:1].nbytes))
     at_once = min(most, 1 << max(longest - 1, 255).bit_length())
     for start in range(0, longest, at_once):
         padded, own = np.zeros((at_once, *rows.shape[1:]), rows.dtype), rows[start:][:at_once]
@@ -151,7 +151,7 @@ def _gathered(rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         blocks = multihost_utils.process_allgather(padded)
         for part, sender in zip(parts, order, strict=True):
             part[start:][:at_once] = blocks[sender, : len(part[start:])]
-    return joined, parts
+    return whole, parts
 
 
 def require_alike(facts: Mapping[str, Any]) -> None:

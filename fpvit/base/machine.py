@@ -1,4 +1,8 @@
-"""Finds what this machine has, and shares it among the processes of a job, without starting JAX."""
+"""Finds what this machine has, and shares it among the processes of a job, without starting JAX.
+
+JAX reads which GPUs to take, and whether to reserve their memory, when it first touches a device.
+So both choices must be made before that.
+"""
 
 import contextlib
 import hashlib
@@ -16,10 +20,6 @@ import psutil
 
 from fpvit.base import hosts
 
-# Decides which GPUs a process takes, and whether it reserves their memory.
-#
-# JAX reads both choices when it first touches a device, so they must be made before that.
-
 _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
     "XLA_PYTHON_CLIENT_ALLOCATOR",
@@ -27,6 +27,8 @@ _MEMORY_SETTINGS = (
     "XLA_CLIENT_MEM_FRACTION",
 )
 _DEVICE_SETTINGS = ("JAX_LOCAL_DEVICE_IDS", "JAX_CUDA_VISIBLE_DEVICES")
+
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def allocate_on_demand() -> None:
@@ -71,22 +73,6 @@ def divided(coordinator: str, processes: int, process: int) -> Iterator[None]:
         )
 
 
-def _visible_gpus() -> list[str]:
-    """Returns a name for each NVIDIA GPU that CUDA would show this process."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    line = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    listed = subprocess.run(line, capture_output=True, text=True, check=False)
-    gpus = listed.stdout.split() if listed.returncode == 0 else []
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or not gpus:
-        return gpus
-    return [f"{name} of {gpus}" for name in chosen.split(",") if name.strip()]
-
-
-# Tells whether this machine has a GPU or a TPU, without importing JAX on one that cannot.
-
-
 def has_accelerator() -> bool:
     """Tells whether JAX's default device is a GPU or TPU."""
     return accelerator_count() > 0
@@ -101,17 +87,6 @@ def accelerator_count() -> int:
     allocate_on_demand()
     mesh = local_mesh()
     return mesh.size if on_accelerator(mesh) else 0
-
-
-def _has_driver() -> bool:
-    # JAX reaches GPUs through packages in `jax_plugins`, and TPUs through `libtpu`.
-    find = importlib.util.find_spec
-    return bool((find("jax_plugins") or find("libtpu")) and find("jax"))
-
-
-# Divides the cores and memory of a machine among the processes of a job that run on it.
-
-_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -135,6 +110,25 @@ def own_share() -> Share:
     # Slurm may have bound each process to cores of its own, which need no further dividing.
     rivals = sum(not own.isdisjoint(cores) for cores in neighbours)
     return Share(max(1, machine.cores // rivals), machine.memory_bytes // len(neighbours))
+
+
+def _visible_gpus() -> list[str]:
+    """Returns a name for each NVIDIA GPU that CUDA would show this process."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    line = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    listed = subprocess.run(line, capture_output=True, text=True, check=False)
+    gpus = listed.stdout.split() if listed.returncode == 0 else []
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None or not gpus:
+        return gpus
+    return [f"{name} of {gpus}" for name in chosen.split(",") if name.strip()]
+
+
+def _has_driver() -> bool:
+    # JAX reaches GPUs through packages in `jax_plugins`, and TPUs through `libtpu`.
+    find = importlib.util.find_spec
+    return bool((find("jax_plugins") or find("libtpu")) and find("jax"))
 
 
 def _memory_limits() -> list[int]:

@@ -12,9 +12,14 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from fpvit.base import hosts
 from fpvit.base.workers import require_no_fork
 
-# Builds meshes of devices, and says how rows and weights are laid out on them.
-
 ROWS, FSDP = "rows", "fsdp"
+
+# These are the options of the XLA compiler on CPUs. Accelerators need none.
+_ON_CPU = {
+    "xla_cpu_prefer_vector_width": 512,  # This takes effect where the processor has AVX-512.
+    # This pass drops barriers, and with them `remat` and the fences between blocks.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
 
 
 def make_mesh(devices: Sequence[jax.Device] | None = None, fsdp: int = 1) -> Mesh:
@@ -151,15 +156,6 @@ def pad_rows(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:
         return array
     padding = np.full((rows - len(array), *array.shape[1:]), fill, array.dtype)
     return np.concatenate([array, padding])
-
-
-# Holds the XLA compiler options that fpvit sets on CPUs. Accelerators need none.
-
-_ON_CPU = {
-    "xla_cpu_prefer_vector_width": 512,  # This takes effect where the processor has AVX-512.
-    # This pass drops barriers, and with them `remat` and the fences between blocks.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-}
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any] | None:

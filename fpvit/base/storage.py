@@ -1,4 +1,9 @@
-"""Handles paths on a disk or in a bucket, atomic writes, folder locks and JSON documents."""
+"""Handles paths on a disk or in a bucket, atomic writes, folder locks and JSON documents.
+
+A local path is a `pathlib.Path` and a gs:// path is a UPath, so callers use the same methods on
+both. UPath is imported only for a bucket, because it is slow to import. The functions here that ask
+`is_remote` do what those methods cannot, as tests/base/test_plain_upath.py shows.
+"""
 
 import contextlib
 import functools
@@ -19,60 +24,9 @@ from typing import Any, cast
 from fpvit.base.checksums import damaged, is_intact, sealed, without_checksum
 from fpvit.base.errors import InputError
 
-# Names the scratch files of atomic writes, and removes those whose writer has died.
-
-PATTERN = ".*.partial"
+PATTERN = ".*.partial"  # This matches the scratch files of atomic writes.
 _WRITER = re.compile(r".*\.([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{8}\.partial", re.DOTALL)
 _ABANDONED_AFTER_S = 24 * 3600
-
-
-def scratch_for(path: Path) -> Path:
-    """Returns a new name beside a local `path`, which says which process is writing to it."""
-    # The last part is random, because threads share a process number.
-    writer = f"{_machine()}-{os.getpid()}-{secrets.token_hex(4)}"
-    return path.with_name(f".{path.name[:48]}.{writer}.partial")
-
-
-@functools.lru_cache(maxsize=1024)
-def remove_abandoned(folder: Path) -> None:
-    """Removes the scratch files in a local folder that no process will finish.
-
-    Each process does this once for a folder, since a folder may have a million files to list. A
-    process on another machine cannot be asked, so its file stays until it is a day old.
-    """
-    for scratch in folder.glob(PATTERN):
-        writer = _WRITER.fullmatch(scratch.name)
-        with contextlib.suppress(OSError):  # It has just been renamed, or is another user's.
-            if writer and writer[1] == _machine():
-                if not _is_running(int(writer[2])):
-                    scratch.unlink()
-            elif time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_S:
-                scratch.unlink()
-
-
-def _is_running(process: int) -> bool:
-    import psutil  # It is rarely needed.
-
-    try:
-        return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error as error:
-        return not isinstance(error, psutil.NoSuchProcess)
-
-
-@functools.cache
-def _machine() -> str:
-    """Identifies the processes that share their numbers. A container has numbers of its own."""
-    container = ""
-    with contextlib.suppress(OSError):
-        container = os.readlink("/proc/self/ns/pid")
-    return f"{zlib.crc32(os.fsencode(socket.gethostname() + container)):08x}"
-
-
-# Handles paths on a disk or in a bucket, atomic writes, folder locks and JSON documents.
-#
-# A local path is a `pathlib.Path` and a gs:// path is a UPath, so callers use the same methods on
-# both. UPath is imported only for a bucket, because it is slow to import. The functions here that
-# ask `is_remote` do what those methods cannot, as tests/test_plain_upath.py shows.
 
 StrPath = str | os.PathLike[str]
 Stamp = tuple[int, int]  # A stamp is a file's size and the time of its last change, in nanoseconds.
@@ -211,7 +165,9 @@ def atomic(path: Path) -> Iterator[Path]:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(path.parent.absolute())
-    scratch = scratch_for(path)
+    # The name says which process writes. It ends at random, since threads share a process number.
+    writer = f"{_machine()}-{os.getpid()}-{secrets.token_hex(4)}"
+    scratch = path.with_name(f".{path.name[:48]}.{writer}.partial")
     try:
         yield scratch
         with scratch.open("rb+") as written:
@@ -353,9 +309,6 @@ def exclusive(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-# Finds out how much a local disk can take, without writing to it.
-
-
 def local_folder_for(folder: Path) -> Path:
     """Returns the local folder that takes what is written to `folder`.
 
@@ -375,3 +328,38 @@ def free_bytes(folder: Path) -> int:
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise InputError(f"{folder} cannot be written to: {existing} is no writable folder.")
     return shutil.disk_usage(existing).free
+
+
+@functools.lru_cache(maxsize=1024)
+def remove_abandoned(folder: Path) -> None:
+    """Removes the scratch files in a local folder that no process will finish.
+
+    Each process does this once for a folder, since a folder may have a million files to list. A
+    process on another machine cannot be asked, so its file stays until it is a day old.
+    """
+    for scratch in folder.glob(PATTERN):
+        writer = _WRITER.fullmatch(scratch.name)
+        with contextlib.suppress(OSError):  # It has just been renamed, or is another user's.
+            if writer and writer[1] == _machine():
+                if not _is_running(int(writer[2])):
+                    scratch.unlink()
+            elif time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_S:
+                scratch.unlink()
+
+
+def _is_running(process: int) -> bool:
+    import psutil  # It is rarely needed.
+
+    try:
+        return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return not isinstance(error, psutil.NoSuchProcess)
+
+
+@functools.cache
+def _machine() -> str:
+    """Identifies the processes that share their numbers. A container has numbers of its own."""
+    container = ""
+    with contextlib.suppress(OSError):
+        container = os.readlink("/proc/self/ns/pid")
+    return f"{zlib.crc32(os.fsencode(socket.gethostname() + container)):08x}"

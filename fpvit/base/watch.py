@@ -190,7 +190,8 @@ class _Server:
                 while (report := json.loads(reports.readline())) != _DONE:
                     if report:
                         # A host that dies breaks the others' collectives, and is the real reason.
-                        time.sleep(_BEAT_S * (report[0] == BUG))
+                        if report[0] == BUG:
+                            time.sleep(_BEAT_S)
                         self._endings.append(report)
                     _write(line, next(iter(self._endings), None))
             except TimeoutError:

@@ -12,28 +12,6 @@ from typing import TypeVar
 
 from fpvit.base.errors import InputError
 
-# Refuses to use JAX in a process that was forked after JAX started, where it would hang.
-#
-# A fork copies JAX's queues of work, but not the threads that serve them.
-
-
-def require_no_fork() -> None:
-    """Notes that this process uses JAX, and refuses if the process that it was forked from did."""
-    if _first_user() != os.getpid():
-        raise InputError(
-            "This process was forked after fpvit had loaded a model, and JAX cannot run in such a "
-            "copy. Load the model after the fork, in each worker: leave out gunicorn's --preload, "
-            "or start processes with multiprocessing's 'spawn' method."
-        )
-
-
-@functools.cache
-def _first_user() -> int:
-    return os.getpid()
-
-
-# Maps a function over items in worker processes or threads, in order and in bounded memory.
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -49,31 +27,6 @@ WORKER_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
-
-
-@functools.cache
-def core_count() -> int:
-    """Returns the number of cores that this process may use, within any limit of its container."""
-    import loky
-
-    return loky.cpu_count()
-
-
-def worker_count(requested: int | None, items: int) -> int:
-    """Returns the number that the user asked for, or else as many as the job can keep busy."""
-    if requested is None:
-        return max(1, min(core_count(), items // _ITEMS_PER_WORKER))
-    if requested < 1:
-        raise InputError(f"--workers must be at least 1, not {requested}.")
-    return max(1, min(requested, items))
-
-
-def with_workers(items: Iterable[Item], requested: int | None) -> tuple[Iterator[Item], int]:
-    """Returns the same items and their `worker_count`, for which it reads only the first few."""
-    waiting = iter(items)
-    enough = core_count() * _ITEMS_PER_WORKER if requested is None else max(requested, 0)
-    first = list(itertools.islice(waiting, enough))
-    return itertools.chain(first, waiting), worker_count(requested, len(first))
 
 
 def ordered_map(
@@ -152,6 +105,31 @@ def on_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
         yield from (future.result() for future in futures)
 
 
+@functools.cache
+def core_count() -> int:
+    """Returns the number of cores that this process may use, within any limit of its container."""
+    import loky
+
+    return loky.cpu_count()
+
+
+def worker_count(requested: int | None, items: int) -> int:
+    """Returns the number that the user asked for, or else as many as the job can keep busy."""
+    if requested is None:
+        return max(1, min(core_count(), items // _ITEMS_PER_WORKER))
+    if requested < 1:
+        raise InputError(f"--workers must be at least 1, not {requested}.")
+    return max(1, min(requested, items))
+
+
+def with_workers(items: Iterable[Item], requested: int | None) -> tuple[Iterator[Item], int]:
+    """Returns the same items and their `worker_count`, for which it reads only the first few."""
+    waiting = iter(items)
+    enough = core_count() * _ITEMS_PER_WORKER if requested is None else max(requested, 0)
+    first = list(itertools.islice(waiting, enough))
+    return itertools.chain(first, waiting), worker_count(requested, len(first))
+
+
 def end_with(parent: int) -> None:
     """Makes this worker end when its parent does, even if the parent is killed."""
 
@@ -179,3 +157,21 @@ def on_daemon_thread(work: Callable[[], Result]) -> Result:
 
     threading.Thread(target=run, daemon=True).start()
     return done.result()
+
+
+def require_no_fork() -> None:
+    """Notes that this process uses JAX, and refuses if the process that it was forked from did.
+
+    A fork copies JAX's queues of work, but not the threads that serve them, so JAX would hang.
+    """
+    if _first_user() != os.getpid():
+        raise InputError(
+            "This process was forked after fpvit had loaded a model, and JAX cannot run in such a "
+            "copy. Load the model after the fork, in each worker: leave out gunicorn's --preload, "
+            "or start processes with multiprocessing's 'spawn' method."
+        )
+
+
+@functools.cache
+def _first_user() -> int:
+    return os.getpid()

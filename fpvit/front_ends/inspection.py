@@ -33,7 +33,10 @@ from fpvit.prints.minutiae_files import FORMATS, TRANSACTION, detected_format, v
 from fpvit.prints.records import Ppi, StoredPrint, code_of
 from fpvit.prints.scans import PPI, UnusableImage, file_bytes
 
-# Reports the quality of prints, and the reasons for which any would be refused.
+ZOOM = 2
+_COLOURS = {ENDING: "#e4002b", BIFURCATION: "#0047ff", UNKNOWN: "#c400c4"}
+
+Facts = list[tuple[str, object]]
 
 
 @dataclass(frozen=True)
@@ -74,16 +77,6 @@ def judge_all(
     return results
 
 
-def _reasons(settings: CanvasSettings, print_: Print, minutiae: Minutiae) -> list[str]:
-    if print_.flaws:
-        return list(print_.flaws)
-    try:
-        usable_canvas(print_, minutiae, settings, pictures=False)
-    except UnusableImage as error:
-        return [str(error)]
-    return []
-
-
 def summary_of(qualities: Sequence[float]) -> dict[str, float] | None:
     """Sums up the qualities of a data set, or returns None if none is known."""
     if not qualities:
@@ -91,12 +84,6 @@ def summary_of(qualities: Sequence[float]) -> dict[str, float] | None:
     figures = [*np.percentile(qualities, [0, 10, 50]), np.mean(qualities)]
     names = ("lowest", "p10", "median", "mean")
     return {name: round(float(figure), 1) for name, figure in zip(names, figures, strict=True)}
-
-
-# Draws a print with its outline, core and minutiae.
-
-ZOOM = 2
-_COLOURS = {ENDING: "#e4002b", BIFURCATION: "#0047ff", UNKNOWN: "#c400c4"}
 
 
 def draw_overlay(print_: Print, minutiae: Minutiae) -> Image.Image:
@@ -129,9 +116,6 @@ def draw_overlay(print_: Print, minutiae: Minutiae) -> Image.Image:
         mark(on_screen(at - 3.5 - 3.5j, at + 3.5 + 3.5j), outline=_COLOURS[kind], width=2)
         draw.line(on_screen(at, at + 13 * np.exp(1j * angle)), _COLOURS[kind], 3)
     return image
-
-
-# Writes the minutiae of many images, and their overlays.
 
 
 def write_minutiae_files(
@@ -174,32 +158,6 @@ def write_minutiae_files(
     return written
 
 
-def _refuse_to_overwrite_own(file: Path, content: bytes, image: Path) -> None:
-    """Refuses to change a minutiae file that lies beside its image, as it may be the user's."""
-    beside = is_same_file(str(file.parent), str(image.parent))
-    if beside and file.is_file() and file.read_bytes() != content:
-        raise InputError(
-            f"{file} lies beside its image and holds other minutiae. Choose another --out, or "
-            "delete it."
-        )
-
-
-def _found(overlay: bool, print_: Print, minutiae: Minutiae) -> tuple[Minutiae, Frame, bytes]:
-    """Returns the minutiae in the pixels of the image, its frame, and the overlay if wanted."""
-    minutiae = minutiae.trusted()
-    in_file = minutiae.scaled(1 / print_.scale[0], 1 / print_.scale[1])
-    frame = Frame(print_.file_size, (print_.resolution.x_ppi, print_.resolution.y_ppi))
-    picture = io.BytesIO()
-    if overlay:
-        draw_overlay(print_, minutiae).save(picture, "PNG", compress_level=3)
-    return in_file, frame, picture.getvalue()
-
-
-# Says what one file of prints or minutiae holds, for `fpvit info`.
-
-Facts = list[tuple[str, object]]
-
-
 def holds_prints(path: Path, options: PrintOptions) -> bool:
     """Tells whether a path is one file of prints or minutiae."""
     if not path.is_file():
@@ -220,6 +178,37 @@ def describe_prints(path: Path, options: PrintOptions) -> str:
         return aligned(_image_facts(find_sources(path, options)[0]))
     except UnusableImage as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _reasons(settings: CanvasSettings, print_: Print, minutiae: Minutiae) -> list[str]:
+    if print_.flaws:
+        return list(print_.flaws)
+    try:
+        usable_canvas(print_, minutiae, settings, pictures=False)
+    except UnusableImage as error:
+        return [str(error)]
+    return []
+
+
+def _refuse_to_overwrite_own(file: Path, content: bytes, image: Path) -> None:
+    """Refuses to change a minutiae file that lies beside its image, as it may be the user's."""
+    beside = is_same_file(str(file.parent), str(image.parent))
+    if beside and file.is_file() and file.read_bytes() != content:
+        raise InputError(
+            f"{file} lies beside its image and holds other minutiae. Choose another --out, or "
+            "delete it."
+        )
+
+
+def _found(overlay: bool, print_: Print, minutiae: Minutiae) -> tuple[Minutiae, Frame, bytes]:
+    """Returns the minutiae in the pixels of the image, its frame, and the overlay if wanted."""
+    minutiae = minutiae.trusted()
+    in_file = minutiae.scaled(1 / print_.scale[0], 1 / print_.scale[1])
+    frame = Frame(print_.file_size, (print_.resolution.x_ppi, print_.resolution.y_ppi))
+    picture = io.BytesIO()
+    if overlay:
+        draw_overlay(print_, minutiae).save(picture, "PNG", compress_level=3)
+    return in_file, frame, picture.getvalue()
 
 
 def _is_minutiae(path: Path) -> bool:
@@ -264,7 +253,8 @@ def _described(label: str, stored: StoredPrint) -> str:
 def _view_facts(file: Content, format_name: str) -> Facts:
     facts: Facts = []
     for label, view in views_in(file, format_name, Frame((0, 0), (PPI, PPI))).items():
-        image = f", from {view.size[0]} x {view.size[1]} px{_at(view.ppi)}" * all(view.size)
+        width, height = view.size
+        image = f", from {width} x {height} px{_at(view.ppi)}" if width and height else ""
         facts.append(("holds", f"{len(view.minutiae)} minutiae of {_named(label)}{image}"))
     return facts
 

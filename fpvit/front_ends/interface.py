@@ -51,10 +51,8 @@ class FrontEnd:
             `UnusableImage` if the scan holds no print.
         find_minutiae: Extracts the minutiae of that print. A user's own can take their place.
         window_corner: Gives the left and top of the canvas's window, in the print's pixels.
-        make_canvas: Draws the canvas of a print with its minutiae.
-        canvas_map: Draws the minutiae map from rows of (x, y, angle) with a weight each, in NumPy
-            or JAX. Augmentation and saliency call it after they have changed the minutiae.
-        make_bare_canvas: Draws that canvas without its image and map, if that is any quicker.
+        make_canvas: Takes a print, its minutiae and the settings, and draws the canvas. If a fourth
+            argument, `pictures`, is false, it leaves out the image and the map.
         on_devices: The name of a module whose `BATCHES` can take the place of `make_print`, if
             there is one. It is imported only when it is used, since it needs JAX.
     """
@@ -62,9 +60,7 @@ class FrontEnd:
     make_print: Callable[[Scan, float | None], Print]
     find_minutiae: Callable[[Any], Minutiae]
     window_corner: Callable[[Any, CanvasSettings], tuple[int, int]]
-    make_canvas: Callable[[Any, Minutiae, CanvasSettings], Canvas]
-    canvas_map: Callable[[Any, Any, CanvasSettings], Any]
-    make_bare_canvas: Callable[[Any, Minutiae, CanvasSettings], Canvas] | None = None
+    make_canvas: Callable[..., Canvas]
     on_devices: str = ""
 
 

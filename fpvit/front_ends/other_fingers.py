@@ -6,13 +6,11 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Bool, Complex, Float
 
-from fpvit.front_ends.small_grids import depths, is_one_hill, maximum_around, without_holes
-from fpvit.front_ends.v2.grids import join, pool
+from fpvit.front_ends.v2.grids import join, maximum_around, pool
 from fpvit.front_ends.v2.single_print import Evidence
 from fpvit.prints.minutiae import FAINT, ON_TRACE, ON_WINDOW_EDGE, Minutiae
 
-# Tells an image of several fingers from one finger that has a crease or a neighbour's sliver.
-
+# These tell several fingers from one that has a crease or a neighbour's sliver.
 _LOBE_CELL_PX = 16
 _LARGEST_FINGER_PX = 620_000  # A rolled print that fills its box on a card has 600,000.
 _SMALLEST_FINGER_PX = 30_000
@@ -30,6 +28,15 @@ _MOST_SPLAY_RAD = 1.6  # A left loop and a right loop can lean this far apart.
 Flow = Complex[np.ndarray, "rows columns"]
 # This holds the distance of each cell from the outline of the touched area.
 Depths = Float[np.ndarray, "rows columns"]
+
+# The limits for a trace were chosen on MINEX prints, alone and over the faint copies of others.
+_TRACE_CELL_PX = 8
+# These three are shares of the print's strongest ridges.
+_FAINTEST, _FAINT, _FAINT_BESIDE_SEAM = 0.38, 0.5, 0.65
+_LEAST_SEAM, _SURE_SEAM = 0.04, 0.055
+_FEWEST_FAINT, _FEWEST_ON_TRACE = 3, 12
+
+Cells = Bool[np.ndarray, "rows columns"]
 
 
 def shows_several_fingers(evidence: Evidence, scale: float = 1.0) -> bool:
@@ -56,6 +63,41 @@ def shows_several_fingers(evidence: Evidence, scale: float = 1.0) -> bool:
         and cell_px * abs(((one - other) / np.sign(way + other_way)).imag) >= _NEAREST_PX
         for (one, way), (other, other_way) in itertools.combinations(_cores(doubled, depth_px), 2)
     )
+
+
+def with_faint_marked(minutiae: Minutiae, evidence: Evidence) -> Minutiae:
+    """Gives the kind `FAINT` or `ON_TRACE` to the minutiae that may be another finger's.
+
+    A trace is fainter than the finger beside it, but so is the rim of a dry finger. Minutiae in
+    such a zone are therefore only marked, and a decision checks that it does not rest on them. A
+    large zone whose ridges break off against those of the finger is a trace for certain.
+    """
+    grids = evidence.mask, evidence.level, evidence.brightness, evidence.flow
+    share, level, brightness, cosine, sine = np.moveaxis(pool(join(*grids)[None])[0], -1, 0)
+    if not (ridged := share > 0.5).any():
+        return minutiae
+    strength, flow = _strength(ridged, level, brightness), cosine + 1j * sine
+    if not (faint := _zone(ridged, strength < _FAINT)).any():
+        return minutiae
+    at = tuple(
+        (along // _TRACE_CELL_PX).astype(int).clip(0, side - 1)
+        for along, side in zip((minutiae.y_px, minutiae.x_px), ridged.shape, strict=True)
+    )
+    seam, kind = _seam(faint, ridged, flow), FAINT
+    if faint[at].sum() >= _FEWEST_ON_TRACE:
+        # The rim of a dry finger is faint as well, and then the seam lies further out.
+        faintest = _zone(ridged, strength < _FAINTEST)
+        if faintest[at].sum() >= _FEWEST_ON_TRACE:
+            seam = max(seam, _seam(faintest, ridged, flow))
+        if seam >= _SURE_SEAM:
+            kind = ON_TRACE
+    if seam >= _LEAST_SEAM:
+        faint = _zone(ridged, strength < _FAINT_BESIDE_SEAM)
+    # A trace also shows through the rim of the finger, and their crossing makes false minutiae.
+    is_faint = maximum_around(faint, 1)[at] & (minutiae.kind != ON_WINDOW_EDGE)
+    if is_faint.sum() < _FEWEST_FAINT:
+        return minutiae
+    return replace(minutiae, kind=np.where(is_faint, kind, minutiae.kind))
 
 
 def _cores(doubled: Flow, depth_px: Depths) -> list[tuple[complex, complex]]:
@@ -112,52 +154,6 @@ def _lobes(depth_px: Depths, doubled: Flow, cell_px: float) -> list[np.ndarray]:
     return [middle for area_px, middle in tips if area_px >= smallest_px]
 
 
-# Finds the part of a print that may be the trace of the last finger on the sensor.
-#
-# A trace is fainter than the finger beside it, but so is the rim of a dry finger. Minutiae in such
-# a zone are therefore only marked, and a decision checks that it does not rest on them. A large
-# zone whose ridges break off against those of the finger is a trace for certain.
-
-_TRACE_CELL_PX = 8
-# The limits were chosen on MINEX prints, alone and laid over the faint copies of others.
-# These three are shares of the print's strongest ridges.
-_FAINTEST, _FAINT, _FAINT_BESIDE_SEAM = 0.38, 0.5, 0.65
-_LEAST_SEAM, _SURE_SEAM = 0.04, 0.055
-_FEWEST_FAINT, _FEWEST_ON_TRACE = 3, 12
-
-Cells = Bool[np.ndarray, "rows columns"]
-
-
-def with_faint_marked(minutiae: Minutiae, evidence: Evidence) -> Minutiae:
-    """Gives the kind `FAINT` or `ON_TRACE` to the minutiae that may be another finger's."""
-    grids = evidence.mask, evidence.level, evidence.brightness, evidence.flow
-    share, level, brightness, cosine, sine = np.moveaxis(pool(join(*grids)[None])[0], -1, 0)
-    if not (ridged := share > 0.5).any():
-        return minutiae
-    strength, flow = _strength(ridged, level, brightness), cosine + 1j * sine
-    if not (faint := _zone(ridged, strength < _FAINT)).any():
-        return minutiae
-    at = tuple(
-        (along // _TRACE_CELL_PX).astype(int).clip(0, side - 1)
-        for along, side in zip((minutiae.y_px, minutiae.x_px), ridged.shape, strict=True)
-    )
-    seam, kind = _seam(faint, ridged, flow), FAINT
-    if faint[at].sum() >= _FEWEST_ON_TRACE:
-        # The rim of a dry finger is faint as well, and then the seam lies further out.
-        faintest = _zone(ridged, strength < _FAINTEST)
-        if faintest[at].sum() >= _FEWEST_ON_TRACE:
-            seam = max(seam, _seam(faintest, ridged, flow))
-        if seam >= _SURE_SEAM:
-            kind = ON_TRACE
-    if seam >= _LEAST_SEAM:
-        faint = _zone(ridged, strength < _FAINT_BESIDE_SEAM)
-    # A trace also shows through the rim of the finger, and their crossing makes false minutiae.
-    is_faint = maximum_around(faint, 1)[at] & (minutiae.kind != ON_WINDOW_EDGE)
-    if is_faint.sum() < _FEWEST_FAINT:
-        return minutiae
-    return replace(minutiae, kind=np.where(is_faint, kind, minutiae.kind))
-
-
 def _strength(
     ridged: Cells,
     level: Float[np.ndarray, "rows columns"],
@@ -199,3 +195,44 @@ def _quantile(values: np.ndarray, share: float) -> float:
 def _without_slivers(cells: Cells) -> Cells:
     """Keeps the parts that are at least three cells wide."""
     return maximum_around(~maximum_around(~cells, 1), 1)
+
+
+# SciPy and scikit-image can do what the next three do, but importing either would add a quarter of
+# a second to a comparison. They are imported only for the rare print that these leave in doubt.
+
+
+def without_holes(shape: Cells) -> Cells:
+    """Fills the holes of a shape that does not touch the grid's edge."""
+    outside = np.zeros_like(shape)
+    outside[0] = True
+    free, count = ~shape, 0
+    while count < (count := int(np.count_nonzero(outside))):
+        for grid, allowed in ((outside, free), (outside.T, free.T)):
+            grid[1:] |= grid[:-1] & allowed[1:]
+            grid[:-1] |= grid[1:] & allowed[:-1]
+            # A whole run of free cells that begins at the edge is outside too.
+            if count == shape.shape[1]:
+                grid |= np.logical_and.accumulate(allowed)
+                grid[::-1] |= np.logical_and.accumulate(allowed[::-1])
+    return ~outside
+
+
+def depths(shape: Cells) -> Float[np.ndarray, "rows columns"]:
+    """Returns each cell's distance from the nearest one that is not part of the shape."""
+    squared = np.where(shape, np.float32(np.inf), np.float32(0))
+    for _ in range(2):
+        steps = np.arange(len(squared), dtype=np.float32)
+        squared = (squared[:, None] + ((steps - steps[:, None]) ** 2)[..., None]).min(0).T
+    return np.sqrt(squared, dtype=float)
+
+
+def is_one_hill(heights: Float[np.ndarray, "rows columns"], lowest: float, dip: float) -> bool:
+    """Tells whether cells from `lowest` up can all reach the top without going down by `dip`."""
+    reached = np.zeros_like(heights)  # This is the lowest point of the best path to the top.
+    reached.flat[heights.argmax()] = heights.max()
+    wanted = np.where(heights >= lowest, heights - dip, -1)
+    while not (reached > wanted).all():
+        before, reached = reached, np.minimum(maximum_around(reached, 1), heights)
+        if (reached == before).all():
+            return False
+    return True

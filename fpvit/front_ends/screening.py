@@ -26,47 +26,19 @@ from fpvit.prints.scans import (
     choose_resolution,
 )
 
-# Makes the checks that need only sums. They run in NumPy or JAX, and so in an exported graph.
-
-# The limits were chosen on MINEX and on synthetic images.
+# These are the limits of `passes`, which were chosen on MINEX and on synthetic images.
 SMALLEST_AREA_PX = 8_000  # Below this, hardly any mates match.
-SMALL_AREA_PX = 24_000  # Many a texture is somewhat like skin over a smaller area than this.
-LEAST_CLARITY = 0.5
-LEAST_CONTRAST = 0.025  # The faintest MINEX prints have nearly twice this.
+_SMALL_AREA_PX = 24_000  # Many a texture is somewhat like skin over a smaller area than this.
+_LEAST_CLARITY = 0.5
+_LEAST_CONTRAST = 0.025  # The faintest MINEX prints have nearly twice this.
 _LEAST_SKIN, _LEAST_SKIN_IF_SMALL = 0.63, 0.8
 _FINE_PERIOD_PX, _EASE_IF_FINE = 7.8, 0.2
 _USUAL_WAVER, _COST_OF_WAVER = 0.075, 6.0
 _MOST_STRAIGHTNESS = 0.985
 _CURVED, _LEAST_WAVER_IF_CURVED = 0.5, 0.033
 
-
-def has_enough_ridges(evidence: Evidence) -> Grid:
-    """Tells for one image, or for each of a batch, whether enough ridges can be followed."""
-    is_clear = (evidence.clarity >= LEAST_CLARITY) & (evidence.contrast >= LEAST_CONTRAST)
-    return (evidence.ridged_px >= SMALLEST_AREA_PX) & is_clear
-
-
-def looks_like_finger(evidence: Evidence) -> Grid:
-    """Tells whether the ridges have the texture and the flow of a finger's."""
-    xp = evidence.mask.__array_namespace__()
-    # Wood and marble waver more than a finger does, and the survey is less sure of fine ridges.
-    doubt = _COST_OF_WAVER * xp.maximum(evidence.waver - _USUAL_WAVER, 0)
-    ease = _EASE_IF_FINE * xp.clip(_FINE_PERIOD_PX - evidence.period_px, 0, 1)
-    skin = (evidence.skin + evidence.touched_skin) / 2 - doubt + ease
-    least = xp.where(evidence.ridged_px < SMALL_AREA_PX, _LEAST_SKIN_IF_SMALL, _LEAST_SKIN)
-    # A grating turns less than a finger's ridges do, or else in perfect circles.
-    is_irregular = (evidence.straightness > _CURVED) | (evidence.waver >= _LEAST_WAVER_IF_CURVED)
-    return (skin >= least) & (evidence.straightness <= _MOST_STRAIGHTNESS) & is_irregular
-
-
-def passes(evidence: Evidence) -> Grid:
-    """Makes both checks."""
-    return has_enough_ridges(evidence) & looks_like_finger(evidence)
-
-
-# Estimates a scan's resolution from the distance between its ridges.
-
-ADULT_PERIOD_PX = 9.6  # This is the median of MINEX.
+# These estimate the resolution from the distance between ridges.
+_ADULT_PERIOD_PX = 9.6  # This is the median of MINEX.
 # The ridges of adults lie within these multiples of that period. A small area says less, because
 # ridges lie further apart at the tip and the joint.
 _USUAL, _USUAL_IF_SMALL = (0.74, 1.29), (0.67, 1.5)
@@ -77,6 +49,40 @@ _PATCH_PX = 288
 _LEAST_CREDIT = 0.45
 _LEAST_CREDIT_TO_CONFIRM = 0.55
 _LEAST_SKIN_RESCALED, _MOST_STRAIGHTNESS_RESCALED, _LEAST_WAVER = 0.85, 0.95, 0.034
+
+# These find the minutiae that front end 1 sees where a sensor's window cuts the ridges off.
+_LEAST_EDGE = 0.5
+_SHORTEST_PX = 100
+_REACH_PX = 12
+_PERIOD_PX = 11  # A square of this side reaches a valley wherever it lies on the ridges.
+_LEAST_STEP = 0.06
+_FEWEST_IN_A_ROW = 4
+_AREA_OF_ONE_PX = 1500  # Skin that is rich in minutiae has one in this area.
+
+Cells = Bool[np.ndarray, "rows columns"]  # These lie at stride 4.
+
+# These say in an operator's words what is wrong with a print.
+_SMALLEST_MM2 = SMALLEST_AREA_PX * (25.4 / PPI) ** 2
+_NOT_FINGER = "not a fingerprint: its texture is unlike skin. Check the file, or scan a finger"
+_TOO_FAINT = (
+    "too faint or smudged: few of its ridges can be followed. Clean the sensor, moisten a dry "
+    "finger or wipe a wet one, and press evenly"
+)
+_TOO_SMALL = (
+    f"too small: it shows less than {_SMALLEST_MM2:.0f} square mm of "
+    "ridges. Lay the pad of the finger flat on the middle of the sensor"
+)
+_ONLY_A_TRACE = (
+    "too faint: its ridges are as pale as the trace that a finger leaves behind. Clean the "
+    "sensor, and press the finger on it"
+)
+_UNREADABLE = "not a fingerprint, or too faint or smudged to read. Check the file, or scan again"
+_SEVERAL_FINGERS = "several fingers: scan one at a time, or cut the image into single fingers"
+# These three only choose the words for an image that has too few ridges.
+_FEWEST_TO_TELL_PX, _SURE_SKIN, _LEAST_SHARE_RIDGED = 2_000, 0.75, 0.6
+_SMALL_FRAME_PX = 1.5 * SMALLEST_AREA_PX  # Such an image is to blame if it shows too few ridges.
+_HOPELESS_SCALE = 1.7  # No finger has ridges this many times too close or too far apart.
+_GUESSES = (Notice.COARSE_RIDGES, Notice.FINE_RIDGES)  # An estimate takes the place of these.
 
 
 class _Look(NamedTuple):
@@ -100,7 +106,142 @@ class Estimate(NamedTuple):
     is_miniature: bool
 
 
-def estimate_resolution(
+def screened(analyse: Callable[[], Print], scan: Callable[[], Scan], ppi: float | None) -> Print:
+    """Returns a front end's print with its quality and flaws. It does not refuse a flawed print.
+
+    Args:
+        analyse: Runs the front end. If that finds no ridges, its error gains the likely cause.
+        scan: Gives the scan. It is called only to look again at other resolutions.
+        ppi: The resolution that the user gave.
+    """
+    try:
+        print_ = analyse()
+    except UnusableImage as error:
+        if not str(error).startswith(NO_RIDGES):
+            raise
+        raise UnusableImage(_why_no_ridges(str(error), scan(), ppi)) from None
+
+    if (evidence := print_.evidence) is None:
+        evidence = look_at(print_.grey)
+        edges = _window_edges(evidence, print_.grey)
+        print_ = replace(print_, evidence=evidence, window_edges=edges)
+    notices, quality = print_.notices, float(evidence.grade)
+    estimate = _estimate_resolution(scan, print_.resolution, evidence)
+    if estimate is None or not estimate.contradicts:
+        flaws = _flaws(evidence, print_.grey, is_skin=estimate is not None)
+    else:
+        notices = tuple(notice for notice in notices if notice not in _GUESSES)
+        flaws = _flaws_at_wrong_scale(evidence, print_.resolution, estimate)
+        if not flaws:
+            notices += (_contradiction(print_.resolution, estimate.likely_ppi),)
+    return replace(print_, notices=notices, quality=0.0 if flaws else quality, flaws=tuple(flaws))
+
+
+def marked(minutiae: Minutiae, edges: Cells) -> Minutiae:
+    """Gives the kind `ON_WINDOW_EDGE` to a row of minutiae in the marked cells. It removes none.
+
+    If no more lie there than skin has anyway, they are left alone and the scores stay the same.
+    """
+    cells = (np.array([minutiae.y_px, minutiae.x_px]) + 0.5) / MASK_CELL_PX - 0.5
+    on_edge = scipy.ndimage.map_coordinates(edges, cells, order=0, mode="nearest")
+    expected = edges.sum() * MASK_CELL_PX**2 / 2 / _AREA_OF_ONE_PX  # Half of the band is skin.
+    if on_edge.sum() < max(_FEWEST_IN_A_ROW, expected):
+        return minutiae
+    return replace(minutiae, kind=np.where(on_edge, ON_WINDOW_EDGE, minutiae.kind))
+
+
+def passes(evidence: Evidence) -> Grid:
+    """Makes the checks that need only sums, which run in NumPy, JAX and an exported graph."""
+    return _has_enough_ridges(evidence) & _looks_like_finger(evidence)
+
+
+def _has_enough_ridges(evidence: Evidence) -> Grid:
+    """Tells for one image, or for each of a batch, whether enough ridges can be followed."""
+    is_clear = (evidence.clarity >= _LEAST_CLARITY) & (evidence.contrast >= _LEAST_CONTRAST)
+    return (evidence.ridged_px >= SMALLEST_AREA_PX) & is_clear
+
+
+def _looks_like_finger(evidence: Evidence) -> Grid:
+    """Tells whether the ridges have the texture and the flow of a finger's."""
+    xp = evidence.mask.__array_namespace__()
+    # Wood and marble waver more than a finger does, and the survey is less sure of fine ridges.
+    doubt = _COST_OF_WAVER * xp.maximum(evidence.waver - _USUAL_WAVER, 0)
+    ease = _EASE_IF_FINE * xp.clip(_FINE_PERIOD_PX - evidence.period_px, 0, 1)
+    skin = (evidence.skin + evidence.touched_skin) / 2 - doubt + ease
+    least = xp.where(evidence.ridged_px < _SMALL_AREA_PX, _LEAST_SKIN_IF_SMALL, _LEAST_SKIN)
+    # A grating turns less than a finger's ridges do, or else in perfect circles.
+    is_irregular = (evidence.straightness > _CURVED) | (evidence.waver >= _LEAST_WAVER_IF_CURVED)
+    return (skin >= least) & (evidence.straightness <= _MOST_STRAIGHTNESS) & is_irregular
+
+
+def _flaws(evidence: Evidence, grey: Float[np.ndarray, "height width"], is_skin: bool) -> list[str]:
+    """Judges a print at its true scale. A look at another may have shown that it `is_skin`."""
+    if _has_enough_ridges(evidence):
+        if not is_skin and not _looks_like_finger(evidence):
+            is_smudged = evidence.ridged_px < _LEAST_SHARE_RIDGED * _darkened_px(evidence, grey)
+            return [_TOO_FAINT if is_smudged and evidence.skin >= _SURE_SKIN else _NOT_FINGER]
+        return [_SEVERAL_FINGERS] if shows_several_fingers(evidence) else []
+    if grey.size < _SMALL_FRAME_PX:
+        return [_small_frame(*grey.shape)]
+    if evidence.ridged_px >= SMALLEST_AREA_PX and evidence.contrast < _LEAST_CONTRAST:
+        return [_ONLY_A_TRACE]
+    if evidence.ridged_px < _FEWEST_TO_TELL_PX or evidence.skin < _SURE_SKIN:
+        return [_UNREADABLE]
+    if evidence.clarity < _LEAST_CLARITY:
+        return [_TOO_FAINT]
+    touched_px = max(evidence.touched_px, _darkened_px(evidence, grey))
+    return [_TOO_SMALL if evidence.ridged_px >= _LEAST_SHARE_RIDGED * touched_px else _TOO_FAINT]
+
+
+def _small_frame(height_px: float, width_px: float) -> str:
+    width, height = (side * 25.4 / PPI for side in (width_px, height_px))
+    return (
+        f"too small: the image covers only {width:.1f} x {height:.1f} mm, and matching needs "
+        f"{_SMALLEST_MM2:.0f} square mm of ridges. Use a larger sensor, or give the true --ppi"
+    )
+
+
+def _darkened_px(evidence: Evidence, grey: Float[np.ndarray, "height width"]) -> int:
+    """Returns the area that is about as dark as the ridged part, which includes any smears."""
+    shade = scipy.ndimage.uniform_filter(grey, 3 * MASK_CELL_PX)[::MASK_CELL_PX, ::MASK_CELL_PX]
+    ridged = evidence.mask[: shade.shape[0], : shade.shape[1], 0] > 0
+    halfway = (np.percentile(shade, 95) + shade[ridged].mean()) / 2
+    return MASK_CELL_PX**2 * int((shade < halfway).sum())
+
+
+def _flaws_at_wrong_scale(evidence: Evidence, in_use: Resolution, estimate: Estimate) -> list[str]:
+    """Judges a print that is known to be skin, but is seen at another size than its true one."""
+    cause = f"wrong resolution: {_contradiction(in_use, estimate.likely_ppi)}"
+    scale = in_use.mean_ppi / estimate.likely_ppi
+    if evidence.ridged_px >= _SMALL_AREA_PX and shows_several_fingers(evidence, scale):
+        return [cause, _SEVERAL_FINGERS]
+    if evidence.ridged_px >= SMALLEST_AREA_PX and evidence.contrast < _LEAST_CONTRAST:
+        return [_ONLY_A_TRACE]
+    is_near = 1 / _HOPELESS_SCALE < scale < _HOPELESS_SCALE
+    is_miniature = estimate.is_miniature and in_use.source != "given"
+    return [] if is_near and _has_enough_ridges(evidence) and not is_miniature else [cause]
+
+
+def _contradiction(in_use: Resolution, likely_ppi: int) -> str:
+    remedy = (
+        f"if so, give --ppi {likely_ppi}"
+        if likely_ppi >= MIN_PPI
+        else f"--ppi goes down to {MIN_PPI}, so scan the finger at {PPI} ppi"
+    )
+    return f"it was read at {in_use}, but its ridges suggest about {likely_ppi} ppi; {remedy}"
+
+
+def _why_no_ridges(message: str, scan: Scan, ppi: float | None) -> str:
+    in_use = choose_resolution(scan, ppi)
+    if (estimate := _estimate_resolution(lambda: scan, in_use, None)) and estimate.contradicts:
+        return f"wrong resolution: {_contradiction(in_use, estimate.likely_ppi)}"
+    height_px, width_px = np.array(scan.grey.shape) * PPI / (in_use.y_ppi, in_use.x_ppi)
+    if height_px * width_px < _SMALL_FRAME_PX:
+        return _small_frame(height_px, width_px)
+    return f"{message}: {_UNREADABLE}"
+
+
+def _estimate_resolution(
     scan: Callable[[], Scan], in_use: Resolution, first: Evidence | None
 ) -> Estimate | None:
     """Looks at other scales, unless the first look shows a finger with ridges of the usual size.
@@ -122,12 +263,12 @@ def estimate_resolution(
     def look(tried_ppi: float) -> _Look:
         sides_ppi = (tried_ppi * side_ppi / ppi for side_ppi in (in_use.x_ppi, in_use.y_ppi))
         patch = _patch(grey, centre, *sides_ppi)
-        if patch.size < SMALL_AREA_PX or min(patch.shape) < LARGEST_STRIDE:
+        if patch.size < _SMALL_AREA_PX or min(patch.shape) < LARGEST_STRIDE:
             return _Look(0, tried_ppi)
         # Among several scales, many a texture has one at which it is somewhat like ridges.
         seen = look_at(patch)
         is_finger = (
-            passes(seen) and seen.ridged_px >= SMALL_AREA_PX and seen.skin >= _LEAST_SKIN_RESCALED
+            passes(seen) and seen.ridged_px >= _SMALL_AREA_PX and seen.skin >= _LEAST_SKIN_RESCALED
         )
         is_regular = seen.straightness > _MOST_STRAIGHTNESS_RESCALED or seen.waver < _LEAST_WAVER
         return _look(seen, tried_ppi) if is_finger and not is_regular else _Look(0, tried_ppi)
@@ -155,8 +296,8 @@ def estimate_resolution(
 
 def _look(seen: Evidence, ppi: float) -> _Look:
     clear_share = min(1, seen.ridged_px / (seen.touched_px + 1))
-    credit = clear_share * seen.clarity * seen.skin * looks_like_finger(seen)
-    return _Look(float(credit), ppi * float(seen.period_px) / ADULT_PERIOD_PX)
+    credit = clear_share * seen.clarity * seen.skin if _looks_like_finger(seen) else 0
+    return _Look(float(credit), ppi * float(seen.period_px) / _ADULT_PERIOD_PX)
 
 
 def _factor(one: float, other: float) -> float:
@@ -199,20 +340,7 @@ def _patch(
     return np.asarray(cut.resize((size[0], size[1]), Image.Resampling.LANCZOS)).clip(0, 1)
 
 
-# Finds the minutiae that front end 1 sees where a sensor's window cuts the ridges off.
-
-_LEAST_EDGE = 0.5
-_SHORTEST_PX = 100
-_REACH_PX = 12
-_PERIOD_PX = 11  # A square of this side reaches a valley wherever it lies on the ridges.
-_LEAST_STEP = 0.06
-_FEWEST_IN_A_ROW = 4
-_AREA_OF_ONE_PX = 1500  # Skin that is rich in minutiae has one in this area.
-
-Cells = Bool[np.ndarray, "rows columns"]  # These lie at stride 4.
-
-
-def window_edges(evidence: Evidence, grey: Float[np.ndarray, "height width"]) -> Cells:
+def _window_edges(evidence: Evidence, grey: Float[np.ndarray, "height width"]) -> Cells:
     """Marks the cells that lie near a long edge of a sensor's window."""
     lines, _ = scipy.ndimage.label(evidence.edge[..., 0] > _LEAST_EDGE, np.ones((3, 3)))
     edges = np.zeros(lines.shape, bool)
@@ -240,139 +368,3 @@ def _has_step(line: Cells, ridged: Cells, grey: Float[np.ndarray, "height width"
 
 def _near(cells: Cells, reach_px: float) -> Cells:
     return scipy.ndimage.maximum_filter(cells, 2 * int(reach_px / MASK_CELL_PX) + 1)
-
-
-def marked(minutiae: Minutiae, edges: Cells) -> Minutiae:
-    """Gives the kind `ON_WINDOW_EDGE` to a row of minutiae in the marked cells. It removes none.
-
-    If no more lie there than skin has anyway, they are left alone and the scores stay the same.
-    """
-    cells = (np.array([minutiae.y_px, minutiae.x_px]) + 0.5) / MASK_CELL_PX - 0.5
-    on_edge = scipy.ndimage.map_coordinates(edges, cells, order=0, mode="nearest")
-    expected = edges.sum() * MASK_CELL_PX**2 / 2 / _AREA_OF_ONE_PX  # Half of the band is skin.
-    if on_edge.sum() < max(_FEWEST_IN_A_ROW, expected):
-        return minutiae
-    return replace(minutiae, kind=np.where(on_edge, ON_WINDOW_EDGE, minutiae.kind))
-
-
-# Screens a print: gives it a quality, and says in an operator's words what is wrong with it.
-
-_SMALLEST_MM2 = SMALLEST_AREA_PX * (25.4 / PPI) ** 2
-NOT_FINGER = "not a fingerprint: its texture is unlike skin. Check the file, or scan a finger"
-TOO_FAINT = (
-    "too faint or smudged: few of its ridges can be followed. Clean the sensor, moisten a dry "
-    "finger or wipe a wet one, and press evenly"
-)
-TOO_SMALL = (
-    f"too small: it shows less than {_SMALLEST_MM2:.0f} square mm of "
-    "ridges. Lay the pad of the finger flat on the middle of the sensor"
-)
-ONLY_A_TRACE = (
-    "too faint: its ridges are as pale as the trace that a finger leaves behind. Clean the "
-    "sensor, and press the finger on it"
-)
-UNREADABLE = "not a fingerprint, or too faint or smudged to read. Check the file, or scan again"
-SEVERAL_FINGERS = "several fingers: scan one at a time, or cut the image into single fingers"
-# These three only choose the words for an image that has too few ridges.
-_FEWEST_TO_TELL_PX, _SURE_SKIN, _LEAST_SHARE_RIDGED = 2_000, 0.75, 0.6
-_SMALL_FRAME_PX = 1.5 * SMALLEST_AREA_PX  # Such an image is to blame if it shows too few ridges.
-_HOPELESS_SCALE = 1.7  # No finger has ridges this many times too close or too far apart.
-_GUESSES = (Notice.COARSE_RIDGES, Notice.FINE_RIDGES)  # An estimate takes the place of these.
-
-
-def screened(analyse: Callable[[], Print], scan: Callable[[], Scan], ppi: float | None) -> Print:
-    """Returns a front end's print with its quality and flaws. It does not refuse a flawed print.
-
-    Args:
-        analyse: Runs the front end. If that finds no ridges, its error gains the likely cause.
-        scan: Gives the scan. It is called only to look again at other resolutions.
-        ppi: The resolution that the user gave.
-    """
-    try:
-        print_ = analyse()
-    except UnusableImage as error:
-        if not str(error).startswith(NO_RIDGES):
-            raise
-        raise UnusableImage(_why_no_ridges(str(error), scan(), ppi)) from None
-
-    if (evidence := print_.evidence) is None:
-        evidence = look_at(print_.grey)
-        edges = window_edges(evidence, print_.grey)
-        print_ = replace(print_, evidence=evidence, window_edges=edges)
-    notices, quality = print_.notices, float(evidence.grade)
-    estimate = estimate_resolution(scan, print_.resolution, evidence)
-    if estimate is None or not estimate.contradicts:
-        flaws = _flaws(evidence, print_.grey, is_skin=estimate is not None)
-    else:
-        notices = tuple(notice for notice in notices if notice not in _GUESSES)
-        flaws = _flaws_at_wrong_scale(evidence, print_.resolution, estimate)
-        if not flaws:
-            notices += (_contradiction(print_.resolution, estimate.likely_ppi),)
-    return replace(print_, notices=notices, quality=0.0 if flaws else quality, flaws=tuple(flaws))
-
-
-def _flaws(evidence: Evidence, grey: Float[np.ndarray, "height width"], is_skin: bool) -> list[str]:
-    """Judges a print at its true scale. A look at another may have shown that it `is_skin`."""
-    if has_enough_ridges(evidence):
-        if not is_skin and not looks_like_finger(evidence):
-            is_smudged = evidence.ridged_px < _LEAST_SHARE_RIDGED * _darkened_px(evidence, grey)
-            return [TOO_FAINT if is_smudged and evidence.skin >= _SURE_SKIN else NOT_FINGER]
-        return [SEVERAL_FINGERS] if shows_several_fingers(evidence) else []
-    if grey.size < _SMALL_FRAME_PX:
-        return [_small_frame(*grey.shape)]
-    if evidence.ridged_px >= SMALLEST_AREA_PX and evidence.contrast < LEAST_CONTRAST:
-        return [ONLY_A_TRACE]
-    if evidence.ridged_px < _FEWEST_TO_TELL_PX or evidence.skin < _SURE_SKIN:
-        return [UNREADABLE]
-    if evidence.clarity < LEAST_CLARITY:
-        return [TOO_FAINT]
-    touched_px = max(evidence.touched_px, _darkened_px(evidence, grey))
-    return [TOO_SMALL if evidence.ridged_px >= _LEAST_SHARE_RIDGED * touched_px else TOO_FAINT]
-
-
-def _small_frame(height_px: float, width_px: float) -> str:
-    width, height = (side * 25.4 / PPI for side in (width_px, height_px))
-    return (
-        f"too small: the image covers only {width:.1f} x {height:.1f} mm, and matching needs "
-        f"{_SMALLEST_MM2:.0f} square mm of ridges. Use a larger sensor, or give the true --ppi"
-    )
-
-
-def _darkened_px(evidence: Evidence, grey: Float[np.ndarray, "height width"]) -> int:
-    """Returns the area that is about as dark as the ridged part, which includes any smears."""
-    shade = scipy.ndimage.uniform_filter(grey, 3 * MASK_CELL_PX)[::MASK_CELL_PX, ::MASK_CELL_PX]
-    ridged = evidence.mask[: shade.shape[0], : shade.shape[1], 0] > 0
-    halfway = (np.percentile(shade, 95) + shade[ridged].mean()) / 2
-    return MASK_CELL_PX**2 * int((shade < halfway).sum())
-
-
-def _flaws_at_wrong_scale(evidence: Evidence, in_use: Resolution, estimate: Estimate) -> list[str]:
-    """Judges a print that is known to be skin, but is seen at another size than its true one."""
-    cause = f"wrong resolution: {_contradiction(in_use, estimate.likely_ppi)}"
-    scale = in_use.mean_ppi / estimate.likely_ppi
-    if evidence.ridged_px >= SMALL_AREA_PX and shows_several_fingers(evidence, scale):
-        return [cause, SEVERAL_FINGERS]
-    if evidence.ridged_px >= SMALLEST_AREA_PX and evidence.contrast < LEAST_CONTRAST:
-        return [ONLY_A_TRACE]
-    is_near = 1 / _HOPELESS_SCALE < scale < _HOPELESS_SCALE
-    is_miniature = estimate.is_miniature and in_use.source != "given"
-    return [] if is_near and has_enough_ridges(evidence) and not is_miniature else [cause]
-
-
-def _contradiction(in_use: Resolution, likely_ppi: int) -> str:
-    remedy = (
-        f"if so, give --ppi {likely_ppi}"
-        if likely_ppi >= MIN_PPI
-        else f"--ppi goes down to {MIN_PPI}, so scan the finger at {PPI} ppi"
-    )
-    return f"it was read at {in_use}, but its ridges suggest about {likely_ppi} ppi; {remedy}"
-
-
-def _why_no_ridges(message: str, scan: Scan, ppi: float | None) -> str:
-    in_use = choose_resolution(scan, ppi)
-    if (estimate := estimate_resolution(lambda: scan, in_use, None)) and estimate.contradicts:
-        return f"wrong resolution: {_contradiction(in_use, estimate.likely_ppi)}"
-    height_px, width_px = np.array(scan.grey.shape) * PPI / (in_use.y_ppi, in_use.x_ppi)
-    if height_px * width_px < _SMALL_FRAME_PX:
-        return _small_frame(height_px, width_px)
-    return f"{message}: {UNREADABLE}"

@@ -1,4 +1,8 @@
-"""Turns sources into canvases, many at a time. An unusable image does not stop the others."""
+"""Turns sources into canvases, many at a time. An unusable image does not stop the others.
+
+A front end runs in worker processes, or in batches on JAX's devices if the machine has an
+accelerator. The environment variable FPVIT_FRONT_END_ON overrules that choice.
+"""
 
 import abc
 import functools
@@ -17,7 +21,7 @@ from fpvit.base.errors import InputError, unknown
 from fpvit.base.machine import allocate_on_demand, has_accelerator
 from fpvit.base.storage import absolute, path_of
 from fpvit.base.workers import ordered_map, with_workers
-from fpvit.front_ends.interface import Batches, FrontEnd, Print, front_end_of
+from fpvit.front_ends.interface import Batches, Print, front_end_of
 from fpvit.front_ends.other_fingers import with_faint_marked
 from fpvit.front_ends.screening import marked, screened
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
@@ -27,25 +31,8 @@ from fpvit.prints.minutiae_files import TRANSACTION, read_enclosed, read_minutia
 from fpvit.prints.records import code_of
 from fpvit.prints.scans import MAX_FILE_BYTES, InMemory, Scan, UnusableImage, scan_in_memory
 
-# Decides whether a front end runs in worker processes, or in batches on JAX's devices.
-
 SETTING = "FPVIT_FRONT_END_ON"
 _CHOICES = ("auto", "workers", "devices")
-
-
-def batches_for(settings: CanvasSettings) -> Batches | None:
-    """Returns the front end's stages for devices, or None if workers are to run it."""
-    choice = os.environ.get(SETTING, "").strip().lower() or "auto"
-    if choice not in _CHOICES:
-        raise unknown(f"value of {SETTING}", choice, _CHOICES)
-    module = front_end_of(settings).on_devices
-    if not module or choice == "workers" or (choice == "auto" and not has_accelerator()):
-        return None
-    allocate_on_demand()
-    return importlib.import_module(module).BATCHES
-
-
-# Turns sources into canvases, many at a time. An unusable image does not stop the others.
 
 Product = TypeVar("Product")
 Next = TypeVar("Next")
@@ -54,6 +41,7 @@ IMAGE, TEMPLATE, MINUTIAE_FILE = "image", "template", "minutiae file"  # A sourc
 FEWEST_MINUTIAE = 3
 NAMES_SHOWN = 3
 OVERRIDE = "(--allow-unusable overrides this)"
+
 _log = logging.getLogger(__name__)
 
 
@@ -148,216 +136,6 @@ class Outcome(Generic[Product]):
         return replace(cast(Outcome[Any], self), product=product)
 
 
-def _shown(name: str, path: str, part: str, kind: str = IMAGE) -> str:
-    if path and part and name.endswith(f"#{part}"):
-        return f"{path}#{part}"
-    return path or f"{kind} '{name}'"
-
-
-def scan_of(source: Source) -> Scan:
-    """Reads and decodes the image of a source."""
-    image = with_image_copied(source).image
-    if isinstance(image, UnusableImage):
-        raise image
-    if isinstance(image, Scan):
-        return image
-    return read_print(source.file, source.part, source.raw_size)
-
-
-def load_print(source: Source, settings: CanvasSettings | None = None) -> tuple[Print, Minutiae]:
-    """Reads, analyses and screens an image. It returns the print and its minutiae at 500 ppi.
-
-    The canvas settings, or else the default ones, say which front end does that. A print with
-    flaws is not refused here.
-    """
-    front_end = front_end_of(settings or CanvasSettings())
-    return _finished(source, front_end, lambda: front_end.make_print(scan_of(source), source.ppi))
-
-
-def _finished(
-    source: Source, front_end: FrontEnd, analyse: Callable[[], Print]
-) -> tuple[Print, Minutiae]:
-    """Screens the print that `analyse` gives, and returns it with its minutiae."""
-    print_ = screened(analyse, lambda: scan_of(source), source.ppi)
-    if source.minutiae_from != "builtin":
-        return print_, _own_minutiae(source, print_).scaled(*print_.scale)
-    found, edges = front_end.find_minutiae(print_), print_.window_edges
-    return print_, found if edges is None else marked(found, edges)
-
-
-def _own_minutiae(source: Source, print_: Print) -> Minutiae:
-    """Returns the minutiae that the user gave for a print, in the pixels of its image."""
-    size, ppi = print_.file_size, (print_.resolution.x_ppi, print_.resolution.y_ppi)
-    if source.minutiae is not None:
-        return require_inside(source.minutiae, size, "the array")
-    file = path_of(source.minutiae_path) if source.minutiae_path else source.minutiae_content
-    if file is None:
-        return read_enclosed(source.file, source.part, size, ppi)
-    return read_minutiae(file, source.minutiae_format, size, ppi, source.part)
-
-
-def with_image_copied(source: Source) -> Source:
-    """Copies an image in memory, so that a worker can take it and its owner can reuse it."""
-    if not isinstance(source.image, InMemory):
-        return source
-    try:
-        return replace(source, image=scan_in_memory(source.image))
-    except UnusableImage as error:
-        return replace(source, image=error)
-
-
-def process(
-    make: Callable[[Print, Minutiae], Product],
-    source: Source,
-    settings: CanvasSettings,
-    analyse: Callable[[], Print] | None = None,
-) -> Outcome[Product]:
-    """Reads one source and applies `make` to it. An error or a flaw becomes the failure.
-
-    `analyse` gives the front end's print, if that has been made elsewhere.
-    """
-    try:
-        if analyse is None:
-            print_, minutiae = load_print(source, settings)
-        else:
-            print_, minutiae = _finished(source, front_end_of(settings), analyse)
-        if print_.flaws and not source.allow_unusable:
-            raise UnusableImage(f"{'. '.join(print_.flaws)} {OVERRIDE}")
-        product = make(print_, minutiae)
-    except (InputError, OSError) as error:
-        return _failed(source, error)
-    notices = print_.notices + tuple(f"unusable for matching, {flaw}" for flaw in print_.flaws)
-    return Outcome(source.name, product, "", str(print_.resolution), notices, print_.quality)
-
-
-def _failed(source: Source, error: Exception) -> Outcome[Any]:
-    may_pass = any(getattr(cause, "errno", None) for cause in (error, error.__cause__))
-    return Outcome(source.name, failure=str(error), may_pass=may_pass)
-
-
-def _crashed(source: Source) -> Outcome[Any]:
-    return Outcome(source.name, failure="reading it crashed the image decoder")
-
-
-def process_all(
-    make: Callable[[Print, Minutiae], Product],
-    sources: Iterable[Source],
-    settings: CanvasSettings,
-    workers: int | None,
-) -> Iterator[Outcome[Product]]:
-    """Applies `process` to each source, in workers or on devices, and keeps their order."""
-    origins: deque[tuple[str, str, str]] = deque()
-
-    def for_worker(source: Source) -> Source:
-        origins.append((source.path, source.minutiae_from, source.part))
-        # Workers outlive a call, and would resolve relative paths against an earlier directory.
-        return with_absolute_paths(with_image_copied(source))
-
-    def with_origin(outcome: Outcome[Product]) -> Outcome[Product]:
-        path, minutiae_from, part = origins.popleft()
-        return replace(outcome, path=path, minutiae_from=minutiae_from, part=part)
-
-    ready, count = with_workers(map(for_worker, sources), workers)
-    if batches := batches_for(settings):
-        return map(with_origin, _in_batches(make, ready, settings, count, batches))
-    each = functools.partial(process, make, settings=settings)
-    return map(with_origin, ordered_map(each, ready, count, _crashed))
-
-
-def _in_batches(
-    make: Callable[[Print, Minutiae], Product],
-    sources: Iterable[Source],
-    settings: CanvasSettings,
-    workers: int,
-    batches: Batches,
-) -> Iterator[Outcome[Product]]:
-    """Has the workers only decode, and the devices analyse. This process does the rest."""
-    # `itertools.tee` would keep dozens of images after their turn.
-    started: deque[Source] = deque()
-    decoded: deque[Outcome[Any]] = deque()
-    decode = functools.partial(_decoded, batches.rescale)
-    outcomes = _noted(ordered_map(decode, _noted(sources, started), workers, _crashed), decoded)
-    for analyse in batches.analyse_all((outcome.product for outcome in outcomes), settings):
-        source, outcome = started.popleft(), decoded.popleft()
-        yield outcome if analyse is None else process(make, source, settings, analyse)
-
-
-def _noted(items: Iterable[Next], notes: deque[Next]) -> Iterator[Next]:
-    for item in items:
-        notes.append(item)
-        yield item
-
-
-def _decoded(rescale: Callable[[Scan, float | None], Any], source: Source) -> Outcome[Any]:
-    try:
-        return Outcome(source.name, rescale(scan_of(source), source.ppi))
-    except (InputError, OSError) as error:
-        return _failed(source, error)
-
-
-def make_canvases(
-    sources: Iterable[Source],
-    settings: CanvasSettings,
-    workers: int | None = None,
-    pictures: bool = True,
-    mark_faint: bool = False,
-) -> Iterator[Outcome[Canvas]]:
-    """Makes the canvas of each source, for shards and for inference alike.
-
-    Without `pictures`, a front end may leave out the image and the map. With `mark_faint`,
-    minutiae that may be another finger's get the kinds that templates have for them.
-    """
-    make = functools.partial(
-        usable_canvas, settings=settings, pictures=pictures, mark_faint=mark_faint
-    )
-    return process_all(make, sources, settings, workers)
-
-
-def canvas_of(source: Source, settings: CanvasSettings) -> Canvas:
-    """Makes one canvas, and raises an error if the print cannot be used."""
-    return next(required(make_canvases([source], settings, workers=1)))
-
-
-def required(outcomes: Iterable[Outcome[Product]]) -> Iterator[Product]:
-    """Yields each product, and raises an error at the first failure. It ends with the notices."""
-    counts = OutcomeCounts()
-    for outcome in outcomes:
-        if outcome.product is None:
-            raise InputError(f"{outcome}: {outcome.failure}")
-        counts.add(replace(outcome, name=str(outcome)))
-        yield outcome.product
-    counts.report_notices()
-
-
-def usable_canvas(
-    print_: Print,
-    minutiae: Minutiae,
-    settings: CanvasSettings,
-    pictures: bool = True,
-    mark_faint: bool = False,
-) -> Canvas:
-    """Makes a canvas. It refuses one with too few minutiae, since such prints match each other."""
-    if mark_faint:
-        minutiae = with_faint_marked(minutiae, print_.evidence)
-    front_end = front_end_of(settings)
-    make = (not pictures and front_end.make_bare_canvas) or front_end.make_canvas
-    canvas = make(print_, minutiae, settings)
-    cells = (canvas.minutiae[:, 1::-1].T.astype(np.float64) + 0.5) / FIELD_CELL_PX - 0.5
-    inside = cells[:, ((cells >= 0) & (cells <= len(canvas.mask) - 1)).all(0)]
-    found = int(canvas.mask[tuple((inside + 0.5).astype(int))].sum())
-    if found < FEWEST_MINUTIAE:
-        raise UnusableImage(
-            f"it has {found} minutiae on its ridges, and {FEWEST_MINUTIAE} are needed"
-        )
-    return canvas
-
-
-def with_absolute_paths(source: Source) -> Source:
-    """Makes the paths of a source absolute, so that they hold in any working directory."""
-    own = source.minutiae_path and absolute(source.minutiae_path)
-    return replace(source, path=source.path and absolute(source.path), minutiae_path=own)
-
-
 @dataclass
 class OutcomeCounts:
     """Counts the outcomes of many images, so that each kind of notice is shown only once."""
@@ -410,3 +188,215 @@ class OutcomeCounts:
         """Warns once of each kind of notice."""
         for line in self.notice_lines():
             _log.warning("%s", line)
+
+
+def make_canvases(
+    sources: Iterable[Source],
+    settings: CanvasSettings,
+    workers: int | None = None,
+    pictures: bool = True,
+    mark_faint: bool = False,
+) -> Iterator[Outcome[Canvas]]:
+    """Makes the canvas of each source, for shards and for inference alike.
+
+    Without `pictures`, the image and the map are left out. With `mark_faint`, minutiae that
+    may be another finger's get the kinds that templates have for them.
+    """
+    make = functools.partial(
+        usable_canvas, settings=settings, pictures=pictures, mark_faint=mark_faint
+    )
+    return process_all(make, sources, settings, workers)
+
+
+def canvas_of(source: Source, settings: CanvasSettings) -> Canvas:
+    """Makes one canvas, and raises an error if the print cannot be used."""
+    return next(required(make_canvases([source], settings, workers=1)))
+
+
+def required(outcomes: Iterable[Outcome[Product]]) -> Iterator[Product]:
+    """Yields each product, and raises an error at the first failure. It ends with the notices."""
+    counts = OutcomeCounts()
+    for outcome in outcomes:
+        if outcome.product is None:
+            raise InputError(f"{outcome}: {outcome.failure}")
+        counts.add(replace(outcome, name=str(outcome)))
+        yield outcome.product
+    counts.report_notices()
+
+
+def usable_canvas(
+    print_: Print,
+    minutiae: Minutiae,
+    settings: CanvasSettings,
+    pictures: bool = True,
+    mark_faint: bool = False,
+) -> Canvas:
+    """Makes a canvas. It refuses one with too few minutiae, since such prints match each other."""
+    if mark_faint:
+        minutiae = with_faint_marked(minutiae, print_.evidence)
+    canvas = front_end_of(settings).make_canvas(print_, minutiae, settings, pictures)
+    cells = (canvas.minutiae[:, 1::-1].T.astype(np.float64) + 0.5) / FIELD_CELL_PX - 0.5
+    inside = cells[:, ((cells >= 0) & (cells <= len(canvas.mask) - 1)).all(0)]
+    found = int(canvas.mask[tuple((inside + 0.5).astype(int))].sum())
+    if found < FEWEST_MINUTIAE:
+        raise UnusableImage(
+            f"it has {found} minutiae on its ridges, and {FEWEST_MINUTIAE} are needed"
+        )
+    return canvas
+
+
+def process_all(
+    make: Callable[[Print, Minutiae], Product],
+    sources: Iterable[Source],
+    settings: CanvasSettings,
+    workers: int | None,
+) -> Iterator[Outcome[Product]]:
+    """Applies `process` to each source, in workers or on devices, and keeps their order."""
+    origins: deque[tuple[str, str, str]] = deque()
+
+    def for_worker(source: Source) -> Source:
+        origins.append((source.path, source.minutiae_from, source.part))
+        # Workers outlive a call, and would resolve relative paths against an earlier directory.
+        return with_absolute_paths(with_image_copied(source))
+
+    def with_origin(outcome: Outcome[Product]) -> Outcome[Product]:
+        path, minutiae_from, part = origins.popleft()
+        return replace(outcome, path=path, minutiae_from=minutiae_from, part=part)
+
+    ready, count = with_workers(map(for_worker, sources), workers)
+    if batches := batches_for(settings):
+        return map(with_origin, _in_batches(make, ready, settings, count, batches))
+    each = functools.partial(process, make, settings=settings)
+    return map(with_origin, ordered_map(each, ready, count, _crashed))
+
+
+def process(
+    make: Callable[[Print, Minutiae], Product],
+    source: Source,
+    settings: CanvasSettings,
+    analyse: Callable[[], Print] | None = None,
+) -> Outcome[Product]:
+    """Reads one source and applies `make` to it. An error or a flaw becomes the failure."""
+    try:
+        print_, minutiae = load_print(source, settings, analyse)
+        if print_.flaws and not source.allow_unusable:
+            raise UnusableImage(f"{'. '.join(print_.flaws)} {OVERRIDE}")
+        product = make(print_, minutiae)
+    except (InputError, OSError) as error:
+        return _failed(source, error)
+    notices = print_.notices + tuple(f"unusable for matching, {flaw}" for flaw in print_.flaws)
+    return Outcome(source.name, product, "", str(print_.resolution), notices, print_.quality)
+
+
+def load_print(
+    source: Source,
+    settings: CanvasSettings | None = None,
+    analyse: Callable[[], Print] | None = None,
+) -> tuple[Print, Minutiae]:
+    """Reads, analyses and screens an image. It returns the print and its minutiae at 500 ppi.
+
+    The canvas settings, or else the default ones, say which front end does that. A print with
+    flaws is not refused here. `analyse` gives the front end's print, if that was made elsewhere.
+    """
+    front_end = front_end_of(settings or CanvasSettings())
+    analyse = analyse or (lambda: front_end.make_print(scan_of(source), source.ppi))
+    print_ = screened(analyse, lambda: scan_of(source), source.ppi)
+    if source.minutiae_from != "builtin":
+        return print_, _own_minutiae(source, print_).scaled(*print_.scale)
+    found, edges = front_end.find_minutiae(print_), print_.window_edges
+    return print_, found if edges is None else marked(found, edges)
+
+
+def scan_of(source: Source) -> Scan:
+    """Reads and decodes the image of a source."""
+    image = with_image_copied(source).image
+    if isinstance(image, UnusableImage):
+        raise image
+    if isinstance(image, Scan):
+        return image
+    return read_print(source.file, source.part, source.raw_size)
+
+
+def with_image_copied(source: Source) -> Source:
+    """Copies an image in memory, so that a worker can take it and its owner can reuse it."""
+    if not isinstance(source.image, InMemory):
+        return source
+    try:
+        return replace(source, image=scan_in_memory(source.image))
+    except UnusableImage as error:
+        return replace(source, image=error)
+
+
+def with_absolute_paths(source: Source) -> Source:
+    """Makes the paths of a source absolute, so that they hold in any working directory."""
+    own = source.minutiae_path and absolute(source.minutiae_path)
+    return replace(source, path=source.path and absolute(source.path), minutiae_path=own)
+
+
+def batches_for(settings: CanvasSettings) -> Batches | None:
+    """Returns the front end's stages for devices, or None if workers are to run it."""
+    choice = os.environ.get(SETTING, "").strip().lower() or "auto"
+    if choice not in _CHOICES:
+        raise unknown(f"value of {SETTING}", choice, _CHOICES)
+    module = front_end_of(settings).on_devices
+    if not module or choice == "workers" or (choice == "auto" and not has_accelerator()):
+        return None
+    allocate_on_demand()
+    return importlib.import_module(module).BATCHES
+
+
+def _shown(name: str, path: str, part: str, kind: str = IMAGE) -> str:
+    if path and part and name.endswith(f"#{part}"):
+        return f"{path}#{part}"
+    return path or f"{kind} '{name}'"
+
+
+def _own_minutiae(source: Source, print_: Print) -> Minutiae:
+    """Returns the minutiae that the user gave for a print, in the pixels of its image."""
+    size, ppi = print_.file_size, (print_.resolution.x_ppi, print_.resolution.y_ppi)
+    if source.minutiae is not None:
+        return require_inside(source.minutiae, size, "the array")
+    file = path_of(source.minutiae_path) if source.minutiae_path else source.minutiae_content
+    if file is None:
+        return read_enclosed(source.file, source.part, size, ppi)
+    return read_minutiae(file, source.minutiae_format, size, ppi, source.part)
+
+
+def _failed(source: Source, error: Exception) -> Outcome[Any]:
+    may_pass = any(getattr(cause, "errno", None) for cause in (error, error.__cause__))
+    return Outcome(source.name, failure=str(error), may_pass=may_pass)
+
+
+def _crashed(source: Source) -> Outcome[Any]:
+    return Outcome(source.name, failure="reading it crashed the image decoder")
+
+
+def _in_batches(
+    make: Callable[[Print, Minutiae], Product],
+    sources: Iterable[Source],
+    settings: CanvasSettings,
+    workers: int,
+    batches: Batches,
+) -> Iterator[Outcome[Product]]:
+    """Has the workers only decode, and the devices analyse. This process does the rest."""
+    # `itertools.tee` would keep dozens of images after their turn.
+    started: deque[Source] = deque()
+    decoded: deque[Outcome[Any]] = deque()
+    decode = functools.partial(_decoded, batches.rescale)
+    outcomes = _noted(ordered_map(decode, _noted(sources, started), workers, _crashed), decoded)
+    for analyse in batches.analyse_all((outcome.product for outcome in outcomes), settings):
+        source, outcome = started.popleft(), decoded.popleft()
+        yield outcome if analyse is None else process(make, source, settings, analyse)
+
+
+def _noted(items: Iterable[Next], notes: deque[Next]) -> Iterator[Next]:
+    for item in items:
+        notes.append(item)
+        yield item
+
+
+def _decoded(rescale: Callable[[Scan, float | None], Any], source: Source) -> Outcome[Any]:
+    try:
+        return Outcome(source.name, rescale(scan_of(source), source.ppi))
+    except (InputError, OSError) as error:
+        return _failed(source, error)

@@ -11,8 +11,6 @@ from jaxtyping import Bool, Float, Int, UInt8
 
 from fpvit.base.errors import InputError, convert, unknown
 
-# Defines the settings of a canvas. Shards and models store them, and the two must agree.
-
 # This table names the module of each front end. Any change to the canvas that an image gives is a
 # new version, and the old ones stay here, since users' stored models and shards depend on them.
 FRONT_ENDS = {1: "fpvit.front_ends.v1.stages", 2: "fpvit.front_ends.v2.single_print"}
@@ -26,10 +24,112 @@ _RANGES = {
     "map_sigma_px": (0.5, 64),
 }
 
+# Stored shards and models depend on these two values.
+BACKGROUND = 128  # This is the grey outside the print. Ridges are darker and valleys are lighter.
+GREY_PER_DEVIATION = 64
+
+MOST_MINUTIAE = 128  # A network is given at most this many minutiae in inference.
+
+
+@dataclass(frozen=True)
+class Pose:
+    """A pose is the position of a print's core, in pixels at 500 ppi, and its clockwise tilt."""
+
+    x_px: float
+    y_px: float
+    angle_rad: float
+
+    def to_array(self) -> Float[np.ndarray, " 3"]:
+        """Returns the three values, as a canvas holds them."""
+        return np.array([self.x_px, self.y_px, self.angle_rad], np.float32)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Canvas(Mapping[str, Any]):
+    """A canvas is a square window of a print at a fixed scale, with the features found in it.
+
+    It holds one print or a batch, in the arrays of NumPy or JAX, and is a pytree. A part that
+    nothing needs is None. It is also a mapping from the names of the other parts to their arrays,
+    so `canvas["image"]` is `canvas.image`, and `canvas | {"image": new}` is a changed copy. Parts
+    have the types below until augmentation turns them into floats on the same scale.
+
+    Attributes:
+        image: The print, with dark ridges on a background of 128.
+        map: A heat map of the minutiae, with one channel for each range of directions.
+        mask: This is 1 in the cells that have ridges.
+        ridge_field: For each cell, the angle across the ridges in 256ths of a half turn, their
+            clarity in 255ths, and the number of ridges in 1,000 px at 500 ppi.
+        minutiae: Rows of x, y, angle, kind and quality, in canvas pixels. Those outside the window
+            are kept. `stack` leaves out the kind, and fills a fixed number of slots, best first.
+        present: After `stack`, this marks the slots that hold a minutia.
+        places: Where each minutia of a synthetic print lies on its finger, or NaN if unknown.
+        pose: The values of the print's `Pose`, in its own pixels at 500 ppi.
+        finger: In a training batch, the class number of each print's finger.
+    """
+
+    image: UInt8[Any, "*batch size size"] = None
+    map: UInt8[Any, "*batch size size channels"] = None
+    mask: UInt8[Any, "*batch cells cells"] = None
+    ridge_field: UInt8[Any, "*batch cells cells 3"] = None
+    minutiae: Float[Any, "*batch slots columns"] = None
+    present: Bool[Any, "*batch slots"] = None
+    places: Float[Any, "*batch slots 2"] = None
+    pose: Float[Any, "*batch 3"] = None
+    finger: Int[Any, "*batch"] = None
+
+    def __getitem__(self, name: str) -> Any:
+        if (part := vars(self)[name]) is None:
+            raise KeyError(name)
+        return part
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, part in vars(self).items() if part is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __or__(self, parts: Mapping[str, Any]) -> "Canvas":
+        return dataclasses.replace(self, **parts)
+
+    def only(self, names: Iterable[str]) -> "Canvas":
+        """Returns the canvas with only the named parts, which it must have."""
+        return Canvas(**{name: self[name] for name in names})
+
+    def apply(self, change: Callable[[Any], Any]) -> "Canvas":
+        """Returns the canvas with `change` applied to each part, as `jax.tree.map` would."""
+        return Canvas(**{name: change(part) for name, part in self.items()})
+
+    def rows(self, index: Any) -> "Canvas":
+        """Indexes a batch along its first axis."""
+        return self.apply(lambda part: part[index])
+
+
+def stack(canvases: Sequence[Canvas], names: Sequence[str], slots: int = MOST_MINUTIAE) -> Canvas:
+    """Stacks the named parts of canvases into a batch, with the best `slots` minutiae of each."""
+    plain = [name for name in names if name not in ("minutiae", "places")]
+    batch = Canvas(**{name: np.stack([canvas[name] for canvas in canvases]) for name in plain})
+    if "minutiae" not in names:
+        return batch
+    minutiae = np.zeros((len(canvases), slots, 4), np.float32)
+    present = np.zeros((len(canvases), slots), bool)
+    places = np.full((len(canvases), slots, 2), np.nan, np.float32) if "places" in names else None
+    for index, canvas in enumerate(canvases):
+        x_px, y_px, angle_rad, _, quality = canvas.minutiae.T
+        # Some files give no quality. Ties go to the minutia nearer the middle.
+        middle = len(canvas.mask) * FIELD_CELL_PX / 2
+        best = np.lexsort((np.hypot(x_px - middle, y_px - middle), -quality))[:slots]
+        minutiae[index, : len(best)] = np.array([x_px, y_px, angle_rad, quality]).T[best]
+        present[index, : len(best)] = True
+        if places is not None and canvas.places is not None:
+            places[index, : len(best)] = canvas.places[best]
+    return dataclasses.replace(batch, minutiae=minutiae, present=present, places=places)
+
 
 @dataclass(frozen=True, kw_only=True)
 class CanvasSettings:
     """These settings say how a print is cut out, scaled and drawn for a network.
+
+    Shards and models store them, and the two must agree.
 
     Args:
         window_px: The side of the square that is cut from the print, in pixels at 500 ppi.
@@ -119,114 +219,6 @@ def as_flags(settings: CanvasSettings, names: Iterable[str]) -> str:
     return " ".join(f"--canvas.{name}={getattr(settings, name)}" for name in names)
 
 
-# Defines the canvas, which is all that a network or the local matcher sees of a print.
-
-# Stored shards and models depend on these two values.
-# This is the grey level outside the print. Ridges are darker and valleys are lighter.
-BACKGROUND = 128
-GREY_PER_DEVIATION = 64
-
-
-@dataclass(frozen=True)
-class Pose:
-    """A pose is the position of a print's core, in pixels at 500 ppi, and its clockwise tilt."""
-
-    x_px: float
-    y_px: float
-    angle_rad: float
-
-    def to_array(self) -> Float[np.ndarray, " 3"]:
-        """Returns the three values, as a canvas holds them."""
-        return np.array([self.x_px, self.y_px, self.angle_rad], np.float32)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Canvas(Mapping[str, Any]):
-    """A canvas is a square window of a print at a fixed scale, with the features found in it.
-
-    It holds one print or a batch, in the arrays of NumPy or JAX, and is a pytree. A part that
-    nothing needs is None. It is also a mapping from the names of the other parts to their arrays,
-    so `canvas["image"]` is `canvas.image`, and `canvas | {"image": new}` is a changed copy. Parts
-    have the types below until augmentation turns them into floats on the same scale.
-
-    Attributes:
-        image: The print, with dark ridges on a background of 128.
-        map: A heat map of the minutiae, with one channel for each range of directions.
-        mask: This is 1 in the cells that have ridges.
-        ridge_field: For each cell, the angle across the ridges in 256ths of a half turn, their
-            clarity in 255ths, and the number of ridges in 1,000 px at 500 ppi.
-        minutiae: Rows of x, y, angle, kind and quality, in canvas pixels. Those outside the window
-            are kept. `stack` leaves out the kind, and fills a fixed number of slots, best first.
-        present: After `stack`, this marks the slots that hold a minutia.
-        places: Where each minutia of a synthetic print lies on its finger, or NaN if unknown.
-        pose: The values of the print's `Pose`, in its own pixels at 500 ppi.
-        finger: In a training batch, the class number of each print's finger.
-    """
-
-    image: UInt8[Any, "*batch size size"] = None
-    map: UInt8[Any, "*batch size size channels"] = None
-    mask: UInt8[Any, "*batch cells cells"] = None
-    ridge_field: UInt8[Any, "*batch cells cells 3"] = None
-    minutiae: Float[Any, "*batch slots columns"] = None
-    present: Bool[Any, "*batch slots"] = None
-    places: Float[Any, "*batch slots 2"] = None
-    pose: Float[Any, "*batch 3"] = None
-    finger: Int[Any, "*batch"] = None
-
-    def __getitem__(self, name: str) -> Any:
-        if (part := vars(self)[name]) is None:
-            raise KeyError(name)
-        return part
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for name, part in vars(self).items() if part is not None)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __or__(self, parts: Mapping[str, Any]) -> "Canvas":
-        return dataclasses.replace(self, **parts)
-
-    def only(self, names: Iterable[str]) -> "Canvas":
-        """Returns the canvas with only the named parts, which it must have."""
-        return Canvas(**{name: self[name] for name in names})
-
-    def apply(self, change: Callable[[Any], Any]) -> "Canvas":
-        """Returns the canvas with `change` applied to each part, as `jax.tree.map` would."""
-        return Canvas(**{name: change(part) for name, part in self.items()})
-
-    def rows(self, index: Any) -> "Canvas":
-        """Indexes a batch along its first axis."""
-        return self.apply(lambda part: part[index])
-
-
-MOST_MINUTIAE = 128  # A network is given at most this many minutiae in inference.
-
-
-def stack(canvases: Sequence[Canvas], names: Sequence[str], slots: int = MOST_MINUTIAE) -> Canvas:
-    """Stacks the named parts of canvases into a batch, with the best `slots` minutiae of each."""
-    plain = [name for name in names if name not in ("minutiae", "places")]
-    batch = Canvas(**{name: np.stack([canvas[name] for canvas in canvases]) for name in plain})
-    if "minutiae" not in names:
-        return batch
-    minutiae = np.zeros((len(canvases), slots, 4), np.float32)
-    present = np.zeros((len(canvases), slots), bool)
-    places = np.full((len(canvases), slots, 2), np.nan, np.float32) if "places" in names else None
-    for index, canvas in enumerate(canvases):
-        x_px, y_px, angle_rad, _, quality = canvas.minutiae.T
-        # Some files give no quality. Ties go to the minutia nearer the middle.
-        middle = len(canvas.mask) * FIELD_CELL_PX / 2
-        best = np.lexsort((np.hypot(x_px - middle, y_px - middle), -quality))[:slots]
-        minutiae[index, : len(best)] = np.array([x_px, y_px, angle_rad, quality]).T[best]
-        present[index, : len(best)] = True
-        if places is not None and canvas.places is not None:
-            places[index, : len(best)] = canvas.places[best]
-    return dataclasses.replace(batch, minutiae=minutiae, present=present, places=places)
-
-
-# Draws the minutiae map, which is a heat map with one channel for each range of directions.
-
-
 def canvas_map(rows: Any, weight: Any, settings: CanvasSettings) -> Any:
     """Draws the minutiae map from rows of (x, y, angle, ...) in canvas pixels, in NumPy or JAX."""
     sigma_px = settings.map_sigma_px * settings.scale
@@ -248,7 +240,9 @@ def draw_map(
     pixels = xp.arange(size_px, dtype=xp.float32)
     width = 2 * math.pi / channels
     turn = angle_rad[:, None] - width * xp.arange(channels, dtype=xp.float32)
-    delta = xp.abs(turn - 2 * math.pi * xp.round(turn / (2 * math.pi))) * (channels > 1)
+    delta = xp.abs(turn - 2 * math.pi * xp.round(turn / (2 * math.pi)))
+    if channels == 1:
+        delta = xp.zeros_like(delta)
     strength = weight[:, None] * xp.exp(-delta / width)
 
     def bell(centres: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Finds the files that hold prints, and reads a print from any kind of them."""
+"""Finds the files that hold prints, and reads a print from any kind of them.
+
+A file may come as a path, as bytes or as an open file. It may be an image, a raw sensor dump, or a
+container that states finger positions and may hold several prints.
+"""
 
 import logging
 import os
@@ -17,8 +21,6 @@ from fpvit.prints.records import StoredPrint, require_few_prints
 from fpvit.prints.scans import Scan, UnknownFormat, UnusableImage, file_bytes, require_small_enough
 from fpvit.prints.standards import transaction_prints
 
-# Gets the bytes of a user's file, whether it comes as a path, as bytes or as an open file.
-
 # A held file is one that the caller gives without a path.
 Held = bytes | bytearray | memoryview | IO[bytes]
 
@@ -30,6 +32,16 @@ _ENCODED_STARTS = (
     *("iVBORw0K", "/9j/", "SUkq", "TU0A", "Qk", "UDU", "AAAADGpQ", "/0//U", "/6D/"),
     *("RklSA", "Rk1SA", "MS4w", "RlBWV"),
 )
+
+RawSize = tuple[int, int]  # This is the width and then the height.
+
+TEMPLATE_SUFFIX, TEMPLATE_MAGIC = ".fpt", b"FPVT"
+
+# fpvit gives its own pictures these endings, and they may lie beside the prints that they show.
+OVERLAY_SUFFIX, EXPLAINED_SUFFIX = OWN_PICTURES = (".overlay.png", ".explained.png")
+_HIDDEN_FOLDERS = (".", "__MACOSX")
+
+_log = logging.getLogger(__name__)
 
 
 def is_held(item: object) -> TypeGuard[Held]:
@@ -65,7 +77,7 @@ def file_name_of(held: Any) -> str:
     return name if isinstance(name, str) and os.path.isfile(name) else ""
 
 
-def is_encoded(text: str) -> bool:
+def _is_encoded(text: str) -> bool:
     """Tells whether text is a file in base64 or a data URI."""
     if _DATA_URI.match(text):
         return True
@@ -76,7 +88,7 @@ def checked_path(given: StrPath) -> Path:
     """Returns the path of a user's file. It refuses, without quoting it, text that is no path."""
     text = str(given)
     too_long = len(text) > _LONGEST_PATH or max(map(len, text.split("/"))) > _LONGEST_NAME
-    if (is_encoded(text) or (too_long and _BASE64.fullmatch(text))) and not os.path.exists(text):
+    if (_is_encoded(text) or (too_long and _BASE64.fullmatch(text))) and not os.path.exists(text):
         raise InputError(
             f"Base64 text of {len(text):,} characters was given in place of a path. Decode it "
             "first, as with base64.b64decode, and give the bytes or a file that holds them."
@@ -87,11 +99,6 @@ def checked_path(given: StrPath) -> Path:
             "of a file as bytes."
         )
     return any_path(given)
-
-
-# Reads raw sensor dumps, which are bare pixels of a size that the user gives.
-
-RawSize = tuple[int, int]  # This is the width and then the height.
 
 
 def as_raw_size(given: Any) -> RawSize | None:
@@ -112,12 +119,12 @@ def as_raw_size(given: Any) -> RawSize | None:
     return int(sides[1]), int(sides[2])
 
 
-def fits(data: bytes, size: RawSize | None) -> bool:
+def _fits(data: bytes, size: RawSize | None) -> bool:
     """Tells whether `data` has one or two bytes for each pixel of this size."""
     return size is not None and len(data) in (size[0] * size[1], 2 * size[0] * size[1])
 
 
-def raw_prints(data: bytes, size: RawSize | None) -> list[StoredPrint]:
+def _raw_prints(data: bytes, size: RawSize | None) -> list[StoredPrint]:
     """Returns the one print of a dump that fits the size. Two bytes a pixel are little-endian."""
     assert size is not None
     width, height = size
@@ -132,9 +139,6 @@ def raw_prints(data: bytes, size: RawSize | None) -> list[StoredPrint]:
                 f"try --raw-size {height}x{width}"
             )
     return [StoredPrint(memoryview(data), "sensor", size, 8 * depth)]
-
-
-# Lists the kinds of file that hold prints, and reads a print from any of them.
 
 
 @dataclass(frozen=True)
@@ -164,7 +168,7 @@ READERS = {
         lambda data, _: standards.iso_prints(data),
         has_positions=True,
     ),
-    "raw": Reader("raw sensor dump", (".raw", ".gray"), fits, raw_prints),
+    "raw": Reader("raw sensor dump", (".raw", ".gray"), _fits, _raw_prints),
     "image": Reader(
         "image",
         (".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".pgm", ".ppm", ".jp2", ".j2k", ".wsq"),
@@ -174,28 +178,12 @@ READERS = {
 }
 
 
-def reader_of(data: bytes, raw_size: RawSize | None = None) -> Reader:
-    """Returns the reader of a file's content."""
-    return next(reader for reader in READERS.values() if reader.recognises(data, raw_size))
-
-
-def is_container(file: Path | bytes) -> bool:
-    """Tells by its first bytes whether a file is of a kind that states finger positions."""
-    if isinstance(file, bytes):
-        return reader_of(file).has_positions
-    try:
-        with file.open("rb") as opened:
-            return reader_of(opened.read(16)).has_positions
-    except OSError:
-        return False  # The reason is given when the print is read.
-
-
-def prints_in(data: bytes, raw_size: RawSize | None = None) -> dict[str, StoredPrint]:
-    """Returns the prints of a file by their labels. Nothing is decoded yet."""
-    prints = reader_of(data, raw_size).prints(data, raw_size)
-    require_few_prints(len(prints))
-    names = [records.name_of(one.position, bool(one.outline)) for one in prints]
-    return dict(zip(records.numbered(names), prints, strict=True))
+IMAGE_SUFFIXES = frozenset(READERS["image"].suffixes)
+CONTAINER_SUFFIXES = frozenset(
+    suffix for reader in READERS.values() if reader.has_positions for suffix in reader.suffixes
+)
+RAW_SUFFIXES = frozenset(READERS["raw"].suffixes)
+_SUFFIXES = IMAGE_SUFFIXES | CONTAINER_SUFFIXES | RAW_SUFFIXES
 
 
 def read_print(file: Path | bytes, part: str = "", raw_size: RawSize | None = None) -> Scan:
@@ -221,6 +209,30 @@ def read_print(file: Path | bytes, part: str = "", raw_size: RawSize | None = No
         raise UnusableImage(_what_it_is(data, raw_size, str(error))) from None
 
 
+def prints_in(data: bytes, raw_size: RawSize | None = None) -> dict[str, StoredPrint]:
+    """Returns the prints of a file by their labels. Nothing is decoded yet."""
+    prints = reader_of(data, raw_size).prints(data, raw_size)
+    require_few_prints(len(prints))
+    names = [records.name_of(one.position, bool(one.outline)) for one in prints]
+    return dict(zip(records.numbered(names), prints, strict=True))
+
+
+def reader_of(data: bytes, raw_size: RawSize | None = None) -> Reader:
+    """Returns the reader of a file's content."""
+    return next(reader for reader in READERS.values() if reader.recognises(data, raw_size))
+
+
+def is_container(file: Path | bytes) -> bool:
+    """Tells by its first bytes whether a file is of a kind that states finger positions."""
+    if isinstance(file, bytes):
+        return reader_of(file).has_positions
+    try:
+        with file.open("rb") as opened:
+            return reader_of(opened.read(16)).has_positions
+    except OSError:
+        return False  # The reason is given when the print is read.
+
+
 def _what_it_is(data: bytes, raw_size: RawSize | None, no_image: str) -> str:
     """Explains why no reader could decode a file."""
     if is_container(data):
@@ -229,7 +241,7 @@ def _what_it_is(data: bytes, raw_size: RawSize | None, no_image: str) -> str:
         return f"{no_image}, since it is empty. If it is an open file, go back to its start first"
     if data.startswith(b"FMR\0"):
         return "the file holds minutiae and no image"
-    if is_encoded(data[:1000].decode("latin-1")):
+    if _is_encoded(data[:1000].decode("latin-1")):
         return "the file holds base64 text. Decode it first"
     if raw_size:
         width, height = raw_size
@@ -238,22 +250,6 @@ def _what_it_is(data: bytes, raw_size: RawSize | None, no_image: str) -> str:
             f"{width * height:,}, or twice that at 16 bits. Check --raw-size"
         )
     return f"{no_image}, or an ANSI/NIST or ISO 19794-4 file. Raw pixels need --raw-size"
-
-
-# Finds the files that hold prints, and names them.
-
-IMAGE_SUFFIXES = frozenset(READERS["image"].suffixes)
-CONTAINER_SUFFIXES = frozenset(
-    suffix for reader in READERS.values() if reader.has_positions for suffix in reader.suffixes
-)
-TEMPLATE_SUFFIX, TEMPLATE_MAGIC = ".fpt", b"FPVT"
-RAW_SUFFIXES = frozenset(READERS["raw"].suffixes)
-_SUFFIXES = IMAGE_SUFFIXES | CONTAINER_SUFFIXES | RAW_SUFFIXES
-# fpvit gives its own pictures these endings, and they may lie beside the prints that they show.
-OVERLAY_SUFFIX, EXPLAINED_SUFFIX = OWN_PICTURES = (".overlay.png", ".explained.png")
-_HIDDEN_FOLDERS = (".", "__MACOSX")
-
-_log = logging.getLogger(__name__)
 
 
 def is_image(path: str) -> bool:

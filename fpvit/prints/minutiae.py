@@ -9,8 +9,6 @@ from numpy.typing import ArrayLike
 
 from fpvit.base.errors import InputError
 
-# Defines a set of minutiae, in the one coordinate convention that is used inside fpvit.
-
 MAX_MINUTIAE = 2000
 UNKNOWN, ENDING, BIFURCATION = 0, 1, 2  # These are the type codes of ISO 19794-2.
 # This kind is a false minutia of front end 1. Its networks see it, and nothing else uses it.
@@ -18,6 +16,10 @@ ON_WINDOW_EDGE = 3
 # Only templates have these two kinds. They mark minutiae that may belong to the trace of another
 # finger, and those that surely do.
 FAINT, ON_TRACE = 4, 5
+
+_FORM = "rows of x, y, angle in degrees and, if known, quality from 0 to 100"
+
+Size = tuple[int, int]  # A size is the width and then the height.
 
 
 @dataclass(frozen=True)
@@ -80,11 +82,6 @@ class Minutiae:
         )
 
 
-# Converts minutiae to and from rows in the ISO 19794-2 convention, which users' arrays follow.
-
-_FORM = "rows of x, y, angle in degrees and, if known, quality from 0 to 100"
-
-
 def from_iso_rows(rows: ArrayLike) -> Minutiae:
     """Checks a user's rows of (x, y, degrees) with an optional quality, and converts them.
 
@@ -118,11 +115,6 @@ def to_iso_rows(minutiae: Minutiae) -> Float[np.ndarray, "count 4"]:
     """Returns rows of x, y, counter-clockwise degrees, and quality from 0 to 100."""
     degrees = -np.degrees(minutiae.angle_rad) % 360
     return np.column_stack([minutiae.x_px, minutiae.y_px, degrees, 100 * minutiae.quality])
-
-
-# Defines a minutiae file's content, and the views of fingers that such a file holds.
-
-Size = tuple[int, int]  # A size is the width and then the height.
 
 
 @dataclass(frozen=True)

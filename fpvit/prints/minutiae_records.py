@@ -29,8 +29,6 @@ from fpvit.prints.records import (
 from fpvit.prints.scans import UnusableImage
 from fpvit.prints.standards import Record, tagged_ppi
 
-# Reads the minutiae records of ISO 19794-2 and ANSI 378, and writes those of ISO 19794-2:2005.
-
 START = b"FMR\0"
 # The first editions, ISO's of 2005 and ANSI's of 2004, open with the same bytes.
 _MAGIC = b"FMR\0 20\0"
@@ -47,6 +45,10 @@ _FIELDS = [("kind_x", ">u2"), ("y", ">u2"), ("angle", "u1"), ("quality", "u1")]
 _POINT, _SHORT_POINT = np.dtype(_FIELDS), np.dtype(_FIELDS[:3])
 _COORDINATE_BITS = 14
 _ISO_TURN, _ANSI_TURN = 256, 180
+
+
+_UNITS_AN_INCH = 2540  # Two blocks of a Type-9 record count hundredths of a millimetre.
+_MAX_TOTAL = 40_000
 
 _log = logging.getLogger(__name__)
 
@@ -81,6 +83,28 @@ def read_ansi(file: Content, frame: Frame) -> list[View]:
         record.take(record.number(2))
     if any(record.rest):
         raise damaged_record("it has more finger views than it states")
+    return views
+
+
+def read_transaction(file: Content, frame: Frame) -> list[View]:
+    """Returns a view for each Type-9 record that has a public block of minutiae.
+
+    A record has a block of fields for each encoding. Three are public: that of ANSI 378, the
+    extended feature set, and the original one of the standard. Vendors' own are passed over.
+    """
+    if not standards.START.match(file.data):
+        raise InputError(f"{file} is not an ANSI/NIST-ITL transaction.")
+    views = []
+    for record in standards.records_of(file.data, (9,))[1:]:
+        if 137 in record.fields:
+            views.append(_ansi_378_block(record, file))
+        elif 331 in record.fields:
+            views.append(_extended_block(record, frame))
+        elif 12 in record.fields:
+            views.append(_original_block(record, file, frame))
+        require_few_prints(len(views))
+        if sum(len(view.minutiae) for view in views) > _MAX_TOTAL:
+            raise InputError(f"{file} has more than the limit of {_MAX_TOTAL:,} minutiae in all.")
     return views
 
 
@@ -156,33 +180,6 @@ def _minutiae(
         np.where(zero_is_unknown & (quality == 0), 1, quality),
     )
     return Minutiae.from_array(np.column_stack(columns))
-
-
-# Reads the minutiae in the Type-9 records of an ANSI/NIST-ITL transaction.
-#
-# A record has a block of fields for each encoding. Three are public: that of ANSI 378, the extended
-# feature set, and the original one of the standard. Vendors' own blocks are passed over.
-
-_UNITS_AN_INCH = 2540  # Two of the blocks count hundredths of a millimetre.
-_MAX_TOTAL = 40_000
-
-
-def read_transaction(file: Content, frame: Frame) -> list[View]:
-    """Returns a view for each Type-9 record that has a public block of minutiae."""
-    if not standards.START.match(file.data):
-        raise InputError(f"{file} is not an ANSI/NIST-ITL transaction.")
-    views = []
-    for record in standards.records_of(file.data, (9,))[1:]:
-        if 137 in record.fields:
-            views.append(_ansi_378_block(record, file))
-        elif 331 in record.fields:
-            views.append(_extended_block(record, frame))
-        elif 12 in record.fields:
-            views.append(_original_block(record, file, frame))
-        require_few_prints(len(views))
-        if sum(len(view.minutiae) for view in views) > _MAX_TOTAL:
-            raise InputError(f"{file} has more than the limit of {_MAX_TOTAL:,} minutiae in all.")
-    return views
 
 
 def _ansi_378_block(record: Record, file: Content) -> View:

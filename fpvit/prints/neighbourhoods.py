@@ -1,4 +1,8 @@
-"""Describes what lies around each minutia, on a grid that is turned to its direction."""
+"""Describes what lies around each minutia, on a grid that is turned to its direction.
+
+The description does not change when a print is rotated or shifted, and stored models depend on its
+values. The functions take NumPy's arrays or JAX's, and import JAX only for the latter.
+"""
 
 from __future__ import annotations
 
@@ -14,65 +18,6 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Real
 
     from fpvit.base.resampling import Method
-
-
-# Lets one piece of code run on NumPy's arrays and on JAX's. It imports JAX only for the latter.
-#
-# The two libraries share most function names, so such code calls `xp = namespace_of(...)`. The
-# functions here cover the places where they differ.
-
-
-def namespace_of(*arrays: Any) -> Any:
-    """Returns `jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
-    return next((a.__array_namespace__() for a in arrays if not isinstance(a, np.ndarray)), np)
-
-
-def einsum(pattern: str, first: Any, second: Any) -> Any:
-    """Multiplies two arrays at full float32 precision, which is not the default of accelerators."""
-    if (xp := namespace_of(first, second)) is np:
-        return np.einsum(pattern, first, second, optimize=True)
-    return xp.einsum(pattern, first, second, precision="highest")
-
-
-def rsqrt(values: Any) -> Any:
-    """Returns one over the square root."""
-    if isinstance(values, np.ndarray | np.generic):
-        return 1 / np.sqrt(values)
-    import jax
-
-    return jax.lax.rsqrt(values)
-
-
-def top_k(rows: Any, k: int) -> tuple[Any, Any]:
-    """Returns the `k` largest values of each row and their places. NumPy's are in no order."""
-    if isinstance(rows, np.ndarray):
-        places = np.argpartition(-rows, k - 1, axis=1)[:, :k]
-        return np.take_along_axis(rows, places, 1), places
-    import jax
-
-    return jax.lax.top_k(rows, k)
-
-
-def map_rows(function: Callable[..., Any], *arrays: Any) -> Any:
-    """Applies a function to each row of the arrays, and stacks the results."""
-    if namespace_of(*arrays) is np:
-        return np.stack(list(map(function, *arrays)))
-    import jax
-
-    return jax.vmap(function)(*arrays)
-
-
-def unstack(array: Any, axis: int) -> tuple[Any, ...]:
-    """Splits an array along an axis."""
-    if isinstance(array, np.ndarray):
-        return tuple(np.moveaxis(array, axis, 0))  # NumPy has `unstack` only from 2.1 on.
-    return tuple(namespace_of(array).unstack(array, axis=axis))
-
-
-# Describes what lies around each minutia, on a grid that is rotated to the minutia's direction.
-#
-# The description does not change when a print is rotated or shifted. Stored models depend on these
-# values. The functions take NumPy's arrays or JAX's, and import JAX only for the latter.
 
 _STEP_PX = 16.0  # Lengths are at 500 ppi.
 _RADIUS_PX = 78.0
@@ -126,7 +71,7 @@ def describe(
     at_x = x + scale * (cos * AHEAD_PX - sin * ASIDE_PX)
     at_y = y + scale * (sin * AHEAD_PX + cos * ASIDE_PX)
     sampled = sample_field(unpack_field(mask, ridge_field), at_x, at_y, resampling)
-    cover, across_cos, across_sin, clarity, frequency = unstack(sampled, axis=-1)
+    cover, across_cos, across_sin, clarity, frequency = xp.unstack(sampled, axis=-1)
     cos2, sin2 = cos**2 - sin**2, 2 * sin * cos
     # The field holds the direction across the ridges; doubled, that is minus the one along them.
     flow = -xp.stack(
@@ -178,7 +123,7 @@ def unpack_field(
     They are the cover, the cosine and sine of the doubled normal, the clarity and the frequency.
     """
     xp = namespace_of(mask, ridge_field)
-    normal, clarity, frequency = unstack(ridge_field.astype(np.float32), axis=-1)
+    normal, clarity, frequency = xp.unstack(ridge_field.astype(np.float32), axis=-1)
     doubled = normal * (2 * math.pi / 256)
     values = [xp.ones_like(normal), xp.cos(doubled), xp.sin(doubled), clarity / 255]
     return xp.stack([*values, frequency / USUAL_FREQUENCY - 1], axis=-1) * mask[..., None]
@@ -207,6 +152,49 @@ def sample_field(
     left, top = xp.floor(x), xp.floor(y)
     index = (top * (side + 2) + left).astype(np.int32)
     taken = xp.take(corners.reshape(-1, 4, field.shape[-1]), index, 0, mode="clip")
-    a, b, c, d = unstack(taken, axis=-2)
+    a, b, c, d = xp.unstack(taken, axis=-2)
     right, down = (x - left)[..., None], (y - top)[..., None]
     return (a + right * (b - a)) * (1 - down) + (c + right * (d - c)) * down
+
+
+# NumPy and JAX share most function names. These functions cover the places where they differ.
+
+
+def namespace_of(*arrays: Any) -> Any:
+    """Returns `jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
+    return next((a.__array_namespace__() for a in arrays if not isinstance(a, np.ndarray)), np)
+
+
+def einsum(pattern: str, first: Any, second: Any) -> Any:
+    """Multiplies two arrays at full float32 precision, which is not the default of accelerators."""
+    if (xp := namespace_of(first, second)) is np:
+        return np.einsum(pattern, first, second, optimize=True)
+    return xp.einsum(pattern, first, second, precision="highest")
+
+
+def rsqrt(values: Any) -> Any:
+    """Returns one over the square root."""
+    if isinstance(values, np.ndarray | np.generic):
+        return 1 / np.sqrt(values)
+    import jax
+
+    return jax.lax.rsqrt(values)
+
+
+def top_k(rows: Any, k: int) -> tuple[Any, Any]:
+    """Returns the `k` largest values of each row and their places. NumPy's are in no order."""
+    if isinstance(rows, np.ndarray):
+        places = np.argpartition(-rows, k - 1, axis=1)[:, :k]
+        return np.take_along_axis(rows, places, 1), places
+    import jax
+
+    return jax.lax.top_k(rows, k)
+
+
+def map_rows(function: Callable[..., Any], *arrays: Any) -> Any:
+    """Applies a function to each row of the arrays, and stacks the results."""
+    if namespace_of(*arrays) is np:
+        return np.stack(list(map(function, *arrays)))
+    import jax
+
+    return jax.vmap(function)(*arrays)

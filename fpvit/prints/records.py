@@ -1,4 +1,9 @@
-"""Defines a print as it lies in a file that may hold several, with its finger position."""
+"""Defines a print as it lies in a file that may hold several, with its finger position.
+
+ANSI/NIST-ITL, ISO 19794 and ANSI 378 share the codes of the positions. A label names one print
+within its file, as in "right-thumb". Prints that would share a label are numbered, as in
+"right-thumb-2".
+"""
 
 import re
 import struct
@@ -21,11 +26,6 @@ from fpvit.prints.scans import (
     require_small_enough,
 )
 
-# Names the finger positions, whose codes ANSI/NIST-ITL, ISO 19794 and ANSI 378 share.
-#
-# A label names one print within its file, as in "right-thumb". Prints that would share a label are
-# numbered, as in "right-thumb-2".
-
 _FINGERS = [
     f"{hand}-{finger}"
     for hand in ("right", "left")
@@ -45,10 +45,87 @@ _CODES = {f"plain-{name}": code for code, name in NAMES.items()} | {
 }
 _NUMBER = re.compile(r"-\d{1,3}$")
 
+MAX_PRINTS = 200
+MAX_SEGMENTS = 10
+# An outline is the corners of a polygon as (x, y), or else two opposite corners of a box.
+Outline = tuple[tuple[int, int], ...]
+Ppi = tuple[float, float]
+# Pillow tells compressed images apart. Pixels are big-endian unless they come from a sensor.
+Encoding = Literal["compressed", "pixels", "packed", "sensor"]
 
-def is_one_finger(code: int) -> bool:
-    """Tells whether a code stands for one finger. An unknown position counts as one."""
-    return code <= 12 or code in (16, 17, 18)
+
+@dataclass(frozen=True)
+class StoredPrint:
+    """A stored print is an image that is not yet decoded, with what its file says about it."""
+
+    data: memoryview
+    encoding: Encoding = "compressed"
+    size: tuple[int, int] = (0, 0)  # This is the width and height of the whole image.
+    bits: int = 8
+    ppi: Ppi | None = None
+    position: int = 0
+    outline: Outline = ()  # A finger that is cut from a slap has one.
+    key: int | None = None  # The records of one print in a transaction share this number.
+
+    @property
+    def box(self) -> tuple[int, int, int, int]:
+        """The left, top, right and bottom of the print within the image."""
+        if not self.outline:
+            return 0, 0, *self.size
+        x, y = np.clip(self.outline, 0, self.size).T.tolist()
+        return min(x), min(y), max(x), max(y)
+
+    @property
+    def refusal(self) -> str:
+        """The reason why this is no print of one finger, or empty text if it is one."""
+        if is_several_fingers(self.position):
+            return (
+                "the image shows several fingers, and its file does not say where each one is. "
+                "Cut it into single fingers first"
+            )
+        if self.position > 18:  # The codes up to this are of one finger, or of an unknown one.
+            return f"its position code is {self.position}, which is not that of a fingertip"
+        return ""
+
+    def decode(self) -> Scan:
+        """Returns the scan, and raises `UnusableImage` with the reason if there is none."""
+        if self.refusal:
+            raise UnusableImage(self.refusal)
+        scan = decode_image(self.data) if self.encoding == "compressed" else Scan(self._pixels())
+        if self.outline:
+            scan = replace(scan, grey=self._cut_out(scan.grey))
+        return replace(scan, header_ppi=self.ppi or scan.header_ppi)
+
+    def _pixels(self) -> np.ndarray:
+        width, height = self.size
+        require_small_enough(width, height)
+        if not 1 <= self.bits <= 16:
+            raise UnusableImage(f"its pixels have {self.bits} bits, and fpvit reads 1 to 16")
+        stride = self.bits if self.encoding == "packed" else 8 if self.bits <= 8 else 16
+        if not self.data or len(self.data) != (width * height * stride + 7) // 8:
+            raise damaged_record(
+                f"{len(self.data):,} bytes are not the pixels of {width} x {height} px"
+            )
+        if self.encoding == "packed":
+            values = _unpacked(self.data, self.bits)[: width * height]
+        else:
+            order = "<" if self.encoding == "sensor" else ">"
+            values = np.frombuffer(self.data, f"{order}u{stride // 8}")
+        values = values.reshape(height, width)
+        if self.encoding == "sensor":
+            return deep_grey(values)
+        return np.minimum(values / np.float32((1 << self.bits) - 1), 1)
+
+    def _cut_out(self, grey: np.ndarray) -> np.ndarray:
+        left, top, right, bottom = self.box
+        if grey.shape[::-1] != self.size or left == right or top == bottom:
+            raise damaged_record("the outline of this finger does not fit its image")
+        finger = grey[top:bottom, left:right].copy()
+        if len(self.outline) > 2:
+            inside = Image.new("1", (right - left, bottom - top))
+            ImageDraw.Draw(inside).polygon([(x - left, y - top) for x, y in self.outline], 1)
+            finger[~np.asarray(inside)] = 1  # The box of a slanted finger shows its neighbours.
+        return finger
 
 
 def is_several_fingers(code: int) -> bool:
@@ -110,90 +187,6 @@ def chosen(labels: Sequence[str], wanted: str) -> list[str]:
     )
 
 
-# Defines a print as it lies in a file that may hold several, and decodes it to a scan.
-
-MAX_PRINTS = 200
-MAX_SEGMENTS = 10
-# An outline is the corners of a polygon as (x, y), or else two opposite corners of a box.
-Outline = tuple[tuple[int, int], ...]
-Ppi = tuple[float, float]
-
-
-@dataclass(frozen=True)
-class StoredPrint:
-    """A stored print is an image that is not yet decoded, with what its file says about it."""
-
-    data: memoryview
-    # Pillow tells compressed images apart. Pixels are big-endian unless they come from a sensor.
-    encoding: Literal["compressed", "pixels", "packed", "sensor"] = "compressed"
-    size: tuple[int, int] = (0, 0)  # This is the width and height of the whole image.
-    bits: int = 8
-    ppi: Ppi | None = None
-    position: int = 0
-    outline: Outline = ()  # A finger that is cut from a slap has one.
-    key: int | None = None  # The records of one print in a transaction share this number.
-
-    @property
-    def box(self) -> tuple[int, int, int, int]:
-        """The left, top, right and bottom of the print within the image."""
-        if not self.outline:
-            return 0, 0, *self.size
-        x, y = np.clip(self.outline, 0, self.size).T.tolist()
-        return min(x), min(y), max(x), max(y)
-
-    @property
-    def refusal(self) -> str:
-        """The reason why this is no print of one finger, or empty text if it is one."""
-        if is_several_fingers(self.position):
-            return (
-                "the image shows several fingers, and its file does not say where each one is. "
-                "Cut it into single fingers first"
-            )
-        if not is_one_finger(self.position):
-            return f"its position code is {self.position}, which is not that of a fingertip"
-        return ""
-
-    def decode(self) -> Scan:
-        """Returns the scan, and raises `UnusableImage` with the reason if there is none."""
-        if self.refusal:
-            raise UnusableImage(self.refusal)
-        scan = decode_image(self.data) if self.encoding == "compressed" else Scan(self._pixels())
-        if self.outline:
-            scan = replace(scan, grey=self._cut_out(scan.grey))
-        return replace(scan, header_ppi=self.ppi or scan.header_ppi)
-
-    def _pixels(self) -> np.ndarray:
-        width, height = self.size
-        require_small_enough(width, height)
-        if not 1 <= self.bits <= 16:
-            raise UnusableImage(f"its pixels have {self.bits} bits, and fpvit reads 1 to 16")
-        stride = self.bits if self.encoding == "packed" else 8 if self.bits <= 8 else 16
-        if not self.data or len(self.data) != (width * height * stride + 7) // 8:
-            raise damaged_record(
-                f"{len(self.data):,} bytes are not the pixels of {width} x {height} px"
-            )
-        if self.encoding == "packed":
-            values = _unpacked(self.data, self.bits)[: width * height]
-        else:
-            order = "<" if self.encoding == "sensor" else ">"
-            values = np.frombuffer(self.data, f"{order}u{stride // 8}")
-        values = values.reshape(height, width)
-        if self.encoding == "sensor":
-            return deep_grey(values)
-        return np.minimum(values / np.float32((1 << self.bits) - 1), 1)
-
-    def _cut_out(self, grey: np.ndarray) -> np.ndarray:
-        left, top, right, bottom = self.box
-        if grey.shape[::-1] != self.size or left == right or top == bottom:
-            raise damaged_record("the outline of this finger does not fit its image")
-        finger = grey[top:bottom, left:right].copy()
-        if len(self.outline) > 2:
-            inside = Image.new("1", (right - left, bottom - top))
-            ImageDraw.Draw(inside).polygon([(x - left, y - top) for x, y in self.outline], 1)
-            finger[~np.asarray(inside)] = 1  # The box of a slanted finger shows its neighbours.
-        return finger
-
-
 def damaged_record(problem: str) -> UnusableImage:
     """Returns the error for a file that contradicts itself or its standard."""
     return UnusableImage(f"the file is damaged or cut short: {problem}. Get a new copy of it")
@@ -231,19 +224,6 @@ def require_few_prints(count: int) -> None:
     """Refuses a file with more than `MAX_PRINTS`."""
     if count > MAX_PRINTS:
         raise UnusableImage(f"the file has more than the limit of {MAX_PRINTS} prints")
-
-
-def _unpacked(data: memoryview, bits: int) -> np.ndarray:
-    """Unpacks pixels that follow each other with no padding, a piece at a time to save memory."""
-    weights = (1 << np.arange(bits)[::-1]).astype(np.uint16)
-    step, pieces = bits << 16, []
-    for start in range(0, len(data), step):
-        digits = np.unpackbits(np.frombuffer(data[start : start + step], np.uint8))
-        pieces.append(digits[: len(digits) // bits * bits].reshape(-1, bits) @ weights)
-    return np.concatenate(pieces)
-
-
-# Reads the fields of binary records, and the headers that all parts of ISO 19794:2011 share.
 
 
 class Cursor:
@@ -290,3 +270,13 @@ def representations(data: bytes, own_header_bytes: int = 0) -> Iterator[Cursor]:
         if certified:
             block.take(3 * block.number(1))
         yield block
+
+
+def _unpacked(data: memoryview, bits: int) -> np.ndarray:
+    """Unpacks pixels that follow each other with no padding, a piece at a time to save memory."""
+    weights = (1 << np.arange(bits)[::-1]).astype(np.uint16)
+    step, pieces = bits << 16, []
+    for start in range(0, len(data), step):
+        digits = np.unpackbits(np.frombuffer(data[start : start + step], np.uint8))
+        pieces.append(digits[: len(digits) // bits * bits].reshape(-1, bits) @ weights)
+    return np.concatenate(pieces)

@@ -15,7 +15,19 @@ from PIL import ExifTags, Image, ImageOps, Jpeg2KImagePlugin, TiffImagePlugin  #
 
 from fpvit.base.errors import InputError
 
-# Lists the doubts that fpvit can have about an image that it was able to read.
+MAX_MEGAPIXELS = 64
+MAX_FILE_BYTES = 512 << 20
+_FORMATS = ("PNG", "TIFF", "BMP", "JPEG", "PPM", "JPEG2000", "WSQ")
+_DARKEST_WHITE = 4  # An image from 0 to 255 with no brighter pixel is too faint to be read.
+_TOO_LARGE = f"the limit is {MAX_MEGAPIXELS} megapixels. Crop it to one finger"
+
+PPI = 500
+# This range leaves out the 1, 72 and 96 that software writes by default.
+MIN_PPI, MAX_PPI = 200, 5000
+
+InMemory = Image.Image | np.ndarray
+
+MIN_SIDE_PX, MAX_SIDE_PX = 32, 2500  # At 500 ppi, these are 1.6 mm and 127 mm.
 
 
 class Notice(StrEnum):
@@ -26,15 +38,6 @@ class Notice(StrEnum):
     FINE_RIDGES = "the ridges are too close for the resolution in use; try a lower --ppi"
     INVERTED = "looks inverted; fpvit expects dark ridges on a light background"
     PHOTO = "looks like a camera photo; fpvit expects a contact print of known resolution"
-
-
-# Decodes an image file to grey values, whatever its format, depth and colour mode.
-
-MAX_MEGAPIXELS = 64
-MAX_FILE_BYTES = 512 << 20
-_FORMATS = ("PNG", "TIFF", "BMP", "JPEG", "PPM", "JPEG2000", "WSQ")
-_DARKEST_WHITE = 4  # An image from 0 to 255 with no brighter pixel is too faint to be read.
-_TOO_LARGE = f"the limit is {MAX_MEGAPIXELS} megapixels. Crop it to one finger"
 
 
 class UnusableImage(InputError):
@@ -54,9 +57,22 @@ class Scan:
     like_photo: bool = False
 
 
-def read_scan(path: Path) -> Scan:
-    """Reads an image file, and raises `UnusableImage` with the reason if it cannot."""
-    return decode_image(file_bytes(path))
+@dataclass(frozen=True)
+class Resolution:
+    """A resolution holds a scan's pixels per inch, and says where that figure came from."""
+
+    x_ppi: float
+    y_ppi: float
+    source: Literal["given", "header", "assumed"]
+
+    @property
+    def mean_ppi(self) -> float:
+        """The resolution of square pixels that have the same area."""
+        return (self.x_ppi * self.y_ppi) ** 0.5
+
+    def __str__(self) -> str:
+        x, y = f"{self.x_ppi:.0f}", f"{self.y_ppi:.0f}"
+        return f"{x if x == y else f'{x} x {y}'} ppi ({self.source})"
 
 
 def file_bytes(file: Path | bytes) -> bytes:
@@ -98,20 +114,16 @@ def decode_image(content: bytes | memoryview) -> Scan:
         raise UnusableImage(f"the file is damaged or unreadable ({error})") from error
 
 
-def _verify_png(content: bytes | memoryview) -> None:
-    """Checks the checksums of a PNG's pixels, which Pillow skips when it decodes them."""
+def scan_in_memory(image: InMemory) -> Scan:
+    """Converts a Pillow image or an array to a scan, which shares no memory with it."""
+    if isinstance(image, np.ndarray):
+        return _scan_of_array(image)
     try:
-        with Image.open(io.BytesIO(content), formats=["PNG"]) as image:
-            image.verify()
-    except (SyntaxError, OSError) as error:
-        if "IDAT" in str(error):  # A fault that lies after the pixels does no harm.
-            raise
-
-
-def _wsq_ppi(content: bytes) -> int:
-    """Returns the resolution in the NIST_COM comment at the start of a WSQ file, or else 0."""
-    stated = re.search(rb"\nPPI (\d+)", content)
-    return int(stated[1]) if stated else 0
+        return scan_of(image)
+    except UnusableImage:
+        raise
+    except Exception as error:  # Pillow decodes on first use, and decoders raise anything.
+        raise UnusableImage(f"the image is damaged, or its file is closed ({error})") from error
 
 
 def require_small_enough(width: int, height: int) -> None:
@@ -162,40 +174,6 @@ def deep_grey(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) / np.float32(white)
 
 
-def _skin_coloured(image: Image.Image) -> bool:
-    """Tells whether the middle of the image is reddish, as in a photo of a finger."""
-    if image.mode in ("1", "L"):
-        return False
-    sample = image.resize((32, 32), Image.Resampling.NEAREST).convert("RGB")
-    red, green, blue = np.median(np.asarray(sample)[8:24, 8:24], axis=(0, 1))
-    return bool(red - green > 20 and red - blue > 30)
-
-
-# Chooses the resolution of a scan.
-
-PPI = 500
-# This range leaves out the 1, 72 and 96 that software writes by default.
-MIN_PPI, MAX_PPI = 200, 5000
-
-
-@dataclass(frozen=True)
-class Resolution:
-    """A resolution holds a scan's pixels per inch, and says where that figure came from."""
-
-    x_ppi: float
-    y_ppi: float
-    source: Literal["given", "header", "assumed"]
-
-    @property
-    def mean_ppi(self) -> float:
-        """The resolution of square pixels that have the same area."""
-        return (self.x_ppi * self.y_ppi) ** 0.5
-
-    def __str__(self) -> str:
-        x, y = f"{self.x_ppi:.0f}", f"{self.y_ppi:.0f}"
-        return f"{x if x == y else f'{x} x {y}'} ppi ({self.source})"
-
-
 def check_ppi(ppi: float | None) -> None:
     """Refuses a resolution that is given but is not plausible for a fingerprint."""
     if ppi is not None and not MIN_PPI <= ppi <= MAX_PPI:
@@ -213,26 +191,49 @@ def choose_resolution(scan: Scan, ppi: float | None) -> Resolution:
     return Resolution(PPI, PPI, "assumed")
 
 
-# Makes scans of the images that a program holds in memory, as Pillow images or arrays.
-
-InMemory = Image.Image | np.ndarray
-
-
 def is_one_image(shape: tuple[int, ...]) -> bool:
     """Tells whether a shape is height x width, with or without an axis of grey, RGB or RGBA."""
     return len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
 
 
-def scan_in_memory(image: InMemory) -> Scan:
-    """Converts a Pillow image or an array to a scan, which shares no memory with it."""
-    if isinstance(image, np.ndarray):
-        return _scan_of_array(image)
+def to_500_ppi(grey: np.ndarray, resolution: Resolution) -> np.ndarray:
+    """Resamples an image to 500 ppi. Raises `UnusableImage` if its physical size is implausible."""
+    height, width = grey.shape
+    size = round(width * PPI / resolution.x_ppi), round(height * PPI / resolution.y_ppi)
+    if min(size) < MIN_SIDE_PX or max(size) > MAX_SIDE_PX:
+        raise UnusableImage(
+            f"at {resolution} the image is {size[0] * 25.4 / PPI:.0f} x {size[1] * 25.4 / PPI:.0f} "
+            f"mm, and each side must be {MIN_SIDE_PX * 25.4 / PPI:.1f} to "
+            f"{MAX_SIDE_PX * 25.4 / PPI:.0f} mm. Give its true --ppi, or crop it to one finger"
+        )
+    if size == (width, height):
+        return grey
+    return np.asarray(Image.fromarray(grey).resize(size, Image.Resampling.LANCZOS))
+
+
+def _verify_png(content: bytes | memoryview) -> None:
+    """Checks the checksums of a PNG's pixels, which Pillow skips when it decodes them."""
     try:
-        return scan_of(image)
-    except UnusableImage:
-        raise
-    except Exception as error:  # Pillow decodes on first use, and decoders raise anything.
-        raise UnusableImage(f"the image is damaged, or its file is closed ({error})") from error
+        with Image.open(io.BytesIO(content), formats=["PNG"]) as image:
+            image.verify()
+    except (SyntaxError, OSError) as error:
+        if "IDAT" in str(error):  # A fault that lies after the pixels does no harm.
+            raise
+
+
+def _wsq_ppi(content: bytes) -> int:
+    """Returns the resolution in the NIST_COM comment at the start of a WSQ file, or else 0."""
+    stated = re.search(rb"\nPPI (\d+)", content)
+    return int(stated[1]) if stated else 0
+
+
+def _skin_coloured(image: Image.Image) -> bool:
+    """Tells whether the middle of the image is reddish, as in a photo of a finger."""
+    if image.mode in ("1", "L"):
+        return False
+    sample = image.resize((32, 32), Image.Resampling.NEAREST).convert("RGB")
+    red, green, blue = np.median(np.asarray(sample)[8:24, 8:24], axis=(0, 1))
+    return bool(red - green > 20 and red - blue > 30)
 
 
 def _scan_of_array(values: np.ndarray) -> Scan:
@@ -251,23 +252,3 @@ def _scan_of_array(values: np.ndarray) -> Scan:
     if values.ndim == 2 or values.shape[2] == 1:
         return Scan(levels.reshape(values.shape[:2]))
     return scan_of(Image.fromarray(np.rint(255 * levels).astype(np.uint8)))
-
-
-# Brings a scan to 500 ppi.
-
-MIN_SIDE_PX, MAX_SIDE_PX = 32, 2500  # At 500 ppi, these are 1.6 mm and 127 mm.
-
-
-def to_500_ppi(grey: np.ndarray, resolution: Resolution) -> np.ndarray:
-    """Resamples an image to 500 ppi. Raises `UnusableImage` if its physical size is implausible."""
-    height, width = grey.shape
-    size = round(width * PPI / resolution.x_ppi), round(height * PPI / resolution.y_ppi)
-    if min(size) < MIN_SIDE_PX or max(size) > MAX_SIDE_PX:
-        raise UnusableImage(
-            f"at {resolution} the image is {size[0] * 25.4 / PPI:.0f} x {size[1] * 25.4 / PPI:.0f} "
-            f"mm, and each side must be {MIN_SIDE_PX * 25.4 / PPI:.1f} to "
-            f"{MAX_SIDE_PX * 25.4 / PPI:.0f} mm. Give its true --ppi, or crop it to one finger"
-        )
-    if size == (width, height):
-        return grey
-    return np.asarray(Image.fromarray(grey).resize(size, Image.Resampling.LANCZOS))

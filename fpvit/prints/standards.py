@@ -1,4 +1,11 @@
-"""Lists the prints of ISO 19794-4 records and of ANSI/NIST-ITL transactions."""
+"""Lists the prints of ISO 19794-4 records and of ANSI/NIST-ITL transactions.
+
+Records may be of the editions of 2005 and 2011. A transaction must be in the traditional encoding,
+and its prints are those of its Type-4 and Type-14 records.
+
+The nistitl library falls short here, as tests/prints/test_transactions.py shows. It takes "999:" in
+a comment for the start of the image. Its time also grows with the square of the number of fields.
+"""
 
 import re
 from dataclasses import dataclass
@@ -6,6 +13,7 @@ from dataclasses import dataclass
 from fpvit.prints.records import (
     MAX_SEGMENTS,
     Cursor,
+    Encoding,
     Outline,
     Ppi,
     StoredPrint,
@@ -17,87 +25,15 @@ from fpvit.prints.records import (
 )
 from fpvit.prints.scans import UnusableImage
 
-# Lists the prints of ISO 19794-4 finger image records, in the editions of 2005 and 2011.
-
-MAGIC = b"FIR\0"
+MAGIC = b"FIR\0"  # An ISO record begins with this, and a transaction with `START`.
 _SEGMENTATION = 1
 _FAILED = 255
-
-
-def iso_prints(data: bytes) -> list[StoredPrint]:
-    """Returns the prints of a record. A slap with outlines comes as its fingers."""
-    if data[4:8] == b"010\0":
-        return _prints_of_2005(data)
-    if data[4:8] == b"020\0":
-        return _prints_of_2011(data)
-    raise UnusableImage("the ISO 19794-4 record is of neither the 2005 nor the 2011 edition")
-
-
-def _prints_of_2005(data: bytes) -> list[StoredPrint]:
-    record = Cursor(data)
-    record.take(8)
-    record = Cursor(record.take(record.number(6) - 14))
-    # The header counts fingers, and each may have several views, so the length ends the list.
-    units, x, y, bits, compression = record.fields("5xB4x2H2B2x")
-    prints: list[StoredPrint] = []
-    while record.rest:
-        view = record.block()
-        position, width, height = view.fields("B4x2Hx")
-        prints.append(_image(view.rest, position, units, x, y, bits, compression, width, height))
-        require_few_prints(len(prints))
-    return prints
-
-
-def _prints_of_2011(data: bytes) -> list[StoredPrint]:
-    prints = []
-    for view in representations(data, own_header_bytes=1):
-        facts = view.fields("BxB4x2H2Bx2H")
-        image = _image(view.take(view.number(4)), *facts)
-        prints += fingers_of(image, _iso_segments(view))
-    return prints
-
-
-def _image(data: memoryview, *facts: int) -> StoredPrint:
-    position, units, x, y, bits, compression, width, height = facts
-    ppi = stated_ppi(x, y, 2.54 if units == 2 else 1) if units in (1, 2) else None
-    if compression > 1:
-        return StoredPrint(data, "compressed", (width, height), bits, ppi, position)
-    return StoredPrint(
-        data, "packed" if compression else "pixels", (width, height), bits, ppi, position
-    )
-
-
-def _iso_segments(extensions: Cursor) -> list[tuple[int, Outline]]:
-    """Returns the position and outline of each finger, from the blocks that follow an image."""
-    for _ in range(1000):
-        if len(extensions.rest) < 4:
-            return []
-        kind, length = extensions.fields("2H")
-        if not kind:  # Some writers pad with zeros.
-            return []
-        block = Cursor(extensions.take(length - 4))
-        if kind == _SEGMENTATION:
-            (count,) = block.fields("9xB")
-            return [] if count == _FAILED else [_segment(block) for _ in range(count)]
-    raise damaged_record("an image has more than the limit of 1,000 extensions")
-
-
-def _segment(block: Cursor) -> tuple[int, Outline]:
-    position, corners = block.fields("BxB")
-    values = block.fields(f"{2 * corners}Hx")
-    return position, tuple(zip(values[::2], values[1::2], strict=True))
-
-
-# Splits an ANSI/NIST-ITL transaction, in the traditional encoding, into records and fields.
-#
-# The nistitl library falls short here, as tests/scans/test_transactions.py shows. It takes "999:"
-# in a comment for the start of the image. Its time also grows with the square of the number of
-# fields.
+_ISO_ENCODINGS: dict[int, Encoding] = {0: "pixels", 1: "packed"}
 
 START = re.compile(rb"1\.0{1,8}1:\d")
-MAX_RECORDS = 1000
-MAX_FIELDS = 1000
-MAX_TEXT_BYTES = 8 << 20
+_MAX_RECORDS = 1000
+_MAX_FIELDS = 1000
+_MAX_TEXT_BYTES = 8 << 20
 _BINARY_TYPES = range(3, 9)
 _END, _FIELD, _ROW, _ITEM = b"\x1c", b"\x1d", b"\x1e", b"\x1f"
 _LENGTH = re.compile(rb"(\d{1,2})\.0{1,8}1:(\d{1,12})[\x1c\x1d]")
@@ -135,12 +71,34 @@ class Record:
         return list(map(int, items))
 
 
+def iso_prints(data: bytes) -> list[StoredPrint]:
+    """Returns the prints of a record. A slap with outlines comes as its fingers."""
+    if data[4:8] == b"010\0":
+        return _prints_of_2005(data)
+    if data[4:8] == b"020\0":
+        return _prints_of_2011(data)
+    raise UnusableImage("the ISO 19794-4 record is of neither the 2005 nor the 2011 edition")
+
+
+def transaction_prints(data: bytes) -> list[StoredPrint]:
+    """Returns the prints of a transaction. A slap with outlines comes as its fingers."""
+    header, *records = records_of(data, (4, 14))
+    prints: list[StoredPrint] = []
+    for record in records:
+        if record.type == 4:
+            prints.append(_type_4(record, header))
+        elif record.data:  # The record of an amputated finger has no image.
+            prints += fingers_of(_type_14(record), _tagged_segments(record))
+        require_few_prints(len(prints))
+    return prints
+
+
 def records_of(data: bytes, types: tuple[int, ...]) -> list[Record]:
     """Returns the Type-1 record, and then the records of these types in their order."""
     file = Cursor(data)
-    records = [_parsed(1, _next_tagged(file, 1), MAX_TEXT_BYTES)]
-    listed = [records[0].numbers(3, row, 2) for row in records[0].rows(3, MAX_RECORDS)]
-    text_left = MAX_TEXT_BYTES
+    records = [_parsed(1, _next_tagged(file, 1), _MAX_TEXT_BYTES)]
+    listed = [records[0].numbers(3, row, 2) for row in records[0].rows(3, _MAX_RECORDS)]
+    text_left = _MAX_TEXT_BYTES
     for kind, _ in listed[1:]:
         body = file.block().rest if kind in _BINARY_TYPES else _next_tagged(file, kind)
         if kind in types and kind in _BINARY_TYPES:
@@ -151,6 +109,64 @@ def records_of(data: bytes, types: tuple[int, ...]) -> list[Record]:
     if re.search(rb"[^\0\s\x1a]", file.rest):
         raise damaged_record("it has more records than its header lists")
     return records
+
+
+def tagged_ppi(record: Record, first_field: int) -> Ppi | None:
+    """Returns the resolution from three fields in a row: the unit, and pixels across and down."""
+    units, x, y = (record.number(first_field + step, 0) for step in range(3))
+    return stated_ppi(x, y, 2.54 if units == 2 else 1) if units in (1, 2) else None
+
+
+def _prints_of_2005(data: bytes) -> list[StoredPrint]:
+    record = Cursor(data)
+    record.take(8)
+    record = Cursor(record.take(record.number(6) - 14))
+    # The header counts fingers, and each may have several views, so the length ends the list.
+    units, x, y, bits, compression = record.fields("5xB4x2H2B2x")
+    prints: list[StoredPrint] = []
+    while record.rest:
+        view = record.block()
+        position, width, height = view.fields("B4x2Hx")
+        prints.append(_image(view.rest, position, units, x, y, bits, compression, width, height))
+        require_few_prints(len(prints))
+    return prints
+
+
+def _prints_of_2011(data: bytes) -> list[StoredPrint]:
+    prints = []
+    for view in representations(data, own_header_bytes=1):
+        facts = view.fields("BxB4x2H2Bx2H")
+        image = _image(view.take(view.number(4)), *facts)
+        prints += fingers_of(image, _iso_segments(view))
+    return prints
+
+
+def _image(data: memoryview, *facts: int) -> StoredPrint:
+    position, units, x, y, bits, compression, width, height = facts
+    ppi = stated_ppi(x, y, 2.54 if units == 2 else 1) if units in (1, 2) else None
+    encoding = _ISO_ENCODINGS.get(compression, "compressed")
+    return StoredPrint(data, encoding, (width, height), bits, ppi, position)
+
+
+def _iso_segments(extensions: Cursor) -> list[tuple[int, Outline]]:
+    """Returns the position and outline of each finger, from the blocks that follow an image."""
+    for _ in range(1000):
+        if len(extensions.rest) < 4:
+            return []
+        kind, length = extensions.fields("2H")
+        if not kind:  # Some writers pad with zeros.
+            return []
+        block = Cursor(extensions.take(length - 4))
+        if kind == _SEGMENTATION:
+            (count,) = block.fields("9xB")
+            return [] if count == _FAILED else [_segment(block) for _ in range(count)]
+    raise damaged_record("an image has more than the limit of 1,000 extensions")
+
+
+def _segment(block: Cursor) -> tuple[int, Outline]:
+    position, corners = block.fields("BxB")
+    values = block.fields(f"{2 * corners}Hx")
+    return position, tuple(zip(values[::2], values[1::2], strict=True))
 
 
 def _next_tagged(file: Cursor, kind: int) -> memoryview:
@@ -169,11 +185,11 @@ def _parsed(kind: int, body: memoryview, max_text_bytes: int) -> Record:
     end, start = image.span() if image else (len(body), len(body))
     if end > max_text_bytes:
         raise UnusableImage(
-            f"the file has more than the limit of {MAX_TEXT_BYTES >> 20} MiB of text"
+            f"the file has more than the limit of {_MAX_TEXT_BYTES >> 20} MiB of text"
         )
-    texts = bytes(body[:end]).split(_FIELD, MAX_FIELDS)
-    if len(texts) > MAX_FIELDS:
-        raise UnusableImage(f"a record has more than the limit of {MAX_FIELDS:,} fields")
+    texts = bytes(body[:end]).split(_FIELD, _MAX_FIELDS)
+    if len(texts) > _MAX_FIELDS:
+        raise UnusableImage(f"a record has more than the limit of {_MAX_FIELDS:,} fields")
     fields = {}
     for text in filter(None, texts):
         if not (tag := _TAG.match(text)):
@@ -182,37 +198,14 @@ def _parsed(kind: int, body: memoryview, max_text_bytes: int) -> Record:
     return Record(kind, fields, body[start:])
 
 
-# Lists the prints of an ANSI/NIST-ITL transaction, from its Type-4 and Type-14 records.
-
-
-def transaction_prints(data: bytes) -> list[StoredPrint]:
-    """Returns the prints of a transaction. A slap with outlines comes as its fingers."""
-    header, *records = records_of(data, (4, 14))
-    prints: list[StoredPrint] = []
-    for record in records:
-        if record.type == 4:
-            prints.append(_type_4(record, header))
-        elif record.data:  # The record of an amputated finger has no image.
-            prints += fingers_of(_type_14(record), _tagged_segments(record))
-        require_few_prints(len(prints))
-    return prints
-
-
-def tagged_ppi(record: Record, first_field: int) -> Ppi | None:
-    """Returns the resolution from three fields in a row: the unit, and pixels across and down."""
-    units, x, y = (record.number(first_field + step, 0) for step in range(3))
-    return stated_ppi(x, y, 2.54 if units == 2 else 1) if units in (1, 2) else None
-
-
 def _type_4(record: Record, header: Record) -> StoredPrint:
     body = Cursor(record.data)
     key, position, is_native, width, height, compression = body.fields("BxB5xB2HB")
     # Field 1.012 has the resolution of the images as sent, and 1.011 that of the scanner.
     ppi = _header_ppi(header, 12) or (_header_ppi(header, 11) if is_native else (500, 500))
     position = 0 if position == 255 else position
-    if compression:
-        return StoredPrint(body.rest, "compressed", (width, height), 8, ppi, position, key=key)
-    return StoredPrint(body.rest, "pixels", (width, height), 8, ppi, position, key=key)
+    encoding: Encoding = "compressed" if compression else "pixels"
+    return StoredPrint(body.rest, encoding, (width, height), 8, ppi, position, key=key)
 
 
 def _header_ppi(header: Record, field: int) -> Ppi | None:

@@ -7,7 +7,8 @@ from scipy import ndimage
 
 from fpvit.base.errors import InputError
 from fpvit.front_ends.v1.stages import make_print, measure_period
-from fpvit.prints.scans import Notice, Scan, UnusableImage, choose_resolution, read_scan
+from fpvit.prints.files import read_print
+from fpvit.prints.scans import Notice, Scan, UnusableImage, choose_resolution
 from tests.support import impression, minutiae_of, paired, pixel_mask, print_of, save
 
 
@@ -39,7 +40,7 @@ def test_an_impossible_resolution_is_an_error(ppi, grey):
 @pytest.mark.parametrize("dpi", [(1000, 1000), (569, 569), (500, 750)])
 def test_a_header_brings_the_print_to_500_ppi(dpi, grey, tmp_path):
     path = save(resized(grey, dpi[0] / 500, dpi[1] / 500), tmp_path / "print.png", dpi=dpi)
-    print_ = make_print(read_scan(path))
+    print_ = make_print(read_print(path))
     assert print_.grey.shape == grey.shape
     assert print_.notices == ()
     original = minutiae_of(grey)
@@ -78,7 +79,7 @@ def test_a_photo_is_told_by_skin_colour_or_by_camera_tags(grey, tmp_path):
     exif = Image.Exif()
     exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.ExposureTime] = 0.01
     for path in save(skin, tmp_path / "skin.png"), save(grey, tmp_path / "camera.jpg", exif=exif):
-        assert Notice.PHOTO in doubts(read_scan(path))
+        assert Notice.PHOTO in doubts(read_print(path))
 
 
 def not_prints():
@@ -152,7 +153,7 @@ def test_the_core_is_the_same_point_of_the_finger_in_each_impression():
 
 
 def test_the_real_1000_ppi_print(real_data):
-    scan = read_scan(real_data / "formats/ppi1000/img.jp2")
+    scan = read_print(real_data / "formats/ppi1000/img.jp2")
     print_ = make_print(scan)
     assert (print_.grey.shape, print_.notices) == ((504, 454), ())
     assert Notice.COARSE_RIDGES in doubts(scan, 500)

@@ -5,7 +5,8 @@ import pytest
 from scipy import ndimage
 from skimage import morphology
 
-from fpvit.front_ends import small_grids
+from fpvit.front_ends import other_fingers
+from fpvit.front_ends.v2.grids import maximum_around
 
 
 def shapes(seed, count=60):
@@ -20,11 +21,11 @@ def shapes(seed, count=60):
 def test_maxima_holes_and_depths_are_scipys(seed):
     for reach, shape in enumerate(shapes(seed)):
         depths = ndimage.distance_transform_edt(shape)
-        np.testing.assert_array_equal(small_grids.depths(shape), depths)
+        np.testing.assert_array_equal(other_fingers.depths(shape), depths)
         filled = ndimage.binary_fill_holes(shape)
-        np.testing.assert_array_equal(small_grids.without_holes(shape), filled)
+        np.testing.assert_array_equal(other_fingers.without_holes(shape), filled)
         expected = ndimage.maximum_filter(depths, 2 * (reach % 5) + 1)
-        np.testing.assert_array_equal(small_grids.maximum_around(depths, reach % 5), expected)
+        np.testing.assert_array_equal(maximum_around(depths, reach % 5), expected)
 
 
 def test_one_hill_is_one_plateau_after_a_reconstruction():
@@ -35,6 +36,6 @@ def test_one_hill_is_one_plateau_after_a_reconstruction():
             levelled = morphology.reconstruction(heights - 24, heights)
             peaks = morphology.local_maxima(levelled) & (heights >= 60)
             count = ndimage.label(peaks, np.ones((3, 3)))[1]
-            verdicts.append((small_grids.is_one_hill(heights, 60, 24), count == 1))
+            verdicts.append((other_fingers.is_one_hill(heights, 60, 24), count == 1))
     assert {(True, True), (False, False)} <= set(verdicts) and (True, False) not in verdicts
     assert verdicts.count((False, True)) < 0.05 * len(verdicts)

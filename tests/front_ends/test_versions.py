@@ -17,9 +17,9 @@ from fpvit.prints.canvas import FRONT_ENDS
 from tests.support import changed_copy
 
 
-def negative_canvas(print_, minutiae, settings):
-    canvas = single_print.FRONT_END.make_canvas(print_, minutiae, settings)
-    return dataclasses.replace(canvas, image=255 - canvas.image)
+def negative_canvas(print_, minutiae, settings, pictures):
+    canvas = single_print.FRONT_END.make_canvas(print_, minutiae, settings, pictures)
+    return dataclasses.replace(canvas, image=255 - canvas.image) if pictures else canvas
 
 
 FRONT_END = dataclasses.replace(single_print.FRONT_END, make_canvas=negative_canvas, on_devices="")
@@ -44,7 +44,7 @@ def test_one_line_in_the_table_adds_a_front_end_and_old_models_keep_theirs(
         load_model(new)
 
 
-def test_version_1_takes_only_data_types_and_constants_from_the_rest_of_fpvit():
+def test_version_1_takes_only_three_functions_from_the_rest_of_fpvit():
     taken = {
         alias.name
         for file in Path(stages.__file__).parent.glob("*.py")
@@ -53,5 +53,6 @@ def test_version_1_takes_only_data_types_and_constants_from_the_rest_of_fpvit():
         if not node.module.startswith("fpvit.front_ends.v1")
         for alias in node.names
     }
-    # Which resolution a file has is a fact about the input, and the same for every front end.
-    assert {name for name in taken if name[0].islower()} == {"choose_resolution"}
+    # Every front end shares these, so the golden canvases of each version hold them still.
+    shared = {"choose_resolution", "to_500_ppi", "canvas_map"}
+    assert {name for name in taken if name[0].islower()} == shared

@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from fpvit.base.native import library
 from fpvit.base.native.convolving import Convolution, blurred, extent
-from fpvit.front_ends.v2 import findings, operations, restoration, spirals, survey, window
+from fpvit.front_ends.v2 import compiled_stages, findings, restoration, spirals, survey, window
 from fpvit.front_ends.v2.compiled_stages import CompiledOperations
 from fpvit.front_ends.v2.operations import NumpyOperations, step
 from tests.rounding import assert_same_but_for_rounding
@@ -107,8 +107,8 @@ def test_a_layers_spans_just_enclose_the_cells_within_its_reach(seed, kernels):
     shape, used = (64, 80), tuple(map(int, rng.integers((57, 73), (65, 81))))
     mask = np.zeros(shape, np.float32)
     mask[: used[0], : used[1]] = rng.random(used) < 0.002 * seed
-    for name, spans in operations.needed_spans(mask, used).items():
-        stride, reach = operations._REACH[name]
+    for name, spans in compiled_stages.needed_spans(mask, used).items():
+        stride, reach = compiled_stages._REACH[name]
         factor = stride // 4
         cells = mask.reshape(shape[0] // factor, factor, -1, factor).any((1, 3))
         near = ndimage.maximum_filter(cells, 2 * reach + 1, mode="constant")

@@ -4,6 +4,7 @@ import logging
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,16 +15,21 @@ from fpvit.base.native.convolving import Convolution, blurred
 from tests.support import ON_CPU
 
 
+def build_in_use():
+    opened = library._library()
+    return Path(opened._name).name.split(".")[0] if opened else "numpy"
+
+
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_an_install_with_a_compiler_has_the_kernels_of_these_sources(monkeypatch):
     monkeypatch.setenv(library.SETTING, " Portable")
-    assert library.build_in_use() == "portable", "Install fpvit again after a change to its C."
+    assert build_in_use() == "portable", "Install fpvit again after a change to its C."
     monkeypatch.setenv(library.SETTING, "avx2")
     features = np._core._multiarray_umath.__cpu_features__
     narrower = "avx2" if features["AVX2"] and features["FMA3"] else "portable"
-    assert library.build_in_use() == narrower
+    assert build_in_use() == narrower
     monkeypatch.setenv(library.SETTING, "")
-    assert library.build_in_use() == ("avx512" if features["AVX512_SKX"] else narrower)
+    assert build_in_use() == ("avx512" if features["AVX512_SKX"] else narrower)
 
 
 def test_a_build_of_other_sources_is_not_used_and_that_is_said_once(tmp_path, monkeypatch, caplog):
@@ -33,7 +39,7 @@ def test_a_build_of_other_sources_is_not_used_and_that_is_said_once(tmp_path, mo
     monkeypatch.setattr(library, "_FOLDER", folder)
     monkeypatch.setenv(library.SETTING, "AUTO ")  # No other test has cached this spelling.
     with caplog.at_level(logging.WARNING, "fpvit"):
-        assert not library.has_kernels() and library.build_in_use() == "numpy"
+        assert not library.has_kernels() and build_in_use() == "numpy"
     library._chosen.cache_clear()
     assert caplog.text.count("are not built") == 1
 

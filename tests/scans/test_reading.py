@@ -9,8 +9,8 @@ from PIL import ExifTags, Image
 
 from fpvit.base.errors import InputError
 from fpvit.front_ends.resolver import find_sources
-from fpvit.prints.files import walk
-from fpvit.prints.scans import UnusableImage, read_scan
+from fpvit.prints.files import read_print, walk
+from fpvit.prints.scans import UnusableImage
 from tests.support import minutiae_of, paired, save, touch
 
 
@@ -59,7 +59,7 @@ LOSSLESS = {
 @pytest.mark.parametrize("name", LOSSLESS)
 def test_every_lossless_copy_reads_the_same(name, grey, tmp_path):
     convert, options = LOSSLESS[name]
-    scan = read_scan(save(convert(grey), tmp_path / name, **options))
+    scan = read_print(save(convert(grey), tmp_path / name, **options))
     np.testing.assert_array_equal(scan.grey, grey / np.float32(255))
     assert not scan.like_photo
 
@@ -67,7 +67,7 @@ def test_every_lossless_copy_reads_the_same(name, grey, tmp_path):
 @pytest.mark.parametrize("name", ["print.jpg", "print.wsq", "twelve_bits.png"])
 def test_other_copies_give_nearly_the_same_minutiae(name, grey, tmp_path):
     image = grey.astype(np.uint16) * 16 if name.endswith("png") else grey
-    copy = minutiae_of(255 * read_scan(save(image, tmp_path / name)).grey)
+    copy = minutiae_of(255 * read_print(save(image, tmp_path / name)).grey)
     original = minutiae_of(grey)
     assert len(paired(original, copy, 4)[0]) >= 0.85 * max(len(original), len(copy))
 
@@ -77,7 +77,9 @@ def test_exif_orientation_is_applied(suffix, grey, tmp_path):
     assert grey.shape[0] != grey.shape[1]
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    scan = read_scan(save(np.rot90(grey), tmp_path / f"turned.{suffix}", exif=exif, dpi=(500, 600)))
+    scan = read_print(
+        save(np.rot90(grey), tmp_path / f"turned.{suffix}", exif=exif, dpi=(500, 600))
+    )
     np.testing.assert_array_equal(scan.grey, grey / np.float32(255))
     assert np.round(scan.header_ppi).tolist() == [600, 500]
 
@@ -88,7 +90,7 @@ def test_a_truncated_file_is_refused(suffix, kept, grey, tmp_path):
     path = save(grey, tmp_path / f"print.{suffix}")
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(UnusableImage, match=r"damaged|not a PNG"):
-        read_scan(path)
+        read_print(path)
 
 
 @pytest.mark.parametrize("side", [8001, 12_000, 60_000])
@@ -99,13 +101,13 @@ def test_a_huge_image_is_refused_from_its_header_alone(side, tmp_path):
     header = chunk(b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0))
     (tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
     with pytest.raises(UnusableImage, match="limit is 64 megapixels"):
-        read_scan(tmp_path / "huge.png")
+        read_print(tmp_path / "huge.png")
 
 
 def test_a_tiff_of_several_pages_is_not_quietly_cut_to_one(grey, tmp_path):
     path = save(grey, tmp_path / "two.tif", save_all=True, append_images=[Image.fromarray(grey)])
     with pytest.raises(UnusableImage, match="several pages"):
-        read_scan(path)
+        read_print(path)
 
 
 def test_images_are_found_in_any_case_among_stray_files(tmp_path):
@@ -124,7 +126,7 @@ def test_two_files_with_one_name_are_an_error(tmp_path):
 def test_a_tiff_in_which_white_is_zero(dtype, grey, tmp_path):
     ink = (255 - grey).astype(dtype) * (np.iinfo(dtype).max // 255)
     tifffile.imwrite(tmp_path / "a.tif", ink, photometric="miniswhite")
-    np.testing.assert_allclose(read_scan(tmp_path / "a.tif").grey, grey / 255, atol=1e-6)
+    np.testing.assert_allclose(read_print(tmp_path / "a.tif").grey, grey / 255, atol=1e-6)
 
 
 def test_the_resolution_in_a_wsq_comment(grey, tmp_path):
@@ -132,7 +134,7 @@ def test_the_resolution_in_a_wsq_comment(grey, tmp_path):
     comment = b"NIST_COM 2\nPPI 1000\n"
     marked = b"\xff\xa8" + struct.pack(">H", len(comment) + 2) + comment
     (tmp_path / "a.wsq").write_bytes(content[:2] + marked + content[2:])
-    assert read_scan(tmp_path / "a.wsq").header_ppi == (1000, 1000)
+    assert read_print(tmp_path / "a.wsq").header_ppi == (1000, 1000)
 
 
 def test_a_wsq_file_that_claims_a_huge_size_is_not_decoded(grey, tmp_path):
@@ -140,7 +142,7 @@ def test_a_wsq_file_that_claims_a_huge_size_is_not_decoded(grey, tmp_path):
     struct.pack_into(">2H", content, content.index(b"\xff\xa2") + 6, 7900, 7900)
     (tmp_path / "a.wsq").write_bytes(content)
     with pytest.raises(UnusableImage, match="cannot hold a print of 7900 x 7900"):
-        read_scan(tmp_path / "a.wsq")
+        read_print(tmp_path / "a.wsq")
 
 
 def test_an_unreadable_subfolder_is_passed_over(tmp_path, monkeypatch, caplog):

@@ -9,8 +9,7 @@ import pytest
 import fpvit
 from fpvit.front_ends.resolver import one_source
 from fpvit.front_ends.sources import load_print
-from fpvit.prints.files import prints_in
-from fpvit.prints.scans import read_scan
+from fpvit.prints.files import prints_in, read_print
 from tests.screening.support import FRONT_ENDS, outcome_of, resized
 
 both = pytest.mark.parametrize("front_end", FRONT_ENDS)
@@ -49,7 +48,7 @@ def test_a_clear_print_of_an_unusual_sensor_matches_its_mate(real_data, name):
 
 
 def test_a_rolled_print_is_one_finger_whichever_way_it_lies(real_data):
-    grey = read_scan(real_data / "faults/refused/rolled.png").grey
+    grey = read_print(real_data / "faults/refused/rolled.png").grey
     assert all(fpvit.quality([grey, grey[::-1].copy(), np.rot90(grey).copy()], workers=1))
 
 
@@ -115,7 +114,7 @@ def test_700_ppi_with_no_header_gets_a_warning(real_data, front_end):
 def test_a_wrong_header_and_a_tiny_scan_are_told_their_resolution(real_data, front_end):
     outcome = outcome_of(real_data / "formats/wrong_header/says_1000_is_500.jp2", front_end)
     assert likely_ppi(" ".join([outcome.failure, *outcome.notices]), "1000 ppi (header)") == 500
-    whole = np.rint(255 * read_scan(real_data / "faults/resolution/500.png").grey).astype(np.uint8)
+    whole = np.rint(255 * read_print(real_data / "faults/resolution/500.png").grey).astype(np.uint8)
     tiny = resized(whole[15:, 80:350], 0.32)
     assert likely_ppi(outcome_of(tiny, front_end).failure, "500 ppi (assumed)") in range(140, 181)
 

@@ -57,7 +57,7 @@ class Convolution:
         In place of `inside`, `used` gives the number of rows and of columns that lie on the image.
         """
         (rows, columns, channels), outputs = grid.shape[1:], self._outputs
-        less, more = 1 + folded, 1 + unfolded
+        less, more = 2 if folded else 1, 2 if unfolded else 1
         if spans is None:
             spans = top_left(rows // less, rows // less, columns // less)
         result = aligned(1, rows // less * more, columns // less * more, outputs // more**2)

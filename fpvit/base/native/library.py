@@ -64,11 +64,6 @@ def has_kernels() -> bool:
     return _library() is not None
 
 
-def build_in_use() -> str:
-    """Returns "avx512", "avx2", "portable", or "numpy" if no kernels are in use."""
-    return Path(library._name).name.split(".")[0] if (library := _library()) else "numpy"
-
-
 def aligned(*shape: int) -> np.ndarray:
     """Returns an empty float32 array that starts at a cache line, which kernels read faster."""
     room = np.empty(4 * math.prod(shape) + 64, np.uint8)
@@ -103,7 +98,9 @@ def _chosen(setting: str) -> ctypes.CDLL | None:
         return None
     if choice == "auto" and portable.has_avx512() and (widest := _built("avx512")):
         return widest
-    return (choice != "portable" and portable.has_avx2() and _built("avx2")) or portable
+    if choice != "portable" and portable.has_avx2() and (wider := _built("avx2")):
+        return wider
+    return portable
 
 
 def _built(name: str) -> ctypes.CDLL | None:

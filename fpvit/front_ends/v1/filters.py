@@ -1,4 +1,12 @@
-"""Filters images on the working grid, which has half the resolution of a 500 ppi print."""
+"""Filters images on the working grid, which has half the resolution of a 500 ppi print.
+
+Ridges repeat about every 9 px at 500 ppi, so half that resolution loses nothing of them and costs a
+quarter. Cell (i, j) of the grid lies on pixel (2i, 2j). Lengths are given in pixels.
+
+A separable filter is a product with a sparse matrix on each axis. Each matrix is made by running
+SciPy's or Pillow's filter on the identity matrix. Multiplying by it gives their result to float32's
+precision, several times as fast, and on one thread.
+"""
 
 import functools
 
@@ -7,13 +15,16 @@ from jaxtyping import Complex, Float
 from PIL import Image
 from scipy import fft, ndimage, sparse
 
-# Applies separable linear filters, one axis at a time, as products with sparse matrices.
-#
-# Each matrix is made by running SciPy's or Pillow's filter on the identity matrix. Multiplying by
-# it gives their result to float32's precision, several times as fast, and on one thread.
-
 # Each cache holds this many matrices. One size of image needs about twenty, mostly under 100 kB.
 _KEPT = 1024
+
+CELL_PX = 2
+_DIRECTIONS = 12
+# A Fourier transform wraps around, and this margin keeps opposite edges from affecting each other.
+_MARGIN_PX = 32
+
+RealGrid = Float[np.ndarray, "rows columns"]
+ComplexGrid = Complex[np.ndarray, "rows columns"]
 
 
 def apply(values: np.ndarray, down: sparse.csr_array, across: sparse.csr_array) -> np.ndarray:
@@ -51,21 +62,7 @@ def resampling(
     return sparse.csr_array(np.asarray(resized))
 
 
-# Filters images on the working grid, which has half the resolution of a 500 ppi print.
-#
-# Ridges repeat about every 9 px at 500 ppi, so half that resolution loses nothing of them and costs
-# a quarter. Cell (i, j) of the grid lies on pixel (2i, 2j). Lengths are given in pixels.
-
-CELL_PX = 2
-_DIRECTIONS = 12
-# A Fourier transform wraps around, and this margin keeps opposite edges from affecting each other.
-_MARGIN_PX = 32
-
-RealGrid = Float[np.ndarray, "rows columns"]
-ComplexGrid = Complex[np.ndarray, "rows columns"]
-
-
-def grid_shape(height_px: int, width_px: int) -> tuple[int, int]:
+def _grid_shape(height_px: int, width_px: int) -> tuple[int, int]:
     """Returns the rows and columns of the working grid for an image, including the margin.
 
     Both are multiples of 4, which `blur` needs, and are quick sizes for a Fourier transform.
@@ -77,7 +74,7 @@ def grid_shape(height_px: int, width_px: int) -> tuple[int, int]:
 
 def to_grid(image: Float[np.ndarray, "height width"]) -> RealGrid:
     """Halves the resolution without aliasing, continuing the image's edges into the margin."""
-    rows, columns = grid_shape(*image.shape)
+    rows, columns = _grid_shape(*image.shape)
     extra = np.subtract((CELL_PX * rows, CELL_PX * columns), image.shape)
     padded = np.pad(image, np.column_stack([extra // 2, extra - extra // 2]), mode="edge")
     spectrum = fft.rfft2(np.roll(padded, -(extra // 2), (0, 1)))[:, : columns // 2 + 1]

@@ -12,8 +12,6 @@ from fpvit.front_ends.v1.filters import CELL_PX, ComplexGrid, RealGrid, blur, lo
 from fpvit.prints.canvas import Pose
 from fpvit.prints.minutiae import BIFURCATION, ENDING, MAX_MINUTIAE, Minutiae
 
-# Finds the ridges of an image: their direction, their phase and how clearly they show.
-
 # The filters are wide enough for periods from 6 to 14 px. Tuning them to each print's own period
 # gains nothing, and fails where a sensor's border is mistaken for ridges.
 RIDGE_PERIOD_PX = 9.0
@@ -96,7 +94,7 @@ def _flow(even: RealGrid) -> ComplexGrid:
     return blur(local * coherence, 16.0) + 0.3 * local * coherence**2
 
 
-# Separates the print from sensor borders, residue of earlier prints, writing and paper.
+# The foreground is the print without sensor borders, residue of earlier prints, writing and paper.
 
 _BLOCK = 4  # Shapes are judged on blocks of 4 x 4 cells, which are 8 px wide.
 _CLEAR = 0.33  # Noise does not reach this clarity over any area.
@@ -115,10 +113,10 @@ def find_foreground(ridges: Ridges) -> Mask:
     are kept. Only ridges that are many times fainter than the clear ones are dropped, because that
     is how residue on a sensor looks.
     """
-    inside = filters.shrink(ridges.inside.astype(np.float32), _BLOCK)
-    clarity = filters.shrink(ridges.clarity * ridges.inside, _BLOCK)
+    inside = shrink(ridges.inside.astype(np.float32), _BLOCK)
+    clarity = shrink(ridges.clarity * ridges.inside, _BLOCK)
     clarity = ndimage.gaussian_filter(clarity, 1.2) / (ndimage.gaussian_filter(inside, 1.2) + 1e-3)
-    strength = filters.shrink(ridges.contrast, _BLOCK) * np.sqrt(clarity)
+    strength = shrink(ridges.contrast, _BLOCK) * np.sqrt(clarity)
     clear = _open((clarity > _CLEAR) & (strength > _FAINTEST) & (inside > 0.5), 2)
     if not clear.any():
         return np.zeros_like(ridges.inside)
@@ -145,19 +143,17 @@ def _trim_halo(blocks: Mask, ridges: Ridges) -> Mask:
     """
     shape = ridges.inside.shape
     core = filters.resize(morphology.erosion(blocks, morphology.disk(2), mode="min"), shape) > 0.5
-    nearby = filters.resize(
-        ndimage.maximum_filter(filters.shrink(ridges.contrast, _BLOCK), 5), shape
-    )
-    inked = filters.local_rms(ridges.detail, 3.0) > 0.3 * nearby
+    nearby = filters.resize(ndimage.maximum_filter(shrink(ridges.contrast, _BLOCK), 5), shape)
+    inked = local_rms(ridges.detail, 3.0) > 0.3 * nearby
     mask = (filters.resize(blocks, shape) > 0.3) & (core | inked)
     share = blur(mask.astype(np.float32), 6.0)
     mask = (share > 0.5 * blur(ridges.inside.astype(np.float32), 6.0)) & ridges.inside
     regions = measure.label(mask, connectivity=1)
-    large = np.bincount(regions.ravel()) * filters.CELL_PX**2 >= SMALLEST_AREA_PX
+    large = np.bincount(regions.ravel()) * CELL_PX**2 >= SMALLEST_AREA_PX
     return mask & large[regions]
 
 
-# Finds the core of a print, which is the point that all impressions of a finger are centred on.
+# The core is the point that all impressions of a finger are centred on.
 
 _BLOCK_PX = _BLOCK * CELL_PX
 _SIGMA_PX = 24.0
@@ -201,7 +197,7 @@ def _correlate(fields: list[np.ndarray], kernels: list[np.ndarray]) -> np.ndarra
     return fft.ifft2(spectra)[..., _REACH : _REACH + rows, _REACH : _REACH + columns]
 
 
-# Finds minutiae as the spirals in the phase of the ridges.
+# Minutiae are found as the spirals in the phase of the ridges.
 #
 # Going once around a minutia crosses one ridge more on one side than on the other, so the phase
 # comes back a full turn out. Unlike the ends and forks of a thinned image, that does not change

@@ -1,14 +1,13 @@
 """Provides front end 1, which analyses a scan and draws its canvas."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
-from scipy import fft, ndimage, sparse
+from scipy import fft, ndimage
 
-from fpvit.front_ends.interface import FrontEnd, Print
+from fpvit.front_ends.interface import NO_RIDGES, FrontEnd, Print
 from fpvit.front_ends.v1 import filters
 from fpvit.front_ends.v1.filters import CELL_PX
 from fpvit.front_ends.v1.ridges import (
@@ -31,15 +30,95 @@ from fpvit.prints.canvas import (
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.scans import Notice, Scan, UnusableImage, choose_resolution, to_500_ppi
 
-# Detects images that can be read but are probably at the wrong resolution or inverted.
-
 _WINDOW_PX = 256
 _PERIODS_PX = np.geomspace(3, 48, 57)
 _PLAUSIBLE_PERIOD_PX = (5.9, 14.0)
 _GOOD_CLARITY = 0.4
 
 
-def period_notice(grey: np.ndarray, ridges: Ridges, mask: Mask) -> Notice | None:
+@dataclass(frozen=True, kw_only=True)
+class RidgedPrint(Print):
+    """This print also carries its ridge analysis, which lies on the same grid as its mask."""
+
+    ridges: Ridges
+
+
+def make_print(scan: Scan, ppi: float | None = None) -> RidgedPrint:
+    """Analyses a scan, and records notices about anything that looks wrong with it.
+
+    `ppi` overrules the scan's own resolution. `UnusableImage` is raised if the image is blank, has
+    an implausible size or shows no ridges.
+    """
+    if np.ptp(scan.grey) == 0:
+        raise UnusableImage("the image is blank")
+    resolution = choose_resolution(scan, ppi)
+    grey = to_500_ppi(scan.grey, resolution)
+    ridges = find_ridges(grey)
+    mask = find_foreground(ridges)
+    doubts = [_period_notice(grey, ridges, mask), Notice.PHOTO if scan.like_photo else None]
+    notices = [notice for notice in doubts if notice]
+    if not mask.any():
+        raise UnusableImage("; ".join([f"{NO_RIDGES} at {resolution}", *notices]))
+    if _looks_inverted(ridges, mask):
+        notices.append(Notice.INVERTED)
+    if resolution.source == "assumed":
+        notices.append(Notice.ASSUMED_PPI)
+    height, width = scan.grey.shape
+    pose = find_pose(ridges, mask)
+    return RidgedPrint(
+        grey=grey,
+        ridges=ridges,
+        mask=mask,
+        cell_px=CELL_PX,
+        pose=pose,
+        resolution=resolution,
+        file_size=(width, height),
+        notices=tuple(notices),
+    )
+
+
+def make_canvas(
+    print_: RidgedPrint, minutiae: Minutiae, settings: CanvasSettings, pictures: bool = True
+) -> Canvas:
+    """Cuts the window out of a print, and draws it. `minutiae` are in its pixels, at 500 ppi."""
+    left, top = window_corner(print_, settings)
+    window, cells = _Window(left, top, settings.window_px), settings.size_px // FIELD_CELL_PX
+
+    mask = window.of_grid(print_.mask, cells) > 0.5
+    doubled = 2 * print_.ridges.normal_rad
+    cosine, sine = (window.of_grid(part(doubled) * print_.mask, cells) for part in (np.cos, np.sin))
+    normal = np.rint(np.arctan2(sine, cosine) / (2 * np.pi) * 256) % 256
+    clarity = 255 * window.of_grid(print_.ridges.clarity, cells)
+    frequency = 1000 * window.of_grid(ridge_frequency(print_.ridges, print_.mask), cells)
+    ridge_field = _to_bytes(np.stack([normal, clarity, frequency], axis=-1) * mask[..., None])
+
+    placed = minutiae.shifted(-left, -top).scaled(settings.scale, settings.scale)
+    # Shards store float32. Rounding to it now makes a map that is redrawn later identical.
+    rows = placed.to_array().astype(np.float32)
+    image = heat = None
+    if pictures:
+        image = _draw_image(print_, window, settings)
+        heat = _to_bytes(255 * canvas_map(rows, np.ones(len(rows), np.float32), settings))
+    return Canvas(
+        image=image,
+        map=heat,
+        mask=mask.astype(np.uint8),
+        ridge_field=ridge_field,
+        minutiae=Minutiae.from_array(rows).to_array().astype(np.float32),
+        pose=print_.pose.to_array(),
+    )
+
+
+def window_corner(print_: RidgedPrint, settings: CanvasSettings) -> tuple[int, int]:
+    """Returns the left and top of the canvas's window, in the print's pixels."""
+    centre = np.array([print_.pose.x_px, print_.pose.y_px])
+    if settings.centre == "mask":
+        centre = filters.CELL_PX * np.argwhere(print_.mask).mean(0)[::-1]
+    left, top = np.rint(centre - (settings.window_px - 1) / 2).astype(int)
+    return left, top
+
+
+def _period_notice(grey: np.ndarray, ridges: Ridges, mask: Mask) -> Notice | None:
     """Returns a notice if the ridges are unclear and their period is implausible for 500 ppi."""
     if mask.any() and ridges.clarity[mask].mean() > _GOOD_CLARITY:
         return None
@@ -74,7 +153,7 @@ def measure_period(grey: np.ndarray, x_px: float, y_px: float) -> float | None:
     return float(_PERIODS_PX[peak]) if stands_out else None
 
 
-def looks_inverted(ridges: Ridges, mask: Mask) -> bool:
+def _looks_inverted(ridges: Ridges, mask: Mask) -> bool:
     """Tells whether the background around the print is darker than the print itself.
 
     The answer is False if too little background is visible.
@@ -85,102 +164,6 @@ def looks_inverted(ridges: Ridges, mask: Mask) -> bool:
     if around.sum() < 0.05 * mask.sum():
         return False
     return bool(np.median(ridges.grey[around]) < ridges.grey[mask].mean() - 0.4 * contrast)
-
-
-# Analyses a scan: rescales it to 500 ppi, and finds its ridges, its foreground and its core.
-
-
-@dataclass(frozen=True, kw_only=True)
-class RidgedPrint(Print):
-    """This print also carries its ridge analysis, which lies on the same grid as its mask."""
-
-    ridges: Ridges
-
-
-def make_print(scan: Scan, ppi: float | None = None) -> RidgedPrint:
-    """Analyses a scan, and records notices about anything that looks wrong with it.
-
-    `ppi` overrules the scan's own resolution. `UnusableImage` is raised if the image is blank, has
-    an implausible size or shows no ridges.
-    """
-    if np.ptp(scan.grey) == 0:
-        raise UnusableImage("the image is blank")
-    resolution = choose_resolution(scan, ppi)
-    grey = to_500_ppi(scan.grey, resolution)
-    ridges = find_ridges(grey)
-    mask = find_foreground(ridges)
-    doubts = [period_notice(grey, ridges, mask), Notice.PHOTO if scan.like_photo else None]
-    notices = [notice for notice in doubts if notice]
-    if not mask.any():
-        raise UnusableImage("; ".join([f"no fingerprint ridges found at {resolution}", *notices]))
-    if looks_inverted(ridges, mask):
-        notices.append(Notice.INVERTED)
-    if resolution.source == "assumed":
-        notices.append(Notice.ASSUMED_PPI)
-    height, width = scan.grey.shape
-    pose = find_pose(ridges, mask)
-    return RidgedPrint(
-        grey=grey,
-        ridges=ridges,
-        mask=mask,
-        cell_px=CELL_PX,
-        pose=pose,
-        resolution=resolution,
-        file_size=(width, height),
-        notices=tuple(notices),
-    )
-
-
-# Makes the canvas of a print, for shards and for inference alike.
-
-
-def make_canvas(print_: RidgedPrint, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
-    """Cuts the window out of a print, and draws its image, minutiae map, mask and ridge field.
-
-    `minutiae` are in the print's pixels, at 500 ppi.
-    """
-    left, top = window_corner(print_, settings)
-    window = _Window(left, top, settings.window_px)
-    size, cells = settings.size_px, settings.size_px // FIELD_CELL_PX
-
-    cover = window.of_grid(print_.mask, size)
-    if settings.image == "enhanced":
-        ridges = filters.to_pixels(print_.ridges.wave.real, *print_.grey.shape)
-        ink = np.tanh(1.5 * window.of_pixels(ridges, size)) * 1.5
-    else:
-        grey, near = window.of_pixels(print_.grey, size), smoothing_of(settings)
-        ink = -even_out(grey, cover, lambda values: filters.apply(values, near, near))
-    image = _to_bytes(BACKGROUND - GREY_PER_DEVIATION * ink * cover)
-
-    mask = window.of_grid(print_.mask, cells) > 0.5
-    doubled = 2 * print_.ridges.normal_rad
-    cosine, sine = (window.of_grid(part(doubled) * print_.mask, cells) for part in (np.cos, np.sin))
-    normal = np.rint(np.arctan2(sine, cosine) / (2 * np.pi) * 256) % 256
-    clarity = 255 * window.of_grid(print_.ridges.clarity, cells)
-    frequency = 1000 * window.of_grid(ridge_frequency(print_.ridges, print_.mask), cells)
-    ridge_field = _to_bytes(np.stack([normal, clarity, frequency], axis=-1) * mask[..., None])
-
-    placed = minutiae.shifted(-left, -top).scaled(settings.scale, settings.scale)
-    # Shards store float32. Rounding to it now makes a map that is redrawn later identical.
-    rows = placed.to_array().astype(np.float32)
-    heat = _to_bytes(255 * canvas_map(rows, np.ones(len(rows), np.float32), settings))
-    return Canvas(
-        image=image,
-        map=heat,
-        mask=mask.astype(np.uint8),
-        ridge_field=ridge_field,
-        minutiae=Minutiae.from_array(rows).to_array().astype(np.float32),
-        pose=print_.pose.to_array(),
-    )
-
-
-def window_corner(print_: RidgedPrint, settings: CanvasSettings) -> tuple[int, int]:
-    """Returns the left and top of the canvas's window, in the print's pixels."""
-    centre = np.array([print_.pose.x_px, print_.pose.y_px])
-    if settings.centre == "mask":
-        centre = filters.CELL_PX * np.argwhere(print_.mask).mean(0)[::-1]
-    left, top = np.rint(centre - (settings.window_px - 1) / 2).astype(int)
-    return left, top
 
 
 @dataclass(frozen=True)
@@ -210,16 +193,20 @@ class _Window:
         return filters.apply(np.pad(values, (0, 1))[places[0]].take(places[1], 1), *matrices)
 
 
-def smoothing_of(settings: CanvasSettings) -> sparse.csr_array:
-    """Returns the Gaussian smoothing matrix that sets the reach of contrast normalisation."""
-    return filters.smoothing(settings.size_px, 12 * settings.scale, 2.5, "reflect")
+def _draw_image(print_: RidgedPrint, window: _Window, settings: CanvasSettings) -> np.ndarray:
+    size = settings.size_px
+    cover = window.of_grid(print_.mask, size)
+    if settings.image == "enhanced":
+        ridges = filters.to_pixels(print_.ridges.wave.real, *print_.grey.shape)
+        ink = np.tanh(1.5 * window.of_pixels(ridges, size)) * 1.5
+    else:
+        ink = -_even_out(window.of_pixels(print_.grey, size), cover, 12 * settings.scale)
+    return _to_bytes(BACKGROUND - GREY_PER_DEVIATION * ink * cover)
 
 
-def even_out(grey: Any, cover: Any, smooth: Callable[[Any], Any]) -> Any:
-    """Normalises each neighbourhood to zero mean and unit deviation, so that sensors look alike.
-
-    `cover` is 1 on the print and 0 outside it. The arrays may be NumPy's or JAX's.
-    """
+def _even_out(grey: np.ndarray, cover: np.ndarray, sigma_px: float) -> np.ndarray:
+    """Gives each neighbourhood zero mean and unit deviation. `cover` is 1 on the print."""
+    smooth = functools.partial(filters.gaussian, sigma=sigma_px, truncate=2.5, mode="reflect")
     weight = smooth(cover) + 1e-6
     detail = grey - smooth(grey * cover) / weight
     variance = smooth(detail**2 * cover) / weight
@@ -231,12 +218,9 @@ def _to_bytes(values: np.ndarray) -> np.ndarray:
     return np.rint(values).clip(0, 255).astype(np.uint8)
 
 
-# Puts the stages of front end 1 together.
-
 FRONT_END = FrontEnd(
     make_print=make_print,
     find_minutiae=lambda print_: extract(print_.ridges, print_.mask),
     window_corner=window_corner,
     make_canvas=make_canvas,
-    canvas_map=canvas_map,
 )

@@ -33,7 +33,9 @@ from fpvit.prints.scans import MAX_SIDE_PX
 
 register_pytree(Canvas)
 
-# Holds the layers of front end 2 as a Flax module, for training, accelerators and exports.
+# An image is padded to the smallest of these squares that holds it. Each is compiled once.
+SIDES_PX = (512, 800, 1280, round_up(MAX_SIDE_PX, LARGEST_STRIDE))
+_PIXELS_ON_EACH_ACCELERATOR = 16 * 512 * 512
 
 
 class FrontEndNetwork(nnx.Module):
@@ -78,13 +80,6 @@ def initial_weights(layers: Mapping[str, Layer], seed: int) -> dict[str, np.ndar
         weights[f"{name}.kernel"] = noise * gain / (side * inputs**0.5)
         weights[f"{name}.bias"] = np.zeros(outputs, np.float32)
     return weights
-
-
-# Runs front end 2 on batches of prints, which are split across this host's devices.
-
-# An image is padded to the smallest of these squares that holds it. Each is compiled once.
-SIDES_PX = (512, 800, 1280, round_up(MAX_SIDE_PX, LARGEST_STRIDE))
-_PIXELS_ON_EACH_ACCELERATOR = 16 * 512 * 512
 
 
 class _Results(NamedTuple):

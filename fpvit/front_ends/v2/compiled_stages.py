@@ -8,19 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from fpvit.base.native.convolving import Convolution, Spans, blurred, extent, plain, top_left
 from fpvit.base.native.library import Kernel, has_kernels
 from fpvit.front_ends.v2 import kernels, operations, restoration, spirals, survey
 from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid, of_planes, planes_of, sigmoid
-from fpvit.front_ends.v2.operations import (
-    CURVATURE,
-    GABOR_FILTERS,
-    SLOPES,
-    NumpyOperations,
-    needed_spans,
-    packaged_weights,
-)
+from fpvit.front_ends.v2.operations import NumpyOperations, packaged_weights
 
 _F, _I = np.float32, np.int64
 _even_out = Kernel("even_out", _F, *[int] * 4, *[_F] * 7)
@@ -34,6 +28,38 @@ _list_clues = Kernel("list_clues", _I, _F, int, *[_F] * 5, int, _F)
 _merge_spirals = Kernel("merge_spirals", _F, _F, int, _F, int, int, float, float, float, _F)
 # The blur that evens out contrast is separable. These are its weights for 7 cells and 4 pixels.
 _CONTRAST_TAPS = plain(kernels.smoothing(survey.CONTRAST_SIGMA_PX, 4).sum(0)[:, 0, :4])
+
+
+# These name the fixed filters of `restoration.steered`, and the two that take the restored ridges.
+_GABOR_FILTERS, _SLOPES, _CURVATURE = "gabor_filters", "slopes", "curvature"
+# Each layer has its own stride, and is needed up to so many cells of that stride from the mask.
+_REACH = {
+    _CURVATURE: (4, 0),
+    "rate_head": (4, 0),
+    "rate_up4": (8, 0),
+    "rate_at8_2": (8, 0),
+    "rate_at8_1": (8, 1),
+    "rate_at8_0": (8, 2),
+    "rate_down8": (8, 3),
+    "rate_features": (4, 7),
+    "rate_spirals": (4, 7),
+    # The spirals, at 8 cells, depend on the next cell's normal. That has a blur of 3 and a slope.
+    _SLOPES: (4, 12),
+    "restore_head": (4, 13),
+    "restore_back4_1": (4, 13),
+    "restore_back4_0": (4, 14),
+    "restore_up4": (8, 8),
+    "restore_at8_1": (8, 8),
+    "restore_at8_0": (8, 9),
+    "restore_down8": (8, 10),
+    "restore_at4_0": (4, 21),
+    "restore_context": (8, 11),
+    "restore_stem": (4, 22),
+    "restore_guess": (4, 22),
+    _GABOR_FILTERS: (4, 23),
+}
+_REACHES = 1 + max(reach for _, reach in _REACH.values())
+_widen_spans = Kernel("widen_spans", _F, *[int] * 6, _I)
 
 
 class ListedSpirals(NamedTuple):
@@ -70,6 +96,22 @@ def host_operations() -> NumpyOperations:
     return CompiledOperations() if has_kernels() else NumpyOperations()
 
 
+def needed_spans(
+    mask: Float[np.ndarray, "rows columns"], used: tuple[int, int]
+) -> dict[str, Spans]:
+    """Returns each layer's spans for a mask at stride 4. The cells beyond `used` are padding.
+
+    A canvas uses the layers after the survey only in the mask, which is about half of a usual
+    image. A cell further from the mask than the later layers reach cannot change their results.
+    """
+    spans = {
+        stride: np.empty((_REACHES, 4 * len(mask) // stride, 2), np.int64) for stride in (4, 8)
+    }
+    for stride, by_reach in spans.items():
+        _widen_spans(plain(mask), *mask.shape, *used, stride // 4, _REACHES, by_reach)
+    return {name: spans[stride][reach] for name, (stride, reach) in _REACH.items()}
+
+
 @operations.only_for.register
 def _only_for(ops: CompiledOperations, mask: Grid, inside: Grid) -> CompiledOperations:
     return CompiledOperations(needed_spans(mask[0, ..., 0], ops.extent(inside)))
@@ -97,7 +139,7 @@ def _evened(ops: CompiledOperations, grey: Grid, inside: Grid, least: float) -> 
 @survey.doubled_gradient.register
 def _doubled_gradient(ops: CompiledOperations, ridges: Grid, inside: Grid) -> Grid:
     planes = np.empty((3, *ridges.shape[:3]), _F)
-    slopes = ops.convolve(ridges, kernels.gradient(), SLOPES)
+    slopes = ops.convolve(ridges, kernels.gradient(), _SLOPES)
     _double_slopes(slopes, plain(inside), inside.size, planes)
     return of_planes(planes)
 
@@ -112,7 +154,7 @@ def _stem_inputs(ops: CompiledOperations, contrast: survey.Contrast) -> Grid:
 @restoration.steered.register
 def _steered(ops: CompiledOperations, half: Grid, flow: Grid, inside: Grid) -> Grid:
     cells, result = half.shape[1:3], np.empty(half.shape, _F)
-    spans = ops.spans.get(GABOR_FILTERS, top_left(cells[0], *ops.extent(inside)))
+    spans = ops.spans.get(_GABOR_FILTERS, top_left(cells[0], *ops.extent(inside)))
     assert flow.shape == (1, len(spans), cells[1], 2) and half.shape == (*flow.shape[:3], 4)
     filters = *_grouped_filters(), restoration.SHARPNESS
     _filter_along_flow(plain(half), planes_of(flow), *cells, *filters, spans, result)
@@ -129,14 +171,14 @@ def _corrected(ops: CompiledOperations, guess: Grid, head: Grid, inside: Grid) -
 @spirals.power_and_bending.register
 def _power_and_bending(ops: CompiledOperations, ridges: Grid, weight: Grid) -> list[Grid]:
     planes = np.empty((2, *weight.shape), _F)
-    curvature = ops.convolve(ridges, kernels.curvature(), CURVATURE)
+    curvature = ops.convolve(ridges, kernels.curvature(), _CURVATURE)
     _weigh_curvature(plain(ridges), curvature, plain(weight), weight.size, planes)
     return list(planes)
 
 
 @spirals.winding_squares.register
 def _winding_squares(ops: CompiledOperations, ridges: Grid, inside: Grid, flow: Grid) -> Any:
-    grids = plain(ridges), ops.convolve(ridges, kernels.gradient(), SLOPES), planes_of(flow)
+    grids = plain(ridges), ops.convolve(ridges, kernels.gradient(), _SLOPES), planes_of(flow)
     cells, rows, count = np.empty(ridges.size, _I), np.empty((ridges.size, 4), _F), np.zeros(1, _I)
     _list_spirals(*grids, plain(inside), *ridges.shape[1:3], cells, rows, count)
     return ListedSpirals(cells[: count[0]], rows[: count[0]])

@@ -62,10 +62,10 @@ def join(*grids: Grid) -> Grid:
     ends, cells = [0, *itertools.accumulate(grid.shape[-1] for grid in grids)], grids[0].shape[:-1]
     if grids[0].shape[-1] < 4:
         return np.concatenate(grids, -1, out=of_planes(np.empty((ends[-1], *cells), np.float32)))
-    joined = np.empty((*cells, ends[-1]), np.float32)
+    result = np.empty((*cells, ends[-1]), np.float32)
     for grid, (start, end) in zip(grids, itertools.pairwise(ends), strict=True):
-        _whole_cells(joined[..., start:end])[...] = _whole_cells(grid)
-    return joined
+        _whole_cells(result[..., start:end])[...] = _whole_cells(grid)
+    return result
 
 
 def split(grid: Grid, parts: int) -> list[Grid]:
@@ -132,3 +132,14 @@ def inside_by_stride(inside: Grid) -> dict[int, Grid]:
         marks[2 * stride] = fold(marks[stride])[..., :1]
         stride *= 2
     return marks
+
+
+def maximum_around(values: np.ndarray, reach: int) -> np.ndarray:
+    """Returns the largest value in the square that reaches so many cells to each side of a cell."""
+    for _ in range(2):
+        wider = values.copy()
+        for step in range(1, reach + 1):
+            np.maximum(wider[step:], values[:-step], out=wider[step:])
+            np.maximum(wider[:-step], values[step:], out=wider[:-step])
+        values = wider.T.copy()
+    return values

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from fpvit.front_ends.interface import NO_RIDGES, FrontEnd, Print
-from fpvit.front_ends.small_grids import maximum_around
 from fpvit.front_ends.v2 import kernels
 from fpvit.front_ends.v2.compiled_stages import host_operations
 from fpvit.front_ends.v2.findings import (
@@ -19,10 +18,10 @@ from fpvit.front_ends.v2.findings import (
     complete,
     padded,
 )
-from fpvit.front_ends.v2.grids import Grid, channel_mean, join, pool, split, total
+from fpvit.front_ends.v2.grids import Grid, channel_mean, join, maximum_around, pool, split, total
 from fpvit.front_ends.v2.operations import Operations
 from fpvit.front_ends.v2.window import corner, draw, draw_field, in_bytes, on_canvas
-from fpvit.prints.canvas import Canvas, CanvasSettings, Pose, canvas_map
+from fpvit.prints.canvas import Canvas, CanvasSettings, Pose
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.scans import (
     PPI,
@@ -34,10 +33,10 @@ from fpvit.prints.scans import (
     to_500_ppi,
 )
 
-# Reduces an assessment to the few fields and sums from which a print is judged.
-
 _TINY = 1e-6
 _MOST_WAVER = 0.25  # This cap keeps cores and deltas from counting much.
+
+_SURROUNDINGS_PX = 40
 
 
 class Evidence(NamedTuple):
@@ -78,6 +77,97 @@ class Evidence(NamedTuple):
     straightness: Grid
     period_px: Grid
     grade: Grid
+
+
+class Rescaled(NamedTuple):
+    """This is a scan at 500 ppi, as the network is given it. The fields are as in `Print`."""
+
+    grey: Float[np.ndarray, "height width"]
+    resolution: Resolution
+    file_size: tuple[int, int]
+    like_photo: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnalysedPrint(Print):
+    """This print also carries the network's findings, without a batch axis."""
+
+    findings: Findings
+    # This holds any parts of a canvas that an accelerator has drawn already.
+    drawn: Mapping[CanvasSettings, Canvas] = field(default_factory=dict)
+
+
+def make_print(scan: Scan, ppi: float | None = None) -> AnalysedPrint:
+    """Analyses a scan. `ppi` overrules the scan's own resolution."""
+    return analysed(rescaled(scan, ppi))
+
+
+def rescaled(scan: Scan, ppi: float | None = None) -> Rescaled:
+    """Brings a scan to 500 ppi, and refuses one that is blank or has an implausible size."""
+    darkest, brightest = scan.grey.min(), scan.grey.max()
+    if darkest == brightest:
+        raise UnusableImage("the image is blank")
+    resolution, (height, width) = choose_resolution(scan, ppi), scan.grey.shape
+    grey = scan.grey if darkest >= 0 and brightest <= 1 else scan.grey.clip(0, 1)
+    if (resolution.x_ppi, resolution.y_ppi) != (PPI, PPI):
+        # Resizing in 8 bits gives the very pixels that a user of an exported graph gets by Pillow.
+        grey = to_500_ppi(np.rint(255 * grey).astype(np.uint8), resolution) / np.float32(255)
+    else:
+        grey = to_500_ppi(grey, resolution)  # This only checks the size.
+    return Rescaled(grey, resolution, (width, height), scan.like_photo)
+
+
+def analysed(image: Rescaled, results: tuple[Assessment, Findings] | None = None) -> AnalysedPrint:
+    """Runs the network on an image, unless a device has given its `results` as a batch of one."""
+    ops = host_operations()
+    assessment = assess(ops, *padded(image.grey)) if results is None else results[0]
+    notices = [Notice.PHOTO] if image.like_photo else []
+    if not (mask := assessment.mask[0, ..., 0] > 0).any():
+        raise UnusableImage("; ".join([f"{NO_RIDGES} at {image.resolution}", *notices]))
+    if _looks_inverted(image.grey, mask):
+        notices.append(Notice.INVERTED)
+    if image.resolution.source == "assumed":
+        notices.append(Notice.ASSUMED_PPI)
+    batch = complete(ops, assessment) if results is None else results[1]
+    found = Findings(*(part[0] for part in batch))
+    return AnalysedPrint(
+        grey=image.grey,
+        mask=mask,
+        cell_px=MASK_CELL_PX,
+        pose=Pose(*map(float, found.pose[:3])),
+        resolution=image.resolution,
+        file_size=image.file_size,
+        notices=tuple(notices),
+        findings=found,
+        evidence=_only_evidence(assessment),
+    )
+
+
+def find_minutiae(print_: AnalysedPrint) -> Minutiae:
+    """Returns the minutiae that the network found, best first."""
+    rows = print_.findings.minutiae
+    return Minutiae.from_array(rows[rows[:, 4] > 0])
+
+
+def window_corner(print_: AnalysedPrint, settings: CanvasSettings) -> tuple[int, int]:
+    """Returns the left and top of the canvas's window, in the print's pixels."""
+    left, top = corner(print_.findings, settings)
+    return int(left), int(top)
+
+
+def make_canvas(
+    print_: AnalysedPrint, minutiae: Minutiae, settings: CanvasSettings, pictures: bool = True
+) -> Canvas:
+    """Draws the canvas of a print. `minutiae` are in the print's pixels, at 500 ppi."""
+    found, drawn = print_.findings, print_.drawn.get(settings)
+    rows = minutiae.to_array().astype(np.float32)
+    if pictures:
+        drawn = draw(found, rows, np.ones(len(rows), np.float32), settings, drawn)
+    else:
+        drawn = drawn or draw_field(found, settings)
+        drawn = replace(drawn, image=None, minutiae=on_canvas(found, rows, settings))
+    placed = Minutiae.from_array(drawn.minutiae).to_array()  # This brings angles into their range.
+    return replace(in_bytes(drawn), minutiae=placed.astype(np.float32), pose=print_.pose.to_array())
 
 
 def evidence_of(ops: Operations, assessment: Assessment) -> Evidence:
@@ -122,81 +212,14 @@ def evidence_of(ops: Operations, assessment: Assessment) -> Evidence:
     )
 
 
-def only_evidence(assessment: Assessment) -> Evidence:
+def _only_evidence(assessment: Assessment) -> Evidence:
     """Returns the evidence of a NumPy batch of one image, without the batch axis."""
     return Evidence(*(part[0] for part in evidence_of(host_operations(), assessment)))
 
 
 def look_at(grey: Float[np.ndarray, "height width"]) -> Evidence:
     """Assesses one image that is taken to be at 500 ppi."""
-    return only_evidence(assess(host_operations(), *padded(grey)))
-
-
-# Provides front end 2 as a `FrontEnd`, which takes one print at a time on a CPU.
-
-_SURROUNDINGS_PX = 40
-
-
-class Rescaled(NamedTuple):
-    """This is a scan at 500 ppi, as the network is given it. The fields are as in `Print`."""
-
-    grey: Float[np.ndarray, "height width"]
-    resolution: Resolution
-    file_size: tuple[int, int]
-    like_photo: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class AnalysedPrint(Print):
-    """This print also carries the network's findings, without a batch axis."""
-
-    findings: Findings
-    # This holds any parts of a canvas that an accelerator has drawn already.
-    drawn: Mapping[CanvasSettings, Canvas] = field(default_factory=dict)
-
-
-def make_print(scan: Scan, ppi: float | None = None) -> AnalysedPrint:
-    """Analyses a scan. `ppi` overrules the scan's own resolution."""
-    return analysed(rescaled(scan, ppi))
-
-
-def rescaled(scan: Scan, ppi: float | None = None) -> Rescaled:
-    """Brings a scan to 500 ppi, and refuses one that is blank or has an implausible size."""
-    darkest, brightest = scan.grey.min(), scan.grey.max()
-    if darkest == brightest:
-        raise UnusableImage("the image is blank")
-    resolution, (height, width) = choose_resolution(scan, ppi), scan.grey.shape
-    grey = scan.grey if darkest >= 0 and brightest <= 1 else scan.grey.clip(0, 1)
-    if (resolution.x_ppi, resolution.y_ppi) != (PPI, PPI):
-        # Resizing in 8 bits gives the very pixels that a user of an exported graph gets by Pillow.
-        grey = to_500_ppi(np.rint(255 * grey).astype(np.uint8), resolution) / np.float32(255)
-    else:
-        grey = to_500_ppi(grey, resolution)  # This only checks the size.
-    return Rescaled(grey, resolution, (width, height), scan.like_photo)
-
-
-def analysed(image: Rescaled, ready: tuple[Assessment, Findings] | None = None) -> AnalysedPrint:
-    """Runs the network on an image, unless `ready` holds its results as a batch of one."""
-    ops = host_operations()
-    assessment = assess(ops, *padded(image.grey)) if ready is None else ready[0]
-    notices = [Notice.PHOTO] * image.like_photo
-    if not (mask := assessment.mask[0, ..., 0] > 0).any():
-        raise UnusableImage("; ".join([f"{NO_RIDGES} at {image.resolution}", *notices]))
-    notices += [Notice.INVERTED] * _looks_inverted(image.grey, mask)
-    notices += [Notice.ASSUMED_PPI] * (image.resolution.source == "assumed")
-    batch = complete(ops, assessment) if ready is None else ready[1]
-    found = Findings(*(part[0] for part in batch))
-    return AnalysedPrint(
-        grey=image.grey,
-        mask=mask,
-        cell_px=MASK_CELL_PX,
-        pose=Pose(*map(float, found.pose[:3])),
-        resolution=image.resolution,
-        file_size=image.file_size,
-        notices=tuple(notices),
-        findings=found,
-        evidence=only_evidence(assessment),
-    )
+    return _only_evidence(assess(host_operations(), *padded(grey)))
 
 
 def _looks_inverted(
@@ -228,43 +251,10 @@ def _median(values: np.ndarray) -> float:
     return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 
-def find_minutiae(print_: AnalysedPrint) -> Minutiae:
-    """Returns the minutiae that the network found, best first."""
-    rows = print_.findings.minutiae
-    return Minutiae.from_array(rows[rows[:, 4] > 0])
-
-
-def window_corner(print_: AnalysedPrint, settings: CanvasSettings) -> tuple[int, int]:
-    """Returns the left and top of the canvas's window, in the print's pixels."""
-    left, top = corner(print_.findings, settings)
-    return int(left), int(top)
-
-
-def make_canvas(print_: AnalysedPrint, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
-    """Draws the canvas of a print. `minutiae` are in the print's pixels, at 500 ppi."""
-    rows, drawn = minutiae.to_array().astype(np.float32), print_.drawn.get(settings)
-    ones = np.ones(len(rows), np.float32)
-    return _finished(draw(print_.findings, rows, ones, settings, drawn), print_.pose)
-
-
-def make_bare_canvas(print_: AnalysedPrint, minutiae: Minutiae, settings: CanvasSettings) -> Canvas:
-    """Draws that canvas without its image and map."""
-    drawn = print_.drawn.get(settings) or draw_field(print_.findings, settings)
-    placed = on_canvas(print_.findings, minutiae.to_array().astype(np.float32), settings)
-    return _finished(replace(drawn, image=None, minutiae=placed), print_.pose)
-
-
-def _finished(drawn: Canvas, pose: Pose) -> Canvas:
-    rows = Minutiae.from_array(drawn.minutiae).to_array()  # This brings angles into their range.
-    return replace(in_bytes(drawn), minutiae=rows.astype(np.float32), pose=pose.to_array())
-
-
 FRONT_END = FrontEnd(
     make_print=make_print,
     find_minutiae=find_minutiae,
     window_corner=window_corner,
     make_canvas=make_canvas,
-    canvas_map=canvas_map,
-    make_bare_canvas=make_bare_canvas,
     on_devices="fpvit.front_ends.v2.batched",
 )
