@@ -1,7 +1,7 @@
 """Provides paths on Cloud Storage, which are UPaths that use gcsfs.
 
 `BucketPath` overrides a method only where plain UPath falls short, and the method's docstring says
-how. tests/test_plain_upath.py shows each of these cases.
+how. tests/base/test_plain_upath.py shows each of these cases.
 """
 
 import contextlib

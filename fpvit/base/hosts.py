@@ -81,7 +81,7 @@ def wait_for_all() -> None:
     """Waits until every host has come this far, even if that takes hours.
 
     `multihost_utils` waits in a collective, which times out and keeps Python from running signal
-    handlers (tests/parallel/test_libraries.py). Orbax offers the coordinator's barrier instead.
+    handlers (tests/base/test_libraries.py). Orbax offers the coordinator's barrier instead.
     """
     if count() == 1:
         return

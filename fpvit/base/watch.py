@@ -3,7 +3,7 @@
 JAX's own heartbeat answers every such event by aborting with a stack trace and status 134, and JAX
 has no public way to send a message to a host that is stuck in a collective. So each host reports
 once a second to a small server beside JAX's coordinator, which replies with the job's ending once
-there is one. tests/parallel/test_libraries.py shows what JAX does alone.
+there is one. tests/base/test_libraries.py shows what JAX does alone.
 """
 
 import contextlib

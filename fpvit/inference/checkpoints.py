@@ -50,7 +50,7 @@ class Checkpoints:
     """Keeps a run's checkpoints. Saves run in the background, and only a whole step counts.
 
     Orbax's CheckpointManager is not used, because it holds back one host's failed write until the
-    other hosts have timed out. tests/parallel/test_libraries.py shows that.
+    other hosts have timed out. tests/base/test_libraries.py shows that.
     """
 
     def __init__(self, folder: Path, keep: int) -> None:

@@ -255,7 +255,7 @@ class Loop:
         for batch in batches:
             step += 1
             # The hosts agree on all of these in one small collective. JAX's preemption point knows
-            # only SIGTERM, and not even that in a lone process (tests/parallel/test_libraries.py).
+            # only SIGTERM, and not even that in a lone process (tests/base/test_libraries.py).
             own = [sigterm(), deadline.is_due(), time.monotonic() - saved_at > interval_s]
             news = max_over_hosts([*own, self.pace.waited_s], self.trainer.mesh)
             state, metrics = self.trainer.step(state, batch)

@@ -13,8 +13,7 @@ import pytest
 
 import fpvit
 from fpvit.base import mesh as meshes
-from fpvit.front_ends import sources as placement
-from fpvit.front_ends.sources import Source, make_canvases
+from fpvit.front_ends.sources import SETTING, Source, batches_for, make_canvases
 from fpvit.front_ends.v2 import batched
 from fpvit.front_ends.v2.operations import packaged_weights
 from fpvit.front_ends.v2.single_print import Rescaled
@@ -56,7 +55,7 @@ def test_both_routes_give_the_same_outcomes_in_order(two_devices, grey, tmp_path
         "wide": np.pad(grey, [(0, 0), (170, 0)], constant_values=255),
         "inverted": 255 - grey,
         "noise": noise,
-        "small": grey[150:240, 150:240],
+        "small": grey[170:250, 150:230],
     }
     sources = [Source(n, str(save(image, tmp_path / f"{n}.png"))) for n, image in images.items()]
     sources[1:1] = [Source(name, str(tmp_path / f"{name}.png")) for name in ("broken", "folder")]
@@ -64,13 +63,13 @@ def test_both_routes_give_the_same_outcomes_in_order(two_devices, grey, tmp_path
         Source("own", "", 1000, image=grey.repeat(2, 0).repeat(2, 1), minutiae=own.scaled(2, 2)),
         Source("allowed", sources[3].path, allow_unusable=True),
     ]
-    monkeypatch.setenv(placement.SETTING, "workers")
+    monkeypatch.setenv(SETTING, "workers")
     by_workers = list(make_canvases(sources, CANVAS, workers=1))
     usable = [outcome.name for outcome in by_workers if outcome.product]
     assert usable == ["odd", "wide", "inverted", "own", "allowed"]
     np.testing.assert_allclose(by_workers[-2].product.minutiae[:, 2], range(5), atol=1e-6)
 
-    monkeypatch.setenv(placement.SETTING, "devices")
+    monkeypatch.setenv(SETTING, "devices")
     monkeypatch.setattr("fpvit.front_ends.v2.single_print.complete", None)
     monkeypatch.setattr("fpvit.front_ends.v2.window.draw_ridges", None)
     for found, wanted in zip(make_canvases(sources, CANVAS, workers=2), by_workers, strict=True):
@@ -143,13 +142,13 @@ def test_the_route_follows_the_default_device_and_the_setting(
     monkeypatch.setitem(sys.modules, driver, stand_in)
     monkeypatch.setattr(meshes, "platform_of", lambda _: platform)
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
-    monkeypatch.setenv(placement.SETTING, choice)
-    chosen = placement.batches_for(fpvit.CanvasSettings(front_end=front_end))
+    monkeypatch.setenv(SETTING, choice)
+    chosen = batches_for(fpvit.CanvasSettings(front_end=front_end))
     assert chosen is (batched.BATCHES if on_devices else None)
 
 
 def test_a_mistyped_setting_is_refused(monkeypatch):
-    monkeypatch.setenv(placement.SETTING, "device")
+    monkeypatch.setenv(SETTING, "device")
     with pytest.raises(fpvit.InputError, match=r"FPVIT_FRONT_END_ON.*Did you mean 'devices'"):
         make_canvases([], CANVAS)
 

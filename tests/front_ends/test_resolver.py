@@ -1,7 +1,10 @@
+import pydoc
+
 import numpy as np
 import pytest
 from PIL import Image
 
+import fpvit
 from fpvit import Fingerprint, InputError
 from fpvit.front_ends.resolver import each_source, find_sources, is_one_print
 from fpvit.front_ends.sources import load_print, make_canvases, with_image_copied
@@ -106,3 +109,52 @@ def test_an_unusable_image_in_memory_fails_alone(grey, tmp_path):
     outcomes = make_canvases(find_sources(list(given.values())), SMALL_CANVAS)
     for message, outcome in zip(given, outcomes, strict=True):
         assert message in outcome.failure
+
+
+PRINT_OPTIONS = ["ppi", "minutiae", "minutiae_format"]
+SCORING_OPTIONS = ["rerank", "minutiae_only"]
+TAKERS = {
+    **dict.fromkeys(
+        ["compare", "score", "Embedder.compare", "Embedder.score"], PRINT_OPTIONS + SCORING_OPTIONS
+    ),
+    **dict.fromkeys(["embed", "explain", "write_minutiae", "Preprocessor.__call__"], PRINT_OPTIONS),
+    **dict.fromkeys(["Embedder.__call__", "Embedder.embed", "Embedder.stream"], PRINT_OPTIONS),
+    **dict.fromkeys(["Gallery.enroll", "Gallery.search"], PRINT_OPTIONS),
+    "evaluate": SCORING_OPTIONS,
+}
+
+
+@pytest.mark.parametrize("name", TAKERS)
+def test_shared_keywords_show_in_help_and_others_are_refused(name):
+    function = pydoc.locate(f"fpvit.{name}")
+    text = pydoc.render_doc(function, renderer=pydoc.plaintext)
+    signature, _, documented = text.partition("Keyword Args:")
+    for option in TAKERS[name]:
+        assert f" {option}: " in signature and f" {option}: " in documented
+    with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword argument 'dpi'"):
+        function(dpi=500)
+
+
+def test_a_call_that_does_not_score_refuses_the_scoring_keywords():
+    with pytest.raises(TypeError, match="rerank"):
+        fpvit.embed("a.png", rerank=True)
+
+
+def test_one_pass_tells_images_templates_and_minutiae_files_apart(grey, tmp_path):
+    save(grey, tmp_path / "a.png")
+    for name in ("a.fpt", "b.fpt", "c.raw", "a.xyt"):
+        (tmp_path / name).write_bytes(b"unread")
+    given = [tmp_path, b"FPVT", tmp_path / "a.xyt", b"10 20 30\n", grey]
+    found = each_source(given, {"raw_size": (2, 3)}, any_kind=True)
+    assert [(source.name, source.kind) for source in found] == [
+        *(("a", "image"), ("c", "image"), ("b", "template"), ("3", "template")),
+        *(("a", "minutiae file"), ("5", "minutiae file"), ("6", "image")),
+    ]
+    assert [source.name for source in each_source(tmp_path)] == ["a"]
+
+
+@pytest.mark.parametrize("front_end", [1, 2])
+def test_a_canvas_without_pictures_has_the_same_other_parts(front_end, grey):
+    settings = fpvit.CanvasSettings(front_end=front_end)
+    (whole,), (bare,) = (make_canvases(find_sources(grey), settings, 1, p) for p in (True, False))
+    np.testing.assert_equal(dict(bare.product), dict(whole.product | {"image": None, "map": None}))

@@ -10,7 +10,7 @@ import fpvit
 from fpvit.front_ends.resolver import one_source
 from fpvit.front_ends.sources import load_print
 from fpvit.prints.files import prints_in, read_print
-from tests.screening.support import FRONT_ENDS, outcome_of, resized
+from tests.front_ends.support import FRONT_ENDS, outcome_of, resized
 
 both = pytest.mark.parametrize("front_end", FRONT_ENDS)
 

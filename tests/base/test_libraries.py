@@ -1,6 +1,7 @@
 """Shows where JAX and Orbax fall short of what fpvit does by hand.
 
 If one of these tests fails with a new version, the library may now replace the code that it names.
+The tests that take minutes run only with other versions than those that they last passed with.
 """
 
 import contextlib
@@ -8,12 +9,19 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 
 import pytest
 from jax.experimental import multihost_utils
 
 from tests.processes import free_port
 from tests.support import ON_CPU
+
+PASSED_WITH = {"jax": "0.10.2", "jaxlib": "0.10.2", "orbax-checkpoint": "0.11.36"}
+with_new_versions = pytest.mark.skipif(
+    all(version(name) == passed for name, passed in PASSED_WITH.items()),
+    reason="it has passed with these versions of JAX and Orbax",
+)
 
 JOIN = """
 import os, resource, signal, sys, time
@@ -54,6 +62,7 @@ def test_the_preemption_point_does_nothing_for_a_lone_process():
 
 
 @pytest.mark.slow
+@with_new_versions
 def test_jaxs_heartbeat_aborts_the_hosts_that_are_left(tmp_path):
     """It cannot replace base/watch.py, which gives status 143 and a message."""
     with two_hosts("os._exit(2) if host else time.sleep(200)", tmp_path) as hosts:
@@ -62,6 +71,7 @@ def test_jaxs_heartbeat_aborts_the_hosts_that_are_left(tmp_path):
 
 
 @pytest.mark.slow
+@with_new_versions
 def test_a_collective_gives_up_on_a_host_that_works_alone(tmp_path):
     """It cannot replace the barrier in base/hosts.py."""
     program = """
@@ -75,6 +85,7 @@ multihost_utils.sync_global_devices("here") if host else time.sleep(200)
 
 
 @pytest.mark.slow
+@with_new_versions
 def test_checkpoint_manager_holds_back_one_hosts_failed_write(tmp_path):
     """It cannot replace inference/checkpoints.py, which ends the job as soon as a disk is full."""
     program = """
