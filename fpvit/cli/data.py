@@ -114,7 +114,8 @@ def estimate(flags: Mapping[str, Any]) -> "Estimate":
 def _make(flags: Mapping[str, Any], distributed: bool) -> None:
     """Runs either command."""
     check_cores(flags)
-    keywords = _wanted(flags) | {"workers": flags["workers"], "distributed": distributed}
+    keywords = _wanted(flags)
+    keywords.update(workers=flags["workers"], distributed=distributed)
     if flags["dry_run"]:
         estimate(flags).report(flags["out"], flags["workers"], flags["cores"])
     elif "source" in flags or flags["shards"]:

@@ -66,9 +66,8 @@ class Workload:
             log.warning("%s This launch goes on, and fails unless the image has it.", error)
             installed = {one.name for one in importlib.metadata.distributions()}
             self.job = self.job.with_code(sorted(installed), self.include)
-        if (
-            size := sum(len(archive.content) for archive in self.job.archives)
-        ) > MOST_ARCHIVE_BYTES:
+        size = sum(len(archive.content) for archive in self.job.archives)
+        if size > MOST_ARCHIVE_BYTES:
             raise InputError(
                 f"The files that are listed above take {size // 1000:,} kB when compressed, and a "
                 f"launch on GKE sends at most {MOST_ARCHIVE_BYTES // 1000} kB. Give the config and "

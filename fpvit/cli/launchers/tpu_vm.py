@@ -69,14 +69,14 @@ class Options:
 
 
 @dataclasses.dataclass(frozen=True)
-class Check:
+class _Check:
     """Pairs a command with the problem that its failure shows."""
 
     command: list[str]
     problem: str
 
 
-class WorkerCommands:
+class _WorkerCommands:
     """Builds the commands that check, install and start one job. A dry run prints the same ones."""
 
     def __init__(self, gcloud: Gcloud, job: Job, options: Options) -> None:
@@ -100,29 +100,29 @@ class WorkerCommands:
         for archive in self.job.archives:
             (folder / archive.name).write_bytes(archive.content)
 
-    def bucket_checks(self) -> list[Check]:
+    def bucket_checks(self) -> list[_Check]:
         """Returns checks that the inputs in buckets, and the buckets of the outputs, exist."""
         urls = [url for url in self.job.inputs if is_remote(url)]
         urls += ["/".join(url.split("/")[:3]) for url in self.job.outputs if is_remote(url)]
         return [
-            Check(list_objects(url), f"{url} cannot be listed. Check the path and your access")
+            _Check(list_objects(url), f"{url} cannot be listed. Check the path and your access")
             for url in dict.fromkeys(urls)
             if not is_pattern(url)
         ]
 
-    def disk_checks(self) -> list[Check]:
+    def disk_checks(self) -> list[_Check]:
         """Returns checks that all workers have the inputs on disk, and share the outputs."""
         checks = [
-            Check(self._prepare(["test", "-e", path]), f"Not every worker has {path}")
+            _Check(self._prepare(["test", "-e", path]), f"Not every worker has {path}")
             for path in on_disk(self.job.inputs)
         ]
         for folder in self._output_folders():
             mark = str(folder / f".fpvit-{self.id}")
             write = self._prepare(["mkdir", "-p", str(folder)], ["touch", mark], worker="0")
             checks += [
-                Check(write, f"The workers cannot write to {folder}"),
-                Check(self._prepare(["test", "-e", mark]), f"The workers do not share {folder}"),
-                Check(self._prepare(["rm", "-f", mark], worker="0"), f"{mark} cannot be removed"),
+                _Check(write, f"The workers cannot write to {folder}"),
+                _Check(self._prepare(["test", "-e", mark]), f"The workers do not share {folder}"),
+                _Check(self._prepare(["rm", "-f", mark], worker="0"), f"{mark} cannot be removed"),
             ]
         return checks
 
@@ -185,7 +185,7 @@ class Launch:
             require_absolute([*job.outputs, *job.inputs])
             if options.delete:
                 require_buckets(job.outputs, "--delete would erase it with the TPU")
-        self.steps = WorkerCommands(gcloud, job, options) if job else None
+        self.steps = _WorkerCommands(gcloud, job, options) if job else None
         self.files = [WORKER_FILE, *(self.steps.files if self.steps else [])]
 
     def check_offline(self) -> None:
@@ -375,7 +375,7 @@ class Launch:
             raise InputError(f"No job has been launched on {self.tpu.name}. Give one after --.")
         return self._follow(job, may_restart)
 
-    def _require_same(self, running: list[Report], steps: WorkerCommands) -> None:
+    def _require_same(self, running: list[Report], steps: _WorkerCommands) -> None:
         if others := [r.command for r in running if r.command != shlex.join(steps.command)]:
             raise Busy(
                 f"{self.tpu.name} is busy with: {others[0]}\n"
@@ -383,7 +383,7 @@ class Launch:
             )
         log.info("This command is running there already, and nothing new is installed.")
 
-    def _install(self, steps: WorkerCommands) -> None:
+    def _install(self, steps: _WorkerCommands) -> None:
         for check in steps.disk_checks():
             try:
                 self.tpu.run_on_workers(check.command)
@@ -395,7 +395,7 @@ class Launch:
         except CommandFailed as error:
             raise InputError(f"fpvit could not be installed on the workers:\n{error}") from None
 
-    def _start(self, steps: WorkerCommands) -> str:
+    def _start(self, steps: _WorkerCommands) -> str:
         try:
             self.tpu.run_on_workers(steps.start())
         except InputError:  # The workers that did start would wait for the others.
