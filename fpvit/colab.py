@@ -36,6 +36,7 @@ from fpvit.prints.canvas import CanvasSettings
 UPLOAD = "upload"
 _DRIVE_ROOTS = ("MyDrive", "Shareddrives")
 _KIND, _VERSION = "fpvit notebook shards", 1
+_CLEAN: dict[str, Any] = {"wear": 0.0, "varied": False, "look_alikes": False}
 
 _log = logging.getLogger(__name__)
 
@@ -96,13 +97,14 @@ def keep_shards(
     canvas: CanvasSettings,
     ppi: float | None = None,
 ) -> Dataset:
-    """Prepares shards on the runtime's own disk and keeps them in `out` for later runtimes.
+    """Writes shards on the runtime's own disk and keeps them in `out` for later runtimes.
 
     Drive is slow with many small files, so only the finished shards are copied to it. When `out`
     has them already, the prints are not needed, and nobody is asked to upload them again.
 
     Args:
-        source: What `fetch_prints` takes, or the keyword arguments of `fpvit.synthesize`.
+        source: What `fetch_prints` takes, or the keyword arguments of `fpvit.synthesize_shards`.
+            Synthetic prints are clean and from one sensor, unless those say otherwise.
         out: The folder for the shards. A JSON file beside it records what they were made from.
         canvas: The canvas to draw each print on.
         ppi: The resolution of the prints, if their files do not state it.
@@ -125,11 +127,10 @@ def keep_shards(
         return kept
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(source, str):
-            prints: StrPath = fetch_prints(source)
+            options = fpvit.ListingOptions(ppi=ppi)
+            local = fpvit.prepare(fetch_prints(source), scratch, options=options, canvas=canvas)
         else:
-            prints = fpvit.synthesize(Path(scratch, "synthetic"), **source)
-        options = fpvit.ListingOptions(ppi=ppi)
-        local = fpvit.prepare(prints, Path(scratch, "shards"), options=options, canvas=canvas)
+            local = fpvit.synthesize_shards(scratch, canvas=canvas, **{**_CLEAN, **source})
         remove_folder(out)  # A disconnect can leave a part of an earlier copy.
         write_document(record, _KIND, _VERSION, request)
         upload_folder(local.path, out)

@@ -1,8 +1,11 @@
-"""Tests fpvit.colab by itself, mostly with input that a user can get wrong."""
+"""Tests fpvit.colab and the notebooks' install cell. test_in_colab.py runs the whole notebooks."""
 
 import importlib
+import importlib.metadata
+import importlib.util
 import json
 import shutil
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -14,9 +17,10 @@ import fpvit
 from fpvit import colab
 from fpvit.base.checksums import sealed
 from fpvit.evaluation.explore import held_out_prints
-from tests.notebooks.running import FAKE_COLAB
+from tests.notebooks.running import FAKE_COLAB, NOTEBOOKS, filled_in
 from tests.support import SMALL_CANVAS
 
+NAMES = sorted(file.stem for file in NOTEBOOKS.glob("*.ipynb"))
 FEW = {"fingers": 2, "impressions": 2}
 
 
@@ -122,3 +126,50 @@ def test_a_run_in_a_bucket_finds_its_held_out_prints(run, shards, bucket, tmp_pa
     document["data"]["path"] = f"{bucket}/shards"
     (tmp_path / "run.json").write_text(json.dumps(sealed(document)))
     assert held_out_prints(tmp_path).names == held_out_prints(run).names != []
+
+
+def install_cell(name, source=""):
+    cells = filled_in(name, SOURCE=source).cells
+    first = next(cell for cell in cells if cell.cell_type == "code")
+    return first.source.removesuffix("%matplotlib inline")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_all_notebooks_install_alike_and_are_stored_without_outputs(name):
+    assert not any(cell.get("outputs") for cell in filled_in(name).cells)
+    assert install_cell(name).replace("[onnx]", "") == install_cell(NAMES[0])
+
+
+@pytest.mark.parametrize(
+    ("source", "url"),
+    [("git+file:///a b", "git+file:///a b"), ("/my wheels/f.whl", "file:///my%20wheels/f.whl")],
+)
+def test_the_install_cell_keeps_what_a_runtime_cannot_swap(source, url, monkeypatch):
+    lines, done = [], subprocess.CompletedProcess([], 0)
+    monkeypatch.setattr(subprocess, "run", lambda line, **_: lines.append(line) or done)
+    exec(install_cell("1_match", source), {})
+    kept = ("jax", "jaxlib", "numpy", "protobuf")
+    pins = [f"{name}=={importlib.metadata.version(name)}" for name in kept]
+    assert [line[-5:] for line in lines] == [[f"fpvit @ {url}", *pins]]
+
+
+def test_the_install_cell_shows_why_pip_failed(monkeypatch):
+    failed = subprocess.CompletedProcess([], 1, stderr="ERROR: a conflict")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: failed)
+    with pytest.raises(RuntimeError, match=r"(?s)ERROR: a conflict.*Check SOURCE"):
+        exec(install_cell("1_match", "f.whl"), {})
+
+
+def test_the_install_cell_asks_for_a_restart_if_pip_replaced_an_imported_package(
+    tmp_path, monkeypatch
+):
+    def pip(*_, **__):
+        (info := tmp_path / "filelock-99.dist-info").mkdir()
+        (info / "METADATA").write_text("Name: filelock\nVersion: 99\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        return subprocess.CompletedProcess([], 0)
+
+    importlib.import_module("filelock")
+    monkeypatch.setattr(subprocess, "run", pip)
+    with pytest.raises(RuntimeError, match=r"replaced filelock, .* Restart session"):
+        exec(install_cell("1_match", "f.whl"), {})

@@ -45,6 +45,7 @@ def disconnect(event, arguments):
 sys.addaudithook(disconnect)
 """
 SMALL = {"batch_size": 8, "validation.share": 0.25, "model.width": 24, "model.depth": 1}
+SMALL |= {"model.heads": 2, "model.mlp_width": 32, "model.code_width": 64}
 
 
 class Account:
@@ -119,7 +120,9 @@ def test_install_and_match_uploaded_prints_without_a_restart(account, prints):
     shown = account.run_all("1_match", PRINTS="upload")
     assert replaced() == {"flax"}
     assert (shown.pictures, account.calls) == (3, ["upload"])
+    assert shown.text.index("match=True") < shown.text.index("match=False")
     assert "000001_2 is first finger" in shown.text
+    assert "000003_1 is nobody here" in shown.text
     assert "Scored 5 prints." in shown.text
 
 
@@ -130,7 +133,7 @@ def test_training_on_an_uploaded_zip_resumes_from_drive_after_a_disconnect(
         for file in prints:
             archive.write(file, f"mine/{file.name.replace('_', '/')}")
     account.choose_uploads([tmp_path / "mine.zip"])
-    fields = {"CONFIG": "tiny", "PRINTS": "upload", "FINGERS": 16, "STEPS": 8, "OVERRIDES": SMALL}
+    fields = {"PRINTS": "upload", "FINGERS": 16, "STEPS": 8, "OVERRIDES": SMALL}
     with pytest.raises(DeadKernelError):
         account.run_all("2_train", DISCONNECT, **fields)
     assert account.calls[:3] == ["mount", "upload", "flush"]
@@ -156,16 +159,22 @@ def test_training_on_an_uploaded_zip_resumes_from_drive_after_a_disconnect(
     assert any((account.content / "demo/stage").rglob("*array_record*"))
     tuned = json.loads((account.train / "tuned/model/model.json").read_text())["training"]
     assert (tuned["before"]["data"], tuned["before"]["total_steps"]) == ("mine", 8)
+    assert tuned["data"] == "synthetic seed 1"
+    assert tuned["data_identity"] != tuned["before"]["data_identity"]
 
 
 def test_explore_a_run_in_a_bucket_beside_one_on_drive(account, prints):
     shutil.copytree(account.train / "run", account.home / "buckets/my-bucket/run")
     account.choose_uploads(prints[:12])
     fields = {"WORKDIR": "gs://my-bucket/run", "OTHER": "drive/MyDrive/fpvit/train/tuned"}
-    shown = account.run_all("3_explore", DATA="upload", IMAGES="upload", FINGERS=2, **fields)
+    shown = account.run_all("3_explore", DATA="upload", IMAGES="upload", FINGERS=4, **fields)
     assert account.calls == ["sign in", "upload", "mount", "upload"]
     assert shown.pictures == 11
     assert "on 12 prints; 0 failed" in shown.text
+    for title in ("95% interval", "ZeroFMR", "Paired differences", "Config keys that differ"):
+        assert title in shown.text
+    for title in ("clean against varied", "Impostors from the same person", r"\toprule"):
+        assert title in shown.text
 
 
 def test_export_a_checkpoint_on_drive_and_download_it(account):
@@ -174,6 +183,8 @@ def test_export_a_checkpoint_on_drive_and_download_it(account):
     assert replaced() == {"absl-py", "flax", "orbax-checkpoint"}
     assert account.calls == ["mount", "download"]
     assert shown.text.count("cosines with the live model: [1. 1. 1. 1.]") == 2
+    assert "('cpu', 'cuda', 'tpu')" in shown.text
     (archive,) = (account.home / "downloads").iterdir()
     wanted = {"bundle/model.json", "model.onnx", "model.onnx.golden.npz", "model.stablehlo"}
+    wanted.add("model.stablehlo.golden.npz")
     assert wanted <= set(zipfile.ZipFile(archive).namelist())
