@@ -1,7 +1,9 @@
 """What several test modules share."""
 
+import contextlib
 import dataclasses
 import functools
+import io
 import os
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from PIL import Image
 from scipy import optimize
 
 import fpvit
+from fpvit.cli.main import main
 from fpvit.data.synthesis.generator import Generator
 from fpvit.front_ends.v1.ridges import extract
 from fpvit.front_ends.v1.stages import make_canvas, make_print
@@ -146,6 +149,16 @@ def command(*arguments, timeout_s=1800):
     done = subprocess.run(line, capture_output=True, text=True, env=ON_CPU, timeout=timeout_s)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def run_command(*words):
+    """Runs fpvit in this process, and returns its exit status and its output."""
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        try:
+            status = main(list(map(str, words)))
+        except SystemExit as stop:
+            status = stop.code or 0
+    return status, out.getvalue()
 
 
 def kill_when(ready, *arguments):

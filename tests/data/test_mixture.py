@@ -15,8 +15,7 @@ from fpvit.inference.model_files import read_description
 from fpvit.inference.runs import read_metrics
 from fpvit.training.config import require_divisible
 from fpvit.training.job import make_plan, plan_mixture
-from tests.released.interface import run_command
-from tests.support import SMALL_CANVAS, SMALL_RUN, flags
+from tests.support import SMALL_CANVAS, SMALL_RUN, flags, run_command
 
 
 @pytest.fixture(scope="module")

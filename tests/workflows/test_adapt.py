@@ -15,8 +15,7 @@ from fpvit.inference.model import fused, load_model, save_model
 from fpvit.inference.trained_on import mark_of, overlap
 from fpvit.training import adapt
 from fpvit.training.adapt import Amount, compared, split_subjects, tuning_configs
-from tests.released.interface import run_command
-from tests.support import flags
+from tests.support import flags, run_command
 
 BRIEF = {"total_steps": 4, "checkpoint_every": 2, "batch_size": 8, "optimizer.kind": "adamw"}
 
