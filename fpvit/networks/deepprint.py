@@ -1,4 +1,8 @@
-"""Defines DeepPrint (arXiv 1909.09901) with its localiser and its losses."""
+"""Defines DeepPrint (arXiv 1909.09901), a convolutional network that the paper compares with.
+
+It has a localiser, a shared stem, a texture branch and a minutiae branch. Minutiae are only a
+target in training, so inference needs the image alone.
+"""
 
 import functools
 import itertools
@@ -24,158 +28,16 @@ from fpvit.networks.network import Network, Runtime, require_positive
 from fpvit.networks.resnet import Features, convolution, count_blocks, draw_kernels
 from fpvit.prints.canvas import Canvas, CanvasSettings, draw_map
 
-# Defines DeepPrint's localiser, which learns to rotate and shift a print before it is embedded.
-
-_SEEN_PX = 128
-_STAGES = (24, 32, 48, 64)
+_SEEN_PX = 128  # The localiser sees a print at this size.
+_STAGES = (24, 32, 48, 64)  # These are the channels of its layers.
 _MOST_TURN_RAD = math.radians(60)
 # The pose changes this much more slowly than a layer's output would, so that early steps cannot
 # throw the print off the canvas, where no gradient brings it back.
-_PACE = 0.035
-
-
-class Pose(NamedTuple):
-    """A pose is the rotation and shift that the localiser predicts for each print.
-
-    Rotating a point of the aligned canvas about the middle, and then shifting it, gives the
-    corresponding point of the input canvas.
-    """
-
-    turn_rad: Float[Array, " batch"]
-    right_px: Float[Array, " batch"]
-    down_px: Float[Array, " batch"]
-
-
-class Localiser(nnx.Module):
-    """Predicts the pose of each print with a small convolutional network.
-
-    It has no batch normalisation, so a print's pose never depends on the rest of the batch.
-    """
-
-    def __init__(self, channels: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        widths = [1, *(narrowed(full, channels) for full in _STAGES)]
-        self.stages = nnx.List(
-            [
-                convolution(inputs, outputs, (3, 3) if index else (5, 5), 1, runtime, rngs)
-                for index, (inputs, outputs) in enumerate(itertools.pairwise(widths))
-            ]
-        )
-        cells = (_SEEN_PX >> len(_STAGES)) ** 2
-        self.hidden = nnx.Linear(cells * widths[-1], 64, rngs=rngs)
-        self.pose = nnx.Linear(64, 3, kernel_init=nnx.initializers.zeros, rngs=rngs)
-
-    def __call__(self, pixels: Features) -> Pose:
-        features = resized(pixels, _SEEN_PX)
-        for stage in self.stages:
-            half = features.shape[1] // 2
-            squares = stage(features).reshape(-1, half, 2, half, 2, stage.out_features)
-            features = nnx.relu(squares.max((2, 4)))
-        hidden = nnx.relu(self.hidden(features.reshape(-1, self.hidden.in_features)))
-        turn, right, down = jnp.unstack(jnp.tanh(_PACE * self.pose(hidden)), axis=-1)
-        reach_px = pixels.shape[1] / 2
-        return Pose(_MOST_TURN_RAD * turn, reach_px * right, reach_px * down)
-
-
-def resized(features: Features, size: int) -> Features:
-    """Resizes square feature maps to `size` x `size` bilinearly, by two matrix products."""
-    side = features.shape[1]
-    identity = Image.fromarray(np.eye(side, dtype=np.float32))
-    along = np.asarray(identity.resize((side, size), Image.Resampling.BILINEAR))
-    return jnp.einsum("xc,bycn->byxn", along, jnp.einsum("yr,brcn->bycn", along, features))
-
-
-def aligned(pixels: Features, pose: Pose, resampling: Method = "gather") -> Features:
-    """Turns and shifts each print of a batch by its pose, with bilinear interpolation."""
-    return jax.vmap(functools.partial(_aligned_print, resampling=resampling))(pixels, pose)
-
-
-def _aligned_print(pixels: Float[Array, "size size 1"], pose: Pose, resampling: Method) -> Array:
-    middle = (len(pixels) - 1) / 2
-    y, x = np.indices(pixels.shape[:2], np.float32) - np.float32(middle)
-    cos, sin = jnp.cos(pose.turn_rad), jnp.sin(pose.turn_rad)
-    x, y = cos * x - sin * y + pose.right_px + middle, sin * x + cos * y + pose.down_px + middle
-    if resampling == "matmul":
-        # The interpolation weights take 45 MB for each print, so the backward pass recomputes them.
-        return jax.checkpoint(bilinear)(pixels, x, y)
-    # This interpolates by hand, because ONNX refuses the off-canvas indices of map_coordinates.
-    corners = itertools.product(_neighbours(y, len(pixels)), _neighbours(x, len(pixels)))
-    flat = pixels.ravel()
-    parts = (a * b * flat[row * len(pixels) + column] for (row, a), (column, b) in corners)
-    return functools.reduce(jnp.add, parts)[..., None]
-
-
-def _neighbours(places: Array, size: int) -> Iterator[tuple[Array, Array]]:
-    """Yields the pixel on either side of each place, with a weight that is zero off the canvas."""
-    below = jnp.floor(places)
-    for pixel, weight in ((below, 1 - (places - below)), (below + 1, places - below)):
-        inside = jnp.clip(pixel, 0, size - 1)
-        yield inside.astype(jnp.int32), jnp.where(inside == pixel, weight, 0)
-
-
-def aligned_minutiae(
-    minutiae: Float[Array, "batch slots values"], pose: Pose, size_px: int
-) -> tuple[Array, Array, Array]:
-    """Returns the x, y and angle that the minutiae have in the image that `aligned` gives."""
-    middle = (size_px - 1) / 2
-    turn, right, down = (part[:, None] for part in pose)
-    x, y = minutiae[..., 0] - middle - right, minutiae[..., 1] - middle - down
-    cos, sin = jnp.cos(turn), jnp.sin(turn)
-    return cos * x + sin * y + middle, cos * y - sin * x + middle, minutiae[..., 2] - turn
-
-
-# Defines the losses that DeepPrint is trained with.
+_POSE_GAIN = 0.035
 
 _CENTRE_RATE = 0.5
 
-
-class Centres(nnx.Module):
-    """Computes the centre loss of Wen et al., which pulls embeddings to their finger's centre.
-
-    The centres follow the embeddings by an update rule, and not by gradients.
-    """
-
-    def __init__(self, width: int, fingers: int) -> None:
-        self.centres = nnx.BatchStat(jnp.zeros((fingers, width)))
-
-    def __call__(self, embeddings: Embeddings, fingers: Fingers) -> Array:
-        centres = jax.lax.stop_gradient(self.centres[...])
-        offsets = embeddings - centres[fingers]
-        prints = (fingers[:, None] == fingers).sum(1, keepdims=True)
-        self.centres[...] = centres.at[fingers].add(_CENTRE_RATE * offsets / (1 + prints))
-        return (offsets**2).sum(1).mean()
-
-
-class DeepPrintHead(Head):
-    """Adds an identity loss for each branch, a centre loss, and the error of the minutiae map."""
-
-    def __init__(self, config: LossConfig, width: int, fingers: int, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.texture = make_loss(config, width // 2, fingers, rngs)
-        self.minutiae = make_loss(config, width // 2, fingers, rngs)
-        self.centres = Centres(width, fingers)
-
-    def loss_and_metrics(self, network: Any, batch: Canvas) -> Metrics:
-        out, fingers = network.branches(batch), batch.finger
-        texture, texture_accuracy = self.texture(out.texture, fingers)
-        minutiae, minutiae_accuracy = self.minutiae(out.minutiae, fingers)
-        centre = self.centres(jnp.concatenate([out.texture, out.minutiae], axis=1), fingers)
-        errors = network.map_head(out.trunk) - network.target_map(batch, out.pose)
-        map_error = (errors**2).sum((1, 2, 3)).mean()
-        others = self.config.centre_weight * centre + self.config.map_weight * map_error
-        return {
-            "loss": texture + minutiae + others,
-            "accuracy": (texture_accuracy + minutiae_accuracy) / 2,
-            "centre_loss": centre,
-            "map_error": map_error,
-        }
-
-
-# Defines DeepPrint (arXiv 1909.09901), a convolutional network that the paper compares with.
-#
-# It has a localiser, a shared stem, a texture branch and a minutiae branch. Minutiae are only a
-# target in training, so inference needs the image alone.
-
-MAP_CHANNELS = 6
+_MAP_CHANNELS = 6
 # This is in pixels of the map, so that the map's summed error does not grow with its size.
 _MAP_SIGMA_PX = 1.0
 _MINUTIAE_HEAD = [Conv(768, 3, 3), Conv(768, 3, 3, 2), Conv(896, 3, 3, 2), Conv(1024, 3, 3, 2)]
@@ -198,44 +60,25 @@ class DeepPrintConfig:
             raise InputError("model.width must be even: each of the two branches gives half.")
 
 
+class Alignment(NamedTuple):
+    """An alignment is the pose that the localiser predicts for each print: a turn and a shift.
+
+    Rotating a point of the aligned canvas about the middle, and then shifting it, gives the
+    corresponding point of the input canvas.
+    """
+
+    turn_rad: Float[Array, " batch"]
+    right_px: Float[Array, " batch"]
+    down_px: Float[Array, " batch"]
+
+
 class Branches(NamedTuple):
     """This tuple holds the outputs of both branches, and the intermediates that training needs."""
 
     texture: Float[Array, "batch half"]
     minutiae: Float[Array, "batch half"]
     trunk: Features  # The map head takes these features of the minutiae branch.
-    pose: Pose
-
-
-class MapHead(nnx.Module):
-    """The map head predicts the minutiae map from the minutiae branch. Only training uses it."""
-
-    def __init__(
-        self, inputs: int, config: DeepPrintConfig, runtime: Runtime, rngs: nnx.Rngs
-    ) -> None:
-        wide, slim = (max(MAP_CHANNELS, narrowed(n, config.channels)) for n in (128, 32))
-        double = functools.partial(
-            nnx.ConvTranspose,
-            kernel_size=(3, 3),
-            strides=2,
-            dtype=runtime.dtype,
-            kernel_init=nnx.initializers.zeros,
-            rngs=rngs,
-        )
-        self.map_px = config.map_px
-        self.layers = nnx.List(
-            [
-                double(inputs, wide),
-                convolution(wide, wide, (7, 7), 1, runtime, rngs),
-                double(wide, slim),
-            ]
-        )
-        self.heat = nnx.Linear(slim, MAP_CHANNELS, kernel_init=nnx.initializers.zeros, rngs=rngs)
-
-    def __call__(self, features: Features) -> Features:
-        for layer in self.layers:
-            features = nnx.relu(layer(features))
-        return self.heat(resized(features, self.map_px))
+    pose: Alignment
 
 
 class DeepPrint(Network):
@@ -267,7 +110,7 @@ class DeepPrint(Network):
         branches = self.branches(canvases)
         return jnp.concatenate([unit(branches.texture), unit(branches.minutiae)], axis=1)
 
-    def make_head(self, loss: LossConfig, fingers: int, rngs: nnx.Rngs) -> DeepPrintHead:
+    def make_head(self, loss: LossConfig, fingers: int, rngs: nnx.Rngs) -> Head:
         return DeepPrintHead(loss, self.width, fingers, rngs)
 
     def branches(self, canvases: Canvas) -> Branches:
@@ -282,7 +125,7 @@ class DeepPrint(Network):
         )
         return Branches(self.texture_out(texture), self.minutiae_out(minutiae), trunk, pose)
 
-    def target_map(self, canvases: Canvas, pose: Pose) -> Features:
+    def target_map(self, canvases: Canvas, pose: Alignment) -> Features:
         """Draws the true minutiae map of each aligned print, as the target for the map head.
 
         No gradient reaches the pose, so the localiser cannot gain by pushing minutiae off the map.
@@ -291,6 +134,158 @@ class DeepPrint(Network):
         x, y, angle = aligned_minutiae(canvases.minutiae, jax.lax.stop_gradient(pose), size)
         x, y = ((px + 0.5) * map_px / size - 0.5 for px in (x, y))
         draw = functools.partial(
-            draw_map, size_px=map_px, channels=MAP_CHANNELS, sigma_px=_MAP_SIGMA_PX
+            draw_map, size_px=map_px, channels=_MAP_CHANNELS, sigma_px=_MAP_SIGMA_PX
         )
         return jax.vmap(draw)(x, y, angle, canvases.present.astype(jnp.float32))
+
+
+class Localiser(nnx.Module):
+    """Predicts the pose of each print with a small convolutional network.
+
+    It has no batch normalisation, so a print's pose never depends on the rest of the batch.
+    """
+
+    def __init__(self, channels: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        widths = [1, *(narrowed(full, channels) for full in _STAGES)]
+        self.stages = nnx.List(
+            [
+                convolution(inputs, outputs, (3, 3) if index else (5, 5), 1, runtime, rngs)
+                for index, (inputs, outputs) in enumerate(itertools.pairwise(widths))
+            ]
+        )
+        cells = (_SEEN_PX >> len(_STAGES)) ** 2
+        self.hidden = nnx.Linear(cells * widths[-1], 64, rngs=rngs)
+        self.pose = nnx.Linear(64, 3, kernel_init=nnx.initializers.zeros, rngs=rngs)
+
+    def __call__(self, pixels: Features) -> Alignment:
+        features = _resized(pixels, _SEEN_PX)
+        for stage in self.stages:
+            half = features.shape[1] // 2
+            squares = stage(features).reshape(-1, half, 2, half, 2, stage.out_features)
+            features = nnx.relu(squares.max((2, 4)))
+        hidden = nnx.relu(self.hidden(features.reshape(-1, self.hidden.in_features)))
+        turn, right, down = jnp.unstack(jnp.tanh(_POSE_GAIN * self.pose(hidden)), axis=-1)
+        reach_px = pixels.shape[1] / 2
+        return Alignment(_MOST_TURN_RAD * turn, reach_px * right, reach_px * down)
+
+
+class MapHead(nnx.Module):
+    """The map head predicts the minutiae map from the minutiae branch. Only training uses it."""
+
+    def __init__(
+        self, inputs: int, config: DeepPrintConfig, runtime: Runtime, rngs: nnx.Rngs
+    ) -> None:
+        wide, slim = (max(_MAP_CHANNELS, narrowed(n, config.channels)) for n in (128, 32))
+        double = functools.partial(
+            nnx.ConvTranspose,
+            kernel_size=(3, 3),
+            strides=2,
+            dtype=runtime.dtype,
+            kernel_init=nnx.initializers.zeros,
+            rngs=rngs,
+        )
+        self.map_px = config.map_px
+        self.layers = nnx.List(
+            [
+                double(inputs, wide),
+                convolution(wide, wide, (7, 7), 1, runtime, rngs),
+                double(wide, slim),
+            ]
+        )
+        self.heat = nnx.Linear(slim, _MAP_CHANNELS, kernel_init=nnx.initializers.zeros, rngs=rngs)
+
+    def __call__(self, features: Features) -> Features:
+        for layer in self.layers:
+            features = nnx.relu(layer(features))
+        return self.heat(_resized(features, self.map_px))
+
+
+class DeepPrintHead(Head):
+    """Adds an identity loss for each branch, a centre loss, and the error of the minutiae map."""
+
+    def __init__(self, config: LossConfig, width: int, fingers: int, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.texture = make_loss(config, width // 2, fingers, rngs)
+        self.minutiae = make_loss(config, width // 2, fingers, rngs)
+        self.centres = Centres(width, fingers)
+
+    def loss_and_metrics(self, network: Any, batch: Canvas) -> Metrics:
+        out, fingers = network.branches(batch), batch.finger
+        texture, texture_accuracy = self.texture(out.texture, fingers)
+        minutiae, minutiae_accuracy = self.minutiae(out.minutiae, fingers)
+        centre = self.centres(jnp.concatenate([out.texture, out.minutiae], axis=1), fingers)
+        errors = network.map_head(out.trunk) - network.target_map(batch, out.pose)
+        map_error = (errors**2).sum((1, 2, 3)).mean()
+        others = self.config.centre_weight * centre + self.config.map_weight * map_error
+        return {
+            "loss": texture + minutiae + others,
+            "accuracy": (texture_accuracy + minutiae_accuracy) / 2,
+            "centre_loss": centre,
+            "map_error": map_error,
+        }
+
+
+class Centres(nnx.Module):
+    """Computes the centre loss of Wen et al., which pulls embeddings to their finger's centre.
+
+    The centres follow the embeddings by an update rule, and not by gradients.
+    """
+
+    def __init__(self, width: int, fingers: int) -> None:
+        self.centres = nnx.BatchStat(jnp.zeros((fingers, width)))
+
+    def __call__(self, embeddings: Embeddings, fingers: Fingers) -> Array:
+        centres = jax.lax.stop_gradient(self.centres[...])
+        offsets = embeddings - centres[fingers]
+        prints = (fingers[:, None] == fingers).sum(1, keepdims=True)
+        self.centres[...] = centres.at[fingers].add(_CENTRE_RATE * offsets / (1 + prints))
+        return (offsets**2).sum(1).mean()
+
+
+def aligned(pixels: Features, pose: Alignment, resampling: Method = "gather") -> Features:
+    """Turns and shifts each print of a batch by its pose, with bilinear interpolation."""
+    return jax.vmap(functools.partial(_aligned_print, resampling=resampling))(pixels, pose)
+
+
+def _aligned_print(
+    pixels: Float[Array, "size size 1"], pose: Alignment, resampling: Method
+) -> Array:
+    middle = (len(pixels) - 1) / 2
+    y, x = np.indices(pixels.shape[:2], np.float32) - np.float32(middle)
+    cos, sin = jnp.cos(pose.turn_rad), jnp.sin(pose.turn_rad)
+    x, y = cos * x - sin * y + pose.right_px + middle, sin * x + cos * y + pose.down_px + middle
+    if resampling == "matmul":
+        # The interpolation weights take 45 MB for each print, so the backward pass recomputes them.
+        return jax.checkpoint(bilinear)(pixels, x, y)
+    # This interpolates by hand, because ONNX refuses the off-canvas indices of map_coordinates.
+    corners = itertools.product(_neighbours(y, len(pixels)), _neighbours(x, len(pixels)))
+    flat = pixels.ravel()
+    parts = (a * b * flat[row * len(pixels) + column] for (row, a), (column, b) in corners)
+    return functools.reduce(jnp.add, parts)[..., None]
+
+
+def _neighbours(places: Array, size: int) -> Iterator[tuple[Array, Array]]:
+    """Yields the pixel on either side of each place, with a weight that is zero off the canvas."""
+    below = jnp.floor(places)
+    for pixel, weight in ((below, 1 - (places - below)), (below + 1, places - below)):
+        inside = jnp.clip(pixel, 0, size - 1)
+        yield inside.astype(jnp.int32), jnp.where(inside == pixel, weight, 0)
+
+
+def aligned_minutiae(
+    minutiae: Float[Array, "batch slots values"], pose: Alignment, size_px: int
+) -> tuple[Array, Array, Array]:
+    """Returns the x, y and angle that the minutiae have in the image that `aligned` gives."""
+    middle = (size_px - 1) / 2
+    turn, right, down = (part[:, None] for part in pose)
+    x, y = minutiae[..., 0] - middle - right, minutiae[..., 1] - middle - down
+    cos, sin = jnp.cos(turn), jnp.sin(turn)
+    return cos * x + sin * y + middle, cos * y - sin * x + middle, minutiae[..., 2] - turn
+
+
+def _resized(features: Features, size: int) -> Features:
+    """Resizes square feature maps to `size` x `size` bilinearly, by two matrix products."""
+    side = features.shape[1]
+    identity = Image.fromarray(np.eye(side, dtype=np.float32))
+    along = np.asarray(identity.resize((side, size), Image.Resampling.BILINEAR))
+    return jnp.einsum("xc,bycn->byxn", along, jnp.einsum("yr,brcn->bycn", along, features))

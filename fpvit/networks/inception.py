@@ -11,7 +11,7 @@ from fpvit.networks.layers import apply_blocks
 from fpvit.networks.network import Runtime
 from fpvit.networks.resnet import Features, NormedConv, average_pool, max_pool
 
-FULL_CHANNELS = 64  # The tables give the channel counts for this value of `model.channels`.
+_FULL_CHANNELS = 64  # The tables give the channel counts for this value of `model.channels`.
 
 
 class Conv(NamedTuple):
@@ -23,49 +23,46 @@ class Conv(NamedTuple):
     stride: int = 1
 
 
-class Fork(NamedTuple):
+class Fork:
     """This table entry stands for parallel paths whose outputs are concatenated."""
 
-    paths: tuple[Sequence["Layer"], ...]
+    def __init__(self, *paths: Sequence["Layer"]) -> None:
+        self.paths = paths
 
 
 Layer = Conv | Fork | Callable[[Features], Features]
-
-
-def _fork(*paths: Sequence[Layer]) -> Fork:
-    return Fork(paths)
 
 
 STEM: list[Layer] = [
     Conv(32, 3, 3, 2),
     Conv(32, 3, 3),
     Conv(64, 3, 3),
-    _fork([max_pool], [Conv(96, 3, 3, 2)]),
-    _fork([Conv(64), Conv(96, 3, 3)], [Conv(64), Conv(64, 1, 7), Conv(64, 7, 1), Conv(96, 3, 3)]),
-    _fork([Conv(192, 3, 3, 2)], [max_pool]),
+    Fork([max_pool], [Conv(96, 3, 3, 2)]),
+    Fork([Conv(64), Conv(96, 3, 3)], [Conv(64), Conv(64, 1, 7), Conv(64, 7, 1), Conv(96, 3, 3)]),
+    Fork([Conv(192, 3, 3, 2)], [max_pool]),
 ]
-A = _fork(
+A = Fork(
     [Conv(96)],
     [Conv(64), Conv(96, 3, 3)],
     [Conv(64), Conv(96, 3, 3), Conv(96, 3, 3)],
     [average_pool, Conv(96)],
 )
-REDUCTION_A = _fork(
+REDUCTION_A = Fork(
     [Conv(384, 3, 3, 2)], [Conv(192), Conv(224, 3, 3), Conv(256, 3, 3, 2)], [max_pool]
 )
-B = _fork(
+B = Fork(
     [Conv(384)],
     [Conv(192), Conv(224, 1, 7), Conv(256, 7, 1)],
     [Conv(192), Conv(192, 7, 1), Conv(224, 1, 7), Conv(224, 7, 1), Conv(256, 1, 7)],
     [average_pool, Conv(128)],
 )
-REDUCTION_B = _fork(
+REDUCTION_B = Fork(
     [Conv(192), Conv(192, 3, 3, 2)],
     [Conv(256), Conv(256, 1, 7), Conv(320, 7, 1), Conv(320, 3, 3, 2)],
     [max_pool],
 )
-_CROSS = _fork([Conv(256, 1, 3)], [Conv(256, 3, 1)])
-C = _fork(
+_CROSS = Fork([Conv(256, 1, 3)], [Conv(256, 3, 1)])
+C = Fork(
     [Conv(256)],
     [Conv(384), _CROSS],
     [Conv(384), Conv(448, 3, 1), Conv(512, 1, 3), _CROSS],
@@ -75,7 +72,7 @@ C = _fork(
 
 def narrowed(full: int, channels: int) -> int:
     """Scales a channel count from the tables to a network with `model.channels=channels`."""
-    return max(1, full * channels // FULL_CHANNELS)
+    return max(1, full * channels // _FULL_CHANNELS)
 
 
 class Path(nnx.Module):

@@ -1,4 +1,4 @@
-"""Holds the layers that the transformers share: attention, rotary positions and readouts."""
+"""Holds the layers that several networks share: attention, rotary positions and a readout."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -13,7 +13,18 @@ from jaxtyping import Array, Float
 
 from fpvit.prints.canvas import BACKGROUND, GREY_PER_DEVIATION
 
-# Holds the small functions that several networks and losses share.
+Heads = Float[Array, "batch tokens heads width"]
+
+# The trial of cuDNN has this batch size, the paper's odd number of tokens, and two heads.
+_TRIAL_SHAPE = (2, 197, 2)
+_TRIAL_TOLERANCE = 0.05  # Rounding to bfloat16 gives relative errors near 0.005.
+
+WAVES = 32  # The phase readout divides its features among this many spatial frequencies.
+_TOLERANCE_PX = 50.0  # At first, two like tokens this far apart count 0.6 times as much.
+_GOLDEN_ANGLE_RAD = np.pi * (3 - 5**0.5)
+
+_RADIANS_PER_PATCH = 0.9  # This is the deviation of the rotary positions' spatial frequencies.
+_FIRST_OFFSET_PATCHES, _FIRST_LOGIT = 1.2, 6.0
 
 
 def apply_blocks(
@@ -35,15 +46,6 @@ def ink(image: Float[Array, "batch size size"]) -> Float[Array, "batch size size
 def unit(vectors: Float[Array, "... width"]) -> Float[Array, "... width"]:
     """Scales each vector to a length of 1."""
     return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
-
-
-# Computes softmax attention, either in plain XLA or with NVIDIA's fused cuDNN kernel.
-
-Heads = Float[Array, "batch tokens heads width"]
-
-# These are the batch size, the paper's odd number of tokens, and the number of heads.
-_TRIAL_SHAPE = (2, 197, 2)
-_TRIAL_TOLERANCE = 0.05  # Rounding to bfloat16 gives relative errors near 0.005.
 
 
 def attend(query: Float[Array, "batch queries heads width"], key: Heads, value: Heads) -> Array:
@@ -103,87 +105,20 @@ def cudnn_fault(head_width: int) -> str | None:
     try:
         found = np.asarray(result_and_gradients(_attend_on_one_gpu, drawn))
     except (RuntimeError, ValueError) as error:  # JAX's runtime errors are among these.
-        return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        return f"{type(error).__name__}: {error}".splitlines()[0][:200]
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
     return None if errors.max() < _TRIAL_TOLERANCE else "its results differ from XLA's"
 
 
-# Sums a ViT's patch tokens into one vector that keeps where each token lies.
-#
-# Each token is projected to complex features. Each feature is turned by a phase that is linear in
-# the patch's position, and the features are summed over the print. A dot product of two such sums
-# adds up the pairs of tokens that look alike and lie at about the same place, so it tolerates a
-# small shift. Other pairs have unrelated phases, and cancel.
-
-WAVES = 32  # The features are divided evenly among this many spatial frequencies.
-_TOLERANCE_PX = 50.0  # At first, two like tokens this far apart count 0.6 times as much.
-_GOLDEN_ANGLE_RAD = np.pi * (3 - 5**0.5)
-
-
-def grid_places(side: int) -> Float[np.ndarray, "patches 2"]:
-    """Returns the row and column of each patch in reading order, counted from the middle."""
-    return np.indices((side, side), np.float32).reshape(2, -1).T - (side - 1) / 2
-
-
-def normal_waves(count: int) -> Float[np.ndarray, "2 count"]:
-    """Returns spatial frequencies that follow the standard normal distribution in the plane.
-
-    They lie on a spiral, which covers the distribution more evenly than so few random draws would.
-    """
-    order = np.arange(count)
-    lengths, angles = np.sqrt(-2 * np.log(1 - (order + 0.5) / count)), _GOLDEN_ANGLE_RAD * order
-    return lengths * np.array([np.cos(angles), np.sin(angles)])
-
-
-class PhaseReadout(nnx.Module):
-    """Turns a square grid of tokens, `pitch_px` apart at 500 ppi, into `code_width` values."""
-
-    def __init__(self, width: int, code_width: int, pitch_px: float, rngs: nnx.Rngs) -> None:
-        self.pitch = pitch_px / _TOLERANCE_PX
-        self.trust = nnx.Linear(width, 1, kernel_init=nnx.initializers.zeros, rngs=rngs)
-        self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (width, code_width)))
-        self.waves = nnx.Param(jnp.float32(normal_waves(WAVES)))
-
-    def __call__(self, tokens: Float[Array, "batch patches width"]) -> Float[Array, "batch code"]:
-        _, patches, width = tokens.shape
-        side = round(patches**0.5)
-        phases = (grid_places(side) * self.pitch) @ self.waves[...]
-        turns = jnp.concatenate([jnp.cos(phases), jnp.sin(phases)], axis=1) / side
-        # The sum and the projection are both linear, and summing first is far cheaper.
-        sums = jnp.einsum("btf,tw->bwf", self.weights(tokens) * tokens, turns)
-        kernel = self.kernel[...].reshape(width, WAVES, -1)
-        (real_cos, imaginary_cos), (real_sin, imaginary_sin) = (
-            jnp.split(jnp.einsum("bwf,fwk->bwk", part, kernel), 2, axis=-1)
-            for part in jnp.split(sums, 2, axis=1)
-        )
-        code = jnp.concatenate([real_cos - imaginary_sin, real_sin + imaginary_cos], axis=-1)
-        return code.reshape(-1, self.kernel.shape[1])
-
-    def weights(
-        self, tokens: Float[Array, "batch patches width"]
-    ) -> Float[Array, "batch patches 1"]:
-        """Says how much each token counts, so that the background and smudges can be left out."""
-        return nnx.softplus(self.trust(tokens))
-
-
-# Gives attention the places of patches relative to each other, by rotary position embeddings.
-#
-# Each pair of values in a query or key is turned by an angle that is linear in the patch's
-# position, so their product depends on the offset between two patches and not on where they lie
-# (arXiv 2104.09864). What a block learns about neighbours in one part of a print then holds in all
-# parts.
-
-_RADIANS_PER_PATCH = 0.9  # This is the standard deviation of the spatial frequencies.
-_FIRST_OFFSET_PATCHES, _FIRST_LOGIT = 1.2, 6.0
-
-
 def rotated(parts: Float[Array, "batch tokens heads width"]) -> Array:
-    """Turns the queries or keys of a class token and a square grid of patches.
+    """Gives rotary positions (arXiv 2104.09864) to the queries or keys of a square grid of patches.
 
-    The class token is not turned, so it stands at the middle of the grid.
+    Each pair of values is turned by an angle that is linear in the patch's position, so a product
+    depends on the offset between two patches and not on where they lie. The first token is the
+    class token. It is not turned, so it stands at the middle of the grid.
     """
     _, tokens, _, width = parts.shape
-    places = np.vstack([np.zeros(2), grid_places(round((tokens - 1) ** 0.5))])
+    places = np.vstack([np.zeros(2), _grid_places(round((tokens - 1) ** 0.5))])
     phases = _phases(places, width)[:, None]
     cos = jnp.asarray(np.cos(np.concatenate([phases, phases], -1)), parts.dtype)
     sin = jnp.asarray(np.sin(np.concatenate([-phases, phases], -1)), parts.dtype)
@@ -207,3 +142,51 @@ def neighbourly_bias(heads: int, head_width: int) -> Float[np.ndarray, " qkv"]:
 
 def _phases(places: np.ndarray, head_width: int) -> np.ndarray:
     return places @ (_RADIANS_PER_PATCH * normal_waves(head_width // 2))
+
+
+class PhaseReadout(nnx.Module):
+    """Sums a square grid of tokens, `pitch_px` apart at 500 ppi, and keeps where each one lies.
+
+    Each token is projected to complex features. Each feature is turned by a phase that is linear in
+    the patch's position, and the features are summed over the print. A dot product of two such sums
+    adds up the pairs of tokens that look alike and lie at about the same place, so it tolerates a
+    small shift. Other pairs have unrelated phases, and cancel.
+    """
+
+    def __init__(self, width: int, code_width: int, pitch_px: float, rngs: nnx.Rngs) -> None:
+        self.pitch = pitch_px / _TOLERANCE_PX
+        self.trust = nnx.Linear(width, 1, kernel_init=nnx.initializers.zeros, rngs=rngs)
+        self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (width, code_width)))
+        self.waves = nnx.Param(jnp.float32(normal_waves(WAVES)))
+
+    def __call__(self, tokens: Float[Array, "batch patches width"]) -> Float[Array, "batch code"]:
+        _, patches, width = tokens.shape
+        side = round(patches**0.5)
+        phases = (_grid_places(side) * self.pitch) @ self.waves[...]
+        turns = jnp.concatenate([jnp.cos(phases), jnp.sin(phases)], axis=1) / side
+        # The trust lets the network leave out the background and smudges.
+        weighted = nnx.softplus(self.trust(tokens)) * tokens
+        # The sum and the projection are both linear, and summing first is far cheaper.
+        sums = jnp.einsum("btf,tw->bwf", weighted, turns)
+        kernel = self.kernel[...].reshape(width, WAVES, -1)
+        (real_cos, imaginary_cos), (real_sin, imaginary_sin) = (
+            jnp.split(jnp.einsum("bwf,fwk->bwk", part, kernel), 2, axis=-1)
+            for part in jnp.split(sums, 2, axis=1)
+        )
+        code = jnp.concatenate([real_cos - imaginary_sin, real_sin + imaginary_cos], axis=-1)
+        return code.reshape(-1, self.kernel.shape[1])
+
+
+def _grid_places(side: int) -> Float[np.ndarray, "patches 2"]:
+    """Returns the row and column of each patch in reading order, counted from the middle."""
+    return np.indices((side, side), np.float32).reshape(2, -1).T - (side - 1) / 2
+
+
+def normal_waves(count: int) -> Float[np.ndarray, "2 count"]:
+    """Returns spatial frequencies that follow the standard normal distribution in the plane.
+
+    They lie on a spiral, which covers the distribution more evenly than so few random draws would.
+    """
+    order = np.arange(count)
+    lengths, angles = np.sqrt(-2 * np.log(1 - (order + 0.5) / count)), _GOLDEN_ANGLE_RAD * order
+    return lengths * np.array([np.cos(angles), np.sin(angles)])

@@ -41,7 +41,7 @@ class Head(nnx.Module):
     """A head holds everything that training adds to a network, and computes the loss."""
 
     def loss_and_metrics(self, network: Any, batch: Canvas) -> Metrics:
-        """Runs the network on a batch, whose "finger" holds a class number for each print."""
+        """Runs the network on a batch, whose `finger` holds a class number for each print."""
         raise NotImplementedError
 
 
@@ -87,7 +87,7 @@ class Loss(Head):
 
         Args:
             network: The network that is being trained.
-            batch: The canvases, with the class number of each print under "finger".
+            batch: The canvases, with the class number of each print as `finger`.
 
         Returns:
             The "loss" and the "accuracy".

@@ -1,7 +1,7 @@
 """Defines a network that has one token for each minutia, which describes its neighbourhood.
 
-Each token gives a code of complex numbers, whose phases then advance with the minutia's place and
-direction, as rotary position embeddings do. The embedding is the sum of the codes. A dot product of
+Each token gives a complex vector, whose phases then advance with the minutia's place and direction,
+as rotary position embeddings do. The embedding is the sum of those vectors. A dot product of
 two embeddings therefore adds up the pairs of minutiae that look alike and lie at about the same
 place. Other pairs have unrelated phases, and cancel.
 """
@@ -40,21 +40,8 @@ class MinutiaeNetConfig:
             raise InputError("model.width must be even: it holds complex numbers.")
 
 
-class Residual(nnx.Module):
-    """This residual MLP block transforms each token on its own."""
-
-    def __init__(self, config: MinutiaeNetConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(nnx.Linear, dtype=runtime.dtype, rngs=rngs)
-        self.norm = nnx.LayerNorm(config.token_width, rngs=rngs)
-        self.expand = linear(config.token_width, config.mlp_width)
-        self.contract = linear(config.mlp_width, config.token_width)
-
-    def __call__(self, tokens: Float[Array, "batch slots width"]) -> Array:
-        return tokens + self.contract(nnx.relu(self.expand(self.norm(tokens))))
-
-
 class MinutiaeNet(Network):
-    """Embeds a print as the sum of one code for each of its minutiae."""
+    """Embeds a print as the sum of one vector for each of its minutiae."""
 
     Config, is_row_wise = MinutiaeNetConfig, True
 
@@ -90,9 +77,22 @@ class MinutiaeNet(Network):
         real, imaginary = jnp.split(self.code(tokens), 2, axis=-1)
         phase = place @ self.waves[...]
         cos, sin = jnp.cos(phase), jnp.sin(phase)
-        codes = jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
+        turned = jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
         on_print = present * around.cover[..., CELLS // 2]
-        return (nnx.softplus(self.trust(tokens)) * on_print[..., None] * codes).sum(1)
+        return (nnx.softplus(self.trust(tokens)) * on_print[..., None] * turned).sum(1)
+
+
+class Residual(nnx.Module):
+    """This residual MLP block transforms each token on its own."""
+
+    def __init__(self, config: MinutiaeNetConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        linear = functools.partial(nnx.Linear, dtype=runtime.dtype, rngs=rngs)
+        self.norm = nnx.LayerNorm(config.token_width, rngs=rngs)
+        self.expand = linear(config.token_width, config.mlp_width)
+        self.contract = linear(config.mlp_width, config.token_width)
+
+    def __call__(self, tokens: Float[Array, "batch slots width"]) -> Array:
+        return tokens + self.contract(nnx.relu(self.expand(self.norm(tokens))))
 
 
 def _token_values(around: Neighbourhoods, place: Array, quality: Array) -> Array:

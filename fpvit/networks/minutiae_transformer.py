@@ -1,4 +1,16 @@
-"""Defines a transformer that has one token for each minutia. The packaged model v2 is one."""
+"""Defines a transformer that has one token for each minutia. The packaged model v2 is one.
+
+No token depends on which way the print is turned, and attention sees only where two minutiae lie
+and point relative to each other. The embedding is a sum of complex vectors, one for each token, in
+64 bands. Each token has a phase in each band, so a dot product of two embeddings adds up the pairs
+of tokens whose vectors and phases agree, and the other pairs cancel.
+
+In most bands the token predicts its own phase, which makes those bands work at any rotation. In
+the others the phase follows the minutia's place on the canvas, which tells prints apart more
+sharply wherever the front end has found their pose.
+
+host_transformer.py runs the trained network without JAX, and must change whenever this one does.
+"""
 
 import functools
 import math
@@ -18,15 +30,16 @@ from fpvit.networks.network import Network, Runtime, require_positive
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.neighbourhoods import sample_field, unpack_field
 
-# Turns each minutia of a canvas into the input values of a transformer's token.
-#
-# A token holds a patch of the ridge field and the nearby minutiae, on grids that are turned to the
-# minutia's direction, so its values stay the same when the print turns. The packaged model v2
-# depends on these values.
-
 _PLACE_UNIT_PX = 100.0  # Lengths are at 500 ppi.
 _BUMP_RADIUS_PX = 15.0  # A neighbour counts at the points of the grid that lie this near to it.
 _LEAST_QUALITY = 0.25  # No extractor of ours gives less, but a user's file may say 0 for unknown.
+
+BANDS = 64
+_HEAD_WIDTH = 16
+# Each pair of a head's values turns with the minutia's direction this many times.
+_TURNS = np.resize([0, 1, 0, 2], _HEAD_WIDTH // 2)
+
+Rows = Float[Array, "tokens width"]  # The tokens of all prints are rows, which is faster on a CPU.
 
 
 def _disc(step_px: float, radius_px: float) -> np.ndarray:
@@ -42,7 +55,26 @@ _RING = (110 * np.exp(2j * math.pi * np.arange(12) / 12)).astype(np.complex64)
 _FIELD_POINTS = np.concatenate([_PATCH, _RING])
 # A wider grid of neighbours does better on synthetic prints and worse on real, stretched skin.
 _NEIGHBOUR_POINTS = _disc(11, 56)
-TOKEN_VALUES = 5 * len(_FIELD_POINTS) + 3 * len(_NEIGHBOUR_POINTS) + 3
+_TOKEN_VALUES = 5 * len(_FIELD_POINTS) + 3 * len(_NEIGHBOUR_POINTS) + 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class MinutiaeTransformerConfig:
+    """This config sets a `MinutiaeTransformer`'s sizes. Shared keys have the ViT's defaults."""
+
+    width: int = 384
+    depth: int = 12
+    heads: int = 6
+    mlp_width: int = 1536
+    code_width: int = 512  # This is the length of the embedding.
+    placed_bands: int = 24  # In this many bands, the phase follows the place on the canvas.
+
+    def __post_init__(self) -> None:
+        require_positive(self, "width", "depth", "heads", "mlp_width")
+        if self.code_width < 1 or self.code_width % (2 * BANDS):
+            raise InputError(f"model.code_width must be a positive multiple of {2 * BANDS}.")
+        if not 0 <= self.placed_bands < BANDS:
+            raise InputError(f"model.placed_bands must be from 0 to {BANDS - 1}.")
 
 
 class Poses(NamedTuple):
@@ -54,16 +86,139 @@ class Poses(NamedTuple):
     present: Bool[Array, "batch slots"]
 
 
-def turned(vectors: Array, cos: Array, sin: Array) -> Array:
-    """Turns vectors by an angle. Their last axis holds all the x values and then all the y's."""
-    x, y = jnp.split(vectors, 2, axis=-1)
-    return jnp.concatenate([x * cos - y * sin, x * sin + y * cos], axis=-1)
+class MinutiaeTransformer(Network):
+    """Embeds a print with a transformer whose tokens are its minutiae and the ridges near them."""
+
+    Config, is_row_wise = MinutiaeTransformerConfig, True
+
+    def __init__(
+        self,
+        config: MinutiaeTransformerConfig,
+        canvas: CanvasSettings,
+        runtime: Runtime,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.config, self.width, self.canvas = config, config.code_width, canvas
+        self.reads = ("mask", "ridge_field", "minutiae")
+        self.resample_by = runtime.resampling
+        self.remat, self.fenced = runtime.remat, runtime.fenced
+        self.project = nnx.Linear(_TOKEN_VALUES, config.width, dtype=runtime.dtype, rngs=rngs)
+        self.blocks = nnx.List([Block(config, runtime, rngs) for _ in range(config.depth)])
+        self.norm = nnx.LayerNorm(config.width, rngs=rngs)
+        self.readout = BandReadout(config, rngs)
+
+    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
+        values, poses, weight = _minutia_tokens(canvases, self.canvas, self.resample_by)
+        rows = self.project(values.reshape(-1, _TOKEN_VALUES)).astype(jnp.float32)
+        rows = apply_blocks(self.blocks, rows, self.remat, self.fenced, (poses,))
+        return self.readout(self.norm(rows), poses, weight)
 
 
-def minutia_tokens(
+class Block(nnx.Module):
+    """This pre-norm transformer block applies relative self-attention and then an MLP."""
+
+    def __init__(self, config: MinutiaeTransformerConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        linear = functools.partial(nnx.Linear, dtype=runtime.dtype, rngs=rngs)
+        self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
+        self.attention = RelativeAttention(config, runtime, rngs)
+        self.mlp_norm = nnx.LayerNorm(config.width, rngs=rngs)
+        self.expand = linear(config.width, config.mlp_width)
+        self.contract = linear(config.mlp_width, config.width)
+
+    def __call__(self, rows: Rows, poses: Poses) -> Rows:
+        rows += self.attention(self.attention_norm(rows), poses)
+        return rows + self.contract(nnx.relu(self.expand(self.mlp_norm(rows))))
+
+
+class RelativeAttention(nnx.Module):
+    """This self-attention gives the same result when all minutiae are turned or shifted together.
+
+    Queries, keys and values are turned by their minutia's direction, as in rotary position
+    embeddings. Each head has a learnt reach, and also reports where the minutiae that it attends
+    to lie.
+    """
+
+    def __init__(self, config: MinutiaeTransformerConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        linear = functools.partial(nnx.Linear, dtype=runtime.dtype, rngs=rngs)
+        self.heads = config.heads
+        self.qkv = nnx.List([linear(config.width, config.heads * _HEAD_WIDTH) for _ in range(3)])
+        self.mix = linear(
+            config.heads * (_HEAD_WIDTH + 2), config.width, kernel_init=nnx.initializers.zeros
+        )
+        self.log_reach = nnx.Param(jnp.log(jnp.geomspace(0.35, 1.0, config.heads)))
+
+    def __call__(self, rows: Rows, poses: Poses) -> Rows:
+        slots = poses.present.shape[1]
+        place, cos, sin = (part[:, None] for part in poses[:3])
+        cosines = jnp.where(_TURNS == 2, cos**2 - sin**2, jnp.where(_TURNS == 1, cos, 1))
+        sines = jnp.where(_TURNS == 2, 2 * sin * cos, jnp.where(_TURNS == 1, sin, 0))
+        query, key, value = (
+            turned(
+                layer(rows).reshape(-1, slots, self.heads, _HEAD_WIDTH).swapaxes(1, 2),
+                cosines,
+                sines,
+            )
+            for layer in self.qkv
+        )
+        x, y = place[..., :1], place[..., 1:]
+        apart = (x - x.swapaxes(2, 3)) ** 2 + (y - y.swapaxes(2, 3)) ** 2
+        # The penalty has a limit, since smaller weights would be denormal and slow to multiply.
+        penalty = jnp.minimum(apart * jnp.exp(-2 * self.log_reach[...])[:, None, None] / 2, 20)
+        logits = query @ key.swapaxes(2, 3) * _HEAD_WIDTH**-0.5 - penalty
+        weights = jax.nn.softmax(jnp.where(poses.present[:, None, None], logits, -1e9))
+        found = weights @ jnp.concatenate(
+            [value, jnp.broadcast_to(place, value[..., :2].shape)], axis=-1
+        )
+        parts = [
+            turned(found[..., :-2], cosines, -sines),
+            2 * turned(found[..., -2:] - place, cos, -sin),
+        ]
+        heads = jnp.concatenate(parts, axis=-1).swapaxes(1, 2)
+        return self.mix(heads.reshape(-1, self.mix.in_features))
+
+
+class BandReadout(nnx.Module):
+    """Sums the tokens of each print into its embedding, as the module's description explains."""
+
+    def __init__(self, config: MinutiaeTransformerConfig, rngs: nnx.Rngs) -> None:
+        self.trust = nnx.Linear(config.width, BANDS, kernel_init=nnx.initializers.zeros, rngs=rngs)
+        self.phase = nnx.Linear(config.width, BANDS - config.placed_bands, rngs=rngs)
+        # The waves are radians of phase for each unit of place and direction. This spread
+        # tolerates a minutia that moves by about 50 px.
+        spread = jnp.array([[2.0], [2.0], [1.0], [1.0]])
+        waves = spread * jax.random.normal(rngs.params(), (4, config.placed_bands))
+        self.waves = nnx.Param(waves) if config.placed_bands else None
+        shape = BANDS, config.width, config.code_width // BANDS
+        self.codes = nnx.Param(jax.random.normal(rngs.params(), shape) * config.width**-0.5)
+
+    def __call__(self, rows: Rows, poses: Poses, weight: Float[Array, "batch slots"]) -> Array:
+        def by_print(values: Array) -> Array:
+            return values.reshape(-1, weight.shape[1], values.shape[1])
+
+        phase = by_print(1.5 * self.phase(rows))
+        if self.waves is not None:
+            placed = jnp.concatenate(poses[:3], axis=-1) @ self.waves[...]
+            phase = jnp.concatenate([placed, phase], axis=-1)
+        trust = by_print(nnx.softplus(self.trust(rows))) * weight[..., None]
+        waves = jnp.concatenate([trust * jnp.cos(phase), trust * jnp.sin(phase)], axis=-1)
+        # A vector is linear in its token, so the tokens are summed first, which is far less work.
+        sums = (waves.swapaxes(1, 2) @ by_print(rows)).reshape(-1, 2, BANDS, rows.shape[1])
+        with_cos, with_sin = jnp.unstack(jnp.einsum("bckw,kwe->cbke", sums, self.codes[...]))
+        real, imaginary = jnp.split(with_sin, 2, axis=-1)
+        bands = with_cos + jnp.concatenate([-imaginary, real], axis=-1)
+        # Each band's length becomes its square root, so that no few bands decide a score.
+        bands *= jax.lax.rsqrt(jnp.sqrt((bands**2).sum(-1, keepdims=True) + 1e-6))
+        return bands.reshape(-1, BANDS * bands.shape[2])
+
+
+def _minutia_tokens(
     canvases: Canvas, canvas: CanvasSettings, resampling: Method
 ) -> tuple[Float[Array, "batch slots values"], Poses, Float[Array, "batch slots"]]:
-    """Returns each token's values, its pose, and a weight that is 0 for a minutia off the print."""
+    """Returns each token's values, its pose, and a weight that is 0 for a minutia off the print.
+
+    A token holds a patch of the ridge field and the nearby minutiae, on grids that are turned to
+    the minutia's direction. The packaged model v2 depends on these values.
+    """
     minutiae, present = canvases.minutiae, canvases.present
     angle, quality = minutiae[..., 2:3], jnp.maximum(minutiae[..., 3], _LEAST_QUALITY)
     place = (minutiae[..., :2] - (canvas.size_px - 1) / 2) / (canvas.scale * _PLACE_UNIT_PX)
@@ -112,166 +267,7 @@ def _neighbours(x_px: Array, y_px: Array, cos: Array, sin: Array, weight: Array)
     return (waves @ bumps).reshape(len(weight), -1)
 
 
-# Defines a transformer that has one token for each minutia. The packaged model v2 is one.
-#
-# No token depends on which way the print is turned, and attention sees only where two minutiae lie
-# and point relative to each other. The embedding is a sum of complex codes, one for each token, in
-# 64 bands. Each token has a phase in each band, so a dot product of two embeddings adds up the
-# pairs of tokens whose codes and phases agree, and the other pairs cancel.
-#
-# In most bands the token predicts its own phase, which makes those bands work at any rotation. In
-# the others the phase follows the minutia's place on the canvas, which tells prints apart more
-# sharply wherever the front end has found their pose.
-#
-# host_transformer.py runs the trained network without JAX, and must change whenever this one does.
-
-BANDS = 64
-_HEAD_WIDTH = 16
-# Each pair of a head's values turns with the minutia's direction this many times.
-_TURNS = np.resize([0, 1, 0, 2], _HEAD_WIDTH // 2)
-
-Rows = Float[Array, "tokens width"]  # The tokens of all prints are rows, which is faster on a CPU.
-
-
-@dataclass(frozen=True, kw_only=True)
-class MinutiaeTransformerConfig:
-    """This config sets a `MinutiaeTransformer`'s sizes. Shared keys have the ViT's defaults."""
-
-    width: int = 384
-    depth: int = 12
-    heads: int = 6
-    mlp_width: int = 1536
-    code_width: int = 512  # This is the length of the embedding.
-    placed_bands: int = 24  # In this many bands, the phase follows the place on the canvas.
-
-    def __post_init__(self) -> None:
-        require_positive(self, "width", "depth", "heads", "mlp_width")
-        if self.code_width < 1 or self.code_width % (2 * BANDS):
-            raise InputError(f"model.code_width must be a positive multiple of {2 * BANDS}.")
-        if not 0 <= self.placed_bands < BANDS:
-            raise InputError(f"model.placed_bands must be from 0 to {BANDS - 1}.")
-
-
-class RelativeAttention(nnx.Module):
-    """This self-attention gives the same result when all minutiae are turned or shifted together.
-
-    Queries, keys and values are turned by their minutia's direction, as in rotary position
-    embeddings. Each head has a learnt reach, and also reports where the minutiae that it attends
-    to lie.
-    """
-
-    def __init__(self, config: MinutiaeTransformerConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(nnx.Linear, dtype=runtime.dtype, rngs=rngs)
-        self.heads = config.heads
-        self.qkv = nnx.List([linear(config.width, config.heads * _HEAD_WIDTH) for _ in range(3)])
-        self.mix = linear(
-            config.heads * (_HEAD_WIDTH + 2), config.width, kernel_init=nnx.initializers.zeros
-        )
-        self.log_reach = nnx.Param(jnp.log(jnp.geomspace(0.35, 1.0, config.heads)))
-
-    def __call__(self, rows: Rows, poses: Poses) -> Rows:
-        slots = poses.present.shape[1]
-        place, cos, sin = (part[:, None] for part in poses[:3])
-        cosines = jnp.where(_TURNS == 2, cos**2 - sin**2, jnp.where(_TURNS == 1, cos, 1))
-        sines = jnp.where(_TURNS == 2, 2 * sin * cos, jnp.where(_TURNS == 1, sin, 0))
-        query, key, value = (
-            turned(
-                layer(rows).reshape(-1, slots, self.heads, _HEAD_WIDTH).swapaxes(1, 2),
-                cosines,
-                sines,
-            )
-            for layer in self.qkv
-        )
-        x, y = place[..., :1], place[..., 1:]
-        apart = (x - x.swapaxes(2, 3)) ** 2 + (y - y.swapaxes(2, 3)) ** 2
-        # The penalty has a limit, since smaller weights would be denormal and slow to multiply.
-        penalty = jnp.minimum(apart * jnp.exp(-2 * self.log_reach[...])[:, None, None] / 2, 20)
-        logits = query @ key.swapaxes(2, 3) * _HEAD_WIDTH**-0.5 - penalty
-        weights = jax.nn.softmax(jnp.where(poses.present[:, None, None], logits, -1e9))
-        found = weights @ jnp.concatenate(
-            [value, jnp.broadcast_to(place, value[..., :2].shape)], axis=-1
-        )
-        parts = [
-            turned(found[..., :-2], cosines, -sines),
-            2 * turned(found[..., -2:] - place, cos, -sin),
-        ]
-        joined = jnp.concatenate(parts, axis=-1).swapaxes(1, 2)
-        return self.mix(joined.reshape(-1, self.mix.in_features))
-
-
-class Block(nnx.Module):
-    """This pre-norm transformer block applies relative self-attention and then an MLP."""
-
-    def __init__(self, config: MinutiaeTransformerConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(nnx.Linear, dtype=runtime.dtype, rngs=rngs)
-        self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
-        self.attention = RelativeAttention(config, runtime, rngs)
-        self.mlp_norm = nnx.LayerNorm(config.width, rngs=rngs)
-        self.expand = linear(config.width, config.mlp_width)
-        self.contract = linear(config.mlp_width, config.width)
-
-    def __call__(self, rows: Rows, poses: Poses) -> Rows:
-        rows += self.attention(self.attention_norm(rows), poses)
-        return rows + self.contract(nnx.relu(self.expand(self.mlp_norm(rows))))
-
-
-class BandReadout(nnx.Module):
-    """Sums the tokens of each print into its embedding, as the module's description explains."""
-
-    def __init__(self, config: MinutiaeTransformerConfig, rngs: nnx.Rngs) -> None:
-        self.trust = nnx.Linear(config.width, BANDS, kernel_init=nnx.initializers.zeros, rngs=rngs)
-        self.phase = nnx.Linear(config.width, BANDS - config.placed_bands, rngs=rngs)
-        # The waves are radians of phase for each unit of place and direction. This spread
-        # tolerates a minutia that moves by about 50 px.
-        spread = jnp.array([[2.0], [2.0], [1.0], [1.0]])
-        waves = spread * jax.random.normal(rngs.params(), (4, config.placed_bands))
-        self.waves = nnx.Param(waves) if config.placed_bands else None
-        shape = BANDS, config.width, config.code_width // BANDS
-        self.codes = nnx.Param(jax.random.normal(rngs.params(), shape) * config.width**-0.5)
-
-    def __call__(self, rows: Rows, poses: Poses, weight: Float[Array, "batch slots"]) -> Array:
-        def by_print(values: Array) -> Array:
-            return values.reshape(-1, weight.shape[1], values.shape[1])
-
-        phase = by_print(1.5 * self.phase(rows))
-        if self.waves is not None:
-            placed = jnp.concatenate(poses[:3], axis=-1) @ self.waves[...]
-            phase = jnp.concatenate([placed, phase], axis=-1)
-        trust = by_print(nnx.softplus(self.trust(rows))) * weight[..., None]
-        waves = jnp.concatenate([trust * jnp.cos(phase), trust * jnp.sin(phase)], axis=-1)
-        # A code is linear in its token, so the tokens are summed first, which is far less work.
-        sums = (waves.swapaxes(1, 2) @ by_print(rows)).reshape(-1, 2, BANDS, rows.shape[1])
-        with_cos, with_sin = jnp.unstack(jnp.einsum("bckw,kwe->cbke", sums, self.codes[...]))
-        real, imaginary = jnp.split(with_sin, 2, axis=-1)
-        bands = with_cos + jnp.concatenate([-imaginary, real], axis=-1)
-        # Each band's length becomes its square root, so that no few bands decide a score.
-        bands *= jax.lax.rsqrt(jnp.sqrt((bands**2).sum(-1, keepdims=True) + 1e-6))
-        return bands.reshape(-1, BANDS * bands.shape[2])
-
-
-class MinutiaeTransformer(Network):
-    """Embeds a print with a transformer whose tokens are its minutiae and the ridges near them."""
-
-    Config, is_row_wise = MinutiaeTransformerConfig, True
-
-    def __init__(
-        self,
-        config: MinutiaeTransformerConfig,
-        canvas: CanvasSettings,
-        runtime: Runtime,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.config, self.width, self.canvas = config, config.code_width, canvas
-        self.reads = ("mask", "ridge_field", "minutiae")
-        self.resample_by = runtime.resampling
-        self.remat, self.fenced = runtime.remat, runtime.fenced
-        self.project = nnx.Linear(TOKEN_VALUES, config.width, dtype=runtime.dtype, rngs=rngs)
-        self.blocks = nnx.List([Block(config, runtime, rngs) for _ in range(config.depth)])
-        self.norm = nnx.LayerNorm(config.width, rngs=rngs)
-        self.readout = BandReadout(config, rngs)
-
-    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
-        values, poses, weight = minutia_tokens(canvases, self.canvas, self.resample_by)
-        rows = self.project(values.reshape(-1, TOKEN_VALUES)).astype(jnp.float32)
-        rows = apply_blocks(self.blocks, rows, self.remat, self.fenced, (poses,))
-        return self.readout(self.norm(rows), poses, weight)
+def turned(vectors: Array, cos: Array, sin: Array) -> Array:
+    """Turns vectors by an angle. Their last axis holds all the x values and then all the y's."""
+    x, y = jnp.split(vectors, 2, axis=-1)
+    return jnp.concatenate([x * cos - y * sin, x * sin + y * cos], axis=-1)

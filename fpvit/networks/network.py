@@ -1,4 +1,4 @@
-"""Defines what every network has in common, and how it computes on the hardware at hand."""
+"""Defines what every network has in common: its base class, its runtime and its named arrays."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,11 +18,76 @@ from fpvit.prints.canvas import Canvas
 
 register_pytree(Canvas)
 
-# Chooses how a network computes on the hardware at hand. None of it is stored with the weights.
-
 _PRECISIONS = ("auto", "float32", "bfloat16")
 _ATTENTIONS = ("auto", "xla", "cudnn")
 _RESAMPLINGS = ("auto", "gather", "matmul")
+
+Module = TypeVar("Module", bound=nnx.Module)
+Tree = dict[str, Any]  # A tree is nested dicts of arrays, laid out like a module's attributes.
+
+
+@dataclass(frozen=True)
+class _NoSettings:
+    """This is the config of a network that has nothing to set."""
+
+
+class Network(nnx.Module):
+    """This is the base class of networks, which turn a batch of canvases into embeddings.
+
+    A subclass is built as `cls(config, canvas, runtime, rngs)`. `config` is an instance of its
+    `Config`, `canvas` is the `CanvasSettings` of its data, `runtime.dtype` is the type to compute
+    in, and `rngs` is an `nnx.Rngs`. Its `__init__` must set `width`. It may use dropout, batch
+    normalisation and any other `nnx.Variable`.
+
+    Attributes:
+        Config: A frozen dataclass whose fields, with their defaults, are the keys of the `model`
+            section of a training config.
+        width: The length of the embedding.
+        reads: The parts of a canvas that the network needs, among "image", "map", "mask",
+            "ridge_field" and "minutiae".
+        learns_from: Further parts that only its head needs, during training.
+        is_row_wise: Whether the result for one print is the same whatever else is in the batch,
+            during training too. Only then may `accumulation_steps` change when a run resumes.
+    """
+
+    Config: ClassVar[type] = _NoSettings
+    is_row_wise: ClassVar[bool] = False
+    config: Any
+    width: int
+    reads: tuple[str, ...] = ("image",)
+    learns_from: tuple[str, ...] = ()
+
+    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
+        """Embeds a batch.
+
+        Args:
+            canvases: The parts in `reads`, each with a batch axis and on the scale that it is
+                stored in. An image, for example, has values from 0 to 255. `minutiae` has rows of
+                x, y, angle and quality, and comes with `present`, which marks the rows in use.
+                A part can also be taken by its name, as in `canvases["image"]`.
+
+        Returns:
+            One vector for each canvas, of any length. fpvit scales it to unit length.
+        """
+        raise NotImplementedError
+
+    def make_head(self, loss: LossConfig, fingers: int, rngs: nnx.Rngs) -> Head:
+        """Builds what the network is trained with. By default that is the config's loss alone.
+
+        Args:
+            loss: The `loss` section of the training config.
+            fingers: The number of fingers in the training data.
+            rngs: The source of random initial weights.
+
+        Returns:
+            A module with the method `loss_and_metrics(network, batch)`.
+        """
+        return make_loss(loss, self.width, fingers, rngs)
+
+    @property
+    def uses_minutiae(self) -> bool:
+        """Whether the embedding depends on the minutiae of a print."""
+        return bool({"map", "minutiae"} & set(self.reads))
 
 
 @dataclass(frozen=True)
@@ -80,84 +145,17 @@ def choose_runtime(
             "is a multiple of 8, up to 128. Use --config.attention=auto"
         )
     fused = can_fuse and attention != "xla"
+    if resampling == "auto":
+        resampling = method_for(device.platform)
     return Runtime(
         dtype=precision,
         attention="cudnn" if fused else "xla",
         remat=remat,
         # A fenced ViT cuts its matrices apart, which would send pieces of split weights around.
         fenced=device.platform == "cpu" and not (mesh and FSDP in mesh.shape),
-        resampling=method_for(device.platform)
-        if resampling == "auto"
-        else cast(Method, resampling),
+        resampling=cast(Method, resampling),
         mesh=mesh if fused else None,
     )
-
-
-# Defines what every network has in common.
-
-
-@dataclass(frozen=True)
-class NoSettings:
-    """This is the config of a network that has nothing to set."""
-
-
-class Network(nnx.Module):
-    """This is the base class of networks, which turn a batch of canvases into embeddings.
-
-    A subclass is built as `cls(config, canvas, runtime, rngs)`. `config` is an instance of its
-    `Config`, `canvas` is the `CanvasSettings` of its data, `runtime.dtype` is the type to compute
-    in, and `rngs` is an `nnx.Rngs`. Its `__init__` must set `width`. It may use dropout, batch
-    normalisation and any other `nnx.Variable`.
-
-    Attributes:
-        Config: A frozen dataclass whose fields, with their defaults, are the keys of the `model`
-            section of a training config.
-        width: The length of the embedding.
-        reads: The parts of a canvas that the network needs, among "image", "map", "mask",
-            "ridge_field" and "minutiae".
-        learns_from: Further parts that only its head needs, during training.
-        is_row_wise: Whether the result for one print is the same whatever else is in the batch,
-            during training too. Only then may `accumulation_steps` change when a run resumes.
-    """
-
-    Config: ClassVar[type] = NoSettings
-    is_row_wise: ClassVar[bool] = False
-    config: Any
-    width: int
-    reads: tuple[str, ...] = ("image",)
-    learns_from: tuple[str, ...] = ()
-
-    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
-        """Embeds a batch.
-
-        Args:
-            canvases: The parts in `reads`, each with a batch axis and on the scale that it is
-                stored in. An image, for example, has values from 0 to 255. `minutiae` has rows of
-                x, y, angle and quality, and comes with `present`, which marks the rows in use.
-                A part can also be taken by its name, as in `canvases["image"]`.
-
-        Returns:
-            One vector for each canvas, of any length. fpvit scales it to unit length.
-        """
-        raise NotImplementedError
-
-    def make_head(self, loss: LossConfig, fingers: int, rngs: nnx.Rngs) -> Head:
-        """Builds what the network is trained with. By default that is the config's loss alone.
-
-        Args:
-            loss: The `loss` section of the training config.
-            fingers: The number of fingers in the training data.
-            rngs: The source of random initial weights.
-
-        Returns:
-            A module with the method `loss_and_metrics(network, batch)`.
-        """
-        return make_loss(loss, self.width, fingers, rngs)
-
-    @property
-    def uses_minutiae(self) -> bool:
-        """Whether the embedding depends on the minutiae of a print."""
-        return bool({"map", "minutiae"} & set(self.reads))
 
 
 def require_positive(config: object, *names: str) -> None:
@@ -172,19 +170,12 @@ def count_parameters(network: nnx.Module) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(network, nnx.Param)))
 
 
-# Takes the arrays out of a Flax module by dotted name, and puts them back.
-#
-# The keys of random layers such as dropout are never stored. Training derives them from the seed
-# and the step, so that a resumed run draws what an unbroken one would.
-
-Module = TypeVar("Module", bound=nnx.Module)
-Tree = dict[str, Any]  # A tree is nested dicts of arrays, laid out like a module's attributes.
-
-_STORED = nnx.Not(nnx.RngState)
-
-
 class AbstractModule(Generic[Module]):
-    """A blueprint is a module without its arrays. It can be made from an abstract module."""
+    """An abstract module has a module's structure and shapes, and none of its arrays.
+
+    The keys of random layers such as dropout are never stored. Training derives them from the seed
+    and the step, so that a resumed run draws what an unbroken one would.
+    """
 
     def __init__(self, module: Module) -> None:
         parts: Any = nnx.split(module, nnx.RngKey, nnx.RngCount, ...)
@@ -194,12 +185,8 @@ class AbstractModule(Generic[Module]):
     def merge(self, arrays: Tree, key: jax.Array | None = None) -> Module:
         """Builds the module with these stored arrays. Its random layers draw from `key`."""
         leaves, layout = jax.tree.flatten(self._keys)
-        keys = [
-            jax.random.split(
-                jax.random.fold_in(jax.random.key(0) if key is None else key, i), k.shape
-            )
-            for i, k in enumerate(leaves)
-        ]
+        key = jax.random.key(0) if key is None else key
+        keys = [jax.random.split(jax.random.fold_in(key, i), k.shape) for i, k in enumerate(leaves)]
         counts = jax.tree.map(lambda count: jnp.zeros(count.shape, count.dtype), self._counts)
         random = map(nnx.to_pure_dict, (jax.tree.unflatten(layout, keys), counts))
         return nnx.merge(self._graph, arrays, *random)
@@ -207,7 +194,7 @@ class AbstractModule(Generic[Module]):
 
 def stored_tree(module: nnx.Module) -> Tree:
     """Returns the weights, the running statistics and any other state of a module."""
-    return nnx.to_pure_dict(nnx.state(module, _STORED))
+    return nnx.to_pure_dict(nnx.state(module, nnx.Not(nnx.RngState)))
 
 
 def names_of(module: Any, kind: Any) -> set[str]:

@@ -1,4 +1,4 @@
-"""Finds published weights, and fits them to a network that is about to be trained."""
+"""Finds published weights in a folder or on the Hugging Face hub, and converts them to ours."""
 
 import json
 import math
@@ -23,12 +23,39 @@ from fpvit.networks.table import build, require_settings
 from fpvit.networks.vit import ViTConfig
 from fpvit.prints.canvas import BACKGROUND, GREY_PER_DEVIATION, CanvasSettings
 
-# Finds and reads published weights, in a folder or on the Hugging Face hub.
-
 HUB = "hf:"
 _WEIGHTS, _CONFIG, _PREPROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
 
 Tensors = dict[str, np.ndarray]
+
+_STATISTICS = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "var"}
+
+_TIMM_VIT = re.compile(r"(vit|deit)_(tiny|small|base|large)_patch\d+_(\d+|dinov2)")
+# These patterns turn the names of transformers into those of timm.
+_TIMM_NAMES = {
+    r"^(vit|dinov2)\.": "",
+    r"^embeddings\.cls_token": "cls_token",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^encoder\.layer": "blocks",
+    r"^layernorm": "norm",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"attention\.attention": "attn",
+    r"attention\.output\.dense": "attn.proj",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+}
+_LINEAR = {"qkv": "attn.qkv", "mix": "attn.proj", "expand": "mlp.fc1", "contract": "mlp.fc2"}
+_NORMS = {"attention_norm": "norm1", "mlp_norm": "norm2"}
+_UNUSED = ("head.", "classifier.", "pooler.", "embeddings.mask_token")
+_HEAD_WIDTH = 64  # timm's files do not state the number of heads. Up to ViT-L they have this width.
+
+_UNSUPPORTED = (
+    "is not a model that fpvit can start from: a plain ResNet or ViT of timm, or a DINOv2 or ViT "
+    "of transformers"
+)
 
 
 @dataclass(frozen=True)
@@ -76,16 +103,50 @@ def read_published(source: StrPath) -> Published:
     return Published(name, tensors, config, gain, offset)
 
 
-def for_ink(kernel: np.ndarray, published: Published) -> tuple[np.ndarray, np.ndarray]:
-    """Adapts a first layer that takes normalised colour images to our single ink channel.
+def convert(published: Published, config: Any, canvas: CanvasSettings) -> Tensors:
+    """Converts published weights for a network with this config, and returns them by dotted name.
 
-    The kernel comes as outputs x colours x rows x columns, and is returned as rows x columns x
-    outputs. The second result is the constant that must then be added to each output.
+    Weights that have no counterpart in the published model are left out.
     """
-    return (
-        np.einsum("ocyx,c->yxo", kernel, published.gain),
-        np.einsum("ocyx,c->o", kernel, published.offset),
-    )
+    try:
+        require_settings(config, architecture_of(published), published.name)
+        if isinstance(config, ResNetConfig):
+            weights = _convert_resnet(published, config)
+        else:
+            weights = _convert_vit(published, config, canvas)
+    except KeyError as error:
+        raise InputError(f"{published.name} {_UNSUPPORTED}. It has no {error}.") from error
+    empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
+    shapes = {name: array.shape for name, array in by_name(stored_tree(empty)).items()}
+    if odd := [name for name, value in weights.items() if shapes.get(name) != value.shape]:
+        raise InputError(f"{published.name} {_UNSUPPORTED}. Its {odd[0]} has another shape.")
+    return {name: value.astype(np.float32) for name, value in weights.items()}
+
+
+def architecture_of(published: Published) -> dict[str, Any]:
+    """Returns the settings that a network must have to take these weights."""
+    name, tensors = published.config.get("architecture", ""), published.tensors
+    if re.fullmatch(r"resnet\d+", name):
+        firsts = (re.fullmatch(r"layer(\d)\.\d+\.conv1\.weight", tensor) for tensor in tensors)
+        blocks = Counter(first[1] for first in firsts if first)
+        return {
+            "name": "resnet",
+            "stages": ",".join(str(blocks[stage]) for stage in "1234"),
+            "channels": len(tensors["conv1.weight"]),
+            "bottleneck": "layer1.0.conv3.weight" in tensors,
+        }
+    if not (_TIMM_VIT.fullmatch(name) or published.config.get("model_type") in ("vit", "dinov2")):
+        raise InputError(f"{published.name} {_UNSUPPORTED}.")
+    tensors = _as_timm(tensors)
+    mlp_width, width = tensors["blocks.0.mlp.fc1.weight"].shape
+    return {
+        "name": "vit",
+        "width": width,
+        "depth": sum(tensor.endswith(".norm1.weight") for tensor in tensors),
+        "heads": published.config.get("num_attention_heads", width // _HEAD_WIDTH),
+        "mlp_width": mlp_width,
+        "layer_scale": "blocks.0.ls1.gamma" in tensors,
+    }
 
 
 def _on_hub(source: StrPath) -> bool:
@@ -109,30 +170,20 @@ def _file(source: StrPath, name: str) -> Path:
         ) from error
 
 
-# Converts the weights of timm's plain ResNets.
+def _for_ink(kernel: np.ndarray, published: Published) -> tuple[np.ndarray, np.ndarray]:
+    """Adapts a first layer that takes normalised colour images to our single ink channel.
 
-_STATISTICS = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "var"}
-
-
-def is_resnet(published: Published) -> bool:
-    """Tells whether a published model is one of timm's plain ResNets."""
-    return re.fullmatch(r"resnet\d+", published.config.get("architecture", "")) is not None
-
-
-def resnet_architecture(published: Published) -> dict[str, Any]:
-    """Returns the settings that a network must have to take these weights."""
-    firsts = (re.fullmatch(r"layer(\d)\.\d+\.conv1\.weight", name) for name in published.tensors)
-    blocks = Counter(first[1] for first in firsts if first)
-    return {
-        "name": "resnet",
-        "stages": ",".join(str(blocks[stage]) for stage in "1234"),
-        "channels": len(published.tensors["conv1.weight"]),
-        "bottleneck": "layer1.0.conv3.weight" in published.tensors,
-    }
+    The kernel comes as outputs x colours x rows x columns, and is returned as rows x columns x
+    outputs. The second result is the constant that must then be added to each output.
+    """
+    return (
+        np.einsum("ocyx,c->yxo", kernel, published.gain),
+        np.einsum("ocyx,c->o", kernel, published.offset),
+    )
 
 
-def convert_resnet(published: Published, config: ResNetConfig) -> Tensors:
-    """Converts the weights of all layers except the final projection, which is new."""
+def _convert_resnet(published: Published, config: ResNetConfig) -> Tensors:
+    """Converts the weights of a ResNet of timm, except for the final projection, which is new."""
     theirs, ours = published.tensors, {}
 
     def take(unit: str, conv: str, norm: str) -> None:
@@ -141,7 +192,7 @@ def convert_resnet(published: Published, config: ResNetConfig) -> Tensors:
             ours[f"{unit}.norm.{name}"] = theirs[f"{norm}.{their_name}"]
 
     take("stem", "conv1", "bn1")
-    kernel, lacking = for_ink(theirs["conv1.weight"], published)
+    kernel, lacking = _for_ink(theirs["conv1.weight"], published)
     ours["stem.conv.kernel"] = kernel[:, :, None]
     ours["stem.norm.mean"] = ours["stem.norm.mean"] - lacking
     counts = enumerate(count_blocks(config.stages), start=1)
@@ -154,58 +205,14 @@ def convert_resnet(published: Published, config: ResNetConfig) -> Tensors:
     return ours
 
 
-# Converts the weights of timm's ViTs, and of the DINOv2 and ViT models of transformers.
-
-_TIMM_NAMES = {
-    r"^(vit|dinov2)\.": "",
-    r"^embeddings\.cls_token": "cls_token",
-    r"^embeddings\.position_embeddings": "pos_embed",
-    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
-    r"^encoder\.layer": "blocks",
-    r"^layernorm": "norm",
-    r"layernorm_before": "norm1",
-    r"layernorm_after": "norm2",
-    r"attention\.attention": "attn",
-    r"attention\.output\.dense": "attn.proj",
-    r"intermediate\.dense": "mlp.fc1",
-    r"output\.dense": "mlp.fc2",
-    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
-}
-_LINEAR = {"qkv": "attn.qkv", "mix": "attn.proj", "expand": "mlp.fc1", "contract": "mlp.fc2"}
-_NORMS = {"attention_norm": "norm1", "mlp_norm": "norm2"}
-_UNUSED = ("head.", "classifier.", "pooler.", "embeddings.mask_token")
-_HEAD_WIDTH = 64  # timm's files do not state the number of heads. Up to ViT-L they have this width.
-
-
-def is_vit(published: Published) -> bool:
-    """Tells whether a published model is a ViT that this module can convert."""
-    name = published.config.get("architecture", "")
-    is_timm = re.fullmatch(r"(vit|deit)_(tiny|small|base|large)_patch\d+_(\d+|dinov2)", name)
-    return bool(is_timm) or published.config.get("model_type") in ("vit", "dinov2")
-
-
-def vit_architecture(published: Published) -> dict[str, Any]:
-    """Returns the settings that a network must have to take these weights."""
-    tensors = _as_timm(published.tensors)
-    mlp_width, width = tensors["blocks.0.mlp.fc1.weight"].shape
-    return {
-        "name": "vit",
-        "width": width,
-        "depth": sum(name.endswith(".norm1.weight") for name in tensors),
-        "heads": published.config.get("num_attention_heads", width // _HEAD_WIDTH),
-        "mlp_width": mlp_width,
-        "layer_scale": "blocks.0.ls1.gamma" in tensors,
-    }
-
-
-def convert_vit(published: Published, config: ViTConfig, canvas: CanvasSettings) -> Tensors:
+def _convert_vit(published: Published, config: ViTConfig, canvas: CanvasSettings) -> Tensors:
     """Converts a published ViT's weights to our names, patch size and grid of patches.
 
     The weights for the minutiae map start at zero, so ViT Concat starts out as the plain ViT.
     """
     theirs = _as_timm(published.tensors)
-    kernel, lacking = for_ink(theirs.pop("patch_embed.proj.weight"), published)
-    channels = 1 + canvas.map_channels * config.use_map
+    kernel, lacking = _for_ink(theirs.pop("patch_embed.proj.weight"), published)
+    channels = 1 + canvas.map_channels if config.use_map else 1
     project = np.zeros((config.patch_px, config.patch_px, channels, config.width))
     project[:, :, 0] = _for_patch(kernel, config.patch_px)
     side = (canvas.size_px - 2 * config.border_px) // config.patch_px
@@ -265,33 +272,3 @@ def _for_grid(positions: np.ndarray, side: int) -> np.ndarray:
     # Antialiasing is off, because DINOv2 was trained without it.
     grid = np.asarray(jax.image.resize(grid, (side, side, width), "cubic", antialias=False))
     return np.concatenate([first, grid.reshape(-1, width)])
-
-
-# Fits published weights to a network that is about to be trained.
-
-
-def convert(published: Published, config: Any, canvas: CanvasSettings) -> Tensors:
-    """Converts published weights for a network with this config, and returns them by dotted name.
-
-    Weights that have no counterpart in the published model are left out.
-    """
-    unsupported = (
-        f"{published.name} is not a model that fpvit can start from: a plain ResNet or ViT of "
-        "timm, or a DINOv2 or ViT of transformers"
-    )
-    try:
-        if is_resnet(published):
-            require_settings(config, resnet_architecture(published), published.name)
-            weights = convert_resnet(published, config)
-        elif is_vit(published):
-            require_settings(config, vit_architecture(published), published.name)
-            weights = convert_vit(published, config, canvas)
-        else:
-            raise InputError(f"{unsupported}.")
-    except KeyError as error:
-        raise InputError(f"{unsupported}. It has no {error}.") from error
-    empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
-    shapes = {name: array.shape for name, array in by_name(stored_tree(empty)).items()}
-    if odd := [name for name, value in weights.items() if shapes.get(name) != value.shape]:
-        raise InputError(f"{unsupported}. Its weights for {odd[0]} have another shape.")
-    return {name: value.astype(np.float32) for name, value in weights.items()}

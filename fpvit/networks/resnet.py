@@ -14,9 +14,84 @@ from fpvit.networks.layers import apply_blocks, ink
 from fpvit.networks.network import Network, Runtime, require_positive
 from fpvit.prints.canvas import Canvas, CanvasSettings
 
-# Holds the layers that the convolutional networks share.
-
 Features = Float[Array, "batch rows columns channels"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResNetConfig:
+    """This config sets a ResNet's sizes. The defaults are those of ResNet-50."""
+
+    width: int = 384
+    stages: str = "3,4,6,3"  # These are the numbers of blocks in the four stages.
+    channels: int = 64  # The stem has this many, and each stage after the first doubles them.
+    bottleneck: bool = True
+
+    def __post_init__(self) -> None:
+        require_positive(self, "width", "channels")
+        count_blocks(self.stages)
+
+
+class ResNet(Network):
+    """This is the paper's convolutional baseline, with a linear layer that gives the embedding."""
+
+    Config = ResNetConfig
+
+    def __init__(
+        self, config: ResNetConfig, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.width, self.reads = config, config.width, ("image",)
+        self.stem = NormedConv(1, config.channels, (7, 7), 2, runtime, rngs)
+        blocks, inputs = [], config.channels
+        for stage, count in enumerate(count_blocks(config.stages)):
+            for index in range(count):
+                inner, stride = config.channels << stage, 2 if stage and not index else 1
+                blocks.append(Block(inputs, inner, stride, config.bottleneck, runtime, rngs))
+                inputs = blocks[-1].outputs
+        self.blocks, self.remat = nnx.List(blocks), runtime.remat
+        self.project = nnx.Linear(inputs, config.width, rngs=rngs)
+        draw_kernels(self, rngs)
+
+    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
+        return self.project(self.pooled(canvases))
+
+    def pooled(self, canvases: Canvas) -> Float[Array, "batch channels"]:
+        """Returns the last stage's features, averaged over the image."""
+        features = max_pool(nnx.relu(self.stem(ink(canvases.image))))
+        return apply_blocks(self.blocks, features, self.remat).astype(jnp.float32).mean((1, 2))
+
+
+class Block(nnx.Module):
+    """This is a bottleneck block if `wide` is set. As in timm, the 3 x 3 layer has the stride."""
+
+    def __init__(
+        self, inputs: int, inner: int, stride: int, wide: bool, runtime: Runtime, rngs: nnx.Rngs
+    ) -> None:
+        unit = functools.partial(NormedConv, runtime=runtime, rngs=rngs)
+        self.outputs = 4 * inner if wide else inner
+        # The last gain is zero, so a block starts as its shortcut.
+        if wide:
+            path = [unit(inputs, inner, (1, 1), 1), unit(inner, inner, (3, 3), stride)]
+            path.append(unit(inner, self.outputs, (1, 1), 1, gain=0.0))
+        else:
+            path = [unit(inputs, inner, (3, 3), stride), unit(inner, inner, (3, 3), 1, gain=0.0)]
+        self.path = nnx.List(path)
+        reshapes = stride > 1 or inputs != self.outputs
+        self.shortcut = unit(inputs, self.outputs, (1, 1), stride) if reshapes else None
+
+    def __call__(self, features: Features) -> Features:
+        first, *others = self.path
+        change = first(features)
+        for unit in others:
+            change = unit(nnx.relu(change))
+        return nnx.relu(change + (features if self.shortcut is None else self.shortcut(features)))
+
+
+def count_blocks(stages: str) -> list[int]:
+    """Parses `model.stages`, such as "3,4,6,3", into four counts of blocks."""
+    counts = stages.replace(",", " ").split()
+    if len(counts) != 4 or not all(count.isdecimal() and int(count) for count in counts):
+        raise InputError(f"model.stages must be four counts such as 3,4,6,3, not '{stages}'.")
+    return list(map(int, counts))
 
 
 class NormedConv(nnx.Module):
@@ -114,83 +189,3 @@ def _neighbours(features: Features, axis: int, stride: int) -> list[Features]:
     edge = 0 * jax.lax.slice_in_dim(features, 0, 1, axis=axis)
     padded, size = jnp.concatenate([edge, features, edge], axis), features.shape[axis]
     return [jax.lax.slice_in_dim(padded, first, first + size, stride, axis) for first in range(3)]
-
-
-def count_blocks(stages: str) -> list[int]:
-    """Parses `model.stages`, such as "3,4,6,3", into four counts of blocks."""
-    counts = stages.replace(",", " ").split()
-    if len(counts) != 4 or not all(count.isdecimal() and int(count) for count in counts):
-        raise InputError(f"model.stages must be four counts such as 3,4,6,3, not '{stages}'.")
-    return list(map(int, counts))
-
-
-# Defines a ResNet on the image alone. As in timm, the 3 x 3 convolutions have the stride.
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResNetConfig:
-    """This config sets a ResNet's sizes. The defaults are those of ResNet-50."""
-
-    width: int = 384
-    stages: str = "3,4,6,3"  # These are the numbers of blocks in the four stages.
-    channels: int = 64  # The stem has this many, and each stage after the first doubles them.
-    bottleneck: bool = True
-
-    def __post_init__(self) -> None:
-        require_positive(self, "width", "channels")
-        count_blocks(self.stages)
-
-
-class Block(nnx.Module):
-    """This residual block is a bottleneck block if `wide` is set, and a basic block otherwise."""
-
-    def __init__(
-        self, inputs: int, inner: int, stride: int, wide: bool, runtime: Runtime, rngs: nnx.Rngs
-    ) -> None:
-        unit = functools.partial(NormedConv, runtime=runtime, rngs=rngs)
-        self.outputs = 4 * inner if wide else inner
-        # The last gain is zero, so a block starts as its shortcut.
-        if wide:
-            path = [unit(inputs, inner, (1, 1), 1), unit(inner, inner, (3, 3), stride)]
-            path.append(unit(inner, self.outputs, (1, 1), 1, gain=0.0))
-        else:
-            path = [unit(inputs, inner, (3, 3), stride), unit(inner, inner, (3, 3), 1, gain=0.0)]
-        self.path = nnx.List(path)
-        reshapes = stride > 1 or inputs != self.outputs
-        self.shortcut = unit(inputs, self.outputs, (1, 1), stride) if reshapes else None
-
-    def __call__(self, features: Features) -> Features:
-        first, *others = self.path
-        change = first(features)
-        for unit in others:
-            change = unit(nnx.relu(change))
-        return nnx.relu(change + (features if self.shortcut is None else self.shortcut(features)))
-
-
-class ResNet(Network):
-    """This is the paper's convolutional baseline, with a linear layer that gives the embedding."""
-
-    Config = ResNetConfig
-
-    def __init__(
-        self, config: ResNetConfig, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs
-    ) -> None:
-        self.config, self.width, self.reads = config, config.width, ("image",)
-        self.stem = NormedConv(1, config.channels, (7, 7), 2, runtime, rngs)
-        blocks, inputs = [], config.channels
-        for stage, count in enumerate(count_blocks(config.stages)):
-            for index in range(count):
-                inner, stride = config.channels << stage, 2 if stage and not index else 1
-                blocks.append(Block(inputs, inner, stride, config.bottleneck, runtime, rngs))
-                inputs = blocks[-1].outputs
-        self.blocks, self.remat = nnx.List(blocks), runtime.remat
-        self.project = nnx.Linear(inputs, config.width, rngs=rngs)
-        draw_kernels(self, rngs)
-
-    def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
-        return self.project(self.pooled(canvases))
-
-    def pooled(self, canvases: Canvas) -> Float[Array, "batch channels"]:
-        """Returns the last stage's features, averaged over the image."""
-        features = max_pool(nnx.relu(self.stem(ink(canvases.image))))
-        return apply_blocks(self.blocks, features, self.remat).astype(jnp.float32).mean((1, 2))

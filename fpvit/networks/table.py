@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -21,7 +21,23 @@ from fpvit.networks.resnet import ResNet
 from fpvit.networks.vit import ViT
 from fpvit.prints.canvas import Canvas, CanvasSettings
 
-# Defines the network that joins the embeddings of several networks into one.
+_FUSED = "fused"
+_PARTS = ("image", "map", "mask", "ridge_field", "minutiae")
+
+NETWORKS = Table(
+    "model.name",
+    Network,
+    {
+        "vit": ViT,
+        "minutiae_net": MinutiaeNet,
+        "resnet": ResNet,
+        "deepprint": DeepPrint,
+        "minutiae_transformer": MinutiaeTransformer,
+    },
+    reserved=(_FUSED,),
+)
+# The class of a config tells which network it describes.
+_names: dict[type, str] = {network.Config: name for name, network in NETWORKS.built_in.items()}  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,27 +62,6 @@ class Fused(Network):
         return jnp.concatenate([math.sqrt(w) * unit(member(canvases)) for member, w in weighted], 1)
 
 
-# Holds the table of networks, and builds a network from a training config or a stored model.
-
-_FUSED = "fused"
-_PARTS = ("image", "map", "mask", "ridge_field", "minutiae")
-
-NETWORKS = Table(
-    "model.name",
-    Network,
-    {
-        "vit": ViT,
-        "minutiae_net": MinutiaeNet,
-        "resnet": ResNet,
-        "deepprint": DeepPrint,
-        "minutiae_transformer": MinutiaeTransformer,
-    },
-    reserved=(_FUSED,),
-)
-# The class of a config tells which network it describes.
-_names: dict[type, str] = {network.Config: name for name, network in NETWORKS.built_in.items()}  # type: ignore[attr-defined]
-
-
 def register_network(name: str) -> Callable[[Entry], Entry]:
     """Adds a subclass of `Network` to the networks that `model.name` can name.
 
@@ -77,6 +72,22 @@ def register_network(name: str) -> Callable[[Entry], Entry]:
         A class decorator.
     """
     return NETWORKS.register(name)
+
+
+def build(config: Any, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs) -> Network:
+    """Builds a network with new weights, ready for inference. Training calls its `train()`."""
+    if isinstance(config, FusedConfig):
+        return Fused([build(one, canvas, runtime, rngs) for one in config.members], config.weights)
+    name = _names[type(config)]
+    network = NETWORKS[name](config, canvas, runtime, rngs)
+    if not hasattr(network, "width") or not {*network.reads, *network.learns_from} <= {*_PARTS}:
+        raise InputError(
+            f"The network '{name}' must set self.width, and its `reads` must be a tuple of some of "
+            f"{', '.join(_PARTS)}."
+        )
+    network.config = config
+    network.eval()
+    return network
 
 
 def from_training_config(section: Mapping[str, Any]) -> Any:
@@ -96,10 +107,10 @@ def from_description(description: Mapping[str, Any], code: Mapping[str, str] | N
         return FusedConfig(members=members, weights=tuple(values["weights"]))
     if name in NETWORKS:
         return _config(name, values)
-    if name not in (code or {}):
+    if not code or name not in code:
         raise InputError(f"It has the unknown architecture '{name}'. Upgrade fpvit.")
     raise InputError(
-        f"Its network {name!r} was defined in {cast(Any, code)[name]!r}, which fpvit does not run "
+        f"Its network {name!r} was defined in {code[name]!r}, which fpvit does not run "
         "unasked. If you trust that code, add --plugin with its file or module, or import it "
         "first in Python."
     )
@@ -128,22 +139,6 @@ def require_settings(config: Any, wanted: Mapping[str, Any], source: object) -> 
     if differing:
         flags = " ".join(f"--config.model.{key}={wanted[key]}" for key in differing)
         raise InputError(f"The model {source} has another architecture. Add {flags}")
-
-
-def build(config: Any, canvas: CanvasSettings, runtime: Runtime, rngs: nnx.Rngs) -> Network:
-    """Builds a network with new weights, ready for inference. Training calls its `train()`."""
-    if isinstance(config, FusedConfig):
-        return Fused([build(one, canvas, runtime, rngs) for one in config.members], config.weights)
-    name = _names[type(config)]
-    network = NETWORKS[name](config, canvas, runtime, rngs)
-    if not hasattr(network, "width") or not {*network.reads, *network.learns_from} <= {*_PARTS}:
-        raise InputError(
-            f"The network '{name}' must set self.width, and its `reads` must be a tuple of some of "
-            f"{', '.join(_PARTS)}."
-        )
-    network.config = config
-    network.eval()
-    return network
 
 
 def _config(name: str, values: Mapping[str, Any]) -> Any:

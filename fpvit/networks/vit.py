@@ -1,7 +1,7 @@
 """Defines the Vision Transformer, which joins the minutiae map to each patch of the image."""
 
+import functools
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,86 +71,6 @@ class ViTConfig:
         return self.width // self.heads
 
 
-def patchify(
-    pixels: Float[Array, "batch size size channels"], patch_px: int
-) -> Float[Array, "batch patches values"]:
-    """Cuts images into patches in reading order, and flattens each as (row, column, channel)."""
-    batch, size, _, channels = pixels.shape
-    side = size // patch_px
-    patches = pixels.reshape(batch, side, patch_px, side, patch_px * channels).swapaxes(2, 3)
-    return patches.reshape(batch, side * side, patch_px * patch_px * channels)
-
-
-class Block(nnx.Module):
-    """This pre-norm transformer block applies self-attention and then an MLP."""
-
-    def __init__(
-        self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs, last: bool = False
-    ) -> None:
-        def linear(inputs: int, outputs: int) -> nnx.Linear:
-            return nnx.Linear(inputs, outputs, dtype=runtime.dtype, rngs=rngs)
-
-        self.heads, self.runtime = config.heads, runtime
-        self.gated, self.rotary = config.gated, config.rotary
-        self.class_only = last and config.pool == "class"  # No other token is read afterwards.
-        self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
-        self.qkv = linear(config.width, 3 * config.width)
-        if config.rotary:
-            # With small kernels, the bias decides at first where each head looks.
-            self.qkv.bias = nnx.Param(jnp.asarray(neighbourly_bias(self.heads, config.head_width)))
-            self.qkv.kernel[...] *= jnp.repeat(jnp.float32([0.3, 0.3, 1]), config.width)
-        self.mix = linear(config.width, config.width)
-        self.mlp_norm = nnx.LayerNorm(config.width, rngs=rngs)
-        self.expand = linear(config.width, config.mlp_width * (1 + config.gated))
-        self.contract = linear(config.mlp_width, config.width)
-        self.gains = nnx.Param(jnp.ones((2, config.width))) if config.layer_scale else None
-
-    def __call__(self, tokens: Float[Array, "batch tokens width"]) -> Array:
-        query, key, value = self._qkv(tokens)
-        if self.class_only:
-            query, tokens = query[:, :1], tokens[:, :1]
-        if self.runtime.attention == "cudnn" and not self.class_only:
-            attended = attend_with_cudnn(query, key, value, self.runtime.mesh)
-        else:
-            attended = attend(query, key, value)
-        tokens += self._scaled(0, *self._through(self.mix, attended.reshape(tokens.shape)))
-        return tokens + self._scaled(1, self._mlp(self.mlp_norm(tokens)))
-
-    def weights(self, tokens: Array) -> Float[Array, "batch heads tokens tokens"]:
-        """Returns the attention weights. Row i says how much token i attends to each token."""
-        query, key, _ = self._qkv(tokens)
-        return jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5)
-
-    def _qkv(self, tokens: Array) -> list[Array]:
-        qkv = self._through(self.qkv, self.attention_norm(tokens), 3)
-        parts = [part.reshape(*tokens.shape[:2], self.heads, -1) for part in qkv]
-        return [*map(rotated, parts[:2]), parts[2]] if self.rotary else parts
-
-    def _mlp(self, tokens: Array) -> Array:
-        first, *second = self._through(self.expand, tokens, 1 + self.gated)
-        hidden = nnx.silu(first) * second[0] if self.gated else nnx.gelu(first)
-        return self._through(self.contract, hidden)[0]
-
-    def _through(self, layer: Any, tokens: Array, parts: int = 1) -> list[Array]:
-        """Applies a linear layer, and splits its output into equal parts."""
-        if not self.runtime.fenced:
-            return jnp.split(layer(tokens), parts, axis=-1)
-        # For the gradients, XLA's CPU back end would transpose tokens that have a batch axis, and
-        # join the parts again. Both copies take about as long as the products.
-        rows = tokens.reshape(-1, tokens.shape[-1]).astype(layer.dtype)
-        kernels, biases = (
-            jnp.split(weights[...].astype(layer.dtype), parts, axis=-1)
-            for weights in (layer.kernel, layer.bias)
-        )
-        return [
-            (rows @ kernel + bias).reshape(*tokens.shape[:2], len(bias))
-            for kernel, bias in zip(kernels, biases, strict=True)
-        ]
-
-    def _scaled(self, layer: int, change: Array) -> Array:
-        return change if self.gains is None else change * self.gains[layer]
-
-
 class ViT(Network):
     """Embeds patches of the image and its minutiae map with a transformer, as the paper does."""
 
@@ -161,16 +81,17 @@ class ViT(Network):
     ) -> None:
         seen_px = canvas.size_px - 2 * config.border_px
         if seen_px <= 0 or seen_px % config.patch_px:
-            less = f" less twice model.border_px={config.border_px}" * bool(config.border_px)
+            less = f" less twice model.border_px={config.border_px}" if config.border_px else ""
             raise InputError(
                 f"The shards do not fit the model: model.patch_px={config.patch_px} must divide "
                 f"their size_px={canvas.size_px}{less}. Change either."
             )
         self.config, self.width = config, config.width
         self.remat, self.fenced = runtime.remat, runtime.fenced
-        self.reads = ("image", "map") if config.use_map else ("image",)
-        cells = (config.patch_px // config.map_cell_px) ** 2
-        values = config.patch_px**2 + cells * canvas.map_channels * config.use_map
+        self.reads, values = ("image",), config.patch_px**2
+        if config.use_map:
+            self.reads = ("image", "map")
+            values += (config.patch_px // config.map_cell_px) ** 2 * canvas.map_channels
         self.project = nnx.Linear(values, config.width, dtype=runtime.dtype, rngs=rngs)
         self.class_token = nnx.Param(0.02 * jax.random.normal(rngs.params(), (config.width,)))
         positions = _waves(rngs, seen_px // config.patch_px, config.width)
@@ -198,50 +119,96 @@ class ViT(Network):
 
     def tokens(self, canvases: Canvas) -> Float[Array, "batch tokens width"]:
         """Returns the input of the first block: the class token and the patches, with positions."""
-        seen = slice(self.config.border_px, -self.config.border_px or None)
-        layers = [ink(canvases.image[:, seen, seen])]
-        if self.config.use_map:
-            layers.append(canvases.map[:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255))
-        if self.config.use_map and self.config.map_cell_px > 1:
-            patches = self._project_with_cells(*layers)
-        elif self.fenced:
-            patches = self._project_apart(layers)
-        else:
-            patches = self.project(patchify(jnp.concatenate(layers, -1), self.config.patch_px))
+        patches = self.project(self._patches(canvases))
         class_token = jnp.broadcast_to(self.class_token[...], patches[:, :1].shape)
         return jnp.concatenate([class_token, patches], axis=1) + self.positions[...]
 
-    def _project_with_cells(self, image: Array, heat: Array) -> Array:
-        """Projects each patch's pixels, followed by the cells of its map."""
+    def _patches(self, canvases: Canvas) -> Float[Array, "batch patches values"]:
+        """Flattens each patch of the image, together with the same patch of the minutiae map."""
         patch_px, cell_px = self.config.patch_px, self.config.map_cell_px
-        _, size, _, channels = heat.shape
-        side = size // cell_px
-        # A smooth map keeps its energy when each cell's sum is divided by the cell's side.
-        across = np.kron(np.eye(side).repeat(cell_px, 0), np.eye(channels)) / cell_px
-        rows = heat.reshape(-1, cell_px, size * channels).sum(1)
-        cells = (rows @ across.astype(np.float32)).reshape(-1, side, side, channels)
-        if self.fenced:  # `_project_apart` gives the reason.
-            image, cells = jax.lax.optimization_barrier((image[..., 0], cells))
-            image = image[..., None]
-        parts = patchify(image, patch_px), patchify(cells, patch_px // cell_px)
-        values = jnp.concatenate(parts, axis=-1)
-        return self.project(values.reshape(-1, values.shape[2])).reshape(
-            -1, values.shape[1], self.config.width
+        seen = slice(self.config.border_px, -self.config.border_px or None)
+        image = ink(canvases.image[:, seen, seen])
+        if not self.config.use_map:
+            return patchify(image, patch_px)
+        heat = canvases.map[:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255)
+        if cell_px == 1:  # As in the paper, the map's channels follow the grey of each pixel.
+            return patchify(jnp.concatenate([image, heat], axis=-1), patch_px)
+        cells = patchify(_in_cells(heat, cell_px), patch_px // cell_px)
+        return jnp.concatenate([patchify(image, patch_px), cells], axis=-1)
+
+
+class Block(nnx.Module):
+    """This pre-norm transformer block applies self-attention and then an MLP."""
+
+    def __init__(
+        self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs, last: bool = False
+    ) -> None:
+        linear = functools.partial(nnx.Linear, dtype=runtime.dtype, rngs=rngs)
+        self.heads, self.runtime = config.heads, runtime
+        self.gated, self.rotary = config.gated, config.rotary
+        self.class_only = last and config.pool == "class"  # No other token is read afterwards.
+        self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
+        self.qkv = linear(config.width, 3 * config.width)
+        if config.rotary:
+            # With small kernels, the bias decides at first where each head looks.
+            self.qkv.bias = nnx.Param(jnp.asarray(neighbourly_bias(self.heads, config.head_width)))
+            self.qkv.kernel[...] *= jnp.repeat(jnp.float32([0.3, 0.3, 1]), config.width)
+        self.mix = linear(config.width, config.width)
+        self.mlp_norm = nnx.LayerNorm(config.width, rngs=rngs)
+        self.expand = linear(
+            config.width, 2 * config.mlp_width if config.gated else config.mlp_width
         )
+        self.contract = linear(config.mlp_width, config.width)
+        self.gains = nnx.Param(jnp.ones((2, config.width))) if config.layer_scale else None
 
-    def _project_apart(self, layers: list[Array]) -> Array:
-        """Projects the image and the map each with its own rows of the kernel, and adds the two.
+    def __call__(self, tokens: Float[Array, "batch tokens width"]) -> Array:
+        query, key, value = self._qkv(tokens)
+        if self.class_only:
+            query, tokens = query[:, :1], tokens[:, :1]
+        if self.runtime.attention == "cudnn" and not self.class_only:
+            attended = attend_with_cudnn(query, key, value, self.runtime.mesh)
+        else:
+            attended = attend(query, key, value)
+        tokens += self._scaled(0, self.mix(attended.reshape(tokens.shape)))
+        return tokens + self._scaled(1, self._mlp(self.mlp_norm(tokens)))
 
-        That equals the projection of the joined patches. XLA's CPU back end would fuse the
-        augmentation into the joining, which then takes a third of a small ViT's training step.
-        """
-        patch_px, dtype = self.config.patch_px, self.project.dtype
-        kernel = self.project.kernel[...].reshape(patch_px**2, -1, self.config.width).astype(dtype)
-        total: Any = self.project.bias[...].astype(dtype)  # type: ignore[index]
-        for layer, rows in zip(layers, (kernel[:, :1], kernel[:, 1:]), strict=False):
-            flat = jax.lax.optimization_barrier(layer.astype(dtype))
-            total += patchify(flat, patch_px) @ rows.reshape(-1, self.config.width)
-        return total
+    def weights(self, tokens: Array) -> Float[Array, "batch heads tokens tokens"]:
+        """Returns the attention weights. Row i says how much token i attends to each token."""
+        query, key, _ = self._qkv(tokens)
+        return jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5)
+
+    def _qkv(self, tokens: Array) -> tuple[Array, Array, Array]:
+        parts = jnp.split(self.qkv(self.attention_norm(tokens)), 3, axis=-1)
+        query, key, value = (part.reshape(*tokens.shape[:2], self.heads, -1) for part in parts)
+        return (rotated(query), rotated(key), value) if self.rotary else (query, key, value)
+
+    def _mlp(self, tokens: Array) -> Array:
+        if self.gated:
+            gate, value = jnp.split(self.expand(tokens), 2, axis=-1)
+            return self.contract(nnx.silu(gate) * value)
+        return self.contract(nnx.gelu(self.expand(tokens)))
+
+    def _scaled(self, layer: int, change: Array) -> Array:
+        return change if self.gains is None else change * self.gains[layer]
+
+
+def patchify(
+    pixels: Float[Array, "batch size size channels"], patch_px: int
+) -> Float[Array, "batch patches values"]:
+    """Cuts images into patches in reading order, and flattens each as (row, column, channel)."""
+    batch, size, _, channels = pixels.shape
+    side = size // patch_px
+    patches = pixels.reshape(batch, side, patch_px, side, patch_px * channels).swapaxes(2, 3)
+    return patches.reshape(batch, side * side, patch_px * patch_px * channels)
+
+
+def _in_cells(heat: Float[Array, "batch size size channels"], cell_px: int) -> Array:
+    """Sums a map over square cells. Dividing by their side keeps the energy of a smooth map."""
+    _, size, _, channels = heat.shape
+    side = size // cell_px
+    across = np.kron(np.eye(side).repeat(cell_px, 0), np.eye(channels)) / cell_px
+    rows = heat.reshape(-1, cell_px, size * channels).sum(1)
+    return (rows @ across.astype(np.float32)).reshape(-1, side, side, channels)
 
 
 def _waves(rngs: nnx.Rngs, side: int, width: int) -> Float[Array, "tokens width"]:

@@ -9,7 +9,7 @@ from scipy import ndimage
 from fpvit.base import resampling
 from fpvit.base.mesh import make_mesh
 from fpvit.matching import histogram
-from fpvit.networks.deepprint import Pose, aligned
+from fpvit.networks.deepprint import Alignment, aligned
 from fpvit.prints.neighbourhoods import sample_field
 
 
@@ -34,7 +34,7 @@ def test_deepprint_aligns_and_learns_alike_both_ways():
     rng = np.random.default_rng(2)
     pixels, weights = rng.normal(size=(2, 3, 16, 16, 1)).astype(np.float32)
     # Training starts at the pose of zeros, where every point lies exactly on a pixel.
-    pose = Pose(*np.float32([[0, 0.4, -1], [0, 2.3, -7.1], [0, -1.2, 5.4]]))
+    pose = Alignment(*np.float32([[0, 0.4, -1], [0, 2.3, -7.1], [0, -1.2, 5.4]]))
 
     def with_gradient(method):
         result, pull_back = jax.vjp(lambda pose: aligned(pixels, pose, method), pose)

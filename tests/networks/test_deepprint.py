@@ -8,7 +8,7 @@ from scipy import ndimage
 import fpvit
 from fpvit.base.mesh import make_mesh
 from fpvit.data.batches import Batches
-from fpvit.networks.deepprint import Centres, Localiser, Pose, aligned, aligned_minutiae
+from fpvit.networks.deepprint import Alignment, Centres, Localiser, aligned, aligned_minutiae
 from fpvit.networks.layers import ink
 from fpvit.networks.network import Runtime
 from fpvit.prints.canvas import Canvas, stack
@@ -57,7 +57,7 @@ def test_minutiae_move_with_the_image():
     """A short bar that starts at a minutia and points in its direction."""
     rng, (y, x) = np.random.default_rng(0), np.indices((64, 64))
     minutiae = rng.uniform([24, 24, -3], [40, 40, 3], (6, 1, 3)).astype(np.float32)
-    pose = Pose(*rng.uniform([-1, -6, -6], [1, 6, 6], (6, 3)).astype(np.float32).T)
+    pose = Alignment(*rng.uniform([-1, -6, -6], [1, 6, 6], (6, 3)).astype(np.float32).T)
     moved = np.stack(aligned_minutiae(minutiae, pose, 64), -1)[:, 0]
     for reach in (0, 5):
         spots = [
@@ -73,7 +73,7 @@ def test_minutiae_move_with_the_image():
 def test_the_target_has_a_minutia_in_the_channel_of_its_direction(network):
     minutiae = np.float32([[[21.5, 41.5, 2 * np.pi / 3, 1], [5, 5, 0, 1]]])
     canvases = Canvas(minutiae=minutiae, present=np.array([[True, False]]))
-    heat = np.asarray(jax.jit(network.target_map)(canvases, Pose(*np.zeros((3, 1), "f"))))[0]
+    heat = np.asarray(jax.jit(network.target_map)(canvases, Alignment(*np.zeros((3, 1), "f"))))[0]
     assert np.unravel_index(heat.argmax(), heat.shape) == (10, 5, 2)
     assert (heat.max(), heat[:3, :3].max()) == pytest.approx((1, 0))
 
