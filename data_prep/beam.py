@@ -1,4 +1,8 @@
-"""Has Apache Beam write the shards. This process still plans the set and assembles it."""
+"""Has Apache Beam write the shards. This process still plans the set and assembles it.
+
+Each shard's work is a task file. The job's graph names only the list of those files, so its size
+does not grow with the data.
+"""
 
 import dataclasses
 import difflib
@@ -25,8 +29,8 @@ from fpvit.data_prep.layouts import Entry
 from fpvit.data_prep.shard_writer import (
     REQUESTS_AT_ONCE,
     ImageFiles,
-    Made,
-    Part,
+    LabelledOutcome,
+    ShardPlan,
     SyntheticFingers,
     is_written,
     unwritten,
@@ -34,18 +38,93 @@ from fpvit.data_prep.shard_writer import (
 )
 from fpvit.front_ends.sources import Source
 
-# Reads pipeline options, and refuses the mistakes that Beam would pass over or find late.
-
 # Beam's own default runner would download a program.
 _DEFAULT_RUNNER = "FnApiRunner"
 _WAYS_TO_INSTALL = ("sdk_container_image", "extra_packages", "setup_file", "requirements_file")
 # These runners take further options, which only their job server knows.
 _WITH_JOB_SERVER = ("flink", "spark", "portable")
 
+_AGAIN = "The same command writes it again."
+
+_RESUME = "Finished shards are kept, and the same command goes on from there."
+
 _log = logging.getLogger(__name__)
 
 
-def pipeline_options(given: Sequence[str]) -> PipelineOptions:
+class BeamJob:
+    """A Beam job holds checked pipeline options, and writes shards on the runner they name."""
+
+    def __init__(self, options: Sequence[str]) -> None:
+        self._options = _pipeline_options(options)
+        self._runner = self._options.view_as(StandardOptions).runner
+
+    def require_reachable(self, shards: Sequence[ShardPlan], out: Path) -> None:
+        """Refuses files that the workers are known not to reach.
+
+        Some clusters share a disk with this machine, so on those the workers check for themselves.
+        """
+        if _runner_kind(self._runner) != "dataflow":
+            return
+        files = (file for shard in shards for file in _local_files(shard))
+        if local := next(files, None) if is_remote(out) else out:
+            raise InputError(
+                f"Dataflow's workers cannot see {local}. Give gs:// paths for the prints, any "
+                "minutiae files and --out."
+            )
+
+    def write(self, shards: Sequence[ShardPlan], out: Path, workers: int | None) -> None:
+        """Writes the shards with Beam. `workers` is the number of processes for each shard."""
+        if workers is None:
+            workers = core_count() if self._one_at_a_time() else 1
+        try:
+            pipeline = beam.Pipeline(options=self._options)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"Beam cannot start {self._runner}: {error}") from error
+        (
+            pipeline
+            | "Start" >> beam.Create([_write_tasks(shards)])
+            | "List shards" >> beam.FlatMap(_read)
+            # A runner would otherwise fuse the steps, and leave every shard to one worker.
+            | "Spread" >> beam.Reshuffle()
+            | "Write shards" >> beam.Map(run_task, workers)
+        )
+        _log.info("Writing %d shard(s) with Beam's %s.", len(shards), self._runner)
+        try:
+            state = pipeline.run().wait_until_finish()
+        except Exception as error:  # Each runner wraps a worker's error in its own.
+            raise InputError(f"The Beam job failed: {error}\n{_RESUME}") from error
+        if left := len(unwritten(shards, out)):
+            raise InputError(
+                f"The Beam job ended as {state} with {left} shard(s) unwritten. {_RESUME}"
+            )
+
+    def _one_at_a_time(self) -> bool:
+        """Tells whether the runner writes one shard at a time, which may then use every core."""
+        local = _runner_kind(self._runner) == "fnapi"
+        return local and self._options.view_as(DirectOptions).direct_num_workers == 1
+
+
+def run_task(file: str, workers: int | None) -> None:
+    """Writes one shard. Attempts may overlap, since all that finish write the same records."""
+    if not is_intact(task := _read(file)):
+        raise damaged(file, "it does not agree with its checksum", _AGAIN)
+    if task["fpvit"] != _version():
+        raise InputError(
+            f"A worker has fpvit {_version()}, and the job was started with {task['fpvit']}. "
+            "Build the workers' wheel or image anew."
+        )
+    shard = ShardPlan(
+        task["shard"], _prints_of(task), RecordForm.from_dict(task["form"]), task["digest"]
+    )
+    for image in _local_files(shard):
+        # It would otherwise be recorded as a missing file, and the shard kept.
+        if not os.path.isfile(image) and image not in task["absent"]:
+            raise _invisible_to_worker(image)
+    if not is_written(shard):
+        write_shard(shard, _raise_temporary_failures(shard.prints.outcomes(shard.form, workers)))
+
+
+def _pipeline_options(given: Sequence[str]) -> PipelineOptions:
     """Parses options that are NAME=VALUE or NAME, with or without Beam's leading dashes."""
     if isinstance(given, str):
         raise InputError('beam_options takes a list, such as ["runner=FlinkRunner"].')
@@ -59,9 +138,9 @@ def pipeline_options(given: Sequence[str]) -> PipelineOptions:
     strange = _unknown_flags(flags)
     options = PipelineOptions([flag for flag in flags if flag not in strange])
     values = options.get_all_options()
-    kind = runner_kind(values["runner"])
+    kind = _runner_kind(values["runner"])
     known = StandardOptions.KNOWN_RUNNER_NAMES
-    if "." not in values["runner"] and kind not in map(runner_kind, known):
+    if "." not in values["runner"] and kind not in map(_runner_kind, known):
         raise unknown("Beam runner", values["runner"], known)
     for flag in strange:
         name = flag[2:].partition("=")[0]
@@ -78,7 +157,7 @@ def pipeline_options(given: Sequence[str]) -> PipelineOptions:
     return PipelineOptions(flags)
 
 
-def runner_kind(name: str) -> str:
+def _runner_kind(name: str) -> str:
     """Normalises a runner's name, which Beam takes as dataflow, DataflowRunner or a class."""
     return name.rpartition(".")[2].lower().removesuffix("runner")
 
@@ -98,32 +177,25 @@ def _unknown_flags(flags: list[str]) -> list[str]:
     return strange
 
 
-# Writes the work of a Beam job as one task file for each shard, and runs a task on a worker.
-#
-# The job's graph names only the list of those files, so its size does not grow with the data.
-
-_AGAIN = "The same command writes it again."
-
-
-def write_tasks(parts: Sequence[Part]) -> str:
-    """Writes a task file for each part, and returns the path of the file that lists them."""
+def _write_tasks(shards: Sequence[ShardPlan]) -> str:
+    """Writes a task file for each shard, and returns the path of the file that lists them."""
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        tasks = list(threads.map(_write_task, parts))
-    write_json(index := parts[0].receipt.with_name("tasks.json"), tasks)
+        tasks = list(threads.map(_write_task, shards))
+    write_json(index := shards[0].receipt.with_name("tasks.json"), tasks)
     return str(index)
 
 
-def _write_task(part: Part) -> str:
-    task = {"fpvit": _version(), "shard": part.shard, "digest": part.digest}
-    content: dict[str, Any] = {"form": dataclasses.asdict(part.form)}
-    if isinstance(prints := part.prints, SyntheticFingers):
+def _write_task(shard: ShardPlan) -> str:
+    task = {"fpvit": _version(), "shard": shard.path, "digest": shard.digest}
+    content: dict[str, Any] = {"form": dataclasses.asdict(shard.form)}
+    if isinstance(prints := shard.prints, SyntheticFingers):
         content["generator"] = dataclasses.asdict(prints.generator)
         content["fingers"] = [prints.numbers.start, prints.numbers.stop, prints.impressions]
     else:
         content["sources"] = [_fields_of(entry.source) for entry in prints.entries]
         content["labels"] = [dataclasses.astuple(entry.label) for entry in prints.entries]
-    content["absent"] = [file for file in local_files(part) if not os.path.isfile(file)]
-    file = part.receipt.with_suffix(".task")
+    content["absent"] = [file for file in _local_files(shard) if not os.path.isfile(file)]
+    file = shard.receipt.with_suffix(".task")
     write_bytes(file, json.dumps(sealed(task | content)).encode())
     return str(file)
 
@@ -140,9 +212,9 @@ def _prints_of(task: dict[str, Any]) -> ImageFiles | SyntheticFingers:
         return SyntheticFingers(Generator(**task["generator"]), range(start, stop), impressions)
     sources = [
         dataclasses.replace(
-            Source(*fields), part=part, raw_size=size and tuple(size), allow_unusable=allow
+            Source(*fields), part=position, raw_size=size and tuple(size), allow_unusable=allow
         )
-        for *fields, part, size, allow in task["sources"]
+        for *fields, position, size, allow in task["sources"]
     ]
     return ImageFiles(list(map(Entry, sources, (Label(*fields) for fields in task["labels"]))))
 
@@ -151,36 +223,13 @@ def _version() -> str:
     return f"{__version__} with generator {VERSION}"
 
 
-def list_tasks(index: str) -> list[str]:
-    """Returns the paths of the task files that `index` lists."""
-    return _read(index)
-
-
-def run_task(file: str, workers: int | None) -> None:
-    """Writes one shard. Attempts may overlap, since all that finish write the same records."""
-    if not is_intact(task := _read(file)):
-        raise damaged(file, "it does not agree with its checksum", _AGAIN)
-    if task["fpvit"] != _version():
-        raise InputError(
-            f"A worker has fpvit {_version()}, and the job was started with {task['fpvit']}. "
-            "Build the workers' wheel or image anew."
-        )
-    part = Part(task["shard"], _prints_of(task), RecordForm.from_dict(task["form"]), task["digest"])
-    for image in local_files(part):
-        # It would otherwise be recorded as a missing file, and the shard kept.
-        if not os.path.isfile(image) and image not in task["absent"]:
-            raise _invisible_to_worker(image)
-    if not is_written(part):
-        write_shard(part, _raise_temporary_failures(part.prints.made(part.form, workers)))
-
-
-def _raise_temporary_failures(made: Iterable[Made]) -> Iterator[Made]:
+def _raise_temporary_failures(outcomes: Iterable[LabelledOutcome]) -> Iterator[LabelledOutcome]:
     """Passes outcomes on, but fails the attempt at a read error that may be temporary.
 
     Another attempt could then write other records, and the receipt of one attempt might end up
     beside the shard of the other.
     """
-    for label, outcome in made:
+    for label, outcome in outcomes:
         if outcome.may_pass:
             raise InputError(
                 f"A worker could not read {outcome.name}: {outcome.failure}. Give the workers "
@@ -189,13 +238,12 @@ def _raise_temporary_failures(made: Iterable[Made]) -> Iterator[Made]:
         yield label, outcome
 
 
-def local_files(part: Part) -> Iterator[str]:
-    """Yields the files on a disk that a part reads."""
-    sources = (
-        [one.source for one in part.prints.entries] if isinstance(part.prints, ImageFiles) else []
-    )
-    files = (file for source in sources for file in (source.path, source.minutiae_path))
-    return (file for file in files if file and not is_remote(file))
+def _local_files(shard: ShardPlan) -> Iterator[str]:
+    """Yields the files on a disk that a shard reads."""
+    if isinstance(shard.prints, ImageFiles):
+        for entry in shard.prints.entries:
+            files = entry.source.path, entry.source.minutiae_path
+            yield from (file for file in files if file and not is_remote(file))
 
 
 def _read(file: str) -> Any:
@@ -211,61 +259,3 @@ def _invisible_to_worker(file: str) -> InputError:
         f"A worker cannot see {file}. Put the prints and --out in a bucket, or on a disk that "
         "every worker mounts at the same path."
     )
-
-
-# Has Apache Beam write the shards. This process still plans the set and assembles it.
-
-_RESUME = "Finished shards are kept, and the same command goes on from there."
-
-
-class BeamJob:
-    """A Beam job holds checked pipeline options, and writes shards on the runner they name."""
-
-    def __init__(self, options: Sequence[str]) -> None:
-        self._options = pipeline_options(options)
-        self._runner = self._options.view_as(StandardOptions).runner
-
-    def require_reachable(self, parts: Sequence[Part], out: Path) -> None:
-        """Refuses files that the workers are known not to reach.
-
-        Some clusters share a disk with this machine, so on those the workers check for themselves.
-        """
-        if runner_kind(self._runner) != "dataflow":
-            return
-        files = (file for part in parts for file in local_files(part))
-        if local := next(files, None) if is_remote(out) else out:
-            raise InputError(
-                f"Dataflow's workers cannot see {local}. Give gs:// paths for the prints, any "
-                "minutiae files and --out."
-            )
-
-    def write(self, parts: Sequence[Part], out: Path, workers: int | None) -> None:
-        """Writes the shards with Beam. `workers` is the number of processes for each shard."""
-        if workers is None:
-            workers = core_count() if self._one_at_a_time() else 1
-        try:
-            pipeline = beam.Pipeline(options=self._options)
-        except (ImportError, ValueError) as error:
-            raise InputError(f"Beam cannot start {self._runner}: {error}") from error
-        (
-            pipeline
-            | "Start" >> beam.Create([write_tasks(parts)])
-            | "List shards" >> beam.FlatMap(list_tasks)
-            # A runner would otherwise fuse the steps, and leave every shard to one worker.
-            | "Spread" >> beam.Reshuffle()
-            | "Write shards" >> beam.Map(run_task, workers)
-        )
-        _log.info("Writing %d shard(s) with Beam's %s.", len(parts), self._runner)
-        try:
-            state = pipeline.run().wait_until_finish()
-        except Exception as error:  # Each runner wraps a worker's error in its own.
-            raise InputError(f"The Beam job failed: {error}\n{_RESUME}") from error
-        if left := len(unwritten(parts, out)):
-            raise InputError(
-                f"The Beam job ended as {state} with {left} shard(s) unwritten. {_RESUME}"
-            )
-
-    def _one_at_a_time(self) -> bool:
-        """Tells whether the runner writes one shard at a time, which may then use every core."""
-        local = runner_kind(self._runner) == "fnapi"
-        return local and self._options.view_as(DirectOptions).direct_num_workers == 1

@@ -18,7 +18,7 @@ from fpvit.data.labels import Owners
 from fpvit.data.records import encode
 from fpvit.data.synthesis.folders import can_write, check_set, lacks_files, write_finger
 from fpvit.data.synthesis.generator import Generator
-from fpvit.data_prep.shard_writer import ShardSet, record_writer, unwritten, write_shard
+from fpvit.data_prep.shard_writer import DatasetPlan, record_writer, unwritten, write_shard
 
 _SAMPLE_PRINTS, _SAMPLE_SHARDS = 32, 8
 _BLOCK_BYTES = 1 << 16  # ArrayRecord pads a file to whole blocks.
@@ -57,63 +57,58 @@ class Estimate:
         """Lists the findings for `terminal.aligned`, with the time on each number of `cores`."""
         if not self.prints:
             return [("prints", "none are left to make")]
-        each_ms, each_kb = (
-            x / self.prints for x in (1e3 * self.core_seconds, self.size_bytes / 1e3)
-        )
+        ms, kb = 1e3 * self.core_seconds / self.prints, self.size_bytes / 1e3 / self.prints
         return [
             ("prints", f"{self.prints:,} to make, which can keep {self.tasks:,} core(s) busy"),
-            (
-                "sample",
-                f"{self.sampled} prints; {each_ms:.0f} ms of a core and {each_kb:.0f} kB each",
-            ),
+            ("sample", f"{self.sampled} prints; {ms:.0f} ms of a core and {kb:.0f} kB each"),
             ("storage", f"about {_in_bytes(self.size_bytes)}"),
             *(("time", f"about {_in_words(self.seconds(n))} on {n:,} core(s)") for n in cores),
         ]
 
     def report(self, out: StrPath, workers: int | None, cores: int | None) -> None:
         """Prints the findings for this machine and for `cores`, and warns of too small a disk."""
-        here = (
-            core_count() if workers is None else min(core_count(), worker_count(workers, workers))
-        )
+        here = core_count()
+        if workers is not None:
+            here = min(here, worker_count(workers, workers))
         print(aligned(self.facts(here, *filter(None, [cores]))))
         if not is_remote(out) and self.size_bytes > (free := free_bytes(any_path(out))):
             sizes = _in_bytes(self.size_bytes), out, _in_bytes(free)
             _log.warning("The set needs %s in %s, and only %s is free.", *sizes)
 
 
-def estimate_shards(wanted: ShardSet) -> Estimate:
+def estimate_shards(plan: DatasetPlan) -> Estimate:
     """Estimates the rest of a planned set. It writes only to the temporary folder."""
-    if not (parts := [wanted.parts[index] for index in unwritten(wanted.parts, wanted.out)]):
+    if not (shards := [plan.shards[index] for index in unwritten(plan.shards, plan.out)]):
         return Estimate()
-    chosen, form = parts[:: -(-len(parts) // _SAMPLE_SHARDS)], wanted.form
+    chosen, form = shards[:: -(-len(shards) // _SAMPLE_SHARDS)], plan.form
     started = time.process_time()
-    list(parts[0].prints.sample(1).made(form, 1))  # This loads what the front end needs.
-    samples = [part.prints.sample(_SAMPLE_PRINTS // len(chosen)) for part in chosen]
+    list(shards[0].prints.sample(1).outcomes(form, 1))  # This loads what the front end needs.
+    samples = [shard.prints.sample(_SAMPLE_PRINTS // len(chosen)) for shard in chosen]
     with tempfile.TemporaryDirectory() as scratch:
         ready = time.process_time()
-        made = [one for sample in samples for one in sample.made(form, 1)]
-        write_shard(dataclasses.replace(parts[0], shard=f"{scratch}/sample"), made)
+        outcomes = [one for sample in samples for one in sample.outcomes(form, 1)]
+        write_shard(dataclasses.replace(shards[0], path=f"{scratch}/sample"), outcomes)
         spent_s = time.process_time() - ready
-        usable = [(one.product, label) for label, one in made if label and one.product]
-        records = [encode(arrays, label, form) for arrays, label in usable]
+        usable = [(one.product, label) for label, one in outcomes if label and one.product]
+        records = [encode(canvas, label, form) for canvas, label in usable]
         empty, full = (_stored_bytes(records * copies, Path(scratch)) for copies in (0, _COPIES))
     if not usable:
-        raise InputError(f"No print of the sample could be used: {made[0][1].failure}")
+        raise InputError(f"No print of the sample could be used: {outcomes[0][1].failure}")
     lines = "".join(json.dumps(dataclasses.asdict(label)) + "\n" for _, label in usable).encode()
     labelling = time.process_time()
     owners = Owners.of_lines([lines * _COPIES])
     labels_s = (time.process_time() - labelling) / _COPIES
     size = (full - empty + len(owners.to_bytes())) / _COPIES + len(lines)
-    sizes, sampled = [len(part.prints) for part in parts], sum(map(len, samples))
+    sizes, sampled = [len(shard.prints) for shard in shards], sum(map(len, samples))
     scale = sum(sizes) / sampled
     return Estimate(
         prints=sum(sizes),
-        tasks=len(parts),
+        tasks=len(shards),
         sampled=sampled,
         core_seconds=scale * spent_s,
         longest_seconds=max(sizes) / sampled * spent_s,
         serial_seconds=ready - started + scale * labels_s,
-        size_bytes=round(scale * size + len(parts) * max(empty - _BLOCK_BYTES // 2, 0)),
+        size_bytes=round(scale * size + len(shards) * max(empty - _BLOCK_BYTES // 2, 0)),
     )
 
 

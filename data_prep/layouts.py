@@ -1,4 +1,4 @@
-"""Recognises the layout of a data set, and lists its labelled images."""
+"""Recognises the layout of a data set, and lists its images with their labels."""
 
 import functools
 import logging
@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from fpvit.base.errors import InputError, unknown
 from fpvit.base.storage import Stamp, StrPath, absolute, any_path, is_remote, join_path
@@ -36,40 +36,31 @@ from fpvit.prints.minutiae_files import FORMATS, TRANSACTION, MinutiaeFolder, fo
 from fpvit.prints.records import as_label, finger_of
 from fpvit.prints.scans import MAX_PPI, MIN_PPI, check_ppi
 
-FOLDERS_NAMES = "FINGER/ANY_NAME.png: one folder for each finger, at any depth"
-
-FVC_NAMES = "FINGER_IMPRESSION.tif, such as 101_1.tif, or SUBJECT_POSITION_IMPRESSION.png"
-
-_DATABASE = re.compile(
+_FVC_FOLDER = re.compile(
     r"FVC[ _-]?(200\d)(?:[ _/-]|Dbs)+DB(\d)(?:[ _-]?[AB])?(?:/|$)", re.IGNORECASE
 )
 # FVC's files carry no resolution. These are the competitions' published figures.
-_PPI = {
+_FVC_PPI = {
     "2000": (500, 500, 500, 500),
     "2002": (500, 569, 500, 500),
     "2004": (500, 500, 512, 500),
     "2006": (250, 569, 500, 500),
 }
 
-_log = logging.getLogger(__name__)
-
-PRINTSGAN_NAMES = "FINGER/IMPRESSION.png; for other names, give --pattern"
-
-SD302_NAMES = "SUBJECT_DEVICE[_PPI]_CAPTURE_FRGP.png, such as 00002302_U_500_roll_02.png"
-
-_NAME = re.compile(
+_SD302_NAME = re.compile(
     r"(?P<subject>\d{8})_(?P<device>[A-Z])(?:_(?P<ppi>\d{3,4}))?"
     r"_(?P<capture>roll|slap|palm|plain)_(?P<frgp>\d\d)",
     re.IGNORECASE,
 )
 # Position codes 1 to 10 are fingers, 11 and 12 are flat thumbs, and others are slaps and palms.
-_POSITIONS = {f"{code:02d}": f"{code:02d}" for code in range(1, 11)} | {"11": "01", "12": "06"}
-
-RECORDS_NAMES = "SUBJECT.an2: one ANSI/NIST or ISO 19794-4 file for each person"
+_SD302_POSITIONS = {f"{code:02d}": f"{code:02d}" for code in range(1, 11)} | {
+    "11": "01",
+    "12": "06",
+}
 
 # A finger is rolled from nail to nail, so its print is wider than the usual window. A data set
 # gets the larger one if at least this share of its prints is rolled.
-ROLLED_WINDOW_PX, _ROLLED_SHARE = 512, 0.1
+_ROLLED_WINDOW_PX, _ROLLED_SHARE = 512, 0.1
 _ROLLED = re.compile(r"(?<![a-z])roll(ed|s)?(?![a-z])", re.IGNORECASE)
 # These files belong beside prints, so they are not reported as skipped.
 _COMPANIONS = (
@@ -79,12 +70,42 @@ _COMPANIONS = (
     *(suffix for known in FORMATS.values() for suffix in known.suffixes),
 )
 
-MANIFEST_NAMES = (
+_PATTERN_GROUPS = {"finger", "subject", "sensor"}
+
+_MANIFEST = (
     "a CSV file with the columns path and finger, and optionally subject, sensor, ppi, minutiae"
 )
 
-PATTERN_NAMES = r"names that match --pattern, such as '(?P<subject>\d+)-(?P<finger>[LR]\d)'"
-_GROUPS = {"finger", "subject", "sensor"}
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListingOptions:
+    """These options say what you know about a data set of images.
+
+    Attributes:
+        layout: How paths give labels: sd302, printsgan, fvc, folders, records, pattern or manifest.
+            By default, the layout is detected.
+        pattern: A regular expression over names, with the groups finger, subject and sensor.
+        errata: A CSV file of prints to relabel or exclude, with the columns name and finger.
+        ppi: The resolution of the images. It overrules their headers.
+        minutiae: A folder of your own minutiae files, named as the prints are.
+        minutiae_format: The format of those files: xyt, xyt-m1, iso, ansi, an2, mnt or min.
+            Without a folder, an2 means the minutiae in each print's own transaction.
+        position: The finger to take from files that state positions, such as "right-thumb".
+        raw_size: The width and height of raw sensor dumps, in pixels.
+        allow_unusable: Whether to accept the prints that screening would refuse.
+    """
+
+    layout: str | None = None
+    pattern: str | None = None
+    errata: StrPath | None = None
+    ppi: float | None = None
+    minutiae: StrPath | None = None
+    minutiae_format: str | None = None
+    position: str | int | None = None
+    raw_size: tuple[int, int] | str | None = None
+    allow_unusable: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,158 +139,13 @@ class Listing:
         self.entries.append(Entry(source, label))
 
 
-def list_folders(listing: Listing, images: Iterable[str], sensor: str = "") -> None:
-    """Adds each image to `listing`, with the path of its folder as its finger."""
-    for image in images:
-        if finger := image.rpartition("/")[0]:
-            listing.add(image, finger, sensor=sensor)
-        else:
-            listing.skipped[image] = "it is not inside a finger's folder"
-
-
-def list_fvc(listing: Listing, images: Iterable[str]) -> None:
-    """Adds each image to `listing`. A folder named after an FVC set gives the resolution."""
-    root, unusual = listing.root.resolve(), {}
-    for image in images:
-        path = PurePosixPath(image)
-        stem = path.stem.rpartition("_")[0]
-        if not stem:
-            listing.skipped[image] = "its name is not FINGER_IMPRESSION"
-            continue
-        folder = "/".join(path.parent.parts)
-        year, database = (_DATABASE.findall(join_path(root, folder)) or [("", "0")])[-1]
-        ppi = dict(enumerate(_PPI.get(year, ()), start=1)).get(int(database))
-        if ppi not in (None, 500):
-            unusual[f"FVC{year} DB{database}"] = ppi
-        # Sets reuse their numbers for other fingers, except these two, which share their fingers.
-        shared = year == "2000" and database in ("1", "2")
-        prefix = ("FVC2000_DB1+DB2/" if shared else f"{folder}/") if folder else ""
-        subject = re.fullmatch(r"(\d+)_\d+", stem)
-        listing.add(image, prefix + stem, prefix + subject[1] if subject else "", folder, ppi)
-    for name, ppi in unusual.items():
-        _log.info("A folder named after %s is %d ppi, unless --ppi is given.", name, ppi)
-
-
-def list_printsgan(listing: Listing, images: Iterable[str]) -> None:
-    """Adds each image to `listing`, with its folder as its finger and PrintsGAN as its sensor."""
-    list_folders(listing, images, sensor="PrintsGAN")
-
-
-def is_sd302_name(image: str) -> re.Match[str] | None:
-    """Parses an image's name as one of SD 302, or returns None if it is not one."""
-    return _NAME.fullmatch(PurePosixPath(image).stem)
-
-
-def list_sd302(listing: Listing, images: Iterable[str]) -> None:
-    """Adds one copy of each capture of a single finger to `listing`, at 500 ppi if it can."""
-    captures: dict[tuple[str, ...], list[tuple[str, re.Match[str]]]] = {}
-    for image in images:
-        if not (name := is_sd302_name(image)):
-            listing.skipped[image] = "its name is not one of SD 302"
-        elif name["frgp"] not in _POSITIONS:
-            listing.skipped[image] = "a slap or palm, not a single finger"
-        else:
-            capture = tuple(name[part].upper() for part in ("subject", "device", "capture", "frgp"))
-            captures.setdefault(capture, []).append((image, name))
-    for copies in captures.values():
-        # A capture at two resolutions would make a genuine pair of one image with itself.
-        copies.sort(key=lambda copy: (copy[1]["ppi"] != "500", "segmented" not in copy[0]))
-        (image, name), *others = copies
-        finger = f"{name['subject']}_{_POSITIONS[name['frgp']]}"
-        ppi = float(name["ppi"]) if name["ppi"] else None
-        listing.add(image, finger, name["subject"], name["device"].upper(), ppi)
-        for other, _ in others:
-            listing.skipped[other] = "another copy of this capture is used"
-            listing.used_instead[without_image_suffix(other)] = without_image_suffix(image)
-
-
-def stands_alone(file: str) -> bool:
-    """Tells whether a file is a container whose path does not group it with others."""
-    return suffix_of(file) in CONTAINER_SUFFIXES and "/" not in file and "_" not in file
-
-
-def list_records(listing: Listing, images: Iterable[str]) -> None:
-    """Adds each container to `listing` as one person, whose fingers `open_containers` finds."""
-    for image in images:
-        if is_image(image):
-            listing.skipped[image] = "it is a plain image, which states no finger position"
-        else:
-            listing.add(image, without_image_suffix(image))
-
-
-def open_containers(listing: Listing, position: str, raw_size: RawSize | None) -> None:
-    """Replaces each container of a listing by its single fingers, in any layout.
-
-    If the prints with one label have different positions, that label is a person's. Their fingers
-    are then told apart by position.
-    """
-    entries, fingers_in = [], dict[str, set[str]]()
-    for entry in listing.entries:
-        whole = replace(entry.source, part="") if entry.source.part else entry.source
-        for source, refusal in prints_of(whole, entry.source.part or position, raw_size):
-            if refusal:
-                listing.skipped[source.name] = refusal
-                continue
-            is_plain = source is entry.source
-            entries.append(
-                entry if is_plain else Entry(source, replace(entry.label, name=source.name))
-            )
-            if source.position:
-                fingers_in.setdefault(entry.label.finger, set()).add(finger_of(source.part))
-    people = {label for label, fingers in fingers_in.items() if len(fingers) > 1}
-    listing.entries = []
-    for entry in entries:
-        source, label = entry.source, entry.label
-        if label.finger in people and not source.position:
-            listing.skipped[source.name] = (
-                "its label has several fingers, and it states no position"
-            )
-        elif source.position and (label.finger in people or listing.layout == "records"):
-            finger = f"{label.finger}/{finger_of(source.part)}"
-            listing.entries.append(Entry(source, replace(label, finger=finger)))
-        elif source.part.startswith("unknown-") and listing.layout == "records":
-            # Nothing says that two prints of unknown position show the same finger.
-            listing.skipped[source.name] = "it is one of several prints that state no position"
-        else:
-            listing.entries.append(entry)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ListingOptions:
-    """These options say what you know about a data set of images.
-
-    Attributes:
-        layout: How paths give labels: sd302, printsgan, fvc, folders, records, pattern or manifest.
-            By default, the layout is detected.
-        pattern: A regular expression over names, with the groups finger, subject and sensor.
-        errata: A CSV file of prints to relabel or exclude, with the columns name and finger.
-        ppi: The resolution of the images. It overrules their headers.
-        minutiae: A folder of your own minutiae files, named as the prints are.
-        minutiae_format: The format of those files: xyt, xyt-m1, iso, ansi, an2, mnt or min.
-            Without a folder, an2 means the minutiae in each print's own transaction.
-        position: The finger to take from files that state positions, such as "right-thumb".
-        raw_size: The width and height of raw sensor dumps, in pixels.
-        allow_unusable: Whether to accept the prints that screening would refuse.
-    """
-
-    layout: str | None = None
-    pattern: str | None = None
-    errata: StrPath | None = None
-    ppi: float | None = None
-    minutiae: StrPath | None = None
-    minutiae_format: str | None = None
-    position: str | int | None = None
-    raw_size: tuple[int, int] | str | None = None
-    allow_unusable: bool = False
-
-
 def list_prints(source: StrPath, options: ListingOptions) -> Listing:
     """Lists the labelled images of a folder, a manifest or a transaction, sorted by name."""
     source = checked_path(source)
     check_ppi(options.ppi)
     position, raw_size = as_label(options.position), as_raw_size(options.raw_size)
     listing = _scan(source, options)
-    open_containers(listing, position, raw_size)
+    _open_containers(listing, position, raw_size)
     if not listing.entries:
         raise _nothing_found(source, listing, options.layout or options.pattern)
     listing.entries.sort(key=lambda entry: entry.label.name)
@@ -279,7 +155,7 @@ def list_prints(source: StrPath, options: ListingOptions) -> Listing:
                 raise InputError(f"{source} lists {first.label.name} twice. Keep one line.")
             raise same_name(first.label.name, first.source.path, second.source.path)
     if options.errata:
-        apply(listing, any_path(options.errata))
+        _apply_errata(listing, any_path(options.errata))
         if not listing.entries:
             raise InputError(f"{options.errata} excludes every image.")
     _apply_source_options(listing, options)
@@ -299,14 +175,197 @@ def canvas_for(listing: Listing, chosen: Mapping[str, Any]) -> CanvasSettings:
         return bool(_ROLLED.search(f"{listing.root.name}/{entry.label.name}/{entry.label.sensor}"))
 
     if sum(map(is_rolled, listing.entries)) >= _ROLLED_SHARE * len(listing.entries):
-        chosen = {"window_px": ROLLED_WINDOW_PX, **chosen}
+        chosen = {"window_px": _ROLLED_WINDOW_PX, **chosen}
     return CanvasSettings.from_dict(chosen)
+
+
+# Each layout has a function that labels the images which it expects.
+
+
+def _list_folders(listing: Listing, images: Iterable[str], sensor: str = "") -> None:
+    """Adds each image to `listing`, with the path of its folder as its finger."""
+    for image in images:
+        if finger := image.rpartition("/")[0]:
+            listing.add(image, finger, sensor=sensor)
+        else:
+            listing.skipped[image] = "it is not inside a finger's folder"
+
+
+def _list_fvc(listing: Listing, images: Iterable[str]) -> None:
+    """Takes a name up to its last underscore as the finger, and an FVC folder's resolution."""
+    root, unusual = listing.root.resolve(), {}
+    for image in images:
+        path = PurePosixPath(image)
+        stem = path.stem.rpartition("_")[0]
+        if not stem:
+            listing.skipped[image] = "its name is not FINGER_IMPRESSION"
+            continue
+        folder = "/".join(path.parent.parts)
+        year, database = (_FVC_FOLDER.findall(join_path(root, folder)) or [("", "0")])[-1]
+        ppi = dict(enumerate(_FVC_PPI.get(year, ()), start=1)).get(int(database))
+        if ppi not in (None, 500):
+            unusual[f"FVC{year} DB{database}"] = ppi
+        # Sets reuse their numbers for other fingers, except these two, which share their fingers.
+        shared = year == "2000" and database in ("1", "2")
+        prefix = ("FVC2000_DB1+DB2/" if shared else f"{folder}/") if folder else ""
+        subject = re.fullmatch(r"(\d+)_\d+", stem)
+        listing.add(image, prefix + stem, prefix + subject[1] if subject else "", folder, ppi)
+    for name, ppi in unusual.items():
+        _log.info("A folder named after %s is %d ppi, unless --ppi is given.", name, ppi)
+
+
+def _list_sd302(listing: Listing, images: Iterable[str]) -> None:
+    """Adds one copy of each capture of a single finger to `listing`, at 500 ppi if it can."""
+    captures: dict[tuple[str, ...], list[tuple[str, re.Match[str]]]] = {}
+    for image in images:
+        if not (name := _SD302_NAME.fullmatch(PurePosixPath(image).stem)):
+            listing.skipped[image] = "its name is not one of SD 302"
+        elif name["frgp"] not in _SD302_POSITIONS:
+            listing.skipped[image] = "a slap or palm, not a single finger"
+        else:
+            capture = tuple(name[part].upper() for part in ("subject", "device", "capture", "frgp"))
+            captures.setdefault(capture, []).append((image, name))
+    for copies in captures.values():
+        # A capture at two resolutions would make a genuine pair of one image with itself.
+        copies.sort(key=lambda copy: (copy[1]["ppi"] != "500", "segmented" not in copy[0]))
+        (image, name), *others = copies
+        finger = f"{name['subject']}_{_SD302_POSITIONS[name['frgp']]}"
+        ppi = float(name["ppi"]) if name["ppi"] else None
+        listing.add(image, finger, name["subject"], name["device"].upper(), ppi)
+        for other, _ in others:
+            listing.skipped[other] = "another copy of this capture is used"
+            listing.used_instead[without_image_suffix(other)] = without_image_suffix(image)
+
+
+def _list_records(listing: Listing, images: Iterable[str]) -> None:
+    """Adds each container to `listing` as one person, whose fingers `_open_containers` finds."""
+    for image in images:
+        if is_image(image):
+            listing.skipped[image] = "it is a plain image, which states no finger position"
+        else:
+            listing.add(image, without_image_suffix(image))
+
+
+def _list_pattern(listing: Listing, images: Iterable[str], pattern: str) -> None:
+    """Adds each image whose name matches `pattern` to `listing`, and skips the others."""
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"--pattern is not a regular expression: {error}.") from None
+    if "finger" not in expression.groupindex or not _PATTERN_GROUPS.issuperset(
+        expression.groupindex
+    ):
+        raise InputError(
+            "--pattern needs a group (?P<finger>...), and may name only subject and sensor besides."
+        )
+    for image in images:
+        match = expression.search(without_image_suffix(image)) or expression.search(image)
+        if not match or not match["finger"]:
+            listing.skipped[image] = "its name does not match --pattern"
+            continue
+        subject, sensor = (match.groupdict().get(group) or "" for group in ("subject", "sensor"))
+        finger = f"{subject}/{match['finger']}" if subject else match["finger"]
+        listing.add(image, finger, subject, sensor)
+
+
+def _list_manifest(listing: Listing, manifest: Path) -> None:
+    """Adds the images that a manifest lists to `listing`.
+
+    Paths are relative to the manifest. If a row names a subject, its finger is identified by the
+    subject's label and the finger's together.
+    """
+    owned: dict[str, bool] = {}
+    found = []
+    for row in read_table(manifest, ("path", "finger"), ("subject", "sensor", "ppi", "minutiae")):
+        subject, finger, sensor = map(row.label, ("subject", "finger", "sensor"))
+        if owned.setdefault(finger, bool(subject)) != bool(subject):
+            raise row.error(f"finger '{finger}' has a subject on some lines and none on others.")
+        finger = f"{subject}/{finger}" if subject else finger
+        ppi = row.number("ppi") if row["ppi"] else None
+        if ppi is not None and not MIN_PPI <= ppi <= MAX_PPI:
+            raise row.error(f"ppi '{row['ppi']}' is not between {MIN_PPI} and {MAX_PPI}.")
+        path, minutiae = (_path_in(row, column, listing.root) for column in ("path", "minutiae"))
+        path, part = _split_position(row, path)
+        found.append((path, part, ppi, minutiae or None, (finger, subject or finger, sensor)))
+
+    # Images that are not all below the manifest are named from the folder that does hold them.
+    top = Path(_naming_path(str(listing.root)))
+    folders = {os.path.dirname(_naming_path(path)) for path, *_ in found}
+    if not all(Path(folder).is_relative_to(top) for folder in folders):
+        top = Path(os.path.commonpath(list(folders)))
+    for path, part, ppi, own, labels in found:
+        name = without_image_suffix(Path(os.path.relpath(_naming_path(path), top)).as_posix())
+        listing.entries.append(Entry(Source(name, path, ppi, own, part=part), Label(name, *labels)))
+
+
+def _split_position(row: Row, path: str) -> tuple[str, str]:
+    """Splits a path such as card.an2#right-thumb into the file and the label of one print."""
+    file, _, position = path.rpartition("#")
+    if suffix_of(file) not in CONTAINER_SUFFIXES or suffix_of(position) or "/" in position:
+        return path, ""
+    try:
+        return file, as_label(position)
+    except InputError as error:
+        raise row.error(str(error)) from None
+
+
+def _path_in(row: Row, column: str, root: Path) -> str:
+    """Returns the full path or URL that a cell names, or empty text for an empty cell."""
+    text = os.path.expanduser(row[column].replace("\\", "/"))
+    if is_remote(text):
+        bucket, _, name = text.removeprefix("gs://").partition("/")
+        return join_path(_bucket(bucket), name)
+    return str(Path(text)) if os.path.isabs(text) else text and join_path(root, text)
+
+
+@functools.cache
+def _bucket(name: str) -> Path:
+    return any_path(f"gs://{name}")
+
+
+def _naming_path(path: str) -> str:
+    """Returns an absolute path to name a print from, as if buckets were folders on the disk."""
+    return os.path.normpath(os.path.join("/", absolute(path)))
+
+
+class _Layout(NamedTuple):
+    """A layout says which files it expects, and has a function that adds them to a listing."""
+
+    expects: str
+    add: Callable[[Listing, list[str]], None] | None = None  # The user describes the others.
+
+
+_LAYOUTS = {
+    "sd302": _Layout(
+        "SUBJECT_DEVICE[_PPI]_CAPTURE_FRGP.png, such as 00002302_U_500_roll_02.png", _list_sd302
+    ),
+    "printsgan": _Layout(
+        "FINGER/IMPRESSION.png; for other names, give --pattern",
+        functools.partial(_list_folders, sensor="PrintsGAN"),
+    ),
+    "fvc": _Layout(
+        "FINGER_IMPRESSION.tif, such as 101_1.tif, or SUBJECT_POSITION_IMPRESSION.png", _list_fvc
+    ),
+    "folders": _Layout(
+        "FINGER/ANY_NAME.png: one folder for each finger, at any depth", _list_folders
+    ),
+    "records": _Layout(
+        "SUBJECT.an2: one ANSI/NIST or ISO 19794-4 file for each person", _list_records
+    ),
+    "pattern": _Layout(
+        r"names that match --pattern, such as '(?P<subject>\d+)-(?P<finger>[LR]\d)'"
+    ),
+    "manifest": _Layout(_MANIFEST),
+}
+
+
+# These are the steps of `list_prints`.
 
 
 def _scan(source: Path, options: ListingOptions) -> Listing:
     layout = options.layout.lower() if options.layout else "pattern" if options.pattern else None
-    if layout and layout not in LAYOUTS:
-        raise unknown("layout", layout, LAYOUTS)
+    if layout and layout not in _LAYOUTS:
+        raise unknown("layout", layout, _LAYOUTS)
     if options.pattern and layout in ("printsgan", "pattern"):
         layout = "pattern"
     elif options.pattern or layout == "pattern":
@@ -315,13 +374,13 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
         raise InputError(f"{source}: no such file or folder.")
     if source.is_file() and layout in (None, "records") and is_container(source):
         listing = Listing("records", source.parent)
-        list_records(listing, [source.name])
+        _list_records(listing, [source.name])
         return listing
     if source.is_file() or layout == "manifest":
         if layout not in (None, "manifest") or source.is_dir() or is_image(source.name):
-            raise InputError(f"{source}: give a folder of prints, or {MANIFEST_NAMES}.")
+            raise InputError(f"{source}: give a folder of prints, or {_MANIFEST}.")
         listing = Listing("manifest", source.parent)
-        list_manifest(listing, source)
+        _list_manifest(listing, source)
         return listing
 
     stamps: dict[str, Stamp] = {}
@@ -335,19 +394,20 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
     }
     listing = Listing(layout or _detect(source, images), source, skipped=others, stamps=stamps)
     if options.pattern:
-        list_pattern(listing, images, options.pattern)
-    else:
-        _LISTERS[listing.layout](listing, images)
+        _list_pattern(listing, images, options.pattern)
+    elif add := _LAYOUTS[listing.layout].add:
+        add(listing, images)
     return listing
 
 
 def _detect(source: Path, images: list[str]) -> str:
     """Returns the layout that the images' paths suggest, and refuses an ambiguous data set."""
-    if any(map(is_sd302_name, images)):
-        return "sd302"
-    if images and all(map(stands_alone, images)):
-        return "records"
     paths = list(map(PurePosixPath, images))
+    if any(_SD302_NAME.fullmatch(path.stem) for path in paths):
+        return "sd302"
+    is_grouped = any("/" in image or "_" in image for image in images)
+    if images and not is_grouped and all(suffix_of(one) in CONTAINER_SUFFIXES for one in images):
+        return "records"
     groups = Counter((str(path.parent), path.stem.rpartition("_")[0]) for path in paths)
     if 2 * sum(count for (folder, _), count in groups.items() if folder == ".") >= len(images):
         return "fvc"
@@ -381,50 +441,55 @@ def _session_folders(paths: list[PurePosixPath]) -> list[str]:
     return [folder for folder, recurring in found.items() if len(recurring) > 1]
 
 
-def _apply_source_options(listing: Listing, options: ListingOptions) -> None:
-    """Gives every entry the resolution and the minutiae file that the options call for."""
-    folder, format_name = options.minutiae, options.minutiae_format
-    own = MinutiaeFolder(any_path(folder), format_name) if folder else None
-    if any(entry.source.minutiae_path for entry in listing.entries):
-        format_named(format_name)
-    elif format_name and not own and format_name.lower() != TRANSACTION:
-        raise InputError("--minutiae-format needs --minutiae, the folder that holds the files.")
-    for index, entry in enumerate(listing.entries):
-        path = own.file_of(entry.label.name) if own else entry.source.minutiae_path
-        ppi = options.ppi or entry.source.ppi
-        source = replace(entry.source, ppi=ppi, minutiae_path=path, minutiae_format=format_name)
-        source = replace(source, allow_unusable=bool(options.allow_unusable))
-        listing.entries[index] = Entry(source, entry.label)
+def _open_containers(listing: Listing, position: str, raw_size: RawSize | None) -> None:
+    """Replaces each container of a listing by its single fingers, in any layout.
+
+    If the prints with one label have different positions, that label is a person's. Their fingers
+    are then told apart by position.
+    """
+    entries, fingers_in = [], dict[str, set[str]]()
+    for entry in listing.entries:
+        whole = replace(entry.source, part="") if entry.source.part else entry.source
+        for source, refusal in prints_of(whole, entry.source.part or position, raw_size):
+            if refusal:
+                listing.skipped[source.name] = refusal
+                continue
+            if source is entry.source:
+                entries.append(entry)
+            else:
+                entries.append(Entry(source, replace(entry.label, name=source.name)))
+            if source.position:
+                fingers_in.setdefault(entry.label.finger, set()).add(finger_of(source.part))
+    people = {label for label, fingers in fingers_in.items() if len(fingers) > 1}
+    listing.entries = []
+    for entry in entries:
+        source, label = entry.source, entry.label
+        if label.finger in people and not source.position:
+            listing.skipped[source.name] = (
+                "its label has several fingers, and it states no position"
+            )
+        elif source.position and (label.finger in people or listing.layout == "records"):
+            finger = f"{label.finger}/{finger_of(source.part)}"
+            listing.entries.append(Entry(source, replace(label, finger=finger)))
+        elif source.part.startswith("unknown-") and listing.layout == "records":
+            # Nothing says that two prints of unknown position show the same finger.
+            listing.skipped[source.name] = "it is one of several prints that state no position"
+        else:
+            listing.entries.append(entry)
 
 
-def _nothing_found(source: Path, listing: Listing, chosen: str | None) -> InputError:
-    names = (
-        [listing.layout]
-        if chosen or source.is_file() or listing.layout == "records"
-        else list(LAYOUTS)
-    )
-    lines = [f"Found no labelled prints in {source}. Expected:"]
-    lines += [f"  {name}: {LAYOUTS[name]}" for name in names]
-    if listing.skipped:
-        file, reason = next(iter(listing.skipped.items()))
-        lines.append(f"Passed over {len(listing.skipped):,} files, such as {file}: {reason}.")
-    return InputError("\n".join(lines))
-
-
-def apply(listing: Listing, errata: Path) -> None:
+def _apply_errata(listing: Listing, errata: Path) -> None:
     """Relabels or excludes the prints that a CSV file lists.
 
     The column `name` holds a print's name or its file name. The column `finger` holds its true
     finger, or the word "exclude".
     """
     known: dict[str, list[str]] = {}
-    for name in [e.label.name for e in listing.entries] + [
-        *map(without_image_suffix, listing.skipped)
-    ]:
+    used = {entry.label.name for entry in listing.entries}
+    for name in [*used, *map(without_image_suffix, listing.skipped)]:
         for key in {name, name.rpartition("/")[2]}:
             known.setdefault(key, []).append(name)
     subject_of = {entry.label.finger: entry.label.subject for entry in listing.entries}
-    used = {entry.label.name for entry in listing.entries}
 
     corrections: dict[str, str | None] = {}
     for row in read_table(errata, ("name", "finger")):
@@ -459,100 +524,28 @@ def apply(listing: Listing, errata: Path) -> None:
     listing.entries = corrected
 
 
-def list_manifest(listing: Listing, manifest: Path) -> None:
-    """Adds the images that a manifest lists to `listing`.
-
-    Paths are relative to the manifest. If a row names a subject, its finger is identified by the
-    subject's label and the finger's together.
-    """
-    owned: dict[str, bool] = {}
-    found = []
-    for row in read_table(manifest, ("path", "finger"), ("subject", "sensor", "ppi", "minutiae")):
-        subject, finger, sensor = map(row.label, ("subject", "finger", "sensor"))
-        if owned.setdefault(finger, bool(subject)) != bool(subject):
-            raise row.error(f"finger '{finger}' has a subject on some lines and none on others.")
-        finger = f"{subject}/{finger}" if subject else finger
-        ppi = row.number("ppi") if row["ppi"] else None
-        if ppi is not None and not MIN_PPI <= ppi <= MAX_PPI:
-            raise row.error(f"ppi '{row['ppi']}' is not between {MIN_PPI} and {MAX_PPI}.")
-        path, minutiae = (_path(row, column, listing.root) for column in ("path", "minutiae"))
-        path, part = _split_position(row, path)
-        found.append((path, part, ppi, minutiae or None, (finger, subject or finger, sensor)))
-
-    # Images that are not all below the manifest are named from the folder that does hold them.
-    top = Path(_place(str(listing.root)))
-    folders = {os.path.dirname(_place(path)) for path, *_ in found}
-    if not all(Path(folder).is_relative_to(top) for folder in folders):
-        top = Path(os.path.commonpath(list(folders)))
-    for path, part, ppi, own, labels in found:
-        name = without_image_suffix(Path(os.path.relpath(_place(path), top)).as_posix())
-        listing.entries.append(Entry(Source(name, path, ppi, own, part=part), Label(name, *labels)))
+def _apply_source_options(listing: Listing, options: ListingOptions) -> None:
+    """Gives every entry the resolution and the minutiae file that the options call for."""
+    folder, format_name = options.minutiae, options.minutiae_format
+    own = MinutiaeFolder(any_path(folder), format_name) if folder else None
+    if any(entry.source.minutiae_path for entry in listing.entries):
+        format_named(format_name)
+    elif format_name and not own and format_name.lower() != TRANSACTION:
+        raise InputError("--minutiae-format needs --minutiae, the folder that holds the files.")
+    for index, entry in enumerate(listing.entries):
+        path = own.file_of(entry.label.name) if own else entry.source.minutiae_path
+        ppi = options.ppi or entry.source.ppi
+        source = replace(entry.source, ppi=ppi, minutiae_path=path, minutiae_format=format_name)
+        source = replace(source, allow_unusable=bool(options.allow_unusable))
+        listing.entries[index] = Entry(source, entry.label)
 
 
-def _split_position(row: Row, path: str) -> tuple[str, str]:
-    """Splits a path such as card.an2#right-thumb into the file and the label of one print."""
-    file, _, position = path.rpartition("#")
-    if suffix_of(file) not in CONTAINER_SUFFIXES or suffix_of(position) or "/" in position:
-        return path, ""
-    try:
-        return file, as_label(position)
-    except InputError as error:
-        raise row.error(str(error)) from None
-
-
-def _path(row: Row, column: str, root: Path) -> str:
-    """Returns the full path or URL that a cell names, or empty text for an empty cell."""
-    text = os.path.expanduser(row[column].replace("\\", "/"))
-    if is_remote(text):
-        bucket, _, name = text.removeprefix("gs://").partition("/")
-        return join_path(_bucket(bucket), name)
-    return str(Path(text)) if os.path.isabs(text) else text and join_path(root, text)
-
-
-@functools.cache
-def _bucket(name: str) -> Path:
-    return any_path(f"gs://{name}")
-
-
-def _place(path: str) -> str:
-    """Returns an absolute path to name a print from, as if buckets were folders on the disk."""
-    return os.path.normpath(os.path.join("/", absolute(path)))
-
-
-def list_pattern(listing: Listing, images: Iterable[str], pattern: str) -> None:
-    """Adds each image whose name matches `pattern` to `listing`, and skips the others."""
-    try:
-        expression = re.compile(pattern)
-    except re.error as error:
-        raise InputError(f"--pattern is not a regular expression: {error}.") from None
-    if "finger" not in expression.groupindex or not _GROUPS.issuperset(expression.groupindex):
-        raise InputError(
-            "--pattern needs a group (?P<finger>...), and may name only subject and sensor besides."
-        )
-    for image in images:
-        match = expression.search(without_image_suffix(image)) or expression.search(image)
-        if not match or not match["finger"]:
-            listing.skipped[image] = "its name does not match --pattern"
-            continue
-        subject, sensor = (match.groupdict().get(group) or "" for group in ("subject", "sensor"))
-        finger = f"{subject}/{match['finger']}" if subject else match["finger"]
-        listing.add(image, finger, subject, sensor)
-
-
-_LISTERS: dict[str, Callable[[Listing, list[str]], None]] = {
-    "sd302": list_sd302,
-    "printsgan": list_printsgan,
-    "fvc": list_fvc,
-    "folders": list_folders,
-    "records": list_records,
-}
-# This table says what each layout expects.
-LAYOUTS = {
-    "sd302": SD302_NAMES,
-    "printsgan": PRINTSGAN_NAMES,
-    "fvc": FVC_NAMES,
-    "folders": FOLDERS_NAMES,
-    "records": RECORDS_NAMES,
-    "pattern": PATTERN_NAMES,
-    "manifest": MANIFEST_NAMES,
-}
+def _nothing_found(source: Path, listing: Listing, chosen: str | None) -> InputError:
+    is_known = chosen or source.is_file() or listing.layout == "records"
+    lines = [f"Found no labelled prints in {source}. Expected:"]
+    for name in [listing.layout] if is_known else _LAYOUTS:
+        lines.append(f"  {name}: {_LAYOUTS[name].expects}")
+    if listing.skipped:
+        file, reason = next(iter(listing.skipped.items()))
+        lines.append(f"Passed over {len(listing.skipped):,} files, such as {file}: {reason}.")
+    return InputError("\n".join(lines))

@@ -1,4 +1,8 @@
-"""Prepares labelled images as shards."""
+"""Prepares shards from labelled images, or straight from the generator.
+
+A command first plans its shards, and then writes those that are missing, on every core of every
+host or on Apache Beam. So it resumes, and a synthetic set can be extended.
+"""
 
 import contextlib
 import dataclasses
@@ -33,9 +37,9 @@ from fpvit.data.synthesis.folders import check_set, require_same_set, settings_i
 from fpvit.data.synthesis.generator import Generator
 from fpvit.data_prep.layouts import Entry, Listing, ListingOptions, canvas_for, list_prints
 from fpvit.data_prep.shard_writer import (
+    DatasetPlan,
     ImageFiles,
-    Part,
-    ShardSet,
+    ShardPlan,
     Stamps,
     SyntheticFingers,
     assemble,
@@ -51,14 +55,14 @@ if TYPE_CHECKING:
     from fpvit.data_prep.beam import BeamJob
 
 
-_log = logging.getLogger(__name__)
-
 _WEAR = 0.8
 # A shard holds this share of the prints before it, within these bounds. A small set thus keeps
 # many cores busy, a large one has few files, and no boundary depends on the size of the set.
 _SHARE, _FEWEST_PRINTS, _MOST_PRINTS = 1 / 64, 16, 1024
 
 _KIND, _VERSION = "fpvit unfinished shards", 1
+
+_log = logging.getLogger(__name__)
 
 
 def prepare(
@@ -92,94 +96,9 @@ def prepare(
     Returns:
         The shards, which have a `path` and a length.
     """
-    job = beam_job(beam, beam_options, distributed)
-    wanted = plan_preparation(source, out, options=options, canvas=canvas, pictures=pictures)
-    return write_set(wanted, workers, job, distributed)
-
-
-def plan_preparation(
-    source: StrPath,
-    out: StrPath,
-    *,
-    options: ListingOptions | None = None,
-    canvas: CanvasSettings | Mapping[str, Any] | None = None,
-    pictures: bool = True,
-) -> ShardSet:
-    """Lists the images and plans what `prepare` would write, without writing anything."""
-    folder = any_path(out)
-    if holds_shards(any_path(source)):
-        raise InputError(f"{source} holds shards already. Give the folder of the images.")
-    listing = list_prints(source, options or ListingOptions())
-    form = records.RecordForm(_settings(listing, folder, canvas or {}), pictures)
-    return _planned(listing, folder, form)
-
-
-def prepare_listing(
-    listing: Listing, out: Path, settings: CanvasSettings, workers: int | None
-) -> Dataset:
-    """Does the work of `prepare` for images that are listed already."""
-    return write_set(_planned(listing, out, records.RecordForm(settings)), workers)
-
-
-def synthetic_origin(listing: Listing) -> dict[str, Any] | None:
-    """Returns the generator's settings if the listing is of a folder that `synthesize` wrote."""
-    return settings_in(listing.root) if listing.layout == "fvc" else None
-
-
-def _settings(
-    listing: Listing, out: Path, canvas: CanvasSettings | Mapping[str, Any]
-) -> CanvasSettings:
-    """Chooses the canvas. A set that was begun keeps any front end and window that it has."""
-    chosen = vars(canvas) if isinstance(canvas, CanvasSettings) else canvas
-    settings = canvas_for(listing, chosen)
-    stored = finished.document if (finished := finished_in(out)) is not None else begun_in(out)
-    begun = records.RecordForm.from_dict(stored).canvas if stored else settings
-    if not stored and any((out / UNFINISHED).glob("0*.json")):
-        # These are receipts of release 0.1.0, which did not note the settings of unfinished work.
-        begun = CanvasSettings.from_dict({"front_end": 1, **chosen})
-    if not (differing := differing_settings(begun, settings)):
-        return settings
-    if set(differing) - ({"front_end", "window_px"} - set(chosen)):
-        raise InputError(
-            f"{out} holds shards of other images, labels or settings. Give "
-            f"{as_flags(begun, differing)} to keep them, or choose another --out."
-        )
-    _log.info("%s was begun with %s, and keeps that.", out, as_flags(begun, differing))
-    return begun
-
-
-def _planned(listing: Listing, out: Path, form: records.RecordForm) -> ShardSet:
-    """Divides the images into shards, or refuses a folder that holds another finished set."""
-    stamps, entries = Stamps(listing), listing.entries
-    about = {
-        "source": listing.root.resolve().name or listing.root.drive,  # A bucket has no name.
-        "layout": listing.layout,
-        "minutiae_from": sorted({entry.source.minutiae_from for entry in entries}),
-        "skipped": listing.skipped,
-        "input_digest": input_digest(entries, form.canvas, stamps),
-        "synthetic": synthetic_origin(listing),
-    }
-    if (before := finished_in(out)) is not None:
-        if (before.document["input_digest"], before.form) != (about["input_digest"], form):
-            raise InputError(
-                f"{out} holds shards of other images, labels or settings. "
-                "Choose another --out, or delete that folder."
-            )
-        return ShardSet(out, form, about, [], before)
-    # A core writes a whole shard, so there must be many. A reader keeps every one of them open.
-    size = min(max(len(entries) // 512, 32), 1024)
-    shares = [entries[start : start + size] for start in range(0, len(entries), size)]
-    parts = [
-        Part(
-            absolute(join_path(out, f"{records.RECORD_FILES}-{index:05d}-of-{len(shares):05d}")),
-            # Workers outlive a call, and would resolve relative paths against an earlier directory.
-            ImageFiles([Entry(with_absolute_paths(entry.source), entry.label) for entry in share]),
-            form,
-            f"{input_digest(share, form.canvas, stamps)} {form.pictures}",
-        )
-        for index, share in enumerate(shares)
-    ]
-    return ShardSet(out, form, about, parts)
+    job = _beam_job(beam, beam_options, distributed)
+    plan = plan_preparation(source, out, options=options, canvas=canvas, pictures=pictures)
+    return write_set(plan, workers, job, distributed)
 
 
 def synthesize_shards(
@@ -224,11 +143,96 @@ def synthesize_shards(
     Returns:
         The shards, which have a `path` and a length.
     """
-    job = beam_job(beam, beam_options, distributed)
-    wanted = plan_synthesis(
+    job = _beam_job(beam, beam_options, distributed)
+    plan = plan_synthesis(
         out, fingers, impressions, seed, wear, varied, look_alikes, canvas, pictures, places
     )
-    return write_set(wanted, workers, job, distributed)
+    return write_set(plan, workers, job, distributed)
+
+
+def prepare_listing(
+    listing: Listing, out: Path, settings: CanvasSettings, workers: int | None
+) -> Dataset:
+    """Does the work of `prepare` for images that are listed already."""
+    return write_set(_plan_listing(listing, out, records.RecordForm(settings)), workers)
+
+
+def synthetic_origin(listing: Listing) -> dict[str, Any] | None:
+    """Returns the generator's settings if the listing is of a folder that `synthesize` wrote."""
+    return settings_in(listing.root) if listing.layout == "fvc" else None
+
+
+def plan_preparation(
+    source: StrPath,
+    out: StrPath,
+    *,
+    options: ListingOptions | None = None,
+    canvas: CanvasSettings | Mapping[str, Any] | None = None,
+    pictures: bool = True,
+) -> DatasetPlan:
+    """Lists the images and plans what `prepare` would write, without writing anything."""
+    folder = any_path(out)
+    if holds_shards(any_path(source)):
+        raise InputError(f"{source} holds shards already. Give the folder of the images.")
+    listing = list_prints(source, options or ListingOptions())
+    form = records.RecordForm(_canvas_of(listing, folder, canvas or {}), pictures)
+    return _plan_listing(listing, folder, form)
+
+
+def _canvas_of(
+    listing: Listing, out: Path, canvas: CanvasSettings | Mapping[str, Any]
+) -> CanvasSettings:
+    """Chooses the canvas. A set that was begun keeps any front end and window that it has."""
+    chosen = vars(canvas) if isinstance(canvas, CanvasSettings) else canvas
+    settings = canvas_for(listing, chosen)
+    stored = finished.document if (finished := _finished_in(out)) is not None else _begun_in(out)
+    begun = records.RecordForm.from_dict(stored).canvas if stored else settings
+    if not stored and any((out / UNFINISHED).glob("0*.json")):
+        # These are receipts of release 0.1.0, which did not note the settings of unfinished work.
+        begun = CanvasSettings.from_dict({"front_end": 1, **chosen})
+    if not (differing := differing_settings(begun, settings)):
+        return settings
+    if set(differing) - ({"front_end", "window_px"} - set(chosen)):
+        raise InputError(
+            f"{out} holds shards of other images, labels or settings. Give "
+            f"{as_flags(begun, differing)} to keep them, or choose another --out."
+        )
+    _log.info("%s was begun with %s, and keeps that.", out, as_flags(begun, differing))
+    return begun
+
+
+def _plan_listing(listing: Listing, out: Path, form: records.RecordForm) -> DatasetPlan:
+    """Divides the images into shards, or refuses a folder that holds another finished set."""
+    stamps, entries = Stamps(listing), listing.entries
+    about = {
+        "source": listing.root.resolve().name or listing.root.drive,  # A bucket has no name.
+        "layout": listing.layout,
+        "minutiae_from": sorted({entry.source.minutiae_from for entry in entries}),
+        "skipped": listing.skipped,
+        "input_digest": input_digest(entries, form.canvas, stamps),
+        "synthetic": synthetic_origin(listing),
+    }
+    if (before := _finished_in(out)) is not None:
+        if (before.document["input_digest"], before.form) != (about["input_digest"], form):
+            raise InputError(
+                f"{out} holds shards of other images, labels or settings. "
+                "Choose another --out, or delete that folder."
+            )
+        return DatasetPlan(out, form, about, [], before)
+    # A core writes a whole shard, so there must be many. A reader keeps every one of them open.
+    size = min(max(len(entries) // 512, 32), 1024)
+    shares = [entries[start : start + size] for start in range(0, len(entries), size)]
+    shards = [
+        ShardPlan(
+            absolute(join_path(out, f"{records.RECORD_FILES}-{index:05d}-of-{len(shares):05d}")),
+            # Workers outlive a call, and would resolve relative paths against an earlier directory.
+            ImageFiles([Entry(with_absolute_paths(entry.source), entry.label) for entry in share]),
+            form,
+            f"{input_digest(share, form.canvas, stamps)} {form.pictures}",
+        )
+        for index, share in enumerate(shares)
+    ]
+    return DatasetPlan(out, form, about, shards)
 
 
 def plan_synthesis(
@@ -242,7 +246,7 @@ def plan_synthesis(
     canvas: CanvasSettings | Mapping[str, Any] | None = None,
     pictures: bool = True,
     places: bool = False,
-) -> ShardSet:
+) -> DatasetPlan:
     """Plans what `synthesize_shards` would write, and refuses a folder that holds another set."""
     check_set(fingers, impressions, seed, wear)
     if not isinstance(canvas, CanvasSettings):
@@ -250,7 +254,7 @@ def plan_synthesis(
     folder, form = any_path(out), records.RecordForm(canvas, pictures, places)
     generator = Generator(seed, wear, varied, look_alikes)
     origin = settings_of(generator) | {"impressions": impressions}
-    settings = _flat({"synthetic": origin, **dataclasses.asdict(form)})
+    settings = _flat_settings({"synthetic": origin, **dataclasses.asdict(form)})
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
     about = {
         "source": f"synthetic seed {seed}",
@@ -260,35 +264,35 @@ def plan_synthesis(
         "input_digest": f"{digest} {fingers}",
         "synthetic": origin | {"fingers": fingers},
     }
-    before, done, shards = finished_in(folder), 0, 0
-    if stored := begun_in(folder) if before is None else before.document:
+    before, done, first = _finished_in(folder), 0, 0
+    if stored := _begun_in(folder) if before is None else before.document:
         if stored["layout"] != records.SYNTHETIC:
             raise InputError(f"{folder} holds shards of image files. Choose another --out.")
         if before is not None:
-            done, shards = stored["synthetic"]["fingers"], len(stored["lengths"])
+            done, first = stored["synthetic"]["fingers"], len(stored["lengths"])
             settings["fingers"] = min(fingers, done)
         if fingers == done:  # Nothing is added, so the set may be from any generator.
             settings["generator"] = stored["synthetic"]["generator"]
-        require_same_set(folder, _flat(stored), settings)
-    parts = [
-        Part(
+        require_same_set(folder, _flat_settings(stored), settings)
+    shards = [
+        ShardPlan(
             absolute(join_path(folder, f"{records.RECORD_FILES}-{index:05d}")),
             SyntheticFingers(generator, numbers, impressions),
             form,
             f"{digest} {numbers.start} {numbers.stop}",
         )
-        for index, numbers in enumerate(_divided(done, fingers, impressions), start=shards)
+        for index, numbers in enumerate(_finger_ranges(done, fingers, impressions), start=first)
     ]
-    return ShardSet(folder, form, about, parts, before)
+    return DatasetPlan(folder, form, about, shards, before)
 
 
-def _flat(document: Mapping[str, Any]) -> dict[str, Any]:
+def _flat_settings(document: Mapping[str, Any]) -> dict[str, Any]:
     """Lists the settings of a set under the names of their flags."""
     canvas = {f"canvas.{key}": value for key, value in document["canvas"].items()}
     return document["synthetic"] | canvas | {key: document[key] for key in ("pictures", "places")}
 
 
-def _divided(done: int, fingers: int, impressions: int) -> Iterator[range]:
+def _finger_ranges(done: int, fingers: int, impressions: int) -> Iterator[range]:
     """Yields the numbers of the fingers of each shard, after the first `done` fingers."""
     while done < fingers:
         prints = min(max(int(_SHARE * done * impressions), _FEWEST_PRINTS), _MOST_PRINTS)
@@ -297,7 +301,81 @@ def _divided(done: int, fingers: int, impressions: int) -> Iterator[range]:
         done = last
 
 
-def finished_in(out: Path) -> Dataset | None:
+def write_set(
+    plan: DatasetPlan, workers: int | None, job: "BeamJob | None" = None, distributed: bool = False
+) -> Dataset:
+    """Writes the shards that are missing, and assembles the set.
+
+    Each worker process writes whole shards, so nothing but a receipt passes between processes.
+    The hosts take the missing shards in turn, and the first one assembles them.
+    """
+    out, shards = plan.out, plan.shards
+    worker_count(workers, 1)
+    if job:
+        job.require_reachable(shards, out)
+    with hosts.together(distributed), contextlib.ExitStack() as stack:
+        facts = {"the prints": [plan.about["input_digest"], len(shards)]}
+        hosts.require_alike({"version": __version__, **facts, **dataclasses.asdict(plan.form)})
+        hosts.on_writer(lambda: stack.enter_context(exclusive(out)))
+        hosts.on_writer(lambda: _claim(plan))
+        if shards:
+            hosts.require_shared(out, "--out")
+            # The largest go first, so that no core is left alone with one at the end.
+            pending = [shards[index] for index in hosts.on_writer(lambda: unwritten(shards, out))]
+            pending.sort(key=lambda shard: -len(shard.prints))
+            if done := len(shards) - len(pending):
+                _log.info("Resuming: %d of %d shards are done.", done, len(shards))
+            if job and pending:
+                job.write(pending, out, workers)
+            else:
+                _write_here(pending[hosts.index() :: hosts.count()], workers)
+            hosts.on_writer(lambda: assemble(plan))
+    return Dataset(out)
+
+
+def _claim(plan: DatasetPlan) -> None:
+    """Notes in the locked folder what is being written, or else that it is finished."""
+    out, before = plan.out, plan.before
+    now, begun = _finished_in(out), _begun_in(out)
+    if (now and now.identity) != (before and before.identity):
+        raise InputError(f"Another fpvit process has just changed {out}. Run this command again.")
+    if not plan.shards:
+        retry = "" if plan.can_grow else " To try any failed images again, delete it."
+        _log.info("%s is finished already.%s", out, retry)
+        if not begun or begun["input_digest"] == plan.about["input_digest"]:
+            remove_folder(out / UNFINISHED)
+        return
+    if begun and (begun["layout"] == records.SYNTHETIC) != plan.can_grow:
+        raise InputError(
+            f"{out} holds the unfinished shards of another command. Choose another --out."
+        )
+    origin = {key: plan.about[key] for key in ("layout", "input_digest", "synthetic")}
+    write_document(out / BEGUN, _KIND, _VERSION, dataclasses.asdict(plan.form) | origin)
+
+
+def _write_here(shards: Sequence[ShardPlan], workers: int | None) -> None:
+    prints = sum(len(shard.prints) for shard in shards)
+    count = worker_count(workers, prints)
+    if on_devices():
+        written = ordered_map(functools.partial(_write, workers=count), shards, 1)
+    else:
+        # After a crash, the shards that were under way are written with their prints kept apart.
+        count = min(count, max(2, len(shards)))
+        again = functools.partial(_write, workers=count)
+        written = ordered_map(_write, shards, count, again, long_items=True)
+    with contextlib.closing(written), progress("shards", prints, "print") as bar:
+        for number, size in enumerate(written, start=1):
+            bar.update(size)
+            if number < len(shards):
+                stop_if_due()
+
+
+def _write(shard: ShardPlan, workers: int = 1) -> int:
+    write_shard(shard, shard.prints.outcomes(shard.form, workers))
+    return len(shard.prints)
+
+
+def _finished_in(out: Path) -> Dataset | None:
     """Returns the last finished set in `out`, if any. It refuses a folder with other files."""
     if (out / records.DOCUMENT).is_file():
         # An extension that was cut off may have replaced the small files already.
@@ -307,7 +385,7 @@ def finished_in(out: Path) -> Dataset | None:
     return None
 
 
-def begun_in(out: Path) -> dict[str, Any] | None:
+def _begun_in(out: Path) -> dict[str, Any] | None:
     """Returns the form and the origin of the unfinished work in `out`, if there is any."""
     if not (out / BEGUN).is_file():
         return None
@@ -317,86 +395,7 @@ def begun_in(out: Path) -> dict[str, Any] | None:
         raise InputError(f"{error} Or delete it, and run the same command again.") from error
 
 
-def write_set(
-    wanted: ShardSet, workers: int | None, job: "BeamJob | None" = None, distributed: bool = False
-) -> Dataset:
-    """Writes the shards that are missing, and assembles the set.
-
-    Each worker process writes whole shards, so nothing but a receipt passes between processes.
-    The hosts take the missing shards in turn, and the first one assembles them.
-    """
-    out, parts = wanted.out, wanted.parts
-    worker_count(workers, 1)
-    if job:
-        job.require_reachable(parts, out)
-    with hosts.together(distributed), contextlib.ExitStack() as stack:
-        facts = {"the prints": [wanted.about["input_digest"], len(parts)]}
-        hosts.require_alike({"version": __version__, **facts, **dataclasses.asdict(wanted.form)})
-        hosts.on_writer(lambda: stack.enter_context(exclusive(out)))
-        hosts.on_writer(lambda: _claim(wanted))
-        if parts:
-            hosts.require_shared(out, "--out")
-            # The largest go first, so that no core is left alone with one at the end.
-            pending = [parts[index] for index in hosts.on_writer(lambda: unwritten(parts, out))]
-            pending.sort(key=lambda part: -len(part.prints))
-            if done := len(parts) - len(pending):
-                _log.info("Resuming: %d of %d shards are done.", done, len(parts))
-            if job and pending:
-                job.write(pending, out, workers)
-            else:
-                _write_here(pending[hosts.index() :: hosts.count()], workers)
-            hosts.on_writer(lambda: _finish(wanted))
-    return Dataset(out)
-
-
-def _claim(wanted: ShardSet) -> None:
-    """Notes in the locked folder what is being written, or else that it is finished."""
-    out, before = wanted.out, wanted.before
-    now, begun = finished_in(out), begun_in(out)
-    if (now and now.identity) != (before and before.identity):
-        raise InputError(f"Another fpvit process has just changed {out}. Run this command again.")
-    if not wanted.parts:
-        retry = "" if wanted.can_grow else " To try any failed images again, delete it."
-        _log.info("%s is finished already.%s", out, retry)
-        if not begun or begun["input_digest"] == wanted.about["input_digest"]:
-            remove_folder(out / UNFINISHED)
-        return
-    if begun and (begun["layout"] == records.SYNTHETIC) != wanted.can_grow:
-        raise InputError(
-            f"{out} holds the unfinished shards of another command. Choose another --out."
-        )
-    origin = {key: wanted.about[key] for key in ("layout", "input_digest", "synthetic")}
-    write_document(out / BEGUN, _KIND, _VERSION, dataclasses.asdict(wanted.form) | origin)
-
-
-def _write_here(parts: Sequence[Part], workers: int | None) -> None:
-    prints = sum(len(part.prints) for part in parts)
-    count = worker_count(workers, prints)
-    if on_devices():
-        written = ordered_map(functools.partial(_write, workers=count), parts, 1)
-    else:
-        # After a crash, the shards that were under way are written with their prints kept apart.
-        count = min(count, max(2, len(parts)))
-        again = functools.partial(_write, workers=count)
-        written = ordered_map(_write, parts, count, again, long_items=True)
-    with contextlib.closing(written), progress("shards", prints, "print") as bar:
-        for number, size in enumerate(written, start=1):
-            bar.update(size)
-            if number < len(parts):
-                stop_if_due()
-
-
-def _write(part: Part, workers: int = 1) -> int:
-    write_shard(part, part.prints.made(part.form, workers))
-    return len(part.prints)
-
-
-def _finish(wanted: ShardSet) -> None:
-    assemble(wanted)
-    remove_folder(wanted.out / UNFINISHED)
-
-
-def beam_job(beam: bool, options: Sequence[str], distributed: bool) -> "BeamJob | None":
+def _beam_job(beam: bool, options: Sequence[str], distributed: bool) -> "BeamJob | None":
     """Checks the options for Beam, and returns the job that they ask for, if any."""
     if not (beam or options):
         return None

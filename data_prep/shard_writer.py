@@ -28,6 +28,7 @@ from fpvit.base.storage import (
     objects_below,
     path_of,
     read_document,
+    remove_folder,
     sizes_of,
     write_document,
 )
@@ -55,7 +56,234 @@ from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.scans import PPI, Scan
 
-# Finds the size and date of each listed file, by which a rerun sees what has changed.
+_SPARE_PRINTS = 6  # A finger gets this many tries more than twice its number of impressions.
+_HOPELESS_FINGERS = 8
+
+REQUESTS_AT_ONCE = 32  # This many threads read or write small files, since a bucket is slow.
+_KIND, _VERSION = "fpvit receipt", 1
+
+# The shards of a set that can grow are named without their count, so that none is ever renamed.
+_GROWING_NAMES = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
+_KEPT_OF_EARLIER = ("content_digest", "prints", "fingers", "subjects", "most_minutiae")
+
+# A print that another one replaces has no label.
+LabelledOutcome = tuple[Label | None, Outcome[Canvas]]
+
+
+# The prints of a shard come from image files, or straight from the generator.
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """These are labelled image files, with absolute paths."""
+
+    entries: Sequence[Entry]
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def sample(self, prints: int) -> "ImageFiles":
+        """Returns some of the prints, evenly spread."""
+        return ImageFiles(self.entries[:: max(1, len(self) // prints)][:prints])
+
+    def outcomes(self, form: RecordForm, workers: int | None) -> Iterator[LabelledOutcome]:
+        """Yields the label and the outcome of each print."""
+        sources, settings = [entry.source for entry in self.entries], form.canvas
+        if on_devices():
+            outcomes = make_canvases(sources, settings, workers, form.pictures)
+        else:
+            each = functools.partial(process, functools.partial(_drawn, form), settings=settings)
+            outcomes = ordered_map(each, sources, workers or 1, _crashed)
+        return zip((entry.label for entry in self.entries), outcomes, strict=True)
+
+
+@dataclass(frozen=True)
+class SyntheticFingers:
+    """These are numbered fingers of a generator.
+
+    A print that screening refuses is replaced by the finger's next one, so every finger has its
+    mates. Only a finger that runs out of tries has failed prints.
+    """
+
+    generator: Generator
+    numbers: range
+    impressions: int
+
+    def __len__(self) -> int:
+        return len(self.numbers) * self.impressions
+
+    def sample(self, prints: int) -> "SyntheticFingers":
+        """Returns as many of the fingers as have about this number of prints."""
+        return dataclasses.replace(self, numbers=self.numbers[: max(1, prints // self.impressions)])
+
+    def outcomes(self, form: RecordForm, workers: int | None) -> Iterator[LabelledOutcome]:
+        """Yields the label and the outcome of each print."""
+        each, any_usable = functools.partial(self._finger, form), False
+        for count, prints in enumerate(ordered_map(each, self.numbers, workers or 1, _killed), 1):
+            any_usable |= any(not outcome.failure for _, outcome in prints)
+            if count == _HOPELESS_FINGERS and not any_usable:
+                raise InputError(
+                    f"No print can be used with these settings: {prints[0][1].failure}"
+                )
+            yield from prints
+
+    def _finger(self, form: RecordForm, number: int) -> list[LabelledOutcome]:
+        """Makes the usable prints of one finger, in the order of their names."""
+        finger, subject = names_of(self.generator, number)
+        usable: list[Outcome[Canvas]] = []
+        refused: list[Outcome[Canvas]] = []
+        most, asked = 2 * self.impressions + _SPARE_PRINTS, self.impressions
+        while len(usable) < self.impressions and (tried := len(usable) + len(refused)) < most:
+            for index, made in enumerate(self.generator.prints(number, asked)[tried:], tried + 1):
+                scan = Scan(made.image / np.float32(255), (PPI, PPI))
+                draw = functools.partial(_drawn, form, impression=made)
+                outcome = process(draw, Source(f"{finger}_{index}", "", image=scan), form.canvas)
+                (refused if outcome.failure else usable).append(outcome)
+                if len(usable) == self.impressions:
+                    break
+            asked = min(most, asked + self.impressions - len(usable) + 1)
+        lacking = self.impressions - len(usable)
+        kept = sorted([*usable, *refused[:lacking]], key=lambda outcome: outcome.name)
+        labelled: list[LabelledOutcome] = [
+            (Label(one.name, finger, subject, ""), one) for one in kept
+        ]
+        return labelled + [(None, one) for one in refused[lacking:]]
+
+
+def on_devices() -> bool:
+    """Tells whether the user asks for the front end to run on an accelerator.
+
+    Dataset are otherwise made on the cores, so that they are the same on any machine, and so that a
+    training run can keep the accelerator.
+    """
+    return os.environ.get(SETTING, "").strip().lower() == "devices"
+
+
+def _drawn(form: RecordForm, print_: Print, minutiae: Minutiae, impression: Any = None) -> Canvas:
+    canvas = usable_canvas(print_, minutiae, form.canvas, form.pictures)
+    if not form.places:
+        return canvas
+    # A canvas keeps every minutia in its order, and a synthetic image is at 500 ppi already.
+    return dataclasses.replace(canvas, places=impression.places(minutiae.x_px, minutiae.y_px))
+
+
+def _crashed(source: Source) -> Outcome[Canvas]:
+    return Outcome(source.name, failure="reading it crashed the image decoder")
+
+
+def _killed(number: int) -> list[LabelledOutcome]:
+    raise InputError(
+        f"The process that made finger {number:,} was killed. If the machine ran out of memory, "
+        "lower --workers. The same command goes on from here."
+    )
+
+
+# A written shard has a receipt, by which a second command sees whether it is up to date.
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    """This is the plan of one shard. It can be pickled for a worker process."""
+
+    path: str  # This is an absolute path or a URL.
+    prints: ImageFiles | SyntheticFingers
+    form: RecordForm
+    digest: str  # This changes whenever the shard would.
+
+    @property
+    def name(self) -> str:
+        """The name of the shard's file."""
+        return self.path.rpartition("/")[2]
+
+    @property
+    def receipt(self) -> Path:
+        """The path of the shard's receipt."""
+        return path_of(f"{self.path.rpartition('/')[0]}/{UNFINISHED}/{self.name}.json")
+
+
+def write_shard(shard: ShardPlan, outcomes: Iterable[LabelledOutcome]) -> None:
+    """Writes a shard from the outcomes of its prints.
+
+    The receipt is written last, so a shard that has one is complete.
+    """
+    # The old receipt is removed before anything slow, because later it could be a good one that a
+    # second worker has written.
+    shard.receipt.unlink(missing_ok=True)
+    totals, lines, failed, may_pass = _Totals(), [], [], False
+    with atomic(path_of(shard.path)) as scratch:
+        with record_writer(scratch) as writer:
+            for label, outcome in outcomes:
+                if label is None:
+                    totals.replaced += 1
+                elif outcome.product is None:
+                    failed.append({"label": dataclasses.asdict(label), "reason": outcome.failure})
+                    may_pass |= outcome.may_pass
+                else:
+                    writer.write(record := records.encode(outcome.product, label, shard.form))
+                    lines.append(json.dumps(dataclasses.asdict(label)) + "\n")
+                    own = {
+                        "content": hashlib.sha256(record).hexdigest(),
+                        "sensors": [label.sensor],
+                        "resolutions": [outcome.resolution],
+                        "minutiae": [str(len(outcome.product.minutiae))],
+                        "qualities": [f"{outcome.quality:.1f}"],
+                        "notices": outcome.notices,
+                        "examples": dict.fromkeys(outcome.notices, (label.name,)),
+                    }
+                    totals.add(own)
+        size = scratch.stat().st_size
+    receipt = {"input": shard.digest, "size": size, "may_pass": may_pass, "failed": failed}
+    receipt |= {"totals": vars(totals), "labels": "".join(lines)}
+    write_document(shard.receipt, _KIND, _VERSION, receipt)
+
+
+@contextlib.contextmanager
+def record_writer(file: Path) -> Iterator[ArrayRecordWriter]:
+    """Opens a local ArrayRecord file for writing."""
+    try:
+        # Groups of one record keep random access cheap. Brotli is 5% smaller, and far slower.
+        writer = ArrayRecordWriter(str(file), "group_size:1,zstd:3")
+        yield writer
+        writer.close()
+    except RuntimeError as error:  # This is how ArrayRecord reports a full disk.
+        raise InputError(
+            f"A shard in {file.parent} could not be written ({error}). If the disk is full, free "
+            "some space; the same command goes on from here."
+        ) from error
+
+
+def read_receipt(shard: ShardPlan) -> dict[str, Any]:
+    """Reads a shard's receipt, which holds its digest, its labels and its totals."""
+    try:
+        return read_document(shard.receipt, _KIND, _VERSION, ["input"])
+    except (FileNotFoundError, InputError) as error:
+        raise InputError(
+            f"{shard.receipt} is missing or damaged. The same command writes that shard again."
+        ) from error
+
+
+def is_written(shard: ShardPlan) -> bool:
+    """Tells whether the shard was written from these inputs, with no failure that may pass."""
+    file = path_of(shard.path)
+    return file.is_file() and _is_receipted(shard, file.stat().st_size)
+
+
+def unwritten(shards: Sequence[ShardPlan], out: Path) -> list[int]:
+    """Returns the index of each shard that `is_written` would deny. It lists a bucket only once."""
+    sizes = sizes_of(out, [shard.name for shard in shards])
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        done = threads.map(lambda shard: _is_receipted(shard, sizes.get(shard.name)), shards)
+        return [index for index, is_done in enumerate(done) if not is_done]
+
+
+def _is_receipted(shard: ShardPlan, size: int | None) -> bool:
+    if size is None:
+        return False
+    try:
+        receipt = read_receipt(shard)
+    except InputError:
+        return False
+    return (receipt["input"], receipt["size"]) == (shard.digest, size) and not receipt["may_pass"]
 
 
 class Stamps:
@@ -89,147 +317,24 @@ class Stamps:
             self._listed.update(objects_below(top))
 
 
-# Makes the canvases that go into a shard, from image files or straight from the generator.
-
-# This is a print's label and its arrays or its failure. A print that another one replaces has no
-# label.
-Made = tuple[Label | None, Outcome[Canvas]]
-
-_SPARE_PRINTS = 6  # A finger gets this many tries more than twice its number of impressions.
-_HOPELESS_FINGERS = 8
-
-
-@dataclass(frozen=True)
-class ImageFiles:
-    """These are labelled image files, with absolute paths."""
-
-    entries: Sequence[Entry]
-
-    def __len__(self) -> int:
-        return len(self.entries)
-
-    def sample(self, prints: int) -> "ImageFiles":
-        """Returns some of the prints, evenly spread."""
-        return ImageFiles(self.entries[:: max(1, len(self) // prints)][:prints])
-
-    def made(self, form: RecordForm, workers: int | None) -> Iterator[Made]:
-        """Yields the label and the outcome of each print."""
-        sources, settings = [entry.source for entry in self.entries], form.canvas
-        if on_devices():
-            outcomes = make_canvases(sources, settings, workers, form.pictures)
-        else:
-            each = functools.partial(process, functools.partial(_drawn, form), settings=settings)
-            outcomes = ordered_map(each, sources, workers or 1, _crashed)
-        return zip((entry.label for entry in self.entries), outcomes, strict=True)
-
-
-@dataclass(frozen=True)
-class SyntheticFingers:
-    """These are numbered fingers of a generator.
-
-    A print that screening refuses is replaced by the finger's next one, so every finger has its
-    mates. Only a finger that runs out of tries has failed prints.
-    """
-
-    generator: Generator
-    numbers: range
-    impressions: int
-
-    def __len__(self) -> int:
-        return len(self.numbers) * self.impressions
-
-    def sample(self, prints: int) -> "SyntheticFingers":
-        """Returns as many of the fingers as have about this number of prints."""
-        return dataclasses.replace(self, numbers=self.numbers[: max(1, prints // self.impressions)])
-
-    def made(self, form: RecordForm, workers: int | None) -> Iterator[Made]:
-        """Yields the label and the outcome of each print."""
-        each, any_usable = functools.partial(self._finger, form), False
-        for count, prints in enumerate(ordered_map(each, self.numbers, workers or 1, _killed), 1):
-            any_usable |= any(not outcome.failure for _, outcome in prints)
-            if count == _HOPELESS_FINGERS and not any_usable:
-                raise InputError(
-                    f"No print can be used with these settings: {prints[0][1].failure}"
-                )
-            yield from prints
-
-    def _finger(self, form: RecordForm, number: int) -> list[Made]:
-        """Makes the usable prints of one finger, in the order of their names."""
-        finger, subject = names_of(self.generator, number)
-        usable: list[Outcome[Canvas]] = []
-        refused: list[Outcome[Canvas]] = []
-        most, asked = 2 * self.impressions + _SPARE_PRINTS, self.impressions
-        while len(usable) < self.impressions and (tried := len(usable) + len(refused)) < most:
-            for index, made in enumerate(self.generator.prints(number, asked)[tried:], tried + 1):
-                scan = Scan(made.image / np.float32(255), (PPI, PPI))
-                draw = functools.partial(_drawn, form, impression=made)
-                outcome = process(draw, Source(f"{finger}_{index}", "", image=scan), form.canvas)
-                (refused if outcome.failure else usable).append(outcome)
-                if len(usable) == self.impressions:
-                    break
-            asked = min(most, asked + self.impressions - len(usable) + 1)
-        lacking = self.impressions - len(usable)
-        kept = sorted([*usable, *refused[:lacking]], key=lambda outcome: outcome.name)
-        labelled: list[Made] = [(Label(one.name, finger, subject, ""), one) for one in kept]
-        return labelled + [(None, one) for one in refused[lacking:]]
-
-
-def on_devices() -> bool:
-    """Tells whether the user asks for the front end to run on an accelerator.
-
-    Dataset are otherwise made on the cores, so that they are the same on any machine, and so that a
-    training run can keep the accelerator.
-    """
-    return os.environ.get(SETTING, "").strip().lower() == "devices"
-
-
-def _drawn(form: RecordForm, print_: Print, minutiae: Minutiae, impression: Any = None) -> Canvas:
-    canvas = usable_canvas(print_, minutiae, form.canvas, form.pictures)
-    if not form.places:
-        return canvas
-    # A canvas keeps every minutia in its order, and a synthetic image is at 500 ppi already.
-    return dataclasses.replace(canvas, places=impression.places(minutiae.x_px, minutiae.y_px))
-
-
-def _crashed(source: Source) -> Outcome[Canvas]:
-    return Outcome(source.name, failure="reading it crashed the image decoder")
-
-
-def _killed(number: int) -> list[Made]:
-    raise InputError(
-        f"The process that made finger {number:,} was killed. If the machine ran out of memory, "
-        "lower --workers. The same command goes on from here."
-    )
-
-
-# Writes one ArrayRecord shard, with a receipt that says what went into it.
-
-REQUESTS_AT_ONCE = 32  # This many threads read or write small files, since a bucket is slow.
-_KIND, _VERSION = "fpvit receipt", 1
-
-
-@dataclass(frozen=True)
-class Part:
-    """A part is the work of one shard. It can be pickled for a worker process."""
-
-    shard: str  # This is an absolute path or a URL.
-    prints: ImageFiles | SyntheticFingers
-    form: records.RecordForm
-    digest: str  # This changes whenever the shard would.
-
-    @property
-    def name(self) -> str:
-        """The name of the shard's file."""
-        return self.shard.rpartition("/")[2]
-
-    @property
-    def receipt(self) -> Path:
-        """The path of the shard's receipt."""
-        return path_of(f"{self.shard.rpartition('/')[0]}/{UNFINISHED}/{self.name}.json")
+def input_digest(entries: Sequence[Entry], settings: CanvasSettings, stamps: Stamps) -> str:
+    """Returns a digest of the labels, settings and files, which changes when the shard would."""
+    # Stored sets and adaptations hold this digest, so its first item never changes.
+    digest = hashlib.sha256(json.dumps([1, dataclasses.asdict(settings)]).encode())
+    for entry in entries:
+        source = entry.source
+        files = stamps.of(source.path), stamps.of(source.minutiae_path), source.minutiae_format
+        ppi = source.ppi and float(source.ppi)
+        digest.update(json.dumps([dataclasses.astuple(entry.label), ppi, files]).encode())
+        if source.part or source.raw_size:  # Shards that were made without these keep their digest.
+            digest.update(json.dumps([source.part, source.raw_size]).encode())
+        if source.allow_unusable:
+            digest.update(b"allow_unusable")
+    return digest.hexdigest()
 
 
 @dataclass
-class Totals:
+class _Totals:
     """These sums over some records add up to those of a set, however it is cut into shards."""
 
     content: str = "0"  # This is the sum of the SHA-256 of each record, in hexadecimal.
@@ -253,130 +358,25 @@ class Totals:
             self.examples[notice] = [*self.examples.get(notice, ()), *names][:NAMES_SHOWN]
 
 
-def input_digest(entries: Sequence[Entry], settings: CanvasSettings, stamps: Stamps) -> str:
-    """Returns a digest of the labels, settings and files, which changes when the shard would."""
-    # Stored sets and adaptations hold this digest, so its first item never changes.
-    digest = hashlib.sha256(json.dumps([1, dataclasses.asdict(settings)]).encode())
-    for entry in entries:
-        source = entry.source
-        files = stamps.of(source.path), stamps.of(source.minutiae_path), source.minutiae_format
-        ppi = source.ppi and float(source.ppi)
-        digest.update(json.dumps([dataclasses.astuple(entry.label), ppi, files]).encode())
-        if source.part or source.raw_size:  # Shards that were made without these keep their digest.
-            digest.update(json.dumps([source.part, source.raw_size]).encode())
-        if source.allow_unusable:
-            digest.update(b"allow_unusable")
-    return digest.hexdigest()
-
-
-def read_receipt(part: Part) -> dict[str, Any]:
-    """Reads a shard's receipt, which holds its digest, its labels and its totals."""
-    try:
-        return read_document(part.receipt, _KIND, _VERSION, ["input"])
-    except (FileNotFoundError, InputError) as error:
-        raise InputError(
-            f"{part.receipt} is missing or damaged. The same command writes that shard again."
-        ) from error
-
-
-def is_written(part: Part) -> bool:
-    """Tells whether the shard was written from these inputs, with no failure that may pass."""
-    shard = path_of(part.shard)
-    return shard.is_file() and _is_receipted(part, shard.stat().st_size)
-
-
-def unwritten(parts: Sequence[Part], out: Path) -> list[int]:
-    """Returns the index of each part that `is_written` would deny. It lists a bucket only once."""
-    sizes = sizes_of(out, [part.name for part in parts])
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        done = threads.map(lambda part: _is_receipted(part, sizes.get(part.name)), parts)
-        return [index for index, is_done in enumerate(done) if not is_done]
-
-
-def _is_receipted(part: Part, size: int | None) -> bool:
-    if size is None:
-        return False
-    try:
-        receipt = read_receipt(part)
-    except InputError:
-        return False
-    return (receipt["input"], receipt["size"]) == (part.digest, size) and not receipt["may_pass"]
-
-
-@contextlib.contextmanager
-def record_writer(file: Path) -> Iterator[ArrayRecordWriter]:
-    """Opens a local ArrayRecord file for writing."""
-    try:
-        # Groups of one record keep random access cheap. Brotli is 5% smaller, and far slower.
-        writer = ArrayRecordWriter(str(file), "group_size:1,zstd:3")
-        yield writer
-        writer.close()
-    except RuntimeError as error:  # This is how ArrayRecord reports a full disk.
-        raise InputError(
-            f"A shard in {file.parent} could not be written ({error}). If the disk is full, free "
-            "some space; the same command goes on from here."
-        ) from error
-
-
-def write_shard(part: Part, made: Iterable[Made]) -> None:
-    """Writes a part's shard from what its prints have `made`.
-
-    The receipt is written last, so a shard that has one is complete.
-    """
-    # The old receipt is removed before anything slow, because later it could be a good one that a
-    # second worker has written.
-    part.receipt.unlink(missing_ok=True)
-    totals, lines, failed, may_pass = Totals(), [], [], False
-    with atomic(path_of(part.shard)) as scratch:
-        with record_writer(scratch) as writer:
-            for label, outcome in made:
-                if label is None:
-                    totals.replaced += 1
-                elif outcome.product is None:
-                    failed.append({"label": dataclasses.asdict(label), "reason": outcome.failure})
-                    may_pass |= outcome.may_pass
-                else:
-                    writer.write(record := records.encode(outcome.product, label, part.form))
-                    lines.append(json.dumps(dataclasses.asdict(label)) + "\n")
-                    own = {
-                        "content": hashlib.sha256(record).hexdigest(),
-                        "sensors": [label.sensor],
-                        "resolutions": [outcome.resolution],
-                        "minutiae": [str(len(outcome.product.minutiae))],
-                        "qualities": [f"{outcome.quality:.1f}"],
-                        "notices": outcome.notices,
-                        "examples": dict.fromkeys(outcome.notices, (label.name,)),
-                    }
-                    totals.add(own)
-        size = scratch.stat().st_size
-    receipt = {"input": part.digest, "size": size, "may_pass": may_pass, "failed": failed}
-    receipt |= {"totals": vars(totals), "labels": "".join(lines)}
-    write_document(part.receipt, _KIND, _VERSION, receipt)
-
-
-# Turns written shards into a TFDS data set with fpvit's own metadata, or adds them to one.
-
-# The shards of a set that can grow are named without their count, so that none is ever renamed.
-_GROWING_NAMES = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
-_KEPT_OF_EARLIER = ("content_digest", "prints", "fingers", "subjects", "most_minutiae")
+# Once all shards are written, the labels and the metadata make them a data set.
 
 
 @dataclass(frozen=True)
-class ShardSet:
+class DatasetPlan:
     """This is the plan of a set of shards.
 
     Attributes:
         out: The folder of the set.
         form: What its records hold.
         about: The keys of fpvit.json that say where the prints come from.
-        parts: The shards that the finished set in `out`, if there is one, does not have.
+        shards: The shards that the finished set in `out`, if there is one, does not have.
         before: That finished set.
     """
 
     out: Path
-    form: records.RecordForm
+    form: RecordForm
     about: dict[str, Any]
-    parts: Sequence[Part]
+    shards: Sequence[ShardPlan]
     before: Dataset | None = None
 
     @property
@@ -385,14 +385,14 @@ class ShardSet:
         return self.about["layout"] == records.SYNTHETIC
 
 
-def assemble(wanted: ShardSet) -> None:
+def assemble(plan: DatasetPlan) -> None:
     """Writes the labels and the metadata of a set whose shards are all written.
 
     No shard of an earlier set is touched. The small files are made first and then put in place
     together, with the document that marks the set as finished last.
     """
-    out, before = wanted.out, wanted.before
-    totals, failed, lengths, sizes, earlier = Totals(), [], {}, {}, []
+    out, before = plan.out, plan.before
+    totals, failed, lengths, sizes, earlier = _Totals(), [], {}, {}, []
     with contextlib.ExitStack() as stack:
         names = (records.LABELS, records.OWNERS, *records.TFDS_METADATA)
         # The labels are replaced first, and their new size tells a reader what is going on.
@@ -405,35 +405,34 @@ def assemble(wanted: ShardSet) -> None:
                 sizes = {name: before.document["files"][name] for name in lengths}
                 last = {key: before.document[key] for key in _KEPT_OF_EARLIER}
                 earlier = [*before.document["earlier"], last | {"failed": len(failed)}]
-            for part, receipt in zip(wanted.parts, _receipts(wanted.parts), strict=True):
+            for shard, receipt in zip(plan.shards, _receipts(plan.shards), strict=True):
                 labels.write(receipt["labels"].encode())
                 totals.add(receipt["totals"])
                 failed += receipt["failed"]
-                lengths[part.name], sizes[part.name] = (
-                    receipt["labels"].count("\n"),
-                    receipt["size"],
-                )
+                lengths[shard.name] = receipt["labels"].count("\n")
+                sizes[shard.name] = receipt["size"]
         reasons = {item["label"]["name"]: item["reason"] for item in failed}
         counts = OutcomeCounts(reasons, totals.resolutions, totals.notices, totals.examples)
         counts.require_some()
         text = small[records.LABELS]
         owners = Owners.of_lines(blocks_of(text, text.stat().st_size, None))
         small[records.OWNERS].write_bytes(owners.to_bytes())
-        for name, content in _tfds_metadata(wanted, lengths, sum(sizes.values())).items():
+        for name, content in _tfds_metadata(plan, lengths, sum(sizes.values())).items():
             small[name].write_bytes(content)
-        document = dataclasses.asdict(wanted.form) | wanted.about | _summary(owners, totals)
+        document = dataclasses.asdict(plan.form) | plan.about | _summary(owners, totals)
         document |= {
             "notices": counts.notice_lines(),
             "failed": failed,
             "files": {name: small[name].stat().st_size for name in names[:2]} | sizes,
             OF_FILES: {name: sha256_of(file) for name, file in small.items()},
         }
-        if wanted.can_grow:
+        if plan.can_grow:
             document |= {"totals": vars(totals), "lengths": [*lengths.values()], "earlier": earlier}
     for file in list(out.iterdir()):  # An unfinished command with other inputs may have left some.
         if file.name.startswith(f"{records.RECORD_FILES}-") and file.name not in lengths:
             file.unlink()
     write_document(out / records.DOCUMENT, records.KIND, records.VERSION, document)
+    remove_folder(out / UNFINISHED)
 
 
 def _lengths_of(shards: Dataset) -> dict[str, int]:
@@ -442,13 +441,13 @@ def _lengths_of(shards: Dataset) -> dict[str, int]:
     return dict(zip(names, shards.document["lengths"], strict=True))
 
 
-def _receipts(parts: Sequence[Part]) -> Iterator[dict[str, Any]]:
+def _receipts(shards: Sequence[ShardPlan]) -> Iterator[dict[str, Any]]:
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        for start in range(0, len(parts), 8 * REQUESTS_AT_ONCE):
-            yield from threads.map(read_receipt, parts[start : start + 8 * REQUESTS_AT_ONCE])
+        for start in range(0, len(shards), 8 * REQUESTS_AT_ONCE):
+            yield from threads.map(read_receipt, shards[start : start + 8 * REQUESTS_AT_ONCE])
 
 
-def _summary(owners: Owners, totals: Totals) -> dict[str, Any]:
+def _summary(owners: Owners, totals: _Totals) -> dict[str, Any]:
     impressions, prints = np.bincount(owners.fingers), len(owners.fingers)
     minutiae = {int(count): n for count, n in totals.minutiae.items()}
     qualities = {float(value): n for value, n in totals.qualities.items()}
@@ -466,7 +465,7 @@ def _summary(owners: Owners, totals: Totals) -> dict[str, Any]:
     }
 
 
-def _tfds_metadata(wanted: ShardSet, lengths: dict[str, int], size: int) -> dict[str, bytes]:
+def _tfds_metadata(plan: DatasetPlan, lengths: dict[str, int], size: int) -> dict[str, bytes]:
     """Returns the content of TFDS's files. TFDS gets only names, so it never opens a bucket."""
     import tensorflow_datasets as tfds  # It is slow to import.
 
@@ -474,12 +473,12 @@ def _tfds_metadata(wanted: ShardSet, lengths: dict[str, int], size: int) -> dict
         for name in lengths:
             Path(scratch, name).touch()
         names = tfds.core.ShardedFileTemplate(data_dir=scratch)
-        if wanted.can_grow:
+        if plan.can_grow:
             names = names.replace(template=_GROWING_NAMES)
         split = tfds.core.SplitInfo(records.SPLIT, list(lengths.values()), size, names)
         tfds.folder_dataset.write_metadata(
             data_dir=scratch,
-            features=records.features(wanted.form),
+            features=records.features(plan.form),
             split_infos=[split],
             version="1.0.0",
             filename_template=names.template,

@@ -27,10 +27,174 @@ from fpvit.prints.neighbourhoods import USUAL_FREQUENCY, sample_field, unpack_fi
 
 register_pytree(Canvas)
 
-# Changes a canvas's geometry in the same way for its pixels, points and directions.
+_RIM_PX = 150.0
+_CROP_LINES = 3
 
 
-class Warp(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """This is the base class of a user's own augmentations.
+
+    A subclass is a frozen dataclass. Its fields are the keys of the section `augmentation.NAME` of
+    a training config, and a config that has that section uses it.
+
+    Attributes:
+        chance: The share of the prints that it is applied to.
+    """
+
+    chance: float = 1.0
+
+    def __call__(self, key: Array, canvas: dict[str, Array]) -> Mapping[str, Array]:
+        """Changes one print, inside the jitted training step.
+
+        Args:
+            key: A random key that depends on the seed, the step and the print's row.
+            canvas: The parts that the network reads, without a batch axis. "image" is float32 from
+                0 to 255, with 128 outside the print. In place of a map there are "minutiae", as
+                rows of x, y, angle and quality, and "present", which marks the rows in use. The
+                map is drawn from those afterwards. If there are "places", they have a row for each
+                minutia, and must be reordered with them.
+
+        Returns:
+            The parts that have changed, each in its old shape.
+        """
+        raise NotImplementedError
+
+
+AUGMENTATIONS = Table("augmentation", Augmentation, {})
+
+
+def register_augmentation(name: str) -> Callable[[Entry], Entry]:
+    """Adds a subclass of `Augmentation`, which the config section `augmentation.NAME` turns on.
+
+    Args:
+        name: Lower-case letters, digits and underscores.
+
+    Returns:
+        A class decorator.
+    """
+    return AUGMENTATIONS.register(name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentationConfig:
+    """This config says how much each kind of augmentation changes a print.
+
+    A value is drawn uniformly between minus and plus its range. Lengths are in pixels at 500 ppi.
+    """
+
+    rotation_deg: float = 0.0
+    shift_px: float = 0.0
+    scale: float = 0.0
+    distortion_px: float = 0.0  # This is how far the skin stretches, 150 px from the middle.
+    # This is the chance of a large shift, as when another point is taken for the core.
+    lost_core_chance: float = 0.0
+    lost_core_px: float = 40.0  # This is the typical length of that shift.
+    crop_chance: float = 0.0  # Each of three straight lines cuts the print off with this chance.
+    drop_minutiae: float = 0.0  # Each minutia is dropped with this chance.
+    jitter_px: float = 0.0  # This is the standard deviation of each minutia's position.
+    # Above 0, each finger of a batch becomes a new one: all its prints are mirrored or not, and
+    # scaled and turned alike, by up to this share and this many radians.
+    reshape_fingers: float = 0.0
+    reshape_px: float = 0.0  # All prints of a finger are bent alike, this far at 150 px.
+    mirrored_every: int = 0  # One pair in this many is the mirror image of the pair before it.
+    contrast: float = 0.0
+    noise: float = 0.0  # This is the noise's largest deviation, relative to that of the ridges.
+    # These are the user's own augmentations, by name.
+    own: Mapping[str, Augmentation] = field(default_factory=dict)
+
+    @classmethod
+    def from_section(cls, section: Mapping[str, Any]) -> "AugmentationConfig":
+        """Reads the `augmentation` section of a config, in which a user's own are sub-sections."""
+        own = {n: AUGMENTATIONS[n](**part) for n, part in section.items() if isinstance(part, dict)}
+        return cls(**{name: section[name] for name in section.keys() - own}, own=own)
+
+    @property
+    def redraws_map(self) -> bool:
+        """Tells whether the minutiae can change, so that their map must be drawn again.
+
+        Warping the stored map instead would leave directions in the wrong channel.
+        """
+        harmless = ("contrast", "noise", "lost_core_px")
+        return any(value for name, value in vars(self).items() if name not in harmless)
+
+    def needs(self, reads: Sequence[str]) -> tuple[str, ...]:
+        """Returns the stored parts that are needed to make the parts that a network `reads`."""
+        stored = ["minutiae" if name == "map" and self.redraws_map else name for name in reads]
+        if PLACES in reads:
+            stored.append("minutiae")
+        if "mask" in reads or "ridge_field" in reads:  # These two are warped as one.
+            stored += ["mask", "ridge_field"]
+        return tuple(dict.fromkeys(stored))
+
+
+def augment(
+    key: Array,
+    batch: Canvas,
+    augmentation: AugmentationConfig,
+    settings: CanvasSettings,
+    method: resampling.Method = "gather",
+) -> Canvas:
+    """Augments whichever parts the batch has, and keeps the scale of their values.
+
+    A part that the network does not use costs nothing, because `jax.jit` drops it.
+    """
+    keys, shared = jax.random.split(key)
+    geometry, tone = jax.random.split(keys, (2, len(batch.finger)))
+    if augmentation.own:
+        batch = _apply_own(jax.random.fold_in(key, 2), batch, augmentation.own)
+    if augmentation.mirrored_every:
+        batch = _with_mirrored_rivals(batch, augmentation.mirrored_every)
+    if augmentation.redraws_map:
+        move = functools.partial(
+            _move, shared, augmentation=augmentation, settings=settings, method=method
+        )
+        # In bfloat16, a redrawn map would differ from the stored one that inference uses.
+        with jax.default_matmul_precision("highest"):
+            batch = jax.vmap(move)(geometry, batch)
+    if batch.places is not None:  # A place is on the finger, so no warp of the canvas moves it.
+        batch = replace(batch, places=jnp.where(batch.present[..., None], batch.places, jnp.nan))
+    if batch.image is not None:
+        shade = functools.partial(_add_noise_and_contrast, augmentation=augmentation)
+        batch = replace(batch, image=jax.vmap(shade)(tone, batch.image.astype(jnp.float32)))
+    return batch
+
+
+def _apply_own(key: Array, batch: Canvas, own: Mapping[str, Augmentation]) -> Canvas:
+    """Applies each augmentation to its share of the batch, in the order of their names."""
+
+    def change(key: Array, canvas: Canvas) -> Canvas:
+        for name, augmentation in sorted(own.items()):
+            chance_key, its_key = jax.random.split(
+                jax.random.fold_in(key, zlib.crc32(name.encode()))
+            )
+            chosen = jax.random.uniform(chance_key) < augmentation.chance
+            changed = augmentation(its_key, dict(canvas))
+            canvas = canvas | {n: jnp.where(chosen, new, canvas[n]) for n, new in changed.items()}
+        return canvas
+
+    if batch.image is not None:
+        batch = replace(batch, image=batch.image.astype(jnp.float32))
+    return jax.vmap(change)(jax.random.split(key, len(batch.finger)), batch)
+
+
+def _with_mirrored_rivals(batch: Canvas, every: int) -> Canvas:
+    """Replaces one pair in `every` by the pair before it, which will become its mirror image.
+
+    A person's left and right fingers are often near mirror images. The rival of finger n has the
+    number -n - 1, by which `_move` knows it.
+    """
+    rows = jnp.arange(len(batch.finger))
+    is_rival = rows // 2 % every == every - 1
+
+    def replaced(part: Array) -> Array:
+        return jnp.where(is_rival.reshape(-1, *[1] * (part.ndim - 1)), jnp.roll(part, 2, 0), part)
+
+    batch = jax.tree.map(replaced, batch)
+    return replace(batch, finger=jnp.where(is_rival, ~batch.finger, batch.finger))
+
+
+class _Warp(NamedTuple):
     """A warp mirrors, turns, scales, shifts and bends a canvas.
 
     A point is the complex number x + iy, in pixels at 500 ppi from the middle of the canvas. It is
@@ -85,177 +249,6 @@ class Warp(NamedTuple):
         return 1 + 2 * b * z + c * z.conj(), a + c * z + 2 * d * z.conj()
 
 
-# Lets users add augmentations of their own, which run before the built-in ones.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Augmentation:
-    """This is the base class of a user's own augmentations.
-
-    A subclass is a frozen dataclass. Its fields are the keys of the section `augmentation.NAME` of
-    a training config, and a config that has that section uses it.
-
-    Attributes:
-        chance: The share of the prints that it is applied to.
-    """
-
-    chance: float = 1.0
-
-    def __call__(self, key: Array, canvas: dict[str, Array]) -> Mapping[str, Array]:
-        """Changes one print, inside the jitted training step.
-
-        Args:
-            key: A random key that depends on the seed, the step and the print's row.
-            canvas: The parts that the network reads, without a batch axis. "image" is float32 from
-                0 to 255, with 128 outside the print. In place of a map there are "minutiae", as
-                rows of x, y, angle and quality, and "present", which marks the rows in use. The
-                map is drawn from those afterwards. If there are "places", they have a row for each
-                minutia, and must be reordered with them.
-
-        Returns:
-            The parts that have changed, each in its old shape.
-        """
-        raise NotImplementedError
-
-
-AUGMENTATIONS = Table("augmentation", Augmentation, {})
-
-
-def register_augmentation(name: str) -> Callable[[Entry], Entry]:
-    """Adds a subclass of `Augmentation`, which the config section `augmentation.NAME` turns on.
-
-    Args:
-        name: Lower-case letters, digits and underscores.
-
-    Returns:
-        A class decorator.
-    """
-    return AUGMENTATIONS.register(name)
-
-
-def apply_own(key: Array, batch: Canvas, own: Mapping[str, Augmentation]) -> Canvas:
-    """Applies each augmentation to its share of the batch, in the order of their names."""
-
-    def change(key: Array, canvas: Canvas) -> Canvas:
-        for name, augmentation in sorted(own.items()):
-            chance_key, its_key = jax.random.split(
-                jax.random.fold_in(key, zlib.crc32(name.encode()))
-            )
-            chosen = jax.random.uniform(chance_key) < augmentation.chance
-            changed = augmentation(its_key, dict(canvas))
-            canvas = canvas | {n: jnp.where(chosen, new, canvas[n]) for n, new in changed.items()}
-        return canvas
-
-    if batch.image is not None:
-        batch = replace(batch, image=batch.image.astype(jnp.float32))
-    return jax.vmap(change)(jax.random.split(key, len(batch.finger)), batch)
-
-
-# Augments canvases on the device, inside the training step.
-
-_RIM_PX = 150.0
-_CROP_LINES = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class AugmentationConfig:
-    """This config says how much each kind of augmentation changes a print.
-
-    A value is drawn uniformly between minus and plus its range. Lengths are in pixels at 500 ppi.
-    """
-
-    rotation_deg: float = 0.0
-    shift_px: float = 0.0
-    scale: float = 0.0
-    distortion_px: float = 0.0  # This is how far the skin stretches, 150 px from the middle.
-    # This is the chance of a large shift, as when another point is taken for the core.
-    lost_core_chance: float = 0.0
-    lost_core_px: float = 40.0  # This is the typical length of that shift.
-    crop_chance: float = 0.0  # Each of three straight lines cuts the print off with this chance.
-    drop_minutiae: float = 0.0  # Each minutia is dropped with this chance.
-    jitter_px: float = 0.0  # This is the standard deviation of each minutia's position.
-    # Above 0, each finger of a batch becomes a new one: all its prints are mirrored or not, and
-    # scaled and turned alike, by up to this share and this many radians.
-    reshape_fingers: float = 0.0
-    reshape_px: float = 0.0  # All prints of a finger are bent alike, this far at 150 px.
-    mirrored_every: int = 0  # One pair in this many is the mirror image of the pair before it.
-    contrast: float = 0.0
-    noise: float = 0.0  # This is the noise's largest deviation, relative to that of the ridges.
-    # These are the user's own augmentations, by name.
-    own: Mapping[str, Augmentation] = field(default_factory=dict)
-
-    @classmethod
-    def from_section(cls, section: Mapping[str, Any]) -> "AugmentationConfig":
-        """Reads the `augmentation` section of a config, in which a user's own are sub-sections."""
-        own = {n: AUGMENTATIONS[n](**part) for n, part in section.items() if isinstance(part, dict)}
-        return cls(**{name: section[name] for name in section.keys() - own}, own=own)
-
-    @property
-    def redraws_map(self) -> bool:
-        """Tells whether the minutiae can change, so that their map must be drawn again.
-
-        Warping the stored map instead would leave directions in the wrong channel.
-        """
-        harmless = ("contrast", "noise", "lost_core_px")
-        return any(value for name, value in vars(self).items() if name not in harmless)
-
-    def needs(self, reads: Sequence[str]) -> tuple[str, ...]:
-        """Returns the stored parts that are needed to make the parts that a network `reads`."""
-        stored = ["minutiae" if name == "map" and self.redraws_map else name for name in reads]
-        if PLACES in reads:
-            stored.append("minutiae")
-        together = ("mask", "ridge_field")  # These two are warped as one.
-        return tuple(dict.fromkeys([*stored, *(together if set(together) & set(reads) else ())]))
-
-
-def augment(
-    key: Array,
-    batch: Canvas,
-    augmentation: AugmentationConfig,
-    settings: CanvasSettings,
-    method: resampling.Method = "gather",
-) -> Canvas:
-    """Augments whichever parts the batch has, and keeps the scale of their values.
-
-    A part that the network does not use costs nothing, because `jax.jit` drops it.
-    """
-    keys, shared = jax.random.split(key)
-    geometry, tone = jax.random.split(keys, (2, len(batch.finger)))
-    if augmentation.own:
-        batch = apply_own(jax.random.fold_in(key, 2), batch, augmentation.own)
-    if augmentation.mirrored_every:
-        batch = _with_mirrored_rivals(batch, augmentation.mirrored_every)
-    if augmentation.redraws_map:
-        move = functools.partial(
-            _move, shared, augmentation=augmentation, settings=settings, method=method
-        )
-        # In bfloat16, a redrawn map would differ from the stored one that inference uses.
-        with jax.default_matmul_precision("highest"):
-            batch = jax.vmap(move)(geometry, batch)
-    if batch.places is not None:  # A place is on the finger, so no warp of the canvas moves it.
-        batch = replace(batch, places=jnp.where(batch.present[..., None], batch.places, jnp.nan))
-    if batch.image is not None:
-        shade = functools.partial(_add_noise_and_contrast, augmentation=augmentation)
-        batch = replace(batch, image=jax.vmap(shade)(tone, batch.image.astype(jnp.float32)))
-    return batch
-
-
-def _with_mirrored_rivals(batch: Canvas, every: int) -> Canvas:
-    """Replaces one pair in `every` by the pair before it, which will become its mirror image.
-
-    A person's left and right fingers are often near mirror images. The rival of finger n has the
-    number -n - 1, by which `_move` knows it.
-    """
-    rows = jnp.arange(len(batch.finger))
-    is_rival = rows // 2 % every == every - 1
-
-    def replaced(part: Array) -> Array:
-        return jnp.where(is_rival.reshape(-1, *[1] * (part.ndim - 1)), jnp.roll(part, 2, 0), part)
-
-    batch = jax.tree.map(replaced, batch)
-    return replace(batch, finger=jnp.where(is_rival, ~batch.finger, batch.finger))
-
-
 def _move(
     shared: Array,
     key: Array,
@@ -295,7 +288,7 @@ def _move(
     return canvas
 
 
-def _draw_warp(key: Array, finger_key: Array, augmentation: AugmentationConfig) -> Warp:
+def _draw_warp(key: Array, finger_key: Array, augmentation: AugmentationConfig) -> _Warp:
     """Draws one print's warp. The part that reshapes its finger comes from `finger_key`."""
     even_key, normal_key = jax.random.split(key)
     angle, size, right, down, lost = jax.random.uniform(even_key, (5,), minval=-1)
@@ -305,18 +298,18 @@ def _draw_warp(key: Array, finger_key: Array, augmentation: AugmentationConfig) 
     turn = (1 + size * augmentation.scale) * (1 + shape[1]) * jnp.exp(1j * angle)
     shift = (right + 1j * down) * augmentation.shift_px
     core_is_lost = jnp.abs(lost) < augmentation.lost_core_chance
-    shift += core_is_lost * augmentation.lost_core_px * normals[0]
+    shift += jnp.where(core_is_lost, augmentation.lost_core_px * normals[0], 0)
     # Four terms of half the size add up to the whole.
     bends = augmentation.distortion_px / 2 * normals[1:]
     if augmentation.reshape_px:
         shared = jax.random.normal(jax.random.fold_in(finger_key, 1), (4,), jnp.complex64)
         bends += augmentation.reshape_px / 2 * shared
-    return Warp(side > 0, turn, shift, bends / _RIM_PX ** jnp.array([1, 2, 2, 2]))
+    return _Warp(side > 0, turn, shift, bends / _RIM_PX ** jnp.array([1, 2, 2, 2]))
 
 
 def _move_field(
     canvas: Canvas,
-    warp: Warp,
+    warp: _Warp,
     kept: Callable[[Array], Array],
     settings: CanvasSettings,
     method: resampling.Method,
@@ -340,7 +333,7 @@ def _move_field(
 def _move_minutiae(
     key: Array,
     canvas: Canvas,
-    warp: Warp,
+    warp: _Warp,
     kept: Callable[[Array], Array],
     augmentation: AugmentationConfig,
     settings: CanvasSettings,
@@ -366,13 +359,13 @@ def _move_minutiae(
 
 
 def _grid(settings: CanvasSettings, cell_px: int) -> Array:
-    """Returns the centres of cells of `cell_px` canvas pixels, as the points of a `Warp`."""
+    """Returns the centres of cells of `cell_px` canvas pixels, as the points of a `_Warp`."""
     cells = settings.size_px // cell_px
     axis = (jnp.arange(cells) - (cells - 1) / 2) * cell_px / settings.scale
     return axis + 1j * axis[:, None]
 
 
-def _origin_in_cells(warp: Warp, settings: CanvasSettings, cell_px: int) -> resampling.Origin:
+def _origin_in_cells(warp: _Warp, settings: CanvasSettings, cell_px: int) -> resampling.Origin:
     """Expresses `warp.origin` in the columns and rows of cells of `cell_px` canvas pixels."""
     middle, pitch = (settings.size_px // cell_px - 1) / 2, cell_px / settings.scale
 

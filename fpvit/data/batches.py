@@ -23,56 +23,6 @@ from fpvit.prints.canvas import Canvas
 
 register_pytree(Canvas)
 
-# Keeps decoded prints in memory, so that each is read from the shards only once.
-
-_ABSENT, _COMING, _HERE = range(3)
-
-
-class Cache:
-    """Wraps a `read` function and remembers its rows. Several threads may call it at once.
-
-    It fills as prints are asked for, so training starts without waiting for it.
-    """
-
-    def __init__(self, read: Read, like: Canvas, positions: np.ndarray) -> None:
-        """Reserves a row for each of the `positions`, shaped as in `like`, a result of `read`."""
-        is_sorted = (positions[1:] > positions[:-1]).all()  # Millions take seconds to sort.
-        self._read, self._positions = read, positions if is_sorted else np.unique(positions)
-        self._arrays = empty_rows(like, len(self._positions))
-        self._state = np.full(len(self._positions), _ABSENT, np.int8)
-        self._changed = threading.Condition()
-
-    def __call__(self, positions: np.ndarray) -> Canvas:
-        rows = np.searchsorted(self._positions, positions)
-        while len(absent := self._claim(rows)):
-            outcome = _ABSENT
-            try:
-                for name, array in self._read(self._positions[absent]).items():
-                    self._arrays[name][absent] = array
-                outcome = _HERE
-            finally:
-                with self._changed:
-                    self._state[absent] = outcome
-                    self._changed.notify_all()
-        taken = empty_rows(self._arrays, len(rows))
-        for name, array in self._arrays.items():
-            array.take(rows, axis=0, out=taken[name], mode="clip")  # The default mode copies twice.
-        return taken
-
-    def _claim(self, rows: np.ndarray) -> np.ndarray:
-        """Returns the rows that this thread must read, or none once all of `rows` are here."""
-        with self._changed:
-            while True:
-                state = self._state[rows]
-                absent = np.unique(rows[state == _ABSENT])
-                if len(absent) or (state == _HERE).all():
-                    self._state[absent] = _COMING
-                    return absent
-                self._changed.wait()
-
-
-# Decides how a run reads its prints: by how many workers, and whether it keeps them in memory.
-
 AUTOMATIC = -1  # This value of `input.workers` leaves the number to `choose_route`.
 CACHES = ("auto", "memory", "none")
 
@@ -81,6 +31,11 @@ _CACHE_SHARE = 0.25
 _SMALL_BYTES = 1 << 30  # A larger set is kept only by a host that will read its prints again.
 _WORKERS_A_DEVICE = 4  # Four read faster than one accelerator trains.
 _PRINTS_A_WORKER = 5_000  # A worker takes about as long to start as to read this many prints.
+
+_PREFETCHED = 8
+_SEED_STRIDE = 0x9E3779B1  # The seeds of two data sets lie this far apart.
+
+_ABSENT, _COMING, _HERE = range(3)  # These are the states of a row of the cache.
 
 
 @dataclass(frozen=True)
@@ -92,7 +47,7 @@ class Route:
 
     def __str__(self) -> str:
         reader = f"by {self.workers} worker process(es)" if self.workers else "in this process"
-        return f"read {reader}{' and kept in memory' * self.in_memory}"
+        return f"read {reader} and kept in memory" if self.in_memory else f"read {reader}"
 
 
 @dataclass(frozen=True)
@@ -103,32 +58,6 @@ class Demand:
     size_bytes: int  # This is the size of all those prints when decoded.
     rows: int  # This counts the rows that the host takes in all the remaining steps.
     accelerators: int  # This counts the host's own, and is 0 for a run on the CPU.
-
-
-def choose_route(
-    demand: Demand, share: Share, workers: int = AUTOMATIC, cache: str = "auto"
-) -> Route:
-    """Fills in whichever of the config's `input.workers` and `input.cache` is automatic."""
-    fits = demand.size_bytes <= _CACHE_SHARE * share.memory_bytes
-    if cache == "memory" and demand.size_bytes > share.memory_bytes:
-        raise InputError(
-            f"input.cache=memory needs {demand.size_bytes / 1e9:,.1f} GB, and each "
-            f"host has {share.memory_bytes / 1e9:,.1f} GB. Give --config.input.cache=auto."
-        )
-    pays = demand.size_bytes <= _SMALL_BYTES or demand.rows > demand.prints
-    in_memory = cache == "memory" or (cache == "auto" and fits and pays)
-    if workers == AUTOMATIC:
-        reads = min(demand.rows, demand.prints) if in_memory else demand.rows
-        spare_cores = share.cores - 1  # One core runs the training loop.
-        useful = _WORKERS_A_DEVICE * demand.accelerators, reads // _PRINTS_A_WORKER
-        workers = min(spare_cores, *useful)
-    return Route(workers, in_memory)
-
-
-# Makes training batches. Batch N depends on the seed and N alone, so resuming needs no replay.
-
-_PREFETCHED = 8
-_SEED_STRIDE = 0x9E3779B1  # The seeds of two data sets lie this far apart.
 
 
 class Batches:
@@ -193,7 +122,7 @@ class Batches:
             prints=len(self._positions),
             size_bytes=len(self._positions) * sum(array.nbytes for array in self._sample.values()),
             rows=steps * len(own_rows(mesh, self._batch_size)),
-            accelerators=len(mesh.local_devices) * on_accelerator(mesh),
+            accelerators=len(mesh.local_devices) if on_accelerator(mesh) else 0,
         )
 
     @contextlib.contextmanager
@@ -221,6 +150,26 @@ class Batches:
             yield stack.enter_context(contextlib.closing(batches))
 
 
+def choose_route(
+    demand: Demand, share: Share, workers: int = AUTOMATIC, cache: str = "auto"
+) -> Route:
+    """Fills in whichever of the config's `input.workers` and `input.cache` is automatic."""
+    fits = demand.size_bytes <= _CACHE_SHARE * share.memory_bytes
+    if cache == "memory" and demand.size_bytes > share.memory_bytes:
+        raise InputError(
+            f"input.cache=memory needs {demand.size_bytes / 1e9:,.1f} GB, and each "
+            f"host has {share.memory_bytes / 1e9:,.1f} GB. Give --config.input.cache=auto."
+        )
+    pays = demand.size_bytes <= _SMALL_BYTES or demand.rows > demand.prints
+    in_memory = cache == "memory" or (cache == "auto" and fits and pays)
+    if workers == AUTOMATIC:
+        reads = min(demand.rows, demand.prints) if in_memory else demand.rows
+        spare_cores = share.cores - 1  # One core runs the training loop.
+        useful = _WORKERS_A_DEVICE * demand.accelerators, reads // _PRINTS_A_WORKER
+        workers = min(spare_cores, *useful)
+    return Route(workers, in_memory)
+
+
 def minutiae_slots(configured: int, most_stored: int) -> int:
     """Returns the room for minutiae in a batch. `configured` is the key `most_minutiae`."""
     return round_up(max(1, configured or most_stored), 8)
@@ -229,3 +178,46 @@ def minutiae_slots(configured: int, most_stored: int) -> int:
 def finger_classes(shards: Dataset | Mixture, positions: np.ndarray) -> np.ndarray:
     """Numbers the fingers of these prints from 0 in the order of their names, for each print."""
     return renumbered(as_mixture(shards).fingers_at(positions))
+
+
+class Cache:
+    """Wraps a `read` function and remembers its rows. Several threads may call it at once.
+
+    It fills as prints are asked for, so training starts without waiting for it.
+    """
+
+    def __init__(self, read: Read, like: Canvas, positions: np.ndarray) -> None:
+        """Reserves a row for each of the `positions`, shaped as in `like`, a result of `read`."""
+        is_sorted = (positions[1:] > positions[:-1]).all()  # Millions take seconds to sort.
+        self._read, self._positions = read, positions if is_sorted else np.unique(positions)
+        self._arrays = empty_rows(like, len(self._positions))
+        self._state = np.full(len(self._positions), _ABSENT, np.int8)
+        self._changed = threading.Condition()
+
+    def __call__(self, positions: np.ndarray) -> Canvas:
+        rows = np.searchsorted(self._positions, positions)
+        while len(absent := self._claim(rows)):
+            outcome = _ABSENT
+            try:
+                for name, array in self._read(self._positions[absent]).items():
+                    self._arrays[name][absent] = array
+                outcome = _HERE
+            finally:
+                with self._changed:
+                    self._state[absent] = outcome
+                    self._changed.notify_all()
+        taken = empty_rows(self._arrays, len(rows))
+        for name, array in self._arrays.items():
+            array.take(rows, axis=0, out=taken[name], mode="clip")  # The default mode copies twice.
+        return taken
+
+    def _claim(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the rows that this thread must read, or none once all of `rows` are here."""
+        with self._changed:
+            while True:
+                state = self._state[rows]
+                absent = np.unique(rows[state == _ABSENT])
+                if len(absent) or (state == _HERE).all():
+                    self._state[absent] = _COMING
+                    return absent
+                self._changed.wait()

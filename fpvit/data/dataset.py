@@ -1,5 +1,6 @@
-"""Opens, verifies and describes a folder of shards, on a disk or in a bucket."""
+"""Opens, mixes, verifies and describes data sets. A data set is a folder of shards."""
 
+import contextlib
 import copy
 import dataclasses
 import hashlib
@@ -26,7 +27,6 @@ from fpvit.base.checksums import (
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, is_remote, read_document, sizes_of
 from fpvit.base.terminal import aligned, progress
-from fpvit.data import records
 from fpvit.data.labels import Labels, Owners
 from fpvit.data.records import (
     DOCUMENT,
@@ -40,8 +40,8 @@ from fpvit.data.records import (
     TFDS_INFO,
     TFDS_METADATA,
     VERSION,
-    JoinedFiles,
     Label,
+    MixtureFiles,
     RecordFiles,
     RecordForm,
     canvas_in,
@@ -51,7 +51,7 @@ from fpvit.prints.canvas import Canvas, CanvasSettings
 
 UNFINISHED = ".unfinished"  # This is the folder in which an unfinished command keeps its notes.
 BEGUN = f"{UNFINISHED}/begun.json"  # This file says what an unfinished set is to hold.
-REMEDY = "Copy it again, or prepare the shards anew."
+_REMEDY = "Copy it again, or prepare the shards anew."
 _READ_AT_ONCE = 64
 _BLOCK_BYTES = 4 << 20
 _GO_ON = "Run the 'fpvit prepare' or 'fpvit synthesize' that was writing it again."
@@ -61,36 +61,9 @@ _KEYS = (
     *("skipped", "files", "input_digest", "content_digest"),
 )
 
-_KIND = "shards"
-_AT_ONCE, _MOST_LISTED = 64, 10
+_MOST_LISTED = 10  # A fault names at most this many of its prints.
 
 _LISTED_PER_REASON = 20
-
-
-def holds_shards(path: Path) -> bool:
-    """Tells whether `path` is a folder of shards, finished or not."""
-    return (path / DOCUMENT).is_file() or (path / UNFINISHED).is_dir()
-
-
-def incomplete(folder: Path, sizes: Mapping[str, int]) -> list[str]:
-    """Returns the names in `sizes` that `folder` lacks, or holds with another size."""
-    found = sizes_of(folder, sizes)
-    return [name for name, size in sizes.items() if found.get(name) != size]
-
-
-def blocks_of(file: Path, size: int, digest: str | None) -> Iterator[bytes]:
-    """Yields the first `size` bytes of a file in blocks, and then verifies their SHA-256."""
-    found = hashlib.sha256()
-    try:
-        with file.open("rb") as opened:
-            while size and (block := opened.read(min(size, _BLOCK_BYTES))):
-                size -= len(block)
-                found.update(block)
-                yield block
-    except FileNotFoundError:
-        raise InputError(f"{file} is missing. {REMEDY}") from None
-    if digest not in (None, found.hexdigest()):
-        raise damaged(file, "it does not agree with its checksum", REMEDY)
 
 
 class Dataset:
@@ -106,13 +79,13 @@ class Dataset:
             if holds_shards(self.path):
                 raise InputError(f"{self.path} is unfinished. {_GO_ON}")
             if (self.path / LABELS).is_file():
-                raise InputError(f"{self.path / DOCUMENT} is missing. {REMEDY}")
+                raise InputError(f"{self.path / DOCUMENT} is missing. {_REMEDY}")
             raise InputError(
                 f"{self.path} holds no prepared shards. Make them with: "
                 "fpvit prepare IMAGES --out DIR, or fpvit synthesize --shards --fingers N --out DIR"
             )
         self.document = read_document(self.path / DOCUMENT, KIND, VERSION, _KEYS)
-        with naming_damage(self.path / DOCUMENT, REMEDY):
+        with naming_damage(self.path / DOCUMENT, _REMEDY):
             self.form = RecordForm.from_dict(self.document)
         self.settings = self.form.canvas
         self.extended: Dataset | None = None  # `as_it_was` keeps the set of today here.
@@ -121,12 +94,12 @@ class Dataset:
 
     def require_whole(self) -> None:
         """Refuses shards of which a file is missing, or has another size than it was given."""
-        with naming_damage(self.path / DOCUMENT, REMEDY):
+        with naming_damage(self.path / DOCUMENT, _REMEDY):
             names = incomplete(self.path, self.document["files"])
         if names and (self.path / UNFINISHED).is_dir():
             raise InputError(f"{self.path} is being extended, or that was cut off. {_GO_ON}")
         if names:
-            raise InputError(f"{self.path / names[0]} is missing or cut short. {REMEDY}")
+            raise InputError(f"{self.path / names[0]} is missing or cut short. {_REMEDY}")
 
     def require_parts(self, parts: Iterable[str]) -> None:
         """Refuses shards that were written without the image or the map, if `parts` has one."""
@@ -159,7 +132,7 @@ class Dataset:
     @cached_property
     def labels(self) -> Labels:
         """Lists the label of every record, without reading any image."""
-        with naming_damage(self.path / LABELS, REMEDY):
+        with naming_damage(self.path / LABELS, _REMEDY):
             if OWNERS in self.document["files"]:
                 owners = Owners.from_bytes(self.small_file(OWNERS))
             else:  # Format version 1 has only the text.
@@ -176,7 +149,7 @@ class Dataset:
     @cached_property
     def failed(self) -> dict[Label, str]:
         """Maps each image that gave no record to the reason."""
-        with naming_damage(self.path / DOCUMENT, REMEDY):
+        with naming_damage(self.path / DOCUMENT, _REMEDY):
             return {Label(**item["label"]): item["reason"] for item in self.document["failed"]}
 
     @property
@@ -188,7 +161,7 @@ class Dataset:
     def files(self) -> RecordFiles:
         """Holds the record files. TFDS's own opening would make requests for each of them."""
         names = sorted(self.document["files"].keys() - {LABELS, OWNERS})
-        with naming_damage(self.path / TFDS_INFO, REMEDY):
+        with naming_damage(self.path / TFDS_INFO, _REMEDY):
             (split,) = json.loads(self.small_file(TFDS_INFO))["splits"]
             lengths = dict(zip(names, map(int, split["shardLengths"]), strict=True))
         self._require_all(sum(lengths.values()), TFDS_INFO)
@@ -199,16 +172,16 @@ class Dataset:
         try:
             content = (self.path / name).read_bytes()
         except FileNotFoundError:
-            raise InputError(f"{self.path / name} is missing. {REMEDY}") from None
+            raise InputError(f"{self.path / name} is missing. {_REMEDY}") from None
         digests = self.document.get(OF_FILES, {})
         if name in digests and hashlib.sha256(content).hexdigest() != digests[name]:
-            raise damaged(self.path / name, "it does not agree with its checksum", REMEDY)
+            raise damaged(self.path / name, "it does not agree with its checksum", _REMEDY)
         return content
 
     def _require_all(self, count: int, name: str) -> None:
         if count != (prints := self.document["prints"]):
             cause = f"it counts {count:,} prints, and {DOCUMENT} counts {prints}"
-            raise damaged(self.path / name, cause, REMEDY)
+            raise damaged(self.path / name, cause, _REMEDY)
 
     def positions_of(self, names: Container[str]) -> np.ndarray:
         """Returns the positions of the prints that have these names."""
@@ -230,7 +203,7 @@ class Dataset:
             for position, record in zip(positions, records, strict=True):
                 if not self.labels.agrees(position, label_in(record)):
                     line = f"line {position + 1:,} of {LABELS}"
-                    raise damaged(self.path, f"{line} is not the label of that record", REMEDY)
+                    raise damaged(self.path, f"{line} is not the label of that record", _REMEDY)
         return records
 
     def canvases(
@@ -241,128 +214,6 @@ class Dataset:
         wanted = None if parts is None else [*parts, "mask", *LABEL_PARTS]
         for start in range(0, len(positions), _READ_AT_ONCE):
             yield from map(canvas_in, self.read(positions[start : start + _READ_AT_ONCE], wanted))
-
-
-def check_shards(path: Path) -> Finding:
-    """Reads all of the shards in `path`, and says which files and records are damaged."""
-    try:
-        shards = Dataset(path, whole=False)
-    except InputError as error:
-        return Finding(str(path), _KIND, DAMAGED, str(error))
-    faults, labels = [], None
-    try:
-        shards.require_whole()
-    except InputError as error:
-        faults.append(str(error))
-    try:
-        for name in TFDS_METADATA:
-            with naming_damage(path / name, REMEDY):
-                json.loads(shards.small_file(name))
-    except InputError as error:
-        faults.append(str(error))
-    try:
-        labels = list(shards.labels)
-    except InputError as error:
-        faults.append(str(error))
-    try:
-        intact = _check_records(shards, labels, faults)
-    except InputError as error:
-        faults.append(str(error))
-    else:
-        if faults:
-            faults.append(f"{intact:,} of {len(shards):,} records are intact.")
-    if faults:
-        lines = dict.fromkeys(fault.removesuffix(REMEDY).strip() for fault in faults)
-        remedy = "Copy the damaged files again, or prepare the shards anew in an empty folder."
-        return Finding(str(path), _KIND, DAMAGED, "\n".join([*lines, remedy]))
-    if OF_FILES not in shards.document:
-        return Finding(str(path), _KIND, UNCHECKED, f"{NO_CHECKSUMS} Its records are intact.")
-    return Finding(str(path), _KIND, INTACT, f"They hold {len(shards):,} print(s).")
-
-
-def _check_records(shards: Dataset, labels: Sequence[Label] | None, faults: list[str]) -> int:
-    """Adds a fault for each file that has a bad record, and returns the number of good ones."""
-    start = intact = 0
-    lengths = shards.files.lengths
-    for name, length in progress("check", len(lengths), "file", lengths.items()):
-        positions, bad = range(start, start + length), []
-        for first in range(0, length, _AT_ONCE):
-            bad += _bad_records(shards, labels, positions[first : first + _AT_ONCE])
-        if bad:
-            some = ", ".join(repr(labels[at].name) for at in bad[:_MOST_LISTED]) if labels else ""
-            faults.append(
-                f"{len(bad):,} of the {length:,} records of {shards.path / name} cannot be read or "
-                f"differ from their labels{f', such as {some}' * bool(some)}."
-            )
-        start, intact = start + length, intact + length - len(bad)
-    return intact
-
-
-def _bad_records(shards: Dataset, labels: Sequence[Label] | None, positions: range) -> list[int]:
-    try:
-        records = shards.files.read(positions, None)
-    except InputError:
-        if len(positions) == 1 or is_remote(shards.path):  # A bucket's failed read takes a minute.
-            return list(positions)
-        return [at for at in positions if _bad_records(shards, labels, range(at, at + 1))]
-    pairs = zip(positions, records, strict=True)
-    return [at for at, record in pairs if labels and labels[at] != label_in(record)]
-
-
-def describe_shards(shards: Dataset) -> str:
-    """Returns aligned lines with the shards' counts, canvas, notices and unused files."""
-    with naming_damage(shards.path / records.DOCUMENT, REMEDY):
-        return _describe(shards)
-
-
-def _describe(shards: Dataset) -> str:
-    document = shards.document
-    fewest, most = document["impressions"]
-    origin = ", ".join(document["minutiae_from"])
-    facts = {
-        "shards": f"{shards.path}, from {document['source']} read as layout {document['layout']}",
-        "prints": f"{document['prints']:,}",
-        "fingers": f"{document['fingers']:,}"
-        + (f" of {document['subjects']:,} subjects" * (document["subjects"] < document["fingers"])),
-        "impressions": f"{most if fewest == most else f'{fewest} to {most}'} a finger",
-        "sensors": _counts({name or "unnamed": n for name, n in document["sensors"].items()}),
-        "resolutions": _counts(document["resolutions"]),
-        "minutiae": f"{document['mean_minutiae']:.1f} a print ({origin})",
-        "canvas": shards.settings,
-    }
-    if document["layout"] == records.SYNTHETIC:
-        made = " ".join(f"{key}={value}" for key, value in document["synthetic"].items())
-        facts["shards"] = f"{shards.path}, synthesised with {made}"
-        facts["replaced"] = f"{document['totals']['replaced']:,} print(s) that screening refused"
-    if shards.form != records.RecordForm(shards.settings):
-        facts["parts"] = ", ".join(shards.form.parts)
-    if spread := document.get("quality"):
-        facts["quality"] = (
-            f"median {spread['median']:.0f} of 100; a tenth of the prints are below "
-            f"{spread['p10']:.0f}, and the lowest is {spread['lowest']:.0f}"
-        )
-    lines = list(facts.items())
-    lines += [("notice", notice) for notice in document["notices"]]
-    lines += _by_reason("failed", {label.name: why for label, why in shards.failed.items()}, shards)
-    lines += _by_reason("skipped", document["skipped"], shards)
-    return aligned(lines)
-
-
-def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
-
-
-def _by_reason(heading: str, reasons: Mapping[str, str], shards: Dataset) -> list[tuple[str, str]]:
-    files = defaultdict(list)
-    for file, reason in reasons.items():
-        files[reason].append(file)
-    lines = []
-    for reason, names in files.items():
-        lines += [(heading, f"{name}: {reason}") for name in names[:_LISTED_PER_REASON]]
-        if (more := len(names) - _LISTED_PER_REASON) > 0:
-            where = shards.path / records.DOCUMENT
-            lines.append((heading, f"{more:,} more for that reason, each listed in {where}"))
-    return lines
 
 
 class Mixture:
@@ -422,10 +273,10 @@ class Mixture:
         return np.concatenate([numbers[index] for index in sorted(numbers)])[positions]
 
     @cached_property
-    def files(self) -> "RecordFiles | JoinedFiles":
+    def files(self) -> "RecordFiles | MixtureFiles":
         """Holds the record files of all the data sets."""
         files = [shards.files for shards in self.sets]
-        return files[0] if len(files) == 1 else JoinedFiles(files, self.starts)
+        return files[0] if len(files) == 1 else MixtureFiles(files, self.starts)
 
     def set_of(self, positions: np.ndarray) -> np.ndarray:
         """Returns the index of the data set that holds each position."""
@@ -477,3 +328,150 @@ def identity_of(identities: Sequence[str], shares: Sequence[float] | None) -> st
     if len(identities) == 1:
         return identities[0]
     return hashlib.sha256(json.dumps([list(identities), shares]).encode()).hexdigest()
+
+
+def holds_shards(path: Path) -> bool:
+    """Tells whether `path` is a folder of shards, finished or not."""
+    return (path / DOCUMENT).is_file() or (path / UNFINISHED).is_dir()
+
+
+def incomplete(folder: Path, sizes: Mapping[str, int]) -> list[str]:
+    """Returns the names in `sizes` that `folder` lacks, or holds with another size."""
+    found = sizes_of(folder, sizes)
+    return [name for name, size in sizes.items() if found.get(name) != size]
+
+
+def blocks_of(file: Path, size: int, digest: str | None) -> Iterator[bytes]:
+    """Yields the first `size` bytes of a file in blocks, and then verifies their SHA-256."""
+    found = hashlib.sha256()
+    try:
+        with file.open("rb") as opened:
+            while size and (block := opened.read(min(size, _BLOCK_BYTES))):
+                size -= len(block)
+                found.update(block)
+                yield block
+    except FileNotFoundError:
+        raise InputError(f"{file} is missing. {_REMEDY}") from None
+    if digest not in (None, found.hexdigest()):
+        raise damaged(file, "it does not agree with its checksum", _REMEDY)
+
+
+def check_shards(path: Path) -> Finding:
+    """Reads all of the shards in `path`, and says which files and records are damaged."""
+    try:
+        shards = Dataset(path, whole=False)
+    except InputError as error:
+        return Finding(str(path), "shards", DAMAGED, str(error))
+    faults: list[str] = []
+    labels = None
+    with _noting(faults):
+        shards.require_whole()
+    for name in TFDS_METADATA:
+        with _noting(faults), naming_damage(path / name, _REMEDY):
+            json.loads(shards.small_file(name))
+    with _noting(faults):
+        labels = list(shards.labels)
+    with _noting(faults):
+        _check_records(shards, labels, faults)
+    if faults:
+        lines = dict.fromkeys(fault.removesuffix(_REMEDY).strip() for fault in faults)
+        remedy = "Copy the damaged files again, or prepare the shards anew in an empty folder."
+        return Finding(str(path), "shards", DAMAGED, "\n".join([*lines, remedy]))
+    if OF_FILES not in shards.document:
+        return Finding(str(path), "shards", UNCHECKED, f"{NO_CHECKSUMS} Its records are intact.")
+    return Finding(str(path), "shards", INTACT, f"They hold {len(shards):,} print(s).")
+
+
+def _check_records(shards: Dataset, labels: Sequence[Label] | None, faults: list[str]) -> None:
+    """Adds a fault for each file that has a bad record, and then a count of the good ones."""
+    start = intact = 0
+    lengths = shards.files.lengths
+    for name, length in progress("check", len(lengths), "file", lengths.items()):
+        positions, bad = range(start, start + length), []
+        for first in range(0, length, _READ_AT_ONCE):
+            bad += _bad_records(shards, labels, positions[first : first + _READ_AT_ONCE])
+        if bad:
+            fault = f"{len(bad):,} of the {length:,} records of {shards.path / name} cannot be read"
+            fault += " or differ from their labels"
+            if labels:
+                fault += ", such as " + ", ".join(repr(labels[i].name) for i in bad[:_MOST_LISTED])
+            faults.append(f"{fault}.")
+        start, intact = start + length, intact + length - len(bad)
+    if faults:
+        faults.append(f"{intact:,} of {len(shards):,} records are intact.")
+
+
+def _bad_records(shards: Dataset, labels: Sequence[Label] | None, positions: range) -> list[int]:
+    try:
+        records = shards.files.read(positions, None)
+    except InputError:
+        if len(positions) == 1 or is_remote(shards.path):  # A bucket's failed read takes a minute.
+            return list(positions)
+        return [at for at in positions if _bad_records(shards, labels, range(at, at + 1))]
+    pairs = zip(positions, records, strict=True)
+    return [at for at, record in pairs if labels and labels[at] != label_in(record)]
+
+
+@contextlib.contextmanager
+def _noting(faults: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        faults.append(str(error))
+
+
+def describe_shards(shards: Dataset) -> str:
+    """Returns aligned lines with the shards' counts, canvas, notices and unused files."""
+    with naming_damage(shards.path / DOCUMENT, _REMEDY):
+        return _describe(shards)
+
+
+def _describe(shards: Dataset) -> str:
+    document = shards.document
+    fewest, most = document["impressions"]
+    origin = ", ".join(document["minutiae_from"])
+    facts = {
+        "shards": f"{shards.path}, from {document['source']} read as layout {document['layout']}",
+        "prints": f"{document['prints']:,}",
+        "fingers": f"{document['fingers']:,}",
+        "impressions": f"{most if fewest == most else f'{fewest} to {most}'} a finger",
+        "sensors": _counts({name or "unnamed": n for name, n in document["sensors"].items()}),
+        "resolutions": _counts(document["resolutions"]),
+        "minutiae": f"{document['mean_minutiae']:.1f} a print ({origin})",
+        "canvas": str(shards.settings),
+    }
+    if document["subjects"] < document["fingers"]:
+        facts["fingers"] += f" of {document['subjects']:,} subjects"
+    if document["layout"] == SYNTHETIC:
+        made = " ".join(f"{key}={value}" for key, value in document["synthetic"].items())
+        facts["shards"] = f"{shards.path}, synthesised with {made}"
+        facts["replaced"] = f"{document['totals']['replaced']:,} print(s) that screening refused"
+    if shards.form != RecordForm(shards.settings):
+        facts["parts"] = ", ".join(shards.form.parts)
+    if spread := document.get("quality"):
+        facts["quality"] = (
+            f"median {spread['median']:.0f} of 100; a tenth of the prints are below "
+            f"{spread['p10']:.0f}, and the lowest is {spread['lowest']:.0f}"
+        )
+    lines = list(facts.items())
+    lines += [("notice", notice) for notice in document["notices"]]
+    lines += _by_reason("failed", {label.name: why for label, why in shards.failed.items()}, shards)
+    lines += _by_reason("skipped", document["skipped"], shards)
+    return aligned(lines)
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+
+
+def _by_reason(heading: str, reasons: Mapping[str, str], shards: Dataset) -> list[tuple[str, str]]:
+    files = defaultdict(list)
+    for file, reason in reasons.items():
+        files[reason].append(file)
+    lines = []
+    for reason, names in files.items():
+        lines += [(heading, f"{name}: {reason}") for name in names[:_LISTED_PER_REASON]]
+        if (more := len(names) - _LISTED_PER_REASON) > 0:
+            where = shards.path / DOCUMENT
+            lines.append((heading, f"{more:,} more for that reason, each listed in {where}"))
+    return lines

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,17 @@ from fpvit.base.errors import InputError
 from fpvit.base.storage import read_document, write_document
 from fpvit.data.records import LABELS, Label
 
-# Holds the labels of a data set as numbers, so that millions of prints take little memory.
-
+FOLDS = "folds.json"
+PARTS = ("train", "validation", "test")
+_KIND, _VERSION = "fpvit folds", 1
+# With more subjects than this, a run stores only those that it holds out, as format version 2.
+_MOST_LISTED, _OF_ONE_FOLD = 100_000, 2
 _FEW_PRINTS = 100_000  # The text of this many labels is read in about a quarter of a second.
 
 
 @dataclass(frozen=True)
 class Owners:
-    """Gives the finger and the subject of each print, as the rank of its name among all of them."""
+    """Gives each print's finger and subject as the rank of its name, which takes little memory."""
 
     fingers: Int32[np.ndarray, " prints"]
     subjects: Int32[np.ndarray, " prints"]
@@ -43,7 +46,7 @@ class Owners:
     def of_lines(cls, blocks: Iterable[bytes]) -> "Owners":
         """Does the same for the text of a labels file, and parses one block of it at a time."""
         fingers, subjects = [_encoded([])], [_encoded([])]
-        for rows in parsed_lines(blocks):
+        for rows in _parsed_lines(blocks):
             fingers.append(_encoded([row["finger"] for row in rows]))
             subjects.append(_encoded([row["subject"] for row in rows]))
         return cls._ranked(np.concatenate(fingers), np.concatenate(subjects))
@@ -58,9 +61,8 @@ class Owners:
         """Reads what `to_bytes` gave."""
         arrays = safetensors.numpy.load(content)
         letters = arrays["subject_names"]
-        return cls(
-            arrays["fingers"], arrays["subjects"], letters.view(f"S{letters.shape[1]}")[:, 0]
-        )
+        names = letters.view(f"S{letters.shape[1]}")[:, 0]
+        return cls(arrays["fingers"], arrays["subjects"], names)
 
     def to_bytes(self) -> bytes:
         """Returns the arrays as a safetensors file."""
@@ -74,9 +76,7 @@ class Owners:
             return self
         fingers, subjects = self.fingers[:prints], self.subjects[:prints]
         names = self.subject_names[np.flatnonzero(occurring(subjects))]
-        return replace(
-            self, fingers=renumbered(fingers), subjects=renumbered(subjects), subject_names=names
-        )
+        return Owners(renumbered(fingers), renumbered(subjects), names, self.extensible)
 
     def finger_count(self, positions: np.ndarray) -> int:
         """Counts the different fingers among the prints at `positions`."""
@@ -98,7 +98,7 @@ class Labels(Sequence[Label]):
     def _labels(self) -> list[Label]:
         blocks = list(self._text())  # Only text that is known to be intact is parsed.
         with naming_damage(LABELS):
-            labels = [Label(**row) for rows in parsed_lines(blocks) for row in rows]
+            labels = [Label(**row) for rows in _parsed_lines(blocks) for row in rows]
         return labels[: len(self)]
 
     def __len__(self) -> int:
@@ -118,48 +118,6 @@ class Labels(Sequence[Label]):
         if len(self) <= _FEW_PRINTS:
             return self[position] == label
         return self.owners.subjects_at(np.array([position])) == [label.subject]
-
-
-def parsed_lines(blocks: Iterable[bytes]) -> Iterator[list[dict[str, str]]]:
-    """Parses JSON lines that come in blocks of any size, and yields the rows of each block."""
-    rest = b""
-    for block in blocks:
-        whole, _, rest = (rest + block).rpartition(b"\n")
-        yield json.loads(b"[%b]" % whole.replace(b"\n", b","))
-    yield json.loads(b"[%b]" % rest)
-
-
-def occurring(numbers: np.ndarray) -> np.ndarray:
-    """Tells for each number from 0 to the largest whether it is among `numbers`."""
-    found = np.zeros(int(numbers.max(initial=-1)) + 1, bool)
-    found[numbers] = True
-    return found
-
-
-def renumbered(numbers: np.ndarray) -> Int32[np.ndarray, " count"]:
-    """Closes the gaps between numbers and keeps their order, without sorting them."""
-    return (np.cumsum(occurring(numbers), dtype=np.int32) - 1)[numbers]
-
-
-def positions_where(chosen: np.ndarray) -> Int32[np.ndarray, " count"]:
-    """Returns the positions of the true values, in half the memory that NumPy's would take."""
-    return np.arange(len(chosen), dtype=np.int32)[chosen]
-
-
-def _encoded(names: list[str]) -> np.ndarray:
-    # UTF-8 sorts as Python's text does, and takes a quarter of the memory of NumPy's own text.
-    return np.array([name.encode() for name in names], bytes)
-
-
-def _ranks(names: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the different names in order, and the rank of each name among them."""
-    is_new = np.ones(len(names), bool)  # Equal names mostly come in runs, which need one sort key.
-    is_new[1:] = names[1:] != names[:-1]
-    different, ranks = np.unique(names[is_new], return_inverse=True)
-    return different, ranks.astype(np.int32)[np.cumsum(is_new, dtype=np.int32) - 1]
-
-
-# Divides labelled prints so that no subject is on both sides.
 
 
 def hold_out(
@@ -196,28 +154,6 @@ def hold_out(
         )
     held = is_held[owners.fingers]
     return positions_where(~held), positions_where(held)
-
-
-def _evenly_spaced(owners: Owners, share: float) -> tuple[np.ndarray, float]:
-    """Orders the subjects with an even `share` of them first, and counts that share's fingers.
-
-    The prints of each subject must lie together.
-    """
-    as_stored = owners.subjects[np.append(True, owners.subjects[1:] != owners.subjects[:-1])]
-    is_chosen = np.diff(np.ceil(share * np.arange(len(as_stored) + 1))) > 0
-    by_rank = np.zeros(len(as_stored), bool)
-    by_rank[as_stored[is_chosen]] = True
-    fingers = owners.finger_count(by_rank[owners.subjects])
-    return np.concatenate([as_stored[is_chosen], as_stored[~is_chosen]]), fingers
-
-
-# Draws cross-validation folds, each with its own subjects to train, validate and test on.
-
-FOLDS = "folds.json"
-PARTS = ("train", "validation", "test")
-_KIND, _VERSION = "fpvit folds", 1
-# With more subjects than this, a run stores only those that it holds out, as format version 2.
-_MOST_LISTED, _OF_ONE_FOLD = 100_000, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -316,13 +252,9 @@ class Folds:
         settings, count = self._settings, len(self._names)
         tested = min(max(1, round(settings.test_share * count)), count // settings.count)
         held = tested + max(1, round(settings.validation_share * count))
-        spans = {
-            "test": slice(tested),
-            "validation": slice(tested, held),
-            "train": slice(held, None),
-        }
+        start, stop = {"test": (0, tested), "validation": (tested, held)}.get(part, (held, count))
         members = np.zeros(count, bool)
-        members[np.roll(self._shuffled, -(fold * count // settings.count))[spans[part]]] = True
+        members[np.roll(self._shuffled, -(fold * count // settings.count))[start:stop]] = True
         return members
 
     def _training_fingers(self, fold: int) -> int:
@@ -356,3 +288,55 @@ def read_folds(path: Path) -> list[Fold]:
     """Reads the folds that `write_folds` stored."""
     with naming_damage(path):
         return [Fold(**fold) for fold in read_document(path, _KIND, _OF_ONE_FOLD)["folds"]]
+
+
+def occurring(numbers: np.ndarray) -> np.ndarray:
+    """Tells for each number from 0 to the largest whether it is among `numbers`."""
+    found = np.zeros(int(numbers.max(initial=-1)) + 1, bool)
+    found[numbers] = True
+    return found
+
+
+def renumbered(numbers: np.ndarray) -> Int32[np.ndarray, " count"]:
+    """Closes the gaps between numbers and keeps their order, without sorting them."""
+    return (np.cumsum(occurring(numbers), dtype=np.int32) - 1)[numbers]
+
+
+def positions_where(chosen: np.ndarray) -> Int32[np.ndarray, " count"]:
+    """Returns the positions of the true values, in half the memory that NumPy's would take."""
+    return np.arange(len(chosen), dtype=np.int32)[chosen]
+
+
+def _parsed_lines(blocks: Iterable[bytes]) -> Iterator[list[dict[str, str]]]:
+    """Parses JSON lines that come in blocks of any size, and yields the rows of each block."""
+    rest = b""
+    for block in blocks:
+        whole, _, rest = (rest + block).rpartition(b"\n")
+        yield json.loads(b"[%b]" % whole.replace(b"\n", b","))
+    yield json.loads(b"[%b]" % rest)
+
+
+def _encoded(names: list[str]) -> np.ndarray:
+    # UTF-8 sorts as Python's text does, and takes a quarter of the memory of NumPy's own text.
+    return np.array([name.encode() for name in names], bytes)
+
+
+def _ranks(names: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the different names in order, and the rank of each name among them."""
+    is_new = np.ones(len(names), bool)  # Equal names mostly come in runs, which need one sort key.
+    is_new[1:] = names[1:] != names[:-1]
+    different, ranks = np.unique(names[is_new], return_inverse=True)
+    return different, ranks.astype(np.int32)[np.cumsum(is_new, dtype=np.int32) - 1]
+
+
+def _evenly_spaced(owners: Owners, share: float) -> tuple[np.ndarray, float]:
+    """Orders the subjects with an even `share` of them first, and counts that share's fingers.
+
+    The prints of each subject must lie together.
+    """
+    as_stored = owners.subjects[np.append(True, owners.subjects[1:] != owners.subjects[:-1])]
+    is_chosen = np.diff(np.ceil(share * np.arange(len(as_stored) + 1))) > 0
+    by_rank = np.zeros(len(as_stored), bool)
+    by_rank[as_stored[is_chosen]] = True
+    fingers = owners.finger_count(by_rank[owners.subjects])
+    return np.concatenate([as_stored[is_chosen], as_stored[~is_chosen]]), fingers

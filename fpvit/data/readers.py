@@ -25,7 +25,7 @@ import numpy as np
 
 from fpvit.base.errors import InputError
 from fpvit.base.workers import WORKER_ENVIRONMENT, end_with
-from fpvit.data.records import JoinedFiles, RecordFiles, canvas_in
+from fpvit.data.records import MixtureFiles, RecordFiles, canvas_in
 from fpvit.prints.canvas import Canvas, stack
 
 # A function of this type takes positions in the shards, and returns one row for each.
@@ -43,7 +43,7 @@ _PROGRAM = (
 class Decoder:
     """Reads records and stacks the given `parts`, with `slots` places for minutiae."""
 
-    files: RecordFiles | JoinedFiles
+    files: RecordFiles | MixtureFiles
     parts: Sequence[str]
     slots: int
 

@@ -22,8 +22,6 @@ from fpvit.base.errors import InputError
 from fpvit.base.storage import is_remote, join_path
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
 
-# Defines the layout of a shard folder and of one record in it.
-
 KIND, VERSION = "fpvit shards", 2
 DOCUMENT = "fpvit.json"  # This file is written last, so a folder that has it is whole.
 LABELS = "labels.jsonl"  # This file repeats the records' labels, which spares reading the images.
@@ -35,6 +33,13 @@ RECORD_FILES = f"{DATASET}-{SPLIT}.array_record"  # The name of each shard begin
 PICTURES = ("image", "map")
 PLACES = "places"  # This part says where each minutia of a synthetic print lies on its finger.
 SYNTHETIC = "synthetic"  # This is the layout of a set that came straight from the generator.
+
+_RECORDS_A_THREAD, _MOST_THREADS = 16, 512
+_PAUSES_S = (1, 10, 60)  # A failed read from a bucket is tried again after each of these.
+_THREADS = ThreadPoolExecutor(_MOST_THREADS)  # Many threads hide a bucket's delays.
+_PROCESS = os.getpid()
+# A file in a bucket takes three descriptors, and a process has other sets and other files open.
+_DESCRIPTORS_A_FILE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,133 +72,8 @@ class RecordForm:
     @property
     def parts(self) -> list[str]:
         """The names of the arrays in a record."""
-        absent = dict.fromkeys(PICTURES, not self.pictures) | {PLACES: not self.places}
-        return [name for name in _tensors(self.canvas) if not absent.get(name)]
-
-
-def _tensors(settings: CanvasSettings) -> dict[str, tuple[type, tuple[int, ...]]]:
-    size, cells = settings.size_px, settings.size_px // FIELD_CELL_PX
-    return {
-        "image": (np.uint8, (size, size)),
-        "map": (np.uint8, (size, size, settings.map_channels)),
-        "mask": (np.uint8, (cells, cells)),
-        "ridge_field": (np.uint8, (cells, cells, 3)),
-        "pose": (np.float32, (3,)),
-        "minutiae": (np.float32, (-1, 5)),
-        PLACES: (np.float32, (-1, 2)),
-    }
-
-
-def features(form: RecordForm) -> Any:
-    """Returns the TFDS features of a record."""
-    import tensorflow_datasets as tfds  # It is slow to import, and only records need it.
-
-    # Raw bytes decode five times as fast as PNG, and ArrayRecord compresses them as well.
-    tensors = {
-        name: tfds.features.Tensor(
-            shape=tuple(None if side < 0 else side for side in shape), dtype=dtype, encoding="bytes"
-        )
-        for name, (dtype, shape) in _tensors(form.canvas).items()
-        if name in form.parts
-    }
-    texts = {name: tfds.features.Text() for name in LABEL_PARTS}
-    return tfds.features.FeaturesDict(tensors | texts)
-
-
-@functools.cache
-def example_class() -> Any:
-    """Imports the protocol buffer of a record.
-
-    Call this before several threads decode. TFDS imports lazily under one lock for all its modules,
-    so on Python 3.11 two threads that import it at once can wait for each other for ever.
-    """
-    from tensorflow_datasets.proto import tf_example_pb2
-
-    return tf_example_pb2.Example
-
-
-def decode(
-    record: bytes, settings: CanvasSettings, parts: Iterable[str] | None = None
-) -> dict[str, Any]:
-    """Decodes a stored record, or only the given `parts`, to the values that TFDS would give.
-
-    TFDS's general decoder takes longer than reading the record does, and it holds the GIL. A record
-    that has no places gives none, since real prints are mixed with synthetic ones.
-    """
-    stored = example_class().FromString(record).features.feature
-    names = stored if parts is None else [n for n in parts if n != PLACES or n in stored]
-    values = {name: stored[name].bytes_list.value[0] for name in names}
-    for name, (dtype, shape) in _tensors(settings).items():
-        if name in values:
-            values[name] = np.frombuffer(values[name], dtype).reshape(shape)
-    return values
-
-
-def canvas_in(record: dict[str, Any]) -> Canvas:
-    """Returns the canvas that a decoded record holds."""
-    return Canvas(**{name: part for name, part in record.items() if name not in LABEL_PARTS})
-
-
-def label_in(record: dict[str, Any]) -> Label:
-    """Returns the label that a decoded record holds."""
-    return Label(*(record[name].decode() for name in LABEL_PARTS))
-
-
-def encode(canvas: Canvas, label: Label, form: RecordForm) -> bytes:
-    """Returns the record of one print, which is a `tf.train.Example` of one bytes value a feature.
-
-    TFDS's encoder would cost each worker its import, and does not fix the order of the features.
-    """
-    tensors = _tensors(form.canvas)
-    values = {name: np.asarray(canvas[name], tensors[name][0]).tobytes() for name in form.parts}
-    values |= {name: getattr(label, name).encode() for name in LABEL_PARTS}
-    entries = (
-        _field(1, _field(1, name.encode()) + _field(2, _field(1, _field(1, value))))
-        for name, value in values.items()
-    )
-    return _field(1, b"".join(entries))
-
-
-def _field(number: int, content: bytes) -> bytes:
-    """Encodes a length-delimited field of a protocol buffer."""
-    head, length = [number << 3 | 2], len(content)
-    while length > 127:
-        head.append(length & 127 | 128)
-        length >>= 7
-    return bytes([*head, length]) + content
-
-
-# Reads records by position from the ArrayRecord files of a shard folder.
-
-_RECORDS_A_THREAD, _MOST_THREADS = 16, 512
-_PAUSES_S = (1, 10, 60)  # A failed read from a bucket is tried again after each of these.
-_THREADS = ThreadPoolExecutor(_MOST_THREADS)  # Many threads hide a bucket's delays.
-_PROCESS = os.getpid()
-# A file in a bucket takes three descriptors, and a process has other sets and other files open.
-_DESCRIPTORS_A_FILE = 8
-
-
-def for_array_record(folder: Path, name: str) -> str:
-    """Returns a file's path as text for ArrayRecord, which reaches buckets with its own client."""
-    return join_path(folder.absolute(), name)
-
-
-def _open(file: str) -> Any:
-    from array_record.python.array_record_module import ArrayRecordReader
-
-    reader = ArrayRecordReader(file, "readahead_buffer_size:0", file_reader_buffer_size=1 << 15)
-    if not reader.ok():
-        reader.close()  # Only this raises the error.
-    return reader
-
-
-def _descriptor_limit() -> int:
-    """Raises the limit on open files as far as the system allows, and returns it."""
-    with contextlib.suppress(ValueError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+        stored = dict.fromkeys(PICTURES, self.pictures) | {PLACES: self.places}
+        return [name for name in _tensors(self.canvas) if stored.get(name, True)]
 
 
 class RecordFiles:
@@ -263,7 +143,7 @@ class RecordFiles:
 
 
 @dataclass(frozen=True)
-class JoinedFiles:
+class MixtureFiles:
     """Reads records by their position in a mixture. It can be pickled for a worker process."""
 
     files: Sequence[RecordFiles]
@@ -280,3 +160,118 @@ class JoinedFiles:
             for i in np.unique(owners)
         }
         return [next(read[owner]) for owner in owners]
+
+
+def encode(canvas: Canvas, label: Label, form: RecordForm) -> bytes:
+    """Returns the record of one print, which is a `tf.train.Example` of one bytes value a feature.
+
+    TFDS's encoder would cost each worker its import, and does not fix the order of the features.
+    """
+    tensors = _tensors(form.canvas)
+    values = {name: np.asarray(canvas[name], tensors[name][0]).tobytes() for name in form.parts}
+    values |= {name: getattr(label, name).encode() for name in LABEL_PARTS}
+    entries = (
+        _field(1, _field(1, name.encode()) + _field(2, _field(1, _field(1, value))))
+        for name, value in values.items()
+    )
+    return _field(1, b"".join(entries))
+
+
+def decode(
+    record: bytes, settings: CanvasSettings, parts: Iterable[str] | None = None
+) -> dict[str, Any]:
+    """Decodes a stored record, or only the given `parts`, to the values that TFDS would give.
+
+    TFDS's general decoder takes longer than reading the record does, and it holds the GIL. A record
+    that has no places gives none, since real prints are mixed with synthetic ones.
+    """
+    stored = example_class().FromString(record).features.feature
+    names = stored if parts is None else [n for n in parts if n != PLACES or n in stored]
+    values = {name: stored[name].bytes_list.value[0] for name in names}
+    for name, (dtype, shape) in _tensors(settings).items():
+        if name in values:
+            values[name] = np.frombuffer(values[name], dtype).reshape(shape)
+    return values
+
+
+def canvas_in(record: dict[str, Any]) -> Canvas:
+    """Returns the canvas that a decoded record holds."""
+    return Canvas(**{name: part for name, part in record.items() if name not in LABEL_PARTS})
+
+
+def label_in(record: dict[str, Any]) -> Label:
+    """Returns the label that a decoded record holds."""
+    return Label(*(record[name].decode() for name in LABEL_PARTS))
+
+
+def features(form: RecordForm) -> Any:
+    """Returns the TFDS features of a record."""
+    import tensorflow_datasets as tfds  # It is slow to import, and only records need it.
+
+    # Raw bytes decode five times as fast as PNG, and ArrayRecord compresses them as well.
+    tensors = {
+        name: tfds.features.Tensor(
+            shape=tuple(None if side < 0 else side for side in shape), dtype=dtype, encoding="bytes"
+        )
+        for name, (dtype, shape) in _tensors(form.canvas).items()
+        if name in form.parts
+    }
+    texts = {name: tfds.features.Text() for name in LABEL_PARTS}
+    return tfds.features.FeaturesDict(tensors | texts)
+
+
+@functools.cache
+def example_class() -> Any:
+    """Imports the protocol buffer of a record.
+
+    Call this before several threads decode. TFDS imports lazily under one lock for all its modules,
+    so on Python 3.11 two threads that import it at once can wait for each other for ever.
+    """
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    return tf_example_pb2.Example
+
+
+def for_array_record(folder: Path, name: str) -> str:
+    """Returns a file's path as text for ArrayRecord, which reaches buckets with its own client."""
+    return join_path(folder.absolute(), name)
+
+
+def _tensors(settings: CanvasSettings) -> dict[str, tuple[type, tuple[int, ...]]]:
+    size, cells = settings.size_px, settings.size_px // FIELD_CELL_PX
+    return {
+        "image": (np.uint8, (size, size)),
+        "map": (np.uint8, (size, size, settings.map_channels)),
+        "mask": (np.uint8, (cells, cells)),
+        "ridge_field": (np.uint8, (cells, cells, 3)),
+        "pose": (np.float32, (3,)),
+        "minutiae": (np.float32, (-1, 5)),
+        PLACES: (np.float32, (-1, 2)),
+    }
+
+
+def _field(number: int, content: bytes) -> bytes:
+    """Encodes a length-delimited field of a protocol buffer."""
+    head, length = [number << 3 | 2], len(content)
+    while length > 127:
+        head.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*head, length]) + content
+
+
+def _open(file: str) -> Any:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    reader = ArrayRecordReader(file, "readahead_buffer_size:0", file_reader_buffer_size=1 << 15)
+    if not reader.ok():
+        reader.close()  # Only this raises the error.
+    return reader
+
+
+def _descriptor_limit() -> int:
+    """Raises the limit on open files as far as the system allows, and returns it."""
+    with contextlib.suppress(ValueError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit

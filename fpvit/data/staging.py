@@ -187,7 +187,9 @@ def _missing(shards: Dataset, folder: Path) -> dict[str, int]:
 def _opens(copy: Path) -> bool:
     """Tells whether the small files of a copy are there and intact."""
     try:
-        return all(map(Dataset(copy).small_file, [records.LABELS, *records.TFDS_METADATA]))
+        shards = Dataset(copy)
+        has_labels = sum(map(len, shards.label_text())) > 0  # They can take a gigabyte.
+        return has_labels and all(map(shards.small_file, records.TFDS_METADATA))
     except InputError:
         return False
 

@@ -4,10 +4,11 @@ It has a localiser, a shared stem, a texture branch and a minutiae branch. Minut
 target in training, so inference needs the image alone.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,12 +21,18 @@ from PIL import Image
 
 from fpvit.base.errors import InputError
 from fpvit.base.resampling import Method, bilinear
-from fpvit.networks import inception
-from fpvit.networks.inception import Conv, Path, narrowed
-from fpvit.networks.layers import ink, unit
+from fpvit.networks.layers import apply_blocks, ink, unit
 from fpvit.networks.losses import Embeddings, Fingers, Head, LossConfig, Metrics, make_loss
 from fpvit.networks.network import Network, Runtime, require_positive
-from fpvit.networks.resnet import Features, convolution, count_blocks, draw_kernels
+from fpvit.networks.resnet import (
+    Features,
+    NormedConv,
+    average_pool,
+    convolution,
+    count_blocks,
+    draw_kernels,
+    max_pool,
+)
 from fpvit.prints.canvas import Canvas, CanvasSettings, draw_map
 
 _SEEN_PX = 128  # The localiser sees a print at this size.
@@ -40,6 +47,64 @@ _CENTRE_RATE = 0.5
 _MAP_CHANNELS = 6
 # This is in pixels of the map, so that the map's summed error does not grow with its size.
 _MAP_SIGMA_PX = 1.0
+
+_FULL_CHANNELS = 64  # The tables give the channel counts for this value of `model.channels`.
+
+
+class Conv(NamedTuple):
+    """This table entry stands for a convolution with batch normalisation and ReLU."""
+
+    channels: int
+    rows: int = 1
+    columns: int = 1
+    stride: int = 1
+
+
+class Fork:
+    """This table entry stands for parallel paths whose outputs are concatenated."""
+
+    def __init__(self, *paths: Sequence["Layer"]) -> None:
+        self.paths = paths
+
+
+Layer = Conv | Fork | Callable[[Features], Features]
+
+# These tables list the layers of Inception-v4 (arXiv 1602.07261).
+_STEM: list[Layer] = [
+    Conv(32, 3, 3, 2),
+    Conv(32, 3, 3),
+    Conv(64, 3, 3),
+    Fork([max_pool], [Conv(96, 3, 3, 2)]),
+    Fork([Conv(64), Conv(96, 3, 3)], [Conv(64), Conv(64, 1, 7), Conv(64, 7, 1), Conv(96, 3, 3)]),
+    Fork([Conv(192, 3, 3, 2)], [max_pool]),
+]
+_BLOCK_A = Fork(
+    [Conv(96)],
+    [Conv(64), Conv(96, 3, 3)],
+    [Conv(64), Conv(96, 3, 3), Conv(96, 3, 3)],
+    [average_pool, Conv(96)],
+)
+_REDUCTION_A = Fork(
+    [Conv(384, 3, 3, 2)], [Conv(192), Conv(224, 3, 3), Conv(256, 3, 3, 2)], [max_pool]
+)
+_BLOCK_B = Fork(
+    [Conv(384)],
+    [Conv(192), Conv(224, 1, 7), Conv(256, 7, 1)],
+    [Conv(192), Conv(192, 7, 1), Conv(224, 1, 7), Conv(224, 7, 1), Conv(256, 1, 7)],
+    [average_pool, Conv(128)],
+)
+_REDUCTION_B = Fork(
+    [Conv(192), Conv(192, 3, 3, 2)],
+    [Conv(256), Conv(256, 1, 7), Conv(320, 7, 1), Conv(320, 3, 3, 2)],
+    [max_pool],
+)
+_CROSS = Fork([Conv(256, 1, 3)], [Conv(256, 3, 1)])
+_BLOCK_C = Fork(
+    [Conv(256)],
+    [Conv(384), _CROSS],
+    [Conv(384), Conv(448, 3, 1), Conv(512, 1, 3), _CROSS],
+    [average_pool, Conv(256)],
+)
 _MINUTIAE_HEAD = [Conv(768, 3, 3), Conv(768, 3, 3, 2), Conv(896, 3, 3, 2), Conv(1024, 3, 3, 2)]
 
 
@@ -93,14 +158,14 @@ class DeepPrint(Network):
         self.reads, self.learns_from = ("image",), ("minutiae",)
         self.resample_by = runtime.resampling
         a, b, c, minutiae_a = count_blocks(config.stages)
-        texture = [inception.A] * a + [inception.REDUCTION_A] + [inception.B] * b
-        texture += [inception.REDUCTION_B] + [inception.C] * c
+        texture = [_BLOCK_A] * a + [_REDUCTION_A] + [_BLOCK_B] * b
+        texture += [_REDUCTION_B] + [_BLOCK_C] * c
         path = functools.partial(Path, channels=config.channels, runtime=runtime, rngs=rngs)
         self.localiser = Localiser(config.channels, runtime, rngs)
-        self.stem = path(inception.STEM, 1)
+        self.stem = path(_STEM, 1)
         self.texture = path(texture, self.stem.outputs)
         self.texture_out = nnx.Linear(self.texture.outputs, config.width // 2, rngs=rngs)
-        self.trunk = path([inception.A] * minutiae_a, self.stem.outputs)
+        self.trunk = path([_BLOCK_A] * minutiae_a, self.stem.outputs)
         self.minutiae = path(_MINUTIAE_HEAD, self.trunk.outputs)
         self.minutiae_out = nnx.Linear(self.minutiae.outputs, config.width // 2, rngs=rngs)
         self.map_head = MapHead(self.trunk.outputs, config, runtime, rngs)
@@ -139,6 +204,47 @@ class DeepPrint(Network):
         return jax.vmap(draw)(x, y, angle, canvases.present.astype(jnp.float32))
 
 
+class Path(nnx.Module):
+    """A path builds the layers of a table, and applies them one after another."""
+
+    def __init__(
+        self, table: Sequence[Layer], inputs: int, channels: int, runtime: Runtime, rngs: nnx.Rngs
+    ) -> None:
+        layers: list[Any] = []
+        self.remat, inner = runtime.remat, dataclasses.replace(runtime, remat=False)
+        for layer in table:
+            if isinstance(layer, Conv):
+                outputs, kernel = (
+                    _scaled_channels(layer.channels, channels),
+                    (layer.rows, layer.columns),
+                )
+                layers.append(NormedConv(inputs, outputs, kernel, layer.stride, runtime, rngs))
+                inputs = outputs
+            elif isinstance(layer, Fork):
+                layers.append(Join([Path(p, inputs, channels, inner, rngs) for p in layer.paths]))
+                inputs = sum(path.outputs for path in layers[-1].paths)
+            else:
+                layers.append(layer)
+        self.layers, self.outputs = nnx.List(layers), inputs
+
+    def __call__(self, features: Features) -> Features:
+        for layer in self.layers:
+            features = apply_blocks([layer], features, self.remat and isinstance(layer, Join))
+            if isinstance(layer, NormedConv):
+                features = nnx.relu(features)
+        return features
+
+
+class Join(nnx.Module):
+    """A join runs several paths on one input, and concatenates their output channels."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = nnx.List(paths)
+
+    def __call__(self, features: Features) -> Features:
+        return jnp.concatenate([path(features) for path in self.paths], axis=-1)
+
+
 class Localiser(nnx.Module):
     """Predicts the pose of each print with a small convolutional network.
 
@@ -146,7 +252,7 @@ class Localiser(nnx.Module):
     """
 
     def __init__(self, channels: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        widths = [1, *(narrowed(full, channels) for full in _STAGES)]
+        widths = [1, *(_scaled_channels(full, channels) for full in _STAGES)]
         self.stages = nnx.List(
             [
                 convolution(inputs, outputs, (3, 3) if index else (5, 5), 1, runtime, rngs)
@@ -175,7 +281,7 @@ class MapHead(nnx.Module):
     def __init__(
         self, inputs: int, config: DeepPrintConfig, runtime: Runtime, rngs: nnx.Rngs
     ) -> None:
-        wide, slim = (max(_MAP_CHANNELS, narrowed(n, config.channels)) for n in (128, 32))
+        wide, slim = (max(_MAP_CHANNELS, _scaled_channels(n, config.channels)) for n in (128, 32))
         double = functools.partial(
             nnx.ConvTranspose,
             kernel_size=(3, 3),
@@ -289,3 +395,8 @@ def _resized(features: Features, size: int) -> Features:
     identity = Image.fromarray(np.eye(side, dtype=np.float32))
     along = np.asarray(identity.resize((side, size), Image.Resampling.BILINEAR))
     return jnp.einsum("xc,bycn->byxn", along, jnp.einsum("yr,brcn->bycn", along, features))
+
+
+def _scaled_channels(full: int, channels: int) -> int:
+    """Scales a channel count from the tables to a network with `model.channels=channels`."""
+    return max(1, full * channels // _FULL_CHANNELS)

@@ -1,7 +1,7 @@
 """Holds the layers that several networks share: attention, rotary positions and a readout."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -28,14 +28,19 @@ _FIRST_OFFSET_PATCHES, _FIRST_LOGIT = 1.2, 6.0
 
 
 def apply_blocks(
-    blocks: Iterable[Any], values: Array, remat: bool, fenced: bool = False, more: tuple = ()
+    blocks: Iterable[Any], values: Array, remat: bool, barriers: bool = False, more: tuple = ()
 ) -> Array:
     """Applies the blocks in order, each with the `more` arguments. `Runtime` explains the flags."""
     for block in blocks:
         call = type(block).__call__
         values = (nnx.remat(call) if remat else call)(block, values, *more)
-        values = jax.lax.optimization_barrier(values) if fenced else values
+        values = jax.lax.optimization_barrier(values) if barriers else values
     return values
+
+
+def concatenate_channels(layers: Sequence[Array], barriers: bool) -> Array:
+    """Lays images of one size on top of each other. `Runtime` explains the flag."""
+    return jnp.concatenate(jax.lax.optimization_barrier(layers) if barriers else layers, axis=-1)
 
 
 def ink(image: Float[Array, "batch size size"]) -> Float[Array, "batch size size 1"]:

@@ -101,7 +101,7 @@ class MinutiaeTransformer(Network):
         self.config, self.width, self.canvas = config, config.code_width, canvas
         self.reads = ("mask", "ridge_field", "minutiae")
         self.resample_by = runtime.resampling
-        self.remat, self.fenced = runtime.remat, runtime.fenced
+        self.remat, self.barriers = runtime.remat, runtime.barriers
         self.project = nnx.Linear(_TOKEN_VALUES, config.width, dtype=runtime.dtype, rngs=rngs)
         self.blocks = nnx.List([Block(config, runtime, rngs) for _ in range(config.depth)])
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
@@ -110,7 +110,7 @@ class MinutiaeTransformer(Network):
     def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
         values, poses, weight = _minutia_tokens(canvases, self.canvas, self.resample_by)
         rows = self.project(values.reshape(-1, _TOKEN_VALUES)).astype(jnp.float32)
-        rows = apply_blocks(self.blocks, rows, self.remat, self.fenced, (poses,))
+        rows = apply_blocks(self.blocks, rows, self.remat, self.barriers, (poses,))
         return self.readout(self.norm(rows), poses, weight)
 
 

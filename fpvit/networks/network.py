@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from fpvit.base.errors import InputError, unknown
-from fpvit.base.mesh import FSDP, register_pytree
+from fpvit.base.mesh import register_pytree
 from fpvit.base.resampling import Method, method_for
 from fpvit.networks.losses import Head, LossConfig, make_loss
 from fpvit.prints.canvas import Canvas
@@ -99,8 +99,9 @@ class Runtime:
             float32.
         attention: "cudnn" selects NVIDIA's fused attention kernel.
         remat: Whether the backward pass computes each block again, and so keeps less in memory.
-        fenced: Whether barriers separate the blocks. Without them, XLA's CPU back end adds up the
-            whole residual stream anew wherever it is used.
+        barriers: Whether to keep XLA from fusing across blocks and concatenations. On a CPU it
+            would add up the whole residual stream anew wherever that is used, and augment a pixel
+            anew for each channel.
         resampling: How images and ridge fields are read between their pixels.
         mesh: The devices among which a batch is split. Only the cuDNN kernel needs to know them.
     """
@@ -108,7 +109,7 @@ class Runtime:
     dtype: str = "float32"
     attention: Literal["xla", "cudnn"] = "xla"
     remat: bool = False
-    fenced: bool = False
+    barriers: bool = False
     resampling: Method = "gather"
     mesh: Mesh | None = None
 
@@ -151,8 +152,7 @@ def choose_runtime(
         dtype=precision,
         attention="cudnn" if fused else "xla",
         remat=remat,
-        # A fenced ViT cuts its matrices apart, which would send pieces of split weights around.
-        fenced=device.platform == "cpu" and not (mesh and FSDP in mesh.shape),
+        barriers=device.platform == "cpu",
         resampling=cast(Method, resampling),
         mesh=mesh if fused else None,
     )

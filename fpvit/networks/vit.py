@@ -16,6 +16,7 @@ from fpvit.networks.layers import (
     apply_blocks,
     attend,
     attend_with_cudnn,
+    concatenate_channels,
     ink,
     neighbourly_bias,
     rotated,
@@ -87,7 +88,7 @@ class ViT(Network):
                 f"their size_px={canvas.size_px}{less}. Change either."
             )
         self.config, self.width = config, config.width
-        self.remat, self.fenced = runtime.remat, runtime.fenced
+        self.remat, self.barriers = runtime.remat, runtime.barriers
         self.reads, values = ("image",), config.patch_px**2
         if config.use_map:
             self.reads = ("image", "map")
@@ -109,7 +110,7 @@ class ViT(Network):
 
     def encoded(self, canvases: Canvas) -> Float[Array, "batch tokens width"]:
         """Returns the output of the last block."""
-        return apply_blocks(self.blocks, self.tokens(canvases), self.remat, self.fenced)
+        return apply_blocks(self.blocks, self.tokens(canvases), self.remat, self.barriers)
 
     def read_out(self, tokens: Float[Array, "batch tokens width"]) -> Float[Array, "batch width"]:
         """Turns the output of the last block into the embedding."""
@@ -132,7 +133,7 @@ class ViT(Network):
             return patchify(image, patch_px)
         heat = canvases.map[:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255)
         if cell_px == 1:  # As in the paper, the map's channels follow the grey of each pixel.
-            return patchify(jnp.concatenate([image, heat], axis=-1), patch_px)
+            return patchify(concatenate_channels([image, heat], self.barriers), patch_px)
         cells = patchify(_in_cells(heat, cell_px), patch_px // cell_px)
         return jnp.concatenate([patchify(image, patch_px), cells], axis=-1)
 

@@ -26,7 +26,7 @@ LINE = '{"name": "%s", "finger": "%s", "subject": "%s", "sensor": "%s"}\n'
 
 
 def make(out, prints, own_prints=12_000):
-    from fpvit.base.storage import remove_folder, write_json
+    from fpvit.base.storage import write_json
     from fpvit.data_prep.preparation import plan_synthesis
     from fpvit.data_prep.shard_writer import assemble, read_receipt, write_shard
     from fpvit.front_ends.sources import Outcome
@@ -39,19 +39,18 @@ def make(out, prints, own_prints=12_000):
         arrays = Canvas(mask=np.ones((8, 8)), ridge_field=field, minutiae=minutiae)
         return Outcome("", arrays | {"pose": np.zeros(3)}, quality=50.0)
 
-    for part in wanted.parts:
+    for part in wanted.shards:
         owners = [(f"{(n + 1) // 2:06d}", 2 - n % 2) for n in part.prints.numbers]
         labels = [(f"{s}_{f}_{k}", f"{s}_{f}", s, "") for s, f in owners for k in (1, 2)]
         if 2 * part.prints.numbers.start < own_prints or len(labels) not in written:
             write_shard(part, ((records.Label(*label), outcome()) for label in labels))
-            written[len(labels)] = part.shard, read_receipt(part)
+            written[len(labels)] = part.path, read_receipt(part)
         else:
             shard, receipt = written[len(labels)]
-            os.link(shard, part.shard)
+            os.link(shard, part.path)
             write_json(part.receipt, receipt | {"labels": "".join(LINE % one for one in labels)})
     started = time.process_time()
     assemble(wanted)
-    remove_folder(part.receipt.parent)
     return time.process_time() - started
 
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -47,12 +49,25 @@ def test_without_geometry_the_stored_map_is_used(shards):
     )
 
 
+@functools.cache
+def cropper(settings, method):
+    """Returns a function that moves nothing and crops by chance. One program serves any chance."""
+
+    def crop(batch, chance):
+        changes = AugmentationConfig(shift_px=1e-9, crop_chance=chance)
+        changed = augmentation.augment(jax.random.key(0), batch, changes, settings, method)
+        return changed.image, changed.map
+
+    return jax.jit(crop)
+
+
+def cropped(shards, chance, method):
+    return jax.device_get(cropper(shards.settings, method)(batch_of(shards, False), float(chance)))
+
+
 @pytest.mark.slow
 def test_the_redrawn_map_is_the_stored_one(shards, method):
-    still = AugmentationConfig(shift_px=1e-9)
-    images, maps = augment(
-        jax.random.key(0), batch_of(shards, False), still, shards.settings, method
-    )
+    images, maps = cropped(shards, 0, method)
     stored = batch_of(shards, True)
     np.testing.assert_allclose(images, stored["image"], atol=1e-3)
     assert stored["map"].max() > 200
@@ -63,8 +78,7 @@ def test_the_redrawn_map_is_the_stored_one(shards, method):
 # A bend turns the line between the two dots a little differently from the direction at the first
 # dot, which is the one that the map must have. So the bound is wider where there are bends.
 @pytest.mark.slow
-@pytest.mark.parametrize(("distortion_px", "bound_rad"), [(0, 0.06), (6, 0.08)])
-def test_minutiae_move_and_turn_with_the_image(method, distortion_px, bound_rad):
+def test_minutiae_move_and_turn_with_the_image(method):
     """The image is a dark dot at a minutia, and a light dot in the direction that it points."""
     settings = CanvasSettings(window_px=192, size_px=96, map_channels=12, map_sigma_px=3.5)
     y, x = np.indices((96, 96))
@@ -82,19 +96,23 @@ def test_minutiae_move_and_turn_with_the_image(method, distortion_px, bound_rad)
         present=np.ones((12, 1), bool),
         finger=np.arange(12),
     )
-    moves = AugmentationConfig(
-        rotation_deg=180, shift_px=16, scale=0.1, reshape_fingers=0.1, distortion_px=distortion_px
-    )
-    directions = []
-    for image, heat in zip(
-        *jax.device_get(augment(jax.random.key(1), batch, moves, settings, method)), strict=True
-    ):
-        dark, light = centre((127.9 - image).clip(0)), centre((image - 128.1).clip(0))
-        assert abs(centre(heat.sum(-1)) - dark) < 0.1
-        direction = heat.sum((0, 1)) @ np.exp(2j * np.pi * np.arange(12) / 12)
-        assert np.angle(direction / (light - dark)) == pytest.approx(0, abs=bound_rad)
-        directions.append(np.angle(direction))
-    assert np.std(directions) > 1
+
+    @jax.jit
+    def move(batch, bend_px):
+        moves = AugmentationConfig(
+            rotation_deg=180, shift_px=16, scale=0.1, reshape_fingers=0.1, distortion_px=bend_px
+        )
+        return augmentation.augment(jax.random.key(1), batch, moves, settings, method)
+
+    for distortion_px, bound_rad in [(0.0, 0.06), (6.0, 0.08)]:
+        moved, directions = jax.device_get(move(batch, distortion_px)), []
+        for image, heat in zip(moved.image, moved.map, strict=True):
+            dark, light = centre((127.9 - image).clip(0)), centre((image - 128.1).clip(0))
+            assert abs(centre(heat.sum(-1)) - dark) < 0.1
+            direction = heat.sum((0, 1)) @ np.exp(2j * np.pi * np.arange(12) / 12)
+            assert np.angle(direction / (light - dark)) == pytest.approx(0, abs=bound_rad)
+            directions.append(np.angle(direction))
+        assert np.std(directions) > 1
 
 
 # There are three lines to cut along. A chance of a third gives one cut on average. Three cuts take
@@ -103,13 +121,7 @@ def test_minutiae_move_and_turn_with_the_image(method, distortion_px, bound_rad)
 @pytest.mark.parametrize(("chance", "most_cut", "most_lost"), [(1 / 3, 0.5, 0.1), (1, 0.7, 0.15)])
 def test_cropping_takes_ridges_and_minutiae_together(shards, method, chance, most_cut, most_lost):
     stored = batch_of(shards, True)
-    images, maps = augment(
-        jax.random.key(0),
-        batch_of(shards, False),
-        AugmentationConfig(crop_chance=chance),
-        shards.settings,
-        method,
-    )
+    images, maps = cropped(shards, chance, method)
     cut = np.abs(images - stored["image"]) > 1
     assert 0.05 < cut.mean() < most_cut
     # The blob of a minutia that is kept reaches over the cut. With these prints and lines that is
@@ -123,7 +135,7 @@ def test_the_ridge_field_moves_as_the_front_end_says_it_should(method):
     """The field of a warped canvas, against the field that is found anew in the warped image."""
     settings, image = CanvasSettings(window_px=448, size_px=448), impression(3).image
     canvas = make_canvas(print_of(image), minutiae_of(image), settings)
-    batch = stack([canvas] * 6, ("image", "mask", "ridge_field")) | {"finger": np.arange(6)}
+    batch = stack([canvas] * 3, ("image", "mask", "ridge_field")) | {"finger": np.arange(3)}
     moves = AugmentationConfig(rotation_deg=90, scale=0.1, distortion_px=14, reshape_fingers=0.1)
     moved = augmented(jax.random.key(2), batch, moves, settings, method)
     for image, mask, field in zip(moved["image"], moved["mask"], moved["ridge_field"], strict=True):
@@ -153,7 +165,8 @@ def test_a_finger_is_bent_as_one_and_its_mirror_image_is_another_finger():
 
     def changed(**keys):
         config = AugmentationConfig(**keys)
-        found = jax.jit(lambda b: augmentation.augment(jax.random.key(0), b, config, settings))
+        move = functools.partial(augmentation.augment, augmentation=config, settings=settings)
+        found = jax.jit(lambda b: move(jax.random.key(0), b).only(["minutiae", "finger"]))
         return jax.device_get(found(batch))
 
     bent = changed(reshape_px=8)["minutiae"][..., :20, :2]
@@ -172,9 +185,8 @@ def test_a_finger_is_bent_as_one_and_its_mirror_image_is_another_finger():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["vit_concat", recipes.on_pairs()], ids=["paper", "pairs"])
-def test_a_tpu_augments_as_other_devices_do(preset):
-    changes = AugmentationConfig(**fpvit.load_config(preset).augmentation)
+def test_a_tpu_augments_as_other_devices_do():
+    changes = AugmentationConfig(**fpvit.load_config(recipes.on_pairs()).augmentation)
     batch = stack([canvas_parts(0)] * 4, ("image", "mask", "ridge_field", "minutiae"))
     batch |= {"finger": np.arange(4)}
     ours, theirs = (

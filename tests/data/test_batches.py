@@ -8,8 +8,7 @@ import pytest
 
 from fpvit import InputError
 from fpvit.base.mesh import make_mesh
-from fpvit.data import records as record_files
-from fpvit.data import records as schema
+from fpvit.data import records
 from fpvit.data.batches import Batches
 from fpvit.data.labels import hold_out
 from fpvit.data.records import Label
@@ -89,10 +88,10 @@ def test_a_host_reads_its_own_rows_and_no_others(in_pairs, shards, monkeypatch):
 
 def test_parts_of_many_records_come_in_the_order_asked_for(shards):
     positions = np.random.default_rng(0).integers(len(shards), size=50)
-    records = shards.read(positions, ["name", "pose"])
-    assert [one["name"].decode() for one in records] == [shards.labels[i].name for i in positions]
+    found = shards.read(positions, ["name", "pose"])
+    assert [one["name"].decode() for one in found] == [shards.labels[i].name for i in positions]
     whole = shards.read(positions[-1:])[0]
-    np.testing.assert_equal(records[-1], {"name": whole["name"], "pose": whole["pose"]})
+    np.testing.assert_equal(found[-1], {"name": whole["name"], "pose": whole["pose"]})
     assert shards.read([]) == []
 
 
@@ -122,18 +121,18 @@ def test_a_set_may_have_more_files_than_a_process_can_open(shards, tmp_path, mon
     name, length = next(iter(shards.files.lengths.items()))
     for index in range(50):
         (tmp_path / str(index)).symlink_to(shards.path / name)
-    monkeypatch.setattr(record_files, "_descriptor_limit", lambda: 32)
-    files = record_files.RecordFiles(tmp_path, {str(n): length for n in range(50)}, shards.settings)
+    monkeypatch.setattr(records, "_descriptor_limit", lambda: 32)
+    files = records.RecordFiles(tmp_path, {str(n): length for n in range(50)}, shards.settings)
     before = psutil.Process().num_fds()
-    records = files.read(range(1, 50 * length, length), ["name"])
-    assert records == 50 * shards.read([1], ["name"])
+    found = files.read(range(1, 50 * length, length), ["name"])
+    assert found == 50 * shards.read([1], ["name"])
     assert psutil.Process().num_fds() < before + 10
 
 
 def test_tfds_is_imported_before_any_reading_thread_starts(shards, monkeypatch):
-    threads, real = [], schema.example_class
+    threads, real = [], records.example_class
     monkeypatch.setattr(
-        schema, "example_class", lambda: threads.append(threading.current_thread()) or real()
+        records, "example_class", lambda: threads.append(threading.current_thread()) or real()
     )
     shards.read([0, 1] * 40)
     assert threads[0] is threading.current_thread() and len(set(threads)) > 1

@@ -165,6 +165,15 @@ def test_a_copy_is_made_once_and_mended(remote, shards, tmp_path):
     assert file.read_bytes() == (shards.path / file.name).read_bytes()
 
 
+def test_the_labels_of_a_copy_are_verified_in_blocks_and_mended(remote, tmp_path, monkeypatch):
+    file, small_file = kept(remote, tmp_path).path / "labels.jsonl", Dataset.small_file
+    intact, whole = file.read_bytes(), []
+    monkeypatch.setattr(Dataset, "small_file", lambda s, n: whole.append(n) or small_file(s, n))
+    file.write_bytes(intact[::-1])
+    kept(remote, tmp_path)
+    assert file.read_bytes() == intact and file.name not in whole
+
+
 def test_too_small_a_disk_is_refused_before_copying(remote, tmp_path, monkeypatch):
     monkeypatch.setattr(staging, "free_bytes", lambda _: 10)
     with pytest.raises(fpvit.InputError, match="--stage needs"):

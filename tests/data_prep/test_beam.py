@@ -16,7 +16,7 @@ from fpvit.data.dataset import UNFINISHED, Dataset
 from fpvit.data_prep import beam as beam_tasks
 from fpvit.data_prep import preparation
 from fpvit.front_ends import sources
-from tests.support import SMALL_CANVAS, command, flags, touch
+from tests.support import SMALL_CANVAS, flags, touch
 
 DATAFLOW = ["runner=DataflowRunner", "extra_package=fpvit.whl"]
 
@@ -137,7 +137,7 @@ def test_attempts_at_one_shard_may_overlap_or_come_late(few, tmp_path, monkeypat
     expected, out = prepare(few, tmp_path / "local", beam=False), tmp_path / "out"
     with pytest.raises(fpvit.InputError, match=r"ended as CANCELLED with 1 shard\(s\) unwritten"):
         prepare(few, out)
-    (task,) = beam_tasks.list_tasks(str(out / UNFINISHED / "tasks.json"))
+    (task,) = json.loads((out / UNFINISHED / "tasks.json").read_text())
     real, together = sources.load_print, threading.Barrier(2, timeout=60)
     monkeypatch.setattr(sources, "load_print", in_step)
     with ThreadPoolExecutor(2) as threads:
@@ -243,11 +243,12 @@ def test_a_missing_extra_is_named(few, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["multi_processing", "multi_threading"])
-def test_several_workers_from_bucket_to_bucket(mode, prints, shards, bucket):
-    shutil.copytree(prints, on_disk(f"{bucket}/prints"))
-    options = [f"--beam-option=direct_running_mode={mode}", "--beam-option=direct_num_workers=2"]
-    canvas = flags(vars(SMALL_CANVAS), "canvas")
-    command("prepare", f"{bucket}/prints", "--out", f"{bucket}/out", *options, *canvas)
-    made = Dataset(on_disk(f"{bucket}/out"))
-    assert made.identity == shards.identity
-    np.testing.assert_equal(made.read(range(48)), shards.read(range(48)))
+def test_several_workers_from_bucket_to_bucket(mode, two_shards, bucket, tmp_path):
+    shutil.copytree(two_shards, on_disk(f"{bucket}/few"))
+    prepare(f"{bucket}/few", f"{bucket}/out", f"direct_running_mode={mode}", "direct_num_workers=2")
+    made, local = (
+        Dataset(on_disk(f"{bucket}/out")),
+        prepare(two_shards, tmp_path / "out", beam=False),
+    )
+    assert made.identity == local.identity
+    np.testing.assert_equal(made.read(range(4)), local.read(range(4)))

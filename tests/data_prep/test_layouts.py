@@ -1,8 +1,26 @@
+from pathlib import Path
+
 import pytest
 
-from fpvit import InputError, ListingOptions
-from fpvit.data_prep.layouts import list_prints
+import fpvit
+from fpvit import InputError
+from fpvit.data.records import Label
+from fpvit.data_prep.layouts import Entry, Listing, ListingOptions, canvas_for, list_prints
+from fpvit.front_ends.sources import Source
 from tests.support import touch
+
+SD302 = [
+    "sd302a/images/challengers/A/roll/png/00002303_A_roll_01.png",
+    "sd302a/images/challengers/A/roll/checksum_A_roll_png.csv",
+    "sd302b/images/baseline/U/1000/roll/png/00002303_U_1000_roll_01.png",
+    "sd302b/images/baseline/U/500/roll/png/00002303_U_500_roll_01.png",
+    "sd302b/images/baseline/V/1000/roll/png/00002304_V_1000_roll_10.png",
+    "sd302b/images/baseline/R/500/slap/png/00002303_R_500_slap_13.png",
+    "sd302b/images/baseline/R/500/slap-segmented/png/00002303_R_500_slap_02.png",
+    "sd302d/images/auxiliary/flat/K/500/plain/png/00002303_K_500_plain_11.png",
+    "sd302d/images/auxiliary/flat/K/500/plain/png/00002303_K_500_plain_12.PNG",
+    "sd302c/images/auxiliary/palm/J/500/palm/png/00002303_J_500_palm_22.png",
+]
 
 
 def listed(source, **options):
@@ -23,20 +41,6 @@ def labels(listing):
 
 def fingers(listing):
     return [entry.label.finger for entry in listing.entries]
-
-
-SD302 = [
-    "sd302a/images/challengers/A/roll/png/00002303_A_roll_01.png",
-    "sd302a/images/challengers/A/roll/checksum_A_roll_png.csv",
-    "sd302b/images/baseline/U/1000/roll/png/00002303_U_1000_roll_01.png",
-    "sd302b/images/baseline/U/500/roll/png/00002303_U_500_roll_01.png",
-    "sd302b/images/baseline/V/1000/roll/png/00002304_V_1000_roll_10.png",
-    "sd302b/images/baseline/R/500/slap/png/00002303_R_500_slap_13.png",
-    "sd302b/images/baseline/R/500/slap-segmented/png/00002303_R_500_slap_02.png",
-    "sd302d/images/auxiliary/flat/K/500/plain/png/00002303_K_500_plain_11.png",
-    "sd302d/images/auxiliary/flat/K/500/plain/png/00002303_K_500_plain_12.PNG",
-    "sd302c/images/auxiliary/palm/J/500/palm/png/00002303_J_500_palm_22.png",
-]
 
 
 def test_sd302(tmp_path):
@@ -198,3 +202,27 @@ def test_a_kind_of_space_makes_no_other_finger(tmp_path):
     manifest.write_text("path,finger\na.png,left thumb\nb.png,left\xa0 thumb\n", encoding="utf-8")
     entries = list_prints(manifest, ListingOptions()).entries
     assert [entry.label.finger for entry in entries] == ["left thumb"] * 2
+
+
+@pytest.mark.parametrize(
+    ("names", "window_px"),
+    [
+        (["00002302_U_500_roll_02.png", "00002302_K_500_plain_02.png"], 512),
+        (["00002302_K_500_plain_02.png"], 448),
+        (["ann/Rolled-1.png", "ann/flat.png"], 512),
+        (["enroll/1.png", "carroll/1.png", "roller/1.png"], 448),
+        (["ann/roll.png", *(f"bob/{index}.png" for index in range(20))], 448),
+    ],
+)
+def test_names_tell_of_rolled_prints(tmp_path, names, window_px):
+    listing = list_prints(touch(tmp_path / "set", *names), ListingOptions())
+    assert canvas_for(listing, {}) == fpvit.CanvasSettings(window_px=window_px, front_end=2)
+    assert canvas_for(listing, {"window_px": "300"}).window_px == 300
+
+
+@pytest.mark.parametrize(
+    ("parts", "window_px"), [(["right-thumb", "plain-right-thumb"], 512), (["right-thumb"], 448)]
+)
+def test_a_card_with_plain_prints_has_rolled_ones_in_the_other_positions(parts, window_px):
+    entries = [Entry(Source(one, "a.an2", part=one), Label(one, "a", "a", "")) for one in parts]
+    assert canvas_for(Listing("records", Path("cards"), entries), {}).window_px == window_px

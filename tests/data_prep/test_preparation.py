@@ -10,13 +10,14 @@ import tensorflow_datasets as tfds
 
 import fpvit
 from fpvit.base.storage import exclusive
+from fpvit.cli.main import main
 from fpvit.data.dataset import UNFINISHED, Dataset, describe_shards
 from fpvit.data.records import RecordForm
 from fpvit.data_prep import preparation, shard_writer
 from fpvit.data_prep.layouts import list_prints
 from fpvit.front_ends.resolver import find_sources
 from fpvit.front_ends.sources import make_canvases
-from tests.support import FPVIT, SMALL_CANVAS, command, flags, kill_when, save
+from tests.support import FPVIT, SMALL_CANVAS, flags, impression, kill_when, save, touch
 
 
 def test_tfds_reads_the_canvases_that_inference_makes(prints, shards):
@@ -82,14 +83,15 @@ def test_the_users_own_minutiae(few, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_to_the_same_shards(prints, shards, tmp_path):
+def test_a_killed_run_resumes_to_the_same_shards(prints, shards, tmp_path, capsys):
     out, first = tmp_path / "out", "fpvit-train.array_record-00000-of-00002"
     line = ["prepare", prints, "--out", out, "--workers=1", *flags(vars(SMALL_CANVAS), "canvas")]
     kill_when((out / UNFINISHED / f"{first}.json").exists, *line)
     with pytest.raises(fpvit.InputError, match="is unfinished"):
         Dataset(out)
     written = (out / first).stat().st_mtime_ns
-    assert "Resuming: 1 of 2" in command(*line).stderr
+    assert main(list(map(str, line))) == 0
+    assert "Resuming: 1 of 2" in capsys.readouterr().err
     assert next(out.glob("*-00000-of-*")).stat().st_mtime_ns == written
     assert Dataset(out).document == shards.document
     assert sorted(os.listdir(out)) == sorted(os.listdir(shards.path))
@@ -134,8 +136,8 @@ def test_an_image_that_kills_its_worker_is_listed_and_the_rest_prepared(few, tmp
             return os._exit, (1,)
 
     listing = list_prints(few, fpvit.ListingOptions())
-    wanted = preparation._planned(listing, tmp_path / "out", RecordForm(SMALL_CANVAS))
-    (part,) = wanted.parts
+    wanted = preparation._plan_listing(listing, tmp_path / "out", RecordForm(SMALL_CANVAS))
+    (part,) = wanted.shards
     first = part.prints.entries[0]
     crashing = dataclasses.replace(first.source, minutiae_format=Fatal())
     part.prints.entries[0] = dataclasses.replace(first, source=crashing)
@@ -167,3 +169,23 @@ def test_damaged_shards_are_named(damage, shards, tmp_path):
     file.write_bytes(content[:9000] + (b"" if damage == "cut" else content[9000:][::-1]))
     with pytest.raises(fpvit.InputError, match=r"cut short|is damaged"):
         Dataset(tmp_path / "copy").read(range(48))
+
+
+def test_a_set_that_was_begun_with_front_end_1_goes_on_with_it(tmp_path, monkeypatch):
+    prints, out = tmp_path / "prints", tmp_path / "out"
+    save(impression(0).image, prints / "a/roll.png")
+    earlier = fpvit.CanvasSettings(front_end=1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(preparation, "assemble", lambda *_: 1 / 0)
+        fpvit.prepare(prints, out, canvas=earlier)
+    for _ in ("unfinished", "finished"):
+        with pytest.raises(fpvit.InputError, match=r"Give --canvas\.front_end=1 to keep"):
+            fpvit.prepare(prints, out, canvas=fpvit.CanvasSettings())
+        assert fpvit.prepare(prints, out).settings == earlier
+
+
+def test_unfinished_work_of_release_0_1_0_keeps_the_defaults_of_that_release(tmp_path):
+    save(impression(0).image, tmp_path / "prints/a/roll.png")
+    touch(tmp_path / "out", ".unfinished/00000.json")
+    shards = fpvit.prepare(tmp_path / "prints", tmp_path / "out", canvas={"size_px": 32})
+    assert shards.settings == fpvit.CanvasSettings(size_px=32, window_px=448, front_end=1)

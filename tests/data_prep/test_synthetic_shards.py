@@ -197,7 +197,7 @@ def test_settings_that_refuse_every_print_end_the_command_early(tmp_path, monkey
 
 @pytest.mark.parametrize(("fingers", "impressions"), [(1, 1), (5000, 2), (10**6, 2), (40, 1000)])
 def test_shards_cover_the_fingers_and_keep_many_cores_busy(fingers, impressions, tmp_path):
-    parts = preparation.plan_synthesis(tmp_path, fingers, impressions).parts
+    parts = preparation.plan_synthesis(tmp_path, fingers, impressions).shards
     assert [n for part in parts for n in part.prints.numbers] == list(range(1, fingers + 1))
     largest = max(len(part.prints) for part in parts)
     assert largest <= min(1024, max(16, impressions, fingers * impressions / 60))

@@ -77,9 +77,9 @@ class Fakes:
 
     def estimate(self, wanted):
         """Stands in for measuring a sample. A print takes 0.1 s and 30 kB."""
-        prints = sum(len(part.prints) for part in wanted.parts)
+        prints = sum(len(part.prints) for part in wanted.shards)
         return costs.Estimate(
-            prints, len(wanted.parts), 32, prints / 10, size_bytes=30_000 * prints
+            prints, len(wanted.shards), 32, prints / 10, size_bytes=30_000 * prints
         )
 
     def words(self, worker=""):

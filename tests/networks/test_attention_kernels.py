@@ -77,5 +77,6 @@ def test_validation_runs_without_the_kernel_and_the_mesh_of_all_hosts():
     config = fpvit.load_config("tiny", PLAIN_RUN | {"model.width": 16})
     trainer = Trainer(config, SMALL_CANVAS, 4, 4, make_mesh(), KINDS["h100"])
     assert trainer.runtime.attention == "cudnn"
-    runtime = trainer.network(trainer.new_state()).blocks[0].runtime
+    state = jax.tree.map(lambda one: jax.device_put(np.zeros(one.shape)), trainer.abstract_state())
+    runtime = trainer.network(state).blocks[0].runtime
     assert (runtime.attention, runtime.mesh) == ("xla", None)

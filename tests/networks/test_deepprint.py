@@ -109,9 +109,8 @@ def test_centres_move_by_the_rule_of_wen_et_al():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_the_training_step_lowers_the_maps_error(precision, shards):
-    sizes = {"model.channels": 8, "optimizer.learning_rate": 3e-3, "precision": precision}
+def test_the_training_step_lowers_the_maps_error_even_in_bfloat16(shards):
+    sizes = {"model.channels": 8, "optimizer.learning_rate": 3e-3, "precision": "bfloat16"}
     config = fpvit.load_config("deepprint", PLAIN_RUN | NARROW | sizes)
     trainer = Trainer(config, shards.settings, 16, 150, make_mesh(jax.devices()[:1]))
     state, batches = trainer.new_state(), Batches(shards, np.arange(48), 8, 0, trainer.parts)

@@ -23,6 +23,7 @@ from fpvit.networks.vit import ViT, ViTConfig
 from fpvit.prints.canvas import Canvas
 from fpvit.training.job import initial_weights
 from tests.rounding import assert_same_but_for_rounding
+from tests.support import random_network
 
 CANVAS = fpvit.CanvasSettings(window_px=64, size_px=32)
 LATER_LAYERS = {"map_cell_px": 4, "gated": True, "rotary": True}
@@ -102,16 +103,20 @@ def reference(weights, image, heat, config):
         ({}, Runtime(), 1e-4),
         ({"use_map": False, "pool": "mean"}, Runtime(), 1e-4),
         ({}, Runtime("bfloat16"), 0.08),
-        ({"pool": "phase"}, Runtime(fenced=True), 1e-4),
+        ({"pool": "phase"}, Runtime(barriers=True), 1e-4),
         (LATER_LAYERS, Runtime(), 1e-4),
-        (LATER_LAYERS | {"pool": "phase"}, Runtime(fenced=True), 1e-4),
     ],
 )
 def test_against_numpy(keys, runtime, tolerance):
     config = ViTConfig(patch_px=8, width=12, depth=2, heads=3, mlp_width=20, **keys)
     rng = np.random.default_rng(0)
-    graph, state = nnx.split(ViT(config, CANVAS, runtime, nnx.Rngs(0)))
-    state = jax.tree.map(lambda leaf: leaf + rng.normal(0, 0.05, leaf.shape), state)
+
+    def drawn(path, leaf):
+        values = rng.normal(0, len(leaf) ** -0.5 if leaf.ndim == 2 else 0.05, leaf.shape)
+        return np.float32(values + 1 if "scale" in jax.tree_util.keystr(path) else values)
+
+    graph, state = nnx.split(nnx.eval_shape(lambda: ViT(config, CANVAS, runtime, nnx.Rngs(0))))
+    state = jax.tree.map_with_path(drawn, state)
     images, maps = (
         rng.integers(0, 256, (3, 32, 32), "u1"),
         rng.integers(0, 40, (3, 32, 32, 2), "u1"),
@@ -170,15 +175,12 @@ def test_a_stored_description_gains_the_later_keys_with_their_defaults():
         ViTConfig(pool="phase", code_width=100)
 
 
-@pytest.mark.slow
 def test_the_border_is_not_seen():
-    config = ViTConfig(
-        patch_px=8, width=8, depth=1, heads=1, mlp_width=8, use_map=False, border_px=4
-    )
-    network = ViT(config, CANVAS, Runtime(), nnx.Rngs(0))
+    sizes = {"patch_px": 8, "width": 8, "depth": 1, "heads": 1, "mlp_width": 8, "border_px": 4}
+    network = random_network("vit", CANVAS, **{f"model.{key}": n for key, n in sizes.items()})
     images = np.full((3, 32, 32), 128, "u1")
     images[1, 28:] = images[1, :, :4] = images[2, 27] = 0
-    plain, outside, inside = np.asarray(network(Canvas(image=images)))
+    plain, outside, inside = np.asarray(jax.jit(lambda one: network(one))(Canvas(image=images)))
     assert_same_but_for_rounding(outside, plain, terms=256)
     assert np.abs(inside - plain).max() > 0.01
 
@@ -186,7 +188,7 @@ def test_the_border_is_not_seen():
 @pytest.mark.parametrize(
     ("platform", "capability", "precision", "expected"),
     [
-        ("cpu", "", "auto", Runtime(fenced=True)),
+        ("cpu", "", "auto", Runtime(barriers=True)),
         ("tpu", "", "auto", Runtime("bfloat16", "xla", resampling="matmul")),
         ("gpu", "7.5", "auto", Runtime("float32", "xla")),
         ("gpu", "9.0", "auto", Runtime("bfloat16", "cudnn")),

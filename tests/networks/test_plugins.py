@@ -26,7 +26,8 @@ from fpvit.training.pace import traced_step
 from fpvit.training.step import Trainer
 from tests.support import PLAIN_RUN, SMALL_CANVAS, logged
 
-EXAMPLE = Path(__file__).parents[1] / "docs/examples/my_parts.py"
+EXAMPLE = Path(__file__).parents[2] / "docs/examples/my_parts.py"
+pytestmark = pytest.mark.usefixtures("unoptimised")
 SHORT = {key: value for key, value in PLAIN_RUN.items() if not key.startswith("model.")}
 
 
@@ -99,22 +100,22 @@ def test_a_bundle_opens_only_once_the_user_names_its_code(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["onnx", "stablehlo"])
-def test_it_is_evaluated_and_exported(kind, own_run, shards, prints, tmp_path, capsys):
-    given = [f"--model={own_run}", f"--plugin={EXAMPLE}"]
+def test_it_is_evaluated_and_exported(own_run, shards, prints, tmp_path, capsys):
+    import onnxruntime
+
+    given, image = [f"--model={own_run}", f"--plugin={EXAMPLE}"], prints / "000001_1.png"
     assert main(["evaluate", str(shards.path), *given, f"--out={tmp_path / 'report'}"]) == 0
     assert "EER" in capsys.readouterr().out
-    file = tmp_path / f"model.{kind}"
-    assert main(["export", f"--format={kind}", *given, f"--out={file}"]) == 0
-    inputs = fpvit.Preprocessor(file)(prints / "000001_1.png")
-    if kind == "onnx":
-        import onnxruntime
-
-        (found,) = onnxruntime.InferenceSession(file).run(None, inputs)
-    else:
-        found = jax.export.deserialize(bytearray(file.read_bytes())).call(**inputs)
-    wanted = fpvit.embed(prints / "000001_1.png", own_run).embeddings
-    np.testing.assert_allclose(found, wanted, atol=1e-4)
+    wanted = fpvit.embed(image, own_run).embeddings
+    for kind in ("onnx", "stablehlo"):
+        file = tmp_path / f"model.{kind}"
+        assert main(["export", f"--format={kind}", *given, f"--out={file}"]) == 0
+        inputs = fpvit.Preprocessor(file)(image)
+        if kind == "onnx":
+            (found,) = onnxruntime.InferenceSession(file).run(None, inputs)
+        else:
+            found = jax.export.deserialize(bytearray(file.read_bytes())).call(**inputs)
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+"""Tests the two networks that have one token for each minutia."""
+
 import jax
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from fpvit.networks.minutiae_transformer import (
 )
 from fpvit.networks.network import Runtime
 from fpvit.prints.canvas import stack
-from tests.support import canvas_parts
+from tests.support import canvas_parts, random_network
 
 SMALL = {"width": 8, "depth": 1, "heads": 2, "mlp_width": 8, "code_width": 4 * BANDS}
 CANVAS = fpvit.CanvasSettings()
@@ -92,3 +94,19 @@ def test_a_neighbour_shows_where_it_lies_from_the_minutia():
 def test_sizes_that_cannot_work_are_refused_by_name(wrong):
     with pytest.raises(fpvit.InputError, match=f"model.{next(iter(wrong))}"):
         MinutiaeTransformerConfig(**SMALL | wrong)
+
+
+@pytest.mark.slow
+def test_empty_slots_and_the_order_of_minutiae_do_not_matter_to_the_minutiae_net():
+    sizes = {"model.width": 16, "model.token_width": 8, "model.depth": 1, "model.mlp_width": 8}
+    sizes["model.name"] = "minutiae_net"
+    network = random_network("vit", fpvit.CanvasSettings(), **sizes)
+    canvas = canvas_parts(0)
+    tight, loose = (stack([canvas], network.reads, n) for n in (len(canvas.minutiae), 128))
+    loose["minutiae"][~loose["present"]] = [100, 100, 1, 1]
+    order = np.random.default_rng(0).permutation(128)
+    loose |= {name: loose[name][:, order] for name in ("minutiae", "present")}
+    forward = jax.jit(lambda arrays: network(arrays))
+    expected = forward(tight)
+    assert np.abs(expected).max() > 1
+    np.testing.assert_allclose(forward(loose), expected, atol=1e-3)

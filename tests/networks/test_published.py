@@ -9,13 +9,11 @@ from flax import nnx
 
 import fpvit
 from fpvit.inference.model import assemble, load_model
-from fpvit.networks import published as resnet_weights
-from fpvit.networks import published as vit_weights
 from fpvit.networks.network import Runtime, by_name, stored_tree
-from fpvit.networks.published import convert, read_published
+from fpvit.networks.published import _for_grid, architecture_of, convert, read_published
 from fpvit.networks.table import build, from_training_config, to_description
 from fpvit.prints.canvas import Canvas
-from tests.models.originals import GOLDEN, KEPT, picture, write_seeded
+from tests.networks.originals import GOLDEN, KEPT, picture, write_seeded
 from tests.support import PLAIN_RUN
 
 SEEDED, HUB = json.loads(GOLDEN.read_text()).values()
@@ -34,9 +32,7 @@ def seeded(name, folder):
 
 def converted(source, size_px, **settings):
     published = read_published(source)
-    wanted = (resnet_weights if resnet_weights.is_resnet(published) else vit_weights).architecture(
-        published
-    ) | settings
+    wanted = architecture_of(published) | settings
     config = fpvit.load_config("vit", {f"model.{key}": value for key, value in wanted.items()})
     config, canvas = from_training_config(config.model), fpvit.CanvasSettings(size_px=size_px)
     empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
@@ -84,7 +80,7 @@ def test_other_patches_and_a_map_leave_the_output_as_it_is(tmp_path):
 def test_positions_are_resampled_on_their_grid():
     y, x = np.indices((12, 12))
     positions = np.vstack([[7, 9], np.stack([x, y], -1).reshape(-1, 2)]).astype(np.float32)
-    first, *grid = vit_weights._for_grid(positions, 4)
+    first, *grid = _for_grid(positions, 4)
     assert first.tolist() == [7, 9]
     np.testing.assert_allclose(grid, [(x, y) for y in (1, 4, 7, 10) for x in (1, 4, 7, 10)])
 

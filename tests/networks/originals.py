@@ -1,6 +1,6 @@
 """Writes originals.json: what timm and transformers make of their own weights.
 
-    python tests/models/originals.py        # with torch, timm and transformers installed
+    python tests/networks/originals.py        # with torch, timm and transformers installed
 
 The small models have seeded weights, which the tests draw again; the others come from the hub.
 """
