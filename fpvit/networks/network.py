@@ -99,9 +99,8 @@ class Runtime:
             float32.
         attention: "cudnn" selects NVIDIA's fused attention kernel.
         remat: Whether the backward pass computes each block again, and so keeps less in memory.
-        barriers: Whether to keep XLA from fusing across blocks and concatenations. On a CPU it
-            would add up the whole residual stream anew wherever that is used, and augment a pixel
-            anew for each channel.
+        barriers: Whether to keep XLA from fusing where that repeats work on a CPU. Without one
+            before its patches are cut, a small ViT's training step takes half as long again.
         resampling: How images and ridge fields are read between their pixels.
         mesh: The devices among which a batch is split. Only the cuDNN kernel needs to know them.
     """

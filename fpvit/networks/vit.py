@@ -110,7 +110,7 @@ class ViT(Network):
 
     def encoded(self, canvases: Canvas) -> Float[Array, "batch tokens width"]:
         """Returns the output of the last block."""
-        return apply_blocks(self.blocks, self.tokens(canvases), self.remat, self.barriers)
+        return apply_blocks(self.blocks, self.tokens(canvases), self.remat)
 
     def read_out(self, tokens: Float[Array, "batch tokens width"]) -> Float[Array, "batch width"]:
         """Turns the output of the last block into the embedding."""

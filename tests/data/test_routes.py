@@ -23,6 +23,7 @@ from fpvit.data.batches import Batches, Cache, Demand, Route, choose_route
 from fpvit.data.dataset import Dataset
 from fpvit.data.draws import shuffled
 from fpvit.data.records import Label
+from fpvit.prints.canvas import Canvas
 from tests.support import ON_CPU
 
 STORED = Path(__file__).parents[1] / "stored/v1/shards"
@@ -101,16 +102,14 @@ def test_memory_reads_each_print_once_and_recovers_from_a_failure():
             raise failures.pop()
         time.sleep(0.01)
         reads.update(positions.tolist())
-        return {"double": 2 * positions}
+        return Canvas(pose=2 * positions)
 
-    cache = Cache(read, {"double": np.zeros(1, int)}, np.arange(100, 0, -2))
+    cache = Cache(read, Canvas(pose=np.zeros(1, int)), np.arange(100, 0, -2))
     asked = 2 * np.random.default_rng(0).integers(1, 51, (40, 16))
     with pytest.raises(OSError, match="503"):
         cache(asked[0])
     with ThreadPoolExecutor(8) as threads:
-        np.testing.assert_array_equal(
-            [one["double"] for one in threads.map(cache, asked)], 2 * asked
-        )
+        np.testing.assert_array_equal([one.pose for one in threads.map(cache, asked)], 2 * asked)
     assert reads == dict.fromkeys(range(2, 101, 2), 1)
 
 

@@ -8,7 +8,6 @@ import fpvit
 from fpvit.base.storage import any_path
 from fpvit.base.text_files import read_table
 from fpvit.data.dataset import Dataset
-from fpvit.data_prep import shard_writer
 from fpvit.data_prep.layouts import list_prints
 from fpvit.data_prep.shard_writer import Stamps, input_digest
 from fpvit.front_ends.resolver import find_sources
@@ -46,17 +45,14 @@ def test_bucket_to_bucket_gives_the_local_shards(few, grey, bucket, tmp_path, mo
 
 
 @pytest.mark.parametrize("step", ["sha256_of", "write_document"])
-def test_a_stop_while_publishing_to_a_bucket_loses_nothing(step, few, bucket, monkeypatch):
-    def stop(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(shard_writer, step, stop)
-        with pytest.raises(KeyboardInterrupt):
-            fpvit.prepare(few, bucket, canvas=SMALL_CANVAS)
+def test_a_stop_while_publishing_to_a_bucket_loses_nothing(
+    step, few, bucket, stopped_in, monkeypatch
+):
+    with stopped_in(step):
+        fpvit.prepare(few, bucket, canvas=SMALL_CANVAS)
     with pytest.raises(fpvit.InputError, match="is unfinished"):
         Dataset(bucket)
-    monkeypatch.setattr("fpvit.front_ends.sources.load_print", stop)
+    monkeypatch.setattr("fpvit.front_ends.sources.load_print", None)
     fpvit.prepare(few, bucket, canvas=SMALL_CANVAS)
     assert len(Dataset(on_disk(bucket)).read(range(4))) == 4
 

@@ -13,7 +13,7 @@ from fpvit.base.storage import exclusive
 from fpvit.cli.main import main
 from fpvit.data.dataset import UNFINISHED, Dataset, describe_shards
 from fpvit.data.records import RecordForm
-from fpvit.data_prep import preparation, shard_writer
+from fpvit.data_prep import preparation
 from fpvit.data_prep.layouts import list_prints
 from fpvit.front_ends.resolver import find_sources
 from fpvit.front_ends.sources import make_canvases
@@ -97,15 +97,10 @@ def test_a_killed_run_resumes_to_the_same_shards(prints, shards, tmp_path, capsy
     assert sorted(os.listdir(out)) == sorted(os.listdir(shards.path))
 
 
-def test_a_stop_while_publishing_loses_nothing(few, tmp_path, monkeypatch):
-    def stop(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(shard_writer, "write_document", stop)
-        with pytest.raises(KeyboardInterrupt):
-            fpvit.prepare(few, tmp_path / "out")
-    monkeypatch.setattr("fpvit.front_ends.sources.load_print", stop)
+def test_a_stop_while_publishing_loses_nothing(few, tmp_path, stopped_in, monkeypatch):
+    with stopped_in("write_document"):
+        fpvit.prepare(few, tmp_path / "out")
+    monkeypatch.setattr("fpvit.front_ends.sources.load_print", None)
     assert len(fpvit.prepare(few, tmp_path / "out").read(range(4))) == 4
 
 

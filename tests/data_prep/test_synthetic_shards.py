@@ -49,10 +49,6 @@ def stamps(folder):
     return {file.name: file.stat().st_mtime_ns for file in folder.glob("*.array_record*")}
 
 
-def stop(*_, **__):
-    raise KeyboardInterrupt
-
-
 @pytest.fixture(scope="module")
 def ten(tmp_path_factory):
     """Ten fingers, in a whole shard and a part of one."""
@@ -99,17 +95,16 @@ def test_an_extension_appends_and_gives_the_set_that_one_command_would(nine, ten
 
 
 @pytest.mark.parametrize("step", ["sha256_of", "write_document"])
-def test_a_stopped_extension_in_a_bucket_goes_on(step, nine, ten, bucket, monkeypatch):
+def test_a_stopped_extension_in_a_bucket_goes_on(step, nine, ten, bucket, stopped_in, monkeypatch):
     shutil.copytree(nine.path, on_disk(out := f"{bucket}/out"))
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(shard_writer, step, stop)
+    with stopped_in(step):
         synthesize(out, 10)
     if step == "sha256_of":
         assert_same(Dataset(on_disk(synthesize(out, 9).path)), nine)
     else:
         with pytest.raises(fpvit.InputError, match="is being extended"):
             Dataset(out)
-    monkeypatch.setattr(Generator, "prints", stop)
+    monkeypatch.setattr(Generator, "prints", None)
     assert_same(Dataset(on_disk(synthesize(out, 10).path)), ten)
 
 
