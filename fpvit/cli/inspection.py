@@ -41,12 +41,12 @@ def quality(as_json: bool, **flags: Any) -> None:
 
 @command(
     PRINTS,
+    flag("--model M", f"the model whose front end finds the minutiae: {ANY_MODEL} {DEFAULT_MODEL}"),
     out("DIR", "the folder for the minutiae files"),
     flag("--format F", "the format to write: xyt, xyt-m1 or iso (default: xyt)", default="xyt"),
     flag("--overlay", "also draw the minutiae on each print, as NAME.overlay.png"),
     IMAGE_OPTIONS,
     WORKERS,
-    plugins=False,
 )
 def minutiae(prints: list[str], out: str, **flags: Any) -> None:
     """Extract minutiae to files, and draw them on the prints."""

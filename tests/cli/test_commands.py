@@ -86,6 +86,7 @@ def test_the_main_job_on_real_prints(call, real_data):
         ("prepare {prints} --out https://localhost/x", "must be a local path"),
         ("synthesize --fingers 0 --impressions 1 --out x", "Ask for 1 to"),
         ("minutiae {prints} --out x --format ansi", "Unknown output format"),
+        ("minutiae {prints} --out x --model absent", "absent holds no model weights"),
         ("minutiae {prints} --out x --ppi 72", "not between 200 and 5000"),
         ("train --config tiny --data {shards} --workdir x --config.step=1", "Unknown config key"),
         ("train --config tiny --data {shards} --workdir x --config.seed", "needs a value"),
