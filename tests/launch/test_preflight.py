@@ -126,6 +126,13 @@ def test_a_fold_and_local_weights_are_checked(fakes, shards, run):
     assert "workers will check" in launch(local, "--init-from=hf:timm/resnet50.a1_in1k", status=0)
 
 
+def test_a_run_is_checked_with_its_own_config_if_none_is_given(fakes, shards, run):
+    line = ["--dry-run", "--", "train", f"--data={shards.path}"]
+    fakes.launch(*ROUTES["slurm"], *line, f"--workdir={run}")
+    assert fakes.rehearsed[0]["config"].total_steps == SMALL_RUN["total_steps"]
+    assert "Give --config" in fakes.launch(*ROUTES["slurm"], *line, "--workdir=new", status=2).err
+
+
 def test_weights_are_not_refused_for_a_canvas_that_was_only_assumed(fakes, run):
     fakes.launch(*ROUTES["slurm"], "--dry-run", *TRAIN, *flags(SMALL_RUN), f"--init-from={run}")
 

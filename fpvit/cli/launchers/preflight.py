@@ -309,14 +309,18 @@ def for_data(given: Mapping[str, Any], is_source_pending: bool) -> DataPreflight
 
 def for_train(given: Mapping[str, Any]) -> Preflight:
     """Loads the config of a `train` command, whose flags are `given`."""
-    config = config_for_run(given["config"], any_path(given["workdir"]), given["overrides"])
+    source, data, workdir = given["config"], given["data"], given["workdir"]
+    is_recorded = source is None or source in REMOVED_PRESETS
+    if is_recorded:  # Only then is the workdir opened, which may take access to its bucket.
+        config = config_for_run(source, any_path(workdir), given["overrides"])
+    else:
+        config = load_config(source, given["overrides"])
     if given["fold"] is not None:
         FoldSettings(**config.folds).require(given["fold"])
     training = Training(
-        given["config"] or "the run", config, init_from=given["init_from"], fold=given["fold"]
+        source or "the run", config, init_from=given["init_from"], fold=given["fold"]
     )
-    file = None if given["config"] in (*PRESETS, *REMOVED_PRESETS) else given["config"]
-    data, workdir = given["data"], given["workdir"]
+    file = None if is_recorded or source in PRESETS else source
     mix = checked_weights(given["mix"], len(data))
     return Preflight([training], data, only_shards=True, config_file=file, workdir=workdir, mix=mix)
 
