@@ -139,7 +139,7 @@ def test_the_mask_keeps_faint_ridges_and_drops_borders_and_residue():
         assert mask[:, 280:][contact[:, 280:]].mean() > 0.9
         assert near[found.y_px.astype(int), found.x_px.astype(int)].all()
         clean += not (mask & ~near).any()
-    assert clean >= 10  # The limit in docs/prints.md: a black frame close to the ridges.
+    assert clean >= 10  # The limit in docs/models.md: a black frame close to the ridges.
 
 
 def test_the_core_is_the_same_point_of_the_finger_in_each_impression():

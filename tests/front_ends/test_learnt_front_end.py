@@ -97,7 +97,7 @@ def test_it_gives_its_golden_canvases():
 
 @pytest.mark.slow
 def test_its_minutiae_beat_those_of_front_end_1_on_the_fvc_sets(real_data):
-    # This compares the minutiae alone. docs/front-end.md also gives the figures with refusals.
+    # This compares the minutiae alone.
     figures = [measure(real_data, name, 2, allow_unusable=True)["minutiae"] for name in FVC_SETS]
     eer, tar = np.mean(figures, axis=0)
     assert eer < 0.75 * 1.45 and tar > 96.5  # Front end 1 gives 1.45 and 96.5.

@@ -127,9 +127,9 @@ def test_a_gallery_in_memory_is_refused(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_code_of_the_login_page_runs(tmp_path, monkeypatch):
+def test_the_login_in_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (TESTS.parent / "docs/login.md").read_text()
+    page = (TESTS.parent / "docs/gallery.md").read_text()
     blocks, names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
     assert sum(block.count("assert ") for block in blocks) >= 5
     for block in blocks:

@@ -1,4 +1,4 @@
-"""Holds the model v1 to the accuracy in docs/model-v1.md."""
+"""Holds the model v1 to the accuracy in docs/models.md."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Holds the model v2 to the size and the accuracy in docs/model.md."""
+"""Holds the model v2 to the size and the accuracy in docs/models.md."""
 
 from pathlib import Path
 
