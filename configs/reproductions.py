@@ -3,7 +3,7 @@
     fpvit reproduce --config paper --pretrain PRINTSGAN --finetune SD302 --workdir RUN
     fpvit reproduce --config small --finetune MINEX --workdir RUN
 
-`paper` is for TPUs and GPUs, has run on none, and defines every key. docs/reproduce.md has the
+`paper` is for TPUs and GPUs, has run on none, and defines every key. docs/paper.md has the
 cost and the results of `small`.
 """
 

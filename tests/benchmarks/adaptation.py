@@ -1,6 +1,6 @@
 """Shows what `fpvit adapt` does: python -m tests.benchmarks.adaptation FOLDER_OF_REAL_DATA OUT
 
-It prints each report, and then the table of docs/fine-tuning.md. Finished cases are kept in OUT.
+It prints each report, and then a table of all the cases. Finished cases are kept in OUT.
 The models there were tuned on prints that are for evaluation only, so they must never be shipped.
 """
 

@@ -1,4 +1,4 @@
-"""Runs the ladder of docs/ladder.md, and prints its table.
+"""Runs a ladder of short training runs, and prints its table, which docs/paper.md quotes.
 
     python -m tests.benchmarks.ladder SYNTHETIC MINEX FVC SCRATCH [RUNG...]
 
@@ -79,7 +79,7 @@ def changes_of(name):
 
 
 def table():
-    """Returns the table of docs/ladder.md. A rung with several seeds has their mean and spread."""
+    """Returns the table of all rungs. A rung with several seeds has their mean and spread."""
 
     def figure(values):
         spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""

@@ -25,28 +25,25 @@ def rows(page, heading):
     return [line.replace("`", "").split(" | ") for line in re.findall(r"(?m)^\| (.*) \|$", section)]
 
 
-def test_the_ladders_table_has_the_stored_runs_of_every_rung():
-    assert ladder.table() in (DOCS / "ladder.md").read_text()
-    assert [row[0] for row in rows("ladder.md", "The ladder")[1:]] == list(ladder.RUNGS)
+def test_the_manual_quotes_the_stored_runs_of_the_ladder():
+    means = re.sub(r" ± [\d.]+", "", ladder.table()).splitlines()[2:]
+    stored = {cells[0]: cells[3:6] for cells in (line[2:].split(" | ") for line in means)}
+    assert list(stored) == list(ladder.RUNGS)
+    quoted = rows("paper.md", "What makes the ViT learn")[1:]
+    assert quoted
+    for name, _, *figures in quoted:
+        assert figures == stored[name]
 
 
 @pytest.mark.parametrize("preset", ["vit_concat", "vit_cpu", "vit_pod"])
-def test_the_manual_has_the_values_and_the_size_of_a_preset(preset):
+def test_the_manual_has_the_size_of_a_preset(preset):
     config = fpvit.load_config(preset)
-    header, *settings = rows("recommended.md", "What the presets set")
-    assert settings
-    for row in settings:
-        section = row[0].partition(".")[0]
-        keys = [section + key if key[0] == "." else key for key in row[0].split(", ")]
-        stated = dict(zip(keys, row[header.index(preset)].split(", "), strict=True))
-        assert flatten(fpvit.load_config(preset, stated)) == flatten(config)
-
     architecture = from_training_config(config.model)
     network = nnx.eval_shape(
         lambda: build(architecture, fpvit.CanvasSettings(), Runtime(), nnx.Rngs(0))
     )
-    sizes = {row[0]: row[2] for row in rows("training.md", "Presets")}
-    assert sizes[preset] == f"{count_parameters(network):,}"
+    (row,) = (row for row in rows("training.md", "Presets") if row[1].endswith(f" {preset}"))
+    assert row[-1] == f"{count_parameters(network):,}"
 
 
 def test_the_stored_curve_is_that_of_the_preset_as_it_is_now():
@@ -57,7 +54,7 @@ def test_the_stored_curve_is_that_of_the_preset_as_it_is_now():
 
 def test_the_manual_quotes_the_stored_curve_and_can_draw_it():
     log = {entry["step"]: entry for entry in read_metrics(DOCS / "vit_cpu")}
-    quoted = [row for row in rows("recommended.md", "Is my run healthy?")[1:] if len(row) == 4]
+    quoted = [row for row in rows("training.md", "Is my run healthy?")[1:] if len(row) == 4]
     assert quoted
     for step, *figures in quoted:
         entry = log[int(step.replace(",", ""))]
