@@ -1,4 +1,7 @@
-"""Time and peak memory of searching a gallery: python -m tests.benchmarks.gallery COUNT"""
+"""Time and peak memory of searching a gallery: python -m tests.benchmarks.gallery COUNT [MIB]
+
+MIB limits the vectors that stay in memory between searches.
+"""
 
 import json
 import sys
@@ -10,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 import fpvit
+from fpvit.inference import gallery_search
 from fpvit.inference.model import Model, save_model
 from fpvit.networks.network import Runtime
 from fpvit.networks.vit import ViT, ViTConfig
@@ -59,5 +63,7 @@ def main(count, folder):
 
 
 if __name__ == "__main__":
+    if sys.argv[2:]:
+        gallery_search.RESIDENT_BYTES = int(sys.argv[2]) << 20
     with tempfile.TemporaryDirectory() as scratch:
         main(int(sys.argv[1]), Path(scratch))

@@ -1,4 +1,6 @@
-"""What a search by codes finds and costs: python -m tests.benchmarks.large_gallery COUNT [FOLDER]
+"""What a search by sketches finds and costs.
+
+    python -m tests.benchmarks.large_gallery COUNT [FOLDER]
 
 The gallery holds one print of each real finger, and distractors that are as alike as real prints.
 Every other real print is a probe. For those whose mate scores low, the best entry is a distractor.
@@ -77,21 +79,24 @@ def later_searches(path, probes_file):
     print(json.dumps(result))
 
 
-def main(count, folder):
+def measure(count, folder, time_command=False):
     real, fingers = prints.real_embeddings("fvc", "minex", "fcj2020")
     mates, probes = prints.mates_and_probes(real, fingers)
     small, large = (fpvit.Gallery(folder / name, "latest") for name in ("small.db", "large.db"))
-    list(prints.enrol(small, prints.gallery_chunks(1000, real, fingers)))
     best = exact_best(probes, prints.enrol(large, prints.gallery_chunks(count, real, fingers)))
     result = {"file_mib": large.path.stat().st_size >> 20} | likeness(real, fingers)
     result |= agreement(large, probes, best, len(mates))
-    image = prints.fvc_files()[1]
-    result["command_s"] = {len(one): first_search_s(one.path, image) for one in (small, large)}
+    if time_command:
+        list(prints.enrol(small, prints.gallery_chunks(1000, real, fingers)))
+        image = prints.fvc_files()[1]
+        result["command_s"] = {len(one): first_search_s(one.path, image) for one in (small, large)}
     np.save(folder / "probes.npy", probes)
     call = f"later_searches({str(large.path)!r}, {str(folder / 'probes.npy')!r})"
     code = f"from tests.benchmarks.large_gallery import later_searches; {call}"
-    print(json.dumps(result | json.loads(subprocess.check_output([sys.executable, "-c", code]))))
+    line, root = [sys.executable, "-c", code], Path(__file__).parents[2]
+    return result | json.loads(subprocess.check_output(line, cwd=root))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else prints.scratch("galleries"))
+    folder = Path(sys.argv[2]).resolve() if sys.argv[2:] else prints.scratch("galleries")
+    print(json.dumps(measure(int(sys.argv[1]), folder, time_command=True)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import fpvit
 from tests.benchmarks.accuracy import sources_of
-from tests.exporting.pixel_programs import agreement, at_500_ppi, by_fpvit, run_program
+from tests.inference.pixel_programs import agreement, at_500_ppi, by_fpvit, run_program
 from tests.support import FVC_SETS
 
 

@@ -1,6 +1,6 @@
 """Writes fpvit/models/trained_on_v1.json, the record of the real prints that v1 was tuned on.
 
-python -m tests.models.record_v1 $FPVIT_TEST_DATA/minex
+python -m tests.inference.record_v1 $FPVIT_TEST_DATA/minex
 """
 
 import sys

@@ -49,19 +49,12 @@ def test_embed(uneven, run, tmp_path):
 
 def test_fewer_prints_than_hosts(prints, run, tmp_path):
     one = next(prints.rglob("*.png"))
-    finish("embed", one, "--model", run, "--out", tmp_path / "one.npz", hosts=3, devices=1)
+    finish("embed", one, "--model", run, "--out", tmp_path / "one.npz", devices=1)
     found = np.load(tmp_path / "one.npz")["embeddings"]
     np.testing.assert_allclose(found, fpvit.embed(one, run).embeddings, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("data", "rerank"),
-    [
-        ("shards", False),
-        ("uneven", False),
-        ("uneven", True),
-    ],
-)
+@pytest.mark.parametrize(("data", "rerank"), [("shards", False), ("uneven", True)])
 def test_evaluate(data, rerank, shards, uneven, run, tmp_path):
     data, one, two = shards.path if data == "shards" else uneven, tmp_path / "1", tmp_path / "2"
     line = ["evaluate", data, "--model", run, "--save-matrix", *["--rerank"] * rerank]

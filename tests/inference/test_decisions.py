@@ -1,16 +1,21 @@
-"""Decisions on pairs with little or doubtful evidence."""
+"""Thresholds at any rate, and decisions on pairs with little or doubtful evidence."""
+
+from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import fpvit
-from fpvit.inference.decisions import AdjustedScore
-from fpvit.matching.features import LocalFeatures, extent_of, shrunk
+from fpvit.inference.decisions import AdjustedScore, simes_thresholds, threshold_at
+from fpvit.matching.features import LocalFeatures, extent_of, likely_stretches, period_gap, shrunk
 from fpvit.prints.canvas import Canvas
 from fpvit.prints.minutiae import FAINT
 from tests.benchmarks import evidence
 from tests.support import impression
+
+NORMAL = {f"{far:f}": NormalDist().inv_cdf(1 - far) for far in (0.1, 0.01, 0.001, 0.0001)}
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +71,20 @@ def test_a_stretched_print_matches_its_mate_and_no_other_finger(model, stretch, 
     assert frequencies[0] == pytest.approx(frequencies[1], rel=0.04)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_template_with_no_minutiae_in_its_window_matches_nothing(model):
+    whole = model.template(impression(0).image)
+    empty = replace(whole, local=replace(whole.local, minutiae=whole.local.minutiae[:0]))
+    assert not model.compare(empty, empty) and not model.compare(whole, empty)
+
+
+def test_a_front_end_without_a_measured_gain_shrinks_nothing(model):
+    fine = features(model.template(impression(0).image))
+    coarse = replace(fine, canvases=fine.canvases | {"ridge_field": fine.canvases.ridge_field // 2})
+    assert period_gap(coarse, fine, front_end=1) == pytest.approx(np.log(2), abs=0.02)
+    assert not likely_stretches(coarse, period_gap(coarse, fine, front_end=99))
+
+
 def test_a_trace_gives_no_match_and_its_marks_survive_in_a_template(model):
     own, last = impression(4).image, impression(5).image
     both = evidence.over_trace(own, last, 0.25, (0, 170))
@@ -93,3 +112,30 @@ def test_the_stated_rate_holds_for_files_of_few_minutiae(model, real_data):
     cut = [evidence.central_minutiae(file, 5 + n % 16) for n, file in enumerate(files)]
     far, tar = evidence.rates(model, cut, [file.stem[:3] for file in files])
     assert far <= 0.002 and tar > 0.1
+
+
+def test_a_rate_between_two_stored_ones_gets_the_threshold_of_normal_scores():
+    assert threshold_at(NORMAL, None) == NORMAL["0.001000"]
+    for far in (0.0001, 0.0003, 0.002, 0.1):
+        assert threshold_at(NORMAL, far) == pytest.approx(NormalDist().inv_cdf(1 - far))
+    for far in (0.00009, 0.2):
+        with pytest.raises(fpvit.InputError, match=r"only for rates from 0\.0001 to 0\.1"):
+            threshold_at(NORMAL, far)
+
+
+@pytest.mark.parametrize("correlation", [0, 0.5, 1])
+@pytest.mark.parametrize("pairs", [1, 3, 10])
+def test_impostors_pass_at_the_stated_rate_however_many_prints_they_give(pairs, correlation):
+    rng, thresholds = np.random.default_rng(0), simes_thresholds(NORMAL, 0.01, pairs)
+    shared, own = rng.normal(size=(100_000, 1)), rng.normal(size=(100_000, pairs))
+    scores = correlation**0.5 * shared + (1 - correlation) ** 0.5 * own
+    accepted = (-np.sort(-scores, axis=1) >= thresholds).any(1).mean()
+    assert 0.007 < accepted < 0.011
+
+
+@pytest.mark.parametrize("pairs", [20, 196, 5000])
+def test_many_pairs_never_loosen_the_rate(pairs):
+    thresholds = simes_thresholds(NORMAL, None, pairs)
+    assert min(thresholds) == threshold_at(NORMAL, 0.001)  # A repeated print needs this.
+    assert thresholds[0] == pytest.approx(NormalDist().inv_cdf(1 - 0.001 / pairs))
+    assert simes_thresholds({"0.001": 3.0}, None, pairs)[-2:] == [np.inf, 3.0]

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from fpvit.inference.extraction import extract
 from fpvit.inference.model import load_model
 from fpvit.inference.model_files import model_path
+from fpvit.inference.scoring import collect
+from fpvit.matching.matcher import Matcher
 from tests.benchmarks.accuracy import (
     FIRST,
     GENUINE,
@@ -17,25 +20,16 @@ from tests.benchmarks.accuracy import (
 from tests.support import FVC_SETS
 
 
-def scores_by_set(real_data, options_of=lambda name: {}, names=FVC_SETS):
-    model = load_model("v1")
-    found = [
-        matrices(
-            model,
-            canvases_of(sources_of(real_data, name, **options_of(name)), False, model.canvas),
-        )
-        for name in names
-    ]
-    return {mode: np.array([one[mode][FIRST, SECOND] for one in found]) for mode in found[0]}
-
-
 def mean_figures(by_set):
     return np.mean([figures(scores) for scores in by_set], axis=0)
 
 
 @pytest.fixture(scope="module")
 def scores(real_data):
-    return scores_by_set(real_data)
+    model = load_model("v1")
+    sets = (canvases_of(sources_of(real_data, name), False, model.canvas) for name in FVC_SETS)
+    found = [matrices(model, canvases) for canvases in sets]
+    return {mode: np.array([one[mode][FIRST, SECOND] for one in found]) for mode in found[0]}
 
 
 def test_it_is_small_and_has_thresholds():
@@ -48,14 +42,14 @@ def test_it_is_small_and_has_thresholds():
 
 
 @pytest.mark.slow
-def test_accuracy_on_an_optical_and_a_capacitive_sensor(real_data):
-    found = scores_by_set(real_data, names=("FVC2000_DB1_B", "FVC2000_DB2_B"))
+def test_accuracy_on_an_optical_and_a_capacitive_sensor(scores):
+    both = [FVC_SETS.index(name) for name in ("FVC2000_DB1_B", "FVC2000_DB2_B")]
     for mode, most_eer, least_tar in (
         ("embedding", 2, 93),
         ("rerank", 0.8, 99),
         ("minutiae", 1, 98.5),
     ):
-        eer, tar = mean_figures(found[mode])
+        eer, tar = mean_figures(scores[mode][both])
         assert eer <= most_eer
         assert tar >= least_tar
 
@@ -84,10 +78,12 @@ def test_the_stored_thresholds_accept_at_most_twice_what_they_state(mode, scores
 
 @pytest.mark.slow
 def test_our_minutiae_match_at_least_as_well_as_those_of_nbis(scores, real_data):
-    theirs = scores_by_set(
-        real_data,
-        lambda name: {"minutiae": real_data / "peers/nbis_xyt" / name, "minutiae_format": "xyt"},
-    )
-    (eer, tar), (their_eer, their_tar) = (mean_figures(s["minutiae"]) for s in (scores, theirs))
+    model, theirs = load_model("v1"), []
+    for name in FVC_SETS:
+        own = {"minutiae": real_data / "peers/nbis_xyt" / name, "minutiae_format": "xyt"}
+        made = extract(model, sources_of(real_data, name, **own), "minutiae")
+        found = collect(made, model.identity, "minutiae", warn=False)
+        theirs.append(found.match(Matcher("minutiae", model.calibration))[FIRST, SECOND])
+    (eer, tar), (their_eer, their_tar) = map(mean_figures, (scores["minutiae"], theirs))
     assert eer <= their_eer
     assert tar >= their_tar

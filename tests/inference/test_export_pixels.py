@@ -21,8 +21,8 @@ from fpvit.networks.network import Runtime
 from fpvit.networks.table import Fused, build, from_description
 from fpvit.prints.canvas import MOST_MINUTIAE, Canvas, stack
 from tests.benchmarks.accuracy import sources_of
-from tests.exporting import pixel_programs
-from tests.exporting.pixel_programs import agreement, at_500_ppi, by_fpvit, run_program
+from tests.inference import pixel_programs
+from tests.inference.pixel_programs import agreement, at_500_ppi, by_fpvit, run_program
 from tests.programs import is_exact, products
 from tests.support import FVC_SETS, NARROW, impression, random_network, save
 
@@ -43,16 +43,10 @@ def assert_same(found, wanted):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return pixel_programs.v1_on_front_end_2(tmp_path_factory.mktemp("pixels") / "model")
-
-
-@pytest.fixture(scope="module")
-def onnx(model, v1_onnx):
-    out = model.with_name("pixels.onnx")
-    with pytest.MonkeyPatch.context() as patch:  # The network alone has been converted already.
-        patch.setattr(export_graphs, "_network_as_onnx", lambda *_: v1_onnx.read_bytes())
-        assert not main(["export", f"--model={model}", "--format=onnx", "--pixels", f"--out={out}"])
+def onnx(tmp_path_factory):
+    """The packaged model, which takes pixels with no flags."""
+    out = tmp_path_factory.mktemp("pixels") / "pixels.onnx"
+    assert not main(["export", "--model=v2", f"--out={out}"])
     return out
 
 
@@ -63,7 +57,7 @@ def run_onnx(onnx):
 
 
 @pytest.fixture(scope="module")
-def sample(model, onnx, request):
+def sample(onnx, request):
     """Two synthetic prints, and two of each FVC set if those are at hand, with fpvit's results."""
     files = [
         save(impression(0).image[3:], onnx.with_name("a.png")),
@@ -73,7 +67,7 @@ def sample(model, onnx, request):
         data = request.getfixturevalue("real_data")
         sources = [source for name in FVC_SETS for source in sources_of(data, name)[::44]]
         files += [at_500_ppi(source, onnx.parent) for source in sources]
-    return files, by_fpvit(model, files)
+    return files, by_fpvit("v2", files)
 
 
 @pytest.mark.slow
@@ -84,24 +78,6 @@ def test_the_manuals_programs_need_only_an_image_reader(language, onnx, sample):
     files, wanted = sample
     assert wanted[0][0] @ wanted[0][1] < 0.9 and wanted[1].min() > 0
     assert_same(run_program(language, onnx.parent, files), wanted)
-
-
-@pytest.mark.slow
-def test_the_packaged_model_goes_from_pixels_to_its_own_vectors(sample, tmp_path):
-    files = sample[0]
-    fpvit.export(tmp_path / "pixels.onnx", "v2")
-    assert_same(run_program("python", tmp_path, files), by_fpvit("v2", files))
-
-
-@pytest.mark.slow
-def test_the_recommended_vit_goes_from_pixels_with_no_flags(grey, tmp_path):
-    """One block stands for all, and `vit_cpu` has the same kinds of layer."""
-    canvas = fpvit.CanvasSettings()
-    network = random_network("vit_pod", canvas, **{"model.depth": 1})
-    save_model(Model(network, canvas), tmp_path / "model")
-    fpvit.export(tmp_path / "pixels.onnx", tmp_path / "model")
-    files = [save(grey, tmp_path / "a.png")]
-    assert_same(run_program("python", tmp_path, files), by_fpvit(tmp_path / "model", files))
 
 
 @pytest.mark.parametrize(
@@ -115,15 +91,15 @@ def test_pixels_suit_a_model_whose_minutiae_a_graph_can_find(front_end, origin, 
 
 
 @pytest.mark.slow
-def test_an_unusable_image_matches_nothing_and_leaves_its_batch_alone(model, run_onnx, grey):
+def test_an_unusable_image_matches_nothing_and_leaves_its_batch_alone(run_onnx, grey):
     rows, columns = np.indices(grey.shape)
     patch = np.where((abs(rows - 200) < 35) & (abs(columns - 180) < 35), grey, 255)
     noise = np.random.default_rng(0).integers(0, 256, grey.shape)
     stripes = 128 + 100 * np.sin((rows + 2 * columns) / 3.2)
     tip = np.where((abs(rows - 90) < 50) & (abs(columns - 180) < 110), grey, 255)
     batch = np.uint8([0 * grey, grey, 0 * grey + 255, patch, noise, stripes, tip])
-    assert fpvit.embed([grey, batch[-1]], model).failed["1"].startswith("too small for a bare")
-    found, wanted = run_onnx(batch), by_fpvit(model, list(batch))
+    assert fpvit.embed([grey, batch[-1]], "v2").failed["1"].startswith("too small for a bare")
+    found, wanted = run_onnx(batch), by_fpvit("v2", list(batch))
     assert_same((found["embedding"], found["quality"]), wanted)
     usable = [False, True, False, False, False, False, False]
     assert list(found["embedding"].any(1)) == list(found["quality"] > 0) == usable
@@ -142,7 +118,7 @@ def test_the_manifest_and_the_golden_file_describe_the_graph(onnx, run_onnx, cap
     assert declared == [(t["name"], t["shape"]) for t in manifest["inputs"] + manifest["outputs"]]
     assert declared == [
         ("image", ["batch", "height", "width"]),
-        ("embedding", ["batch", 768]),
+        ("embedding", ["batch", 1024]),
         ("quality", ["batch"]),
     ]
     found = run_onnx(golden["image"][-2:])
@@ -197,16 +173,17 @@ def own_network(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("format", "presets"), [("onnx", []), ("stablehlo", ["resnet50", "deepprint"])]
+    ("format", "presets"), [("onnx", ["vit_pod"]), ("stablehlo", ["resnet50", "deepprint"])]
 )
 def test_other_networks_export_with_other_canvas_settings(
     format, presets, own_network, unoptimised, tmp_path
 ):
-    """test_export_convolutions.py has the slow conversion of those two presets to ONNX."""
-    members = [own_network, *(random_network(name, OTHER_CANVAS, **NARROW) for name in presets)]
+    """One block of `vit_pod` stands for all, and `vit_cpu` has the same kinds of layer."""
+    sizes = {"model.depth": 1} if format == "onnx" else NARROW
+    members = [own_network, *(random_network(name, OTHER_CANVAS, **sizes) for name in presets)]
     network, model = Fused(members, [1 / len(members)] * len(members)), tmp_path / "model"
     save_model(Model(network, OTHER_CANVAS, {"members": [{}] * len(members)}), model)
-    out = fpvit.export(tmp_path / "graph", model, format=format, pixels=True)
+    out = fpvit.export(tmp_path / "graph", model, format=format)
     # These have the shape of the golden images, so that StableHLO needs no further compiling.
     shape = np.load(f"{out}.golden.npz")["image"].shape
     images = np.stack([impression(n).image[: shape[1], : shape[2]] for n in range(shape[0])])

@@ -1,9 +1,7 @@
 import contextlib
 import json
 import sqlite3
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +12,8 @@ from fpvit.inference import gallery_search
 from fpvit.inference.gallery_search import Ranker
 from fpvit.inference.gallery_store import transaction
 from fpvit.matching.sketches import sketches_of
+from tests.benchmarks import large_gallery
 from tests.rounding import rounding_bound
-from tests.support import ON_CPU
 
 RNG = np.random.default_rng(0)
 
@@ -165,11 +163,11 @@ def test_damaged_sketches_stop_a_search_and_a_copy_has_sound_ones(damage, galler
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-def test_real_probes_find_their_best_entry_among_distractors_that_are_like_them(real_data):
-    line = [sys.executable, "-m", "tests.benchmarks.large_gallery", "100000"]
-    root, environment = Path(__file__).parents[2], ON_CPU | {"FPVIT_TEST_DATA": str(real_data)}
-    result = json.loads(subprocess.check_output(line, cwd=root, env=environment))
+def test_real_probes_find_their_best_entry_among_distractors_that_are_like_them(
+    real_data, tmp_path
+):
+    result = large_gallery.measure(gallery_search.SKETCHED_FROM, tmp_path)
     assert np.greater_equal(result["distractors"], np.array(result["real_impostors"]) - 0.01).all()
     assert result["same_best"] >= 0.999 * result["probes"] > 1000
     assert result["best_is_a_distractor"] > 20
-    assert result["later"]["peak_mib"] - result["idle_mib"] < 40  # The embeddings take 390.
+    assert result["later"]["peak_mib"] - result["idle_mib"] < 40  # The embeddings take 195.

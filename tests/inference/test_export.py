@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -14,8 +15,9 @@ from fpvit.cli.main import main
 from fpvit.inference import export as writing
 from fpvit.inference import export_graphs
 from fpvit.inference.checkpoints import load_checkpoint
-from fpvit.inference.model import load_model
-from tests.support import ON_CPU, changed_copy, saved_state
+from fpvit.inference.model import Model, load_model, save_model
+from fpvit.networks.table import Fused
+from tests.support import NARROW, ON_CPU, SMALL_CANVAS, changed_copy, random_network, saved_state
 
 MANUAL = (Path(__file__).parents[2] / "docs/export.md").read_text()
 BAR_JAX = "import sys; sys.modules.update(jax=None, jaxlib=None, flax=None)\n"
@@ -45,16 +47,15 @@ def check_golden(export, run):
 
 
 @pytest.fixture(scope="module")
-def onnx(v1_onnx, tmp_path_factory):
-    return shutil.copytree(v1_onnx.parent, tmp_path_factory.mktemp("onnx") / "own") / v1_onnx.name
+def onnx(tmp_path_factory):
+    return fpvit.export(tmp_path_factory.mktemp("onnx") / "model.onnx", "v1")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("real", [False, True])
-def test_the_manuals_recipe_embeds_files_without_jax(real, onnx, prints, request):
+def test_the_manuals_recipe_embeds_files_without_jax(onnx, prints, request):
     files = [prints / "000001_1.png", prints / "000002_1.png"]
-    if real:
-        files = sorted((request.getfixturevalue("real_data") / "fvc/FVC2002_DB1_B").iterdir())[:2]
+    if os.environ.get("FPVIT_TEST_DATA"):
+        files[1] = min((request.getfixturevalue("real_data") / "fvc/FVC2002_DB1_B").iterdir())
     copies = [onnx.with_name(name) for name in ("a.png", "b.png")]
     for file, copy in zip(files, copies, strict=True):
         shutil.copyfile(file, copy)
@@ -151,3 +152,18 @@ def test_an_export_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
     with pytest.raises(fpvit.InputError, match="weights are finite"):
         fpvit.export(out.parent / "bundle", broken, format="bundle")
     assert {file: file.read_bytes() for file in out.parent.iterdir()} == before
+
+
+@pytest.mark.slow
+def test_resnet_and_deepprint_export_as_one_graph_of_the_image(prints, tmp_path):
+    """test_export_pixels.py writes the same two as StableHLO."""
+    both = Fused([random_network(name, **NARROW) for name in ("resnet50", "deepprint")], (0.5, 0.5))
+    save_model(Model(both, SMALL_CANVAS, {"members": [{}, {}]}), tmp_path / "both")
+    out = fpvit.export(tmp_path / "model.onnx", tmp_path / "both", pixels=False)
+    files = sorted(prints.glob("*.png"))[:3]
+    inputs = fpvit.Preprocessor(out)(files)
+    assert list(inputs) == ["image"]
+    found = export_graphs.open_onnx(out.read_bytes())(inputs)["embedding"]
+    expected = fpvit.embed(files, tmp_path / "both").embeddings
+    assert np.abs(expected[0] - expected[1]).max() > 2e-3
+    np.testing.assert_allclose(found, expected, atol=1e-4)

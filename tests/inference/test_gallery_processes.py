@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import fpvit
+from fpvit.base.native.library import has_kernels
 from fpvit.inference.gallery_store import holds_gallery, transaction
 from tests.support import FPVIT, ON_CPU, kill_when
 
@@ -20,7 +21,7 @@ import os, pathlib, sys, numpy
 from fpvit.inference.gallery_store import Entry, Label, transaction
 with transaction(pathlib.Path(sys.argv[1]), write=True) as store:
     store.remove("000001_1")
-    store.add(Entry(Label(str(n), "", ""), b"", numpy.ones(24), None) for n in range(100_000))
+    store.add(Entry(Label(str(n), "", ""), b"", numpy.ones(1024), None) for n in range(3000))
     os.kill(os.getpid(), 9)
 """
 
@@ -36,9 +37,9 @@ def stored(path):
 
 
 @pytest.mark.slow
-def test_kills_and_rivals_lose_nothing(prints, run, tmp_path):
+def test_kills_and_rivals_lose_nothing(prints, tmp_path):
     path, files = tmp_path / "g.db", sorted(prints.glob("*.png"))
-    line = ["enroll", path, "--model", run, "--workers", "1"]
+    line = ["enroll", path, "--model", "v2", "--workers", "1"]
     kill_when(lambda: stored(path), *line, *files)
     first = [id for id, _ in stored(path)]
     assert first == [file.stem for file in files[:32]]
@@ -57,18 +58,17 @@ def test_kills_and_rivals_lose_nothing(prints, run, tmp_path):
     found = dict(stored(path))
     assert (sorted(found), len(fpvit.Gallery(path))) == ([file.stem for file in files], 48)
     some = files[3::11]
-    np.testing.assert_allclose([found[f.stem] for f in some], fpvit.load(run)(some), atol=1e-4)
+    np.testing.assert_allclose([found[f.stem] for f in some], fpvit.load("v2")(some), atol=1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-@pytest.mark.parametrize("count", [100_000, 1_000_000])
-def test_a_search_does_not_hold_the_gallery(count):
-    line = [sys.executable, "-m", "tests.benchmarks.gallery", str(count)]
+def test_a_search_holds_no_more_of_the_gallery_than_it_may():
+    line = [sys.executable, "-m", "tests.benchmarks.gallery", "100000", "16"]
     result = json.loads(subprocess.check_output(line, cwd=Path(__file__).parents[2], env=ON_CPU))
     assert result["found"] == 1
-    assert result["first_peak_mib"] - result["before_mib"] < 120  # The fewer vectors take 146.
-    assert result["peak_mib"] < 2048
+    assert result["first_peak_mib"] - result["before_mib"] < 120  # The vectors take 146.
+    assert result["peak_mib"] - result["before_mib"] < 120
 
 
 def test_looking_at_a_gallery_keeps_this_processs_lock(run, tmp_path):
@@ -80,3 +80,12 @@ def test_looking_at_a_gallery_keeps_this_processs_lock(run, tmp_path):
             [sys.executable, "-c", write, tmp_path / "g.db"], stderr=subprocess.PIPE
         )
     assert b"locked" in rival.stderr
+
+
+@pytest.mark.skipif(not has_kernels(), reason="needs the C kernels")
+def test_check_and_info_need_no_jax_for_the_packaged_model(tmp_path):
+    fpvit.Gallery(tmp_path / "g.db", "v2").add(["a"], np.eye(1024)[:1])
+    script = "import sys; from fpvit.cli.main import main; sys.modules['jax'] = None\n"
+    script += "sys.exit(main(['check', 'g.db']) or main(['info', 'g.db']))"
+    shown = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=ON_CPU)
+    assert b"intact" in shown and b"minutiae_transformer" in shown

@@ -11,7 +11,7 @@ from fpvit.inference import trained_on
 from fpvit.inference.model import fused, load_model
 from fpvit.inference.trained_on import mark_of, overlap, record_of
 from fpvit.prints.canvas import Canvas
-from tests.models.record_v1 import canvases_of, tuned_and_held_out
+from tests.inference.record_v1 import canvases_of, tuned_and_held_out
 
 
 def canvas(seed):

@@ -1,6 +1,5 @@
 """Runs the manual's Python and Node programs on a --pixels graph, and fpvit on the same files."""
 
-import dataclasses
 import json
 import re
 import subprocess
@@ -11,21 +10,12 @@ import numpy as np
 from PIL import Image
 
 import fpvit
-from fpvit.inference.model import Model, load_model, save_model
 from tests.support import ON_CPU
 
 MANUAL = (Path(__file__).parents[2] / "docs/export.md").read_text()
 NODE_MODULES = Path(__file__).with_name("node") / "node_modules"
-NO_NODE = "needs Node's packages: run npm ci --ignore-scripts --prefix tests/exporting/node"
+NO_NODE = "needs Node's packages: run npm ci --ignore-scripts --prefix tests/inference/node"
 _BARRED = "import sys; sys.modules.update(fpvit=None, jax=None, flax=None, scipy=None)\n"
-
-
-def v1_on_front_end_2(folder):
-    """v1's network, which can read the canvases of either front end."""
-    model = load_model("v1")
-    canvas = dataclasses.replace(model.canvas, front_end=2)
-    save_model(Model(model.network, canvas, model.training), folder)
-    return folder
 
 
 def run_program(language, folder, files):
