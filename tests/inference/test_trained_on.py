@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fpvit.data.labels import hold_out
+from fpvit.data.records import canvas_in
 from fpvit.inference import trained_on
 from fpvit.inference.model import fused, load_model
 from fpvit.inference.trained_on import mark_of, overlap, record_of
@@ -55,7 +56,9 @@ def test_the_record_of_a_large_set_is_bounded_and_still_finds_every_subject():
 def test_a_run_records_its_prints_and_not_those_that_it_held_out(run, shards):
     used, _ = hold_out(shards.labels, 0.25, 500, seed=0)
     model, subjects = load_model(run), [label.subject for label in shards.labels]
-    all_marks = list(map(mark_of, shards.read(range(len(shards)), trained_on.READS)))
+    all_marks = list(
+        map(mark_of, map(canvas_in, shards.read(range(len(shards)), trained_on.READS)))
+    )
     descendant = {"data": "later", "before": fused({"a": model, "b": model}, [1, 1]).training}
     for training in (model.training, descendant):
         found = overlap(training, subjects, all_marks)
