@@ -208,7 +208,9 @@ def test_the_commands_take_a_transaction(card, grey, tmp_path, capsys):
     status, _, said = run("compare", card, f"{card}#1")
     assert status == 2 and "Say which one is meant" in said
     size = f"--raw-size={grey.shape[1]}x{grey.shape[0]}"
-    _, printed, _ = run("compare", card, raw, "--position", "right-thumb", size, "--json")
+    _, printed, _ = run(
+        "compare", card, raw, "--position", "right-thumb", size, "--no-rerank", "--json"
+    )
     assert json.loads(printed)["score"] == pytest.approx(1, abs=1e-5)
     status, _, said = run("embed", card, "--out", tmp_path / "a.npz", "--workers=1")
     assert status == 0 and "card#left-slap: the image shows several fingers" in said

@@ -155,7 +155,8 @@ def _program_on(mesh: Mesh, settings: CanvasSettings) -> Any:
             found = complete(ops, assessment)
             drawn = jax.vmap(functools.partial(draw_ridges, settings=settings))(found)
         # Screening needs none of the features, which would be most of what the host has to fetch.
-        contrast = assessment.survey.contrast._replace(even=None, half=None, clues=None)
+        clues = assessment.survey.contrast.clues[..., :2]  # The second is the brightness.
+        contrast = assessment.survey.contrast._replace(even=None, half=None, clues=clues)
         survey = assessment.survey._replace(stem=None, context=None, contrast=contrast)
         return _Results(assessment._replace(survey=survey), found, drawn)
 
