@@ -238,7 +238,7 @@ def reproduce(**flags: Any) -> int:
     from fpvit.training.paper.report import verification
 
     table = verification(results)
-    print(columns(table.rows), table.note, sep="\n\n")
+    print(columns(table.text_rows()), table.note, sep="\n\n")
     print(f"\nAll tables and figures: {flags['workdir']}/results/report.html")
     return 0
 

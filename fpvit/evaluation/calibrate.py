@@ -1,4 +1,8 @@
-"""Sets a model's thresholds on labelled prints, as far as their number of people supports."""
+"""Sets a model's thresholds on labelled prints, as far as their number of people supports.
+
+The pairs of one person rise and fall together, so the certainty of a threshold depends on the
+number of people, and hardly on the number of pairs.
+"""
 
 import dataclasses
 import logging
@@ -13,8 +17,8 @@ from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation import suspects
+from fpvit.evaluation.intervals import rate_key
 from fpvit.evaluation.labelled import LabelledPrints
-from fpvit.evaluation.systems import rate_key
 from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.evaluation.verification import FARS, allowed_errors, pair_counts
 from fpvit.inference.model import Model, load_model, new_bundle, require_no_other_files, save_model
@@ -31,86 +35,12 @@ from fpvit.matching.matcher import (
     reranked,
 )
 
-# Estimates thresholds from impostor scores, and says how far a few people's scores can be trusted.
-#
-# The pairs of one person rise and fall together, so the certainty of a threshold depends on the
-# number of people, and hardly on the number of pairs.
-
 _TAIL_SHARE, _FEWEST_IN_TAIL = 0.003, 50
 _CONFIDENCE = 0.975  # The limit is the upper end of a 95% interval.
 _FEWEST_PEOPLE = 3  # With fewer, leaving one out leaves no pair of people, so fingers stand in.
 _MOST_GROUPS = 25  # More people than this are left out in groups.
 # An event that N independent trials do not show may still have a rate of this over N.
 _RULE_OF_THREE = 3
-
-
-class Limits(NamedTuple):
-    """This tuple holds two thresholds for each rate."""
-
-    estimate: np.ndarray  # This keeps the rate among people like those who were measured.
-    upper: np.ndarray  # This is the upper confidence limit, which allows for their being few.
-
-
-def tail_thresholds(impostor: np.ndarray, rates: Sequence[float]) -> np.ndarray:
-    """Returns a threshold for each false-accept rate, however small it is.
-
-    An exponential tail is fitted to the highest impostor scores. Each threshold is the higher of
-    the measured one and the one that this tail gives. The tail of a normal distribution falls
-    faster than an exponential one, so for such scores the estimate errs on the safe side.
-    """
-    scores, wanted = np.sort(impostor).astype(float), np.array(rates)
-    count = min(max(_FEWEST_IN_TAIL, round(_TAIL_SHARE * len(scores))), len(scores) // 2)
-    start, share = scores[-count - 1], count / len(scores)
-    extended = start + (scores[-count:] - start).mean() * np.log(share / wanted)
-    measured = np.quantile(scores, 1 - wanted, method="higher")
-    return np.where(wanted < share, np.maximum(measured, extended), measured)
-
-
-def threshold_limits(impostors: ListedTrials, rates: Sequence[float]) -> Limits:
-    """Returns the thresholds for some falling rates, with the limits that a jackknife gives them.
-
-    The jackknife leaves out one person at a time, with every pair that they have a part in.
-    """
-    owners, estimate = impostors.owners, tail_thresholds(impostors.scores, rates)
-    takes_part = np.zeros(len(owners.fingers), bool)
-    takes_part[impostors.first] = takes_part[impostors.second] = True
-    people = owners.subjects
-    if len(np.unique(people[takes_part])) < _FEWEST_PEOPLE:
-        people = owners.fingers
-    groups = np.searchsorted(np.unique(people[takes_part]), people) % _MOST_GROUPS
-    first, second = (groups.astype(np.uint8)[side] for side in (impostors.first, impostors.second))
-    rests = (impostors.scores[(first != g) & (second != g)] for g in np.unique(groups[takes_part]))
-    others = np.array([tail_thresholds(rest, rates) for rest in rests if len(rest) > 1])
-    if (freedom := len(others) - 1) < 1:  # The pairs of just two fingers show no scatter.
-        return Limits(estimate, estimate)
-    margin = special.stdtrit(freedom, _CONFIDENCE) * np.sqrt(freedom * others.var(axis=0))
-    return Limits(estimate, np.maximum.accumulate(estimate + margin))
-
-
-def supported_thresholds(
-    limits: Limits, rates: Sequence[float], people: int, before: np.ndarray
-) -> np.ndarray:
-    """Returns the thresholds that the scores of some people support.
-
-    Args:
-        limits: What the scores say about each rate.
-        rates: The false-accept rates, which fall.
-        people: The number of people who gave the scores.
-        before: The thresholds that the same score had until now, with NaN where it had none.
-
-    Returns:
-        The upper limit where there was no threshold. An earlier threshold rises to the estimate if
-        that is higher. It falls no further than to the upper limit, and only if there are enough
-        pairs of people to have met the rare two whose prints are alike.
-    """
-    can_tell = np.array(rates) * people * (people - 1) / 2 >= _RULE_OF_THREE
-    lowest = np.where(can_tell, np.minimum(before, limits.upper), before)
-    chosen = np.where(np.isnan(before), limits.upper, np.maximum(limits.estimate, lowest))
-    return np.maximum.accumulate(chosen)
-
-
-# Sets a model's thresholds on labelled prints.
-
 _FEWEST_IMPOSTOR_PAIRS, _FEWEST_FINGERS = 100, 4
 _MOST_NAMED = 20  # A warning names so many of the prints that are left out.
 # In a re-ranked score, the cosine is weighted so that its spread among impostors is this share of
@@ -135,7 +65,7 @@ def calibrate(
     threshold is lowered only as far as the number of people in `data` can support.
 
     Args:
-        data: Shards, a labelled folder or a manifest, of fingers that the model has not seen.
+        data: Dataset, a labelled folder or a manifest, of fingers that the model has not seen.
         out: The folder for the new bundle.
         model: A model, as for `fpvit.load`.
         options: What you know about the images in `data`.
@@ -159,7 +89,7 @@ def calibrated(
 ) -> Model:
     """Returns the model with thresholds for each way of scoring, as measured on `data`."""
     prints = LabelledPrints(data, options)
-    model = prints.fitted(model, "to calibrate", RERANK)
+    model = prints.adopt_canvas(model, "to calibrate", RERANK)
     require_few_enough(len(prints.names))
     require_enough_pairs(prints.fingers, data)
     prints.warn_if_seen(model, "The model", "these thresholds may be too low")
@@ -304,6 +234,71 @@ def _thresholds(
     earlier = np.array([before.get(key, np.nan) for key in keys])
     found = supported_thresholds(limits, rates, people, earlier)
     return dict(zip(keys, found.tolist(), strict=True))
+
+
+class Limits(NamedTuple):
+    """This tuple holds two thresholds for each rate."""
+
+    estimate: np.ndarray  # This keeps the rate among people like those who were measured.
+    upper: np.ndarray  # This is the upper confidence limit, which allows for their being few.
+
+
+def tail_thresholds(impostor: np.ndarray, rates: Sequence[float]) -> np.ndarray:
+    """Returns a threshold for each false-accept rate, however small it is.
+
+    An exponential tail is fitted to the highest impostor scores. Each threshold is the higher of
+    the measured one and the one that this tail gives. The tail of a normal distribution falls
+    faster than an exponential one, so for such scores the estimate errs on the safe side.
+    """
+    scores, wanted = np.sort(impostor).astype(float), np.array(rates)
+    count = min(max(_FEWEST_IN_TAIL, round(_TAIL_SHARE * len(scores))), len(scores) // 2)
+    start, share = scores[-count - 1], count / len(scores)
+    extended = start + (scores[-count:] - start).mean() * np.log(share / wanted)
+    measured = np.quantile(scores, 1 - wanted, method="higher")
+    return np.where(wanted < share, np.maximum(measured, extended), measured)
+
+
+def threshold_limits(impostors: ListedTrials, rates: Sequence[float]) -> Limits:
+    """Returns the thresholds for some falling rates, with the limits that a jackknife gives them.
+
+    The jackknife leaves out one person at a time, with every pair that they have a part in.
+    """
+    owners, estimate = impostors.owners, tail_thresholds(impostors.scores, rates)
+    takes_part = np.zeros(len(owners.fingers), bool)
+    takes_part[impostors.first] = takes_part[impostors.second] = True
+    people = owners.subjects
+    if len(np.unique(people[takes_part])) < _FEWEST_PEOPLE:
+        people = owners.fingers
+    groups = np.searchsorted(np.unique(people[takes_part]), people) % _MOST_GROUPS
+    first, second = (groups.astype(np.uint8)[side] for side in (impostors.first, impostors.second))
+    rests = (impostors.scores[(first != g) & (second != g)] for g in np.unique(groups[takes_part]))
+    others = np.array([tail_thresholds(rest, rates) for rest in rests if len(rest) > 1])
+    if (freedom := len(others) - 1) < 1:  # The pairs of just two fingers show no scatter.
+        return Limits(estimate, estimate)
+    margin = special.stdtrit(freedom, _CONFIDENCE) * np.sqrt(freedom * others.var(axis=0))
+    return Limits(estimate, np.maximum.accumulate(estimate + margin))
+
+
+def supported_thresholds(
+    limits: Limits, rates: Sequence[float], people: int, before: np.ndarray
+) -> np.ndarray:
+    """Returns the thresholds that the scores of some people support.
+
+    Args:
+        limits: What the scores say about each rate.
+        rates: The false-accept rates, which fall.
+        people: The number of people who gave the scores.
+        before: The thresholds that the same score had until now, with NaN where it had none.
+
+    Returns:
+        The upper limit where there was no threshold. An earlier threshold rises to the estimate if
+        that is higher. It falls no further than to the upper limit, and only if there are enough
+        pairs of people to have met the rare two whose prints are alike.
+    """
+    can_tell = np.array(rates) * people * (people - 1) / 2 >= _RULE_OF_THREE
+    lowest = np.where(can_tell, np.minimum(before, limits.upper), before)
+    chosen = np.where(np.isnan(before), limits.upper, np.maximum(limits.estimate, lowest))
+    return np.maximum.accumulate(chosen)
 
 
 def require_enough_pairs(fingers: list[str], data: object) -> None:

@@ -28,18 +28,20 @@ from fpvit.base.storage import (
     write_document,
 )
 from fpvit.configs.base import built_in_defaults
+from fpvit.data.dataset import holds_shards
 from fpvit.data_prep.layouts import ListingOptions
-from fpvit.evaluation.fusion import Fitting, Fusion, HeldOut, fitted_on, held_out_by
-from fpvit.evaluation.measuring import MeasuredSystems, ModelScores, ScoreFile, system_names
+from fpvit.evaluation.fusion import arrays_of, fit_on
+from fpvit.evaluation.labelled import LabelledPrints
+from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
 from fpvit.evaluation.protocols import ALL
-from fpvit.evaluation.report import LIST as SUSPECTS
-from fpvit.evaluation.report import write_evaluation
-from fpvit.evaluation.score_files import read_scores
-from fpvit.evaluation.tested_prints import Selection, TestedPrints
+from fpvit.evaluation.report import SUSPECT_LIST, write_evaluation
+from fpvit.evaluation.score_files import PairScores, read_scores
+from fpvit.evaluation.systems import score_file
+from fpvit.evaluation.tested_prints import HeldOut, Selection, TestedPrints
 from fpvit.front_ends.resolver import takes_options
 from fpvit.inference.model import Model, description_of, load_model
 from fpvit.inference.model_files import IN_WORKDIR, choose_models
-from fpvit.inference.runs import holds_run, read_run
+from fpvit.inference.runs import fold_of, holds_run, read_run
 from fpvit.inference.scoring import require_same_model
 from fpvit.matching.matcher import (
     CODES,
@@ -51,9 +53,235 @@ from fpvit.matching.matcher import (
     scoring_of,
 )
 
-# Records where a report's figures come from: the command, the versions and each system.
-
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "scipy", "pillow")
+_SAME_FINGERS = "Weights must be fitted on other fingers than those that are tested."
+
+
+@takes_options
+def evaluate(
+    data: StrPath | None = None,
+    *,
+    out: StrPath,
+    models: StrPath | Iterable[StrPath] = (),
+    scores: StrPath | Iterable[StrPath] = (),
+    protocol: str = ALL,
+    pairs: StrPath | None = None,
+    gallery: StrPath | None = None,
+    options: ListingOptions | None = None,
+    save_matrix: bool = False,
+    pictures: bool = True,
+    seed: int = 0,
+    test_of: StrPath | None = None,
+    fuse: bool = False,
+    fit: StrPath | None = None,
+    fit_scores: StrPath | Iterable[StrPath] = (),
+    workers: int | None = None,
+    **scoring_options: Unpack[ScoringOptions],
+) -> dict[str, Any]:
+    """Measures models and other matchers on pairs of labelled prints, with 95% intervals.
+
+    Args:
+        data: Dataset, a labelled folder or a manifest. Score files can be evaluated without it.
+        out: The folder for metrics.json, report.html, and the tables, plots and curves.
+        models: One or more models, each as for `fpvit.load`. If there is none, the default model
+            is measured, unless only score files are asked for.
+        scores: One or more CSV files of another matcher, with the columns probe, gallery and score.
+        protocol: "all" compares every pair, and "fvc" those of the FVC competitions.
+        pairs: A CSV file of the pairs to compare, with the columns probe and gallery.
+        gallery: Other labelled prints. Each print of `data` is then a probe against them.
+        options: What you know about the images in `data` and `gallery`.
+        save_matrix: Whether to write all the scores of each model.
+        pictures: Whether to show the prints whose labels are in doubt, in suspects.html.
+        seed: The seed that chooses which prints are enrolled for the search figures.
+        test_of: The workdir of a run with a fold. Only its test subjects are then evaluated.
+        fuse: Whether to add the fusion of all the systems. Its weights are equal, unless they are
+            fitted on `fit` or on the validation subjects of `test_of`.
+        fit: Other labelled prints, on which the weights of the fusion are fitted.
+        fit_scores: For each file in `scores`, the same matcher's scores on the prints in `fit`.
+        workers: The number of processes that extract minutiae.
+
+    Returns:
+        The content of metrics.json.
+    """
+    out, chosen, score_paths = any_path(out), choose_models(models), as_paths(scores)
+    mode, options = scoring_of(scoring_options), options or ListingOptions()
+    if not chosen and (mode != EMBEDDING or not score_paths):
+        chosen = choose_models(None)
+    selection = Selection(protocol.lower(), _path(pairs), _path(gallery))
+    fit_paths = as_paths(fit_scores)
+    _check(data is not None, len(chosen), mode, save_matrix, seed, test_of is not None)
+    selection.check(data is not None, test_of is not None)
+    _check_fusion(fuse, test_of is not None, len(chosen), score_paths, fit is not None, fit_paths)
+    if options.errata and is_same_file(str(any_path(options.errata)), str(out / SUSPECT_LIST)):
+        raise InputError(f"The report would replace {options.errata}. Give --errata a copy of it.")
+    held = None if test_of is None else _held_out_by(any_path(test_of))
+    names = system_names(chosen, score_paths)
+    if mode == MINUTIAE:
+        names[chosen[0].path] = "local matcher"
+    loaded = {path: load_model(path) for path, _ in chosen}
+    tested = None if data is None else TestedPrints.read(any_path(data), options, selection, held)
+    saves_matrix = save_matrix and selection.name == ALL
+    saves_list = bool(selection.pairs) or (save_matrix and not saves_matrix)
+    if tested and (mode in WITH_LOCAL_MATCHER or fuse or saves_list):
+        tested.require_room_for_scores()
+    by_name = {names[p]: _checked(m, names[p], tested, mode, held) for p, m in loaded.items()}
+    asked = [mode, seed, fuse, save_matrix, bool(fit or fit_paths), bool(held), [*names.values()]]
+    hosts.require_alike({"the options": asked, "the pairs": tested and tested.compared.digest()})
+    for model in by_name.values():
+        require_same_model(model)
+    size = 4 * len(tested.compared.names) ** 2 * len(loaded) if tested and saves_matrix else 0
+    hosts.on_writer(lambda: _make_room(out, size))
+
+    # Score files go first: a mistake in one should not wait for the models.
+    files = [
+        (tested.read_scores(path), tested.compared) if tested else selection.read_alone(path)
+        for path in score_paths
+    ]
+    of_files = {names[file.path]: score_file(file, compared, seed) for file, compared in files}
+    to_fuse, fusion = [], None
+    if fuse and files:
+        to_fuse = arrays_of([file for file, _ in files], files[0][1])
+    if fuse and held and tested:
+        fusion = fit_on(
+            *_validation(tested, held, score_paths), by_name, mode, workers, held.number
+        )
+    elif fit is not None or fit_paths:
+        fusion = fit_on(*_others(tested, _path(fit), fit_paths, options), by_name, mode, workers)
+
+    evaluation = Evaluation(tested, seed)
+    for index, (name, model) in enumerate(by_name.items()):
+        assert tested
+        found = ModelScores(model, tested, mode, workers)
+        evaluation.add_model(name, found)
+        if fuse:
+            to_fuse.insert(index, found.array)
+        if saves_matrix:
+            found.save_matrix(out / "matrices" / f"{name.lstrip('/')}.npy")
+        if saves_list:
+            found.save_list(out / "scores" / f"{name.lstrip('/')}.csv")
+    if tested and saves_matrix and hosts.is_writer():
+        _write_matrix_rows(out / "matrices", by_name, tested)
+    for name, scored in of_files.items():
+        evaluation.add(name, scored)
+    if fuse:
+        evaluation.add_fusion(to_fuse, fusion)
+    suspects = evaluation.suspects()
+
+    def write() -> dict[str, Any]:
+        flags: dict[str, object] = {"model": [label or path for path, label in chosen]}
+        flags |= {"scores": score_paths} | vars(selection) | dict(scoring_options) | vars(options)
+        flags |= {"seed": seed or None, "test_of": test_of, "fuse": fuse, "fit": fit}
+        flags |= {"fit_scores": fit_paths, "save_matrix": save_matrix}
+        flags |= {"no_pictures": not pictures, "out": out}
+        origins = {names[path]: of_model(model, path) for path, model in loaded.items()}
+        made_by = {
+            "command": command_line(["evaluate", data], flags),
+            "versions": versions(),
+            "pairs_sha256": selection.pairs and sha256_of(selection.pairs),
+            "systems": origins | {names[path]: of_score_file(path) for path in score_paths},
+        }
+        metrics, curves = evaluation.report(selection.name, made_by)
+        picture_of = tested.picture_of if tested and pictures else None
+        return write_evaluation(out, evaluation.results, metrics | suspects, curves, picture_of)
+
+    return hosts.on_writer(write)
+
+
+def _path(given: StrPath | None) -> Path | None:
+    return None if given is None else any_path(given)
+
+
+def _check(
+    has_data: bool, models: int, mode: str, save_matrix: bool, seed: int, has_fold: bool
+) -> None:
+    """Refuses the arguments that cannot go together."""
+    if models and not has_data:
+        raise InputError("Give DATA, the labelled prints; only --scores can do without them.")
+    if mode == MINUTIAE and models > 1:
+        raise InputError("--minutiae-only uses no network, so give one --model at most.")
+    if save_matrix and not models:
+        raise InputError("--save-matrix saves the scores of a --model, and none is given.")
+    if seed < 0:
+        raise InputError("The seed must be at least 0.")
+    if has_fold and not has_data:
+        raise InputError("--test-of needs DATA, which tells the subjects.")
+
+
+def _check_fusion(
+    fuse: bool, has_fold: bool, models: int, files: list[Path], fits: bool, fit_files: list[Path]
+) -> None:
+    """Refuses combinations of --fuse, --fit and --fit-scores that cannot work."""
+    if fuse and models + len(files) < 2:
+        raise InputError("--fuse needs two or more of --model and --scores.")
+    if not fits and not fit_files:
+        return
+    if not fuse or has_fold:
+        raise InputError(
+            "--fit and --fit-scores are for --fuse without --test-of, which fits on the "
+            "validation subjects of its run."
+        )
+    if len(fit_files) != len(files) or (models and not fits):
+        raise InputError("Give --fit for the models, and one --fit-scores for each --scores.")
+    if {path.resolve() for path in fit_files} & {path.resolve() for path in files}:
+        raise InputError(_SAME_FINGERS)
+
+
+def _held_out_by(run: Path) -> HeldOut:
+    if not holds_run(run) or (fold := fold_of(run)) is None:
+        raise InputError(f"--test-of takes the workdir of a run with --fold, and {run} is none.")
+    return HeldOut(run, read_run(run)["fold"], fold)
+
+
+def _checked(
+    model: Model, name: str, tested: TestedPrints | None, mode: str, held: HeldOut | None
+) -> Model:
+    """Checks that a model can score the prints, and returns it with their canvas settings."""
+    assert tested
+    if mode == CODES:
+        require_codes(model.network.width)
+    if held:
+        harm = "it may have seen these subjects"
+        tested.whole.warn_if_seen(model, f"The model {name}", harm, held.number)
+    return tested.adopt_canvas(model, name, mode)
+
+
+def _validation(
+    tested: TestedPrints, held: HeldOut, files: list[Path]
+) -> tuple[LabelledPrints, list[PairScores]]:
+    """Returns the validation prints of a fold, and what each score file says of them."""
+    prints = copy.copy(tested.whole)
+    prints.keep_subjects(held.fold.validation, held.run)
+    return prints, [read_scores(path, tested.whole.names, prints.names) for path in files]
+
+
+def _others(
+    tested: TestedPrints | None, data: Path | None, files: list[Path], options: ListingOptions
+) -> tuple[LabelledPrints | None, list[PairScores]]:
+    """Reads what --fit and --fit-scores name, which must not be the tested prints."""
+    prints = None
+    if data is not None:
+        prints = LabelledPrints(data, ListingOptions() if holds_shards(data) else options, True)
+        if tested and prints.are_also(tested.sides[0]):
+            raise InputError(_SAME_FINGERS)
+    return prints, [read_scores(path, prints.names if prints else None) for path in files]
+
+
+def _write_matrix_rows(folder: Path, models: Iterable[str], tested: TestedPrints) -> None:
+    saved = (f"{name.lstrip('/')}.npy" for name in models)
+    digests = {name: sha256_of(folder / name) for name in saved}
+    rows = {"names": tested.compared.names, "fingers": tested.compared.fingers, OF_FILES: digests}
+    write_document(folder / "prints.json", "fpvit matrix rows", 1, rows)
+
+
+def _make_room(out: Path, size: int) -> None:
+    """Makes `out`, and checks that the local disk has room for `size` bytes of matrices."""
+    out.mkdir(parents=True, exist_ok=True)
+    remove_unfinished(out / "matrices")
+    disk = local_folder_for(out)
+    if size > (free := free_bytes(disk)):
+        raise InputError(
+            f"--save-matrix needs {size / 1e9:,.1f} GB in {disk}; {free / 1e9:,.1f} GB is free."
+        )
 
 
 def command_line(
@@ -114,191 +342,3 @@ def _flat(tree: dict[str, Any]) -> dict[str, Any]:
     for key in [key for key in flat if key.endswith(".members")]:
         flat |= _flat({f"{key}.{n}": member for n, member in enumerate(flat.pop(key), start=1)})
     return flat
-
-
-# Evaluates models and other matchers' scores, and writes metrics.json and the report.
-
-
-@takes_options
-def evaluate(
-    data: StrPath | None = None,
-    *,
-    out: StrPath,
-    models: StrPath | Iterable[StrPath] = (),
-    scores: StrPath | Iterable[StrPath] = (),
-    protocol: str = ALL,
-    pairs: StrPath | None = None,
-    gallery: StrPath | None = None,
-    options: ListingOptions | None = None,
-    save_matrix: bool = False,
-    pictures: bool = True,
-    seed: int = 0,
-    test_of: StrPath | None = None,
-    fuse: bool = False,
-    fit: StrPath | None = None,
-    fit_scores: StrPath | Iterable[StrPath] = (),
-    workers: int | None = None,
-    **scoring_options: Unpack[ScoringOptions],
-) -> dict[str, Any]:
-    """Measures models and other matchers on pairs of labelled prints, with 95% intervals.
-
-    Args:
-        data: Shards, a labelled folder or a manifest. Score files can be evaluated without it.
-        out: The folder for metrics.json, report.html, and the tables, plots and curves.
-        models: One or more models, each as for `fpvit.load`. If there is none, the default model
-            is measured, unless only score files are asked for.
-        scores: One or more CSV files of another matcher, with the columns probe, gallery and score.
-        protocol: "all" compares every pair, and "fvc" those of the FVC competitions.
-        pairs: A CSV file of the pairs to compare, with the columns probe and gallery.
-        gallery: Other labelled prints. Each print of `data` is then a probe against them.
-        options: What you know about the images in `data` and `gallery`.
-        save_matrix: Whether to write all the scores of each model.
-        pictures: Whether to show the prints whose labels are in doubt, in suspects.html.
-        seed: The seed that chooses which prints are enrolled for the search figures.
-        test_of: The workdir of a run with a fold. Only its test subjects are then evaluated.
-        fuse: Whether to add the fusion of all the systems. Its weights are equal, unless they are
-            fitted on `fit` or on the validation subjects of `test_of`.
-        fit: Other labelled prints, on which the weights of the fusion are fitted.
-        fit_scores: For each file in `scores`, the same matcher's scores on the prints in `fit`.
-        workers: The number of processes that extract minutiae.
-
-    Returns:
-        The content of metrics.json.
-    """
-    out, chosen, score_paths = any_path(out), choose_models(models), as_paths(scores)
-    mode, options = scoring_of(scoring_options), options or ListingOptions()
-    if not chosen and (mode != EMBEDDING or not score_paths):
-        chosen = choose_models(None)
-    bundles = [model.path for model in chosen]
-    _check(data is not None, len(bundles), mode, save_matrix, seed, test_of is not None)
-    selection = Selection(protocol.lower(), _path(pairs), _path(gallery))
-    selection.check(data is not None, test_of is not None)
-    if options.errata and is_same_file(str(any_path(options.errata)), str(out / SUSPECTS)):
-        raise InputError(f"The report would replace {options.errata}. Give --errata a copy of it.")
-    fitting = Fitting(_path(fit), as_paths(fit_scores))
-    fitting.check(fuse, test_of, bundles, score_paths)
-    held = None if test_of is None else held_out_by(any_path(test_of))
-    names = system_names(chosen, score_paths)
-    loaded = {path: load_model(path) for path in bundles}
-    if mode == MINUTIAE:
-        names[bundles[0]] = "local matcher"
-    tested = None if data is None else TestedPrints.read(any_path(data), options, selection, held)
-    saves_matrix = save_matrix and selection.name == ALL
-    saves_list = bool(selection.pairs) or (save_matrix and not saves_matrix)
-    if tested and (mode in WITH_LOCAL_MATCHER or fuse or saves_list):
-        tested.require_room_for_scores()
-    by_name = {names[p]: _fitted(m, names[p], tested, mode, held) for p, m in loaded.items()}
-    asked = [mode, seed, fuse, save_matrix, bool(fitting), bool(held), list(names.values())]
-    hosts.require_alike({"the options": asked, "the pairs": tested and tested.compared.digest()})
-    for model in by_name.values():
-        require_same_model(model)
-    size = 4 * len(tested.compared.names) ** 2 * len(loaded) if tested and saves_matrix else 0
-    hosts.on_writer(lambda: _make_room(out, size))
-
-    # Score files go first: a mistake in one should not wait for the models.
-    files = {names[path]: ScoreFile.read(path, tested, selection, seed) for path in score_paths}
-    systems = MeasuredSystems(tested, seed, fuse, files)
-    fusion: Fusion | None = None
-    if fuse and held and tested:
-        fusion = _fitted_on_validation(tested, held, by_name, score_paths, mode, workers)
-    elif fuse:
-        fusion = fitting.fusion(
-            tested.sides[0] if tested else None, by_name, options, mode, workers
-        )
-    for name, model in by_name.items():
-        assert tested
-        found = ModelScores(model, tested, mode, workers)
-        systems.add_model(name, found)
-        if saves_matrix:
-            found.save_matrix(out / "matrices" / f"{name.lstrip('/')}.npy")
-        if saves_list:
-            found.save_list(out / "scores" / f"{name.lstrip('/')}.csv")
-    if tested and saves_matrix and hosts.is_writer():
-        _write_matrix_rows(out / "matrices", by_name, tested)
-    systems.finish(fusion)
-
-    def write() -> dict[str, Any]:
-        flags: dict[str, object] = {"model": [label or path for path, label in chosen]}
-        flags |= {"scores": score_paths} | vars(selection) | dict(scoring_options) | vars(options)
-        flags |= {"seed": seed or None, "test_of": test_of, "fuse": fuse, "fit": fit}
-        flags |= {"fit_scores": fitting.scores, "save_matrix": save_matrix}
-        flags |= {"no_pictures": not pictures, "out": out}
-        origins = {names[path]: of_model(model, path) for path, model in loaded.items()}
-        origins |= {names[path]: of_score_file(path) for path in score_paths}
-        made_by = {
-            "command": command_line(["evaluate", data], flags),
-            "versions": versions(),
-            "pairs_sha256": selection.pairs and sha256_of(selection.pairs),
-            "systems": origins,
-        }
-        metrics = systems.metrics(selection.name, made_by)
-        picture_of = tested.picture_of if tested and pictures else None
-        return write_evaluation(out, systems.results, metrics, systems.curves(), picture_of)
-
-    return hosts.on_writer(write)
-
-
-def _path(given: StrPath | None) -> Path | None:
-    return None if given is None else any_path(given)
-
-
-def _check(
-    has_data: bool, models: int, mode: str, save_matrix: bool, seed: int, has_fold: bool
-) -> None:
-    """Refuses the arguments that cannot go together."""
-    if models and not has_data:
-        raise InputError("Give DATA, the labelled prints; only --scores can do without them.")
-    if mode == MINUTIAE and models > 1:
-        raise InputError("--minutiae-only uses no network, so give one --model at most.")
-    if save_matrix and not models:
-        raise InputError("--save-matrix saves the scores of a --model, and none is given.")
-    if seed < 0:
-        raise InputError("The seed must be at least 0.")
-    if has_fold and not has_data:
-        raise InputError("--test-of needs DATA, which tells the subjects.")
-
-
-def _fitted(
-    model: Model, name: str, tested: TestedPrints | None, mode: str, held: HeldOut | None
-) -> Model:
-    """Checks that a model can score the prints, and returns it with their canvas settings."""
-    assert tested
-    if mode == CODES:
-        require_codes(model.network.width)
-    if held:
-        harm = "it may have seen these subjects"
-        tested.whole.warn_if_seen(model, f"The model {name}", harm, held.number)
-    return tested.fitted(model, name, mode)
-
-
-def _fitted_on_validation(
-    tested: TestedPrints,
-    held: HeldOut,
-    models: Mapping[str, Model],
-    score_paths: list[Path],
-    mode: str,
-    workers: int | None,
-) -> Fusion:
-    """Fits the fusion's weights on every pair of the validation subjects of a fold."""
-    prints = copy.copy(tested.whole)
-    prints.keep_subjects(held.fold.validation, held.run)
-    files = {path: read_scores(path, tested.whole.names, prints.names) for path in score_paths}
-    return fitted_on(prints, models, files, mode, workers, held.number)
-
-
-def _write_matrix_rows(folder: Path, models: Iterable[str], tested: TestedPrints) -> None:
-    saved = (f"{name.lstrip('/')}.npy" for name in models)
-    digests = {name: sha256_of(folder / name) for name in saved}
-    rows = {"names": tested.compared.names, "fingers": tested.compared.fingers, OF_FILES: digests}
-    write_document(folder / "prints.json", "fpvit matrix rows", 1, rows)
-
-
-def _make_room(out: Path, size: int) -> None:
-    """Makes `out`, and checks that the local disk has room for `size` bytes of matrices."""
-    out.mkdir(parents=True, exist_ok=True)
-    remove_unfinished(out / "matrices")
-    disk = local_folder_for(out)
-    if size > (free := free_bytes(disk)):
-        raise InputError(
-            f"--save-matrix needs {size / 1e9:,.1f} GB in {disk}; {free / 1e9:,.1f} GB is free."
-        )

@@ -2,37 +2,77 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
+from jaxtyping import Bool, Float
+from matplotlib.figure import Figure
 
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, write_bytes, write_document
 from fpvit.base.terminal import progress
-from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data_prep.layouts import ListingOptions
-from fpvit.evaluation.error_plots import as_png
-from fpvit.evaluation.labelled import LabelledPrints
-from fpvit.evaluation.measuring import MeasuredSystems, ModelScores, system_names
-from fpvit.evaluation.print_plots import Explained, Exploration, plot_explained
-from fpvit.evaluation.tables import warning_lines
+from fpvit.evaluation.error_plots import heat_over, panels, picture, render, shortened
+from fpvit.evaluation.labelled import LabelledPrints, held_out_prints
+from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
+from fpvit.evaluation.systems import Result
+from fpvit.evaluation.tables import summary_text, warning_lines
 from fpvit.evaluation.tested_prints import Selection, TestedPrints
 from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources, takes_options
 from fpvit.front_ends.sources import OutcomeCounts, make_canvases
 from fpvit.inference.explanations import attention_map, occlusion_saliency, share_used, vit_in
 from fpvit.inference.model import Model, load_model
-from fpvit.inference.model_files import IN_WORKDIR, choose_model, choose_models
-from fpvit.inference.runs import held_out_of, holds_run, read_run
+from fpvit.inference.model_files import choose_model, choose_models
 from fpvit.inference.scoring import MAX_PRINTS
 from fpvit.matching.matcher import EMBEDDING
-from fpvit.prints.canvas import Canvas
+from fpvit.matching.scores import cosine_scores
+from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.files import EXPLAINED_SUFFIX
 
-# Embeds labelled prints for the figures of a notebook.
+_MOST_EXPLAINED = 1000
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exploration(Result):
+    """This is the result of `explore`. Its error rates also count the prints that failed.
+
+    Attributes:
+        names: The name of each usable print.
+        fingers: The finger of each usable print.
+        embeddings: The unit vector of each usable print.
+        image_of: A function that returns the canvas image of a row.
+        roc: The verification curve, with `eer`, `tar_at` and `threshold_at`.
+        search: The closed-set and open-set search results.
+        failed: The reason for each print that could not be used, by name.
+        notes: Remarks that `metrics()` includes.
+        scoring: How the pairs were scored, which is always "embedding".
+        suspects: The prints whose labels are in doubt, as in metrics.json.
+    """
+
+    names: list[str] = field(repr=False)
+    fingers: list[str] = field(repr=False)
+    embeddings: Float[np.ndarray, "prints width"] = field(repr=False)
+    image_of: Callable[[int], np.ndarray] = field(repr=False)
+    suspects: list[dict[str, Any]] = field(default_factory=list, repr=False)
+
+    def __str__(self) -> str:
+        return summary_text({"systems": {"model": self.metrics()}})
+
+    @property
+    def scores(self) -> Float[np.ndarray, "prints prints"]:
+        """The cosine of every pair of usable prints."""
+        return np.asarray(cosine_scores(self.embeddings, self.embeddings))
+
+    @property
+    def same_finger(self) -> Bool[np.ndarray, "prints prints"]:
+        """Whether each pair of usable prints shows one finger."""
+        labels = np.unique(self.fingers, return_inverse=True)[1]
+        return labels[:, None] == labels
 
 
 def explore(
@@ -47,7 +87,7 @@ def explore(
     """Embeds labelled prints, for the figures in `fpvit.plots`.
 
     Args:
-        data: Shards, a labelled folder or a manifest. If it is left out, `model` must be a
+        data: Dataset, a labelled folder or a manifest. If it is left out, `model` must be a
             workdir, and the prints are those that its run held out.
         model: A model, as for `fpvit.load`.
         options: What you know about the images in `data`.
@@ -67,45 +107,26 @@ def explore(
         prints = held_out_prints(path)
     else:
         prints = LabelledPrints(any_path(data), options or ListingOptions())
-    loaded = prints.fitted(loaded, label or path, EMBEDDING)
+    loaded = prints.adopt_canvas(loaded, label or path, EMBEDDING)
     if len(prints.names) > max_prints:
         _log.warning("Exploring at most %d of the %d prints.", max_prints, len(prints.names))
         prints.keep_only(_sample(prints, max_prints, seed))
     tested, name = TestedPrints([prints], Selection()), label or path.name
-    scores, systems = ModelScores(loaded, tested, EMBEDDING, workers), MeasuredSystems(tested, seed)
-    systems.add_model(name, scores)
-    systems.finish()
-    result, (templates,) = systems.results[name], scores.sets
+    scores, evaluation = ModelScores(loaded, tested, EMBEDDING, workers), Evaluation(tested, seed)
+    evaluation.add_model(name, scores)
+    result, (templates,) = evaluation.results[name], scores.sets
     for warning in warning_lines({"systems": {name: result.parts}}):
         _log.warning("%s", warning)
     assert templates.embeddings is not None
     names = templates.of_usable(prints.names)
     return Exploration(
         **vars(result),
-        suspects=systems.suspects(),
+        suspects=evaluation.suspects()["suspects"],
         names=names,
         fingers=templates.of_usable(prints.fingers),
         embeddings=templates.embeddings,
         image_of=lambda row: prints.image_of(names[row], loaded.canvas),
     )
-
-
-def held_out_prints(path: Path) -> LabelledPrints:
-    """Returns the prints that a training run held out, from the shards that it was trained on."""
-    workdir = path.parent if path.name == IN_WORKDIR and not holds_run(path) else path
-    if not holds_run(workdir):
-        raise InputError(f"Give labelled prints for {path}. Only a workdir has its own.")
-    run = read_run(workdir)
-    place = any_path(run["data"]["path"])
-    if not holds_shards(place) or (shards := Dataset(place)).identity != run["data"]["identity"]:
-        raise InputError(f"The shards of {workdir} are no longer at {place}. Give other prints.")
-    positions = held_out_of(workdir, shards.labels)
-    if not len(positions):
-        raise InputError(f"{workdir} held no fingers out. Give labelled prints to test it on.")
-    prints = LabelledPrints(place, ListingOptions())
-    prints.keep_only({shards.labels[position].name for position in positions})
-    prints.are_held_out = True
-    return prints
 
 
 def _sample(prints: LabelledPrints, most: int, seed: int) -> set[str]:
@@ -116,11 +137,6 @@ def _sample(prints: LabelledPrints, most: int, seed: int) -> set[str]:
     groups = list(by_finger.values())
     order = np.random.default_rng(seed).permutation(len(groups))
     return set([name for index in order for name in groups[index]][:most])
-
-
-# Draws which parts of a print each model's embedding depends on.
-
-MOST_PRINTS = 1000
 
 
 @takes_options
@@ -142,26 +158,24 @@ def explain(
     """
     out, chosen = any_path(out), choose_models(models) or choose_models(None)
     sources = find_sources(prints, options)
-    if len(sources) > MOST_PRINTS:
+    if len(sources) > _MOST_EXPLAINED:
         raise InputError(
-            f"There are {len(sources):,} prints, and this takes at most {MOST_PRINTS:,}."
+            f"There are {len(sources):,} prints, and this takes at most {_MOST_EXPLAINED:,}."
         )
     files = {source.name: _file_of(source.name) for source in sources}
     loaded = {name: load_model(path) for path, name in system_names(chosen, []).items()}
     settings = list(dict.fromkeys(model.canvas for model in loaded.values()))
     counts, entries = OutcomeCounts(), {}
     for source in progress("explain", len(sources), "print", sources):
-        outcomes = [
-            one for canvas in settings for one in make_canvases([source], canvas, workers=1)
-        ]
-        counts.add(next((outcome for outcome in outcomes if outcome.failure), outcomes[0]))
+        made = {one: next(make_canvases([source], one, workers=1)) for one in settings}
+        counts.add(
+            next((outcome for outcome in made.values() if outcome.failure), made[settings[0]])
+        )
         if source.name in counts.failed:
             continue
-        made = zip(settings, outcomes, strict=True)
-        parts = {canvas: outcome.product for canvas, outcome in made if outcome.product}
-        found = {name: _explained(model, parts[model.canvas]) for name, model in loaded.items()}
-        write_bytes(out / files[source.name], as_png(plot_explained(source.name, found)))
-        shares = {name: one.share for name, one in found.items()}
+        canvases = {one: outcome.product for one, outcome in made.items() if outcome.product}
+        figure, shares = _plot_explained(source.name, loaded, canvases)
+        write_bytes(out / files[source.name], render(figure, "png"))
         entries[source.name] = {"picture": files[source.name], "share_of_print": shares}
     counts.report()
     content = {"prints": entries, "failed": counts.failed}
@@ -175,7 +189,23 @@ def _file_of(name: str) -> str:
     return name + EXPLAINED_SUFFIX
 
 
-def _explained(model: Model, canvas: Canvas) -> Explained:
-    saliency, vit = occlusion_saliency(model, canvas), vit_in(model.network)
-    attention = None if vit is None else attention_map(vit, canvas)
-    return Explained(canvas.image, saliency, share_used(saliency, canvas), attention)
+def _plot_explained(
+    name: str, models: Mapping[str, Model], canvases: Mapping[CanvasSettings, Canvas]
+) -> tuple[Figure, dict[str, float]]:
+    """Draws each model's saliency above any attention, and returns the shares that they use."""
+    any_vit = any(vit_in(model.network) for model in models.values())
+    figure, rows = panels(2 if any_vit else 1, 1 + len(models), 2.6, 3.0)
+    for axes in rows.flat:
+        axes.set_axis_off()
+    picture(rows[0, 0], next(iter(canvases.values())).image, shortened(name))
+    shares = {}
+    for column, (label, model) in zip(rows.T[1:], models.items(), strict=True):
+        canvas, title = canvases[model.canvas], shortened(label)
+        saliency = occlusion_saliency(model, canvas)
+        shares[label] = share_used(saliency, canvas)
+        used = f"saliency: {shares[label]:.0%} of the print"
+        heat_over(column[0], canvas.image, saliency, f"{title}\n{used}")
+        if vit := vit_in(model.network):
+            attention = attention_map(vit, canvas)
+            heat_over(column[1], canvas.image, attention, f"{title}\nViT attention")
+    return figure, shares

@@ -16,7 +16,7 @@ RANKS = (1, 2, 3, 5, 10, 20, 50, 100)
 
 
 @dataclass(frozen=True)
-class Protocol:
+class SearchProtocol:
     """A protocol says who is enrolled and who searches, as positions in the list of prints."""
 
     gallery: Int[np.ndarray, " enrolled"]  # It begins with one print of each finger.
@@ -36,16 +36,16 @@ class Protocol:
 class Search:
     """This class holds the results of closed-set and open-set search under one protocol."""
 
-    protocol: Protocol
+    protocol: SearchProtocol
     # Entry k is the share of probes whose mate is among the top k + 1.
     cmc: Float[np.ndarray, " fingers"]
     # This curve's FAR is the FPIR, and its FRR is the FNIR. It is None when fewer than two fingers
     # have a probe.
     open_set: Roc | None
-    standing: MateRanks
+    ranks: MateRanks
 
 
-def draw_protocol(fingers: Int[np.ndarray, " prints"], seed: int) -> Protocol:
+def draw_protocol(fingers: Int[np.ndarray, " prints"], seed: int) -> SearchProtocol:
     """Enrols one random impression of each finger; the other impressions are the probes."""
     rng = np.random.default_rng(seed)
     order = rng.permutation(len(fingers))
@@ -53,10 +53,10 @@ def draw_protocol(fingers: Int[np.ndarray, " prints"], seed: int) -> Protocol:
     gallery = order[first]
     probes = np.setdiff1d(order, gallery)
     mates = np.searchsorted(enrolled_fingers, fingers[probes]).astype(np.int32)
-    return Protocol(gallery, probes, mates, _watchlist(len(gallery), mates, rng))
+    return SearchProtocol(gallery, probes, mates, _watchlist(len(gallery), mates, rng))
 
 
-def gallery_protocol(fingers: Int[np.ndarray, " prints"], probes: int, seed: int) -> Protocol:
+def gallery_protocol(fingers: Int[np.ndarray, " prints"], probes: int, seed: int) -> SearchProtocol:
     """Searches for the first `probes` prints in a gallery of all the others.
 
     Some fingers are left out for open-set search only if no probe is a stranger already.
@@ -72,7 +72,7 @@ def gallery_protocol(fingers: Int[np.ndarray, " prints"], probes: int, seed: int
     if (mates >= 0).all():
         on_watchlist = _watchlist(len(enrolled), mates, np.random.default_rng(seed))
     layers = tuple(np.bincount(layer).tolist())
-    return Protocol(gallery, np.arange(probes), mates, on_watchlist, layers)
+    return SearchProtocol(gallery, np.arange(probes), mates, on_watchlist, layers)
 
 
 def _watchlist(fingers: int, mates: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -82,30 +82,30 @@ def _watchlist(fingers: int, mates: np.ndarray, rng: np.random.Generator) -> np.
     return on_watchlist
 
 
-def search_rates(protocol: Protocol, standing: MateRanks) -> Search:
+def search_rates(protocol: SearchProtocol, ranks: MateRanks) -> Search:
     """Computes the rates. Ties count against a mate, and a failed mate is found at no rank."""
     has_mate = protocol.mates >= 0
-    found = has_mate & (standing.mate_score > -np.inf)
-    hits = np.bincount(standing.rivals[found], minlength=len(protocol.on_watchlist))
+    found = has_mate & (ranks.mate_score > -np.inf)
+    hits = np.bincount(ranks.rivals[found], minlength=len(protocol.on_watchlist))
     cmc, mated = np.cumsum(hits) / has_mate.sum(), protocol.mated
-    open_set = None if mated.all() else roc_of_scores(_deciding(protocol, standing), mated)
-    return Search(protocol, cmc, open_set, standing)
+    open_set = None if mated.all() else roc_of_scores(_deciding(protocol, ranks), mated)
+    return Search(protocol, cmc, open_set, ranks)
 
 
 def search_estimates(search: Search, owners: Owners) -> Estimates:
     """Puts intervals around the figures of a search. They hold for a gallery of this size."""
-    protocol, standing = search.protocol, search.standing
+    protocol, ranks = search.protocol, search.ranks
     probes, has_mate = protocol.probes, protocol.mates >= 0
     others = np.where(has_mate, protocol.gallery[protocol.mates], probes)
     grain = grain_of(np.bincount(np.append(probes[has_mate], others[has_mate])))
     searches, found = owners.count(probes[has_mate]), {}
     for rank in (rank for rank in RANKS if rank <= len(search.cmc)):
-        hit = has_mate & (standing.mate_score > -np.inf) & (standing.rivals < rank)
+        hit = has_mate & (ranks.mate_score > -np.inf) & (ranks.rivals < rank)
         share, hits = float(search.cmc[rank - 1]), owners.count(probes[hit])
         rate = Rate.of(share, hits, searches, int(has_mate.sum()), grain)
         found[f"search/cmc/{rank}"] = rate.estimate()
     if search.open_set:
-        trials = ListedTrials(owners, probes, others, _deciding(protocol, standing), protocol.mated)
+        trials = ListedTrials(owners, probes, others, _deciding(protocol, ranks), protocol.mated)
         rates = estimates_of(trials, FPIRS)
         for key in map(rate_key, FPIRS):
             if tpir := rates.get(f"tar_at_far/{key}"):
@@ -113,9 +113,9 @@ def search_estimates(search: Search, owners: Owners) -> Estimates:
     return found
 
 
-def _deciding(protocol: Protocol, standing: MateRanks) -> Float[np.ndarray, " probes"]:
+def _deciding(protocol: SearchProtocol, ranks: MateRanks) -> Float[np.ndarray, " probes"]:
     """Returns the score of each open-set search that is compared with the threshold."""
     # A mated search succeeds only with its mate first and at or above the threshold.
-    first = standing.mate_score > standing.best_other_on_watchlist
-    mated_scores = np.where(first, standing.mate_score, -np.inf)
-    return np.where(protocol.mated, mated_scores, standing.best_other_on_watchlist)
+    first = ranks.mate_score > ranks.best_other_on_watchlist
+    mated_scores = np.where(first, ranks.mate_score, -np.inf)
+    return np.where(protocol.mated, mated_scores, ranks.best_other_on_watchlist)

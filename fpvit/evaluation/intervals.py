@@ -1,4 +1,9 @@
-"""Puts 95% intervals around rates and their differences, and sums up figures over folds."""
+"""Puts 95% intervals around rates and their differences, by leaving out one subject at a time.
+
+The pairs of one subject share their luck, so the subject is the unit of resampling. A jackknife
+gives the variance. A bootstrap would give nearly the same variance, but its percentiles fail
+where errors are few: no resample can hold an error that the data lacks.
+"""
 
 import bisect
 import math
@@ -8,21 +13,19 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
-from numpy.typing import ArrayLike
 from scipy import special
 
-from fpvit.evaluation.trials import ListedTrials, Owners, Trials
+from fpvit.evaluation.trials import Trials
 from fpvit.evaluation.verification import FARS, Roc, allowed_errors
 
-# Puts 95% intervals around rates and their differences, by leaving out one subject at a time.
-#
-# The pairs of one subject share their luck, so the subject is the unit of resampling. A jackknife
-# gives the variance. A bootstrap would give nearly the same variance, but its percentiles fail
-# where errors are few: no resample can hold an error that the data lacks.
-
-CONFIDENCE = 0.95
-_TAIL = (1 - CONFIDENCE) / 2
+_CONFIDENCE = 0.95
+_TAIL = (1 - _CONFIDENCE) / 2
 Z = float(special.ndtri(1 - _TAIL))
+# A FAR that allows fewer false accepts than this is marked, since the true FAR at its threshold
+# may well be twice as high. The scatter of false accepts is also measured on at least this many.
+ENOUGH_FALSE_ACCEPTS = 10
+_TAIL_PAIRS = 30  # The scores of this many impostors tell how fast their tail falls.
+_FVC_NAMES = {0.01: "fmr100", 0.001: "fmr1000"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,10 @@ class Estimate:
     def complement(self) -> "Estimate":
         """Returns the estimate of one minus this rate, such as a TAR from an FRR."""
         return Estimate(1 - self.value, 1 - self.high, 1 - self.low, -self.pulls, self.grain)
+
+
+# A key is the path of a figure in metrics.json, such as "eer" or "tar_at_far/0.001".
+Estimates = dict[str, Estimate]
 
 
 @dataclass(frozen=True)
@@ -141,38 +148,18 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     return Estimate(value, low, high, pulls, grain)
 
 
-# Estimates the EER, the TAR at each FAR and ZeroFMR, each with its interval.
-#
-# Such a figure is uncertain for two reasons: other genuine pairs would fail at the same threshold,
-# and other impostor pairs would put the threshold elsewhere. Each reason gives a distance to the
-# end of the interval, and the two distances are added as variances are.
-
-# A key is the path of a figure in metrics.json, such as "eer" or "tar_at_far/0.001".
-Estimates = dict[str, Estimate]
-
-# A FAR that allows fewer false accepts than this is marked, since the true FAR at its threshold
-# may well be twice as high. The scatter of false accepts is also measured on at least this many.
-ENOUGH_FALSE_ACCEPTS = 10
-_TAIL_PAIRS = 30  # The scores of this many impostors tell how fast their tail falls.
-_FVC_NAMES = {0.01: "fmr100", 0.001: "fmr1000"}
-
-
 def rate_key(rate: float) -> str:
     """Formats a rate as the key that JSON files use for it, such as "0.00001"."""
     return np.format_float_positional(rate)
 
 
-def estimates_of_matrix(
-    matrix: Float[np.ndarray, "prints prints"],
-    fingers: ArrayLike,
-    subjects: ArrayLike | None = None,
-) -> Estimates:
-    """Estimates the figures of a symmetric matrix of scores, where -inf marks a failed pair."""
-    return estimates_of(ListedTrials.of_matrix(Owners.of(fingers, subjects), matrix))
-
-
 def estimates_of(trials: Trials, fars: Sequence[float] = FARS) -> Estimates:
-    """Estimates every figure that the trials have enough impostor pairs for."""
+    """Estimates every figure that the trials have enough impostor pairs for.
+
+    A figure is uncertain for two reasons: other genuine pairs would fail at the same threshold,
+    and other impostor pairs would put the threshold elsewhere. Each reason gives a distance to the
+    end of the interval, and the two distances are added as variances are.
+    """
     roc = trials.roc
     allowed = {far: count for far in fars if (count := allowed_errors(far, roc.impostor_pairs))}
     enough = min(ENOUGH_FALSE_ACCEPTS, roc.impostor_pairs // 2)
@@ -198,16 +185,16 @@ def estimates_of(trials: Trials, fars: Sequence[float] = FARS) -> Estimates:
 def rates_at(trials: Trials, places: Sequence[int]) -> dict[int, tuple[Rate, Rate]]:
     """Returns the FAR and the FRR at some places on the trials' curve."""
     roc = trials.roc
-    tally = trials.tally(np.append(roc.thresholds, np.inf)[places])
-    grain = grain_of(tally.mates)
-    impostors, mates = tally.impostor[0], tally.genuine[0]
+    counts = trials.count_accepts(np.append(roc.thresholds, np.inf)[places])
+    grain = grain_of(counts.mates)
+    impostors, mates = counts.impostor[0], counts.genuine[0]
     return {
         place: (
             Rate.of(float(roc.far[place]), accepted, impostors, roc.impostor_pairs, 0),
             Rate.of(float(roc.frr[place]), mates - passed, mates, roc.genuine_pairs, grain),
         )
         for place, accepted, passed in zip(
-            places, tally.impostor[1:], tally.genuine[1:], strict=True
+            places, counts.impostor[1:], counts.genuine[1:], strict=True
         )
     }
 
@@ -234,7 +221,7 @@ def _eer(roc: Roc, far: Rate, frr: Rate) -> Estimate:
     by_far = [abs(crossing(upper, None) - value) for upper in (False, True)]
     by_frr = [abs(crossing(None, upper) - value) for upper in (False, True)]
     share = min(1.0, sum(by_frr) / (frr.limit(True) - frr.limit(False)))
-    return _joined(value, by_frr, by_far, share * frr.pulls, far.pulls, share * frr.grain)
+    return _combine_errors(value, by_frr, by_far, share * frr.pulls, far.pulls, share * frr.grain)
 
 
 def _frr_at(
@@ -257,7 +244,7 @@ def _frr_at(
     ends = [roc.frr[np.searchsorted(roc.thresholds, end, "right")] for end in (lowest, highest)]
     by_far = [abs(float(end) - frr.value) for end in ends]
     by_frr = [abs(frr.limit(upper) - frr.value) for upper in (False, True)]
-    rejects = _joined(frr.value, by_frr, by_far, frr.pulls, far.pulls, frr.grain)
+    rejects = _combine_errors(frr.value, by_frr, by_far, frr.pulls, far.pulls, frr.grain)
     if not math.isfinite(lowest):
         return rejects, None
     own, highest = np.nextafter(np.array([own, highest], roc.thresholds.dtype), np.inf).tolist()
@@ -271,7 +258,7 @@ def _tail_scale(roc: Roc) -> float:
     return float(np.mean(top[:-1]) - top[-1]) if len(top) > 1 else 0.0
 
 
-def _joined(
+def _combine_errors(
     value: float,
     by_frr: list[float],
     by_far: list[float],
@@ -288,9 +275,6 @@ def _joined(
     )
     pulls = genuine + impostor * (sum(by_far) / (2 * Z) / sizes[1] if sizes[1] else 0)
     return Estimate(value, max(value - down, 0.0), min(value + up, 1.0), pulls, grain)
-
-
-# Summarises figures over folds: their mean, their deviation, and paired differences.
 
 
 def over_folds(values: Sequence[float | None]) -> dict[str, Any]:

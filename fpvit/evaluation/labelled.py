@@ -14,6 +14,7 @@ import numpy as np
 
 from fpvit.base import hosts
 from fpvit.base.errors import InputError
+from fpvit.base.storage import any_path
 from fpvit.base.terminal import progress
 from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
@@ -21,6 +22,8 @@ from fpvit.data_prep.preparation import synthetic_origin
 from fpvit.front_ends.sources import Outcome, Source, canvas_of, scan_of
 from fpvit.inference.extraction import extract, extract_from_canvases, warn_of_other_minutiae
 from fpvit.inference.model import Model, history
+from fpvit.inference.model_files import IN_WORKDIR
+from fpvit.inference.runs import held_out_of, holds_run, read_run
 from fpvit.inference.scoring import TemplateSet, collect, gather_lists, own_sources
 from fpvit.inference.template import Template
 from fpvit.inference.trained_on import has_synthetic_subjects, mark_of, with_subject
@@ -48,7 +51,7 @@ def require_no_options(shards: Path, options: ListingOptions) -> None:
     """Refuses options that describe images when the data is shards."""
     if options != ListingOptions():
         raise InputError(
-            f"{shards} holds shards, whose labels, resolution and minutiae are settled. "
+            f"{shards} holds shards, whose labels, resolution and minutiae are fixed. "
             "Give those options to 'fpvit prepare'."
         )
 
@@ -72,8 +75,7 @@ def canvases_in(
 class LabelledPrints:
     """This class gives access to prints whose fingers are known, in shards, a folder or a manifest.
 
-    `names` is sorted and includes the prints that failed, and `fingers` has the finger of each. If
-    `shared`, all hosts have these prints, and each host extracts its share.
+    If `shared`, all hosts have these prints, and each host extracts its share.
     """
 
     def __init__(self, path: Path, options: ListingOptions, shared: bool = False) -> None:
@@ -102,20 +104,27 @@ class LabelledPrints:
                     "skipped %d file(s), such as %s: %s", len(listing.skipped), file, reason
                 )
             _log.info("Read %s as layout %s.", path, listing.layout)
-        self._subject_of = {label.name: label.subject for label in labels}
-        self._sensor_of = {label.name: label.sensor for label in labels}
-        self.names = [label.name for label in labels]
-        self.fingers = [label.finger for label in labels]
+        self._labels = labels
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each print, in sorted order and with those that failed."""
+        return [label.name for label in self._labels]
+
+    @property
+    def fingers(self) -> list[str]:
+        """The finger of each print."""
+        return [label.finger for label in self._labels]
 
     @property
     def subjects(self) -> list[str]:
-        """The subject of each print, in the order of `names`."""
-        return [self._subject_of[name] for name in self.names]
+        """The subject of each print."""
+        return [label.subject for label in self._labels]
 
     @property
     def sensors(self) -> list[str]:
         """The sensor of each print, which is empty text where it is not known."""
-        return [self._sensor_of[name] for name in self.names]
+        return [label.sensor for label in self._labels]
 
     @property
     def are_shards(self) -> bool:
@@ -140,15 +149,14 @@ class LabelledPrints:
 
     def keep_only(self, names: Container[str]) -> None:
         """Drops every print whose name is not in `names`."""
-        kept = [pair for pair in zip(self.names, self.fingers, strict=True) if pair[0] in names]
-        self.names, self.fingers = [name for name, _ in kept], [finger for _, finger in kept]
+        self._labels = [label for label in self._labels if label.name in names]
 
     def keep_subjects(self, subjects: Iterable[str], run: Path) -> None:
         """Keeps only the prints of some subjects, which are a part of the fold of `run`."""
         wanted = set(subjects)
-        if missing := wanted - set(self._subject_of.values()):
+        if missing := wanted - set(self.subjects):
             raise InputError(f"{self.path} lacks subjects of {run}, such as {min(missing)}.")
-        self.keep_only({name for name, subject in self._subject_of.items() if subject in wanted})
+        self._labels = [label for label in self._labels if label.subject in wanted]
         self.are_held_out = True
 
     def are_also(self, other: "LabelledPrints") -> bool:
@@ -185,7 +193,7 @@ class LabelledPrints:
         except UnusableImage:
             return None
 
-    def fitted(self, model: Model, name: object, scoring: str) -> Model:
+    def adopt_canvas(self, model: Model, name: object, scoring: str) -> Model:
         """Checks that a model fits any shards, and returns it with their canvas settings.
 
         The local matcher alone takes any canvas, so it needs no check.
@@ -230,6 +238,23 @@ class LabelledPrints:
         pairs = zip(map(bytes.fromhex, marks), self.subjects, strict=True)
         named = [with_subject(mark, self._generator, subject) for mark, subject in pairs]
         return Extracted(templates, named, np.array(quality))
+
+
+def held_out_prints(path: Path) -> LabelledPrints:
+    """Returns the prints that a training run held out, from the shards that it was trained on."""
+    workdir = path.parent if path.name == IN_WORKDIR and not holds_run(path) else path
+    if not holds_run(workdir):
+        raise InputError(f"Give labelled prints for {path}. Only a workdir has its own.")
+    data = read_run(workdir)["data"]
+    place = any_path(data["path"])
+    if not holds_shards(place) or (shards := Dataset(place)).identity != data["identity"]:
+        raise InputError(f"The shards of {workdir} are no longer at {place}. Give other prints.")
+    if not len(positions := held_out_of(workdir, shards.labels)):
+        raise InputError(f"{workdir} held no fingers out. Give labelled prints to test it on.")
+    prints = LabelledPrints(place, ListingOptions())
+    prints.keep_only({shards.labels[position].name for position in positions})
+    prints.are_held_out = True
+    return prints
 
 
 def _quality_of(template: Template) -> float:

@@ -11,19 +11,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
 from fpvit.base.errors import InputError
 from fpvit.base.text_files import MAX_TABLE_BYTES, Row, read_lines, read_table
-from fpvit.evaluation.trials import Owners
+from fpvit.evaluation.trials import Owners, Pairs, every_pair
 from fpvit.evaluation.verification import pair_counts
 from fpvit.prints.files import without_image_suffix
 
-# Reads a list of pairs to compare, and finds the prints that its cells name. It needs no JAX.
-
+ALL, FVC = PROTOCOLS = ("all", "fvc")
+MOST_FVC_PAIRS = 20_000_000  # These are held in memory, and some 6,000 fingers give so many.
 SIDES = ("probe", "gallery")
 _HEADERS = (
     SIDES,
@@ -38,11 +36,93 @@ _LABELS |= dict.fromkeys(("0", "0.0", "-1", "false", "no", "impostor", "differen
 _log = logging.getLogger(__name__)
 
 
-class Pairs(NamedTuple):
-    """This tuple lists pairs as positions among some prints, with first < second."""
+@dataclass(frozen=True)
+class Comparisons:
+    """This class holds labelled prints, and says which of them are compared.
 
-    first: Int[np.ndarray, " pairs"]
-    second: Int[np.ndarray, " pairs"]
+    Attributes:
+        names: The name of each print.
+        fingers: The finger of each print.
+        subjects: The subject of each print, if subjects are known.
+        sensors: The sensor of each print, which is empty text where it is not known.
+        probes: If this is set, so many prints are probes, and the rest are their gallery.
+        pairs: If this is set, only these pairs are compared.
+    """
+
+    names: Sequence[str]
+    fingers: Sequence[str] | np.ndarray
+    subjects: Sequence[str] | np.ndarray | None = None
+    sensors: Sequence[str] = ()
+    probes: int | None = None
+    pairs: Pairs | None = None
+
+    @cached_property
+    def owners(self) -> Owners:
+        """The fingers and the subjects as numbers."""
+        return Owners.of(self.fingers, self.subjects)
+
+    @property
+    def sides(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The positions of the probes and of the gallery, or of all prints and None."""
+        places = np.arange(len(self.fingers))
+        if self.probes is None:
+            return places, None
+        return places[: self.probes], places[self.probes :]
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The numbers of impostor and of genuine pairs."""
+        fingers, (rows, columns) = self.owners.fingers, self.sides
+        if self.pairs is None:
+            return pair_counts(fingers[rows], None if columns is None else fingers[columns])
+        genuine = int((fingers[self.pairs.first] == fingers[self.pairs.second]).sum())
+        return len(self.pairs.first) - genuine, genuine
+
+    @property
+    def is_every_pair(self) -> bool:
+        """Whether each print is compared with all the others."""
+        return self.probes is None and self.pairs is None
+
+    def digest(self) -> str:
+        """Returns a SHA-256 of the labels and the pairs. It knows nothing of the images."""
+        found = hashlib.sha256(json.dumps([list(self.names), self.probes]).encode())
+        for numbers in (self.owners.fingers, self.owners.subjects, *(self.pairs or ())):
+            found.update(numbers.astype("<i4").tobytes())
+        return found.hexdigest()
+
+    def listed(self) -> Pairs:
+        """Lists the pairs that are compared, row by row."""
+        if self.pairs is not None:
+            return self.pairs
+        rows, columns = self.sides
+        if columns is None:
+            return every_pair(len(rows))
+        rows, columns = rows.astype(np.int32), columns.astype(np.int32)
+        return Pairs(rows.repeat(len(columns)), np.tile(columns, len(rows)))
+
+
+def fvc_pairs(names: Sequence[str], fingers: Sequence[str]) -> Pairs:
+    """Lists the pairs of the Fingerprint Verification Competitions.
+
+    Those are each genuine pair once, and each pair of the first impressions of two fingers. A
+    finger's first impression is the first by name, where 2 comes before 10.
+    """
+    by_finger: dict[str, list[int]] = {}
+    for position in sorted(range(len(names)), key=lambda place: _in_number_order(names[place])):
+        by_finger.setdefault(fingers[position], []).append(position)
+    groups = [*by_finger.values(), [own[0] for own in by_finger.values()]]
+    if (count := sum(len(group) * (len(group) - 1) // 2 for group in groups)) > MOST_FVC_PAIRS:
+        raise InputError(
+            f"The FVC protocol gives {count:,} pairs of these prints, and the limit is "
+            f"{MOST_FVC_PAIRS:,}. Give fewer fingers, or --protocol all, which takes any number."
+        )
+    parts = [np.sort(g).astype(np.int32)[np.array(np.triu_indices(len(g), 1))] for g in groups]
+    return Pairs(*np.hstack(parts))
+
+
+def _in_number_order(name: str) -> list[tuple[int, str]]:
+    parts = re.split(r"([0-9]+)", name)
+    return [(int(part), "") if index % 2 else (0, part) for index, part in enumerate(parts)]
 
 
 class NameIndex:
@@ -187,98 +267,3 @@ def _cells(path: Path, line: str, delimiter: str) -> list[str]:
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV ({error}). Check its quotes.") from error
     return [cell.strip() for cell in cells if cell.strip()]
-
-
-# Says which pairs of prints an evaluation compares. A protocol knows nothing of any matcher.
-
-ALL, FVC = PROTOCOLS = ("all", "fvc")
-MOST_FVC_PAIRS = 20_000_000  # These are held in memory, and some 6,000 fingers give so many.
-
-
-@dataclass(frozen=True)
-class Comparisons:
-    """This class holds labelled prints, and says which of them are compared.
-
-    Attributes:
-        names: The name of each print.
-        fingers: The finger of each print.
-        subjects: The subject of each print, if subjects are known.
-        sensors: The sensor of each print, which is empty text where it is not known.
-        probes: If this is set, so many prints are probes, and the rest are their gallery.
-        pairs: If this is set, only these pairs are compared.
-    """
-
-    names: Sequence[str]
-    fingers: Sequence[str] | np.ndarray
-    subjects: Sequence[str] | np.ndarray | None = None
-    sensors: Sequence[str] = ()
-    probes: int | None = None
-    pairs: Pairs | None = None
-
-    @cached_property
-    def owners(self) -> Owners:
-        """The fingers and the subjects as numbers."""
-        return Owners.of(self.fingers, self.subjects)
-
-    @property
-    def sides(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The positions of the probes and of the gallery, or of all prints and None."""
-        places = np.arange(len(self.fingers))
-        if self.probes is None:
-            return places, None
-        return places[: self.probes], places[self.probes :]
-
-    @property
-    def counts(self) -> tuple[int, int]:
-        """The numbers of impostor and of genuine pairs."""
-        fingers, (rows, columns) = self.owners.fingers, self.sides
-        if self.pairs is None:
-            return pair_counts(fingers[rows], None if columns is None else fingers[columns])
-        genuine = int((fingers[self.pairs.first] == fingers[self.pairs.second]).sum())
-        return len(self.pairs.first) - genuine, genuine
-
-    @property
-    def is_every_pair(self) -> bool:
-        """Whether each print is compared with all the others."""
-        return self.probes is None and self.pairs is None
-
-    def digest(self) -> str:
-        """Returns a SHA-256 of the labels and the pairs. It knows nothing of the images."""
-        found = hashlib.sha256(json.dumps([list(self.names), self.probes]).encode())
-        for numbers in (self.owners.fingers, self.owners.subjects, *(self.pairs or ())):
-            found.update(numbers.astype("<i4").tobytes())
-        return found.hexdigest()
-
-    def listed(self) -> Pairs:
-        """Lists the pairs that are compared, row by row."""
-        if self.pairs is not None:
-            return self.pairs
-        rows, columns = self.sides
-        if columns is None:
-            return Pairs(*np.triu_indices(len(rows), 1))
-        rows, columns = rows.astype(np.int32), columns.astype(np.int32)
-        return Pairs(rows.repeat(len(columns)), np.tile(columns, len(rows)))
-
-
-def fvc_pairs(names: Sequence[str], fingers: Sequence[str]) -> Pairs:
-    """Lists the pairs of the Fingerprint Verification Competitions.
-
-    Those are each genuine pair once, and each pair of the first impressions of two fingers. A
-    finger's first impression is the first by name, where 2 comes before 10.
-    """
-    by_finger: dict[str, list[int]] = {}
-    for position in sorted(range(len(names)), key=lambda place: _in_number_order(names[place])):
-        by_finger.setdefault(fingers[position], []).append(position)
-    groups = [*by_finger.values(), [own[0] for own in by_finger.values()]]
-    if (count := sum(len(group) * (len(group) - 1) // 2 for group in groups)) > MOST_FVC_PAIRS:
-        raise InputError(
-            f"The FVC protocol gives {count:,} pairs of these prints, and the limit is "
-            f"{MOST_FVC_PAIRS:,}. Give fewer fingers, or --protocol all, which takes any number."
-        )
-    parts = [np.sort(g).astype(np.int32)[np.array(np.triu_indices(len(g), 1))] for g in groups]
-    return Pairs(*np.hstack(parts))
-
-
-def _in_number_order(name: str) -> list[tuple[int, str]]:
-    parts = re.split(r"([0-9]+)", name)
-    return [(int(part), "") if index % 2 else (0, part) for index, part in enumerate(parts)]

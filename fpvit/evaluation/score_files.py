@@ -1,11 +1,10 @@
-"""Reads and writes CSV files with the columns probe, gallery and score."""
+"""Reads the scores of other matchers, from CSV files with the columns probe, gallery and score."""
 
 import array
-import dataclasses
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,64 +12,20 @@ from jaxtyping import Float, Int
 
 from fpvit.base.errors import InputError
 from fpvit.base.text_files import Row, read_table
-from fpvit.evaluation.protocols import SIDES, NameIndex, Pairs, pair_in
+from fpvit.evaluation.protocols import SIDES, NameIndex, pair_in
+from fpvit.evaluation.trials import Pairs
 from fpvit.prints.files import without_image_suffix
 
-# Notices when a point or a comma in a table's numbers may group thousands.
-
+_MAX_ADDED_PAIRS = 50_000_000
 _GROUPED = re.compile(r"\D?[1-9]\d{0,2}[.,]\d{3}")
 _HUNDREDS = re.compile(r"\D?[1-9]\d\d")
 
 
-class DecimalMarks:
-    """This class watches one column of a table that is separated by semicolons.
-
-    Such a table may use either decimal mark, so only its other numbers tell what 1.234 means.
-    """
-
-    def __init__(self, column: str) -> None:
-        self._column = column
-        self._doubtful: dict[str, Row] = {}  # This is the first row like 1.234, for each mark.
-        self._decimal: set[str] = set()  # These marks were seen where they cannot group digits.
-        self._has_hundreds = False
-
-    def add(self, row: Row) -> None:
-        """Notes how a row writes its number."""
-        if not row.decimal_comma:
-            return
-        text = row[self._column]
-        mark = "," if "," in text else "." if "." in text else ""
-        if _GROUPED.fullmatch(text):
-            self._doubtful.setdefault(mark, row)
-        elif mark:
-            self._decimal.add(mark)
-        elif _HUNDREDS.fullmatch(text):
-            self._has_hundreds = True
-
-    def require_clear(self) -> None:
-        """Refuses the table if one of its numbers could be read in two ways."""
-        for mark, row in self._doubtful.items():
-            is_mixed = bool({*self._decimal, *self._doubtful} - {mark})
-            # Whole numbers, as a spreadsheet groups them, run from 987 to 1.234.
-            is_whole = mark == "." and self._has_hundreds and not self._decimal
-            if is_mixed or is_whole:
-                text = row[self._column]
-                raise row.error(
-                    f"{self._column} '{text}' could mean {text.replace(',', '.')} or "
-                    f"{text.replace(mark, '')}, so it is ambiguous. Save the file with one decimal "
-                    "mark and no thousands separators."
-                )
-
-
-# Reads and writes CSV files with the columns probe, gallery and score.
-
-_MAX_ADDED_PAIRS = 50_000_000
-
-
 @dataclass(frozen=True)
 class PairScores:
-    """This class lists scored pairs, each once, as positions in `names` with first < second."""
+    """This class lists a file's pairs in order, as positions in `names` with first < second."""
 
+    path: Path
     names: list[str]
     first: Int[np.ndarray, " pairs"]
     second: Int[np.ndarray, " pairs"]
@@ -84,8 +39,8 @@ class PairScores:
         renumber[positions] = np.arange(len(positions))
         first, second = renumber[self.first], renumber[self.second]
         kept, names = (first >= 0) & (second >= 0), [self.names[index] for index in positions]
-        unscored = sorted(set(names) & set(self.unscored))
-        return PairScores(names, first[kept], second[kept], self.scores[kept], unscored, self.notes)
+        pairs, unscored = (first[kept], second[kept]), sorted(set(names) & set(self.unscored))
+        return PairScores(self.path, names, *pairs, self.scores[kept], unscored, self.notes)
 
     def of(self, wanted: Pairs) -> Float[np.ndarray, " wanted"]:
         """Looks up some pairs. Only the pairs of an `unscored` print may lack a score."""
@@ -93,38 +48,20 @@ class PairScores:
             pairs.first.astype(np.int64) * len(self.names) + pairs.second
             for pairs in (self, wanted)
         )
-        order = np.argsort(keys, kind="stable")
-        places = np.append(order, -1)[np.searchsorted(keys, asked, sorter=order)]
+        places = np.searchsorted(keys, asked)
         found = np.append(keys, -1)[places] == asked
         scores = np.where(found, np.append(self.scores, 0)[places], np.nan)
         failed = np.isin(self.names, self.unscored)
+        # If most prints are missing, that is an oversight and they do not count as failures.
         if failed.mean() <= 0.5:
             scores[failed[wanted.first] | failed[wanted.second]] = -np.inf
         if (missing := np.isnan(scores)).any():
-            names = (self.names[side[missing.argmax()]] for side in wanted)
+            names = " and ".join(self.names[side[missing.argmax()]] for side in wanted)
             raise InputError(
-                f"{missing.sum():,} pair(s) of the protocol have no score, such as "
-                f"{' and '.join(names)}. Score them, or write -inf for a comparison that failed."
+                f"{self.path}: {missing.sum():,} pair(s) of the protocol have no score, such as "
+                f"{names}. Score them, or write -inf for a comparison that failed."
             )
         return scores
-
-    def matrix(self) -> Float[np.ndarray, "prints prints"]:
-        """Returns the whole matrix. Only the pairs of an `unscored` print may lack a score."""
-        matrix = np.full((len(self.names), len(self.names)), np.nan)
-        matrix[self.first, self.second] = matrix[self.second, self.first] = self.scores
-        np.fill_diagonal(matrix, 0)
-        failed = np.isin(self.names, self.unscored)
-        # If most prints are missing, that is an oversight and they do not count as failures.
-        if failed.mean() <= 0.5:
-            matrix[failed] = matrix[:, failed] = -np.inf
-        if (missing := np.isnan(matrix)).any():
-            pair = np.unravel_index(missing.argmax(), missing.shape)
-            raise InputError(
-                f"{missing.sum() // 2:,} pair(s) have no score, such as "
-                f"{' and '.join(self.names[one] for one in pair)}. Fusion needs every pair; "
-                "write -inf for a comparison that failed."
-            )
-        return matrix
 
 
 def finger_of(name: str) -> str:
@@ -136,6 +73,32 @@ def finger_of(name: str) -> str:
             "or give the labelled prints as DATA."
         )
     return finger
+
+
+def read_scores(
+    path: Path, names: Sequence[str] | None = None, tested: Sequence[str] | None = None
+) -> PairScores:
+    """Reads a score file for some prints.
+
+    `names` are the prints of the data set. Without them, the file's own names are used, sorted.
+    Only pairs of `tested` prints count, and by default all prints are tested.
+    """
+    listed = read_listed_scores(path, names)
+    if tested is not None and len(tested) < len(listed.names):
+        listed = listed.among(np.flatnonzero(np.isin(listed.names, tested)))
+    names, absent = listed.names, np.flatnonzero(np.isin(listed.names, listed.unscored))
+    if len(absent) * len(names) > _MAX_ADDED_PAIRS:
+        raise InputError(
+            f"{path} leaves out {len(absent):,} of the {len(names):,} prints. "
+            "Give as DATA only the prints that the matcher was run on."
+        )
+    row, column = absent[:, None], np.arange(len(names))
+    added = (np.minimum(row, column) * len(names) + np.maximum(row, column))[row != column]
+    keys = np.append(listed.first * len(names) + listed.second, added)
+    keys, kept = np.unique(keys, return_index=True)
+    first, second = np.divmod(keys, len(names))
+    scores = np.append(listed.scores, np.full(len(added), -np.inf))[kept]
+    return replace(listed, first=first, second=second, scores=scores)
 
 
 def read_listed_scores(path: Path, names: Sequence[str] | None) -> PairScores:
@@ -211,43 +174,13 @@ def _each_once(
 
     unscored = [names[index] for index in np.setdiff1d(np.arange(len(names)), named)]
     first, second = np.divmod(pairs, len(names))
-    return PairScores(names, first, second, scores, unscored, tuple(notes))
-
-
-def read_scores(
-    path: Path, names: Sequence[str] | None = None, tested: Sequence[str] | None = None
-) -> PairScores:
-    """Reads a score file for some prints.
-
-    `names` are the prints of the data set. Without them, the file's own names are used, sorted.
-    Only pairs of `tested` prints count, and by default all prints are tested.
-    """
-    listed = read_listed_scores(path, names)
-    if tested is not None and len(tested) < len(listed.names):
-        listed = listed.among(np.flatnonzero(np.isin(listed.names, tested)))
-    names, absent = listed.names, np.flatnonzero(np.isin(listed.names, listed.unscored))
-    if len(absent) * len(names) > _MAX_ADDED_PAIRS:
-        raise InputError(
-            f"{path} leaves out {len(absent):,} of the {len(names):,} prints. "
-            "Give as DATA only the prints that the matcher was run on."
-        )
-    row, column = absent[:, None], np.arange(len(names))
-    added = np.unique(
-        (np.minimum(row, column) * len(names) + np.maximum(row, column))[row != column]
-    )
-    first, second = np.divmod(added, len(names))
-    return dataclasses.replace(
-        listed,
-        first=np.append(listed.first, first),
-        second=np.append(listed.second, second),
-        scores=np.append(listed.scores, np.full(len(added), -np.inf)),
-    )
+    return PairScores(path, names, first, second, scores, unscored, tuple(notes))
 
 
 def _read_rows(
     path: Path, pair_of: Callable[[Row], tuple[int, int]]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    pairs, scores, marks = array.array("i"), array.array("d"), DecimalMarks("score")
+    pairs, scores, marks = array.array("i"), array.array("d"), _DecimalMarks()
     for row in read_table(path, (*SIDES, "score")):
         pairs.extend(pair_of(row))
         scores.append(row.number("score"))
@@ -258,3 +191,43 @@ def _read_rows(
     if not scores:
         raise InputError(f"{path} has a header but no scores.")
     return np.array(pairs[::2], np.int64), np.array(pairs[1::2], np.int64), np.array(scores)
+
+
+class _DecimalMarks:
+    """This class notices when a point or a comma in the scores may group thousands.
+
+    A table with semicolons may use either decimal mark, so only its other numbers tell what 1.234
+    means.
+    """
+
+    def __init__(self) -> None:
+        self._doubtful: dict[str, Row] = {}  # This is the first row like 1.234, for each mark.
+        self._decimal: set[str] = set()  # These marks were seen where they cannot group digits.
+        self._has_hundreds = False
+
+    def add(self, row: Row) -> None:
+        """Notes how a row writes its number."""
+        if not row.decimal_comma:
+            return
+        text = row["score"]
+        mark = "," if "," in text else "." if "." in text else ""
+        if _GROUPED.fullmatch(text):
+            self._doubtful.setdefault(mark, row)
+        elif mark:
+            self._decimal.add(mark)
+        elif _HUNDREDS.fullmatch(text):
+            self._has_hundreds = True
+
+    def require_clear(self) -> None:
+        """Refuses the table if one of its numbers could be read in two ways."""
+        for mark, row in self._doubtful.items():
+            is_mixed = bool({*self._decimal, *self._doubtful} - {mark})
+            # Whole numbers, as a spreadsheet groups them, run from 987 to 1.234.
+            is_whole = mark == "." and self._has_hundreds and not self._decimal
+            if is_mixed or is_whole:
+                text = row["score"]
+                raise row.error(
+                    f"score '{text}' could mean {text.replace(',', '.')} or "
+                    f"{text.replace(mark, '')}, so it is ambiguous. Save the file with one decimal "
+                    "mark and no thousands separators."
+                )

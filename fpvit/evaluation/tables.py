@@ -1,4 +1,4 @@
-"""Makes the tables of evaluations, for a terminal, for Markdown and for LaTeX."""
+"""Makes tables from the content of metrics.json, for a terminal, CSV, Markdown and LaTeX."""
 
 import csv
 import io
@@ -10,8 +10,14 @@ from typing import Any, NamedTuple
 
 from fpvit.base.terminal import columns, printable
 
-# Writes a table as Markdown or LaTeX. Its cells may hold the user's text, so all are escaped.
-
+TABLES = ("results", "differences", "search", "sensors", "same_person", "configs", "provenance")
+_IN_TERMINAL = ("results", "differences", "sensors", "same_person", "configs")
+_FVC = {"FMR100": "fmr100", "FMR1000": "fmr1000", "ZeroFMR": "zero_fmr"}
+_FAR_OF = {"fmr100": "0.01", "fmr1000": "0.001"}
+_COUNTS = {"Genuine pairs": "genuine_pairs", "Impostor pairs": "impostor_pairs"}
+_FPIRS = ("0.1", "0.01", "0.001")
+_MARK = "*"
+_MARK_NOTE = "* The pairs allow fewer than 10 false accepts at this rate, too few to trust it."
 _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -25,55 +31,8 @@ _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
 }
 
 
-@dataclass(frozen=True)
-class Table:
-    """A table has a title, rows of text and a note."""
-
-    title: str
-    rows: list[list[str]]  # The first row is the header, and the first column holds names.
-    note: str = ""
-    is_prose: bool = False  # If this is set, the cells are words, which are aligned to the left.
-
-    def markdown(self) -> str:
-        """Returns the table in Markdown, with its title as a heading."""
-        header, *rows = (f"| {' | '.join(map(_markdown, row))} |" for row in self.rows)
-        rule = "|---|" + ("---|" if self.is_prose else "--:|") * (len(self.rows[0]) - 1)
-        parts = (
-            f"## {_markdown(self.title)}",
-            "\n".join([header, rule, *rows]),
-            _markdown(self.note),
-        )
-        return "\n\n".join(filter(None, parts)) + "\n"
-
-    def latex(self) -> str:
-        """Returns the table in LaTeX, which needs the packages booktabs and adjustbox."""
-        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in self.rows)
-        side = "l" if self.is_prose else "r"
-        lines = [
-            r"\begin{table*}",
-            r"\centering",
-            rf"\caption{{{_latex(f'{self.title}. {self.note}'.strip())}}}",
-            r"\begin{adjustbox}{max width=\textwidth}",
-            rf"\begin{{tabular}}{{l{side * (len(self.rows[0]) - 1)}}}",
-            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-            *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table*}"),
-        ]
-        return "\n".join(lines) + "\n"
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
-
-
-def _latex(text: str) -> str:
-    escaped = " ".join(text.split()).translate(str.maketrans(_LATEX))
-    return re.sub("-(?=-)", "-{}", escaped)  # LaTeX would join the hyphens of a flag into a dash.
-
-
-# Holds a table of rates with their intervals, and writes it for people and for spreadsheets.
-
-MARK = "*"
-MARK_NOTE = f"{MARK} The pairs allow fewer than 10 false accepts at this rate, too few to trust it."
+Metrics = Mapping[str, Any]  # This is the content of metrics.json, or a part of it.
+Columns = dict[str, str]  # This maps a column's title to a path such as "tar_at_far/0.001".
 
 
 class RateCell(NamedTuple):
@@ -88,93 +47,97 @@ Cell = RateCell | str | int
 
 
 @dataclass(frozen=True)
-class FigureTable:
-    """This table's cells are rates, counts or text. The first column holds names."""
+class Table:
+    """A table's cells are rates, counts or text, and its first column holds names.
+
+    Text may be the user's, so every form escapes it.
+    """
 
     title: str
-    header: list[str]
-    rows: list[list[Cell]]
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
     note: str = ""
+    is_prose: bool = False  # If this is set, the cells are words, which are aligned to the left.
 
-    def text(self) -> Table:
-        """Returns the table as a paper shows it, with rates in percent."""
-        rates = [cell for row in self.rows for cell in row if isinstance(cell, RateCell)]
-        widths = [rate.interval[1] - rate.interval[0] for rate in rates if rate.interval]
-        digits = 3 if any(width < 0.001 for width in widths) else 2
-        notes = ["Rates are in percent, with 95% intervals."] * bool(rates) + [self.note]
-        notes += [MARK_NOTE] * any(rate.is_marked for rate in rates)
-        rows = [[_text(cell, digits) for cell in row] for row in self.rows]
-        return Table(self.title, [self.header, *rows], " ".join(filter(None, notes)), not rates)
+    @property
+    def rates(self) -> list[RateCell]:
+        """The cells that hold rates."""
+        return [cell for row in self.rows for cell in row if isinstance(cell, RateCell)]
+
+    @property
+    def caption(self) -> str:
+        """The note, with what a reader must know of the rates."""
+        unit = "Rates are in percent, with 95% intervals." if self.rates else ""
+        return " ".join(filter(None, [unit, self.note, *mark_note(self)]))
+
+    def text_rows(self) -> list[list[str]]:
+        """Returns the header and the rows as a paper shows them, with rates in percent."""
+        digits = max((_digits(rate.interval) for rate in self.rates if rate.interval), default=2)
+        return [[_text(cell, digits) for cell in row] for row in (self.header, *self.rows)]
+
+    def terminal_rows(self) -> list[list[str]]:
+        """Returns the header and the rows as text, with each row's intervals in a row below it."""
+        rows = []
+        for row in (self.header, *self.rows):
+            rows.append(list(map(_value, row)))
+            if any(intervals := list(map(_interval, row))):
+                rows.append(["  95% interval", *intervals[1:]])
+        return rows
+
+    def markdown(self) -> str:
+        """Returns the table in Markdown, with its title as a heading."""
+        header, *rows = (f"| {' | '.join(map(_markdown, row))} |" for row in self.text_rows())
+        rule = "|---|" + ("---|" if self.is_prose else "--:|") * (len(self.header) - 1)
+        title, body = f"## {_markdown(self.title)}", "\n".join([header, rule, *rows])
+        return "\n\n".join(filter(None, [title, body, _markdown(self.caption)])) + "\n"
+
+    def latex(self) -> str:
+        """Returns the table in LaTeX, which needs the packages booktabs and adjustbox."""
+        header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in self.text_rows())
+        side = "l" if self.is_prose else "r"
+        lines = [
+            r"\begin{table*}",
+            r"\centering",
+            rf"\caption{{{_latex(f'{self.title}. {self.caption}'.strip())}}}",
+            r"\begin{adjustbox}{max width=\textwidth}",
+            rf"\begin{{tabular}}{{l{side * (len(self.header) - 1)}}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table*}"),
+        ]
+        return "\n".join(lines) + "\n"
 
     def csv(self) -> bytes:
         """Returns the table with rates as fractions, and a column for each end of an interval."""
-        are_rates = [isinstance(cell, RateCell) for cell in self.rows[0]]
-        header = [
-            name + end
-            for name, is_rate in zip(self.header, are_rates, strict=True)
-            for end in (("", " low", " high") if is_rate else ("",))
-        ]
-        lines: list[list[object]] = [[*header, *["Too few pairs for"] * any(are_rates)]]
-        for row in self.rows:
-            lines.append([part for cell in row for part in _parts(cell)])
-            cells = zip(self.header, row, strict=True)
-            marked = [name for name, cell in cells if isinstance(cell, RateCell) and cell.is_marked]
-            lines[-1] += ["; ".join(marked)] * any(are_rates)
-        return as_csv(lines)
+        header: list[object] = []
+        for name, cell in zip(self.header, self.rows[0], strict=True):
+            header += (
+                [name, f"{name} low", f"{name} high"] if isinstance(cell, RateCell) else [name]
+            )
+        lines = [[part for cell in row for part in _parts(cell)] for row in self.rows]
+        if self.rates:
+            header.append("Too few pairs for")
+            for line, row in zip(lines, self.rows, strict=True):
+                cells = zip(self.header, row, strict=True)
+                line.append(
+                    "; ".join(n for n, c in cells if isinstance(c, RateCell) and c.is_marked)
+                )
+        return as_csv([header, *lines])
 
 
-def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
-    """Writes rows as a CSV file, in which a spreadsheet takes no text for a formula."""
-    text = io.StringIO()
-    csv.writer(text).writerows(map(_inert, row) for row in rows)
-    return text.getvalue().encode(errors="backslashreplace")
-
-
-def _inert(cell: object) -> object:
-    is_formula = isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell)
-    return f"'{cell}" if is_formula and not re.fullmatch(r"-[\d.e-]*", str(cell)) else cell
-
-
-def _parts(cell: Cell) -> Sequence[object]:
-    return [cell.value, *(cell.interval or (None, None))] if isinstance(cell, RateCell) else [cell]
-
-
-def _text(cell: Cell, digits: int) -> str:
-    if not isinstance(cell, RateCell):
-        return cell if isinstance(cell, str) else f"{cell:,}"
-    if cell.value is None:
-        return "n/a"
-    value, *ends = (f"{100 * rate:z.{digits}f}" for rate in (cell.value, *(cell.interval or ())))
-    return value + MARK * cell.is_marked + (f" [{', '.join(ends)}]" if ends else "")
-
-
-# Makes the tables of one evaluation, or of several, from the content of metrics.json.
-
-Metrics = Mapping[str, Any]  # This is the content of metrics.json.
-Columns = dict[str, str]  # This maps a column's title to a path such as "tar_at_far/0.001".
-
-TABLES = ("results", "differences", "search", "sensors", "same_person", "configs", "provenance")
-_FVC = {"FMR100": "fmr100", "FMR1000": "fmr1000", "ZeroFMR": "zero_fmr"}
-_FAR_OF = {"fmr100": "0.01", "fmr1000": "0.001"}
-_COUNTS = {"Genuine pairs": "genuine_pairs", "Impostor pairs": "impostor_pairs"}
-
-
-def tables_of(metrics: Metrics) -> dict[str, FigureTable]:
+def tables_of(metrics: Metrics) -> dict[str, Table]:
     """Returns each table that has rows, by its name in `TABLES`."""
-    makers = (results_table, _differences, _search, _sensors, _same_person, _configs, _provenance)
+    makers = (_results, _differences, _search, _sensors, _same_person, _configs, provenance)
     tables = {name: make(metrics) for name, make in zip(TABLES, makers, strict=True)}
     return {name: table for name, table in tables.items() if table.rows}
 
 
-def results_table(metrics: Metrics) -> FigureTable:
-    """Returns each system's headline figures."""
-    columns = _headline_columns(metrics)
-    rows = [
-        [name, *_rates(one, columns), *_counts(one), len(one["failed"])]
-        for name, one in metrics["systems"].items()
-    ]
-    header = ["System", *columns, *_COUNTS, "Failed prints"]
-    return FigureTable("Error rates", header, rows, " ".join(warning_lines(metrics)))
+def summary_text(metrics: Metrics) -> str:
+    """Returns the table of headline figures, and below it the other main tables with titles."""
+    first, *others = (one for name, one in tables_of(metrics).items() if name in _IN_TERMINAL)
+    parts = [columns(first.terminal_rows())]
+    parts += [f"{table.title}\n{columns(table.terminal_rows())}" for table in others]
+    text = "\n\n".join([*parts, *mark_note(first, *others)])
+    return "\n".join(line.rstrip() for line in text.splitlines())
 
 
 def warning_lines(metrics: Metrics) -> list[str]:
@@ -194,18 +157,50 @@ def warning_lines(metrics: Metrics) -> list[str]:
     return lines
 
 
+def note_lines(metrics: Metrics) -> list[str]:
+    """Lists each note once, with the systems that it is about unless that is all of them."""
+    about: dict[str, list[str]] = {}
+    for name, system in metrics["systems"].items():
+        for note in system["notes"]:
+            about.setdefault(note, []).append(name)
+    everyone = list(metrics["systems"])
+    return [
+        note if names == everyone else f"{', '.join(names)}: {note}"
+        for note, names in about.items()
+    ]
+
+
+def mark_note(*tables: Table) -> list[str]:
+    """Returns the sentence that explains the mark on a rate, if any rate has it."""
+    return [_MARK_NOTE] if any(rate.is_marked for one in tables for rate in one.rates) else []
+
+
+def _results(metrics: Metrics) -> Table:
+    columns = _headline_columns(metrics)
+    rows = [
+        [name, *_rates(one, columns), *_counts(one), len(one["failed"])]
+        for name, one in metrics["systems"].items()
+    ]
+    header = ["System", *columns, *_COUNTS, "Failed prints"]
+    return Table("Error rates", header, rows, " ".join(warning_lines(metrics)))
+
+
 def _headline_columns(metrics: Metrics) -> Columns:
     """Chooses FVC's figures under its protocol, or else the TAR at 0.1% and the lowest FARs."""
     if metrics.get("protocol") == "fvc":
         return {"EER": "eer", **_FVC}
     systems = metrics["systems"].values()
-    fars = _measured_fars(systems)
-    columns = {"EER": "eer", **_tars(far for far in fars if far in fars[-2:] or far == "0.001")}
+    known = {far for one in systems for far, tar in one["tar_at_far"].items() if tar is not None}
+    fars = sorted(known, key=float, reverse=True)
+    columns = {
+        "EER": "eer",
+        **tar_columns(far for far in fars if far in fars[-2:] or far == "0.001"),
+    }
     has_search = any(system["search"] for system in systems)
     return columns | ({"Rank 1": "search/cmc/1"} if has_search else {})
 
 
-def _differences(metrics: Metrics) -> FigureTable:
+def _differences(metrics: Metrics) -> Table:
     columns = _headline_columns(metrics)
     rows: list[list[Cell]] = []
     for entry in metrics.get("differences", []):
@@ -222,51 +217,48 @@ def _differences(metrics: Metrics) -> FigureTable:
         ]
         rows.append([" minus ".join(entry["systems"]), *cells, ", ".join(clear) or "none"])
     note = "A difference is clear if its interval does not hold zero."
-    return FigureTable("Paired differences", ["Systems", *columns, "Clear differences"], rows, note)
+    return Table("Paired differences", ["Systems", *columns, "Clear differences"], rows, note)
 
 
-def _search(metrics: Metrics) -> FigureTable:
-    columns = {f"Rank {rank}": f"search/cmc/{rank}" for rank in (1, 5, 20)}
-    for fpir in ("0.1", "0.01", "0.001"):
-        columns[f"FNIR at FPIR {_percent(fpir)}"] = f"search/fnir_at_fpir/{fpir}"
+def _search(metrics: Metrics) -> Table:
     systems = {name: one for name, one in metrics["systems"].items() if one["search"]}
-    columns = _measured(columns, systems.values())
+    columns = _measured(search_columns([1, 5, 20]), systems.values())
     sizes = {"Gallery": "gallery", "Probes": "probes", "Probes with no mate": "non_mated_probes"}
     rows = [
         [name, *_rates(one, columns), *(one["search"][key] for key in sizes.values())]
         for name, one in systems.items()
     ]
-    return FigureTable("Search", ["System", *columns, *sizes], rows)
+    return Table("Search", ["System", *columns, *sizes], rows)
 
 
-def _sensors(metrics: Metrics) -> FigureTable:
+def _sensors(metrics: Metrics) -> Table:
     entries = []
     for name, system in metrics["systems"].items():
         entries += [(name, sensor, one) for sensor, one in system.get("by_sensor", {}).items()]
         pairs = system.get("by_sensor_pair", [])
         entries += [(name, " against ".join(one["sensors"]), one) for one in pairs]
-    columns = {"EER": "eer", **_tars(["0.01", "0.001"])}
+    columns = {"EER": "eer", **tar_columns(["0.01", "0.001"])}
     columns = _measured(columns, [one for *_, one in entries])
     rows = [[name, sensor, *_rates(one, columns), *_counts(one)] for name, sensor, one in entries]
     note = "Each row has the thresholds of its own impostor pairs."
-    return FigureTable("Sensors", ["System", "Sensors", *columns, *_COUNTS], rows, note)
+    return Table("Sensors", ["System", "Sensors", *columns, *_COUNTS], rows, note)
 
 
-def _same_person(metrics: Metrics) -> FigureTable:
+def _same_person(metrics: Metrics) -> Table:
     entries = {n: s["same_person"] for n, s in metrics["systems"].items() if s.get("same_person")}
     columns = {"EER": "eer"}
     for far in ("0.01", "0.001", "0.0001"):
-        columns[f"Accepted at FAR {_percent(far)}"] = f"far_at_threshold/{far}"
+        columns[f"Accepted at FAR {percent(far)}"] = f"far_at_threshold/{far}"
     columns = _measured(columns, entries.values())
     rows = [[name, *_rates(one, columns), *_counts(one)] for name, one in entries.items()]
     note = (
         "These impostors are other fingers of the same person. A share is accepted at the "
         "threshold that gives the stated FAR on all impostor pairs."
     )
-    return FigureTable("Impostors from the same person", ["System", *columns, *_COUNTS], rows, note)
+    return Table("Impostors from the same person", ["System", *columns, *_COUNTS], rows, note)
 
 
-def _configs(metrics: Metrics) -> FigureTable:
+def _configs(metrics: Metrics) -> Table:
     """Lists the keys that have different values among the models that have them."""
     origins = metrics.get("provenance", {}).get("systems", {})
     configs = {name: one["config"] for name, one in origins.items() if one.get("config")}
@@ -276,10 +268,11 @@ def _configs(metrics: Metrics) -> FigureTable:
         if len({*values} - {""}) > 1:
             rows.append([key, *values])
     note = "A cell is empty if that model does not record the key."
-    return FigureTable("Config keys that differ", ["Key", *configs], rows, note)
+    return Table("Config keys that differ", ["Key", *configs], rows, note, is_prose=True)
 
 
-def _provenance(metrics: Metrics) -> FigureTable:
+def provenance(metrics: Metrics) -> Table:
+    """Lists the hashes of the systems and of the data, the versions and the command."""
     rows: list[list[Cell]] = []
     for label, one in metrics.get("reports", {"": metrics}).items():
         made_by = one.get("provenance", {})
@@ -288,6 +281,7 @@ def _provenance(metrics: Metrics) -> FigureTable:
             f"{name} SHA-256": origin.get("sha256")
             for name, origin in made_by.get("systems", {}).items()
         }
+        facts |= {f"{name} identity": hashed for name, hashed in made_by.get("data", {}).items()}
         for side in ("data", "gallery"):
             if about := one.get(side):
                 sizes = f"{about['prints']:,} prints of {about['fingers']:,} fingers"
@@ -297,17 +291,17 @@ def _provenance(metrics: Metrics) -> FigureTable:
         facts["versions"] = ", ".join(f"{name} {number}" for name, number in versions.items())
         facts["command"] = made_by.get("command")
         rows += [[f"{label}: {k}" if label else k, text] for k, text in facts.items() if text]
-    return FigureTable("Where the figures come from", ["Item", "Value"], rows)
+    return Table("Where the figures come from", ["Item", "Value"], rows, is_prose=True)
 
 
 def _rates(entry: Metrics, columns: Columns) -> list[RateCell]:
-    """Reads some rates of an entry, which has no intervals if release 0.1.0 wrote it."""
+    """Reads some rates of an entry, which has no intervals if fpvit 0.1.0 wrote it."""
     cells = []
     for path in columns.values():
-        value, rate = _value_at(entry, path), _FAR_OF.get(path, path.rpartition("/")[2])
+        value, rate = value_at(entry, path), _FAR_OF.get(path, path.rpartition("/")[2])
         lacking = "search/unsupported_fpirs" if path.startswith("search") else "unsupported_fars"
-        is_marked = value is not None and rate in (_value_at(entry, lacking) or ())
-        cells.append(RateCell(value, _value_at(entry, f"intervals/{path}"), is_marked))
+        is_marked = value is not None and rate in (value_at(entry, lacking) or ())
+        cells.append(RateCell(value, value_at(entry, f"intervals/{path}"), is_marked))
     return cells
 
 
@@ -321,20 +315,23 @@ def _measured(columns: Columns, entries: Iterable[Metrics]) -> Columns:
     return {
         title: path
         for title, path in columns.items()
-        if any(_value_at(entry, path) is not None for entry in entries)
+        if any(value_at(entry, path) is not None for entry in entries)
     }
 
 
-def _measured_fars(systems: Iterable[Metrics]) -> list[str]:
-    fars = {far for one in systems for far, tar in one["tar_at_far"].items() if tar is not None}
-    return sorted(fars, key=float, reverse=True)
+def tar_columns(fars: Iterable[str]) -> Columns:
+    """Returns a column for the TAR at each of some FARs."""
+    return {f"TAR at FAR {percent(far)}": f"tar_at_far/{far}" for far in fars}
 
 
-def _tars(fars: Iterable[str]) -> Columns:
-    return {f"TAR at FAR {_percent(far)}": f"tar_at_far/{far}" for far in fars}
+def search_columns(ranks: Iterable[int]) -> Columns:
+    """Returns a column for the CMC at each of some ranks, and for the FNIR at each FPIR."""
+    fnirs = {f"FNIR at FPIR {percent(k)}": f"search/fnir_at_fpir/{k}" for k in _FPIRS}
+    return {f"Rank {rank}": f"search/cmc/{rank}" for rank in ranks} | fnirs
 
 
-def _percent(rate: str) -> str:
+def percent(rate: str) -> str:
+    """Formats the key of a rate, such as "0.001", as a percentage."""
     return f"{100 * float(rate):g}%"
 
 
@@ -342,70 +339,59 @@ def _as_text(value: object) -> str:
     return value if isinstance(value, str) and value else json.dumps(value)
 
 
-def _value_at(tree: Metrics, path: str) -> Any:
+def value_at(tree: Metrics, path: str) -> Any:
+    """Returns the value at a path such as "tar_at_far/0.001", or None if there is none."""
     found: Any = tree
     for key in path.split("/"):
         found = (found or {}).get(key)
     return found
 
 
-# Lays out the headline figures and the notes of an evaluation for a terminal.
-
-_IN_TERMINAL = ("results", "differences", "sensors", "same_person", "configs")
-
-
-def summary_rows(table: FigureTable) -> list[list[str]]:
-    """Returns a table's header and rows as text, with each row's intervals in a row below it."""
-    rows = [list(map(printable, table.header))]
-    for row in table.rows:
-        rows.append(list(map(_value, row)))
-        if any(intervals := list(map(_interval, row))):
-            rows.append(["  95% interval", *intervals[1:]])
-    return rows
+def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    """Writes rows as a CSV file, in which a spreadsheet takes no text for a formula."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_inert, row) for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
 
 
-def note_lines(metrics: Metrics) -> list[str]:
-    """Lists each note once, with the systems that it is about unless that is all of them."""
-    about: dict[str, list[str]] = {}
-    for name, system in metrics["systems"].items():
-        for note in system["notes"]:
-            about.setdefault(note, []).append(name)
-    everyone = list(metrics["systems"])
-    return [
-        note if names == everyone else f"{', '.join(names)}: {note}"
-        for note, names in about.items()
-    ]
+def _inert(cell: object) -> object:
+    is_formula = isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell)
+    return f"'{cell}" if is_formula and not re.fullmatch(r"-[\d.e-]*", str(cell)) else cell
 
 
-def mark_note(*tables: FigureTable) -> list[str]:
-    """Returns the sentence that explains the mark on a rate, if any rate has it."""
-    cells = (cell for table in tables for row in table.rows for cell in row)
-    return [MARK_NOTE] * any(isinstance(cell, RateCell) and cell.is_marked for cell in cells)
+def _markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
 
 
-def percent(rate: float | None) -> str:
-    """Formats a rate as a percentage, or as "n/a" if it was not measured."""
-    return "n/a" if rate is None else f"{rate:z.3%}"
+def _latex(text: str) -> str:
+    escaped = " ".join(text.split()).translate(str.maketrans(_LATEX))
+    return re.sub("-(?=-)", "-{}", escaped)  # LaTeX would join the hyphens of a flag into a dash.
 
 
-def summary_text(metrics: Metrics) -> str:
-    """Returns the table of headline figures, and below it the other main tables with titles."""
-    first, *others = (one for name, one in tables_of(metrics).items() if name in _IN_TERMINAL)
-    parts = [columns(summary_rows(first))]
-    parts += [f"{table.title}\n{columns(summary_rows(table))}" for table in others]
-    text = "\n\n".join([*parts, *mark_note(first, *others)])
-    return "\n".join(line.rstrip() for line in text.splitlines())
+def _parts(cell: Cell) -> Sequence[object]:
+    return [cell.value, *(cell.interval or (None, None))] if isinstance(cell, RateCell) else [cell]
+
+
+def _digits(interval: Sequence[float]) -> int:
+    return 3 if interval[1] - interval[0] < 0.001 else 2
+
+
+def _text(cell: Cell, digits: int) -> str:
+    if not isinstance(cell, RateCell):
+        return cell if isinstance(cell, str) else f"{cell:,}"
+    if cell.value is None:
+        return "n/a"
+    value, *ends = (f"{100 * rate:z.{digits}f}" for rate in (cell.value, *(cell.interval or ())))
+    return value + (_MARK if cell.is_marked else "") + (f" [{', '.join(ends)}]" if ends else "")
 
 
 def _value(cell: Cell) -> str:
-    if isinstance(cell, RateCell):
-        return MARK * cell.is_marked + percent(cell.value)
-    return printable(cell) if isinstance(cell, str) else f"{cell:,}"
+    if not isinstance(cell, RateCell) or cell.value is None:
+        return printable(_text(cell, 0))
+    return f"{_MARK if cell.is_marked else ''}{cell.value:z.3%}"
 
 
 def _interval(cell: Cell) -> str:
     if not isinstance(cell, RateCell) or not cell.interval:
         return ""
-    low, high = cell.interval
-    digits = 3 if high - low < 0.001 else 2
-    return f"{100 * low:z.{digits}f} to {100 * high:z.{digits}f}"
+    return " to ".join(f"{100 * end:z.{_digits(cell.interval)}f}" for end in cell.interval)

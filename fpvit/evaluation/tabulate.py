@@ -11,10 +11,12 @@ from matplotlib.figure import Figure
 from fpvit.base.checksums import naming_damage
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, as_paths
-from fpvit.evaluation import evaluate
-from fpvit.evaluation.error_plots import as_png, plots_of
-from fpvit.evaluation.measuring import MeasuredSystems, ModelScores, system_names
-from fpvit.evaluation.report import METRICS, inline, read_evaluation, rendered, write_paper_files
+from fpvit.evaluation.error_plots import plot_curves, plots_of
+from fpvit.evaluation.evaluate import command_line, of_model, versions
+from fpvit.evaluation.labelled import held_out_prints
+from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
+from fpvit.evaluation.protocols import ALL
+from fpvit.evaluation.report import METRICS, html, inline, read_evaluation, write_paper_files
 from fpvit.evaluation.systems import Curves, paired_differences, restored_estimates
 from fpvit.evaluation.tables import summary_text, tables_of, warning_lines
 from fpvit.evaluation.tested_prints import Selection, TestedPrints
@@ -22,7 +24,9 @@ from fpvit.inference.model import load_model
 from fpvit.inference.model_files import ModelChoice, holds_model
 from fpvit.matching.matcher import EMBEDDING
 
-# Holds the figures of several runs, and shows them as one table and one plot.
+_log = logging.getLogger(__name__)
+
+Report = tuple[dict[str, Any], dict[str, Curves]]  # These are the metrics and the curves.
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +50,7 @@ class Tabulation:
         Returns:
             The figure.
         """
-        return plots_of(self.curves)["det"]
+        return plot_curves(self.curves, "det")
 
     def save(self, out: StrPath) -> Path:
         """Writes the tables as CSV, Markdown and LaTeX, the plots as SVG and PDF, and their points.
@@ -62,16 +66,8 @@ class Tabulation:
         return out
 
     def _repr_html_(self) -> str:
-        tables, figure = tables_of(self.metrics), self.plot()
-        shown = [table.text() for name, table in tables.items() if name != "provenance"]
-        return rendered("tabulation.html.jinja", tables=shown, plot=inline(figure, as_png(figure)))
-
-
-# Puts several evaluations and training runs into one table and one plot.
-
-Report = tuple[dict[str, Any], dict[str, Curves]]  # These are the metrics and the curves.
-
-_log = logging.getLogger(__name__)
+        shown = [table for name, table in tables_of(self.metrics).items() if name != "provenance"]
+        return html("tabulation.html.jinja", tables=shown, plot=inline(self.plot()))
 
 
 def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> Tabulation:
@@ -101,7 +97,7 @@ def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> T
         is_report = (path / METRICS).is_file()
         reports[label] = read_evaluation(path / METRICS) if is_report else _measured(path, label)
     with naming_damage(" or ".join(map(str, paths)), "Evaluate again."):
-        tabulation = _joined(reports)
+        tabulation = _merge_reports(reports)
     for warning in warning_lines(tabulation.metrics):
         _log.warning("%s", warning)
     if out is not None:
@@ -110,26 +106,21 @@ def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> T
 
 
 def _measured(workdir: Path, name: str) -> Report:
-    from fpvit.evaluation.explore import held_out_prints  # It imports training, which is slow.
-
     tested, model = TestedPrints([held_out_prints(workdir)], Selection()), load_model(workdir)
-    systems = MeasuredSystems(tested, seed=0)
-    systems.add_model(name, ModelScores(tested.fitted(model, name, EMBEDDING), tested, EMBEDDING))
-    made_by = {
-        "command": evaluate.command_line(["tabulate", workdir], {}),
-        "versions": evaluate.versions(),
-        "systems": {name: evaluate.of_model(model, workdir)},
-    }
-    return systems.metrics(Selection().name, made_by), systems.curves()
+    scores = ModelScores(tested.adopt_canvas(model, name, EMBEDDING), tested, EMBEDDING)
+    evaluation = Evaluation(tested, seed=0)
+    evaluation.add_model(name, scores)
+    made_by = {"command": command_line(["tabulate", workdir], {}), "versions": versions()}
+    return evaluation.report(ALL, made_by | {"systems": {name: of_model(model, workdir)}})
 
 
-def _joined(reports: Mapping[str, Report]) -> Tabulation:
+def _merge_reports(reports: Mapping[str, Report]) -> Tabulation:
     """Joins the systems of some reports. One is named after its report too, unless it is alone."""
     systems, curves, origins = {}, {}, {}
     for label, (metrics, own) in reports.items():
         facts = {
             "evaluated on": metrics["data"] and metrics["data"]["name"],
-            "protocol": metrics.get("protocol", "all"),
+            "protocol": metrics.get("protocol", ALL),
         }
         for name, entry in metrics["systems"].items():
             shown = label if name == label else f"{label}: {name}"
@@ -139,15 +130,15 @@ def _joined(reports: Mapping[str, Report]) -> Tabulation:
             origins[shown] = {"config": {k: v for k, v in config.items() if v is not None}}
     measured_on = {name: own["measured_on"] for name, own in curves.items() if "estimates" in own}
     estimates = {name: restored_estimates(curves[name]["estimates"]) for name in measured_on}
-    protocols = {metrics.get("protocol", "all") for metrics, _ in reports.values()}
-    joined = {
+    protocols = {metrics.get("protocol", ALL) for metrics, _ in reports.values()}
+    merged = {
         "protocol": protocols.pop() if len(protocols) == 1 else None,
         "systems": systems,
         "differences": paired_differences(estimates, measured_on),
         "provenance": {"systems": origins},
         "reports": {label: metrics for label, (metrics, _) in reports.items()},
     }
-    return Tabulation(joined, curves)
+    return Tabulation(merged, curves)
 
 
 def _few_points(entry: Mapping[str, Any]) -> Curves:

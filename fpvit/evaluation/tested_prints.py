@@ -1,18 +1,17 @@
 """Applies a protocol, a pair list or a gallery to the data, and says which pairs are compared."""
 
 import copy
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fpvit.base.errors import InputError, unknown
 from fpvit.base.storage import is_same_file
 from fpvit.data.dataset import holds_shards
+from fpvit.data.labels import Fold
 from fpvit.data_prep.layouts import ListingOptions
-from fpvit.evaluation.fusion import HeldOut
 from fpvit.evaluation.labelled import LabelledPrints
 from fpvit.evaluation.protocols import (
     ALL,
@@ -20,7 +19,6 @@ from fpvit.evaluation.protocols import (
     PROTOCOLS,
     Comparisons,
     NameIndex,
-    Pairs,
     fvc_pairs,
     read_pairs,
 )
@@ -31,6 +29,7 @@ from fpvit.evaluation.score_files import (
     read_listed_scores,
     read_scores,
 )
+from fpvit.evaluation.trials import Pairs
 from fpvit.evaluation.verification import require_both_kinds
 from fpvit.inference.model import Model
 from fpvit.inference.scoring import MAX_PRINTS, require_few_enough
@@ -79,6 +78,14 @@ class Selection:
         return scores, Comparisons(names, fingers, pairs=pairs)
 
 
+class HeldOut(NamedTuple):
+    """This tuple names a training run, and the fold whose test subjects it held out."""
+
+    run: Path
+    number: int
+    fold: Fold
+
+
 class TestedPrints:
     """This class holds the prints of an evaluation, and the pairs of them that are compared.
 
@@ -98,7 +105,7 @@ class TestedPrints:
         self._indexes += [NameIndex(s.names, s.path.name, len(probes.names)) for s in sides[1:]]
         pairs = None
         if selection.pairs:
-            fingers = self._joined(lambda side: side.fingers)
+            fingers = [finger for side in sides for finger in side.fingers]
             ends = self._indexes[0], self._indexes[-1]
             pairs, self.notes = read_pairs(selection.pairs, *ends, fingers)
         if held:
@@ -109,8 +116,8 @@ class TestedPrints:
             pairs = fvc_pairs(probes.names, probes.fingers)
         self.compared = Comparisons(
             self.names(),
-            self._joined(lambda side: side.fingers),
-            self._joined(lambda side: side.subjects),
+            [finger for side in sides for finger in side.fingers],
+            [subject for side in sides for subject in side.subjects],
             self._sensors(),
             len(probes.names) if len(sides) > 1 else None,
             pairs,
@@ -157,10 +164,10 @@ class TestedPrints:
                 "fewer; plain 'fpvit evaluate' of a model takes any number."
             )
 
-    def fitted(self, model: Model, name: str, scoring: str) -> Model:
-        """Checks that a model fits the shards of each side, as `LabelledPrints.fitted` does."""
+    def adopt_canvas(self, model: Model, name: str, scoring: str) -> Model:
+        """Checks that a model fits the shards of each side, and returns it with their settings."""
         for side in self.sides:
-            model = side.fitted(model, name, scoring)
+            model = side.adopt_canvas(model, name, scoring)
             scoring = EMBEDDING if side.are_shards else scoring  # Two canvases must be alike.
         return model
 
@@ -169,15 +176,12 @@ class TestedPrints:
         every, tested = self._every_name, self.compared.names
         if self.compared.is_every_pair:
             return read_scores(path, every, tested)
+        self.require_room_for_scores()
         if len(self.sides) > 1:
             listed = read_gallery_scores(path, every, *self._indexes)
         else:
             listed = read_listed_scores(path, every)
         return listed.among(np.flatnonzero(np.isin(every, tested)))
-
-    def file_hashes(self) -> list[str]:
-        """Returns a hash of each print's file, where it has one."""
-        return self._joined(LabelledPrints.file_hashes)
 
     def picture_of(self, name: str) -> np.ndarray | None:
         """Returns the picture of the print that has this name in `compared`."""
@@ -198,9 +202,6 @@ class TestedPrints:
             for side in self.sides
         ]
         return dict(zip(("data", "gallery"), [*about, None], strict=False))
-
-    def _joined(self, values: Callable[[LabelledPrints], Iterable[str]]) -> list[str]:
-        return [value for side in self.sides for value in values(side)]
 
     def _sensors(self) -> list[str]:
         """Lists the sensors. Beside a gallery, a set that names none stands for a sensor."""

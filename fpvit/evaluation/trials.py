@@ -15,10 +15,30 @@ from fpvit.evaluation.verification import Roc, pair_counts, roc_of_scores, roc_o
 from fpvit.matching import histogram
 from fpvit.matching.scores import ScoreMatrix, Tile
 
-# Describes the scored pairs of prints that error rates are computed from.
-
 LEAST_SUBJECTS = 5  # Fewer subjects say too little about their scatter, so fingers are resampled.
 _CHUNK = 1 << 22
+_FEW_PAIRS = 1 << 21  # Sorting this many scores is quicker than compiling the counting kernels.
+_MOST_LISTED = 20_000_000
+_KEPT_BYTES = 256 << 20  # The curve and its intervals go over the scores three times.
+_NO_PAIRS = np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, np.float32)
+
+
+class Pairs(NamedTuple):
+    """This tuple lists pairs as positions among some prints, with first < second."""
+
+    first: Int[np.ndarray, " pairs"]
+    second: Int[np.ndarray, " pairs"]
+
+
+def every_pair(prints: int) -> Pairs:
+    """Lists all pairs of so many prints, row by row, in the smallest type that holds them."""
+    places = np.arange(prints, dtype=np.min_scalar_type(prints))
+    return Pairs(*map(upper_triangle, np.broadcast_arrays(places[:, None], places)))
+
+
+def upper_triangle(matrix: np.ndarray) -> np.ndarray:
+    """Returns the entry of a square matrix for each pair that `every_pair` lists."""
+    return matrix[~np.tri(len(matrix), dtype=bool)]
 
 
 @dataclass(frozen=True)
@@ -59,8 +79,8 @@ class Owners:
         return np.bincount(self.units[prints], minlength=self.units.max() + 1)
 
 
-class Tally(NamedTuple):
-    """A tally counts the pairs that each unit has a part in.
+class PairCounts(NamedTuple):
+    """This tuple counts the pairs that each unit has a part in.
 
     Row 0 counts all pairs, and each later row those that one threshold accepts.
     """
@@ -85,7 +105,7 @@ class Trials(Protocol):
     def roc(self) -> Roc:
         """The error curve of the pairs."""
 
-    def tally(self, thresholds: Float[np.ndarray, " thresholds"]) -> Tally:
+    def count_accepts(self, thresholds: Float[np.ndarray, " thresholds"]) -> PairCounts:
         """Counts the accepted pairs of each unit at some thresholds."""
 
     def within(self, groups: Int[np.ndarray, " prints"]) -> "ListedTrials | None":
@@ -119,10 +139,7 @@ class ListedTrials:
     @classmethod
     def of_matrix(cls, owners: Owners, matrix: np.ndarray) -> "ListedTrials":
         """Makes the trials of every pair in a symmetric matrix of scores."""
-        upper = ~np.tri(len(matrix), dtype=bool)
-        places = np.arange(len(matrix), dtype=np.min_scalar_type(len(matrix)))
-        first, second = np.broadcast_arrays(places[:, None], places)
-        return cls.of(owners, first[upper], second[upper], matrix[upper])
+        return cls.of(owners, *every_pair(len(matrix)), upper_triangle(matrix))
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -154,7 +171,7 @@ class ListedTrials:
         first, second = self.first, self.second
         return self.where(ours[first] & theirs[second] | theirs[first] & ours[second])
 
-    def tally(self, thresholds: Float[np.ndarray, " thresholds"]) -> Tally:
+    def count_accepts(self, thresholds: Float[np.ndarray, " thresholds"]) -> PairCounts:
         """Counts the accepted pairs of each unit at some thresholds."""
         units, levels = self.owners.units, np.sort(thresholds)
         shape = (2, len(levels) + 1, int(units.max()) + 1)
@@ -169,15 +186,7 @@ class ListedTrials:
         at_least = np.cumsum(counts.reshape(shape)[:, ::-1], axis=1)[:, ::-1]
         impostor, genuine = at_least[:, np.append(0, np.searchsorted(levels, thresholds) + 1)]
         ends = np.append(self.first[self.genuine], self.second[self.genuine])
-        return Tally(impostor, genuine, np.bincount(ends, minlength=len(units)))
-
-
-# Gives the trials of embeddings without holding their scores, however many pairs there are.
-
-_FEW_PAIRS = 1 << 21  # Sorting this many scores is quicker than compiling the counting kernels.
-_MOST_LISTED = 20_000_000
-_KEPT_BYTES = 256 << 20  # The curve and its intervals go over the scores three times.
-_NO_PAIRS = np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0, np.float32)
+        return PairCounts(impostor, genuine, np.bincount(ends, minlength=len(units)))
 
 
 @dataclass(frozen=True)
@@ -194,7 +203,7 @@ class TiledTrials:
     columns: Int[np.ndarray, " columns"] | None = None
     bits: bool = False
 
-    def settled(self) -> Trials:
+    def listed_if_few(self) -> Trials:
         """Returns the same trials, which are listed in memory if they are few."""
         if sum(self.counts) > _FEW_PAIRS:
             return self
@@ -211,12 +220,12 @@ class TiledTrials:
         matrix = self._by_units[0]
         return roc_of_tiles(matrix, self.owners.fingers[matrix.positions], self.counts)
 
-    def tally(self, thresholds: Float[np.ndarray, " thresholds"]) -> Tally:
+    def count_accepts(self, thresholds: Float[np.ndarray, " thresholds"]) -> PairCounts:
         """Counts the accepted pairs of each unit at some thresholds."""
         units, (matrix, mixes) = self.owners.units.astype(np.int32), self._by_units
         del vars(self)["_by_units"]  # This is the last use of the tiles that it keeps.
         # The devices count the pairs across units. The few within a unit are counted here.
-        total = ListedTrials.of(self.owners, *_NO_PAIRS).tally(thresholds)
+        total = ListedTrials.of(self.owners, *_NO_PAIRS).count_accepts(thresholds)
 
         def tiles() -> Iterator[Tile]:
             nonlocal total
@@ -224,8 +233,8 @@ class TiledTrials:
                 yield tile
                 if mixes(tile.row, tile.column):
                     pairs = matrix.pairs_in(tile, lambda a, b, _: units[a] == units[b])
-                    part = ListedTrials.of(self.owners, *pairs).tally(thresholds)
-                    total = Tally(*map(np.add, total, part))
+                    part = ListedTrials.of(self.owners, *pairs).count_accepts(thresholds)
+                    total = PairCounts(*map(np.add, total, part))
 
         groups, levels = units[matrix.positions], np.append(-np.inf, thresholds)
         across = histogram.accepted_by_print(matrix, tiles(), groups, levels)
@@ -254,7 +263,7 @@ class TiledTrials:
         pool = self.rows if self.columns is None else self.columns
         is_square = self.columns is None and np.array_equal(ours, theirs)
         columns = None if is_square else pool[theirs[pool]]
-        return replace(self, rows=self.rows[ours[self.rows]], columns=columns).settled()
+        return replace(self, rows=self.rows[ours[self.rows]], columns=columns).listed_if_few()
 
     @cached_property
     def _by_units(self) -> tuple[ScoreMatrix, Callable[[int, int], bool]]:

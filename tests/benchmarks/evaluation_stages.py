@@ -27,7 +27,8 @@ def main(count):
         nonlocal last
         seconds[stage], last = round(time.process_time() - last, 2), time.process_time()
 
-    trials, search, _ = score_vectors(embeddings, compared, seed=0)
+    scored = score_vectors(embeddings, compared, seed=0)
+    trials, search = scored.trials, scored.search
     error_points(trials.roc)
     done("figures")
     estimates = estimates_of(trials) | search_estimates(search, owners)

@@ -18,7 +18,7 @@ from PIL import Image
 
 import fpvit
 from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.evaluation.error_plots import as_png, labelled, panels
+from fpvit.evaluation.error_plots import labelled, panels, render
 from fpvit.evaluation.verification import allowed_errors
 from fpvit.front_ends.sources import scan_of
 from tests.support import FVC_SETS
@@ -142,7 +142,7 @@ def report_curves(groups, out):
             axes.plot(DROPPED, 100 * errors / pairs, label=measure)
         labelled(axes, name, "Prints dropped (%)", "FRR at a FAR of 0.1% (%)").set_ylim(bottom=0)
         axes.legend()
-    (out / "discard.png").write_bytes(as_png(figure))
+    (out / "discard.png").write_bytes(render(figure, "png"))
 
 
 def main():

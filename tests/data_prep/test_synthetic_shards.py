@@ -257,7 +257,7 @@ def test_a_network_that_reads_no_picture_decodes_none_and_needs_none(tmp_path, m
     for pictures in (True, False):
         out = synthesize(tmp_path / str(pictures), 1, canvas=model.canvas, pictures=pictures).path
         prints = LabelledPrints(out, fpvit.ListingOptions())
-        fitted = prints.fitted(model, "v2", "embedding")
+        fitted = prints.adopt_canvas(model, "v2", "embedding")
         embeddings.append(prints.templates(fitted, "embedding", 1).embeddings)
     np.testing.assert_array_equal(*embeddings)
     assert "minutiae" in decoded and not {"image", "map"} & decoded.keys()

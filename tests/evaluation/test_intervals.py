@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import fpvit
-from fpvit.evaluation.intervals import Rate, Z, difference, estimates_of_matrix, rates_at
+from fpvit.evaluation.intervals import Rate, Z, difference, estimates_of, rates_at
 from fpvit.evaluation.trials import ListedTrials, Owners
 from tests.benchmarks import coverage
 
@@ -53,7 +53,8 @@ def test_a_difference_is_paired():
     fingers = np.arange(400) // 4
     matrix = scores_of(fingers, 0)
     better = matrix + 0.25 * (fingers[:, None] == fingers)
-    first, second = (estimates_of_matrix(one, fingers)["eer"] for one in (matrix, better))
+    both = (ListedTrials.of_matrix(Owners.of(fingers), one) for one in (matrix, better))
+    first, second = (estimates_of(trials)["eer"] for trials in both)
     assert second.high > first.low, "the systems' own intervals overlap"
     assert np.ptp(difference(first, second).interval) < np.ptp(first.interval)
     assert difference(first, second).low > 0

@@ -7,8 +7,9 @@ import pytest
 
 import fpvit
 from fpvit.evaluation import protocols, trials
-from fpvit.evaluation.protocols import Comparisons, Pairs, fvc_pairs
+from fpvit.evaluation.protocols import Comparisons, NameIndex, fvc_pairs, read_pairs
 from fpvit.evaluation.systems import error_points, measure, score_array, score_vectors
+from fpvit.evaluation.trials import Pairs, upper_triangle
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.matching import scores as kernels
 from tests.evaluation.reference import assert_figures, assert_has_intervals, curve, ranks
@@ -59,12 +60,11 @@ def test_a_protocol_and_its_parts_against_brute_force(name, route):
     (compared, pairs), rows = protocol(name), vectors(2)
     matrix = np.nan_to_num(rows @ rows.T, nan=-np.inf).astype(float)
     if route == "imported":
-        given = matrix if name == "all" else matrix[tuple(compared.listed())]
-        scored = score_array(given, compared, seed=0)
+        scored = score_array(matrix[tuple(compared.listed())], compared, seed=0)
     else:
         sizes = np.random.default_rng(3).uniform(0.1, 2, rows.shape) if route == "codes" else 1
         scored = score_vectors(np.float32(rows * sizes), compared, 0, bits=route == "codes")
-    entry = measure(scored, compared).metrics()
+    entry = measure(scored).metrics()
 
     def among(keep):
         return [(matrix[a, b], FINGERS[a] == FINGERS[b]) for a, b in pairs if keep(a, b)]
@@ -92,12 +92,12 @@ def test_a_protocol_and_its_parts_against_brute_force(name, route):
 def test_scores_that_are_never_held_give_the_same_figures_and_intervals(name, monkeypatch):
     compared = Comparisons(NAMES, FINGERS, SUBJECTS, probes=PROBES if name == "gallery" else None)
     rows, quality = vectors(4), np.arange(COUNT) % 7
-    held = measure(score_vectors(rows, compared, 0), compared, quality)
+    held = measure(score_vectors(rows, compared, 0), quality)
     monkeypatch.setattr(trials, "_FEW_PAIRS", 0)
     monkeypatch.setattr(kernels, "_CPU_TILE", 5 if name == "gallery" else 12)
     scored = score_vectors(rows, compared, 0)
     assert isinstance(scored.trials, trials.TiledTrials)
-    tiled = measure(scored, compared, quality)
+    tiled = measure(scored, quality)
     assert leaves(tiled.metrics()) == pytest.approx(leaves(held.metrics()), abs=1e-6)
     assert tiled.discard == held.discard
 
@@ -120,7 +120,7 @@ def test_a_search_in_a_gallery_with_distractors_and_strangers(route):
         scored = score_array(matrix.ravel(), compared, seed=0)
     else:
         scored = score_vectors(rows, compared, seed=0)
-    entry = measure(scored, compared).metrics()
+    entry = measure(scored).metrics()
     search, found = entry["search"], ranks(matrix, fingers[:PROBES], fingers[PROBES:])
     assert search["cmc"] == pytest.approx({k: np.mean(found <= int(k)) for k in search["cmc"]})
 
@@ -161,17 +161,17 @@ def test_the_discard_curve_against_brute_force():
     (compared, pairs), rows = protocol("all"), vectors(6)
     matrix = np.nan_to_num(rows @ rows.T, nan=-np.inf)
     quality = np.random.default_rng(0).integers(0, 20, COUNT)
-    result = measure(score_array(matrix, compared, 0), compared, quality)
-    threshold = result.roc.threshold_at(result.discard.far)
+    result = measure(score_array(upper_triangle(matrix), compared, 0), quality)
+    threshold = result.roc.threshold_at(result.discard["far"][0])
     mates = [(a, b) for a, b in pairs if FINGERS[a] == FINGERS[b]]
     expected = {}
     for least in range(20):
         kept = [matrix[a, b] for a, b in mates if min(quality[a], quality[b]) >= least]
         expected[len(mates) - len(kept)] = sum(s < threshold for s in kept) / max(len(kept), 1)
-    assert len(result.discard.frr) > 4
-    for share, rate in zip(result.discard.discarded, result.discard.frr, strict=True):
-        assert rate.value == pytest.approx(expected[round(share * len(mates))])
-        assert rate.low <= rate.value <= rate.high
+    assert len(result.discard["frr"]) > 4
+    for _, share, rate, low, high in zip(*result.discard.values(), strict=True):
+        assert rate == pytest.approx(expected[round(share * len(mates))])
+        assert low <= rate <= high
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -185,3 +185,61 @@ def test_the_points_of_a_det_curve_are_its_corners(seed):
     np.testing.assert_allclose(listed, [point for point in every if point[0] in levels])
     areas = [np.trapezoid(one[:, 2], one[:, 1]) for one in (listed, np.array(every))]
     assert areas[0] == pytest.approx(areas[1])
+
+
+IN_FOLDERS = ["day1/a_1", "day1/b_1", "day2/a_2", "day2/b_1"]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text):
+        (tmp_path / "pairs.csv").write_bytes(text.encode())
+        index = NameIndex(IN_FOLDERS, "prints")
+        pairs, notes = read_pairs(tmp_path / "pairs.csv", index, index, "abab")
+        return list(zip(*pairs, strict=True)), notes
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "probe,gallery\nday1/a_1,day2/a_2\nday1/a_1,day1/b_1\n",
+        "\ufeffMy pairs;\r\n;\r\nGallery;PROBE\r\na_2;a_1\r\n;\r\nday1/b_1;a_1\r\n",
+        'Image1\tImage2\tlabel\n"A_1.PNG"\t a_2.png \tgenuine\na_1.png\tday1\\b_1.png\t0',
+        "C:\\data\\prints\\day1\\a_1.tif,./day2/a_2.tif\n/home/prints/day1/b_1.tif,a_1\n",
+        "# probe, reference and label follow\na_1.png   a_2.png 1\n\na_1.png day1/b_1.png 0\n",
+        "My pairs\n\n;a_1;;a_2\n;a_1;;day1/b_1\n",
+    ],
+)
+def test_lists_as_people_save_them(text, read):
+    assert read(text) == ([(0, 1), (0, 2)], [])
+
+
+def test_a_pair_counts_once_and_a_print_is_not_its_own_mate(read):
+    pairs, notes = read("probe,gallery\na_1,a_2\na_2,a_1\na_1,a_1\n")
+    assert pairs == [(0, 2)]
+    assert "1 pair(s) of a print with itself" in notes[0]
+    assert "1 line(s) of pairs.csv repeat a pair" in notes[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "Title\nprobe,gallery\na_1,a_2\n\na_1,day2/a_3\n",
+            r"line 5: 'day2/a_3' is not .*day2/a_2",
+        ),
+        ("a_1,a_2\nzebra,a_2\n", "line 2: 'zebra' is not a print of prints"),
+        ("zebra,a_2\na_1,a_2\n", "line 1: 'zebra' is not a print of prints"),
+        ("x_1.png,x_2.png\na_1,a_2\n", "line 1: 'x_1.png' is not a print of prints"),
+        ("probe,gallery\na_1,b_1\n", "line 2: 'b_1' could be day1/b_1 or day2/b_1"),
+        ("probe,gallery,label\na_1,a_2,0\n", "line 2: its label is '0', but .* fingers a and a"),
+        ("a_1,a_2\na_1\n", "line 2: it names fewer than two prints"),
+        ("probe,gallery\n", "has a header but no pairs"),
+        ("", "Give it the header line: probe,gallery"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(text, message, read):
+    with pytest.raises(fpvit.InputError, match=message):
+        read(text)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import fpvit
+from fpvit.evaluation.protocols import Comparisons
 from fpvit.evaluation.score_files import finger_of, read_scores
-from fpvit.evaluation.systems import evaluate_pairs
+from fpvit.evaluation.systems import measure, score_file
 
 CLEAN = "probe,gallery,score\na_1,a_2,7.5\na_1,b_1,-2\na_2,b_1,1000\n"
 # EER and TAR at FAR 0.1% of NBIS 5.0.0, then of SourceAFIS 3.18.1, worked out independently.
@@ -24,6 +25,10 @@ def read(tmp_path):
         return read_scores(tmp_path / "scores.csv", names)
 
     return read
+
+
+def evaluate_pairs(pairs, fingers):
+    return measure(score_file(pairs, Comparisons(pairs.names, fingers), seed=0))
 
 
 def as_dict(pairs):

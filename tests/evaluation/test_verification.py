@@ -1,13 +1,24 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 from sklearn.metrics import roc_curve
 
 import fpvit
 from fpvit.base.mesh import make_mesh
+from fpvit.evaluation.protocols import Comparisons
+from fpvit.evaluation.score_files import PairScores
+from fpvit.evaluation.systems import measure, score_file
 from fpvit.evaluation.verification import allowed_errors, roc_of_matrix, roc_of_scores
 from fpvit.matching import histogram
+from fpvit.matching import scores as mate_ranks
 from fpvit.matching.scores import ScoreMatrix, cosine_scores
+from tests.support import ON_CPU
 
 FARS = (0.5, 0.1, 0.01, 0.001, 0.0001)
 
@@ -119,3 +130,65 @@ def test_two_prints_that_failed_never_match():
     metrics = fpvit.evaluate_embeddings(embeddings, list("aabbcc")).metrics()
     assert metrics["tar_at_far"]["0.1"] == pytest.approx(2 / 3)
     assert metrics["search"]["cmc"] == pytest.approx({"1": 2 / 3, "2": 2 / 3, "3": 2 / 3})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+def test_a_matrix_of_more_than_two_gib_is_evaluated_within_two():
+    """The pairs are more than 32 bits can count, and their scores would take 35 GB."""
+    count, width = 93_000, 16
+    line = [sys.executable, "-m", "tests.benchmarks.pairs", str(count), str(width)]
+    result = json.loads(subprocess.check_output(line, cwd=Path(__file__).parents[2], env=ON_CPU))
+    assert result["peak_mib"] < 2048
+    assert result["genuine_pairs"] == count * 9 // 2
+    assert result["impostor_pairs"] == count * (count - 10) // 2
+    # The cosine of two random directions has a beta distribution.
+    for far in ("0.1", "0.001", "0.000001"):
+        expected = 2 * stats.beta((width - 1) / 2, (width - 1) / 2).isf(float(far)) - 1
+        assert result["threshold_at_far"][far] == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("route", ["embeddings", "pairs"])
+def test_a_search_against_brute_force(seed, route, monkeypatch):
+    monkeypatch.setattr(mate_ranks, "_SCORES_PER_DEVICE", 1)  # Several blocks of probes.
+    rng = np.random.default_rng(seed)
+    fingers = rng.integers(0, 60, 260)
+    # Entries of a quarter make every score exact, and many of them equal.
+    embeddings = np.sign(rng.normal(size=(60, 16))[fingers] + 0.6 * rng.normal(size=(260, 16))) / 4
+    embeddings[rng.integers(0, 260, 6)] = np.nan
+    scores = np.nan_to_num(embeddings @ embeddings.T, nan=-np.inf)
+    if route == "embeddings":
+        result = fpvit.evaluate_embeddings(embeddings, fingers, seed=seed)
+    else:
+        pairs = np.triu_indices(260, 1)
+        file = PairScores(Path(), [""] * 260, *pairs, scores[pairs], [], ())
+        result = measure(score_file(file, Comparisons((), fingers), seed))
+
+    protocol = result.search.protocol
+    assert sorted(fingers[protocol.gallery]) == sorted(set(fingers))
+    assert sorted([*protocol.gallery, *protocol.probes]) == list(range(260))
+    assert (~protocol.on_watchlist).sum() == round(0.2 * len(set(fingers[protocol.probes])))
+
+    def candidates(probe, gallery):
+        """Best first, with the mate behind all that it ties with."""
+        ranked = [(scores[probe, entry], fingers[entry] != fingers[probe]) for entry in gallery]
+        return sorted((item for item in ranked if item[0] > -np.inf), reverse=True)
+
+    for rank in (1, 2, 5, len(protocol.gallery)):
+        tops = [candidates(probe, protocol.gallery)[:rank] for probe in protocol.probes]
+        hits = [any(not other for _, other in top) for top in tops]
+        assert result.search.cmc[rank - 1] == pytest.approx(np.mean(hits))
+
+    watchlist = protocol.gallery[protocol.on_watchlist]
+    best = [[*candidates(probe, watchlist), (-np.inf, True)][0] for probe in protocol.probes]
+    top_score, wrong = np.array(best).T
+    mated = np.isin(fingers[protocol.probes], fingers[watchlist])
+    for limit in (0.5, 0.1):
+        fnir = min(
+            np.mean((wrong[mated] == 1) | (top_score[mated] < threshold))
+            for threshold in np.arange(-1, 1.2, 1 / 16)
+            if np.mean(top_score[~mated] >= threshold) <= limit
+        )
+        assert 1 - result.search.open_set.tar_at(limit) == pytest.approx(fnir)
+    assert result.metrics()["search"]["fnir_at_fpir"]["0.1"] == pytest.approx(fnir)

@@ -16,7 +16,7 @@ from fake_buckets import on_disk
 import fpvit
 from fpvit import colab
 from fpvit.base.checksums import sealed
-from fpvit.evaluation.explore import held_out_prints
+from fpvit.evaluation.labelled import held_out_prints
 from tests.notebooks.running import FAKE_COLAB, NOTEBOOKS, filled_in
 from tests.support import SMALL_CANVAS
 

@@ -16,8 +16,8 @@ from fpvit.cli.main import main
 from fpvit.data import records, staging
 from fpvit.data.dataset import Dataset
 from fpvit.inference import checkpoints
-from tests.reproduction.test_reproduce import MINIMAL
 from tests.support import SMALL_RUN, flags, logged
+from tests.training.test_reproduce import MINIMAL
 
 
 @pytest.fixture

@@ -26,8 +26,9 @@ from fpvit.data.labels import FOLDS, write_folds
 from fpvit.data.staging import Stage
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation.evaluate import command_line
-from fpvit.evaluation.score_files import PairScores, read_listed_scores
+from fpvit.evaluation.score_files import read_listed_scores
 from fpvit.evaluation.systems import UPSIDE_DOWN
+from fpvit.evaluation.trials import every_pair, upper_triangle
 from fpvit.inference.checkpoints import steps_done
 from fpvit.inference.model import history
 from fpvit.inference.runs import REPRODUCTION, holds_run, is_finished
@@ -35,24 +36,21 @@ from fpvit.networks.table import from_training_config
 from fpvit.training.config import flatten
 from fpvit.training.job import initial_weights
 from fpvit.training.loop import Diverged, train, tune
-from fpvit.training.paper import study as studies
-from fpvit.training.paper.results import RESULTS, SCORED_PARTS, make_results
+from fpvit.training.paper.results import RESULTS, SCORED_PARTS, OtherScores, make_results
 from fpvit.training.paper.study import (
-    DISTRACTORS,
     FINETUNE,
     PRETRAIN,
     STAGES,
-    DataSet,
-    Run,
     Study,
+    choose_canvas,
+    choose_folds,
+    choose_models,
+    data_sets,
     describe_cost,
     folds_of,
-    for_pretraining,
     in_our_keys,
-    labelled,
     load_reproduction,
     run_config,
-    unlabelled,
 )
 from fpvit.training.recipe import is_prepared, within
 
@@ -104,21 +102,21 @@ def reproduce(
     Returns:
         The content of results.json. It is None after a dry run, or if the time ran out first.
     """
-    score_paths = as_paths(scores)
+    score_paths, options, overrides = as_paths(scores), options or ListingOptions(), overrides or {}
     flags: dict[str, object] = {"config": "CONFIG.py" if isinstance(config, ConfigDict) else config}
     flags |= {"pretrain": pretrain, "finetune": finetune, "workdir": workdir}
     flags |= {"scores": score_paths, "distractors": distractors, "show_prints": show_prints}
     flags |= {"init_from": [f"{name}={start}" for name, start in (init_from or {}).items()]}
     with within(minutes):
-        config, workdir = load_reproduction(config, overrides or {}), any_path(workdir)
-        sets = _data_sets(config, workdir, finetune, pretrain, distractors, options)
+        config, workdir = load_reproduction(config, overrides), any_path(workdir)
+        sets = data_sets(config, workdir / "shards", finetune, pretrain, distractors, options)
         study = Study(
             config,
             workdir,
-            studies.choose_canvas(config, overrides or {}, [sets[stage] for stage in STAGES]),
+            choose_canvas(config, overrides, [sets[stage] for stage in STAGES]),
             sets,
-            studies.choose_models([models] if isinstance(models, str) else models),
-            studies.choose_folds(config, folds),
+            choose_models([models] if isinstance(models, str) else models),
+            choose_folds(config, folds),
             init_from or {},
         )
         hosts.require_alike(flatten(config) | {"--models": study.models, "--folds": study.folds})
@@ -133,10 +131,9 @@ def reproduce(
 
         def test() -> dict[str, Any]:
             chosen = {"models": ",".join(study.models), "folds": ",".join(map(str, study.folds))}
-            listing = vars(options or ListingOptions())
-            command = command_line(["reproduce"], flags | chosen | listing, overrides)
+            command = command_line(["reproduce"], flags | chosen | vars(options), overrides)
             with exclusive(study.workdir):
-                return make_results(study, files, show_prints, command, score_paths)
+                return make_results(study, files, show_prints, command)
 
         try:
             hosts.on_writer(lambda: _prepare(study, workers))
@@ -156,30 +153,6 @@ def describe_reproduction(workdir: Path) -> str:
         facts.append(("run", f"{run.parent.name}/{run.name}: {state}"))
     report = workdir / RESULTS / "report.html"
     return aligned([*facts, ("report", report if report.exists() else "none yet")])
-
-
-def _data_sets(
-    config: ConfigDict,
-    workdir: Path,
-    finetune: StrPath,
-    pretrain: StrPath | None,
-    distractors: StrPath | None,
-    options: ListingOptions | None,
-) -> dict[str, DataSet]:
-    """Returns the data set of each stage, and the distractors if there are any."""
-    given = [any_path(one).resolve() for one in (finetune, pretrain, distractors) if one]
-    if len(set(given)) < len(given):
-        raise InputError("--finetune, --pretrain and --distractors must hold different fingers.")
-    shards = workdir / "shards"
-    sets = {
-        PRETRAIN: DataSet(shards / "synthetic", synthetic=config.synthetic)
-        if pretrain is None
-        else for_pretraining(pretrain, shards / PRETRAIN, config),
-        FINETUNE: labelled(finetune, shards / FINETUNE, options or ListingOptions()),
-    }
-    if distractors is not None:
-        sets[DISTRACTORS] = unlabelled(distractors, shards / DISTRACTORS)
-    return sets
 
 
 def _settings(study: Study) -> dict[str, Any]:
@@ -210,33 +183,35 @@ def _require_usable_starts(study: Study) -> None:
             )
 
 
-def _read_files(study: Study, paths: list[Path]) -> dict[str, PairScores]:
-    """Reads the score files by system name, and checks that they score all that is needed."""
-    if not paths:
-        return {}
-    labels, folds = study.split(FINETUNE)
-    files: dict[str, PairScores] = {}
+def _read_files(study: Study, paths: list[Path]) -> dict[Path, OtherScores]:
+    """Reads the score files, and checks that they score all that is needed."""
+    files: dict[Path, OtherScores] = {}
     for path in paths:
-        if path.stem in (*NETWORKS, *files) or " + " in path.stem:
+        if path.stem in (*NETWORKS, *(other.stem for other in files)) or " + " in path.stem:
             raise InputError(f"{path} has the name of another system. Rename it.")
-        files[path.stem] = read_listed_scores(path, [label.name for label in labels])
+        labels, folds = study.split(FINETUNE)
+        listed, found = read_listed_scores(path, [label.name for label in labels]), {}
         for number, part in itertools.product(study.folds, SCORED_PARTS):
-            pairs = files[path.stem].among(folds[number].positions(part, labels))
-            place = f"{path}, in the {part} part of fold {number}"
+            pairs = listed.among(folds[number].positions(part, labels))
+            place = f"in the {part} part of fold {number}"
             try:
-                matrix = pairs.matrix()
+                scores = found[number, part] = pairs.of(every_pair(len(pairs.names)))
             except InputError as error:
                 raise InputError(
-                    f"{place}: {error} A run without --scores writes the subjects of each part "
-                    f"to {study.workdir / FOLDS}."
+                    f"{error} They are {place}. A run without --scores writes the subjects of "
+                    f"each part to {study.workdir / FOLDS}."
                 ) from error
-            fingers = np.array([label.finger for label in folds[number].prints(part, labels)])
-            same, scored = fingers[:, None] == fingers, np.triu(np.isfinite(matrix), 1)
             if pairs.unscored:
                 count, example = len(pairs.unscored), pairs.unscored[0]
-                _log.warning("%s: %d unnamed print(s), such as %s, fail.", place, count, example)
-            if (scored & same).any() and matrix[scored & same].mean() < matrix[scored].mean():
-                raise InputError(f"{place}: {UPSIDE_DOWN}")
+                _log.warning(
+                    "%s lacks %d print(s) %s, such as %s, which fail.", path, count, place, example
+                )
+            fingers = np.array([label.finger for label in folds[number].prints(part, labels)])
+            scored = np.isfinite(scores)
+            mates = scored & upper_triangle(fingers[:, None] == fingers)
+            if mates.any() and scores[mates].mean() < scores[scored].mean():
+                raise InputError(f"{path}, {place}: {UPSIDE_DOWN}")
+        files[path] = found
     return files
 
 
@@ -258,20 +233,16 @@ def _train(study: Study, stage: Stage) -> None:
     for number, run in enumerate(runs, start=1):
         if hosts.exchange(run.steps_left)[0]:
             _log.info("Run %d of %d: %s/%s", number, len(runs), run.model, run.folder.name)
+            shards, pretrained = study.data[run.stage].shards, study.folder(run.model, PRETRAIN)
             try:
-                _train_one(study, run, stage)
+                if run.stage == PRETRAIN:
+                    start = study.init_from.get(run.model)
+                    train(run.config, shards, run.folder, init_from=start, fold=0, stage=stage)
+                else:
+                    tune(run.config, shards, run.folder, pretrained, run.fold, stage)
             except Diverged as error:
                 raise InputError(
                     f"The loss of {run.folder} is no longer finite. Delete {run.folder.parent}, "
                     f"and give a lower --config.own.{run.model}.learning_rate"
                 ) from error
             hosts.on_writer(stop_if_due)
-
-
-def _train_one(study: Study, run: Run, stage: Stage) -> None:
-    shards = study.data[run.stage].shards
-    if run.stage == PRETRAIN:
-        start = study.init_from.get(run.model)
-        train(run.config, shards, run.folder, init_from=start, fold=run.fold, stage=stage)
-    else:
-        tune(run.config, shards, run.folder, study.folder(run.model, PRETRAIN), run.fold, stage)

@@ -44,14 +44,20 @@ from fpvit.training.pace import step_flops
 from fpvit.training.recipe import is_prepared
 from fpvit.training.step import Trainer
 
-# Describes the data sets of a reproduction, whose labels are known before they are prepared.
+PRETRAIN, FINETUNE = STAGES = ("pretrain", "finetune")
+DISTRACTORS = "distractors"
+_BYTES_PER_PIXEL = 1.2  # A compressed record takes about this much for each canvas pixel.
+_SUSTAINED_FLOPS = {"100 TFLOP/s, as from one large GPU": 1e14, "2 PFLOP/s": 2e15}
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class DataSet:
-    """A data set is either shards that the user gave, images to prepare or prints to synthesise."""
+class StageData:
+    """A data set is either shards that the user gave, images to prepare or prints to synthesise.
+
+    Its labels are known before it is prepared.
+    """
 
     shards: Path
     listing: Listing | None = None
@@ -117,37 +123,47 @@ class DataSet:
         return synthesize_shards(self.shards, **wanted, canvas=canvas, workers=workers)
 
 
-def labelled(source: StrPath, out: Path, options: ListingOptions) -> DataSet:
-    """Returns the data set of labelled prints in `source`. Images will be prepared into `out`."""
-    if not holds_shards(path := any_path(source)):
-        return DataSet(out, list_prints(path, options))
+def data_sets(
+    config: ConfigDict,
+    shards: Path,
+    finetune: StrPath,
+    pretrain: StrPath | None,
+    distractors: StrPath | None,
+    options: ListingOptions,
+) -> dict[str, StageData]:
+    """Returns the data set of each stage, and any distractors. Images are to go to `shards`."""
+    given = [any_path(one).resolve() for one in (finetune, pretrain, distractors) if one]
+    if len(set(given)) < len(given):
+        raise InputError("--finetune, --pretrain and --distractors must hold different fingers.")
+    sets = {PRETRAIN: StageData(shards / "synthetic", synthetic=config.synthetic)}
+    if pretrain is not None:
+        try:
+            sets[PRETRAIN] = _labelled(any_path(pretrain), shards / PRETRAIN, ListingOptions())
+        except InputError as error:
+            window = f"--canvas.window_px={config.canvas.window_px}"
+            raise InputError(
+                f"{error}\nFor --pretrain, give any such options to 'fpvit prepare {window} "
+                f"--canvas.size_px={config.canvas.size_px}', and its shards to this command."
+            ) from error
+    sets[FINETUNE] = _labelled(any_path(finetune), shards / FINETUNE, options)
+    if distractors is not None:
+        sets[DISTRACTORS] = _unlabelled(any_path(distractors), shards / DISTRACTORS)
+    return sets
+
+
+def _labelled(path: Path, out: Path, options: ListingOptions) -> StageData:
+    if not holds_shards(path):
+        return StageData(out, list_prints(path, options))
     require_no_options(path, options)
-    return DataSet(Dataset(path).path)
+    return StageData(Dataset(path).path)
 
 
-def for_pretraining(source: StrPath, out: Path, config: ConfigDict) -> DataSet:
-    """Does what `labelled` does without options, and says in an error how to give some."""
-    try:
-        return labelled(source, out, ListingOptions())
-    except InputError as error:
-        window = f"--canvas.window_px={config.canvas.window_px}"
-        raise InputError(
-            f"{error}\nFor --pretrain, give any such options to 'fpvit prepare {window} "
-            f"--canvas.size_px={config.canvas.size_px}', and its shards to this command."
-        ) from error
-
-
-def unlabelled(source: StrPath, out: Path) -> DataSet:
+def _unlabelled(path: Path, out: Path) -> StageData:
     """Lists prints that have no labels. Each image counts as a finger of its own."""
-    if holds_shards(path := any_path(source)):
-        return DataSet(Dataset(path).path)
+    if holds_shards(path):
+        return StageData(Dataset(path).path)
     entries = [Entry(one, Label(one.name, one.name, one.name, "")) for one in find_sources(path)]
-    return DataSet(out, Listing("unlabelled", path, sorted(entries, key=lambda e: e.label.name)))
-
-
-# Loads the config of a reproduction, and derives the config of each of its runs.
-
-PRETRAIN, FINETUNE = STAGES = ("pretrain", "finetune")
+    return StageData(out, Listing("unlabelled", path, sorted(entries, key=lambda e: e.label.name)))
 
 
 def load_reproduction(source: StrPath | ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
@@ -199,12 +215,8 @@ def in_our_keys(stage: str, model: str | None = None) -> Iterator[None]:
         text = text.replace("folds.count", f"{FINETUNE}.folds")
         for key in ("test_share", "validation_share"):
             text = text.replace(f"folds.{key}", f"{stage}.{key}")
-        raise InputError(f"In {stage}{f' of {model}' * bool(model)}: {text}") from error
-
-
-# Describes the runs of a reproduction, and checks them all before any of them starts.
-
-DISTRACTORS = "distractors"
+        place = f"{stage} of {model}" if model else stage
+        raise InputError(f"In {place}: {text}") from error
 
 
 @dataclass(frozen=True)
@@ -223,11 +235,6 @@ class Run:
         """The number of training steps that remain after the latest checkpoint."""
         return 0 if is_finished(self.folder) else self.plan.total_steps - steps_done(self.folder)
 
-    @property
-    def is_begun(self) -> bool:
-        """Whether the run has saved any progress."""
-        return self.steps_left < self.plan.total_steps
-
     def trainer(self, canvas: CanvasSettings, mesh: Mesh) -> Trainer:
         """Builds the run's trainer, which checks that its config fits the canvas and devices."""
         with in_our_keys(self.stage, self.model):
@@ -236,12 +243,12 @@ class Run:
 
 @dataclass(frozen=True)
 class Study:
-    """A study holds the settled choices of one reproduction: its data, networks and folds."""
+    """A study holds the choices of one reproduction: its data, networks and folds."""
 
     config: ConfigDict
     workdir: Path
     canvas: CanvasSettings
-    data: dict[str, DataSet]  # The keys are the stages, and "distractors" if there are any.
+    data: dict[str, StageData]  # The keys are the stages, and "distractors" if there are any.
     models: list[str]
     folds: list[int]
     init_from: Mapping[str, StrPath]  # The keys are the names of the networks.
@@ -290,8 +297,8 @@ class Study:
         A run is checked only once its data is prepared.
         """
         for run in self.runs():
-            data = self.data[run.stage]
-            if run.is_begun and (is_prepared(data.shards) or data.listing is None):
+            data, is_begun = self.data[run.stage], run.steps_left < run.plan.total_steps
+            if is_begun and (is_prepared(data.shards) or data.listing is None):
                 self._require_same(run)
 
     def _require_small_tests(self) -> None:
@@ -344,7 +351,7 @@ def choose_folds(config: ConfigDict, numbers: Iterable[int] | None) -> list[int]
 
 
 def choose_canvas(
-    config: ConfigDict, overridden: Collection[str], data: Collection[DataSet]
+    config: ConfigDict, overridden: Collection[str], data: Collection[StageData]
 ) -> CanvasSettings:
     """Takes the canvas of any given shards, and refuses an override that contradicts it.
 
@@ -369,12 +376,6 @@ def choose_canvas(
     return canvas
 
 
-# Lists what a reproduction has left to do, with the arithmetic that it takes.
-
-_BYTES_PER_PIXEL = 1.2  # A compressed record takes about this much for each canvas pixel.
-_SUSTAINED_FLOPS = {"100 TFLOP/s, as from one large GPU": 1e14, "2 PFLOP/s": 2e15}
-
-
 def describe_cost(study: Study) -> str:
     """Describes the data to prepare, the steps and FLOPs left, and the projected hours."""
     facts: list[tuple[str, object]] = [("canvas", study.canvas)]
@@ -382,18 +383,18 @@ def describe_cost(study: Study) -> str:
     for name, data in study.data.items():
         labels = data.labels()[0]
         size_gb = len(labels) * canvas_px * _BYTES_PER_PIXEL / 1e9
-        state = f"to {'synthesise and ' * bool(data.synthetic)}prepare, into about {size_gb:.1f} GB"
-        state = "prepared" if is_prepared(data.shards) else state
+        task = "synthesise and prepare" if data.synthetic else "prepare"
+        state = (
+            "prepared" if is_prepared(data.shards) else f"to {task}, into about {size_gb:.1f} GB"
+        )
         fingers = len({label.finger for label in labels})
         facts.append((name, f"{len(labels):,} prints of {fingers:,} fingers, {state}"))
 
     runs = study.runs()
-    step_flops = {
-        run.model: _step_flops(run, study.canvas) for run in runs if run.stage == PRETRAIN
-    }
+    per_step = {run.model: _step_flops(run, study.canvas) for run in runs if run.stage == PRETRAIN}
     rows = [["Run", "Prints", "Steps", "Steps left", "TFLOP left"]]
     left = [run.steps_left for run in runs]
-    flops = [steps * step_flops[run.model] for run, steps in zip(runs, left, strict=True)]
+    flops = [steps * per_step[run.model] for run, steps in zip(runs, left, strict=True)]
     for run, steps, work in zip(runs, left, flops, strict=True):
         counts = f"{len(run.plan.used):,}", f"{run.plan.total_steps:,}", f"{steps:,}"
         rows.append([f"{run.model}/{run.folder.name}", *counts, f"{work / 1e12:,.1f}"])

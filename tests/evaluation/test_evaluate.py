@@ -1,21 +1,27 @@
 """Tests `evaluate` and `tabulate` from the files that a user gives to the files that they get."""
 
+import base64
 import csv
 import hashlib
+import io
 import itertools
 import json
 import shlex
 import shutil
+from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from PIL import Image
+from scipy import stats
 
 import fpvit
 from fpvit import plots
 from fpvit.cli.main import main
+from fpvit.evaluation.tables import Table
 from fpvit.inference.model import load_model
 from tests.evaluation.reference import assert_figures, ranks
 from tests.support import SMALL_CANVAS, changed_copy
@@ -175,6 +181,27 @@ def test_the_files_for_a_paper_hold_the_figures_and_their_origin(capsys, request
     assert json.loads(Path("report/metrics.json").read_text()) == metrics
 
 
+@pytest.mark.parametrize("protocol", ["all", "fvc"])
+def test_fused_files_have_the_figures_of_the_mean_of_their_normalised_scores(protocol, undrawn):
+    pairs, data = PAIRS if protocol == "all" else fvc_pairs_of(NAMES), folder_of("prints", NAMES)
+    files = matcher("a.csv", 1), matcher("b.csv", 2, PAIRS[::-1])
+    fused = sum(stats.zscore([scores[pair] for pair in pairs]) for scores in files)
+    found = fpvit.evaluate(data, scores=["a.csv", "b.csv"], fuse=True, protocol=protocol, out="out")
+    assert_figures(found["systems"]["a + b"], judged(dict(zip(pairs, fused, strict=True)), pairs))
+
+
+def test_a_fusion_is_fitted_on_other_files_and_needs_every_pair(undrawn):
+    matcher("a.csv", 1), matcher("b.csv", 2, PAIRS[::-1]), matcher("few.csv", 2, PAIRS[1:])
+    others = [shutil.copy(f"{name}.csv", f"{name}_other.csv") for name in "ab"]
+    found = fpvit.evaluate(scores=["a.csv", "b.csv"], fuse=True, fit_scores=others, out="out")
+    note = found["systems"]["a + b"]["notes"][0]
+    assert float(note.split()[-1].rstrip(".")) > 0.55, "the better matcher counts for more"
+    with pytest.raises(fpvit.InputError, match=r"few\.csv: 1 pair"):
+        fpvit.evaluate(scores=["a.csv", "few.csv"], fuse=True, out="out")
+    with pytest.raises(fpvit.InputError, match="fitted on other fingers"):
+        fpvit.evaluate(scores=others, fuse=True, fit_scores=others, out="out")
+
+
 def test_a_far_that_allows_fewer_than_ten_false_accepts_is_marked(undrawn, capsys):
     matcher("nbis.csv", 2)
     assert main(["evaluate", "--scores", "nbis.csv", "--out", "report"]) == 0
@@ -320,3 +347,98 @@ def test_a_model_against_a_gallery_and_on_a_list(scoring, prints, run, undrawn, 
         assert_figures(entry, judged(scores, pairs))
         assert list(entry["failed"]) == ["000001_3"]
     assert "of these images (as prints), so its figures may be too good" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_folder_its_shards_and_its_saved_scores_evaluate_alike(prints, run, tmp_path, undrawn):
+    folder = shutil.copytree(prints, tmp_path / "prints")
+    (folder / "000003_2.png").write_bytes(b"broken")
+    shards = fpvit.prepare(folder, tmp_path / "shards", canvas=SMALL_CANVAS)
+    direct = fpvit.evaluate(folder, models=run, out=tmp_path / "a", save_matrix=True)
+    assert direct == json.loads((tmp_path / "a/metrics.json").read_text())
+    system = direct["systems"]["run"]
+    assert (system["genuine_pairs"], system["impostor_pairs"]) == (48, 1080)
+    assert list(system["failed"]) == ["000003_2"]
+
+    matrix = np.load(tmp_path / "a/matrices/run.npy")
+    names = json.loads((tmp_path / "a/matrices/prints.json").read_text())["names"]
+    assert np.isneginf(matrix[names.index("000003_2")]).all()
+    rows = [
+        f"{names[i]},{names[j]},{matrix[i, j]}" for i, j in itertools.combinations(range(48), 2)
+    ]
+    (tmp_path / "saved.csv").write_text("\n".join(["probe,gallery,score", *rows]))
+    both = fpvit.evaluate(
+        shards.path, models=run, scores=tmp_path / "saved.csv", out=tmp_path / "b"
+    )
+    assert both["systems"]["run"] == system
+    for key in ("eer", "tar_at_far", "search"):
+        assert both["systems"]["saved"][key] == system[key]
+
+
+def test_shards_that_do_not_fit_the_model_name_the_setting(run, tmp_path):
+    fpvit.synthesize(tmp_path / "prints", fingers=2, impressions=2)
+    canvas = fpvit.CanvasSettings(**vars(SMALL_CANVAS) | {"image": "enhanced"})
+    shards = fpvit.prepare(tmp_path / "prints", tmp_path / "shards", canvas=canvas)
+    with pytest.raises(fpvit.InputError, match=r"have image=enhanced.* --canvas\.image=grey"):
+        fpvit.evaluate(shards.path, models=run, out=tmp_path / "report")
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_is_self_contained_and_keeps_names_as_text(tmp_path):
+    name = '_<script>$\\x$"&'
+    text = "probe,gallery,score\na_1,a_2,9\nb_1,b_2,2\na_1,b_1,3\na_1,b_2,1\na_2,b_1,0\na_2,b_2,0\n"
+    files = [tmp_path / folder / f"{name}.csv" for folder in ("_one", "two")]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text(text)
+    metrics = fpvit.evaluate(scores=files, out=tmp_path / "report")
+    assert list(metrics["systems"]) == [f"_one/{name}", f"two/{name}"]
+    page = Page((tmp_path / "report/report.html").read_text())
+    assert "script" not in page.tags
+    assert f"two/{name}" in page.text
+    assert "25.000%" in page.text
+    assert len(page.links) == 5
+    for link in page.links:
+        png = base64.b64decode(link.removeprefix("data:image/png;base64,"), validate=True)
+        assert Image.open(io.BytesIO(png)).width > 500
+
+
+# No threshold accepts a pair that failed, so if all did, every genuine pair is an error.
+@pytest.mark.parametrize(("score", "eer"), [("5", 0.5), ("-inf", 1.0)])
+def test_scores_that_are_all_the_same(score, eer, tmp_path):
+    rows = [f"{a},{b},{score}" for a, b in itertools.combinations(["a_1", "a_2", "b_1"], 2)]
+    (tmp_path / "flat.csv").write_text("\n".join(["probe,gallery,score", *rows]))
+    assert fpvit.evaluate(scores="flat.csv", out=tmp_path)["systems"]["flat"]["eer"] == eer
+
+
+TABLE = Table("A & B", ["Name", "TAR"], [["[a_b](c)|<i>\n\\input{x} 5% $#", "1 ± 2"]], "In %.")
+
+
+def test_names_stay_text_in_markdown():
+    assert TABLE.markdown().splitlines()[2:5] == [
+        "| Name | TAR |",
+        "|---|--:|",
+        r"| \[a\_b\](c)\|\<i\> \\input{x} 5% \$# | 1 ± 2 |",
+    ]
+
+
+def test_names_stay_text_in_latex():
+    lines = TABLE.latex().splitlines()
+    assert r"\caption{A \& B. In \%.}" in lines
+    assert (
+        r"{[}a\_b](c)\textbar{}\textless{}i\textgreater{} \textbackslash{}input\{x\} 5\% \$\# "
+        r"& 1 $\pm$ 2 \\"
+    ) in lines

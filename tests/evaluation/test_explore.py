@@ -1,16 +1,23 @@
 import io
+import json
 
+import jax
 import numpy as np
 import pytest
+from PIL import Image
+from scipy import special
 from sklearn import metrics
 
 import fpvit
 from fpvit import plots
-from fpvit.inference.explanations import occlusion_saliency
+from fpvit.cli.main import main
+from fpvit.inference.explanations import attention_map, occlusion_saliency, share_used
 from fpvit.inference.model import load_model
 from fpvit.inference.runs import read_metrics
-from fpvit.matching.local_on_devices import LocalFeatures, partners
-from tests.support import canvas_parts, impression, parts_of_image
+from fpvit.matching.features import LocalFeatures
+from fpvit.matching.local_on_devices import partners
+from fpvit.prints.canvas import Canvas, stack
+from tests.support import canvas_parts, impression, parts_of_image, random_network
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +92,10 @@ def test_saliency_is_zero_where_there_is_no_print(run):
 
 
 def test_partners_are_the_same_minutiae_in_a_shifted_print():
+    """Two minutiae a few pixels apart have the same neighbourhood, so such twins are left out."""
     parts = canvas_parts(0)
+    gaps = np.linalg.norm(parts.minutiae[:, None, :2] - parts.minutiae[:, :2], axis=-1)
+    parts |= {"minutiae": parts.minutiae[(gaps < 8).sum(1) == 1]}
     moved = parts.only(["mask", "ridge_field"]).apply(lambda part: np.roll(part, 3, axis=1))
     moved |= {"minutiae": parts.minutiae[::-1] + np.float32([12, 0, 0, 0, 0])}
     both = LocalFeatures.of([parts, moved], fpvit.CanvasSettings())
@@ -102,3 +112,76 @@ def test_a_suspect_is_shown_beside_the_prints_that_it_is_compared_with(explored)
     assert row[1].get_title() == f"Looks like: 0.9\n{like}"
     for axes, shown in zip(row, (0, 5, 1), strict=True):
         np.testing.assert_array_equal(axes.images[0].get_array(), explored.image_of(shown))
+
+
+def test_the_plots_show_the_figures():
+    rng = np.random.default_rng(0)
+    fingers = np.arange(600) // 6
+    vectors = rng.normal(size=(100, 24))[fingers] + rng.normal(size=(600, 24))
+    result = fpvit.evaluate_embeddings(vectors / np.linalg.norm(vectors, axis=1)[:, None], fingers)
+
+    far, frr = plots.plot_det({"a": result}).axes[0].lines[0].get_data()
+    assert abs(far[np.abs(far - frr).argmin()] - result.roc.eer) < 0.002
+    assert abs(frr[far <= 0.01].min() - (1 - result.roc.tar_at(0.01))) < 0.002
+    ranks, cmc = plots.plot_cmc({"a": result}).axes[0].lines[0].get_data()
+    assert (ranks[4], cmc[4]) == (5, result.metrics()["search"]["cmc"]["5"])
+    impostor, genuine = (p.get_data() for p in plots.plot_scores("a", result).axes[0].patches)
+    middles = (genuine.edges[1:] + genuine.edges[:-1]) / 2
+    np.testing.assert_allclose(
+        [impostor.values @ middles, genuine.values @ middles], [0, 0.5], atol=0.03
+    )
+
+
+def test_no_threshold_makes_a_failed_print_succeed():
+    fingers = np.arange(80) // 4
+    vectors = np.eye(20)[fingers]
+    vectors[::4] = np.nan  # One print of each finger, which is in three of its six pairs.
+    result = fpvit.evaluate_embeddings(vectors, fingers)
+
+    assert plots.plot_det({"a": result}).axes[0].lines[0].get_ydata().min() == 0.5
+    search = result.search.protocol
+    found = (search.probes % 4 > 0) & (search.gallery[search.mates] % 4 > 0)
+    missed = np.mean(~found[search.on_watchlist[search.mates]])
+    assert plots.plot_open_set({"a": result}).axes[0].lines[0].get_ydata().min() == missed
+
+
+def test_the_share_of_a_print_that_saliency_covers():
+    mask, heat = np.zeros((10, 10)), np.ones((40, 40))
+    mask[:5] = 1
+    assert share_used(heat, Canvas(mask=mask)) == 0.8
+    heat[:20, 10:] = 0
+    assert share_used(heat, Canvas(mask=mask)) == 0.2
+
+
+def test_attention_is_the_rollout_of_what_the_blocks_compute(shards):
+    sizes = {"model.width": 8, "model.heads": 2, "model.depth": 2, "model.mlp_width": 8}
+    vit = random_network("vit_concat", **sizes, **{"model.border_px": 8})
+    (canvas,) = shards.read([0])
+    tokens, flow = jax.jit(vit.tokens)(stack([canvas], vit.reads)), np.eye(10)
+    for block in vit.blocks:
+        qkv = np.asarray(block.qkv(block.attention_norm(tokens)))[0].reshape(10, 3, 2, 4)
+        heads = [special.softmax(qkv[:, 0, h] @ qkv[:, 1, h].T / 2, axis=1) for h in (0, 1)]
+        flow = (np.mean(heads, 0) + np.eye(10)) / 2 @ flow
+        tokens = jax.jit(block.__call__)(tokens)
+    found = attention_map(vit, canvas)
+    assert found.shape == (64, 64)
+    assert not found[:8].any()
+    np.testing.assert_allclose(
+        found[8:56:16, 8:56:16].ravel(), flow[0, 1:] / flow[0, 1:].sum(), 1e-4
+    )
+
+
+def test_explain_draws_each_print_and_lists_those_that_fail(prints, run, grey, tmp_path, capsys):
+    blank, out = tmp_path / "blank.png", tmp_path / "out"
+    Image.new("L", (300, 300), 255).save(blank)
+    line = ["explain", prints / "000001_1.png", blank, "--model", run, "--out", out]
+    assert main(list(map(str, line))) == 0
+    found = json.loads((out / "explanation.json").read_text())
+    assert list(found["failed"]) == ["blank"]
+    entry = found["prints"]["000001_1"]
+    assert f"{entry['share_of_print']['run']:.0%}" in capsys.readouterr().out
+    assert np.ptp(np.asarray(Image.open(out / entry["picture"]).convert("L"))) > 200
+    with pytest.raises(fpvit.InputError, match="holds no images"):
+        fpvit.embed(out, run)
+    with pytest.raises(fpvit.InputError, match="outside the output folder"):
+        fpvit.explain(fpvit.Fingerprint(grey, name="../x"), out, run)

@@ -1,4 +1,4 @@
-"""Draws the README's picture from a synthetic print: python -m tests.reports.readme_picture"""
+"""Draws the README's picture from a synthetic print: python -m tests.evaluation.readme_picture"""
 
 import fpvit
 from fpvit.data.synthesis.generator import Generator
