@@ -41,6 +41,7 @@ def test_overrides_take_the_type_of_their_key():
         ("tiny", {"input.workers": -2}, "or -1 for an automatic choice"),
         ("tiny", {"checkpoint_minutes": -1}, "at least 0"),
         ("vit-concat", {}, "Did you mean 'vit_concat'"),
+        ("vit_full", {}, "no longer a preset vit_full, so use vit_pod"),
         ("absent.py", {}, "no such config file"),
     ],
 )

@@ -1,12 +1,16 @@
-"""`train --dry-run --for DEVICE`, and the names of devices."""
+"""`train --dry-run`, for this machine and for others, and the names of devices."""
 
 import re
+import shutil
 
+import jax
 import pytest
 
 import fpvit
 from fpvit.base.hardware import find_hardware, kind_of_device
 from fpvit.cli.main import main
+from fpvit.inference.model import load_model
+from fpvit.training import dry_run
 from fpvit.training.dry_run import rehearse
 from tests.programs import most_look_ups
 from tests.support import SMALL_CANVAS, SMALL_RUN, flags
@@ -97,3 +101,46 @@ def test_a_step_that_does_not_fit_is_refused_with_a_change_that_works(dry):
     report = rehearse(config, find_hardware("t4"), canvas=SMALL_CANVAS)
     assert report.memory_bytes < report.memory_limit
     assert not report.remedies
+
+
+@pytest.fixture
+def dry_here(shards, capsys):
+    def run(workdir, *more, status=0, settings=SMALL_RUN):
+        line = ["train", "--config", "tiny", "--data", shards.path, "--workdir", workdir]
+        assert main([*map(str, line), "--dry-run", *flags(settings), *more]) == status
+        out, err = capsys.readouterr()
+        return dict(line.split(maxsplit=1) for line in out.splitlines()) if not status else err
+
+    return run
+
+
+@pytest.mark.slow
+def test_a_dry_run_writes_nothing_and_tells_what_the_run_takes(dry_here, run, tmp_path):
+    told = dry_here(tmp_path / "new", f"--stage={tmp_path / 'stage'}")
+    assert not any(tmp_path.iterdir())
+    network = load_model(run).network
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(network))
+    assert told["parameters"] == f"{parameters:,}, and {12 * 24} in the classifier"
+    assert told["data"] == "36 prints of 12 fingers, 12 held out"
+    assert told["steps"] == "6 left, of 8 prints: 1 a device"
+    # Weights and Adam's two moments, in float32.
+    assert f"of which {12 * (parameters + 12 * 24) / 1e6:.1f} MB is weights" in told["memory"]
+
+    copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("6"))
+    before = {file: file.read_bytes() for file in copy.rglob("*") if file.is_file()}
+    told = dry_here(copy)
+    assert "resumes after step 3" in told["workdir"]
+    assert told["steps"].startswith("3 left")
+    assert before == {file: file.read_bytes() for file in copy.rglob("*") if file.is_file()}
+
+
+def test_a_dry_run_finds_what_would_stop_the_run(dry_here, run, prints, tmp_path, monkeypatch):
+    assert "does not divide among 8" in dry_here(tmp_path, "--config.batch_size=12", status=2)
+    assert "mesh.fsdp=3 does not divide" in dry_here(tmp_path, "--config.mesh.fsdp=3", status=2)
+    assert "seed=0 (now 1)" in dry_here(run, "--config.seed=1", status=2)
+    assert "Choose an empty folder" in dry_here(prints, status=2)
+    assert "holds no model weights" in dry_here(tmp_path, "--init-from=absent", status=2)
+    (tmp_path / "file").touch()
+    assert "file" in dry_here(tmp_path / "file/run", status=2)
+    monkeypatch.setattr(dry_run, "free_bytes", lambda _: 1000)
+    assert "Checkpoints need" in dry_here(tmp_path / "new", status=2)

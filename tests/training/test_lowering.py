@@ -20,6 +20,7 @@ EVERY_PRESET = [
     for name in sorted(PRESETS.keys() - {"vit_cpu"})
 ]
 SLOTS = 128
+SHALLOW = {"model.depth": 2, "model.stages": "1,1,1,1"}  # More blocks would only repeat these.
 
 
 def trainer_for(device, preset, **overrides):
@@ -39,7 +40,7 @@ def lowered(trainer, platform):
 
 @pytest.mark.parametrize("preset", EVERY_PRESET)
 def test_an_h100_gets_bfloat16_and_the_fused_kernel_in_both_passes(preset):
-    trainer = trainer_for("h100", preset)
+    trainer = trainer_for("h100", preset, **SHALLOW)
     program, model = lowered(trainer, "cuda"), trainer.config.model
     fused = model.depth - (model.pool == "class") if model.name == "vit" else 0
     assert program.count("@__cudnn$fmhaSoftmax(") == fused
@@ -49,7 +50,7 @@ def test_an_h100_gets_bfloat16_and_the_fused_kernel_in_both_passes(preset):
 
 @pytest.mark.parametrize("preset", EVERY_PRESET)
 def test_a_t4_multiplies_in_full_float32(preset):
-    program = lowered(trainer_for("t4", preset), "cuda")
+    program = lowered(trainer_for("t4", preset, **SHALLOW), "cuda")
     assert "cudnn" not in program
     assert "bf16" not in program
     assert products(program)
@@ -58,7 +59,7 @@ def test_a_t4_multiplies_in_full_float32(preset):
 
 @pytest.mark.parametrize("preset", EVERY_PRESET)
 def test_a_tpu_step_gathers_no_pixels_and_spends_little_on_augmentation(preset):
-    trainer = trainer_for("v6e-16", preset)
+    trainer = trainer_for("v6e-16", preset, **SHALLOW)
     assert most_look_ups(lowered(trainer, "tpu")) <= trainer.config.batch_size
 
     def augmented(batch):
@@ -66,6 +67,9 @@ def test_a_tpu_step_gathers_no_pixels_and_spends_little_on_augmentation(preset):
 
     slots = trainer.config.most_minutiae or SLOTS
     flops = count_flops(jax.make_jaxpr(augmented)(abstract_batch(trainer, slots)).jaxpr)
+    # The whole network has more FLOPs, so it is traced only if the shallow one has too few.
+    if flops > step_flops(trainer, slots) / 5:
+        trainer = trainer_for("v6e-16", preset)
     assert 0 < flops <= step_flops(trainer, slots) / 5
 
 

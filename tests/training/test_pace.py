@@ -1,17 +1,55 @@
-"""The figures of a run's pace."""
+"""The FLOPs of a step, and the figures of a run's pace."""
 
 import gzip
 import itertools
 import time
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import fpvit
 from fpvit.base.machine import Share
+from fpvit.base.mesh import make_mesh
 from fpvit.data.batches import Batches, Route
 from fpvit.inference.runs import read_metrics
-from fpvit.training.pace import InputWarning, Pace, remedy_for_waiting
+from fpvit.training.pace import InputWarning, Pace, count_flops, remedy_for_waiting, step_flops
+from fpvit.training.step import Trainer
 from tests.support import SMALL_RUN, logged
+
+
+def flops_of(preset, **overrides):
+    """For each print."""
+    config = fpvit.load_config(preset, {"batch_size": 16} | overrides)
+    return step_flops(Trainer(config, fpvit.CanvasSettings(), 2, 10, make_mesh()), 8) / 16
+
+
+@pytest.mark.slow
+def test_flops_are_three_times_the_published_forward_pass():
+    # Multiply-adds at 224 px: 4.6e9 for ViT-S/16 (Touvron et al., 2021), 4.1e9 for ResNet-50.
+    whole = flops_of("vit_concat", **{"model.pool": "mean"})
+    assert whole == pytest.approx(3 * 2 * 4.6e9, rel=0.02)
+    # The last block's attention, its mixing and its MLP are for the class token alone.
+    spared = 3 * 2 * 196 * 384 * (2 * 197 + 384 + 2 * 1536)
+    assert flops_of("vit_concat") == pytest.approx(whole - spared, rel=1e-4)
+    assert flops_of("resnet50") == pytest.approx(3 * 2 * 4.1e9, rel=0.04)
+    assert flops_of("tiny", remat=True, accumulation_steps=2, **{"optimizer.kind": "adamw"}) == (
+        flops_of("tiny", **{"optimizer.kind": "adamw"})
+    )
+
+
+def test_flops_of_loops_and_strided_gradients():
+    def repeated(matrix):
+        return jax.lax.scan(lambda value, _: (value @ matrix, None), matrix[:2], length=5)[0]
+
+    def convolved(image, kernel):
+        return jax.lax.conv(image, kernel, (2, 2), "SAME").sum()
+
+    assert count_flops(jax.make_jaxpr(repeated)(jnp.ones((3, 3))).jaxpr) == 5 * 2 * 2 * 3 * 3
+    both = jax.make_jaxpr(jax.grad(convolved, (0, 1)))(
+        jnp.ones((1, 3, 8, 8)), jnp.ones((5, 3, 2, 2))
+    )
+    assert count_flops(both.jaxpr) == 3 * 2 * (5 * 4 * 4) * (3 * 2 * 2)
 
 
 def test_the_pace_by_a_known_clock(monkeypatch):

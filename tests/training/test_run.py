@@ -1,3 +1,4 @@
+import re
 import shutil
 import types
 
@@ -9,17 +10,16 @@ import fpvit
 from fpvit.data.batches import Batches
 from fpvit.inference.checkpoints import Checkpoints
 from fpvit.inference.model import load_model
-from fpvit.inference.runs import read_metrics
+from fpvit.inference.runs import read_metrics, read_run
 from fpvit.training import loop
 from fpvit.training.config import config_identity
 from fpvit.training.pace import Pace
+from tests.processes import finish, started, wait_until
 from tests.support import (
     PLAIN_RUN,
     SMALL_CANVAS,
     SMALL_RUN,
-    command,
     flags,
-    kill_when,
     logged,
     saved_state,
     touch,
@@ -44,14 +44,17 @@ def test_what_a_run_leaves(run):
 
 @pytest.mark.slow
 def test_an_augmented_run_killed_with_sigkill_resumes_to_the_same_weights(shards, tmp_path):
-    settings = SMALL_RUN | {"total_steps": 300, "checkpoint_every": 60, "log_every": 5}
+    settings = SMALL_RUN | {"total_steps": 120, "checkpoint_every": 30, "log_every": 5}
     line = ["train", "--config", "tiny", "--data", shards.path, *flags(settings), "--workdir"]
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    command(*line, whole)
-    kill_when((broken / "checkpoints/60").exists, *line, broken)
-    kill_when(lambda: any(broken.glob("checkpoints/180*")), *line, broken)  # During a save.
-    assert "Resuming after step 1" in command(*line, broken).stderr
-    jax.tree.map(np.testing.assert_array_equal, saved_state(broken, 300), saved_state(whole, 300))
+    whole, broken, alone = tmp_path / "whole", tmp_path / "broken", {"hosts": 1, "devices": 1}
+    finish(*line, whole, **alone)
+    # The second kill comes during a save.
+    for ready in ((broken / "checkpoints/30").exists, lambda: any(broken.glob("checkpoints/90*"))):
+        with started(*line, broken, **alone) as hosts:
+            wait_until(ready, hosts)
+    ((_, told),) = finish(*line, broken, **alone)
+    assert re.search("Resuming after step [69]0 ", told)
+    jax.tree.map(np.testing.assert_array_equal, saved_state(broken, 120), saved_state(whole, 120))
     assert logged(broken) == logged(whole)
     assert (broken / "model/model.json").read_text() == (whole / "model/model.json").read_text()
 
@@ -121,9 +124,13 @@ def test_fine_tuning_keeps_the_network_and_makes_a_new_classifier(run, other_sha
 def test_only_the_same_run_resumes(run, shards, other_shards, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     moved = shutil.copytree(shards.path, tmp_path / "moved")
-    fpvit.train("tiny", moved, copy, overrides=SMALL_RUN | {"log_every": 2})
+    # A preset that is gone stands for the config that the run recorded.
+    fpvit.train("vit_small", moved, copy, overrides={"log_every": 2})
+    assert read_run(copy)["config"] == read_run(run)["config"] | {"log_every": 2}
     with pytest.raises(fpvit.InputError, match=r"batch_size=8 \(now 16\)"):
-        fpvit.train("tiny", moved, copy, overrides=SMALL_RUN | {"batch_size": 16})
+        fpvit.train(None, moved, copy, overrides={"batch_size": 16})
+    with pytest.raises(fpvit.InputError, match="holds no run to resume"):
+        fpvit.train(None, moved, tmp_path / "new")
     with pytest.raises(fpvit.InputError, match="other data"):
         fpvit.train("tiny", other_shards.path, copy, overrides=SMALL_RUN | {"validation.share": 0})
     assert logged(copy) == logged(run)

@@ -14,6 +14,8 @@ from fpvit.training.pace import abstract_batch
 from fpvit.training.step import Trainer
 from tests.support import NARROW, PLAIN_RUN, SMALL_RUN
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 PLAIN_16 = PLAIN_RUN | {"batch_size": 16}
 UNOPTIMISED = {"xla_backend_optimization_level": 0}
 
@@ -38,7 +40,7 @@ def advance(trainer, state, shards, stop):
     "options",
     [
         {"loss.kind": "softmax", "augmentation.noise": 0.3},
-        {"loss.kind": "margin", "optimizer.kind": "muon"},
+        PLAIN_16 | {"loss.kind": "margin", "optimizer.kind": "muon"},
         {
             "loss.kind": "pairs",
             "model.name": "minutiae_net",
@@ -160,7 +162,7 @@ def test_the_loss_is_cross_entropy_on_the_stored_canvas(shards):
 
 @pytest.mark.slow
 def test_the_papers_model_lowers_for_tpu_and_cuda_in_bfloat16():
-    config = fpvit.load_config("vit_concat", {"precision": "bfloat16"})
+    config = fpvit.load_config("vit_concat", {"precision": "bfloat16", "model.depth": 2})
     trainer = Trainer(config, fpvit.CanvasSettings(), 1000, 100, make_mesh())
     batch = Canvas(
         image=jax.ShapeDtypeStruct((256, 224, 224), np.uint8),

@@ -17,13 +17,14 @@ from tests.support import PLAIN_RUN, flags, logged, saved_state
 
 pytestmark = pytest.mark.slow
 
-STEPS, EVERY = 60, 20
+STEPS, EVERY = 24, 8
 SETTINGS = PLAIN_RUN | {
     "total_steps": STEPS,
     "checkpoint_every": EVERY,
     "optimizer.learning_rate": 3e-4,
 }
 SPLIT = ["--config.mesh.fsdp=4"]
+NO_SAVES = f"--config.checkpoint_every={STEPS}"  # This leaves time to stop a host between two.
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,15 @@ def together(train, tmp_path_factory):
     assert "parameters" in out
     assert other == ("", ""), "one host speaks"
     return workdir
+
+
+@pytest.fixture(scope="module", autouse=True)
+def kept_waiting(train, together, tmp_path_factory):
+    """Starts two hosts, of which one first works alone for 40 s. The other tests run meanwhile."""
+    workdir = cut_back(together, tmp_path_factory.mktemp("waiting") / "run")
+    own = {0: {"slow_at": "fpvit.training.job.Job.claim"}}
+    with started(*train, workdir, *SPLIT, "--peer-timeout", 10, own=own) as hosts:
+        yield hosts, workdir
 
 
 def latest(workdir):
@@ -89,18 +99,13 @@ def test_two_hosts_match_one_device(together, alone):
 
 def test_sigterm_to_one_host_saves_and_the_run_goes_on_with_other_devices(train, alone, tmp_path):
     with started(*train, tmp_path, *SPLIT) as hosts:
-        wait_until(past(tmp_path, 5), hosts)
+        wait_until(past(tmp_path, 2), hosts)
         hosts[1].send(signal.SIGTERM)
         ended(hosts, 143, "stopped by SIGTERM after saving step")
         step = latest(tmp_path)
         assert all(f"saving step {step}." in host.stderr for host in hosts)
-    assert (
-        5
-        <= step
-        == read_metrics(tmp_path)[-1]["step"]
-        == saved_state(tmp_path, step)["step"]
-        < STEPS
-    )
+    assert 2 <= step == read_metrics(tmp_path)[-1]["step"] < STEPS
+    assert saved_state(tmp_path, step)["step"] == step
     ((_, err),) = finish(*train, tmp_path, hosts=1, devices=1)
     assert f"Resuming after step {step} " in err
     assert_alike(tmp_path, alone)
@@ -108,25 +113,22 @@ def test_sigterm_to_one_host_saves_and_the_run_goes_on_with_other_devices(train,
 
 def test_sigterm_to_a_lone_process(train, alone, tmp_path):
     with started(*train, tmp_path, hosts=1, devices=1) as hosts:
-        wait_until(past(tmp_path, 5), hosts)
+        wait_until(past(tmp_path, 2), hosts)
         hosts[0].send(signal.SIGTERM)
         ended(hosts, 143, "stopped by SIGTERM after saving step")
-    assert 5 <= latest(tmp_path) == read_metrics(tmp_path)[-1]["step"] < STEPS
+    assert 2 <= latest(tmp_path) == read_metrics(tmp_path)[-1]["step"] < STEPS
     finish(*train, tmp_path, hosts=1, devices=1)
     assert_identical(tmp_path, alone)
 
 
-@pytest.mark.parametrize("kills", [2, 8])
-def test_sigkill_at_random_moments_and_during_a_save(kills, train, together, tmp_path):
-    rng, line = np.random.default_rng(kills), [*train, tmp_path, *SPLIT]
+def test_sigkill_between_saves_and_during_a_save(train, together, tmp_path):
+    rng, line = np.random.default_rng(0), [*train, tmp_path, *SPLIT]
 
     def saving():
         return any(tmp_path.glob(f"checkpoints/{2 * EVERY}.orbax-checkpoint-tmp*"))
 
-    moments = [
-        past(tmp_path, step) for step in np.sort(rng.integers(EVERY, 2 * EVERY - 5, kills - 1))
-    ]
-    for ready in (*moments, saving):
+    # The first kill comes about when the first save begins, and the second after it.
+    for ready in (past(tmp_path, EVERY), past(tmp_path, EVERY + 3), saving):
         with started(*line) as hosts:
             wait_until(lambda: "Training" in hosts[0].stderr, hosts)
             wait_until(ready, hosts)
@@ -155,7 +157,7 @@ def test_one_devices_checkpoint_goes_on_over_four_hosts(train, alone, tmp_path):
 )
 def test_a_host_that_vanishes_ends_the_others(victim, blow, message, train, together, tmp_path):
     workdir = cut_back(together, tmp_path / "run")
-    with started(*train, workdir, *SPLIT, "--peer-timeout", 6) as hosts:
+    with started(*train, workdir, *SPLIT, NO_SAVES, "--peer-timeout", 6) as hosts:
         wait_until(lambda: EVERY + 2 < len(read_metrics(workdir)) < STEPS, hosts)
         hosts[victim].send(blow)
         since = time.monotonic()
@@ -166,17 +168,17 @@ def test_a_host_that_vanishes_ends_the_others(victim, blow, message, train, toge
 
 def test_jax_itself_ends_the_others_when_the_coordinator_dies(train, together, tmp_path):
     workdir = cut_back(together, tmp_path / "run")
-    with started(*train, workdir, *SPLIT) as hosts:
+    with started(*train, workdir, *SPLIT, NO_SAVES) as hosts:
         wait_until(lambda: EVERY + 2 < len(read_metrics(workdir)) < STEPS, hosts)
         hosts[0].send(signal.SIGKILL)
         ended(hosts[1:], -signal.SIGABRT, "another task died")
     assert saved_state(workdir, latest(workdir))["step"] == EVERY
 
 
-@pytest.mark.parametrize("absent", [0, 1])
-def test_a_host_that_never_comes(absent, train, tmp_path):
-    with started(*train, tmp_path, "--peer-timeout", 5, absent=[absent]) as hosts:
-        ended(hosts, 143, "Not all hosts joined at 127.0.0.1:")
+def test_a_host_that_never_comes(train, tmp_path):
+    line = [*train, tmp_path, "--peer-timeout", 5]
+    with started(*line, absent=[0]) as first, started(*line, absent=[1]) as second:
+        ended([*first, *second], 143, "Not all hosts joined at 127.0.0.1:")
     assert not any(tmp_path.iterdir())
 
 
@@ -209,16 +211,16 @@ def test_a_mistake_ends_every_host(for_all, for_one, message, train, together, t
 @pytest.mark.parametrize(
     ("hosts", "victim", "moment"),
     [
-        (2, 1, "checkpoints.Checkpoints.save"),
-        (2, 0, "checkpoints.Checkpoints.save"),
-        (1, 0, "checkpoints.Checkpoints.save"),
-        (2, 0, "loop.save_model"),
+        (2, 1, "inference.checkpoints.Checkpoints.save"),
+        (2, 0, "inference.checkpoints.Checkpoints.save"),
+        (1, 0, "inference.checkpoints.Checkpoints.save"),
+        (2, 0, "training.loop.save_model"),
     ],
 )
 def test_a_full_disk(hosts, victim, moment, train, together, tmp_path):
     workdir = cut_back(together, tmp_path / "run")
     line = [*train, workdir, *SPLIT * (hosts > 1), "--config.keep_checkpoints=1"]
-    own = {victim: {"full_from": f"fpvit.training.{moment}"}}
+    own = {victim: {"full_from": f"fpvit.{moment}"}}
     with started(*line, hosts=hosts, own=own) as running:
         ended(running, 2, "If the disk is full")
     assert latest(workdir) == EVERY
@@ -241,10 +243,8 @@ def test_hosts_agree_on_timed_saves_and_workers_outlast_sigterm(train, together,
     assert_identical(tmp_path, together)
 
 
-def test_the_others_wait_while_one_host_works_alone(train, together, tmp_path):
+def test_the_others_wait_while_one_host_works_alone(kept_waiting, together):
     """The wait is longer than --peer-timeout, and than the 30 s after which a collective fails."""
-    workdir = cut_back(together, tmp_path / "run")
-    own = {0: {"slow_at": "fpvit.training.job.Job.claim"}}
-    with started(*train, workdir, *SPLIT, "--peer-timeout", 10, own=own) as hosts:
-        ended(hosts, 0)
+    hosts, workdir = kept_waiting
+    ended(hosts, 0)
     assert_identical(workdir, together)

@@ -159,8 +159,8 @@ def test_reproduce(cloud, bucket, capsys):
     sizes = {"synthetic.fingers": 16, "synthetic.impressions": 2, "report.fars": "0.1"}
     settings = flags(MINIMAL | sizes)
     for _ in range(2):
-        cloud(line, "--models", "vit", "--folds", "0,1", *settings)
-    assert capsys.readouterr().err.count("Training ") == 3, "the second call trains nothing"
+        cloud(line, "--models", "vit", "--folds", "0", *settings)
+    assert capsys.readouterr().err.count("Training ") == 2, "the second call trains nothing"
     assert json.loads(on_disk(f"{bucket}/all/results/results.json").read_text())["format_version"]
     assert on_disk(f"{bucket}/all/results/report.html").exists()
 

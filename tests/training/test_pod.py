@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 from fpvit.base import mesh as meshes
-from tests.parallel.collectives import values_in
 from tests.support import ON_CPU
+from tests.training.collectives import values_in
 
 
 def compiled_for_64(**overrides):
-    line = [sys.executable, "-m", "tests.parallel.collectives", "vit_concat", json.dumps(overrides)]
+    overrides["model.depth"] = 2
+    line = [sys.executable, "-m", "tests.training.collectives", "vit_concat", json.dumps(overrides)]
     found = json.loads(subprocess.check_output(line, env=ON_CPU, cwd=Path(__file__).parents[2]))
     return found["weights"], found["exchanged"]
 
@@ -25,7 +26,8 @@ def compiled_for_64(**overrides):
 def test_data_parallel_devices_exchange_the_gradients_and_two_numbers():
     weights, exchanged = compiled_for_64(batch_size=448)
     assert list(exchanged) == ["all-reduce"]
-    assert values_in(weights) == 21_665_664 + 35_000 * 384
+    # This is ViT Concat without ten of its blocks, and with the classifier.
+    assert values_in(weights) == 21_665_664 - 10 * 1_774_464 + 35_000 * 384
     assert values_in(exchanged["all-reduce"]) == values_in(weights) + 2  # Loss and accuracy.
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,12 +13,14 @@ from fpvit.data.records import Label
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.inference.checkpoints import Checkpoints
 from fpvit.inference.model import fused, load_model, save_model
+from fpvit.inference.runs import read_run
 from fpvit.inference.trained_on import mark_of, overlap
 from fpvit.training import adapt
 from fpvit.training.adapt import Amount, compared, split_subjects, tuning_configs
-from tests.support import flags, run_command
+from tests.support import PLAIN_RUN, flags, run_command
 
 BRIEF = {"total_steps": 4, "checkpoint_every": 2, "batch_size": 8, "optimizer.kind": "adamw"}
+BRIEF |= {key: value for key, value in PLAIN_RUN.items() if key.startswith("augmentation")}
 
 
 def labels_of(fingers_of_each, impressions=3):
@@ -92,13 +95,15 @@ def test_the_figures_agree_with_a_direct_count():
     assert old == pytest.approx((impostor >= 0.3).mean())
 
 
-def test_each_packaged_network_is_tuned_on_pairs_as_its_own_preset_trains_it():
-    configs = tuning_configs(load_model("v1"), {"epochs": 3})
-    for config, name in zip(configs, ["vit_small", "minutiae_net"], strict=True):
-        preset = fpvit.load_config(name)
-        assert (config.loss, config.augmentation) == (preset.loss, preset.augmentation)
-        assert config.optimizer.learning_rate < preset.optimizer.learning_rate
+def test_each_network_of_v1_is_tuned_on_pairs_as_it_was_trained():
+    vit, second = tuning_configs(load_model("v1"), {"epochs": 3})
+    stored = Path(__file__).parents[1] / "released/data"
+    for config, run in ((vit, "recipe/vit"), (second, "pairs_run")):
+        trained = read_run(stored / run)["config"]
+        assert trained["loss"].items() <= config.loss.to_dict().items()
+        assert config.optimizer.learning_rate < trained["optimizer"]["learning_rate"]
         assert (config.total_steps, config.epochs) == (0, 3)
+    assert trained["augmentation"].items() <= second.augmentation.to_dict().items()
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Prints, as JSON, what the devices exchange in a step compiled for 64 of them.
 
-python -m tests.parallel.collectives vit_concat '{"mesh.fsdp": 8}'
+python -m tests.training.collectives vit_concat '{"mesh.fsdp": 8}'
 """
 
 import json

@@ -91,5 +91,5 @@ def test_the_recipe_pauses_resumes_and_learns(prints, masters, tmp_path, monkeyp
     trained = NumpyOperations({name: w.astype(np.float32) for name, w in weights.items()})
     assert agreement(trained, Examples(masters, 96, seed=5).batch(1, 24)) > 0.7
     assert fpvit.check(workdir)
-    with pytest.raises(fpvit.InputError, match="begun with other settings"):
+    with pytest.raises(fpvit.InputError, match=r"held_out_share=0.0 \(now 0.5\), other --real"):
         fpvit.run_recipe("front_end", workdir, overrides=SHORT)
