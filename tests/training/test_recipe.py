@@ -13,7 +13,8 @@ from fpvit.configs import recipes
 from fpvit.data.dataset import Dataset
 from fpvit.inference.model import load_model
 from fpvit.inference.runs import RECIPE
-from tests.support import PLAIN_RUN, command, flags
+from fpvit.training import recipe
+from tests.support import PLAIN_RUN, flags
 
 NAME = "minutiae_transformer"
 NETWORK = PLAIN_RUN | {"total_steps": 2, "validation.share": 0, "augmentation.reshape_px": 0}
@@ -23,7 +24,7 @@ SMALL |= {"synthetic.fingers": 4, f"{NAME}.real_share": 0.5, f"{NAME}.tune_steps
 
 
 @pytest.fixture(scope="module")
-def made(prints, tmp_path_factory, unoptimised):
+def made(prints, tmp_path_factory):
     """The recipe of v2 cut down, in legs so short that each stops as soon as it can."""
     workdir = tmp_path_factory.mktemp("recipe")
     line = ["recipe", "--config=v2", f"--workdir={workdir}", "--minutes=1e-9", "--workers=1"]
@@ -101,11 +102,11 @@ def test_a_mistake_is_refused_before_anything_is_written(change, message, prints
 
 
 def test_the_recipe_of_v2_does_what_synthesize_and_train_do_by_default():
-    recipe, usual = recipes.v2(), inspect.signature(fpvit.synthesize_shards).parameters
+    v2, usual = recipes.v2(), inspect.signature(fpvit.synthesize_shards).parameters
     for key in ("impressions", "wear", "varied", "look_alikes"):
-        assert recipe.synthetic[key] == usual[key].default
-    assert recipe.front_end == fpvit.CanvasSettings().front_end
-    assert recipe[NAME].train.to_dict() == fpvit.load_config(NAME).to_dict()
+        assert v2.synthetic[key] == usual[key].default
+    assert v2.front_end == fpvit.CanvasSettings().front_end
+    assert v2[NAME].train.to_dict() == fpvit.load_config(NAME).to_dict()
 
 
 def test_a_record_of_the_first_release_stands_for_the_settings_that_it_had_no_choice_of():
@@ -116,8 +117,11 @@ def test_a_record_of_the_first_release_stands_for_the_settings_that_it_had_no_ch
 
 
 @pytest.mark.slow
-def test_the_quickstart_at_least_halves_the_eer_on_unseen_fingers(tmp_path):
-    assert "untrained" in command("quickstart", "--out", tmp_path).stdout
+def test_the_quickstart_at_least_halves_the_eer_on_unseen_fingers(tmp_path, monkeypatch, capsys):
+    """A third of its steps are enough for that."""
+    monkeypatch.setitem(recipe._QUICKSTART_RUN, "total_steps", 50)
+    assert main(["quickstart", "--out", str(tmp_path), "--workers=1"]) == 0
+    assert "untrained" in capsys.readouterr().out
     systems = json.loads((tmp_path / "report/metrics.json").read_text())["systems"]
     assert systems["run"]["genuine_pairs"] == 180
     assert systems["run"]["eer"] < systems["untrained"]["eer"] / 2
