@@ -29,6 +29,7 @@ from .inference.embedder import quality as quality
 from .inference.embedder import score as score
 from .inference.embedder import write_minutiae as write_minutiae
 from .inference.embedder import write_templates as write_templates
+from .inference.export import export as export
 from .inference.export_manifest import Preprocessor as Preprocessor
 from .inference.gallery import Enrolment as Enrolment
 from .inference.gallery import Gallery as Gallery
@@ -43,7 +44,6 @@ from .prints.canvas import CanvasSettings as CanvasSettings
 from .training.adapt import Adaptation as Adaptation
 from .training.adapt import adapt as adapt
 from .training.config import load_config as load_config
-from .training.export import export as export
 from .training.loop import train as train
 from .training.paper.reproduce import reproduce as reproduce
 from .training.recipe import quickstart as quickstart

@@ -65,12 +65,6 @@ class Checkpoints:
         """Returns the last whole step in `folder`, or None. It makes and changes nothing."""
         return max(whole_steps(folder), default=None)
 
-    @property
-    def latest_step(self) -> int | None:
-        """Waits for the save in progress, and returns the last whole step or None."""
-        self.tidy()
-        return self.latest_in(self._folder)
-
     def save(self, step: int, state: Any, model: Model) -> None:
         """Begins to save `state`, whose network is that of `model`."""
         content = description_of(model) | {"arrays": checksums_of(state)}

@@ -1,6 +1,6 @@
-"""Checks an export against the live model, and writes it with its manifest and golden data.
+"""Exports a model for other programs, with its manifest and golden data.
 
-The check runs on synthetic prints, which also become the golden data.
+Each export is first checked against the live model on synthetic prints, which become that data.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import numpy as np
 from fpvit import __version__
 from fpvit.base.errors import InputError, unknown
 from fpvit.base.mesh import local_mesh
-from fpvit.base.storage import atomic, encode_json, make_document, write_bytes
+from fpvit.base.storage import StrPath, any_path, atomic, encode_json, make_document, write_bytes
 from fpvit.data.synthesis.generator import Generator
 from fpvit.front_ends.interface import front_end_of
 from fpvit.front_ends.sources import Source
@@ -24,15 +24,19 @@ from fpvit.inference import export_graphs, export_manifest
 from fpvit.inference.export_graphs import Arrays, Runner
 from fpvit.inference.export_manifest import CANVAS, PIXELS, WHITE, files_of
 from fpvit.inference.extraction import extract
+from fpvit.inference.gallery_store import holds_gallery
+from fpvit.inference.gallery_upkeep import model_in
 from fpvit.inference.model import (
     Model,
     decode_model,
     description_of,
     embed_canvases,
+    load_model,
+    members_of,
     new_bundle,
     require_no_other_files,
 )
-from fpvit.inference.model_files import DOCUMENT
+from fpvit.inference.model_files import DOCUMENT, holds_model, model_path
 from fpvit.matching.matcher import EMBEDDING
 from fpvit.prints.canvas import stack
 from fpvit.prints.scans import PPI, Scan
@@ -62,7 +66,60 @@ class Sample(NamedTuple):
         return Sample(*({name: array[index] for name, array in side.items()} for side in self))
 
 
-def check_request(format: str, out: Path, pixels: bool | None) -> None:
+def export(
+    out: StrPath,
+    model: StrPath | None = None,
+    *,
+    format: str | None = None,
+    member: int | None = None,
+    pixels: bool | None = None,
+) -> Path:
+    """Writes a model for other programs, after checking that it agrees with the live one.
+
+    Args:
+        out: The file to write, or the folder for a bundle.
+        model: A model as for `fpvit.load`, a checkpoint or a gallery.
+        format: "onnx", "stablehlo" or "bundle". The default is "onnx", unless `out` ends in
+            .stablehlo.
+        member: The one network of a fused model to export, counting from 1.
+        pixels: Whether the graph takes whole 500 ppi images of any size, and gives a quality too.
+            By default it does if the model uses front end 2 and its minutiae. Otherwise the graph
+            takes canvases.
+
+    Returns:
+        The path of the export.
+    """
+    out = any_path(out)
+    if format is None:
+        format = "stablehlo" if out.suffix.lower() == ".stablehlo" else "onnx"
+    format = format.lower()
+    _check_request(format, out, pixels)
+    loaded = _open(model)
+    if member is not None:
+        if not (members := members_of(loaded)):
+            raise InputError("--member is for fused models, and this one has a single network.")
+        if member not in range(1, len(members) + 1):
+            raise InputError(f"--member must be from 1 to {len(members)}.")
+        loaded = members[member - 1]
+    _write_export(loaded, format, out, pixels)
+    return out
+
+
+def _open(model: StrPath | None) -> Model:
+    """Loads a model from a gallery, a checkpoint, a bundle or a workdir."""
+    path = model_path(model)
+    if holds_gallery(path):
+        return model_in(path, decode_model)
+    if not holds_model(path):
+        # Orbax is slow to import.
+        from fpvit.inference.checkpoints import find_checkpoint, load_checkpoint
+
+        if checkpoint := find_checkpoint(path):
+            return load_checkpoint(checkpoint)
+    return load_model(model)
+
+
+def _check_request(format: str, out: Path, pixels: bool | None) -> None:
     """Refuses the mistakes that show before a model is loaded."""
     if format == BUNDLE:
         if pixels:
@@ -83,7 +140,7 @@ def check_request(format: str, out: Path, pixels: bool | None) -> None:
         raise InputError(f"{taken[0]} is there, and no export. Choose another --out, or delete it.")
 
 
-def write_export(model: Model, format: str, out: Path, pixels: bool | None) -> None:
+def _write_export(model: Model, format: str, out: Path, pixels: bool | None) -> None:
     """Converts a model, checks the result against the live model, and then writes it to `out`."""
     if format == BUNDLE:
         with new_bundle(out):

@@ -208,6 +208,22 @@ def weights_of(network: Network) -> dict[str, np.ndarray]:
     return {n: np.asarray(a, order="C") for n, a in by_name(stored_tree(network)).items()}
 
 
+def members_of(model: Model) -> list[Model]:
+    """Returns the models that a fused model was made of, and none for any other.
+
+    They have no thresholds, since those held only for the whole.
+    """
+    if not isinstance(model.network, Fused):
+        return []
+    parts = zip(model.network.members, model.training["members"], strict=True)
+    return [Model(network, model.canvas, training) for network, training in parts]
+
+
+def single_networks(model: Model) -> list[Model]:
+    """Returns each network of a model that may be fused, as a model of its own."""
+    return [one for member in members_of(model) for one in single_networks(member)] or [model]
+
+
 def fused(models: dict[str, Model], weights: Sequence[float]) -> Model:
     """Returns a model whose score is the weighted mean of the models' scores."""
     (name, first), *others = models.items()

@@ -46,14 +46,21 @@ from fpvit.evaluation.labelled import LabelledPrints, require_no_options
 from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.front_ends.sources import OutcomeCounts
 from fpvit.inference import trained_on
-from fpvit.inference.model import Model, fused, load_model, require_no_other_files, save_model
+from fpvit.inference.model import (
+    Model,
+    fused,
+    load_model,
+    members_of,
+    require_no_other_files,
+    save_model,
+    single_networks,
+)
 from fpvit.inference.model_files import holds_model, recorded_name
 from fpvit.inference.runs import ADAPTATION
 from fpvit.inference.scoring import require_few_enough
 from fpvit.matching.matcher import EMBEDDING, MINUTIAE, Matcher
 from fpvit.networks.table import to_description
 from fpvit.training.config import deciding_values, load_config
-from fpvit.training.job import members_of, single_networks
 from fpvit.training.loop import Diverged, tune
 from fpvit.training.step import Trainer
 

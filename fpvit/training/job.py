@@ -30,12 +30,12 @@ from fpvit.data.labels import FOLDS, Folds, FoldSettings, Owners, hold_out, occu
 from fpvit.data.records import Label, canvas_in
 from fpvit.inference import trained_on
 from fpvit.inference.checkpoints import intact_step, steps_done
-from fpvit.inference.model import Model, load_model, weights_of
+from fpvit.inference.model import Model, load_model, single_networks, weights_of
 from fpvit.inference.model_files import holds_model, recorded_name
 from fpvit.inference.runs import CHECKPOINTS, METRICS, RUN, describe_data, holds_run, read_run
 from fpvit.networks.layers import cudnn_fault
 from fpvit.networks.published import convert, is_published, place_of, read_published
-from fpvit.networks.table import Fused, from_training_config, require_settings, to_description
+from fpvit.networks.table import from_training_config, require_settings, to_description
 from fpvit.networks.vit import LAYER_KEYS, ViTConfig
 from fpvit.prints.canvas import CanvasSettings
 from fpvit.training.config import config_identity, deciding_values, draw_of, flatten, load_config
@@ -289,19 +289,6 @@ def initial_weights(
     member = max(single_networks(model), key=likeness)
     require_settings(architecture, to_description(member.network.config), source)
     return weights_of(member.network), member.training
-
-
-def members_of(model: Model) -> list[Model]:
-    """Returns the models that a fused model was made of, and none for any other."""
-    if not isinstance(model.network, Fused):
-        return []
-    parts = zip(model.network.members, model.training["members"], strict=True)
-    return [Model(network, model.canvas, training) for network, training in parts]
-
-
-def single_networks(model: Model) -> list[Model]:
-    """Returns each network of a model that may be fused, as a model of its own."""
-    return [one for member in members_of(model) for one in single_networks(member)] or [model]
 
 
 def _plan_for(config: ConfigDict, labels: Sequence[Label], used: np.ndarray) -> Plan:

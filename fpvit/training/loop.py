@@ -382,7 +382,8 @@ class Loop:
     def _require_finite(self, step: int, value: float) -> None:
         if math.isfinite(value):
             return
-        last = self.checkpoints.latest_step
+        self.checkpoints.tidy()  # This waits for the save in progress.
+        last = steps_done(self.workdir)
         if not last:
             remedy = "No checkpoint had been saved. Start again with"
         elif holds_model(self.workdir):
