@@ -1,5 +1,6 @@
 """What the packaged weights of front end 2 find, against the generator's truth and front end 1."""
 
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -9,9 +10,12 @@ from PIL import Image
 
 import fpvit
 from fpvit.data.synthesis.generator import Generator
+from fpvit.front_ends.sources import make_canvases, required
 from fpvit.front_ends.v2.single_print import FRONT_END
+from fpvit.matching.features import LocalFeatures
+from fpvit.matching.matcher import local_scores
 from fpvit.prints.scans import Scan, UnusableImage
-from tests.benchmarks.front_ends import measure
+from tests.benchmarks.accuracy import entries_of, figures
 from tests.stored.make import golden_canvases
 from tests.support import FVC_SETS, canvas_parts, impression, minutiae_of, paired
 
@@ -97,7 +101,15 @@ def test_it_gives_its_golden_canvases():
 
 @pytest.mark.slow
 def test_its_minutiae_beat_those_of_front_end_1_on_the_fvc_sets(real_data):
-    # This compares the minutiae alone.
-    figures = [measure(real_data, name, 2, allow_unusable=True)["minutiae"] for name in FVC_SETS]
-    eer, tar = np.mean(figures, axis=0)
+    found = []
+    for name in FVC_SETS:
+        entries = entries_of(real_data, name)
+        # This compares the minutiae alone, so no print is refused and no network runs.
+        sources = [dataclasses.replace(entry.source, allow_unusable=True) for entry in entries]
+        canvases = list(required(make_canvases(sources, CANVAS, workers=1, pictures=False)))
+        scores = local_scores(LocalFeatures.of(canvases, CANVAS), None)
+        fingers = np.array([entry.label.finger for entry in entries])
+        first, second = np.triu_indices(len(entries), 1)
+        found.append(figures(scores[first, second], fingers[first] == fingers[second]))
+    eer, tar = np.mean(found, axis=0)
     assert eer < 0.75 * 1.45 and tar > 96.5  # Front end 1 gives 1.45 and 96.5.
