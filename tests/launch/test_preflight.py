@@ -10,7 +10,7 @@ from fake_buckets import REQUESTS, on_disk
 
 from fpvit.base.checksums import sealed
 from fpvit.prints.canvas import CanvasSettings
-from tests.support import SMALL_RUN, flags
+from tests.support import PLAIN_RUN, SMALL_RUN, flags
 
 POD = ["tpu-vm", "--name=pod", "--zone=us-east5-b"]
 SLURM = ["slurm", "--name=run", "--time=60"]
@@ -24,6 +24,8 @@ ROUTES = {
 TRAIN = ["--", "train", "--config=tiny", "--data=gs://b/data", "--workdir=gs://b/run"]
 REPRODUCE = ["--", "reproduce", "--config=small", "--finetune=gs://b/images", "--workdir=gs://b/r"]
 RECIPE = [*SLURM, "--gpus-per-node=1", "--", "recipe", "--config=v2", "--workdir=run"]
+NETWORK = "minutiae_transformer.train"
+HUGE = flags(PLAIN_RUN | {"batch_size": 8388608})
 
 
 def sizes(rehearsed):
@@ -39,10 +41,10 @@ def asked_for_a_machine(fakes):
     ("line", "message"),
     [
         ([*ROUTES["tpu-vm"], "--dry-run", *TRAIN, "--config.optimizer.kind=sgd"], "'sgd'"),
-        ([*ROUTES["gke"], *TRAIN, "--config.batch_size=8388608"], "v6e"),
-        ([*ROUTES["slurm"], "--dry-run", *TRAIN, "--config.batch_size=8388608"], "t4"),
+        ([*ROUTES["gke"], *TRAIN, *HUGE], "v6e"),
+        ([*ROUTES["slurm"], "--dry-run", *TRAIN, *HUGE], "t4"),
         ([*ROUTES["gke"], *REPRODUCE, "--config.train.loss.kind=arcface"], "'arcface'"),
-        ([*RECIPE, "--config.vit.train.optimizer.kind=sgd"], "In vit.train: Unknown"),
+        ([*RECIPE, f"--config.{NETWORK}.optimizer.kind=sgd"], f"In {NETWORK}: Unknown"),
     ],
 )
 def test_the_real_check_refuses_what_train_would(fakes, real_check, line, message):
