@@ -1,6 +1,7 @@
 import gc
 import os
 import uuid
+from collections import Counter
 from pathlib import Path
 
 from fpvit.base.hardware import stand_in_for_cudnn
@@ -37,7 +38,8 @@ gc.set_threshold(50_000)
 os.environ["XLA_FLAGS"] = ON_CPU["XLA_FLAGS"] = "--xla_backend_optimization_level=1" + (
     " --xla_cpu_use_fusion_emitters=false" * jax.__version__.startswith("0.10.")
 )
-# The longest files start first, so that neither process is left alone with one at the end.
+# The longest files start first, and then those with the most slow tests, so that no process is left
+# alone with one at the end.
 LONGEST = ("test_reproduce", "test_lowering", "test_training_hosts", "test_full_size", "test_step")
 
 
@@ -46,7 +48,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: item.path.stem not in LONGEST)
+    slow_tests = Counter(item.path for item in items if "slow" in item.keywords)
+    items.sort(key=lambda item: (item.path.stem not in LONGEST, -slow_tests[item.path]))
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
         items[:] = [item for item in items if "slow" not in item.keywords]
@@ -56,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
 def shared(tmp_path_factory):
     """A folder that the processes of this test run have in common.
 
-    CI sets FPVIT_TEST_CACHE, so that its run of the slow tests finds what the quick ones made.
+    Set FPVIT_TEST_CACHE to a folder, and later runs find what this one made and compiled.
     """
     if "FPVIT_TEST_CACHE" in os.environ:
         return Path(os.environ["FPVIT_TEST_CACHE"])

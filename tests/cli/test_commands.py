@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from fake_buckets import on_disk
 from jax.experimental.compilation_cache import compilation_cache
 
 import fpvit
@@ -147,6 +148,14 @@ def test_a_mistake_gives_a_message_and_status_2(line, message, call, prints, sha
     shutil.copy(TESTS / "stored/v1/gallery.db", "stored.db")
     arguments = [word.format(prints=prints, shards=shards.path, run=run) for word in line.split()]
     assert message in call(*arguments, status=2)
+
+
+def test_info_describes_what_lies_in_a_bucket(call, run, prints, bucket):
+    shutil.copytree(run, on_disk(f"{bucket}/run"))
+    shutil.copytree(prints, on_disk(f"{bucket}/prints"))
+    assert re.search("last logged step=6 .* network vit", call("info", f"{bucket}/run"))
+    assert call("info", f"{bucket}/prints") == call("info", prints)
+    assert "at 500 ppi" in call("info", f"{bucket}/prints/000001_1.png")
 
 
 class Called(Exception):
