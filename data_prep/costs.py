@@ -16,8 +16,13 @@ from fpvit.base.terminal import aligned
 from fpvit.base.workers import core_count, worker_count
 from fpvit.data.labels import Owners
 from fpvit.data.records import encode
-from fpvit.data.synthesis.folders import can_write, check_set, lacks_files, write_finger
-from fpvit.data.synthesis.generator import Generator
+from fpvit.data.synthesis.generator import (
+    Generator,
+    can_write,
+    check_set,
+    lacks_files,
+    write_finger,
+)
 from fpvit.data_prep.shard_writer import DatasetPlan, record_writer, unwritten, write_shard
 
 _SAMPLE_PRINTS, _SAMPLE_SHARDS = 32, 8

@@ -33,8 +33,13 @@ from fpvit.base.terminal import progress
 from fpvit.base.workers import ordered_map, worker_count
 from fpvit.data import records
 from fpvit.data.dataset import BEGUN, UNFINISHED, Dataset, holds_shards
-from fpvit.data.synthesis.folders import check_set, require_same_set, settings_in, settings_of
-from fpvit.data.synthesis.generator import Generator
+from fpvit.data.synthesis.generator import (
+    Generator,
+    check_set,
+    require_same_set,
+    settings_in,
+    settings_of,
+)
 from fpvit.data_prep.layouts import Entry, Listing, ListingOptions, canvas_for, list_prints
 from fpvit.data_prep.shard_writer import (
     DatasetPlan,

@@ -37,8 +37,7 @@ from fpvit.data import records
 from fpvit.data.dataset import UNFINISHED, Dataset, blocks_of
 from fpvit.data.labels import Owners
 from fpvit.data.records import Label, RecordForm
-from fpvit.data.synthesis.folders import names_of
-from fpvit.data.synthesis.generator import Generator
+from fpvit.data.synthesis.generator import Generator, names_of
 from fpvit.data_prep.layouts import Entry, Listing
 from fpvit.front_ends.inspection import summary_of
 from fpvit.front_ends.interface import Print

@@ -3,7 +3,7 @@ from .base.checksums import Finding as Finding
 from .base.errors import InputError as InputError
 from .cli.stored import CheckReport as CheckReport
 from .cli.stored import check as check
-from .data.synthesis.folders import synthesize as synthesize
+from .data.synthesis.generator import synthesize as synthesize
 from .data_prep.layouts import ListingOptions as ListingOptions
 from .data_prep.preparation import prepare as prepare
 from .data_prep.preparation import synthesize_shards as synthesize_shards

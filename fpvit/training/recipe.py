@@ -24,7 +24,7 @@ from fpvit.configs import recipes
 from fpvit.data import records
 from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data.labels import hold_out
-from fpvit.data.synthesis.folders import check_set, synthesize
+from fpvit.data.synthesis.generator import check_set, synthesize
 from fpvit.data_prep.layouts import Listing, ListingOptions, list_prints
 from fpvit.data_prep.preparation import prepare_listing, synthesize_shards
 from fpvit.evaluation.calibrate import calibrated, require_enough_pairs

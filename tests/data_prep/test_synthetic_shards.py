@@ -19,7 +19,7 @@ from fpvit.data import records
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches
 from fpvit.data.dataset import UNFINISHED, Dataset, Mixture
-from fpvit.data.synthesis import folders
+from fpvit.data.synthesis import generator
 from fpvit.data.synthesis.generator import Generator
 from fpvit.data_prep import costs, preparation, shard_writer
 from fpvit.evaluation.labelled import LabelledPrints
@@ -160,7 +160,7 @@ def test_no_other_generator_extends_a_set(ten, tmp_path, monkeypatch):
     with pytest.raises(fpvit.InputError, match=r"generator=1.*cannot add"):
         fpvit.synthesize(tmp_path, fingers=2, impressions=1, look_alikes=True)
     assert json.loads((tmp_path / "synthesis.json").read_text()) == old
-    monkeypatch.setattr(folders, "VERSION", folders.VERSION + 1)
+    monkeypatch.setattr(generator, "VERSION", generator.VERSION + 1)
     assert synthesize(ten.path, 10).document == ten.document
     with pytest.raises(fpvit.InputError, match="cannot add"):
         synthesize(ten.path, 11)
@@ -295,7 +295,7 @@ def test_a_flag_that_would_do_nothing_is_refused(flag, message, tmp_path, capsys
 
 
 def test_a_synthetic_subject_is_known_by_its_generator_and_its_number():
-    origin = folders.settings_of(Generator(5, wear=0.8, varied=True))
+    origin = generator.settings_of(Generator(5, wear=0.8, varied=True))
     names = np.array([b"000002", b"070000", b"1000000"])
     record = {"data_identity": "id", "synthetic": trained_on.synthetic_record(origin, names)}
 

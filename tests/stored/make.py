@@ -42,6 +42,11 @@ def add_gallery_and_export(folder):
     fpvit.export(folder / "export", folder / "run", format="bundle")
 
 
+def add_synthetic_shards(folder):
+    canvas = fpvit.CanvasSettings(window_px=256, size_px=32)
+    fpvit.synthesize_shards(folder / "synthetic_shards", fingers=4, canvas=canvas, places=True)
+
+
 def main(folder):
     folder.mkdir()
     prints = fpvit.synthesize(folder / "prints", fingers=2, impressions=1, seed=3)
@@ -56,6 +61,7 @@ def main(folder):
     fpvit.embed(prints, folder / "fused").save(folder / "fused.npz")
     np.save(folder / "reranked.npy", fpvit.score(prints, folder / "fused", rerank=True).scores)
     add_gallery_and_export(folder)
+    add_synthetic_shards(folder)
     # Left as if killed before its last checkpoint, with the losses that resuming must give.
     np.save(folder / "losses.npy", [entry["loss"] for entry in read_metrics(folder / "run")[1:]])
     shutil.rmtree(folder / "run/checkpoints/6")

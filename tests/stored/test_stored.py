@@ -14,6 +14,7 @@ from fpvit.inference.export_graphs import function_of
 from fpvit.inference.model import load_model
 from fpvit.inference.runs import read_metrics
 from tests.stored.make import RUN, golden_canvases
+from tests.support import PLAIN_RUN
 
 
 @pytest.fixture(params=["v1"])
@@ -74,3 +75,15 @@ def test_the_checkpoint_resumes_on_its_shards(stored, tmp_path):
     losses = [entry["loss"] for entry in read_metrics(run)[1:]]
     np.testing.assert_allclose(losses, np.load(stored / "losses.npy"), rtol=1e-3)
     assert (run / "checkpoints/6").is_dir()
+
+
+@pytest.mark.slow
+def test_synthetic_shards_of_format_2_open_and_train(tmp_path):
+    shards = Dataset(Path(__file__).parent / "shards_2/synthetic_shards")
+    assert fpvit.check(shards.path) and shards.document["format_version"] == 2
+    assert shards.labels.owners.fingers.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    (record,) = shards.read([0])
+    assert (record["name"], record["places"].shape) == (b"000001_1_1", (58, 2))
+    one_step = PLAIN_RUN | {"total_steps": 1, "validation.share": 0}
+    fpvit.train("tiny", shards.path, tmp_path, overrides=one_step)
+    assert np.isfinite(read_metrics(tmp_path)[-1]["loss"])

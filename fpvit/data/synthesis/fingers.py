@@ -13,14 +13,6 @@ from fpvit.base.errors import unknown
 from fpvit.data.synthesis.textures import Plane, Shape, smooth_noise, unit
 from fpvit.prints.minutiae import BIFURCATION, ENDING, Minutiae
 
-# Computes the ridge flow of a finger from its cores, its deltas and the crease of its joint.
-#
-# The model is the quadratic differential of Huckemann, Hotz and Munk (2008). Without cores and
-# deltas, ridges are arcs over the fingertip between the two ends of the crease. The direction makes
-# half a turn around each core, and half a turn back around each delta. Each of those has a mirror
-# image below the crease, which keeps the ridges level there. The ranges of loops and whorls follow
-# fits of that model to the 96 MINEX fingers that models may be trained on.
-
 # These are roughly the shares in a human population, with more arches so that small sets have some.
 PATTERN_SHARES = {
     "arch": 0.04,
@@ -32,10 +24,25 @@ PATTERN_SHARES = {
     "double_loop": 0.09,
 }
 
+_TRACE_STEPS = 12
+_SHORTEST_LINE = 7  # Anything shorter is a burr of the thinning, or a dot with no direction.
+_SMALLEST_PAIR_PX = 8  # Two opposed ends that lie closer are a dot, a pinhole or a nick.
+_AROUND = (1, -1, 1j, -1j, 1 + 1j, 1 - 1j, -1 + 1j, -1 - 1j)
+
+SIDE_PX = 640  # The unrolled skin fills a square, from nail to nail and from the tip to the joint.
+MIDDLE = complex(SIDE_PX, SIDE_PX) / 2
+_FLOW_CELL_PX = 4
+
 
 @dataclass(frozen=True)
 class Pattern:
-    """A pattern is the layout of a finger's ridges. Points are x + iy in pixels from its core."""
+    """A pattern is the layout of a finger's ridges. Points are x + iy in pixels from its core.
+
+    The model is the quadratic differential of Huckemann, Hotz and Munk (2008). Without cores and
+    deltas, ridges are arcs over the fingertip between the two ends of the crease. The direction
+    makes half a turn around each core, and half a turn back around each delta. Each of those has a
+    mirror image below the crease, which keeps the ridges level there.
+    """
 
     name: str
     cores: tuple[complex, ...]
@@ -67,109 +74,6 @@ class Pattern:
         offset = (points - self.crease) / self.half_span_px
         x = offset.real / (1 + (offset.real / 0.8) ** 2 * (offset.real / 0.8) ** 4) ** (1 / 6)
         return x + np.minimum(offset.imag, 0) * (1j / self.tallness)
-
-
-def _doubled_direction(at: np.ndarray, cores: list[complex], deltas: list[complex]) -> np.ndarray:
-    """Returns numbers whose angle is twice that of the ridges."""
-    doubled = (at * at - 1) ** 2
-    for core in cores:
-        doubled = doubled * (at - core) * (at - core.conjugate())
-    for delta in deltas:
-        doubled = doubled * np.conj((at - delta) * (at - delta.conjugate()))
-    return doubled
-
-
-def draw_pattern(rng: np.random.Generator, name: str | None = None) -> Pattern:
-    """Draws a pattern of the named class, or of a random one according to `PATTERN_SHARES`."""
-    name = name or str(rng.choice(list(PATTERN_SHARES), p=list(PATTERN_SHARES.values())))
-
-    def normal(mean: float, deviation: float, least: float = -np.inf) -> float:
-        return max(least, mean + deviation * float(np.clip(rng.standard_normal(), -2.5, 2.5)))
-
-    tallness = normal(1.26, 0.18)
-    match name:
-        case "arch":
-            crease, peak = complex(normal(0, 25), normal(170, 25)), rng.uniform(0.15, 0.8)
-            return Pattern(name, (), (), crease, normal(300, 40), 0.8 * tallness, 0, peak)
-        case "tented_arch" | "left_loop" | "right_loop":
-            # A loop opens to the side that it is named for, away from its delta.
-            side = {"tented_arch": 0, "left_loop": 1, "right_loop": -1}[name]
-            depth_px = min(25 + rng.gamma(3.5, 32), 260) if side else rng.uniform(30, 100)
-            aside_px = side * normal(50 + 0.14 * depth_px, 30, 14) if side else normal(0, 6)
-            crease_px = normal(145 + 0.69 * depth_px, 30, depth_px + 45)
-            crease = complex(normal(0.9 * aside_px, 28), crease_px)
-            half_span_px = normal(220 + 0.55 * depth_px, 50, 210)
-            hairpin = normal(0.68 - 0.0018 * depth_px, 0.15, 0.05)
-            delta = complex(aside_px, depth_px)
-            return Pattern(name, (0j,), (delta,), crease, half_span_px, tallness, hairpin)
-        case "central_pocket":
-            # This is a loop with a small whorl at its head, which a second delta closes off.
-            side = int(rng.choice([-1, 1]))
-            loop = draw_pattern(rng, "left_loop" if side > 0 else "right_loop")
-            opening = complex(1j * np.exp(1j * side * rng.uniform(0.2, 0.9)))
-            second = opening * rng.uniform(12, 55)
-            cores, deltas = (0j, second), (*loop.deltas, second + opening * rng.uniform(20, 65))
-            return replace(loop, name=name, cores=cores, deltas=deltas, hairpin=0.6 * loop.hairpin)
-        case "whorl" | "double_loop":
-            gap_px, tilt_rad = min(6 + rng.gamma(2, 24), 140), normal(0, 0.3)
-            if name == "double_loop":
-                gap_px, tilt_rad = rng.uniform(50, 130), rng.choice([-1, 1]) * rng.uniform(0.3, 0.9)
-            second, size = complex(1j * gap_px * np.exp(1j * tilt_rad)), normal(1, 0.22)
-            left, right = (
-                second / 2 + complex(side * normal(115 * size, 22, 55), normal(120 * size, 30, 40))
-                for side in (-1, 1)
-            )
-            middle, lowest_px = (left + right) / 2, max(left.imag, right.imag, second.imag)
-            crease = complex(normal(middle.real, 35), normal(middle.imag + 100, 30, lowest_px + 40))
-            half_span_px, hairpin = normal(155 + 160 * size, 40, 210), normal(0.3, 0.14, 0)
-            cores, deltas = (0j, second), (left, right)
-            return Pattern(name, cores, deltas, crease, half_span_px, tallness, hairpin)
-    raise unknown("pattern class", name, PATTERN_SHARES)
-
-
-# Finds the true minutiae of a flawless ridge pattern by thinning its lines.
-#
-# This method has nothing in common with the minutiae extractor's, so it can be used to test that.
-
-_TRACE_STEPS = 12
-_SHORTEST_LINE = 7  # Anything shorter is a burr of the thinning, or a dot with no direction.
-_SMALLEST_PAIR_PX = 8  # Two opposed ends that lie closer are a dot, a pinhole or a nick.
-_AROUND = (1, -1, 1j, -1j, 1 + 1j, 1 - 1j, -1 + 1j, -1 - 1j)
-
-
-def trace_minutiae(ridges: np.ndarray) -> Minutiae:
-    """Finds endings at the ends of the thinned ridges, and bifurcations at the ends of valleys."""
-    rows = []
-    for kind, lines in ((ENDING, ridges > 0), (BIFURCATION, ridges < 0)):
-        skeleton = np.pad(morphology.skeletonize(lines)[1:-1, 1:-1], 1)
-        neighbours = ndimage.convolve(skeleton.astype(np.uint8), np.ones((3, 3), np.uint8)) - 1
-        for y, x in np.argwhere(skeleton & (neighbours == 1)):
-            path = _follow(skeleton, complex(x, y))
-            if len(path) >= _SHORTEST_LINE:
-                rows.append((x, y, np.angle(path[-1] - path[0]), kind, 1.0))
-    found = Minutiae.from_array(rows)
-    near = np.abs(found.position[:, None] - found.position) < _SMALLEST_PAIR_PX
-    opposed = np.cos(found.angle_rad[:, None] - found.angle_rad) < 0
-    return found[~(near & opposed).any(axis=1)]
-
-
-def _follow(skeleton: np.ndarray, start: complex) -> list[complex]:
-    """Follows a thinned line from its end, and returns its first pixels up to any fork."""
-    path = [start]
-    while len(path) < _TRACE_STEPS:
-        around = (path[-1] + step for step in _AROUND)
-        onward = [p for p in around if skeleton[int(p.imag), int(p.real)] and p not in path]
-        if not onward or any(abs(p - onward[0]) > 1 for p in onward):
-            break
-        path.append(onward[0])
-    return path
-
-
-# Generates a synthetic finger, which is all that stays the same between its impressions.
-
-SIDE_PX = 640  # The unrolled skin fills a square, from nail to nail and from the tip to the joint.
-MIDDLE = complex(SIDE_PX, SIDE_PX) / 2
-_FLOW_CELL_PX = 4
 
 
 @dataclass(frozen=True)
@@ -223,6 +127,98 @@ def make_finger(rng: np.random.Generator, family: np.random.Generator | None = N
     relief = ridges - _creases(core.imag + pattern.crease.imag, rng) * (ridges + 1.3)
     _add_pores(relief, rng)
     return Finger(pattern, core, size, ridges, relief)
+
+
+def draw_pattern(rng: np.random.Generator, name: str | None = None) -> Pattern:
+    """Draws a pattern of the named class, or of a random one according to `PATTERN_SHARES`.
+
+    The ranges of loops and whorls follow fits to the 96 MINEX fingers that models may train on.
+    """
+    name = name or str(rng.choice(list(PATTERN_SHARES), p=list(PATTERN_SHARES.values())))
+
+    def normal(mean: float, deviation: float, least: float = -np.inf) -> float:
+        return max(least, mean + deviation * float(np.clip(rng.standard_normal(), -2.5, 2.5)))
+
+    tallness = normal(1.26, 0.18)
+    match name:
+        case "arch":
+            crease, peak = complex(normal(0, 25), normal(170, 25)), rng.uniform(0.15, 0.8)
+            return Pattern(name, (), (), crease, normal(300, 40), 0.8 * tallness, 0, peak)
+        case "tented_arch" | "left_loop" | "right_loop":
+            # A loop opens to the side that it is named for, away from its delta.
+            side = {"tented_arch": 0, "left_loop": 1, "right_loop": -1}[name]
+            depth_px = min(25 + rng.gamma(3.5, 32), 260) if side else rng.uniform(30, 100)
+            aside_px = side * normal(50 + 0.14 * depth_px, 30, 14) if side else normal(0, 6)
+            crease_px = normal(145 + 0.69 * depth_px, 30, depth_px + 45)
+            crease = complex(normal(0.9 * aside_px, 28), crease_px)
+            half_span_px = normal(220 + 0.55 * depth_px, 50, 210)
+            hairpin = normal(0.68 - 0.0018 * depth_px, 0.15, 0.05)
+            delta = complex(aside_px, depth_px)
+            return Pattern(name, (0j,), (delta,), crease, half_span_px, tallness, hairpin)
+        case "central_pocket":
+            # This is a loop with a small whorl at its head, which a second delta closes off.
+            side = int(rng.choice([-1, 1]))
+            loop = draw_pattern(rng, "left_loop" if side > 0 else "right_loop")
+            opening = complex(1j * np.exp(1j * side * rng.uniform(0.2, 0.9)))
+            second = opening * rng.uniform(12, 55)
+            cores, deltas = (0j, second), (*loop.deltas, second + opening * rng.uniform(20, 65))
+            return replace(loop, name=name, cores=cores, deltas=deltas, hairpin=0.6 * loop.hairpin)
+        case "whorl" | "double_loop":
+            gap_px, tilt_rad = min(6 + rng.gamma(2, 24), 140), normal(0, 0.3)
+            if name == "double_loop":
+                gap_px, tilt_rad = rng.uniform(50, 130), rng.choice([-1, 1]) * rng.uniform(0.3, 0.9)
+            second, size = complex(1j * gap_px * np.exp(1j * tilt_rad)), normal(1, 0.22)
+            left, right = (
+                second / 2 + complex(side * normal(115 * size, 22, 55), normal(120 * size, 30, 40))
+                for side in (-1, 1)
+            )
+            middle, lowest_px = (left + right) / 2, max(left.imag, right.imag, second.imag)
+            crease = complex(normal(middle.real, 35), normal(middle.imag + 100, 30, lowest_px + 40))
+            half_span_px, hairpin = normal(155 + 160 * size, 40, 210), normal(0.3, 0.14, 0)
+            cores, deltas = (0j, second), (left, right)
+            return Pattern(name, cores, deltas, crease, half_span_px, tallness, hairpin)
+    raise unknown("pattern class", name, PATTERN_SHARES)
+
+
+def trace_minutiae(ridges: np.ndarray) -> Minutiae:
+    """Finds endings at the ends of the thinned ridges, and bifurcations at the ends of valleys.
+
+    This method has nothing in common with the minutiae extractor's, so it can be used to test that.
+    """
+    rows = []
+    for kind, lines in ((ENDING, ridges > 0), (BIFURCATION, ridges < 0)):
+        skeleton = np.pad(morphology.skeletonize(lines)[1:-1, 1:-1], 1)
+        neighbours = ndimage.convolve(skeleton.astype(np.uint8), np.ones((3, 3), np.uint8)) - 1
+        for y, x in np.argwhere(skeleton & (neighbours == 1)):
+            path = _follow(skeleton, complex(x, y))
+            if len(path) >= _SHORTEST_LINE:
+                rows.append((x, y, np.angle(path[-1] - path[0]), kind, 1.0))
+    found = Minutiae.from_array(rows)
+    near = np.abs(found.position[:, None] - found.position) < _SMALLEST_PAIR_PX
+    opposed = np.cos(found.angle_rad[:, None] - found.angle_rad) < 0
+    return found[~(near & opposed).any(axis=1)]
+
+
+def _follow(skeleton: np.ndarray, start: complex) -> list[complex]:
+    """Follows a thinned line from its end, and returns its first pixels up to any fork."""
+    path = [start]
+    while len(path) < _TRACE_STEPS:
+        around = (path[-1] + step for step in _AROUND)
+        onward = [p for p in around if skeleton[int(p.imag), int(p.real)] and p not in path]
+        if not onward or any(abs(p - onward[0]) > 1 for p in onward):
+            break
+        path.append(onward[0])
+    return path
+
+
+def _doubled_direction(at: np.ndarray, cores: list[complex], deltas: list[complex]) -> np.ndarray:
+    """Returns numbers whose angle is twice that of the ridges."""
+    doubled = (at * at - 1) ** 2
+    for core in cores:
+        doubled = doubled * (at - core) * (at - core.conjugate())
+    for delta in deltas:
+        doubled = doubled * np.conj((at - delta) * (at - delta.conjugate()))
+    return doubled
 
 
 def _grow(wave_vector: np.ndarray, rng: np.random.Generator) -> Plane:

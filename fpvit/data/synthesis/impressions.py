@@ -26,7 +26,7 @@ from fpvit.data.synthesis.textures import (
 )
 from fpvit.prints.minutiae import Minutiae
 
-PLAIN_SHAPE = (416, 368)  # This is the height and width of a plain print, in pixels at 500 ppi.
+_PLAIN_SHAPE = (416, 368)  # This is the height and width of a plain print, in pixels at 500 ppi.
 KIND_SHARES = {
     "flat": 0.30,
     "card": 0.22,
@@ -119,15 +119,15 @@ def make_impression(finger: Finger, rng: np.random.Generator, wear: float = 0.0)
     centre = MIDDLE - 15j + (1 + wear) * complex(rng.normal(0, 16), rng.normal(0, 20))
     tilt_rad = float(np.clip(rng.normal(0, 0.16), -0.5, 0.5))
     aim = _Touch(centre, 140 * size, 185 * size, tilt_rad, 1 + wear * rng.random())
-    points = _NODE_PX * coordinates(tuple(side // _NODE_PX + 1 for side in PLAIN_SHAPE))
-    nodes = _placed(points - complex(*rng.normal(0, 14, 2)), aim, "plain", rng)
+    points = _NODE_PX * coordinates(tuple(side // _NODE_PX + 1 for side in _PLAIN_SHAPE))
+    nodes = _place_on_finger(points - complex(*rng.normal(0, 14, 2)), aim, "plain", rng)
     inside_px = _inside_px(nodes, aim, rng)
     if rng.random() < 0.25:  # Part of the finger misses the sensor.
         inside_px = np.minimum(inside_px, rng.uniform(50, 120) - (points * heading(rng)).real)
     relief, touch = _relief_at(finger, nodes), _faded(inside_px, rng)
 
     def noise(scale_px: float) -> Plane:
-        return smooth_noise(rng, PLAIN_SHAPE, scale_px)
+        return smooth_noise(rng, _PLAIN_SHAPE, scale_px)
 
     # Pressure widens the ridges, and dry skin breaks them into dots.
     relief += 0.35 * pressure + 0.15 * noise(50) - 1.8 * (1 - touch) ** 2
@@ -139,7 +139,7 @@ def make_impression(finger: Finger, rng: np.random.Generator, wear: float = 0.0)
     paper = rng.uniform(0.72, 1.05) + rng.uniform(0, 0.04) * noise(130)
     darkness = np.clip(rng.uniform(0.4, 0.95) * (1 + 0.12 * noise(60)), 0, 1)
     grey = paper * (1 - darkness * blurred(ink, rng.uniform(0.4, 1.1)))
-    grey += rng.uniform(0.003, 0.03) * rng.standard_normal(PLAIN_SHAPE, np.float32)
+    grey += rng.uniform(0.003, 0.03) * rng.standard_normal(_PLAIN_SHAPE, np.float32)
     image = np.rint(255 * np.clip(grey, 0, 1)).astype(np.uint8)
     return Impression(image, touch > 0.4, finger, "plain", nodes)
 
@@ -149,9 +149,9 @@ def make_varied_impression(
 ) -> Impression:
     """Simulates a touch of any skin on any sensor or card. The default kind is a random one."""
     kind = kind or str(rng.choice(list(KIND_SHARES), p=list(KIND_SHARES.values())))
-    aim = _aimed(finger, kind, wear, rng)
+    aim = _draw_touch(finger, kind, wear, rng)
     points = _NODE_PX * coordinates(_PLATEN_NODES)
-    nodes = _placed(points, aim, kind, rng)
+    nodes = _place_on_finger(points, aim, kind, rng)
     inside_px = _inside_px(nodes, aim, rng)
     frame = _frame(points, inside_px, aim, rng)
     nodes, inside_px = nodes[frame], inside_px[frame]
@@ -166,7 +166,7 @@ def make_varied_impression(
     return Impression(taken.image, contact & (taken.window_px > 0), finger, kind, nodes)
 
 
-def _aimed(finger: Finger, kind: str, wear: float, rng: np.random.Generator) -> _Touch:
+def _draw_touch(finger: Finger, kind: str, wear: float, rng: np.random.Generator) -> _Touch:
     """Draws a touch of one kind."""
     size, core = finger.size * float(np.clip(rng.normal(1, 0.07), 0.8, 1.2)), finger.core
     stray = (1 + wear) * complex(rng.normal(0, 13), rng.normal(0, 19))
@@ -182,10 +182,8 @@ def _aimed(finger: Finger, kind: str, wear: float, rng: np.random.Generator) -> 
             return replace(flat, edges_px=edges_px)
         case "card":
             # Four fingers are put down together, up to the joint, and may overshoot their box.
-            top_px, bottom_px = (
-                MIDDLE.imag - rng.normal(220, 25) * size,
-                joint_px + rng.normal(15, 35),
-            )
+            top_px = MIDDLE.imag - rng.normal(220, 25) * size
+            bottom_px = joint_px + rng.normal(15, 35)
             centre = complex(MIDDLE.real + rng.normal(0, 18), (top_px + bottom_px) / 2)
             box_px = rng.uniform(-30, 150) if rng.random() < 0.1 else np.inf
             edges_px = (np.inf, box_px, np.inf, np.inf)
@@ -219,7 +217,7 @@ def _aimed(finger: Finger, kind: str, wear: float, rng: np.random.Generator) -> 
     raise unknown("kind of print", kind, KIND_SHARES)
 
 
-def _placed(points: Nodes, aim: _Touch, kind: str, rng: np.random.Generator) -> Nodes:
+def _place_on_finger(points: Nodes, aim: _Touch, kind: str, rng: np.random.Generator) -> Nodes:
     """Returns the points of the finger that lie at `points`, which count from the contact."""
 
     def noise(shape: Shape, scale_px: float) -> Plane:

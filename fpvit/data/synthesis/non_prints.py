@@ -26,6 +26,12 @@ from fpvit.data.synthesis.textures import (
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "coins", "grass", "gravel", "page", "rocket")
 
 
+def non_print(shape: Shape, rng: np.random.Generator, kind: str | None = None) -> Plane:
+    """Returns a pattern that is about 1 where it is dark and -1 where it is light."""
+    kind = kind or str(rng.choice(list(KINDS), p=_SHARES))
+    return KINDS[kind](shape, rng).astype(np.float32)
+
+
 def _bent(shape: Shape, rng: np.random.Generator, most_px: float) -> np.ndarray:
     """Returns coordinates that are turned, and bent a little."""
     bend = grain(rng, shape, 40) + 1j * grain(rng, shape, 40)
@@ -122,9 +128,3 @@ KINDS: dict[str, Callable[[Shape, np.random.Generator], Plane]] = {
     "photograph": _photograph,
 }
 _SHARES = (0.34, 0.1, 0.09, 0.09, 0.16, 0.06, 0.04, 0.12)
-
-
-def non_print(shape: Shape, rng: np.random.Generator, kind: str | None = None) -> Plane:
-    """Returns a pattern that is about 1 where it is dark and -1 where it is light."""
-    kind = kind or str(rng.choice(list(KINDS), p=_SHARES))
-    return KINDS[kind](shape, rng).astype(np.float32)

@@ -1,6 +1,5 @@
 """Simulates how skin in any condition looks on a sensor or an inked card."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +20,14 @@ from fpvit.data.synthesis.textures import (
     strokes,
 )
 
-# Simulates the condition of the skin: how a relief of ridges turns into contact with a surface.
+
+@dataclass(frozen=True)
+class Capture:
+    """A capture is an 8-bit image, with what is known about how it was made."""
+
+    image: UInt8[np.ndarray, "height width"]
+    window_px: Plane  # This is how far each pixel lies inside the sensor's window.
+    contrast: float  # This is the difference in grey, from 0 to 1, that a full contact makes.
 
 
 def press(relief: Plane, touch: Plane, harm: float, rng: np.random.Generator) -> Plane:
@@ -56,6 +62,37 @@ def press(relief: Plane, touch: Plane, harm: float, rng: np.random.Generator) ->
         light = patches(rng, shape, rng.uniform(0.2, 0.6), rng.uniform(14, 50))
         contact = contact * (1 - rng.uniform(0.3, 0.82) * light)
     return contact * np.minimum(rng.uniform(1.2, 4) * touch, 1)
+
+
+def capture(
+    contact: Plane,
+    rng: np.random.Generator,
+    ghost: Plane | None = None,
+    look: str | None = None,
+    may_cut: bool = True,
+) -> Capture:
+    """Renders a contact, which runs from 0 to 1.
+
+    Args:
+        contact: How much of each pixel the finger touches.
+        rng: The source of randomness.
+        ghost: The ridges of an earlier finger, which has left a faint residue.
+        look: One of `LOOKS`. The default is a random one.
+        may_cut: Whether a slanted or rounded window may hide part of the image.
+    """
+    shape, look = contact.shape, look or str(rng.choice(list(LOOKS), p=_LOOK_SHARES))
+    if ghost is not None:
+        contact = contact + _residue(ghost, rng) * (1 - contact)
+    if rng.random() < 0.25:
+        contact = contact + _film(contact, rng) * (1 - contact)
+    if rng.random() < (0.6 if look == "inked" else 0.06):
+        contact = np.maximum(contact, rng.uniform(0.8, 1.4) * card_marks(shape, rng))
+    grey, contrast = _expose(LOOKS[look](contact, rng), rng)
+    window_px = np.full(shape, np.inf, np.float32)
+    if may_cut and rng.random() < 0.17:
+        window_px = _window(shape, rng)
+        grey = _framed(grey, window_px, rng)
+    return Capture(np.rint(255 * np.clip(grey, 0, 1)).astype(np.uint8), window_px, contrast)
 
 
 def creases(shape: Shape, harm: float, rng: np.random.Generator) -> Plane:
@@ -102,52 +139,6 @@ def _smudged(contact: Plane, rng: np.random.Generator) -> Plane:
     """Adds patches in which sweat or ink fills the valleys."""
     smear = patches(rng, contact.shape, rng.uniform(0.1, 0.6), rng.uniform(6, 35))
     return contact + rng.uniform(0.5, 0.95) * smear * (rng.uniform(0.6, 1) - contact)
-
-
-# Simulates how optical, capacitive and thermal sensors and inked cards render a contact.
-
-# A look takes the contact from 0 to 1, and returns how dark each pixel is, on about the same scale.
-Look = Callable[[Plane, np.random.Generator], Plane]
-
-
-@dataclass(frozen=True)
-class Capture:
-    """A capture is an 8-bit image, with what is known about how it was made."""
-
-    image: UInt8[np.ndarray, "height width"]
-    window_px: Plane  # This is how far each pixel lies inside the sensor's window.
-    contrast: float  # This is the difference in grey, from 0 to 1, that a full contact makes.
-
-
-def capture(
-    contact: Plane,
-    rng: np.random.Generator,
-    ghost: Plane | None = None,
-    look: str | None = None,
-    may_cut: bool = True,
-) -> Capture:
-    """Renders a contact, which runs from 0 to 1.
-
-    Args:
-        contact: How much of each pixel the finger touches.
-        rng: The source of randomness.
-        ghost: The ridges of an earlier finger, which has left a faint residue.
-        look: One of `LOOKS`. The default is a random one.
-        may_cut: Whether a slanted or rounded window may hide part of the image.
-    """
-    shape, look = contact.shape, look or _draw_look(rng)
-    if ghost is not None:
-        contact = contact + _residue(ghost, rng) * (1 - contact)
-    if rng.random() < 0.25:
-        contact = contact + _film(contact, rng) * (1 - contact)
-    if rng.random() < (0.6 if look == "inked" else 0.06):
-        contact = np.maximum(contact, rng.uniform(0.8, 1.4) * card_marks(shape, rng))
-    grey, contrast = _expose(LOOKS[look](contact, rng), rng)
-    window_px = np.full(shape, np.inf, np.float32)
-    if may_cut and rng.random() < 0.17:
-        window_px = _window(shape, rng)
-        grey = _framed(grey, window_px, rng)
-    return Capture(np.rint(255 * np.clip(grey, 0, 1)).astype(np.uint8), window_px, contrast)
 
 
 def _residue(ghost: Plane, rng: np.random.Generator) -> Plane:
@@ -208,18 +199,14 @@ def _inked(contact: Plane, rng: np.random.Generator) -> Plane:
     return blurred(taken, rng.uniform(0.4, 0.9))
 
 
-LOOKS: dict[str, Look] = {
+# A look takes the contact from 0 to 1, and returns how dark each pixel is, on about the same scale.
+LOOKS = {
     "optical": _optical,
     "capacitive": _capacitive,
     "thermal": _thermal,
     "inked": _inked,
 }
 _LOOK_SHARES = (0.5, 0.22, 0.1, 0.18)
-
-
-def _draw_look(rng: np.random.Generator) -> str:
-    """Picks the name of a look at random."""
-    return str(rng.choice(list(LOOKS), p=_LOOK_SHARES))
 
 
 def _expose(dark: Plane, rng: np.random.Generator) -> tuple[Plane, float]:

@@ -8,20 +8,12 @@ from jaxtyping import Float
 from PIL import Image, ImageDraw, ImageFont
 from scipy import fft, ndimage
 
-# Provides random textures and strokes cheaply, for images that are made by the thousand.
-
 Plane = Float[np.ndarray, "height width"]
 Shape = tuple[int, ...]
 
 _SHEET_PX = 768
 
-
-@functools.cache
-def _sheet(step: int) -> Plane:
-    """Returns a large sheet of Gaussian noise that tiles, blurred by 2 ** (step / 2) px."""
-    white = np.random.default_rng([step + 10, 7]).standard_normal((_SHEET_PX,) * 2, np.float32)
-    sheet = fft.irfft2(ndimage.fourier_gaussian(fft.rfft2(white), 2 ** (step / 2), _SHEET_PX))
-    return np.tile((sheet - sheet.mean()) / sheet.std(), (2, 2))
+_font = functools.cache(ImageFont.load_default)
 
 
 def grain(rng: np.random.Generator, shape: Shape, sigma_px: float) -> Plane:
@@ -32,6 +24,14 @@ def grain(rng: np.random.Generator, shape: Shape, sigma_px: float) -> Plane:
     top, left, flip = (*rng.integers(_SHEET_PX, size=2), rng.integers(4))
     part = sheet[top : top + shape[0], left : left + shape[1]]
     return (part[::-1] if flip & 1 else part) * np.float32(-1 if flip & 2 else 1)
+
+
+@functools.cache
+def _sheet(step: int) -> Plane:
+    """Returns a large sheet of Gaussian noise that tiles, blurred by 2 ** (step / 2) px."""
+    white = np.random.default_rng([step + 10, 7]).standard_normal((_SHEET_PX,) * 2, np.float32)
+    sheet = fft.irfft2(ndimage.fourier_gaussian(fft.rfft2(white), 2 ** (step / 2), _SHEET_PX))
+    return np.tile((sheet - sheet.mean()) / sheet.std(), (2, 2))
 
 
 def smooth_noise(rng: np.random.Generator, shape: Shape, scale: float) -> Plane:
@@ -143,11 +143,6 @@ def enlarged(nodes: Plane, factor: int) -> Plane:
 def unit(numbers: np.ndarray) -> np.ndarray:
     """Scales complex numbers to a length of 1, several times as fast as `np.sign` does."""
     return numbers * (1 / (np.abs(numbers) + 1e-12))
-
-
-# Draws what lies on a card or a sensor besides the print: lines, lettering and handwriting.
-
-_font = functools.cache(ImageFont.load_default)
 
 
 def card_marks(shape: Shape, rng: np.random.Generator) -> Plane:

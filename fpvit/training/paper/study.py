@@ -25,7 +25,7 @@ from fpvit.configs.reproductions import NETWORKS
 from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data.labels import Fold, FoldSettings, draw_folds
 from fpvit.data.records import Label
-from fpvit.data.synthesis.folders import check_set
+from fpvit.data.synthesis.generator import check_set
 from fpvit.data_prep.layouts import Entry, Listing, ListingOptions, list_prints
 from fpvit.data_prep.preparation import prepare_listing, synthesize_shards
 from fpvit.data_prep.shard_writer import Stamps
