@@ -109,7 +109,7 @@ def test_it_is_evaluated_and_exported(own_run, shards, prints, tmp_path, capsys)
     wanted = fpvit.embed(image, own_run).embeddings
     for kind in ("onnx", "stablehlo"):
         file = tmp_path / f"model.{kind}"
-        assert main(["export", f"--format={kind}", *given, f"--out={file}"]) == 0
+        assert main(["export", f"--format={kind}", "--no-pixels", *given, f"--out={file}"]) == 0
         inputs = fpvit.Preprocessor(file)(image)
         if kind == "onnx":
             (found,) = onnxruntime.InferenceSession(file).run(None, inputs)
