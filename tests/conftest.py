@@ -99,6 +99,12 @@ def unoptimised():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Drawing takes most of a small evaluation's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
 @pytest.fixture(params=KERNEL_BUILDS)
 def kernels(request, monkeypatch):
     """Runs a test with each build of the C kernels."""

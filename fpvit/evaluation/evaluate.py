@@ -31,13 +31,12 @@ from fpvit.configs.base import built_in_defaults
 from fpvit.data.dataset import holds_shards
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation.fusion import arrays_of, fit_on
-from fpvit.evaluation.labelled import LabelledPrints
+from fpvit.evaluation.labelled import HeldOut, LabelledPrints, Selection, TestedPrints
 from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
 from fpvit.evaluation.protocols import ALL
 from fpvit.evaluation.report import SUSPECT_LIST, write_evaluation
 from fpvit.evaluation.score_files import PairScores, read_scores
 from fpvit.evaluation.systems import score_file
-from fpvit.evaluation.tested_prints import HeldOut, Selection, TestedPrints
 from fpvit.front_ends.resolver import takes_options
 from fpvit.inference.model import Model, description_of, load_model
 from fpvit.inference.model_files import IN_WORKDIR, choose_models
@@ -104,28 +103,36 @@ def evaluate(
         The content of metrics.json.
     """
     out, chosen, score_paths = any_path(out), choose_models(models), as_paths(scores)
-    mode, options = scoring_of(scoring_options), options or ListingOptions()
-    if not chosen and (mode != EMBEDDING or not score_paths):
+    scoring, options = scoring_of(scoring_options), options or ListingOptions()
+    if not chosen and (scoring != EMBEDDING or not score_paths):
         chosen = choose_models(None)
     selection = Selection(protocol.lower(), _path(pairs), _path(gallery))
     fit_paths = as_paths(fit_scores)
-    _check(data is not None, len(chosen), mode, save_matrix, seed, test_of is not None)
+    _check(data is not None, len(chosen), scoring, save_matrix, seed, test_of is not None)
     selection.check(data is not None, test_of is not None)
     _check_fusion(fuse, test_of is not None, len(chosen), score_paths, fit is not None, fit_paths)
     if options.errata and is_same_file(str(any_path(options.errata)), str(out / SUSPECT_LIST)):
         raise InputError(f"The report would replace {options.errata}. Give --errata a copy of it.")
     held = None if test_of is None else _held_out_by(any_path(test_of))
     names = system_names(chosen, score_paths)
-    if mode == MINUTIAE:
+    if scoring == MINUTIAE:
         names[chosen[0].path] = "local matcher"
     loaded = {path: load_model(path) for path, _ in chosen}
     tested = None if data is None else TestedPrints.read(any_path(data), options, selection, held)
     saves_matrix = save_matrix and selection.name == ALL
     saves_list = bool(selection.pairs) or (save_matrix and not saves_matrix)
-    if tested and (mode in WITH_LOCAL_MATCHER or fuse or saves_list):
+    if tested and (scoring in WITH_LOCAL_MATCHER or fuse or saves_list):
         tested.require_room_for_scores()
-    by_name = {names[p]: _checked(m, names[p], tested, mode, held) for p, m in loaded.items()}
-    asked = [mode, seed, fuse, save_matrix, bool(fit or fit_paths), bool(held), [*names.values()]]
+    by_name = {names[p]: _checked(m, names[p], tested, scoring, held) for p, m in loaded.items()}
+    asked = [
+        scoring,
+        seed,
+        fuse,
+        save_matrix,
+        bool(fit or fit_paths),
+        bool(held),
+        [*names.values()],
+    ]
     hosts.require_alike({"the options": asked, "the pairs": tested and tested.compared.digest()})
     for model in by_name.values():
         require_same_model(model)
@@ -143,15 +150,15 @@ def evaluate(
         to_fuse = arrays_of([file for file, _ in files], files[0][1])
     if fuse and held and tested:
         fusion = fit_on(
-            *_validation(tested, held, score_paths), by_name, mode, workers, held.number
+            *_validation(tested, held, score_paths), by_name, scoring, workers, held.number
         )
     elif fit is not None or fit_paths:
-        fusion = fit_on(*_others(tested, _path(fit), fit_paths, options), by_name, mode, workers)
+        fusion = fit_on(*_others(tested, _path(fit), fit_paths, options), by_name, scoring, workers)
 
     evaluation = Evaluation(tested, seed)
     for index, (name, model) in enumerate(by_name.items()):
         assert tested
-        found = ModelScores(model, tested, mode, workers)
+        found = ModelScores(model, tested, scoring, workers)
         evaluation.add_model(name, found)
         if fuse:
             to_fuse.insert(index, found.array)
@@ -192,12 +199,12 @@ def _path(given: StrPath | None) -> Path | None:
 
 
 def _check(
-    has_data: bool, models: int, mode: str, save_matrix: bool, seed: int, has_fold: bool
+    has_data: bool, models: int, scoring: str, save_matrix: bool, seed: int, has_fold: bool
 ) -> None:
     """Refuses the arguments that cannot go together."""
     if models and not has_data:
         raise InputError("Give DATA, the labelled prints; only --scores can do without them.")
-    if mode == MINUTIAE and models > 1:
+    if scoring == MINUTIAE and models > 1:
         raise InputError("--minutiae-only uses no network, so give one --model at most.")
     if save_matrix and not models:
         raise InputError("--save-matrix saves the scores of a --model, and none is given.")
@@ -233,16 +240,16 @@ def _held_out_by(run: Path) -> HeldOut:
 
 
 def _checked(
-    model: Model, name: str, tested: TestedPrints | None, mode: str, held: HeldOut | None
+    model: Model, name: str, tested: TestedPrints | None, scoring: str, held: HeldOut | None
 ) -> Model:
     """Checks that a model can score the prints, and returns it with their canvas settings."""
     assert tested
-    if mode == CODES:
+    if scoring == CODES:
         require_codes(model.network.width)
     if held:
         harm = "it may have seen these subjects"
         tested.whole.warn_if_seen(model, f"The model {name}", harm, held.number)
-    return tested.adopt_canvas(model, name, mode)
+    return tested.adopt_canvas(model, name, scoring)
 
 
 def _validation(

@@ -16,11 +16,10 @@ from fpvit.base.storage import StrPath, any_path, write_bytes, write_document
 from fpvit.base.terminal import progress
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation.error_plots import heat_over, panels, picture, render, shortened
-from fpvit.evaluation.labelled import LabelledPrints, held_out_prints
+from fpvit.evaluation.labelled import LabelledPrints, Selection, TestedPrints, held_out_prints
 from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
 from fpvit.evaluation.systems import Result
 from fpvit.evaluation.tables import summary_text, warning_lines
-from fpvit.evaluation.tested_prints import Selection, TestedPrints
 from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources, takes_options
 from fpvit.front_ends.sources import OutcomeCounts, make_canvases
 from fpvit.inference.explanations import attention_map, occlusion_saliency, share_used, vit_in

@@ -16,6 +16,7 @@ from fpvit.base.mesh import local_mesh, make_mesh
 from fpvit.base.storage import absolute, atomic
 from fpvit.base.terminal import progress
 from fpvit.evaluation.fusion import Fusion, equal_fusion
+from fpvit.evaluation.labelled import IN_GALLERY, TestedPrints
 from fpvit.evaluation.suspects import copies, described, find_suspects
 from fpvit.evaluation.systems import (
     Curves,
@@ -29,7 +30,6 @@ from fpvit.evaluation.systems import (
     score_vectors,
     stored_estimates,
 )
-from fpvit.evaluation.tested_prints import IN_GALLERY, TestedPrints
 from fpvit.evaluation.trials import upper_triangle
 from fpvit.inference import trained_on
 from fpvit.inference.model import Model, history

@@ -13,13 +13,12 @@ from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, as_paths
 from fpvit.evaluation.error_plots import plot_curves, plots_of
 from fpvit.evaluation.evaluate import command_line, of_model, versions
-from fpvit.evaluation.labelled import held_out_prints
+from fpvit.evaluation.labelled import Selection, TestedPrints, held_out_prints
 from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
 from fpvit.evaluation.protocols import ALL
 from fpvit.evaluation.report import METRICS, html, inline, read_evaluation, write_paper_files
 from fpvit.evaluation.systems import Curves, paired_differences, restored_estimates
 from fpvit.evaluation.tables import summary_text, tables_of, warning_lines
-from fpvit.evaluation.tested_prints import Selection, TestedPrints
 from fpvit.inference.model import load_model
 from fpvit.inference.model_files import ModelChoice, holds_model
 from fpvit.matching.matcher import EMBEDDING

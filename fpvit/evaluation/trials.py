@@ -1,9 +1,12 @@
-"""Describes the scored pairs that error rates are computed from, however many they are."""
+"""Describes the scored pairs that error rates are computed from, however many they are.
+
+`ListedTrials` hold their scores and `TiledTrials` compute them anew. Both have the same methods.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -88,34 +91,6 @@ class PairCounts(NamedTuple):
     impostor: Int[np.ndarray, "rows units"]
     genuine: Int[np.ndarray, "rows units"]
     mates: Int[np.ndarray, " prints"]  # This is the number of genuine pairs of each print.
-
-
-class Trials(Protocol):
-    """Trials are scored pairs of prints, whether or not their scores fit in memory."""
-
-    @property
-    def owners(self) -> Owners:
-        """The finger and the subject of each print."""
-
-    @property
-    def counts(self) -> tuple[int, int]:
-        """The numbers of impostor and of genuine pairs."""
-
-    @property
-    def roc(self) -> Roc:
-        """The error curve of the pairs."""
-
-    def count_accepts(self, thresholds: Float[np.ndarray, " thresholds"]) -> PairCounts:
-        """Counts the accepted pairs of each unit at some thresholds."""
-
-    def within(self, groups: Int[np.ndarray, " prints"]) -> "ListedTrials | None":
-        """Lists the pairs whose prints are in one group, or returns None if they are too many."""
-
-    def false_accepts(self, threshold: float) -> "ListedTrials":
-        """Lists the impostor pairs that score at least `threshold`."""
-
-    def between(self, ours: Bool[np.ndarray, " prints"], theirs: np.ndarray) -> "Trials":
-        """Keeps the pairs that have one print from each set. The sets are equal or disjoint."""
 
 
 @dataclass(frozen=True)
@@ -203,11 +178,11 @@ class TiledTrials:
     columns: Int[np.ndarray, " columns"] | None = None
     bits: bool = False
 
-    def listed_if_few(self) -> Trials:
+    def listed_if_few(self) -> "Trials":
         """Returns the same trials, which are listed in memory if they are few."""
         if sum(self.counts) > _FEW_PAIRS:
             return self
-        return self._listed(self._matrix(), lambda *_: True)
+        return self._listed(self._matrix(self.rows, self.columns), lambda *_: True)
 
     @cached_property
     def counts(self) -> tuple[int, int]:
@@ -252,10 +227,11 @@ class TiledTrials:
         """Lists the impostor pairs that score at least `threshold`."""
         fingers = self.owners.fingers
         return self._listed(
-            self._matrix(), lambda a, b, scores: (scores >= threshold) & (fingers[a] != fingers[b])
+            self._matrix(self.rows, self.columns),
+            lambda a, b, scores: (scores >= threshold) & (fingers[a] != fingers[b]),
         )
 
-    def between(self, ours: Bool[np.ndarray, " prints"], theirs: np.ndarray) -> Trials:
+    def between(self, ours: Bool[np.ndarray, " prints"], theirs: np.ndarray) -> "Trials":
         """Keeps the pairs that have one print from each set. The sets are equal or disjoint.
 
         If there are columns, `ours` chooses among the rows and `theirs` among the columns.
@@ -277,14 +253,7 @@ class TiledTrials:
             None if side is None else side[np.argsort(groups[side], kind="stable")]
             for side in (self.rows, self.columns)
         )
-        matrix = ScoreMatrix(
-            self.embeddings,
-            make_mesh(),
-            rows=rows,
-            columns=columns,
-            bits=self.bits,
-            kept_bytes=kept_bytes,
-        )
+        matrix = self._matrix(rows, columns, kept_bytes)
         ordered = groups[matrix.positions]
 
         def mixes(row: int, column: int) -> bool:
@@ -308,7 +277,11 @@ class TiledTrials:
             labels[self.rows], None if self.columns is None else labels[self.columns]
         )
 
-    def _matrix(self) -> ScoreMatrix:
+    def _matrix(self, rows: np.ndarray, columns: np.ndarray | None, kept: int = 0) -> ScoreMatrix:
+        vectors, mesh = self.embeddings, make_mesh()
         return ScoreMatrix(
-            self.embeddings, make_mesh(), rows=self.rows, columns=self.columns, bits=self.bits
+            vectors, mesh, rows=rows, columns=columns, bits=self.bits, kept_bytes=kept
         )
+
+
+Trials = ListedTrials | TiledTrials

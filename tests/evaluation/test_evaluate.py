@@ -14,7 +14,6 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from matplotlib.figure import Figure
 from PIL import Image
 from scipy import stats
 
@@ -35,12 +34,6 @@ PAIRS = list(itertools.combinations(NAMES, 2))
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Drawing takes most of a small evaluation's time."""
-    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 
 def write_csv(path, *rows):

@@ -1,4 +1,7 @@
-"""A minimal reproduction of all four networks, on a tree with the file names of SD 302."""
+"""A minimal reproduction on a tree with the file names of SD 302.
+
+DeepPrint takes longer to trace than the other three networks together, so it is only checked.
+"""
 
 import csv
 import itertools
@@ -29,6 +32,7 @@ CAPTURES = (
     "auxiliary/flat/K/500/plain/png/{subject}_K_500_plain_{finger}.png",
 )
 NETWORKS = ["vit", "vit_concat", "resnet50", "deepprint"]
+TRAINED = NETWORKS[:3]
 SIZES = {"width": 16, "depth": 1, "mlp_width": 16, "stages": "1,1,1,1", "channels": 2, "map_px": 8}
 SIZES |= {"bottleneck": False}
 # Both stages have 8 fingers to train on and 2 steps, so that they compile to one program.
@@ -49,6 +53,14 @@ MINIMAL = {
     "report.fars": "0.1,0.001",
     "report.saliency_prints": 1,
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def measuring_less():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fpvit.training.paper.results._SHOWN", 1)
+        patch.setattr("fpvit.training.paper.results._TIMED_PRINTS", 64)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +90,7 @@ def root(prints, tmp_path_factory):
 def command(root, shards):
     def run(*more, workdir="run", **changes):
         data = ["--pretrain", shards.path, "--finetune", root / "sd302", "--folds", "0,1"]
+        data += ["--models", *TRAINED]
         line = ["reproduce", "--config", "small", *data, "--workdir", root / workdir, *more]
         return main([*map(str, line), *flags(MINIMAL | changes)])
 
@@ -114,9 +127,9 @@ def tar_at(far, genuine, scores):
 
 
 def test_every_system_and_file_is_there(results, root):
-    fused = [f"{a} + {b}" for a, b in itertools.combinations(NETWORKS, 2)][1:]
-    fused += [f"{name} + Verifinger" for name in NETWORKS]
-    assert list(results["systems"]) == [*NETWORKS, "Verifinger", *fused]
+    fused = [f"{a} + {b}" for a, b in itertools.combinations(TRAINED, 2)][1:]
+    fused += [f"{name} + Verifinger" for name in TRAINED]
+    assert list(results["systems"]) == [*TRAINED, "Verifinger", *fused]
     data = results["data"]["finetune"]
     assert [data[k] for k in ("layout", "prints", "subjects", "sensors", "failed")] == [
         "sd302",
@@ -197,7 +210,7 @@ def test_checkpoints_and_weights_are_chosen_on_validation_subjects(results, root
     assert fusion["means"][0] == pytest.approx(scores["vit"][scores["vit"] > -9].mean(), abs=1e-5)
 
 
-def test_evaluate_gives_a_folds_figures(results, root, tmp_path, caplog):
+def test_evaluate_gives_a_folds_figures(results, root, tmp_path, caplog, undrawn):
     run, shards = root / "run/runs/resnet50/fold1", root / "run/shards/finetune"
     file = root / "Verifinger.csv"
     found = fpvit.evaluate(shards, models=run, scores=file, test_of=run, fuse=True, out=tmp_path)
@@ -221,7 +234,7 @@ def test_evaluate_gives_a_folds_figures(results, root, tmp_path, caplog):
 
 
 def test_a_rerun_trains_nothing_and_can_add_distractors_and_prints(
-    results, root, command, prints, monkeypatch
+    results, root, command, prints, monkeypatch, undrawn
 ):
     """A distractor that is a copy of a probe outranks its mate."""
     monkeypatch.setattr("fpvit.training.loop.Loop", None)
@@ -251,7 +264,7 @@ def test_a_dry_run_writes_nothing_and_counts_what_is_left(results, root, command
     assert "4 runs, 1 left 8 2" in " ".join(capsys.readouterr().out.split())
     assert not (root / "run/runs/vit/fold2").exists()
     assert main(["info", str(root / "run")]) == 0
-    assert "deepprint/fold1: finished" in capsys.readouterr().out
+    assert "resnet50/fold1: finished" in capsys.readouterr().out
 
 
 def test_the_papers_cost_is_that_of_its_matrix_products(root, tmp_path, capsys):
@@ -281,7 +294,11 @@ def test_the_papers_cost_is_that_of_its_matrix_products(root, tmp_path, capsys):
         (["--init-from", "x"], {}, "NAME=M"),
         ([], {"train.batch_size": 9}, "Try --config.train.batch_size=16"),
         ([], {"finetune.test_share": 0.5}, "finetune.test_share above 0"),
-        ([], {"finetune.total_steps": 3}, "holds a run with total_steps=2 (now 3)"),
+        (
+            ["--models", "deepprint", "vit"],
+            {"finetune.total_steps": 3},
+            "holds a run with total_steps=2 (now 3)",
+        ),
         ([], {"canvas.size_px": 128}, "they have size_px=64"),
         ([], {"report.fars": "0.05"}, "powers of ten"),
         (["--ppi", "1000"], {}, "prepared from other files"),
@@ -332,10 +349,11 @@ def test_the_paper_preset_has_the_full_networks_and_one_recipe():
 
 
 def test_two_hosts_reproduce_what_one_does(results, root, shards):
-    data = ["--pretrain", shards.path, "--finetune", root / "sd302", "--folds", "0,1"]
+    """A ResNet is the harder case, since the hosts must share its batch statistics."""
+    data = ["--pretrain", shards.path, "--finetune", root / "sd302", "--folds", "1"]
     line = ["reproduce", "--config", "small", *data, "--workdir", root / "hosts"]
-    finish(*line, "--models", "vit", "resnet50", "--stage", root / "stage", *flags(MINIMAL))
+    finish(*line, "--models", "resnet50", "--stage", root / "stage", *flags(MINIMAL))
     assert (root / "hosts/results/report.html").exists()
-    for name in ("vit/fold1", "resnet50/fold0"):
+    for name in ("resnet50/pretrain", "resnet50/fold1"):
         logs = [read_metrics(root / workdir / "runs" / name) for workdir in ("hosts", "run")]
         assert logs[0][-1]["loss"] == pytest.approx(logs[1][-1]["loss"], rel=0.02)

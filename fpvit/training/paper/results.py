@@ -127,7 +127,7 @@ def make_results(
     for model in study.models:
         runs = [Measures(study.folder(model, FINETUNE, number)) for number in study.folds]
         pretrained = Measures(study.folder(model, PRETRAIN))
-        names = [shards[FINETUNE].labels[position].name for position in sample]
+        names = [repr(shards[FINETUNE].labels[position].name.encode()) for position in sample]
         saliency = runs[0].saliency("saliency", names, canvases)
         shares = over_folds(saliency["shares"].tolist())
         shares["prints"] = shares.pop("folds")
