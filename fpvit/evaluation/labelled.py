@@ -23,7 +23,6 @@ from fpvit.base.terminal import progress
 from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data.labels import Fold
 from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.data_prep.preparation import synthetic_origin
 from fpvit.evaluation.protocols import (
     ALL,
     FVC,
@@ -102,7 +101,11 @@ class LabelledPrints:
             self._sources = {entry.label.name: entry.source for entry in listing.entries}
             labels = [entry.label for entry in listing.entries]
             self.origin, self.identity = path.resolve().name, None
-            self._generator = synthetic_origin(listing)
+            self._generator = None
+            if listing.layout == "fvc":  # `synthesize` writes this layout, and is slow to import.
+                from fpvit.data.synthesis.folders import settings_in
+
+                self._generator = settings_in(listing.root)
             self.minutiae_from = {source.minutiae_from for source in self._sources.values()}
             if listing.skipped:
                 file, reason = next(iter(listing.skipped.items()))
