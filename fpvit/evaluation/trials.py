@@ -249,10 +249,9 @@ class TiledTrials:
         self, groups: np.ndarray, kept_bytes: int = 0
     ) -> tuple[ScoreMatrix, Callable[[int, int], bool]]:
         """Returns a matrix in which few tiles have pairs within a group, and a test for those."""
-        rows, columns = (
-            None if side is None else side[np.argsort(groups[side], kind="stable")]
-            for side in (self.rows, self.columns)
-        )
+        rows, columns = self.rows[np.argsort(groups[self.rows], kind="stable")], self.columns
+        if columns is not None:
+            columns = columns[np.argsort(groups[columns], kind="stable")]
         matrix = self._matrix(rows, columns, kept_bytes)
         ordered = groups[matrix.positions]
 
