@@ -37,7 +37,7 @@ from fpvit.front_ends.inspection import describe_prints, holds_prints
 from fpvit.front_ends.resolver import PrintOptions, split_position
 from fpvit.inference.export_manifest import describe_export, files_of, read_manifest
 from fpvit.inference.gallery_store import OtherDatabase, holds_gallery, transaction
-from fpvit.inference.model_files import DOCUMENT, check_files, holds_model, model_path
+from fpvit.inference.model_files import DOCUMENT, Bundle, holds_model, model_path
 from fpvit.inference.runs import RECIPE, REPRODUCTION, RUN, describe_run, fold_of
 from fpvit.inference.template import Template
 from fpvit.prints.files import TEMPLATE_SUFFIX
@@ -311,7 +311,7 @@ def _check_checkpoint(folder: Path) -> Iterator[Finding]:
 
 def _check_bundle(folder: Path) -> Iterator[Finding]:
     def verify() -> bool:
-        check_files(lambda name: (folder / name).read_bytes(), folder)
+        Bundle(folder).weights()
         return is_sealed(_parsed(folder / DOCUMENT))
 
     yield examined(folder, "model", verify)

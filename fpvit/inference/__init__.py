@@ -1,3 +1,6 @@
-"""This package holds models, templates, decisions, galleries and exports. It imports no TFDS, Grain
-or Orbax, and on a CPU the model v2 needs no JAX.
+"""This package holds models, templates, decisions, galleries and exports.
+
+A print goes through embedder.py, extraction.py, template.py and decisions.py, in that order. Models
+are in model_files.py and model.py, galleries begin in gallery.py, and exports in export.py. On a
+CPU the model v2 needs no JAX. Nothing here imports TFDS or Grain, and only checkpoints.py Orbax.
 """

@@ -19,7 +19,8 @@ from fpvit.networks.table import Fused
 from fpvit.networks.vit import ViT
 from fpvit.prints.canvas import BACKGROUND, FIELD_CELL_PX, Canvas, CanvasSettings, canvas_map, stack
 
-# Finds the patches that a ViT's embedding draws on, by attention rollout (arXiv 2005.00928).
+_STEPS = 14  # A side of the canvas has this many steps. The hidden square is two steps wide.
+USED = 0.8  # `share_used` looks for the area that holds this part of the saliency.
 
 
 def vit_in(network: Network) -> ViT | None:
@@ -32,7 +33,7 @@ def vit_in(network: Network) -> ViT | None:
 def attention_map(vit: ViT, canvas: Canvas) -> Float[np.ndarray, "size size"]:
     """Returns an image in which each pixel holds its patch's share of the attention.
 
-    The shares of all patches sum to 1.
+    The shares come from attention rollout (arXiv 2005.00928), and sum to 1.
     """
     shares = np.asarray(_rollout(*nnx.split(vit), stack([canvas], vit.reads)))
     side, patch = round(len(shares) ** 0.5), vit.config.patch_px
@@ -51,12 +52,6 @@ def _rollout(graph: nnx.GraphDef[ViT], weights: nnx.State, canvases: Canvas) -> 
         tokens = block(tokens)
     shares = flow[0, 1:] if vit.config.pool == "class" else flow[1:, 1:].mean(0)
     return shares / shares.sum()
-
-
-# Measures which parts of a print its embedding depends on.
-
-_STEPS = 14  # A side of the canvas has this many steps. The hidden square is two steps wide.
-USED = 0.8  # `share_used` looks for the area that holds this part of the saliency.
 
 
 def occlusion_saliency(model: Model, canvas: Canvas) -> Float[np.ndarray, "size size"]:

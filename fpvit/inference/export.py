@@ -24,8 +24,7 @@ from fpvit.inference import export_graphs, export_manifest
 from fpvit.inference.export_graphs import Arrays, Runner
 from fpvit.inference.export_manifest import CANVAS, PIXELS, WHITE, files_of
 from fpvit.inference.extraction import extract
-from fpvit.inference.gallery_store import holds_gallery
-from fpvit.inference.gallery_upkeep import model_in
+from fpvit.inference.gallery_store import bundle_in, holds_gallery
 from fpvit.inference.model import (
     Model,
     decode_model,
@@ -36,7 +35,7 @@ from fpvit.inference.model import (
     new_bundle,
     require_no_other_files,
 )
-from fpvit.inference.model_files import DOCUMENT, holds_model, model_path
+from fpvit.inference.model_files import DOCUMENT, Bundle, holds_model, model_path
 from fpvit.matching.matcher import EMBEDDING
 from fpvit.prints.canvas import stack
 from fpvit.prints.scans import PPI, Scan
@@ -109,7 +108,7 @@ def _open(model: StrPath | None) -> Model:
     """Loads a model from a gallery, a checkpoint, a bundle or a workdir."""
     path = model_path(model)
     if holds_gallery(path):
-        return model_in(path, decode_model)
+        return decode_model(bundle_in(path))
     if not holds_model(path):
         # Orbax is slow to import.
         from fpvit.inference.checkpoints import find_checkpoint, load_checkpoint
@@ -145,7 +144,7 @@ def _write_export(model: Model, format: str, out: Path, pixels: bool | None) -> 
     if format == BUNDLE:
         with new_bundle(out):
             files = model.files()
-            function = export_graphs.function_of(decode_model(files.__getitem__, out))
+            function = export_graphs.function_of(decode_model(Bundle(out, files)))
             run, document = export_graphs.runner_of(jax.jit(function)), files.pop(DOCUMENT)
             companions = _checked_companions(model, format, CANVAS, document, run)
             files |= zip((file.name for file in files_of(out, True)), companions, strict=True)

@@ -32,11 +32,12 @@ from fpvit.front_ends.v2.single_print import evidence_of
 from fpvit.front_ends.v2.window import draw, in_bytes
 from fpvit.inference.export_manifest import CANVAS, PIXELS, input_tensors
 from fpvit.inference.model import Model, decode_model, unit_vectors
+from fpvit.inference.model_files import Bundle
 from fpvit.matching.features import extent_of
 from fpvit.prints.canvas import FIELD_CELL_PX, MOST_MINUTIAE, Canvas, CanvasSettings
 from fpvit.prints.scans import MAX_SIDE_PX, MIN_SIDE_PX
 
-PLATFORMS = ("cpu", "cuda", "tpu")
+_PLATFORMS = ("cpu", "cuda", "tpu")
 OPSET = 20
 
 Arrays = dict[str, np.ndarray]
@@ -72,7 +73,7 @@ def runner_of(function: Callable[..., Any]) -> Runner:
 
 def encode_stablehlo(model: Model, kind: str) -> bytes:
     """Serialises a model with `jax.export`, for any batch and image size on CPUs, GPUs and TPUs."""
-    export = jax.export.export(jax.jit(function_of(model, kind)), platforms=PLATFORMS)
+    export = jax.export.export(jax.jit(function_of(model, kind)), platforms=_PLATFORMS)
     return bytes(export(**_shapes(model, kind)).serialize())
 
 
@@ -125,7 +126,7 @@ def _network_as_onnx(model: Model) -> bytes:
 def _convert(own_classes: RegisteredClasses, files: dict[str, bytes]) -> bytes:
     """Converts a model to ONNX. This runs in the process that `_network_as_onnx` starts."""
     own_classes.receive()
-    model = decode_model(files.__getitem__, Path())
+    model = decode_model(Bundle(Path(), files))
     tensors = input_tensors(CANVAS, model.network.reads, model.canvas)
     embedding, names = function_of(model), [tensor.name for tensor in tensors]
 

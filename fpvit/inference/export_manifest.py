@@ -66,11 +66,6 @@ def files_of(export: Path, folder: bool) -> Files:
     return Files(*(export.with_name(f"{export.name}.{end}") for end in ("json", "golden.npz")))
 
 
-def holds_export(path: Path) -> bool:
-    """Tells whether a path is an exported graph with its manifest beside it."""
-    return path.is_file() and files_of(path, False).manifest.is_file()
-
-
 def read_manifest(export: Path) -> dict[str, Any]:
     """Reads a manifest, and checks that it belongs to the export and that this is whole."""
     if not export.exists():

@@ -12,7 +12,6 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -33,11 +32,10 @@ from fpvit.front_ends.sources import (
 )
 from fpvit.inference.model_files import (
     BaseModel,
-    Read,
+    Bundle,
     bundle_folder,
     decode_host_model,
     is_recalibrated,
-    reader_of,
 )
 from fpvit.inference.scoring import require_one_model
 from fpvit.inference.template import NO_MODEL, Template
@@ -53,17 +51,16 @@ _log = logging.getLogger(__name__)
 
 def open_model(path: StrPath | None) -> BaseModel:
     """Opens a model as `load_model` does, but without JAX if this machine's CPU can run it so."""
-    folder = bundle_folder(path)
-    return open_bundle(reader_of(folder), folder)
+    return open_bundle(Bundle(bundle_folder(path)))
 
 
-def open_bundle(read: Read, place: Path) -> BaseModel:
-    """Does the same for the files of a bundle. Error messages name `place`."""
-    if on_host := decode_host_model(read, place):
+def open_bundle(bundle: Bundle) -> BaseModel:
+    """Does the same for the files of a bundle."""
+    if on_host := decode_host_model(bundle):
         return on_host
     from fpvit.inference.model import decode_model
 
-    return decode_model(read, place)
+    return decode_model(bundle)
 
 
 def extract(

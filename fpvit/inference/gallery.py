@@ -68,7 +68,7 @@ from fpvit.matching.matcher import (
 from fpvit.prints.files import as_text
 from fpvit.prints.scans import MAX_FILE_BYTES, Scan
 
-MAX_ID_LENGTH = 1000
+_MAX_ID_LENGTH = 1000
 PRINTS_A_COMMIT = 32
 
 
@@ -419,7 +419,7 @@ class Gallery:
 
     def _check_model(self, store: Store, given: BaseModel | None) -> BaseModel:
         """Returns the model to use, and refuses a given one that is not the gallery's own."""
-        stored = open_bundle(store.model_files().__getitem__, self.path)
+        stored = open_bundle(store.bundle())
         if given and given.identity != stored.identity:
             raise InputError(
                 f"{self.path} was made with another model ({stored.identity}, not "
@@ -531,8 +531,8 @@ def touch_private(path: Path) -> None:
 def _checked_id(id: object) -> str:
     """Returns an id as text, and refuses one that is blank, too long or holds a NUL."""
     text = as_text(str(id))
-    if not text.strip() or len(text) > MAX_ID_LENGTH or "\0" in text:
-        raise InputError(f"An id is text of 1 to {MAX_ID_LENGTH:,} characters, not {text[:40]!r}.")
+    if not text.strip() or len(text) > _MAX_ID_LENGTH or "\0" in text:
+        raise InputError(f"An id is text of 1 to {_MAX_ID_LENGTH:,} characters, not {text[:40]!r}.")
     return text
 
 

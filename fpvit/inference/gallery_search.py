@@ -38,8 +38,8 @@ from fpvit.matching.matcher import EMBEDDING, RERANK, Matcher
 from fpvit.matching.sketches import ERROR, MOST_PROBES, Shortlist, shortlists
 from fpvit.prints.canvas import Canvas
 
-MAX_TOP = 1000
-USUAL_FPIR, _HIGHEST_FPIR = 0.01, 0.1
+_MAX_TOP = 1000
+_USUAL_FPIR, _HIGHEST_FPIR = 0.01, 0.1
 SKETCHED_FROM = 50_000  # A gallery of this many prints is searched by its sketches.
 # This many bytes of vectors stay in memory between searches, on each accelerator or on all CPUs.
 RESIDENT_BYTES = 1 << 30
@@ -157,8 +157,8 @@ class Query:
 
     def __post_init__(self) -> None:
         for name in ("top", "shortlist"):
-            if getattr(self, name) not in range(1, MAX_TOP + 1):
-                raise InputError(f"--{name} must be a whole number from 1 to {MAX_TOP:,}.")
+            if getattr(self, name) not in range(1, _MAX_TOP + 1):
+                raise InputError(f"--{name} must be a whole number from 1 to {_MAX_TOP:,}.")
         fpir, threshold = self.fpir, self.threshold
         if fpir is not None and threshold is not None:
             raise InputError("Choose --fpir or --threshold, not both.")
@@ -308,7 +308,7 @@ class DuplicateFinder:
             keys = [key for key, _, _ in store.listing()] if store else []
         pairs, found = math.comb(len(keys), 2), list[Duplicate]()
         rate = self._rate(pairs)
-        if rate * pairs > 2 * USUAL_FPIR:
+        if rate * pairs > 2 * _USUAL_FPIR:
             _log.warning(
                 "At FAR %g%%, about %.2g of the %s pairs of prints may match by chance.",
                 *(100 * rate, rate * pairs, f"{pairs:,}"),
@@ -326,7 +326,7 @@ class DuplicateFinder:
     def _rate(self, pairs: int) -> float:
         """Returns the rate at which so many pairs hardly ever match, or the model's lowest."""
         lowest = max(min(map(float, matcher.thresholds)) for matcher in self._matchers)
-        wanted = max(lowest, min(USUAL_FAR, USUAL_FPIR / max(pairs, 1)))
+        wanted = max(lowest, min(USUAL_FAR, _USUAL_FPIR / max(pairs, 1)))
         return wanted if self._far is None else self._far
 
     def _search(self, store: Store, entries: Sequence[Entry], far: float) -> Iterator[Duplicate]:
@@ -369,7 +369,7 @@ def choose_rule(thresholds: Mapping[str, float], prints: int, fpir: float | None
     stored = {float(far): value for far, value in thresholds.items()}
     rules = {far: Rule(stored[far], _fpir(far, prints)) for far in sorted(stored, reverse=True)}
     for far, rule in rules.items():
-        if _fpir(far, prints) <= (fpir or USUAL_FPIR) * (1 + 1e-9) and (fpir or far <= USUAL_FAR):
+        if _fpir(far, prints) <= (fpir or _USUAL_FPIR) * (1 + 1e-9) and (fpir or far <= USUAL_FAR):
             return rule
     problem, usable = "The model has no thresholds.", Rule(None, None)
     if rules:

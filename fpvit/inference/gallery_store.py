@@ -24,6 +24,7 @@ from google_crc32c import extend
 from fpvit.base.checksums import damaged, is_intact, sealed
 from fpvit.base.errors import InputError
 from fpvit.base.storage import encode_json, is_remote
+from fpvit.inference.model_files import Bundle
 from fpvit.matching.sketches import GROUP, SKETCH_BYTES, WIDTH, SketchBlock, sketches_of
 from fpvit.prints.canvas import Canvas
 
@@ -120,6 +121,12 @@ def transaction(path: Path, *, write: bool = False) -> Iterator["Store"]:
         link.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         yield Store(link, path)
         link.execute("COMMIT")
+
+
+def bundle_in(gallery: Path) -> Bundle:
+    """Reads the files of the model that is stored in a gallery."""
+    with transaction(gallery) as store:
+        return store.bundle()
 
 
 def sweep(path: Path) -> None:
@@ -233,14 +240,14 @@ class Store:
         """Returns the number of prints that were removed since `sweep` last finished."""
         return self._summary()[3]
 
-    def model_files(self) -> dict[str, bytes]:
-        """Returns the files of the gallery's model by name. They hold their own checksums."""
+    def bundle(self) -> Bundle:
+        """Returns the files of the gallery's model. They hold their own checksums."""
         if self.is_new:
             raise no_gallery(self._path)
         files = dict(self._run("SELECT name, content FROM model"))
         if not all(isinstance(content, bytes) for content in files.values()):
             raise self.damaged("its model")
-        return files
+        return Bundle(self._path, files)
 
     def ids(self) -> Iterator[tuple[str, int]]:
         """Yields the ids in order, each with its number of prints."""

@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -19,10 +19,16 @@ from fpvit.front_ends.resolver import PrintOptions, Prints, each_source, takes_o
 from fpvit.front_ends.sources import Source, with_image_copied
 from fpvit.inference.extraction import extract, open_bundle, open_model
 from fpvit.inference.gallery import PRINTS_A_COMMIT, digest_of, entry_of, remove, touch_private
-from fpvit.inference.gallery_store import SEE_CHECK, Entry, Store, connected, is_damage, transaction
-from fpvit.inference.model_files import DOCUMENT, BaseModel, Read, check_files, describe_model
-
-Decoded = TypeVar("Decoded", bound=BaseModel)
+from fpvit.inference.gallery_store import (
+    SEE_CHECK,
+    Entry,
+    Store,
+    bundle_in,
+    connected,
+    is_damage,
+    transaction,
+)
+from fpvit.inference.model_files import DOCUMENT, BaseModel, describe_model
 
 _KIND, _MOST_LISTED = "gallery", 20
 _UNFINISHED = ".unfinished"
@@ -30,13 +36,6 @@ _UNFINISHED = ".unfinished"
 _SAME_IMAGE = 0.9995
 _BLOCK = 999
 _NOT_FOUND = "none of the images is this print"
-
-
-def model_in(gallery: Path, decode: Callable[[Read, Path], Decoded]) -> Decoded:
-    """Loads the model that is stored in a gallery, with `open_bundle` or `decode_model`."""
-    with transaction(gallery) as store:
-        files = store.model_files()
-    return decode(files.__getitem__, gallery)
 
 
 def describe_gallery(path: Path) -> str:
@@ -47,7 +46,7 @@ def describe_gallery(path: Path) -> str:
         count = len(first) + sum(1 for _ in ids)
     examples = f", such as {', '.join(first)}" if first else ""
     facts = [("gallery", f"{size:,} print(s)"), ("ids", f"{count:,}{examples}")]
-    return f"{aligned(facts)}\n{describe_model(model_in(path, open_bundle))}"
+    return f"{aligned(facts)}\n{describe_model(open_bundle(bundle_in(path)))}"
 
 
 def list_ids(path: Path) -> list[str]:
@@ -105,7 +104,7 @@ class _Survey:
         self, link: sqlite3.Connection, store: Store, path: Path, faults: list[str]
     ) -> None:
         self._link, self._store, self._path, self._faults = link, store, path, faults
-        self.saved: collections.Counter[str] = collections.Counter()
+        self.saved = collections.Counter[str]()
         # A damaged page ends a scan, so the keys are taken from each list, in both directions.
         lists = ["prints NOT INDEXED", "templates"]
         if store.has_checksums:
@@ -122,7 +121,7 @@ class _Survey:
         self._attempt(lambda: collections.deque(store.ids(), maxlen=0))
         self._attempt(self._verify_sketches)
         self._files = dict(self._rows("SELECT name, CAST(content AS BLOB) FROM model"))
-        self._has_model = self._attempt(self._verify_model)
+        self._has_model = self._attempt(lambda: store.bundle().weights()) is not None
         if self._rows("PRAGMA integrity_check(1)") != [("ok",)]:
             faults.append("SQLite's own pages are damaged.")
 
@@ -182,10 +181,6 @@ class _Survey:
             blocks = (block.keys for _, block in self._store.sketches.blocks())
             if [key for keys in blocks for key in keys.tolist() if key] != self._keys:
                 raise self._store.damaged("its sketches")
-
-    def _verify_model(self) -> bool:
-        check_files(self._store.model_files().__getitem__, self._path)
-        return True
 
     def _rows(self, query: str) -> list[Any]:
         """Returns the rows that a query gives before it meets any damage."""
@@ -308,7 +303,7 @@ def _begin(new: Path, model: BaseModel) -> Path:
         if store.is_new:
             store.create(model.files())
             return new
-    if (earlier := model_in(new, open_bundle).identity) != model.identity:
+    if (earlier := open_bundle(bundle_in(new)).identity) != model.identity:
         raise InputError(
             f"{new} was begun with the model {earlier}, and not {model.identity}. Give that "
             "--model, or delete the file."
@@ -358,7 +353,7 @@ def _recognised(
     keys = [key for block in blocks for key in block[0]]
     stored = np.concatenate([block[1] for block in blocks])
     best, found = np.full(len(keys), _SAME_IMAGE), {}
-    outcomes = extract(model_in(old, open_bundle), sources, workers=workers, label="recognise")
+    outcomes = extract(open_bundle(bundle_in(old)), sources, workers=workers, label="recognise")
     for source, outcome in zip(sources, outcomes, strict=True):
         if outcome.product:
             cosines = stored @ outcome.product.embedding

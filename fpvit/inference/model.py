@@ -46,13 +46,10 @@ from fpvit.inference.model_files import (
     KIND,
     VERSION,
     BaseModel,
+    Bundle,
     ModelIdentity,
-    Read,
     bundle_folder,
     calibration_in,
-    description_in,
-    reader_of,
-    weights_file,
 )
 from fpvit.networks.layers import unit
 from fpvit.networks.network import (
@@ -78,11 +75,8 @@ class Model(BaseModel):
     def identity(self) -> ModelIdentity:
         """The identity of the model. It reads every weight, so it is computed only once."""
         settings = map(_chosen_settings, (self.network.config, self.canvas))
-        digest = hashlib.sha256(
-            json.dumps(
-                [to_description(self.network.config)["name"], *settings], sort_keys=True
-            ).encode()
-        )
+        facts = [to_description(self.network.config)["name"], *settings]
+        digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
         for name, values in sorted(weights_of(self.network).items()):
             digest.update(name.encode() + values.tobytes())
         return ModelIdentity(digest.hexdigest(), self.network.width, self.canvas)
@@ -116,19 +110,13 @@ class Model(BaseModel):
 
 def load_model(path: StrPath | None) -> Model:
     """Opens a bundle, a workdir or a packaged model. `choose_model` says what None stands for."""
-    folder = bundle_folder(path)
-    return decode_model(reader_of(folder), folder)
+    return decode_model(Bundle(bundle_folder(path)))
 
 
-def decode_model(read: Read, place: Path) -> Model:
-    """Builds a model from the files of its bundle. Error messages name `place`."""
+def decode_model(bundle: Bundle) -> Model:
+    """Builds a model from the files of its bundle."""
     allocate_on_demand()  # Training has taken its devices by the time it loads a model.
-    document = description_in(read, place)
-    return assemble(
-        document,
-        lambda: safetensors.numpy.load(weights_file(document, read, place)),
-        place / DOCUMENT,
-    )
+    return assemble(bundle.description, bundle.weights, bundle.place / DOCUMENT)
 
 
 def assemble(

@@ -13,7 +13,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -70,8 +70,6 @@ _TOO_LOW = {
 _HOST_SETTINGS = {"name", "width", "depth", "heads", "mlp_width", "code_width", "placed_bands"}
 _NOT_SHOWN = ("before", "trained_on")
 
-Read = Callable[[str], bytes]  # This gives the content of a bundle's file by its name.
-
 
 @dataclass(frozen=True)
 class ModelIdentity:
@@ -88,6 +86,44 @@ class ModelIdentity:
 
     def __str__(self) -> str:
         return self.name or self.digest[:12]
+
+
+class Bundle:
+    """A bundle reads and verifies a model's files, which lie in the folder `place` or in `files`.
+
+    Error messages name `place`. The attribute `files` keeps each file that has been read.
+    """
+
+    def __init__(self, place: Path, files: Mapping[str, bytes] | None = None) -> None:
+        self.place, self.files, self._is_folder = place, dict(files or {}), files is None
+
+    @functools.cached_property
+    def description(self) -> dict[str, Any]:
+        """The content of model.json."""
+        try:
+            content = self._read(DOCUMENT)
+        except KeyError:
+            raise damaged(self.place, f"its model lacks {DOCUMENT}") from None
+        needs = ("architecture", "canvas", "calibration", "weights")
+        return decode_document(content, self.place / DOCUMENT, KIND, VERSION, needs)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """Returns the arrays of the network by dotted name, if their file is whole."""
+        named = self.description["weights"]
+        with naming_damage(self.place / DOCUMENT):
+            file, digest = f"The weights file {self.place / named['file']}", named["sha256"]
+            try:
+                content = self._read(named["file"])
+            except (FileNotFoundError, KeyError):
+                raise InputError(f"{file} is missing. Copy the whole model folder.") from None
+        if hashlib.sha256(content).hexdigest() != digest:
+            raise InputError(f"{file} is cut short or damaged. Copy it again.")
+        return safetensors.numpy.load(content)
+
+    def _read(self, name: str) -> bytes:
+        if self._is_folder and name not in self.files:
+            self.files[name] = (self.place / name).read_bytes()
+        return self.files[name]
 
 
 @dataclass(frozen=True)
@@ -117,18 +153,17 @@ class BaseModel(abc.ABC):
         """Returns the settings of the network as JSON values, and its number of parameters."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class HostModel(BaseModel):
-    """A host model runs its network in C. It keeps its bundle's files."""
+    """A host model runs its network in C."""
 
     network: HostTransformer
-    document: dict[str, Any]
-    contents: Mapping[str, bytes]
+    bundle: Bundle = field(kw_only=True)
 
     @functools.cached_property
     def identity(self) -> ModelIdentity:
         """The identity that model.json states. The checksum of that file vouches for it."""
-        return ModelIdentity(self.document["identity"], self.network.width, self.canvas)
+        return ModelIdentity(self.bundle.description["identity"], self.network.width, self.canvas)
 
     def embed_each(self, canvases: Iterable[Canvas | None]) -> Iterator[np.ndarray | None]:
         """Embeds one canvas at a time, with no padding."""
@@ -136,12 +171,12 @@ class HostModel(BaseModel):
 
     def files(self) -> dict[str, bytes]:
         """Returns the files as they were read."""
-        return dict(self.contents)
+        return dict(self.bundle.files)
 
     def architecture(self) -> tuple[dict[str, Any], int]:
         """Counts all the stored arrays, since this network has no other state."""
-        weights = safetensors.numpy.load(self.contents[self.document["weights"]["file"]])
-        return self.document["architecture"], sum(array.size for array in weights.values())
+        count = sum(array.size for array in self.bundle.weights().values())
+        return self.bundle.description["architecture"], count
 
 
 class ModelChoice(NamedTuple):
@@ -223,44 +258,9 @@ def bundle_folder(path: StrPath | None) -> Path:
     return folder if (folder / DOCUMENT).is_file() else folder / IN_WORKDIR
 
 
-def reader_of(folder: Path) -> Read:
-    """Returns the function that reads the files of a bundle in a folder."""
-    return lambda name: (folder / name).read_bytes()
-
-
 def read_description(folder: Path) -> dict[str, Any]:
     """Reads the model.json of a bundle, without loading the weights."""
-    return description_in(reader_of(folder), folder)
-
-
-def check_files(read: Read, place: Path) -> None:
-    """Verifies the files of a bundle. Error messages name `place`."""
-    weights_file(description_in(read, place), read, place)
-
-
-def description_in(read: Read, place: Path) -> dict[str, Any]:
-    """Returns the verified content of a bundle's model.json."""
-    try:
-        content = read(DOCUMENT)
-    except KeyError:
-        raise damaged(place, f"its model lacks {DOCUMENT}") from None
-    needs = ("architecture", "canvas", "calibration", "weights")
-    return decode_document(content, place / DOCUMENT, KIND, VERSION, needs)
-
-
-def weights_file(document: dict[str, Any], read: Read, place: Path) -> bytes:
-    """Returns the content of the weights file that a description names, if it is whole."""
-    with naming_damage(place / DOCUMENT):
-        name, digest = document["weights"]["file"], document["weights"]["sha256"]
-        try:
-            content = read(name)
-        except (FileNotFoundError, KeyError):
-            raise InputError(
-                f"The weights file {place / name} is missing. Copy the whole model folder."
-            ) from None
-    if hashlib.sha256(content).hexdigest() != digest:
-        raise InputError(f"The weights file {place / name} is cut short or damaged. Copy it again.")
-    return content
+    return Bundle(folder).description
 
 
 def calibration_in(description: Mapping[str, Any]) -> Calibration:
@@ -287,17 +287,11 @@ def is_recalibrated(model: ModelIdentity, calibration: Calibration) -> bool:
     return model.name is not None and calibration != packaged_calibration(model.name)
 
 
-def decode_host_model(read: Read, place: Path) -> HostModel | None:
+def decode_host_model(bundle: Bundle) -> HostModel | None:
     """Returns None unless the bundle is a sound minutiae transformer and this CPU is to run it."""
     if not has_kernels() or has_accelerator():
         return None
-    contents = {}
-
-    def read_and_keep(name: str) -> bytes:
-        contents[name] = read(name)
-        return contents[name]
-
-    document = description_in(read_and_keep, place)
+    document = bundle.description
     try:
         settings = document["architecture"]
         if settings["name"] != "minutiae_transformer" or settings.keys() != _HOST_SETTINGS:
@@ -305,17 +299,10 @@ def decode_host_model(read: Read, place: Path) -> HostModel | None:
         canvas, calibration = CanvasSettings.from_dict(document["canvas"]), calibration_in(document)
     except (InputError, LookupError, TypeError, ValueError, AttributeError):
         return None  # `decode_model` explains the fault.
-    if not json.loads(contents[DOCUMENT]).keys() >= {"checksum", "identity"}:
+    if not json.loads(bundle.files[DOCUMENT]).keys() >= {"checksum", "identity"}:
         return None
-    weights = safetensors.numpy.load(weights_file(document, read_and_keep, place))
-    return HostModel(
-        network=HostTransformer(weights, canvas),
-        canvas=canvas,
-        training=document.get("training", {}),
-        calibration=calibration,
-        document=document,
-        contents=contents,
-    )
+    network = HostTransformer(bundle.weights(), canvas)
+    return HostModel(network, canvas, document.get("training", {}), calibration, bundle=bundle)
 
 
 def describe_model(model: BaseModel) -> str:

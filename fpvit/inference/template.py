@@ -36,7 +36,7 @@ from fpvit.prints.files import (
 )
 from fpvit.prints.minutiae import FAINT, ON_TRACE, UNKNOWN
 
-MAX_BYTES = 4000
+_MAX_BYTES = 4000
 # Version 2 adds `recalibrated` and the marks of faint minutiae to the text.
 _VERSION = 2
 # The header holds the magic bytes, the version, the model's digest, the width of the embedding, the
@@ -121,9 +121,9 @@ class Template(BaseTemplate):
             if not (path := checked_path(cast(StrPath, content))).is_file():
                 raise InputError(f"{path}: no such file.")
             with path.open("rb") as file:
-                place, content = str(path), held_bytes(file, MAX_BYTES)
+                place, content = str(path), held_bytes(file, _MAX_BYTES)
         elif is_held(content):
-            place, content = file_name_of(content), held_bytes(content, MAX_BYTES)
+            place, content = file_name_of(content), held_bytes(content, _MAX_BYTES)
         else:
             raise InputError(f"A template is read from bytes or a file, not from {type(content)}.")
         name = Path(place).stem if name is None else name
@@ -137,7 +137,7 @@ class Template(BaseTemplate):
 
 
 def _pack(template: Template) -> bytes:
-    """Encodes a template as precisely as `MAX_BYTES` allow."""
+    """Encodes a template as precisely as `_MAX_BYTES` allow."""
     model, embedding, local = template.model, template.embedding, template.local
     assert embedding is not None
     others = template.minutiae_from, template.quality, template.cosine_share, template.recalibrated
@@ -148,14 +148,14 @@ def _pack(template: Template) -> bytes:
     for depth, step, fewest_bits in _PRECISIONS:
         points = _packed_fractions(minutiae, depth)
         field = _packed_field(local.mask.astype(bool), local.ridge_field, step)
-        room = MAX_BYTES - _HEADER.size - len(text) - len(points) - len(field) - _CHECKSUM_BYTES
+        room = _MAX_BYTES - _HEADER.size - len(text) - len(points) - len(field) - _CHECKSUM_BYTES
         if (bits := min(_MOST_BITS, 8 * room // model.width)) >= fewest_bits:
             sizes = model.width, bits, len(minutiae), depth, len(text)
             head = _HEADER.pack(TEMPLATE_MAGIC, _VERSION, bytes.fromhex(model.digest), *sizes)
             body = head + text + _packed_vector(embedding, bits) + points + field
             return body + _checksum(body)
     raise InputError(
-        f"A template holds {MAX_BYTES:,} bytes, which is too few for the model {model}, with its "
+        f"A template holds {_MAX_BYTES:,} bytes, which is too few for the model {model}, with its "
         f"{model.width:,} values and its canvas of {model.canvas.size_px} px. Use 'fpvit embed' or "
         "a gallery."
     )
@@ -166,7 +166,7 @@ def _unpack(content: bytes, name: str, place: str) -> Template:
     if not content.startswith(TEMPLATE_MAGIC):
         raise InputError(f"{place} is not an fpvit template, or its first bytes are damaged.")
     body = content[:-_CHECKSUM_BYTES]
-    if not _HEADER.size < len(content) <= MAX_BYTES or body + _checksum(body) != content:
+    if not _HEADER.size < len(content) <= _MAX_BYTES or body + _checksum(body) != content:
         raise damaged(place, "it does not agree with its checksum", _REMEDY)
     if (version := content[len(TEMPLATE_MAGIC)]) > _VERSION:
         raise InputError(

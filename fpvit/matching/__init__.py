@@ -1,1 +1,1 @@
-"""This package scores prints: by their embeddings, by their codes and by their minutiae."""
+"""This package scores prints. `Matcher` in matcher.py is its main type."""

@@ -18,7 +18,6 @@ from fpvit.inference.export_manifest import describe_export
 from fpvit.inference.gallery import remove
 from fpvit.inference.gallery_store import Entry, Label, transaction
 from fpvit.inference.model import load_model
-from fpvit.inference.model_files import check_files
 from fpvit.inference.runs import describe_run, fold_of, read_metrics
 from fpvit.inference.template import Template
 from tests.damage.harm import harms
@@ -41,8 +40,8 @@ def gallery_queries(path, width=8):
     """Each query must be safe by itself, since a command makes only some of them."""
 
     def of_model(store):
-        check_files((files := store.model_files()).__getitem__, path)
-        return files["model.json"].split()
+        (bundle := store.bundle()).weights()
+        return bundle.files["model.json"].split()
 
     def of_vectors(store):
         vectors, keys = store.vectors(0, 99, width)

@@ -151,7 +151,7 @@ def test_an_old_gallery_gains_checksums_at_its_first_change(tmp_path):
     assert states(path) == [("gallery", "unchecked")]
     with transaction(path, write=True) as store:
         store.add([Entry(Label("new", "new", ""), b"1", np.array(before[0][2]), None)])
-        assert is_sealed(json.loads(store.model_files()["model.json"]))
+        assert is_sealed(json.loads(store.bundle().files["model.json"]))
     assert contents(path)[:2] == before and states(path) == [("gallery", "intact")]
     flip(path, np.float32(before[1][2]).tobytes())  # This is the lowest bit of a value.
     assert states(path) == [("gallery", "damaged")]
