@@ -98,7 +98,7 @@ setup(
         "matplotlib>=3.8",
         "ml-collections>=1.0",
         "ml-dtypes!=0.7.0",  # JAX needs this package, and that release takes seconds to import.
-        "numpy>=2.0",
+        "numpy>=2.1",
         "packaging>=23",
         "pillow>=10.1",
         "platformdirs>=4",

@@ -213,7 +213,7 @@ def _expose(dark: Plane, rng: np.random.Generator) -> tuple[Plane, float]:
     """Returns grey values from 0 to 1 under uneven light, and the contrast of a full contact."""
     shape = dark.shape
     paper = rng.uniform(0.95, 1.12) if rng.random() < 0.4 else rng.uniform(0.45, 1)
-    depth = paper * (rng.uniform(0.5, 1.1) if rng.random() < 0.7 else log_uniform(rng, 0.1, 0.5))
+    depth = paper * (rng.uniform(0.5, 1.1) if rng.random() < 0.7 else log_uniform(rng, 0.25, 0.5))
     if paper - depth > 0.8:  # An overexposed image still shows its ridges.
         paper = min(paper, 1.0)
     light = 1 + rng.uniform(0, 0.07) * grain(rng, shape, rng.uniform(25, 60))
