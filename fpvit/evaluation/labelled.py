@@ -103,7 +103,7 @@ class LabelledPrints:
             self.origin, self.identity = path.resolve().name, None
             self._generator = None
             if listing.layout == "fvc":  # `synthesize` writes this layout, and is slow to import.
-                from fpvit.data.synthesis.folders import settings_in
+                from fpvit.data.synthesis.generator import settings_in
 
                 self._generator = settings_in(listing.root)
             self.minutiae_from = {source.minutiae_from for source in self._sources.values()}
