@@ -22,6 +22,7 @@ SETTINGS = PLAIN_RUN | {
     "total_steps": STEPS,
     "checkpoint_every": EVERY,
     "optimizer.learning_rate": 3e-4,
+    "validation.keep_best": False,  # Each checkpoint then exports a model.
 }
 SPLIT = ["--config.mesh.fsdp=4"]
 NO_SAVES = f"--config.checkpoint_every={STEPS}"  # This leaves time to stop a host between two.
