@@ -14,8 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fpvit.base.errors import InputError
 
 KEY = "checksum"
@@ -81,8 +79,10 @@ def naming_damage(place: object, remedy: str = "Restore it from a copy.") -> Ite
         raise damaged(place, cause, remedy) from error
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray]:
+def read_npz(path: Path) -> dict[str, Any]:
     """Returns the arrays of a file that `np.savez` wrote, and refuses a damaged one."""
+    import numpy as np  # The launchers import this module, and no numerical library.
+
     with np.load(io.BytesIO(intact_archive(path))) as arrays:
         return dict(arrays)
 
