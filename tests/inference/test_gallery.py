@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import json
 import re
 import shutil
@@ -7,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import fpvit
 from fpvit.cli.main import main
@@ -89,14 +89,15 @@ def test_a_batch_of_only_unusable_probes_is_listed(empty, grey, monkeypatch):
         empty.search(0 * grey)
 
 
-@pytest.mark.slow
 def test_only_the_shortlist_is_reranked(people, prints):
-    turned = np.rot90(np.asarray(Image.open(prints / "000002_2.png")), 2)
-    by_embedding = [c.id for c in people.search(turned)[0].candidates]
-    assert by_embedding[0] != "000002_1"
-    assert people.search(turned, rerank=True, top=1)[0].id == "000002_1"
-    (short,) = people.search(turned, rerank=True, top=1, shortlist=1)
-    assert (short.candidates[0].id, short.match) == (by_embedding[0], False)
+    """The probe has the minutiae of one finger, and an embedding that is a little like another."""
+    own, other = fpvit.load().template([prints / "000002_2.png", prints / "000003_1.png"])
+    vector = 0.2 * other.embedding + units(1, 1024)[0]
+    probe = dataclasses.replace(own, embedding=vector / np.linalg.norm(vector))
+    assert people.search(probe, rerank=False)[0].candidates[0].id == "000003_1"
+    assert people.search(probe, rerank=True, top=1)[0].id == "000002_1"
+    (short,) = people.search(probe, rerank=True, top=1, shortlist=1)
+    assert (short.candidates[0].id, short.match) == ("000003_1", False)
 
 
 @pytest.mark.parametrize(("resident_blocks", "accelerators"), [(0, 0), (1, 0), (9, 0), (1 / 8, 8)])
@@ -301,12 +302,15 @@ def test_the_commands(people, prints, tmp_path, capsys):
 
     shutil.copy(people.path, tmp_path)
     probe, odd = prints / "000006_2.png", "x\n\x1b[2J"
-    assert "000006_2: no match (threshold 0.6073, FPIR about 0.4%)" in call("search", probe)
+    threshold = fpvit.load().thresholds["rerank"]["0.001"]
+    assert f"000006_2: no match (threshold {threshold:.4f}, FPIR about 0.4%)" in call(
+        "search", probe
+    )
     assert "1 print(s) enrolled" in call("enroll", prints / "000006_1.png", "--id", odd)
     assert f"000006_2: match {odd!r}" in call("search", probe)
     (result,) = json.loads(call("search", probe, "--json", "--top", 2, "--threshold", 0.5))
     assert (result["id"], len(result["candidates"]), result["threshold"]) == (odd, 2, 0.5)
-    assert "strictest threshold" in call("search", probe, "--fpir", 1e-6, status=2)
+    assert "strictest threshold" in call("search", probe, "--fpir", 1e-9, status=2)
     assert "5 print(s)" in call("info")
     assert call("info", "--ids").splitlines() == [*people.ids(), repr(odd)]
     assert "5 print(s) erased" in call("remove", odd, *people.ids())
