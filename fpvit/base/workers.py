@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 import os
 import threading
 import time
@@ -18,6 +19,7 @@ Result = TypeVar("Result")
 _QUEUED_PER_WORKER = 4
 _WATCH_EVERY_S = 0.25
 _IDLE_S = 60  # A worker waits this long for the next call, which then need not start one.
+_PAUSE_S = 1.0  # After a longer pause between items, a worker may have idled out.
 # A worker takes about as long to start as this many prints take to process.
 _ITEMS_PER_WORKER = 12
 WORKER_ENVIRONMENT = {
@@ -57,7 +59,15 @@ def ordered_map(
             initargs=(os.getpid(),),
         )
 
+    submitted_at = -math.inf
+
     def submit(item: Item) -> Future[Result]:
+        nonlocal submitted_at
+        # loky replaces workers that idled out when it gets a call, but watches the new ones only
+        # from the next call on. Without an empty call first, a crash could go unseen for `_IDLE_S`.
+        if time.monotonic() - submitted_at > _PAUSE_S:
+            pool().submit(int)
+        submitted_at = time.monotonic()
         return pool().submit(function, item)
 
     waiting, most = iter(items), workers * (2 if long_items else _QUEUED_PER_WORKER)

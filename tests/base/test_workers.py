@@ -1,6 +1,7 @@
 import os
 import time
 
+import loky
 import pytest
 
 from fpvit.base.workers import ordered_map
@@ -28,3 +29,18 @@ def test_long_items_do_not_outlive_their_consumer():
     results.close()
     assert list(ordered_map(abs, [-1, -2], 2)) == [1, 2]
     assert time.monotonic() - started < 300
+
+
+@pytest.mark.slow
+def test_the_crash_of_a_worker_that_replaced_an_idle_one_shows_at_once():
+    assert list(ordered_map(abs, [-1], 2)) == [1]
+    pool = loky.get_reusable_executor(reuse=True)
+    for _ in range(2):
+        pool._call_queue.put(None)  # A worker then leaves as it does after its idle time.
+    while pool._processes:
+        time.sleep(0.05)
+    time.sleep(0.5)  # By then loky is waiting again, with no worker to watch.
+    started = time.monotonic()
+    with pytest.raises(loky.BrokenProcessPool):
+        list(ordered_map(os._exit, [1], 2))
+    assert time.monotonic() - started < 45  # The other worker's idle time ends after 60 s.
