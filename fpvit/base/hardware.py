@@ -232,7 +232,9 @@ def why_unlisted(zone: str, kind: TpuSlice | None, on_gke: bool = False) -> str 
             fact = f"{zone} has no {kind}" if zone in _ZONES else f"{zone} is not a zone with TPUs"
             return f"{fact}. The zones for {kind} are {', '.join(zones)}. {_PAST_THE_TABLE}"
     if zone not in _ZONES:
-        return f"{zone} is not a zone with TPUs.{_nearest_zone(zone)} {_PAST_THE_TABLE}"
+        nearest = difflib.get_close_matches(zone, _ZONES, n=1)
+        hint = f" Did you mean {nearest[0]}?" if nearest else ""
+        return f"{zone} is not a zone with TPUs.{hint} {_PAST_THE_TABLE}"
     return None
 
 
@@ -249,10 +251,6 @@ def _unknown_type(kind: TpuSlice, on_gke: bool) -> str | None:
     if on_gke and _NOT_IN_XPK.fullmatch(str(kind)):
         return f"xpk has no {kind}. Use 'fpvit launch tpu-vm' for it."
     return None
-
-
-def _nearest_zone(name: str) -> str:
-    return "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(name, _ZONES, n=1))
 
 
 def stand_in_for_cudnn() -> None:

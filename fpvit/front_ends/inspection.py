@@ -15,21 +15,11 @@ from fpvit.base.terminal import aligned, progress
 from fpvit.front_ends.interface import Print
 from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources
 from fpvit.front_ends.sources import OutcomeCounts, Source, load_print, process_all, usable_canvas
-from fpvit.prints import minutiae_records, records
+from fpvit.prints import files, minutiae_records, records
 from fpvit.prints.canvas import CanvasSettings
-from fpvit.prints.files import (
-    CONTAINER_SUFFIXES,
-    OVERLAY_SUFFIX,
-    RAW_SUFFIXES,
-    READERS,
-    is_container,
-    is_image,
-    prints_in,
-    reader_of,
-    suffix_of,
-)
-from fpvit.prints.minutiae import BIFURCATION, ENDING, UNKNOWN, Content, Frame, Minutiae
+from fpvit.prints.minutiae import BIFURCATION, ENDING, UNKNOWN, Minutiae
 from fpvit.prints.minutiae_files import FORMATS, TRANSACTION, detected_format, views_in
+from fpvit.prints.minutiae_records import Content, Frame
 from fpvit.prints.records import Ppi, StoredPrint, code_of
 from fpvit.prints.scans import PPI, UnusableImage, file_bytes
 
@@ -153,7 +143,7 @@ def write_minutiae_files(
                 _refuse_to_overwrite_own(file, content, path_of(outcome.path))
             write_bytes(file, content)
             if picture:
-                write_bytes(out / (outcome.name + OVERLAY_SUFFIX), picture)
+                write_bytes(out / (outcome.name + files.OVERLAY_SUFFIX), picture)
     counts.report()
     return written
 
@@ -162,14 +152,17 @@ def holds_prints(path: Path, options: PrintOptions) -> bool:
     """Tells whether a path is one file of prints or minutiae."""
     if not path.is_file():
         return False
-    known = is_image(path.name) or suffix_of(path.name) in CONTAINER_SUFFIXES | RAW_SUFFIXES
-    return known or bool(options.get("raw_size")) or is_container(path) or _is_minutiae(path)
+    known = (
+        files.is_image(path.name)
+        or files.suffix_of(path.name) in files.CONTAINER_SUFFIXES | files.RAW_SUFFIXES
+    )
+    return known or bool(options.get("raw_size")) or files.is_container(path) or _is_minutiae(path)
 
 
 def describe_prints(path: Path, options: PrintOptions) -> str:
     """Lists the prints of a file. If only one is meant, it is analysed as well."""
     try:
-        if is_container(path):
+        if files.is_container(path):
             return aligned(_container_facts(path, options))
         if _is_minutiae(path):
             content = Content(file_bytes(path), str(path))
@@ -212,9 +205,9 @@ def _found(overlay: bool, print_: Print, minutiae: Minutiae) -> tuple[Minutiae, 
 
 
 def _is_minutiae(path: Path) -> bool:
-    suffix = suffix_of(path.name)
+    suffix = files.suffix_of(path.name)
     is_named_so = any(suffix in known.suffixes for known in FORMATS.values())
-    if is_named_so and suffix not in CONTAINER_SUFFIXES:
+    if is_named_so and suffix not in files.CONTAINER_SUFFIXES:
         return True
     with path.open("rb") as file:
         return file.read(4) == minutiae_records.START
@@ -222,12 +215,12 @@ def _is_minutiae(path: Path) -> bool:
 
 def _container_facts(path: Path, options: PrintOptions) -> Facts:
     data = file_bytes(path)
-    reader, prints = reader_of(data), prints_in(data)
+    reader, prints = files.reader_of(data), files.prints_in(data)
     facts: Facts = [("format", reader.title)]
     facts += [("holds", _described(label, stored)) for label, stored in prints.items()]
     if not prints:
         facts.append(("holds", "no finger image"))
-    if reader is READERS["transaction"]:
+    if reader is files.READERS["transaction"]:
         facts += _view_facts(Content(data, str(path)), TRANSACTION)
     sources = find_sources(path, options)
     if len(sources) == 1 and (prints or options.get("position")):

@@ -26,40 +26,12 @@ from PIL import Image
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, is_path, is_same_file, join_path, path_of
 from fpvit.front_ends.sources import IMAGE, MINUTIAE_FILE, TEMPLATE, BaseTemplate, Source
-from fpvit.prints import minutiae_records, records, standards
-from fpvit.prints.files import (
-    CONTAINER_SUFFIXES,
-    IMAGE_SUFFIXES,
-    TEMPLATE_MAGIC,
-    TEMPLATE_SUFFIX,
-    Held,
-    RawSize,
-    as_raw_size,
-    as_text,
-    checked_path,
-    file_name_of,
-    held_bytes,
-    is_container,
-    is_held,
-    is_image,
-    print_files,
-    prints_in,
-    same_name,
-    suffix_of,
-    walk,
-    without_image_suffix,
-)
+from fpvit.prints import files, minutiae_records, records, scans, standards
+from fpvit.prints.files import Held, RawSize, as_raw_size, as_text, is_held, is_image, suffix_of
 from fpvit.prints.minutiae import from_iso_rows
 from fpvit.prints.minutiae_files import FORMATS, TRANSACTION, MinutiaeFolder, format_named
 from fpvit.prints.records import as_label
-from fpvit.prints.scans import (
-    MAX_FILE_BYTES,
-    InMemory,
-    UnusableImage,
-    check_ppi,
-    file_bytes,
-    is_one_image,
-)
+from fpvit.prints.scans import InMemory, UnusableImage
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -234,7 +206,7 @@ def distinct(sources: Iterable[Source]) -> Iterator[Source]:
     for source in sources:
         where = source.path or "an image in memory"
         if source.name in seen:
-            raise same_name(source.name, seen[source.name], where)
+            raise files.same_name(source.name, seen[source.name], where)
         seen[source.name] = where
         yield source
     if not seen:
@@ -263,7 +235,7 @@ def with_preview(sources: Iterable[Source]) -> tuple[Iterable[Source], list[Sour
 def is_one_print(prints: Any) -> bool:
     """Tells a single image, template or file from a folder, a stack or a list. No file is read."""
     if is_path(prints):
-        return not checked_path(prints).is_dir()
+        return not files.checked_path(prints).is_dir()
     is_object = isinstance(prints, Fingerprint | BaseTemplate)
     return is_object or is_held(prints) or _in_memory(prints) is not None
 
@@ -273,7 +245,7 @@ def split_position(given: StrPath) -> tuple[Path, str]:
 
     A file or folder whose own name has a # in it wins.
     """
-    path = checked_path(given)
+    path = files.checked_path(given)
     file, mark, position = str(path).rpartition("#")
     if not mark or not file or path.exists() or not any_path(file).is_file():
         return path, ""
@@ -288,10 +260,10 @@ def prints_of(whole: Source, position: str = "", raw_size: RawSize | None = None
     """
     if whole.image is not None or is_image(whole.path):
         return [Found(whole)]
-    if not is_container(whole.file):
+    if not files.is_container(whole.file):
         return [Found(replace(whole, raw_size=raw_size))]
     try:
-        stored = prints_in(file_bytes(whole.file))
+        stored = files.prints_in(scans.file_bytes(whole.file))
     except UnusableImage:
         return [Found(whole)]
     found = []
@@ -322,7 +294,7 @@ def _is_format_without_folder(options: PrintOptions) -> bool:
 
 def _each_print(prints: Prints, options: PrintOptions, any_kind: bool) -> Iterator[Found]:
     minutiae, minutiae_format = options.get("minutiae"), options.get("minutiae_format")
-    check_ppi(options.get("ppi"))
+    scans.check_ppi(options.get("ppi"))
     if minutiae is not None and not is_path(minutiae):
         raise InputError(
             "minutiae= names a folder of files. Give the minutiae of one print as "
@@ -330,7 +302,7 @@ def _each_print(prints: Prints, options: PrintOptions, any_kind: bool) -> Iterat
         )
     if _is_format_without_folder(options):
         minutiae_format = None
-    own = MinutiaeFolder(checked_path(minutiae), minutiae_format) if minutiae else None
+    own = MinutiaeFolder(files.checked_path(minutiae), minutiae_format) if minutiae else None
     found = (one for item in _items_of(prints) for one in _prints_of_item(item, options, any_kind))
     for number, (source, refusal) in enumerate(found):
         if not source.named:  # Its name so far is only its label, if its file has several prints.
@@ -351,7 +323,7 @@ def _in_memory(item: Any) -> InMemory | None:
     if isinstance(item, Image.Image):
         return item
     # The shape comes first, since a stack may be a lazy view of a file.
-    if hasattr(item, "__array__") and is_one_image(getattr(item, "shape", ())):
+    if hasattr(item, "__array__") and scans.is_one_image(getattr(item, "shape", ())):
         array = np.asarray(item)
         return array if array.dtype.kind in "biuf" else None
     return None
@@ -369,7 +341,7 @@ def _items_of(prints: Any) -> Iterable[Any]:
 def _prints_of_item(item: Any, options: PrintOptions, any_kind: bool) -> Iterator[Found]:
     """Yields the prints of one item, with all that the item and the options say about them."""
     given = item if isinstance(item, Fingerprint) else Fingerprint(item)
-    check_ppi(given.ppi)
+    scans.check_ppi(given.ppi)
     image: Any = given.image
     position = as_label(options.get("position") if given.position is None else given.position)
     raw_size = as_raw_size(options.get("raw_size") if given.raw_size is None else given.raw_size)
@@ -405,9 +377,10 @@ def _files_of(item: Any, options: PrintOptions, with_raw: bool, any_kind: bool) 
     if any_kind and isinstance(item, BaseTemplate):
         return [Source(item.name, "", named=bool(item.name), kind=TEMPLATE, template=item)]
     if is_held(item):
-        path = file_name_of(item)
+        path = files.file_name_of(item)
         name = as_text(Path(path).stem)
-        source = Source(name, path, named=bool(name), content=held_bytes(item, MAX_FILE_BYTES))
+        content = files.held_bytes(item, scans.MAX_FILE_BYTES)
+        source = Source(name, path, named=bool(name), content=content)
         if any_kind and (other := _recognised(source, options)).kind != IMAGE:
             return [other]
         return [replace(source, path="")]
@@ -420,32 +393,32 @@ def _files_of(item: Any, options: PrintOptions, with_raw: bool, any_kind: bool) 
 
 def _files_in(folder: Path, options: PrintOptions, with_raw: bool, any_kind: bool) -> list[Source]:
     """Returns a source for each file of prints below a folder, with the images first."""
-    files, others = list(walk(folder)), []
-    for file in _templates_or_minutiae(files, options) if any_kind else ():
+    listed, others = list(files.walk(folder)), []
+    for file in _templates_or_minutiae(listed, options) if any_kind else ():
         source = _recognised(Source(_stem(file), join_path(folder, file)), options)
         if source.kind != IMAGE:
             others.append(source)
     taken = {source.name.partition("#")[0] for source in others}
     images = [
-        Source(without_image_suffix(file), join_path(folder, file))
-        for file in print_files(folder, files, with_raw)
+        Source(files.without_image_suffix(file), join_path(folder, file))
+        for file in files.print_files(folder, listed, with_raw)
         if is_image(file) or _stem(file) not in taken
     ]
     if not images and not others:
-        suffixes = " ".join(sorted(IMAGE_SUFFIXES | CONTAINER_SUFFIXES))
+        suffixes = " ".join(sorted(files.IMAGE_SUFFIXES | files.CONTAINER_SUFFIXES))
         raise InputError(f"{folder} holds no images ({suffixes}). Raw dumps need --raw-size.")
     return images + others
 
 
-def _templates_or_minutiae(files: Sequence[str], options: PrintOptions) -> list[str]:
+def _templates_or_minutiae(listed: Sequence[str], options: PrintOptions) -> list[str]:
     """Picks a folder's templates by their names, or its minutiae files if it has nothing else."""
-    images = {_stem(file) for file in files if is_image(file)}
-    containers = {_stem(file) for file in files if suffix_of(file) in CONTAINER_SUFFIXES}
+    images = {_stem(file) for file in listed if is_image(file)}
+    containers = {_stem(file) for file in listed if suffix_of(file) in files.CONTAINER_SUFFIXES}
     # An image or a container stands for itself if its templates lie beside it.
     templates = [
         file
-        for file in files
-        if suffix_of(file) == TEMPLATE_SUFFIX
+        for file in listed
+        if suffix_of(file) == files.TEMPLATE_SUFFIX
         and _stem(file) not in images
         and _stem(file).rpartition("#")[0] not in containers
     ]
@@ -455,20 +428,20 @@ def _templates_or_minutiae(files: Sequence[str], options: PrintOptions) -> list[
     formats = [format_named(name)] if name else FORMATS.values()
     suffixes = {suffix for one in formats for suffix in one.suffixes}
     suffixes -= set(FORMATS[TRANSACTION].suffixes)
-    return [file for file in files if suffix_of(file) in suffixes]
+    return [file for file in listed if suffix_of(file) in suffixes]
 
 
 def _recognised(source: Source, options: PrintOptions) -> Source:
     """Tells a template or a minutiae file from an image, by its suffix or its first bytes."""
     suffix, start = suffix_of(source.path), source.content or b""
-    is_named = is_image(source.path) or suffix in (TEMPLATE_SUFFIX, *_TEXT_SUFFIXES)
+    is_named = is_image(source.path) or suffix in (files.TEMPLATE_SUFFIX, *_TEXT_SUFFIXES)
     if source.content is None and not is_named:
         # A file that cannot be read will fail with its reason when it is taken for an image.
         with contextlib.suppress(OSError), path_of(source.path).open("rb") as file:
             start = file.read(_HEAD_BYTES)
             if standards.START.match(start):  # Only the whole of it shows whether it has images.
-                start += held_bytes(file, MAX_FILE_BYTES)
-    if suffix == TEMPLATE_SUFFIX or start.startswith(TEMPLATE_MAGIC):
+                start += files.held_bytes(file, scans.MAX_FILE_BYTES)
+    if suffix == files.TEMPLATE_SUFFIX or start.startswith(files.TEMPLATE_MAGIC):
         return replace(source, kind=TEMPLATE)
     # A binary file says what it is, so a stated format can describe another file beside it.
     if start.startswith(minutiae_records.START) or _is_transaction_without_images(start):
@@ -480,7 +453,7 @@ def _recognised(source: Source, options: PrintOptions) -> Source:
 
 def _is_transaction_without_images(content: bytes) -> bool:
     try:
-        return bool(standards.START.match(content)) and not prints_in(content)
+        return bool(standards.START.match(content)) and not files.prints_in(content)
     except InputError:
         return False
 
@@ -494,10 +467,10 @@ def _with_minutiae(source: Source, given: Fingerprint) -> Source:
     minutiae, name = given.minutiae, given.minutiae_format
     if is_path(minutiae):
         format_named(name)
-        file = str(checked_path(cast(StrPath, minutiae)))
+        file = str(files.checked_path(cast(StrPath, minutiae)))
         return replace(source, minutiae_path=file, minutiae_format=name)
     if is_held(minutiae):
-        content = held_bytes(minutiae, format_named(name).max_bytes)
+        content = files.held_bytes(minutiae, format_named(name).max_bytes)
         return replace(source, minutiae_content=content, minutiae_format=name)
     if name and (minutiae is not None or name.lower() != TRANSACTION):
         raise InputError("minutiae_format is for a minutiae file. Rows are always as in ISO.")

@@ -15,16 +15,9 @@ from fpvit.front_ends.other_fingers import shows_several_fingers
 from fpvit.front_ends.v2.findings import MASK_CELL_PX
 from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid
 from fpvit.front_ends.v2.single_print import Evidence, look_at
+from fpvit.prints import scans
 from fpvit.prints.minutiae import ON_WINDOW_EDGE, Minutiae
-from fpvit.prints.scans import (
-    MIN_PPI,
-    PPI,
-    Notice,
-    Resolution,
-    Scan,
-    UnusableImage,
-    choose_resolution,
-)
+from fpvit.prints.scans import PPI, Notice, Resolution, Scan, UnusableImage
 
 # These are the limits of `passes`, which were chosen on MINEX and on synthetic images.
 SMALLEST_AREA_PX = 8_000  # Below this, hardly any mates match.
@@ -225,14 +218,14 @@ def _flaws_at_wrong_scale(evidence: Evidence, in_use: Resolution, estimate: Esti
 def _contradiction(in_use: Resolution, likely_ppi: int) -> str:
     remedy = (
         f"if so, give --ppi {likely_ppi}"
-        if likely_ppi >= MIN_PPI
-        else f"--ppi goes down to {MIN_PPI}, so scan the finger at {PPI} ppi"
+        if likely_ppi >= scans.MIN_PPI
+        else f"--ppi goes down to {scans.MIN_PPI}, so scan the finger at {PPI} ppi"
     )
     return f"it was read at {in_use}, but its ridges suggest about {likely_ppi} ppi; {remedy}"
 
 
 def _why_no_ridges(message: str, scan: Scan, ppi: float | None) -> str:
-    in_use = choose_resolution(scan, ppi)
+    in_use = scans.choose_resolution(scan, ppi)
     if (estimate := _estimate_resolution(lambda: scan, in_use, None)) and estimate.contradicts:
         return f"wrong resolution: {_contradiction(in_use, estimate.likely_ppi)}"
     height_px, width_px = np.array(scan.grey.shape) * PPI / (in_use.y_ppi, in_use.x_ppi)

@@ -19,7 +19,6 @@ from fpvit.base.storage import Stamp, StrPath, any_path, is_remote, join_path, o
 from fpvit.prints import records, standards
 from fpvit.prints.records import StoredPrint, require_few_prints
 from fpvit.prints.scans import Scan, UnknownFormat, UnusableImage, file_bytes, require_small_enough
-from fpvit.prints.standards import transaction_prints
 
 # A held file is one that the caller gives without a path.
 Held = bytes | bytearray | memoryview | IO[bytes]
@@ -158,7 +157,7 @@ READERS = {
         "ANSI/NIST-ITL transaction",
         (".an2", ".eft", ".ebts", ".nist", ".nst"),
         lambda data, _: standards.START.match(data),
-        lambda data, _: transaction_prints(data),
+        lambda data, _: standards.transaction_prints(data),
         has_positions=True,
     ),
     "iso": Reader(

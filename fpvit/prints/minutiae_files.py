@@ -20,19 +20,8 @@ from fpvit.base.storage import join_path
 from fpvit.base.text_files import require_file
 from fpvit.prints import minutiae_records, records, scans, standards
 from fpvit.prints.files import READERS, prints_in, suffix_of, walk
-from fpvit.prints.minutiae import (
-    BIFURCATION,
-    ENDING,
-    MAX_MINUTIAE,
-    UNKNOWN,
-    Content,
-    Frame,
-    Minutiae,
-    Size,
-    View,
-    require_count,
-)
-from fpvit.prints.minutiae_records import read_transaction
+from fpvit.prints.minutiae import BIFURCATION, ENDING, MAX_MINUTIAE, UNKNOWN, Minutiae, Size
+from fpvit.prints.minutiae_records import Content, Frame, View, read_transaction, require_count
 from fpvit.prints.scans import PPI, check_ppi
 
 _LONGEST_LINE = 1000

@@ -1,31 +1,18 @@
-"""Reads and writes the minutiae records of ISO 19794-2, ANSI 378 and ANSI/NIST-ITL."""
+"""Reads and writes the minutiae records of ISO 19794-2, ANSI 378 and ANSI/NIST-ITL.
+
+Every reader of minutiae takes a `Content` and a `Frame`, and returns a `View` for each print.
+"""
 
 import logging
 import struct
+from dataclasses import dataclass
 
 import numpy as np
 
 from fpvit.base.errors import InputError
-from fpvit.prints import standards
-from fpvit.prints.minutiae import (
-    BIFURCATION,
-    ENDING,
-    MAX_MINUTIAE,
-    UNKNOWN,
-    Content,
-    Frame,
-    Minutiae,
-    Size,
-    View,
-    require_count,
-)
-from fpvit.prints.records import (
-    Cursor,
-    damaged_record,
-    representations,
-    require_few_prints,
-    stated_ppi,
-)
+from fpvit.prints import records, standards
+from fpvit.prints.minutiae import BIFURCATION, ENDING, MAX_MINUTIAE, UNKNOWN, Minutiae, Size
+from fpvit.prints.records import Cursor, damaged_record
 from fpvit.prints.scans import UnusableImage
 from fpvit.prints.standards import Record, tagged_ppi
 
@@ -53,19 +40,60 @@ _MAX_TOTAL = 40_000
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Content:
+    """This is the bytes of a minutiae file. As text it is the file's place, for messages."""
+
+    data: bytes
+    place: str
+
+    def __str__(self) -> str:
+        return self.place
+
+
+@dataclass(frozen=True)
+class View:
+    """A view holds the minutiae of one print in pixels, with what their file says of the image."""
+
+    minutiae: Minutiae
+    size: Size = (0, 0)  # A side of 0 is unknown.
+    ppi: tuple[float, float] | None = None
+    position: int = 0
+    key: int | None = None  # In a transaction, the view's image has the same key.
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A frame is the size and resolution of the image that minutiae are read for.
+
+    Some formats count from the bottom, or in millimetres, and need these to give pixels.
+    """
+
+    size: Size
+    ppi: tuple[float, float]
+
+
+def require_count(file: Content, stated: int, found: int) -> None:
+    """Refuses a file that has too many minutiae, or not as many as its header states."""
+    if max(stated, found) > MAX_MINUTIAE:
+        raise InputError(f"{file} has more than the limit of {MAX_MINUTIAE:,} minutiae.")
+    if stated != found:
+        raise InputError(f"{file} announces {stated} minutiae and holds {found}. Is it cut short?")
+
+
 def read_iso(file: Content, frame: Frame) -> list[View]:
     """Reads the finger views of an ISO 19794-2 record of 2005 or 2011."""
     _require_standard(file, "iso")
     if file.data.startswith(_MAGIC):
         return _first_edition(Cursor(file.data[12:]), _ISO_TURN)
     views = []
-    for block in representations(file.data):
+    for block in records.representations(file.data):
         position, x, y, width, height, flags, count = block.fields("Bx2Hx2H2B")
         if flags >> 4 not in (5, 6):
             raise damaged_record("its minutiae have neither 5 nor 6 bytes each")
         point = _POINT if flags >> 4 == 6 else _SHORT_POINT
         minutiae = _minutiae(block, count, _ISO_TURN, point, zero_is_unknown=False)
-        views.append(View(minutiae, (width, height), stated_ppi(x, y, 2.54), position))
+        views.append(View(minutiae, (width, height), records.stated_ppi(x, y, 2.54), position))
     return views
 
 
@@ -79,7 +107,7 @@ def read_ansi(file: Content, frame: Frame) -> list[View]:
     for _ in range(record.fields("19xBx")[0]):
         position, width, height, x, y, count = record.fields("B7x4HB")
         minutiae = _minutiae(record, count, _ANSI_TURN, _POINT, zero_is_unknown=False)
-        views.append(View(minutiae, (width, height), stated_ppi(x, y, 2.54), position))
+        views.append(View(minutiae, (width, height), records.stated_ppi(x, y, 2.54), position))
         record.take(record.number(2))
     if any(record.rest):
         raise damaged_record("it has more finger views than it states")
@@ -102,7 +130,7 @@ def read_transaction(file: Content, frame: Frame) -> list[View]:
             views.append(_extended_block(record, frame))
         elif 12 in record.fields:
             views.append(_original_block(record, file, frame))
-        require_few_prints(len(views))
+        records.require_few_prints(len(views))
         if sum(len(view.minutiae) for view in views) > _MAX_TOTAL:
             raise InputError(f"{file} has more than the limit of {_MAX_TOTAL:,} minutiae in all.")
     return views
@@ -120,7 +148,7 @@ def standard_of(file: Content) -> str:
         raise InputError(f"{file} is not an ISO 19794-2 or ANSI 378 template.")
     elif int.from_bytes(data[8:12]) <= len(data):
         try:
-            return "iso" if list(representations(data)) else "ansi"
+            return "iso" if list(records.representations(data)) else "ansi"
         except UnusableImage:
             return "ansi"
     raise InputError(f"{file} is cut short or damaged: its length is not the one it states.")
@@ -161,7 +189,7 @@ def _first_edition(record: Cursor, turn: int) -> list[View]:
             record.take(record.number(2))
         position, _, _, points = _VIEW.unpack(record.take(_VIEW.size))
         minutiae = _minutiae(record, points, turn, _POINT, zero_is_unknown=True)
-        views.append(View(minutiae, (width, height), stated_ppi(x, y, 2.54), position))
+        views.append(View(minutiae, (width, height), records.stated_ppi(x, y, 2.54), position))
     return views
 
 

@@ -16,15 +16,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from fpvit.base.errors import unknown
-from fpvit.prints.scans import (
-    MAX_PPI,
-    MIN_PPI,
-    Scan,
-    UnusableImage,
-    decode_image,
-    deep_grey,
-    require_small_enough,
-)
+from fpvit.prints import scans
+from fpvit.prints.scans import Scan, UnusableImage
 
 _FINGERS = [
     f"{hand}-{finger}"
@@ -91,14 +84,16 @@ class StoredPrint:
         """Returns the scan, and raises `UnusableImage` with the reason if there is none."""
         if self.refusal:
             raise UnusableImage(self.refusal)
-        scan = decode_image(self.data) if self.encoding == "compressed" else Scan(self._pixels())
+        scan = (
+            scans.decode_image(self.data) if self.encoding == "compressed" else Scan(self._pixels())
+        )
         if self.outline:
             scan = replace(scan, grey=self._cut_out(scan.grey))
         return replace(scan, header_ppi=self.ppi or scan.header_ppi)
 
     def _pixels(self) -> np.ndarray:
         width, height = self.size
-        require_small_enough(width, height)
+        scans.require_small_enough(width, height)
         if not 1 <= self.bits <= 16:
             raise UnusableImage(f"its pixels have {self.bits} bits, and fpvit reads 1 to 16")
         stride = self.bits if self.encoding == "packed" else 8 if self.bits <= 8 else 16
@@ -113,7 +108,7 @@ class StoredPrint:
             values = np.frombuffer(self.data, f"{order}u{stride // 8}")
         values = values.reshape(height, width)
         if self.encoding == "sensor":
-            return deep_grey(values)
+            return scans.deep_grey(values)
         return np.minimum(values / np.float32((1 << self.bits) - 1), 1)
 
     def _cut_out(self, grey: np.ndarray) -> np.ndarray:
@@ -201,7 +196,7 @@ def stated_ppi(x: float, y: float, units_an_inch: float = 1) -> Ppi | None:
         return usual if abs(value - usual / units_an_inch) <= 0.5 else value * units_an_inch
 
     ppi = convert(x), convert(y)
-    return ppi if all(MIN_PPI <= value <= MAX_PPI for value in ppi) else None
+    return ppi if all(scans.MIN_PPI <= value <= scans.MAX_PPI for value in ppi) else None
 
 
 def fingers_of(image: StoredPrint, segments: Sequence[tuple[int, Outline]]) -> list[StoredPrint]:

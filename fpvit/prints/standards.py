@@ -10,19 +10,8 @@ a comment for the start of the image. Its time also grows with the square of the
 import re
 from dataclasses import dataclass
 
-from fpvit.prints.records import (
-    MAX_SEGMENTS,
-    Cursor,
-    Encoding,
-    Outline,
-    Ppi,
-    StoredPrint,
-    damaged_record,
-    fingers_of,
-    representations,
-    require_few_prints,
-    stated_ppi,
-)
+from fpvit.prints import records
+from fpvit.prints.records import Cursor, Encoding, Outline, Ppi, StoredPrint, damaged_record
 from fpvit.prints.scans import UnusableImage
 
 MAGIC = b"FIR\0"  # An ISO record begins with this, and a transaction with `START`.
@@ -82,39 +71,39 @@ def iso_prints(data: bytes) -> list[StoredPrint]:
 
 def transaction_prints(data: bytes) -> list[StoredPrint]:
     """Returns the prints of a transaction. A slap with outlines comes as its fingers."""
-    header, *records = records_of(data, (4, 14))
+    header, *images = records_of(data, (4, 14))
     prints: list[StoredPrint] = []
-    for record in records:
+    for record in images:
         if record.type == 4:
             prints.append(_type_4(record, header))
         elif record.data:  # The record of an amputated finger has no image.
-            prints += fingers_of(_type_14(record), _tagged_segments(record))
-        require_few_prints(len(prints))
+            prints += records.fingers_of(_type_14(record), _tagged_segments(record))
+        records.require_few_prints(len(prints))
     return prints
 
 
 def records_of(data: bytes, types: tuple[int, ...]) -> list[Record]:
     """Returns the Type-1 record, and then the records of these types in their order."""
     file = Cursor(data)
-    records = [_parsed(1, _next_tagged(file, 1), _MAX_TEXT_BYTES)]
-    listed = [records[0].numbers(3, row, 2) for row in records[0].rows(3, _MAX_RECORDS)]
+    found = [_parsed(1, _next_tagged(file, 1), _MAX_TEXT_BYTES)]
+    listed = [found[0].numbers(3, row, 2) for row in found[0].rows(3, _MAX_RECORDS)]
     text_left = _MAX_TEXT_BYTES
     for kind, _ in listed[1:]:
         body = file.block().rest if kind in _BINARY_TYPES else _next_tagged(file, kind)
         if kind in types and kind in _BINARY_TYPES:
-            records.append(Record(kind, {}, body))
+            found.append(Record(kind, {}, body))
         elif kind in types:
-            records.append(_parsed(kind, body, text_left))
-            text_left -= len(body) - len(records[-1].data)
+            found.append(_parsed(kind, body, text_left))
+            text_left -= len(body) - len(found[-1].data)
     if re.search(rb"[^\0\s\x1a]", file.rest):
         raise damaged_record("it has more records than its header lists")
-    return records
+    return found
 
 
 def tagged_ppi(record: Record, first_field: int) -> Ppi | None:
     """Returns the resolution from three fields in a row: the unit, and pixels across and down."""
     units, x, y = (record.number(first_field + step, 0) for step in range(3))
-    return stated_ppi(x, y, 2.54 if units == 2 else 1) if units in (1, 2) else None
+    return records.stated_ppi(x, y, 2.54 if units == 2 else 1) if units in (1, 2) else None
 
 
 def _prints_of_2005(data: bytes) -> list[StoredPrint]:
@@ -128,22 +117,22 @@ def _prints_of_2005(data: bytes) -> list[StoredPrint]:
         view = record.block()
         position, width, height = view.fields("B4x2Hx")
         prints.append(_image(view.rest, position, units, x, y, bits, compression, width, height))
-        require_few_prints(len(prints))
+        records.require_few_prints(len(prints))
     return prints
 
 
 def _prints_of_2011(data: bytes) -> list[StoredPrint]:
     prints = []
-    for view in representations(data, own_header_bytes=1):
+    for view in records.representations(data, own_header_bytes=1):
         facts = view.fields("BxB4x2H2Bx2H")
         image = _image(view.take(view.number(4)), *facts)
-        prints += fingers_of(image, _iso_segments(view))
+        prints += records.fingers_of(image, _iso_segments(view))
     return prints
 
 
 def _image(data: memoryview, *facts: int) -> StoredPrint:
     position, units, x, y, bits, compression, width, height = facts
-    ppi = stated_ppi(x, y, 2.54 if units == 2 else 1) if units in (1, 2) else None
+    ppi = records.stated_ppi(x, y, 2.54 if units == 2 else 1) if units in (1, 2) else None
     encoding = _ISO_ENCODINGS.get(compression, "compressed")
     return StoredPrint(data, encoding, (width, height), bits, ppi, position)
 
@@ -213,7 +202,7 @@ def _header_ppi(header: Record, field: int) -> Ppi | None:
     if not re.fullmatch(rb"\d{1,3}(\.\d{1,4})?", text):
         return None
     ppi = round(25.4 * float(text))  # The field holds pixels a millimetre.
-    return stated_ppi(ppi, ppi)
+    return records.stated_ppi(ppi, ppi)
 
 
 def _type_14(record: Record) -> StoredPrint:
@@ -232,12 +221,12 @@ def _type_14(record: Record) -> StoredPrint:
 def _tagged_segments(record: Record) -> list[tuple[int, Outline]]:
     """Returns the position and outline of each finger: a polygon if there is one, or a box."""
     segments: list[tuple[int, Outline]] = []
-    for row in record.rows(25, MAX_SEGMENTS):
+    for row in record.rows(25, records.MAX_SEGMENTS):
         position, corners = record.numbers(25, row, 2)
         values = record.numbers(25, row[2:], 2 * abs(corners))
         segments.append((abs(position), tuple(zip(values[::2], values[1::2], strict=True))))
     outlined = {position for position, _ in segments}
-    for row in record.rows(21, MAX_SEGMENTS):
+    for row in record.rows(21, records.MAX_SEGMENTS):
         position, left, right, top, bottom = record.numbers(21, row, 5)
         if position not in outlined:
             segments.append((abs(position), ((left, top), (right, bottom))))

@@ -64,7 +64,7 @@ def test_the_preemption_point_does_nothing_for_a_lone_process():
 @pytest.mark.slow
 @with_new_versions
 def test_jaxs_heartbeat_aborts_the_hosts_that_are_left(tmp_path):
-    """It cannot replace base/watch.py, which gives status 143 and a message."""
+    """It cannot replace the watch in base/cluster.py, which gives status 143 and a message."""
     with two_hosts("os._exit(2) if host else time.sleep(200)", tmp_path) as hosts:
         hosts[0].communicate(timeout=150)
         assert hosts[0].returncode == -signal.SIGABRT

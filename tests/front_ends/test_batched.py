@@ -70,7 +70,7 @@ def test_both_routes_give_the_same_outcomes_in_order(two_devices, grey, tmp_path
     np.testing.assert_allclose(by_workers[-2].product.minutiae[:, 2], range(5), atol=1e-6)
 
     monkeypatch.setenv(SETTING, "devices")
-    monkeypatch.setattr("fpvit.front_ends.v2.single_print.complete", None)
+    monkeypatch.setattr("fpvit.front_ends.v2.findings.complete", None)
     monkeypatch.setattr("fpvit.front_ends.v2.window.draw_ridges", None)
     for found, wanted in zip(make_canvases(sources, CANVAS, workers=2), by_workers, strict=True):
         assert dataclasses.replace(found, product=None, quality=None) == dataclasses.replace(

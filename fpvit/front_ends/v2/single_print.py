@@ -8,30 +8,16 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from fpvit.front_ends.interface import NO_RIDGES, FrontEnd, Print
-from fpvit.front_ends.v2 import kernels
+from fpvit.front_ends.v2 import findings, kernels
 from fpvit.front_ends.v2.compiled_stages import host_operations
-from fpvit.front_ends.v2.findings import (
-    MASK_CELL_PX,
-    Assessment,
-    Findings,
-    assess,
-    complete,
-    padded,
-)
+from fpvit.front_ends.v2.findings import MASK_CELL_PX, Assessment, Findings
 from fpvit.front_ends.v2.grids import Grid, channel_mean, join, maximum_around, pool, split, total
 from fpvit.front_ends.v2.operations import Operations
 from fpvit.front_ends.v2.window import corner, draw, draw_field, in_bytes, on_canvas
+from fpvit.prints import scans
 from fpvit.prints.canvas import Canvas, CanvasSettings, Pose
 from fpvit.prints.minutiae import Minutiae
-from fpvit.prints.scans import (
-    PPI,
-    Notice,
-    Resolution,
-    Scan,
-    UnusableImage,
-    choose_resolution,
-    to_500_ppi,
-)
+from fpvit.prints.scans import PPI, Notice, Resolution, Scan, UnusableImage
 
 _TINY = 1e-6
 _MOST_WAVER = 0.25  # This cap keeps cores and deltas from counting much.
@@ -107,20 +93,22 @@ def rescaled(scan: Scan, ppi: float | None = None) -> Rescaled:
     darkest, brightest = scan.grey.min(), scan.grey.max()
     if darkest == brightest:
         raise UnusableImage("the image is blank")
-    resolution, (height, width) = choose_resolution(scan, ppi), scan.grey.shape
+    resolution, (height, width) = scans.choose_resolution(scan, ppi), scan.grey.shape
     grey = scan.grey if darkest >= 0 and brightest <= 1 else scan.grey.clip(0, 1)
     if (resolution.x_ppi, resolution.y_ppi) != (PPI, PPI):
         # Resizing in 8 bits gives the very pixels that a user of an exported graph gets by Pillow.
-        grey = to_500_ppi(np.rint(255 * grey).astype(np.uint8), resolution) / np.float32(255)
+        grey = scans.to_500_ppi(np.rint(255 * grey).astype(np.uint8), resolution) / np.float32(255)
     else:
-        grey = to_500_ppi(grey, resolution)  # This only checks the size.
+        grey = scans.to_500_ppi(grey, resolution)  # This only checks the size.
     return Rescaled(grey, resolution, (width, height), scan.like_photo)
 
 
 def analysed(image: Rescaled, results: tuple[Assessment, Findings] | None = None) -> AnalysedPrint:
     """Runs the network on an image, unless a device has given its `results` as a batch of one."""
     ops = host_operations()
-    assessment = assess(ops, *padded(image.grey)) if results is None else results[0]
+    assessment = (
+        findings.assess(ops, *findings.padded(image.grey)) if results is None else results[0]
+    )
     notices = [Notice.PHOTO] if image.like_photo else []
     if not (mask := assessment.mask[0, ..., 0] > 0).any():
         raise UnusableImage("; ".join([f"{NO_RIDGES} at {image.resolution}", *notices]))
@@ -128,7 +116,7 @@ def analysed(image: Rescaled, results: tuple[Assessment, Findings] | None = None
         notices.append(Notice.INVERTED)
     if image.resolution.source == "assumed":
         notices.append(Notice.ASSUMED_PPI)
-    batch = complete(ops, assessment) if results is None else results[1]
+    batch = findings.complete(ops, assessment) if results is None else results[1]
     found = Findings(*(part[0] for part in batch))
     return AnalysedPrint(
         grey=image.grey,
@@ -219,7 +207,7 @@ def _only_evidence(assessment: Assessment) -> Evidence:
 
 def look_at(grey: Float[np.ndarray, "height width"]) -> Evidence:
     """Assesses one image that is taken to be at 500 ppi."""
-    return _only_evidence(assess(host_operations(), *padded(grey)))
+    return _only_evidence(findings.assess(host_operations(), *findings.padded(grey)))
 
 
 def _looks_inverted(

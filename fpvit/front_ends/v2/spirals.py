@@ -8,18 +8,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from fpvit.front_ends.v2 import kernels
-from fpvit.front_ends.v2.grids import (
-    Grid,
-    centres,
-    channel_mean,
-    fold,
-    join,
-    relu,
-    sigmoid,
-    split,
-    unfold,
-)
+from fpvit.front_ends.v2 import grids, kernels
+from fpvit.front_ends.v2.grids import Grid, channel_mean, fold, join, relu, sigmoid, split, unfold
 from fpvit.front_ends.v2.operations import Layer, Operations, residual_layers, residuals, step
 from fpvit.front_ends.v2.restoration import WIDTH, Restoration
 from fpvit.front_ends.v2.survey import Survey, doubled_gradient
@@ -171,7 +161,7 @@ def _best_spirals(ops: Operations, spirals: Spirals, rated: Grid) -> list[Grid]:
         spirals.found
     )
     places = ops.top(scores.reshape(batch, rows * columns), SLOTS)
-    left, top = centres(scores, 2)
+    left, top = grids.centres(scores, 2)
     position = spirals.offset + join(left + 0 * scores, top + 0 * scores)
     return _pick(join(position, spirals.direction, scores), places)
 

@@ -6,18 +6,8 @@ This is the first stage, and the only one that quality needs. It is a U-Net from
 import functools
 from typing import NamedTuple
 
-from fpvit.front_ends.v2 import kernels
-from fpvit.front_ends.v2.grids import (
-    Grid,
-    channel_mean,
-    fold,
-    inside_by_stride,
-    join,
-    relu,
-    sigmoid,
-    split,
-    total,
-)
+from fpvit.front_ends.v2 import grids, kernels
+from fpvit.front_ends.v2.grids import Grid, channel_mean, fold, join, relu, sigmoid, split, total
 from fpvit.front_ends.v2.operations import Layer, Operations, residual_layers, residuals, step
 
 STEM_WIDTH, CONTEXT_WIDTH = 32, 48
@@ -132,7 +122,7 @@ def even_contrast(ops: Operations, grey: Grid, inside: Grid, least: Grid | float
 @functools.singledispatch
 def evened(ops: Operations, grey: Grid, inside: Grid, least: Grid | float) -> Evened:
     """Does the work of `even_contrast` that needs the pixels."""
-    xp, marks = grey.__array_namespace__(), inside_by_stride(inside)
+    xp, marks = grey.__array_namespace__(), grids.inside_by_stride(inside)
     grey, inside = fold(grey * inside, 4), fold(inside, 4)
     spread = kernels.smoothing(CONTRAST_SIGMA_PX, 4)
     weight = ops.convolve(channel_mean(inside), spread) + 1e-4

@@ -11,14 +11,8 @@ from fpvit.base.native.convolving import plain
 from fpvit.base.native.library import Kernel, has_kernels
 from fpvit.front_ends.v2.findings import MASK_CELL_PX, Findings
 from fpvit.front_ends.v2.grids import centres, join, planes_of, unfold
-from fpvit.prints.canvas import (
-    BACKGROUND,
-    FIELD_CELL_PX,
-    GREY_PER_DEVIATION,
-    Canvas,
-    CanvasSettings,
-    canvas_map,
-)
+from fpvit.prints import canvas
+from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
 
 _DEVIATIONS = 1.5  # This scales evened ridges to about unit deviation.
 _resample_rows = Kernel("resample_rows", np.float32, *[int] * 3, *[float] * 3, int, np.float32)
@@ -47,7 +41,7 @@ def draw(
         ridges: The result of `draw_ridges`, if a device has drawn it already.
     """
     placed = on_canvas(found, rows, settings)
-    heat = _as_bytes(255 * canvas_map(placed, present, settings))
+    heat = _as_bytes(255 * canvas.canvas_map(placed, present, settings))
     return replace(ridges or draw_ridges(found, settings), map=heat, minutiae=placed)
 
 
@@ -71,7 +65,7 @@ def draw_ridges(found: Findings, settings: CanvasSettings) -> Canvas:
     else:
         ink = cut(unfold(found.even[None], 4)[0], 1)[0]
     cover = xp.clip(cut(found.mask, MASK_CELL_PX)[0], 0, 1)
-    image = _as_bytes(BACKGROUND - GREY_PER_DEVIATION * _DEVIATIONS * ink * cover)
+    image = _as_bytes(canvas.BACKGROUND - canvas.GREY_PER_DEVIATION * _DEVIATIONS * ink * cover)
     return replace(draw_field(found, settings), image=image)
 
 
