@@ -17,18 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import fpvit
+from fpvit.base import storage
 from fpvit.base.errors import InputError
-from fpvit.base.storage import (
-    StrPath,
-    any_path,
-    is_remote,
-    local_path,
-    read_document,
-    remove_folder,
-    require_empty,
-    upload_folder,
-    write_document,
-)
+from fpvit.base.storage import StrPath, any_path, is_remote, local_path
 from fpvit.data import records
 from fpvit.data.dataset import Dataset
 from fpvit.prints.canvas import CanvasSettings
@@ -79,7 +70,11 @@ def fetch_prints(source: str) -> str:
         The path of the prints. Uploads and the contents of zip files are in a temporary folder.
     """
     if source == UPLOAD:
-        return str(_unzip_all(_upload()))
+        folder = _upload()
+        for archive in [file for file in folder.iterdir() if file.suffix.lower() == ".zip"]:
+            _unzip(archive, archive.with_suffix(""))
+            archive.unlink()
+        return str(_innermost(folder))
     if not connect(source).lower().endswith(".zip"):
         return source
     archive = any_path(source)
@@ -116,9 +111,9 @@ def keep_shards(
     record = out.with_name(f"{out.name}.json")
     request = {"source": source, "canvas": dataclasses.asdict(canvas), "ppi": ppi}
     if not record.is_file():
-        require_empty(out, "a notebook's shards")
+        storage.require_empty(out, "a notebook's shards")
     elif kept := _whole_shards(out):
-        earlier = read_document(record, _KIND, _VERSION, request)
+        earlier = storage.read_document(record, _KIND, _VERSION, request)
         if changed := [key for key, value in request.items() if earlier[key] != value]:
             raise InputError(
                 f"{out} holds shards that were made with {changed[0]} = {earlier[changed[0]]!r}. "
@@ -131,9 +126,9 @@ def keep_shards(
             local = fpvit.prepare(fetch_prints(source), scratch, options=options, canvas=canvas)
         else:
             local = fpvit.synthesize_shards(scratch, canvas=canvas, **{**_CLEAN, **source})
-        remove_folder(out)  # A disconnect can leave a part of an earlier copy.
-        write_document(record, _KIND, _VERSION, request)
-        upload_folder(local.path, out)
+        storage.remove_folder(out)  # A disconnect can leave a part of an earlier copy.
+        storage.write_document(record, _KIND, _VERSION, request)
+        storage.upload_folder(local.path, out)
     flush(out)
     return Dataset(out)
 
@@ -154,13 +149,14 @@ def recover(workdir: StrPath) -> StrPath:
     if not _mount_point(workdir):
         return workdir
     # These modules import JAX and Orbax, which takes seconds.
-    from fpvit.inference.checkpoints import Checkpoints
+    from fpvit.inference.checkpoints import Checkpoints, verify_checkpoint
     from fpvit.inference.runs import CHECKPOINTS
 
     (local_path(workdir) / ".lock").unlink(missing_ok=True)
     folder = local_path(workdir).absolute() / CHECKPOINTS
     while (step := Checkpoints.latest_in(folder)) is not None:
-        if _is_readable(folder / str(step)):
+        with contextlib.suppress(InputError):
+            verify_checkpoint(folder / str(step))
             break
         aside = tempfile.mkdtemp(prefix=f"{step}.", suffix=".incomplete", dir=folder)
         os.rmdir(aside)
@@ -213,14 +209,6 @@ def _upload() -> Path:
     return folder
 
 
-def _unzip_all(folder: Path) -> Path:
-    """Replaces each zip file in `folder` by its contents, and returns the folder of the prints."""
-    for archive in [file for file in folder.iterdir() if file.suffix.lower() == ".zip"]:
-        _unzip(archive, archive.with_suffix(""))
-        archive.unlink()
-    return _innermost(folder)
-
-
 def _unzip(archive: Path, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     try:
@@ -247,13 +235,3 @@ def _whole_shards(folder: Path) -> Dataset | None:
     except InputError:
         return None
     return shards if all((folder / name).is_file() for name in records.TFDS_METADATA) else None
-
-
-def _is_readable(step: Path) -> bool:
-    from fpvit.inference.checkpoints import verify_checkpoint
-
-    try:
-        verify_checkpoint(step)
-    except InputError:
-        return False
-    return True

@@ -13,21 +13,14 @@ from numpy.typing import ArrayLike
 
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, as_paths
+from fpvit.evaluation import error_plots
 from fpvit.evaluation.error_plots import (
-    GENUINE,
-    IMPOSTOR,
-    RANKS_SHOWN,
     as_percent,
-    chart,
-    heat_over,
     labelled,
-    legend,
     panels,
     picture,
-    plot_curves,
     plot_scores,
     shortened,
-    side_by_side,
 )
 from fpvit.evaluation.explore import Exploration
 from fpvit.evaluation.report import shown_with
@@ -179,7 +172,7 @@ def plot_saliency(
         for axes, source in zip(row, sources, strict=True):
             canvas = canvas_of(source, model.canvas)
             title = f"{shortened(source.name)}\n{shortened(label or path.name)}"
-            heat_over(axes, canvas.image, occlusion_saliency(model, canvas), title)
+            error_plots.heat_over(axes, canvas.image, occlusion_saliency(model, canvas), title)
     return figure
 
 
@@ -206,7 +199,7 @@ def plot_training(workdirs: StrPath | Iterable[StrPath]) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if key != "loss":
             as_percent(axes.yaxis)
-    legend(row[0], list(map(shortened, runs)))
+    error_plots.legend(row[0], list(map(shortened, runs)))
     return figure
 
 
@@ -219,7 +212,7 @@ def plot_det(results: Mapping[str, Result]) -> Figure:
     Returns:
         The figure, with a curve for each result.
     """
-    return plot_curves(_curves(results), "det")
+    return error_plots.plot_curves(_curves(results), "det")
 
 
 def plot_open_set(results: Mapping[str, Result]) -> Figure:
@@ -231,10 +224,10 @@ def plot_open_set(results: Mapping[str, Result]) -> Figure:
     Returns:
         The figure, with a curve for each result.
     """
-    return plot_curves(_curves(results), "open_set")
+    return error_plots.plot_curves(_curves(results), "open_set")
 
 
-def plot_cmc(results: Mapping[str, Result], ranks: int = RANKS_SHOWN) -> Figure:
+def plot_cmc(results: Mapping[str, Result], ranks: int = error_plots.RANKS_SHOWN) -> Figure:
     """Draws the share of probes whose mate is found at each rank or better.
 
     Args:
@@ -244,7 +237,9 @@ def plot_cmc(results: Mapping[str, Result], ranks: int = RANKS_SHOWN) -> Figure:
     Returns:
         The figure, with a curve for each result.
     """
-    return plot_curves({n: curves_of(r, ranks) for n, r in results.items()}, "cmc", ranks)
+    return error_plots.plot_curves(
+        {n: curves_of(r, ranks) for n, r in results.items()}, "cmc", ranks
+    )
 
 
 def plot_discard(results: Mapping[str, Result]) -> Figure:
@@ -258,7 +253,7 @@ def plot_discard(results: Mapping[str, Result]) -> Figure:
     """
     if not any(result.discard for result in results.values()):
         raise InputError("This curve needs a result of explore, with at least 10 impostor pairs.")
-    return plot_curves(_curves(results), "discard")
+    return error_plots.plot_curves(_curves(results), "discard")
 
 
 def plot_score_matrix(scores: ArrayLike, names: Sequence[str] | None = None) -> Figure:
@@ -314,7 +309,7 @@ def plot_embedding_map(embeddings: ArrayLike, fingers: Sequence[str], *, seed: i
     perplexity = min(15, (len(vectors) - 1) / 3)
     places = TSNE(perplexity=perplexity, metric="cosine", random_state=seed).fit_transform(vectors)
     labels = np.unique(fingers, return_inverse=True)[1]
-    figure, axes = chart("Embedding map (t-SNE): a finger's prints are joined", "", "")
+    figure, axes = error_plots.chart("Embedding map (t-SNE): a finger's prints are joined", "", "")
     for label in range(labels.max() + 1):
         own = places[labels == label]
         spokes = np.stack([own, np.broadcast_to(own.mean(0), own.shape)], axis=1).reshape(-1, 2)
@@ -347,7 +342,7 @@ def plot_hardest_pairs(exploration: Exploration, count: int = 4) -> Figure:
             axes.set_axis_off()
         for axes, pair in zip(row, hardest, strict=False):
             names = " and ".join(shortened(exploration.names[index], 16) for index in pair)
-            image = side_by_side(*map(exploration.image_of, pair))
+            image = error_plots.side_by_side(*map(exploration.image_of, pair))
             picture(axes, image, f"{kind}: {scores[*pair]:.2f}\n{names}")
     return figure
 
@@ -396,7 +391,10 @@ def plot_fusion(explorations: Mapping[str, Exploration]) -> Figure:
     x, y = first.scores[ours[rows], ours[columns]], second.scores[theirs[rows], theirs[columns]]
     genuine = first.same_finger[ours[rows], ours[columns]]
     figure, ((cloud, curve),) = panels(1, 2, 5.0, 3.9)
-    for label, kind, colour in (("impostor", ~genuine, IMPOSTOR), ("genuine", genuine, GENUINE)):
+    for label, kind, colour in (
+        ("impostor", ~genuine, error_plots.IMPOSTOR),
+        ("genuine", genuine, error_plots.GENUINE),
+    ):
         shown = np.random.default_rng(0).permutation(np.flatnonzero(kind))[:_MOST_POINTS]
         cloud.scatter(x[shown], y[shown], s=6, c=colour, alpha=0.5, linewidths=0, label=label)
     labelled(cloud, "Scores of the same pairs", first_name, second_name).legend(markerscale=2)

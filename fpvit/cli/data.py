@@ -5,18 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import fpvit
 from fpvit.base.errors import InputError
-from fpvit.cli.flags import (
-    HOSTS,
-    LISTING,
-    WORKERS,
-    command,
-    flag,
-    group,
-    on_or_off,
-    out,
-    repeatable,
-    with_listing,
-)
+from fpvit.cli import flags
+from fpvit.cli.flags import command, flag, group, on_or_off, out, repeatable
 
 if TYPE_CHECKING:
     from fpvit.data_prep.costs import Estimate
@@ -33,7 +23,7 @@ _SHARD_WRITING = group(
         "--beam-option NAME=VALUE",
         "a Beam option, such as runner=DataflowRunner; repeatable, and implies --beam",
     ),
-    HOSTS,
+    flags.HOSTS,
 )
 
 
@@ -64,83 +54,83 @@ _SHARD_WRITING = group(
     ),
     flag("--truth", "also write the true minutiae as .xyt"),
     flag("--places", "with --shards: also store the place of each minutia on its finger"),
-    WORKERS,
+    flags.WORKERS,
     _SHARD_WRITING,
     settings="canvas",
     plugins=False,
 )
-def synthesize(distributed: bool, **flags: Any) -> None:
+def synthesize(distributed: bool, **given: Any) -> None:
     """Make labelled synthetic prints, as a folder of images or straight as shards for training.
 
     With --shards, --canvas.KEY=VALUE sets the canvas as in 'fpvit prepare'.
     """
-    _make(flags, distributed)
+    _make(given, distributed)
 
 
 @command(
     flag("source SOURCE", "a folder of prints or a CSV manifest"),
     out("DIR", "the folder for the shards"),
-    LISTING,
+    flags.LISTING,
     _SHARD_WRITING,
     settings="canvas",
     plugins=False,
 )
-def prepare(distributed: bool, **flags: Any) -> None:
+def prepare(distributed: bool, **given: Any) -> None:
     """Turn labelled images into shards for training: TFDS files of canvases with minutiae maps.
 
     --canvas.KEY=VALUE sets window_px, size_px, image, centre, map_channels, map_sigma_px or
     front_end. The window is 448 px, or 512 px for a set with rolled prints.
     """
-    _make(flags, distributed)
+    _make(given, distributed)
 
 
-def check_cores(flags: Mapping[str, Any]) -> None:
+def check_cores(given: Mapping[str, Any]) -> None:
     """Refuses a --cores that would have no effect."""
-    if flags["cores"] is not None and not (flags["dry_run"] and flags["cores"] > 0):
+    if given["cores"] is not None and not (given["dry_run"] and given["cores"] > 0):
         raise InputError("--cores takes a number above 0 and needs --dry-run. See also --workers.")
 
 
-def estimate(flags: Mapping[str, Any]) -> "Estimate":
+def estimate(given: Mapping[str, Any]) -> "Estimate":
     """Measures a sample, and returns what the rest of either command's work would take."""
     from fpvit.data_prep import costs, preparation
 
-    if "source" in flags:
-        return costs.estimate_shards(preparation.plan_preparation(**_wanted(flags)))
-    if flags["shards"]:
-        return costs.estimate_shards(preparation.plan_synthesis(**_wanted(flags)))
-    return costs.estimate_images(**_wanted(flags))
+    if "source" in given:
+        return costs.estimate_shards(preparation.plan_preparation(**_wanted(given)))
+    if given["shards"]:
+        return costs.estimate_shards(preparation.plan_synthesis(**_wanted(given)))
+    return costs.estimate_images(**_wanted(given))
 
 
-def _make(flags: Mapping[str, Any], distributed: bool) -> None:
+def _make(given: Mapping[str, Any], distributed: bool) -> None:
     """Runs either command."""
-    check_cores(flags)
-    keywords = _wanted(flags)
-    keywords.update(workers=flags["workers"], distributed=distributed)
-    if flags["dry_run"]:
-        estimate(flags).report(flags["out"], flags["workers"], flags["cores"])
-    elif "source" in flags or flags["shards"]:
+    check_cores(given)
+    keywords = _wanted(given)
+    keywords.update(workers=given["workers"], distributed=distributed)
+    if given["dry_run"]:
+        estimate(given).report(given["out"], given["workers"], given["cores"])
+    elif "source" in given or given["shards"]:
         from fpvit.data.dataset import describe_shards
 
-        write: Any = fpvit.prepare if "source" in flags else fpvit.synthesize_shards
-        shards = write(**keywords, beam=flags["beam"], beam_options=flags["beam_option"])
+        write: Any = fpvit.prepare if "source" in given else fpvit.synthesize_shards
+        shards = write(**keywords, beam=given["beam"], beam_options=given["beam_option"])
         print(describe_shards(shards))
     else:
         folder = fpvit.synthesize(**keywords)
-        print(f"{flags['fingers']:,} fingers x {flags['impressions']:,} impressions in {folder}")
+        print(f"{given['fingers']:,} fingers x {given['impressions']:,} impressions in {folder}")
 
 
-def _wanted(flags: Mapping[str, Any]) -> dict[str, Any]:
+def _wanted(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keywords that describe the set. A flag that is not given leaves its default."""
-    stored = {"canvas": flags["canvas"], "pictures": not flags["no_pictures"]}
-    if "source" in flags:
-        options = with_listing(flags)["options"]
-        return {"source": flags["source"], "out": flags["out"], "options": options, **stored}
+    stored = {"canvas": given["canvas"], "pictures": not given["no_pictures"]}
+    if "source" in given:
+        options = flags.with_listing(given)["options"]
+        return {"source": given["source"], "out": given["out"], "options": options, **stored}
     names = ("out", "fingers", "impressions", "seed", "wear", "varied", "look_alikes")
-    wanted = {name: flags[name] for name in names if flags[name] is not None}
-    if flags["shards"]:
-        if flags["truth"]:
+    wanted = {name: given[name] for name in names if given[name] is not None}
+    if given["shards"]:
+        if given["truth"]:
             raise InputError("--truth writes files beside images. With --shards, see --places.")
-        return wanted | stored | {"places": flags["places"]}
-    if any(flags[name] for name in ("places", "no_pictures", "beam", "beam_option", "canvas")):
+        return wanted | stored | {"places": given["places"]}
+    if any(given[name] for name in ("places", "no_pictures", "beam", "beam_option", "canvas")):
         raise InputError("--places, --no-pictures, --beam and --canvas.KEY need --shards.")
-    return wanted | {"truth": flags["truth"]}
+    return wanted | {"truth": given["truth"]}

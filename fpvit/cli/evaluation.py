@@ -4,25 +4,12 @@ from typing import Any
 
 import fpvit
 from fpvit.base.terminal import columns, printable
-from fpvit.cli.flags import (
-    ANY_MODEL,
-    DEFAULT_MODEL,
-    HOSTS,
-    IMAGE_OPTIONS,
-    LISTING,
-    MODEL,
-    PRINTS,
-    SCORING,
-    command,
-    flag,
-    on_or_off,
-    out,
-    print_model,
-    repeatable,
-    with_listing,
-)
+from fpvit.cli import flags
+from fpvit.cli.flags import command, flag, on_or_off, out, repeatable
 
-_MODELS = repeatable("--model M", f"a model to use: {ANY_MODEL}; repeatable {DEFAULT_MODEL}")
+_MODELS = repeatable(
+    "--model M", f"a model to use: {flags.ANY_MODEL}; repeatable {flags.DEFAULT_MODEL}"
+)
 
 
 @command(
@@ -68,16 +55,16 @@ _MODELS = repeatable("--model M", f"a model to use: {ANY_MODEL}; repeatable {DEF
         "--fit-scores CSV",
         "a matcher's scores on the prints for fitting; give one for each --scores",
     ),
-    SCORING,
-    LISTING,
-    HOSTS,
+    flags.SCORING,
+    flags.LISTING,
+    flags.HOSTS,
 )
-def evaluate(model: list[str], gallery_data: str | None, no_pictures: bool, **flags: Any) -> None:
+def evaluate(model: list[str], gallery_data: str | None, no_pictures: bool, **given: Any) -> None:
     """Measure the error rates of models, or of other matchers' scores, on labelled prints."""
     from fpvit.evaluation.tables import summary_text
 
-    flags |= {"models": model, "gallery": gallery_data, "pictures": not no_pictures}
-    print(summary_text(fpvit.evaluate(**with_listing(flags))))
+    given |= {"models": model, "gallery": gallery_data, "pictures": not no_pictures}
+    print(summary_text(fpvit.evaluate(**flags.with_listing(given))))
 
 
 @command(
@@ -89,20 +76,20 @@ def evaluate(model: list[str], gallery_data: str | None, no_pictures: bool, **fl
     ),
     flag("--out DIR", "the folder for the tables, the plots and their points"),
 )
-def tabulate(**flags: Any) -> None:
+def tabulate(**given: Any) -> None:
     """Put several evaluations or training runs into one table and one plot."""
-    print(fpvit.tabulate(**flags))
+    print(fpvit.tabulate(**given))
 
 
 @command(
-    PRINTS,
+    flags.PRINTS,
     _MODELS,
     out("DIR", "the folder for a picture of each print, and explanation.json"),
-    IMAGE_OPTIONS,
+    flags.IMAGE_OPTIONS,
 )
-def explain(model: list[str], **flags: Any) -> None:
+def explain(model: list[str], **given: Any) -> None:
     """Draw where each model looks on a print: saliency, and a ViT's attention."""
-    found = fpvit.explain(models=model, **flags)
+    found = fpvit.explain(models=model, **given)
     shares = {name: entry["share_of_print"] for name, entry in found["prints"].items()}
     rows = [["Share of the print used", *map(printable, next(iter(shares.values())))]]
     rows += [[printable(name), *map("{:.0%}".format, of.values())] for name, of in shares.items()]
@@ -111,7 +98,7 @@ def explain(model: list[str], **flags: Any) -> None:
 
 @command(
     flag("data DATA", "labelled images or shards, of fingers that the model was not trained on"),
-    MODEL,
+    flags.MODEL,
     out("DIR", "the folder for the calibrated copy of the model"),
     on_or_off(
         "--cautious",
@@ -119,15 +106,15 @@ def explain(model: list[str], **flags: Any) -> None:
         "(default: on)",
         default=True,
     ),
-    LISTING,
+    flags.LISTING,
 )
-def calibrate(**flags: Any) -> None:
+def calibrate(**given: Any) -> None:
     """Set a model's thresholds on labelled prints."""
-    print_model(fpvit.calibrate(**with_listing(flags)))
+    print(flags.model_summary(fpvit.calibrate(**flags.with_listing(given))))
 
 
 @command(
-    repeatable("--model M", f"a model to join: {ANY_MODEL}; give two or more", required=True),
+    repeatable("--model M", f"a model to join: {flags.ANY_MODEL}; give two or more", required=True),
     repeatable(
         "--weight W",
         "a model's weight in the score; give one for each --model (default: equal)",
@@ -138,8 +125,10 @@ def calibrate(**flags: Any) -> None:
         "fit the weights on these labelled prints, which the models were not trained on",
     ),
     out("DIR", "the folder for the new model"),
-    LISTING,
+    flags.LISTING,
 )
-def fuse(model: list[str], weight: list[float], **flags: Any) -> None:
+def fuse(model: list[str], weight: list[float], **given: Any) -> None:
     """Join several models into one, which gives a single embedding for each print."""
-    print_model(fpvit.fuse(model, weights=weight or None, **with_listing(flags)))
+    print(
+        flags.model_summary(fpvit.fuse(model, weights=weight or None, **flags.with_listing(given)))
+    )

@@ -12,6 +12,9 @@ import fpvit
 Flags = Callable[[Any], object]  # This adds some flags to a parser, or to one of its groups.
 Run = Callable[..., int | None]
 
+ANY_MODEL = "v1, v2, latest, a bundle or a workdir"
+DEFAULT_MODEL = "(default: $FPVIT_MODEL, or else latest)"
+
 
 class Subcommand(NamedTuple):
     """Holds a command. `command` describes the fields."""
@@ -80,6 +83,11 @@ def as_json(help: str) -> Flags:
     return flag("--json", help, dest="as_json")
 
 
+def model(role: str) -> Flags:
+    """Declares --model, whose help begins with its `role`."""
+    return flag("--model M", f"{role}: {ANY_MODEL} {DEFAULT_MODEL}")
+
+
 def group(*flags: Flags, title: str | None = None, exclusive: bool = False) -> Flags:
     """Joins flags, which may get a `title` in the help or exclude one another."""
 
@@ -110,15 +118,12 @@ def subcommands(placeholder: str, *commands: Subcommand, usage: str | None = Non
     return add_all
 
 
-ANY_MODEL = "v1, v2, latest, a bundle or a workdir"
-DEFAULT_MODEL = "(default: $FPVIT_MODEL, or else latest)"
-
 _PLUGIN = repeatable(
     "--plugin FILE|MODULE",
     "run this Python code first, for a network or loss of your own; repeatable",
 )
 PRINTS = flag("prints PATH", "an image or a folder of images", nargs="+")
-MODEL = flag("--model M", f"the model to use: {ANY_MODEL} {DEFAULT_MODEL}")
+MODEL = model("the model to use")
 WORKERS = flag(
     "--workers N", "the number of worker processes (default: one for each core)", type=int
 )
@@ -231,9 +236,9 @@ def print_json(result: object) -> None:
     print(json.dumps(result, default=dataclasses.asdict))
 
 
-def print_model(bundle: Path) -> None:
-    """Prints the description of a model that a command has just written."""
+def model_summary(bundle: Path) -> str:
+    """Loads a model and describes it."""
     from fpvit.inference.model import load_model
     from fpvit.inference.model_files import describe_model
 
-    print(describe_model(load_model(bundle)))
+    return describe_model(load_model(bundle))

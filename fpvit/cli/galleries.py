@@ -5,21 +5,8 @@ from typing import Any
 import fpvit
 from fpvit.base.errors import InputError
 from fpvit.base.terminal import printable
-from fpvit.cli.flags import (
-    ANY_MODEL,
-    DECIDING,
-    DEFAULT_MODEL,
-    IMAGE_OPTIONS,
-    PRINTS,
-    RERANK,
-    WORKERS,
-    as_json,
-    command,
-    flag,
-    group,
-    out,
-    print_json,
-)
+from fpvit.cli import flags
+from fpvit.cli.flags import as_json, command, flag, group, out
 from fpvit.cli.matching import print_decision
 
 _GALLERY = group(
@@ -30,17 +17,17 @@ _GALLERY = group(
 
 @command(
     flag("gallery GALLERY", "the gallery file, which is created if it does not exist"),
-    PRINTS,
-    flag("--model M", f"the model of a new gallery: {ANY_MODEL} {DEFAULT_MODEL}"),
+    flags.PRINTS,
+    flags.model("the model of a new gallery"),
     flag("--id ID", "enrol all these prints under this one id (default: each print's name)"),
     flag("--check-duplicates", "warn of each new print that matches a print of another id"),
-    IMAGE_OPTIONS,
-    WORKERS,
+    flags.IMAGE_OPTIONS,
+    flags.WORKERS,
 )
-def enroll(gallery: str, model: str | None, workers: int | None, **flags: Any) -> None:
+def enroll(gallery: str, model: str | None, workers: int | None, **given: Any) -> None:
     """Add prints to a gallery. If it is interrupted, the same command resumes."""
     opened = fpvit.Gallery(gallery, model, workers=workers)
-    result = opened.enroll(**flags)
+    result = opened.enroll(**given)
     print(
         f"{result.added:,} print(s) enrolled, {result.present:,} there already, "
         f"{len(result.failed):,} failed; {gallery} holds {len(opened):,}"
@@ -52,9 +39,9 @@ def enroll(gallery: str, model: str | None, workers: int | None, **flags: Any) -
 
 @command(
     _GALLERY,
-    PRINTS,
+    flags.PRINTS,
     flag("--top K", "the number of ids to list for each print (default: 5)", type=int, default=5),
-    RERANK,
+    flags.RERANK,
     flag(
         "--shortlist N",
         "the number of ids that are re-ranked, and never fewer than --top (default: 100)",
@@ -78,16 +65,16 @@ def enroll(gallery: str, model: str | None, workers: int | None, **flags: Any) -
         "score every entry of a large gallery, and not only those that its codes shortlist",
     ),
     as_json("print a JSON list with one object for each print"),
-    IMAGE_OPTIONS,
-    WORKERS,
+    flags.IMAGE_OPTIONS,
+    flags.WORKERS,
 )
 def search(
-    gallery: str, model: str | None, workers: int | None, as_json: bool, **flags: Any
+    gallery: str, model: str | None, workers: int | None, as_json: bool, **given: Any
 ) -> None:
     """Find the enrolled ids that are most like each print, and decide whether the best matches."""
-    results = _existing(gallery, model, workers).search(**flags)
+    results = _existing(gallery, model, workers).search(**given)
     if as_json:
-        print_json(results)
+        flags.print_json(results)
         return
     for result in results:
         print(f"{printable(result.probe)}: {_verdict(result)}")
@@ -103,11 +90,11 @@ def search(
         "an image, a template or a minutiae file; several of one person count together",
         nargs="+",
     ),
-    DECIDING,
+    flags.DECIDING,
 )
-def verify(gallery: str, model: str | None, as_json: bool, **flags: Any) -> None:
+def verify(gallery: str, model: str | None, as_json: bool, **given: Any) -> None:
     """Decide whether prints come from the person who is enrolled under an id."""
-    print_decision(_existing(gallery, model).verify(**flags), as_json)
+    print_decision(_existing(gallery, model).verify(**given), as_json)
 
 
 @command(
@@ -124,26 +111,26 @@ def duplicates(gallery: str, model: str | None, far: float | None, as_json: bool
     """List the fingers that a gallery holds under more than one id."""
     found = _existing(gallery, model).duplicates(far=far)
     if as_json:
-        print_json(found)
+        flags.print_json(found)
     else:
         print(*found, f"{len(found):,} pair(s) of prints match under different ids", sep="\n")
 
 
 @command(
     flag("gallery GALLERY", "the old gallery, which is not changed"),
-    PRINTS,
-    flag("--model M", f"the new model: {ANY_MODEL} {DEFAULT_MODEL}"),
+    flags.PRINTS,
+    flags.model("the new model"),
     out("FILE", "the new gallery, written once it is whole"),
     flag("--allow-missing", "finish the new gallery even if some prints cannot be moved"),
     as_json("print JSON with the keys moved, missing and finished"),
-    IMAGE_OPTIONS,
-    WORKERS,
+    flags.IMAGE_OPTIONS,
+    flags.WORKERS,
 )
-def reenroll(out: str, as_json: bool, **flags: Any) -> None:
+def reenroll(out: str, as_json: bool, **given: Any) -> None:
     """Move a gallery to another model, by enrolling its images again under the same ids."""
-    result = fpvit.reenroll(out=out, **flags)
+    result = fpvit.reenroll(out=out, **given)
     if as_json:
-        print_json(result)
+        flags.print_json(result)
     else:
         for one in result.missing:
             id, name = printable(one["id"]), printable(one["name"])

@@ -5,34 +5,22 @@ from typing import Any
 import fpvit
 from fpvit.base.errors import InputError
 from fpvit.base.terminal import printable
-from fpvit.cli.flags import (
-    ANY_MODEL,
-    DEFAULT_MODEL,
-    IMAGE_OPTIONS,
-    LISTING,
-    PRINTS,
-    WORKERS,
-    as_json,
-    command,
-    flag,
-    out,
-    print_json,
-    with_listing,
-)
+from fpvit.cli import flags
+from fpvit.cli.flags import as_json, command, flag, out
 
 
 @command(
-    PRINTS,
-    flag("--model M", f"the model that is to match the prints: {ANY_MODEL} {DEFAULT_MODEL}"),
+    flags.PRINTS,
+    flags.model("the model that is to match the prints"),
     as_json("print a JSON list with one object for each print"),
-    IMAGE_OPTIONS,
-    WORKERS,
+    flags.IMAGE_OPTIONS,
+    flags.WORKERS,
 )
-def quality(as_json: bool, **flags: Any) -> None:
+def quality(as_json: bool, **given: Any) -> None:
     """Grade prints from 0 to 100, and say why any of them would be refused."""
-    results = fpvit.quality(**flags)
+    results = fpvit.quality(**given)
     if as_json:
-        print_json(results)
+        flags.print_json(results)
         return
     for result in results:
         verdict = "usable" if result else f"unusable: {printable('; '.join(result.reasons))}"
@@ -40,15 +28,15 @@ def quality(as_json: bool, **flags: Any) -> None:
 
 
 @command(
-    PRINTS,
-    flag("--model M", f"the model whose front end finds the minutiae: {ANY_MODEL} {DEFAULT_MODEL}"),
+    flags.PRINTS,
+    flags.model("the model whose front end finds the minutiae"),
     out("DIR", "the folder for the minutiae files"),
     flag("--format F", "the format to write: xyt, xyt-m1 or iso (default: xyt)", default="xyt"),
     flag("--overlay", "also draw the minutiae on each print, as NAME.overlay.png"),
-    IMAGE_OPTIONS,
-    WORKERS,
+    flags.IMAGE_OPTIONS,
+    flags.WORKERS,
 )
-def minutiae(prints: list[str], out: str, **flags: Any) -> None:
+def minutiae(prints: list[str], out: str, **given: Any) -> None:
     """Extract minutiae to files, and draw them on the prints."""
     print(f"Minutiae of {len(fpvit.write_minutiae(prints, out, **flags)):,} print(s) in {out}")
 
@@ -56,14 +44,14 @@ def minutiae(prints: list[str], out: str, **flags: Any) -> None:
 @command(
     flag("path PATH", "what to describe (default: this machine's devices)", nargs="?"),
     flag("--ids", "list a gallery's ids, one on each line"),
-    LISTING,
+    flags.LISTING,
 )
-def info(path: str | None, ids: bool, **flags: Any) -> None:
+def info(path: str | None, ids: bool, **given: Any) -> None:
     """Show the devices, or what shards, a model, a run, a gallery, an export or prints hold."""
     if not ids:
         from fpvit.cli.stored import describe
 
-        print(describe(path, with_listing(flags)["options"]))
+        print(describe(path, flags.with_listing(given)["options"]))
     elif path is None:
         raise InputError("--ids lists the ids of a gallery. Give its path.")
     else:
@@ -82,13 +70,13 @@ def info(path: str | None, ids: bool, **flags: Any) -> None:
     flag("--model M", "with --save-to, a copy of the gallery's model, in case its own is damaged"),
     as_json("print the findings as JSON"),
 )
-def check(path: str, as_json: bool, **flags: Any) -> None:
+def check(path: str, as_json: bool, **given: Any) -> None:
     """Verify anything that fpvit stored, and say what can be saved of it."""
     from fpvit.base.checksums import DAMAGED
 
-    report = fpvit.check(path, **flags)
+    report = fpvit.check(path, **given)
     if as_json:
-        print_json(report)
+        flags.print_json(report)
     else:
         for finding in report.findings:
             print(f"{finding.state:<10} {finding.kind} {printable(finding.path)}")

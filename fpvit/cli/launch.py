@@ -163,8 +163,7 @@ def _carry_out(launcher: Any, dry_run: bool) -> int:
     """Runs a launch, or else only checks it and prints its commands."""
     if not dry_run:
         return launcher.run()
-    launcher.check_offline()
-    print(launcher.describe())
+    print(launcher.dry_run())
     return 0
 
 

@@ -6,60 +6,49 @@ from typing import Any
 
 import fpvit
 from fpvit.base.errors import InputError
-from fpvit.cli.flags import (
-    DECIDING,
-    HOSTS,
-    IMAGE_OPTIONS,
-    MODEL,
-    PRINTS,
-    SCORING,
-    WORKERS,
-    command,
-    flag,
-    out,
-    print_json,
-)
+from fpvit.cli import flags
+from fpvit.cli.flags import command, flag, out
 
 
 @command(
     flag("first A", "an image, a template or a minutiae file"),
     flag("second B", "the print to compare it with"),
-    MODEL,
-    DECIDING,
+    flags.MODEL,
+    flags.DECIDING,
 )
-def compare(as_json: bool, **flags: Any) -> None:
+def compare(as_json: bool, **given: Any) -> None:
     """Decide whether two prints show the same finger."""
-    print_decision(fpvit.compare(**flags), as_json)
+    print_decision(fpvit.compare(**given), as_json)
 
 
 @command(
-    PRINTS,
-    MODEL,
+    flags.PRINTS,
+    flags.MODEL,
     out("FILE.csv", "the CSV file to write the scores to"),
-    SCORING,
-    IMAGE_OPTIONS,
-    WORKERS,
+    flags.SCORING,
+    flags.IMAGE_OPTIONS,
+    flags.WORKERS,
 )
-def score(out: str, **flags: Any) -> None:
+def score(out: str, **given: Any) -> None:
     """Score every pair of images."""
     file = _output_file(out, ".csv")
-    result = fpvit.score(**flags)
+    result = fpvit.score(**given)
     result.save(file)
     pairs = math.comb(len(result.names), 2)
     print(f"{pairs:,} score(s) in {out}; {len(result.failed):,} print(s) failed")
 
 
 @command(
-    PRINTS,
-    MODEL,
+    flags.PRINTS,
+    flags.MODEL,
     out("FILE.npz", "the NumPy file to write the embeddings to"),
     flag("--bits", "also write codes of at most 128 bytes, which are compared by Hamming distance"),
-    IMAGE_OPTIONS,
-    WORKERS,
-    HOSTS,
+    flags.IMAGE_OPTIONS,
+    flags.WORKERS,
+    flags.HOSTS,
 )
 def embed(
-    model: str | None, out: str, bits: bool, workers: int | None, distributed: bool, **flags: Any
+    model: str | None, out: str, bits: bool, workers: int | None, distributed: bool, **given: Any
 ) -> None:
     """Turn images into embeddings, which are unit vectors that can be compared."""
     from fpvit.matching.matcher import require_codes
@@ -68,7 +57,7 @@ def embed(
     embedder = fpvit.load(model, workers=workers)
     if bits:
         require_codes(embedder.width)
-    result = embedder.embed(**flags, distributed=distributed)
+    result = embedder.embed(**given, distributed=distributed)
     if distributed:
         from fpvit.base import hosts
 
@@ -79,16 +68,22 @@ def embed(
     print(f"{count:,} embedding(s) of {width} values in {out}; {len(result.failed):,} failed")
 
 
-@command(PRINTS, MODEL, out("DIR", "the folder to write each NAME.fpt to"), IMAGE_OPTIONS, WORKERS)
-def template(**flags: Any) -> None:
+@command(
+    flags.PRINTS,
+    flags.MODEL,
+    out("DIR", "the folder to write each NAME.fpt to"),
+    flags.IMAGE_OPTIONS,
+    flags.WORKERS,
+)
+def template(**given: Any) -> None:
     """Turn images into templates, which are small files that can be matched in their place."""
-    print(f"{len(fpvit.write_templates(**flags)):,} template(s) in {flags['out']}")
+    print(f"{len(fpvit.write_templates(**flags)):,} template(s) in {given['out']}")
 
 
 def print_decision(result: "fpvit.Comparison", as_json: bool) -> None:
     """Prints whether two prints match, as one line or as JSON."""
     if as_json:
-        print_json(result)
+        flags.print_json(result)
         return
     line = f"score {result.score:.4f}"
     if result.far is not None:

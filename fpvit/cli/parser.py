@@ -27,23 +27,18 @@ def parse(
     """Returns the command that the words after "fpvit" choose, and the values of its flags."""
     plain, settings = split_settings(words)
     named = [one for one in commands if plain[:1] == [one.name]]  # This saves building the others.
-    flags = vars(make_parser(named or commands).parse_args(plain))
+    parser = argparse.ArgumentParser(
+        prog="fpvit", description="Minutiae-guided fingerprint embeddings.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"fpvit {__version__}")
+    subcommands("COMMAND", *(named or commands))(parser)
+    flags = vars(parser.parse_args(plain))
     command: Subcommand = flags.pop("command")
     if command.settings:
         flags[_KEYWORD_OF_SETTINGS[command.settings]] = settings.pop(command.settings, {})
     if settings:
         raise InputError(f"'{plain[0]}' takes no --{min(settings)}.KEY settings.")
     return command, flags
-
-
-def make_parser(commands: Sequence[Subcommand]) -> argparse.ArgumentParser:
-    """Builds the parser of the `fpvit` command."""
-    parser = argparse.ArgumentParser(
-        prog="fpvit", description="Minutiae-guided fingerprint embeddings.", allow_abbrev=False
-    )
-    parser.add_argument("--version", action="version", version=f"fpvit {__version__}")
-    subcommands("COMMAND", *commands)(parser)
-    return parser
 
 
 def split_settings(words: Sequence[str]) -> tuple[list[str], dict[str, dict[str, str]]]:

@@ -15,21 +15,12 @@ from typing import Any, NamedTuple, cast
 from PIL import Image
 
 from fpvit import __version__
-from fpvit.base.checksums import (
-    DAMAGED,
-    INTACT,
-    OF_FILES,
-    Finding,
-    damaged,
-    examined,
-    intact_archive,
-    is_intact,
-    is_sealed,
-    sha256_of,
-)
+from fpvit.base import checksums
+from fpvit.base.checksums import DAMAGED, INTACT, Finding, damaged, examined
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, local_path
 from fpvit.base.terminal import aligned
+from fpvit.cli.flags import model_summary
 from fpvit.data import records
 from fpvit.data.dataset import Dataset, check_shards, describe_shards, holds_shards
 from fpvit.data_prep.layouts import ListingOptions, list_prints
@@ -217,7 +208,7 @@ def _is_ours(file: Path) -> bool:
         return False
     if isinstance(content := _parsed(file), dict):
         ours = str(content.get("format")).startswith("fpvit ")
-        return ours or ("format_version" in content and is_sealed(content))
+        return ours or ("format_version" in content and checksums.is_sealed(content))
     return content is None and (file.name in _DOCUMENTS or b'"fpvit ' in _start_of(file))
 
 
@@ -284,13 +275,6 @@ def _describe_gallery(file: Path) -> str:
     return describe_gallery(file)
 
 
-def _describe_model(folder: Path) -> str:
-    from fpvit.inference.model import load_model
-    from fpvit.inference.model_files import describe_model
-
-    return describe_model(load_model(folder))
-
-
 def _describe_recipe(folder: Path) -> str:
     from fpvit.training.recipe import describe_recipe
 
@@ -312,7 +296,7 @@ def _check_checkpoint(folder: Path) -> Iterator[Finding]:
 def _check_bundle(folder: Path) -> Iterator[Finding]:
     def verify() -> bool:
         Bundle(folder).weights()
-        return is_sealed(_parsed(folder / DOCUMENT))
+        return checksums.is_sealed(_parsed(folder / DOCUMENT))
 
     yield examined(folder, "model", verify)
     if any(file.exists() for file in files_of(folder, True)):
@@ -324,7 +308,7 @@ def _check_run(workdir: Path) -> Iterator[Finding]:
 
     def verify() -> bool:
         fold_of(workdir)  # This reads the record, and the folds if the run has one.
-        return is_sealed(_parsed(workdir / RUN.file))
+        return checksums.is_sealed(_parsed(workdir / RUN.file))
 
     yield examined(workdir / RUN.file, "run", verify)
     yield from check_progress(workdir)
@@ -349,7 +333,7 @@ def _check_export(part: Path) -> Iterator[Finding]:
         manifest, golden = read_manifest(export), files_of(export, export.is_dir()).golden
         if "golden_sha256" in manifest:
             return _verify_digest(golden, manifest["golden_sha256"])
-        intact_archive(golden)
+        checksums.intact_archive(golden)
         return False
 
     yield examined(export, "export", verify)
@@ -357,12 +341,12 @@ def _check_export(part: Path) -> Iterator[Finding]:
 
 def _check_document(file: Path) -> Iterator[Finding]:
     """Checks a JSON document, and any other files whose digests it lists."""
-    if not is_intact(content := _parsed(file)):
+    if not checksums.is_intact(content := _parsed(file)):
         cause = "it is no whole JSON" if content is None else "it does not agree with its checksum"
         yield Finding(str(file), "document", DAMAGED, str(damaged(file, cause)))
         return
-    yield examined(file, "document", lambda: is_sealed(content))
-    for name, digest in content.get(OF_FILES, {}).items():
+    yield examined(file, "document", lambda: checksums.is_sealed(content))
+    for name, digest in content.get(checksums.OF_FILES, {}).items():
         yield _check_listed(file.parent / name, digest)
     if digest := content.get("weights_sha256"):  # The front end's recipe has finished.
         yield _check_listed(file.with_name("weights.safetensors"), digest)
@@ -373,7 +357,7 @@ def _check_listed(file: Path, digest: str) -> Finding:
 
 
 def _verify_digest(file: Path, digest: str) -> bool:
-    if sha256_of(file) != digest:
+    if checksums.sha256_of(file) != digest:
         raise damaged(file, "it does not agree with its checksum")
     return True
 
@@ -390,7 +374,9 @@ def _check_pictures(folder: Path) -> list[Finding]:
             faults.append(f"{picture} is damaged.")
     with contextlib.suppress(KeyError, TypeError):  # The document gets a finding of its own.
         sizes = _parsed(folder / "synthesis.json")
-        if is_intact(sizes) and (count := sizes["fingers"] * sizes["impressions"]) > len(pictures):
+        if checksums.is_intact(sizes) and (count := sizes["fingers"] * sizes["impressions"]) > len(
+            pictures
+        ):
             faults.append(f"{count - len(pictures):,} of its {count:,} images are missing.")
     if not faults:
         detail = f"It has {len(pictures):,} image(s)."
@@ -411,7 +397,7 @@ _FOLDER_KINDS = (
     _Kind(_is_run, describe_run, _check_run, parts=(RUN.file, "metrics.jsonl", "checkpoints")),
     _Kind(lambda _, names: RECIPE.file in names, _describe_recipe),
     _Kind(lambda _, names: REPRODUCTION.file in names, _describe_reproduction),
-    _Kind(lambda folder, _: holds_model(folder), _describe_model),  # It may lie in a subfolder.
+    _Kind(lambda folder, _: holds_model(folder), model_summary),  # It may lie in a subfolder.
     _Kind(lambda _, names: "synthesis.json" in names, check=_check_pictures, parts=("*.png",)),
 )
 _FILE_KINDS = (
@@ -419,7 +405,7 @@ _FILE_KINDS = (
     _Kind(lambda file: file.name.endswith(".json") and _is_ours(file), check=_check_document),
     _Kind(
         lambda file: file.name.endswith(".npz"),
-        check=lambda file: [examined(file, "arrays", lambda: bool(intact_archive(file)))],
+        check=lambda file: [examined(file, "arrays", lambda: bool(checksums.intact_archive(file)))],
     ),
     _Kind(lambda file: file.name == "metrics.jsonl", check=_check_log),
     _Kind(_is_gallery, _describe_gallery, _check_gallery),

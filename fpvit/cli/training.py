@@ -9,22 +9,8 @@ from typing import Any
 import fpvit
 from fpvit.base.errors import InputError, convert
 from fpvit.base.terminal import columns
-from fpvit.cli.flags import (
-    ANY_MODEL,
-    DEFAULT_MODEL,
-    HOSTS,
-    LISTING,
-    WORKERS,
-    as_json,
-    command,
-    flag,
-    group,
-    on_or_off,
-    out,
-    print_model,
-    repeatable,
-    with_listing,
-)
+from fpvit.cli import flags
+from fpvit.cli.flags import as_json, command, flag, group, on_or_off, out, repeatable
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +47,7 @@ class _LastWins(Action):
 
 @command(
     out("DIR", "an empty folder for the prints, the model and the report"),
-    WORKERS,
+    flags.WORKERS,
     trains=True,
     plugins=False,
 )
@@ -110,11 +96,11 @@ def quickstart(out: str, workers: int | None) -> None:
     flag("--save-program FILE", "with --dry-run: write the training step as StableHLO text"),
     flag("--profile", "profile five training steps, for viewing in TensorBoard"),
     _STAGE,
-    HOSTS,
+    flags.HOSTS,
     settings="config",
     trains=True,
 )
-def train(**flags: Any) -> None:
+def train(**given: Any) -> None:
     """Train a network on shards, using all devices. The same command resumes a stopped run.
 
     --config.KEY=VALUE overrides a key, as in --config.total_steps=2000 or
@@ -122,9 +108,9 @@ def train(**flags: Any) -> None:
     """
     from fpvit.base.hosts import is_writer
 
-    bundle = fpvit.train(**flags)
-    if not flags["dry_run"] and is_writer():
-        print_model(bundle)
+    bundle = fpvit.train(**given)
+    if not given["dry_run"] and is_writer():
+        print(flags.model_summary(bundle))
 
 
 @command(
@@ -132,51 +118,47 @@ def train(**flags: Any) -> None:
         "data DATA",
         "labelled images or shards from your sensor: 100 prints at least, and better 500",
     ),
-    flag("--model M", f"the model to adapt: {ANY_MODEL} {DEFAULT_MODEL}"),
+    flags.model("the model to adapt"),
     out("DIR", "the folder for the new model and its report"),
     as_json("print the report as JSON"),
-    LISTING,
+    flags.LISTING,
     settings="config",
     trains=True,
 )
-def adapt(as_json: bool, **flags: Any) -> None:
+def adapt(as_json: bool, **given: Any) -> None:
     """Adapt a model to your sensor, and say whether it helped. The same command resumes.
 
     --config.KEY=VALUE overrides a training key, as in --config.total_steps=300.
     """
-    result = fpvit.adapt(**with_listing(flags))
+    result = fpvit.adapt(**flags.with_listing(given))
     print(json.dumps(result.report, indent=1) if as_json else result)
 
 
 @command(
-    flag(
-        "--config NAME",
-        "the recipe to follow: v2 or front_end",
-        required=True,
-    ),
+    flag("--config NAME", "the recipe to follow: v2 or front_end", required=True),
     flag(
         "--real DATA",
         "labelled real images, of which some train the networks and others set the thresholds",
     ),
     flag("--workdir DIR", "the folder for the data, the runs and the model", required=True),
     _MINUTES,
-    LISTING,
+    flags.LISTING,
     settings="config",
     trains=True,
 )
-def recipe(**flags: Any) -> int:
+def recipe(**given: Any) -> int:
     """Make a whole model in the way that the packaged ones were made. The same command resumes.
 
     --config.KEY=VALUE overrides a key, as in --config.synthetic.fingers=5000 or
     --config.minutiae_transformer.train.total_steps=2000.
     """
-    bundle = fpvit.run_recipe(**with_listing(flags))
+    bundle = fpvit.run_recipe(**flags.with_listing(given))
     if bundle is None:
         return _paused()
     if bundle.is_file():
         print(f"The front end's weights are in {bundle}")
     else:
-        print_model(bundle)
+        print(flags.model_summary(bundle))
     return 0
 
 
@@ -221,32 +203,33 @@ def recipe(**flags: Any) -> int:
     ),
     _MINUTES,
     _STAGE,
-    LISTING,
-    HOSTS,
+    flags.LISTING,
+    flags.HOSTS,
     settings="config",
     trains=True,
 )
-def reproduce(**flags: Any) -> int:
+def reproduce(**given: Any) -> int:
     """Train and test all the paper's networks, and write its tables. The same command resumes.
 
     --layout to --minutiae-format describe the --finetune images. --config.KEY=VALUE overrides a
     key, as in --config.train.batch_size=512 or --config.pretrain.epochs=20.
     """
-    results = fpvit.reproduce(**with_listing(flags | chosen_runs(flags)))
+    results = fpvit.reproduce(**flags.with_listing(given | chosen_runs(given)))
     if results is None:
-        return 0 if flags["dry_run"] else _paused()
+        return 0 if given["dry_run"] else _paused()
     from fpvit.training.paper.report import verification
 
     table = verification(results)
     print(columns(table.text_rows()), table.note, sep="\n\n")
-    print(f"\nAll tables and figures: {flags['workdir']}/results/report.html")
+    print(f"\nAll tables and figures: {given['workdir']}/results/report.html")
     return 0
 
 
 @command(
     flag(
         "--model M",
-        f"the model to export: WORKDIR/checkpoints/STEP, a gallery, {ANY_MODEL} {DEFAULT_MODEL}",
+        "the model to export: WORKDIR/checkpoints/STEP, a gallery, "
+        f"{flags.ANY_MODEL} {flags.DEFAULT_MODEL}",
     ),
     flag(
         "--format F",
@@ -261,22 +244,22 @@ def reproduce(**flags: Any) -> int:
     ),
     flag("--member N", "export only this network of a fused model, counting from 1", type=int),
 )
-def export(**flags: Any) -> None:
+def export(**given: Any) -> None:
     """Write a model for other programs, with a list of its inputs and test data to check it by."""
     from fpvit.inference.export_manifest import describe_export
 
-    print(describe_export(fpvit.export(**flags)))
+    print(describe_export(fpvit.export(**given)))
 
 
-def chosen_runs(flags: Mapping[str, Any]) -> dict[str, Any]:
+def chosen_runs(given: Mapping[str, Any]) -> dict[str, Any]:
     """Parses --models, --folds and --init-from of `reproduce`. Commas may separate the items."""
-    if not all("=" in start for start in flags["init_from"]):
+    if not all("=" in start for start in given["init_from"]):
         raise InputError("--init-from takes NAME=M, as in resnet50=hf:timm/resnet50.a1_in1k")
-    models, folds = (" ".join(flags[name] or []).replace(",", " ") for name in ("models", "folds"))
+    models, folds = (" ".join(given[name] or []).replace(",", " ") for name in ("models", "folds"))
     return {
         "models": models.split(),
         "folds": [convert("--folds", fold, int) for fold in folds.split()],
-        "init_from": dict(start.split("=", 1) for start in flags["init_from"]),
+        "init_from": dict(start.split("=", 1) for start in given["init_from"]),
     }
 
 

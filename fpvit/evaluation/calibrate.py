@@ -23,17 +23,8 @@ from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.evaluation.verification import FARS, allowed_errors, pair_counts
 from fpvit.inference.model import Model, load_model, new_bundle, require_no_other_files, save_model
 from fpvit.inference.scoring import require_few_enough
-from fpvit.matching import local
-from fpvit.matching.matcher import (
-    CODES,
-    EMBEDDING,
-    MINUTIAE,
-    RERANK,
-    Calibration,
-    Matcher,
-    has_codes,
-    reranked,
-)
+from fpvit.matching import local, matcher
+from fpvit.matching.matcher import CODES, EMBEDDING, MINUTIAE, RERANK, Calibration
 
 _TAIL_SHARE, _FEWEST_IN_TAIL = 0.003, 50
 _CONFIDENCE = 0.975  # The limit is the upper end of a 95% interval.
@@ -139,8 +130,8 @@ def score_pairs(model: Model, prints: LabelledPrints, workers: int | None) -> Sc
     require_enough_pairs(fingers.tolist(), prints.path)
     owners, trials = Owners.of(fingers, subjects), {}
     for way in (EMBEDDING, CODES, MINUTIAE):
-        if way != CODES or has_codes(model.network.width):
-            matrix = templates.match(Matcher(way, model.calibration))
+        if way != CODES or matcher.has_codes(model.network.width):
+            matrix = templates.match(matcher.Matcher(way, model.calibration))
             trials[way] = ListedTrials.of_matrix(owners, matrix[np.ix_(usable, usable)])
 
     # Two fingers that only look alike to the network score low here, and so stay in.
@@ -204,7 +195,7 @@ def calibration_from(scored: ScoredPairs, model: Model, cautious: bool = True) -
 
 
 def _reranked_trials(trials: Mapping[str, ListedTrials], share: float) -> ListedTrials:
-    scores = reranked(trials[EMBEDDING].scores, trials[MINUTIAE].scores, share)
+    scores = matcher.reranked(trials[EMBEDDING].scores, trials[MINUTIAE].scores, share)
     return dataclasses.replace(trials[EMBEDDING], scores=scores)
 
 

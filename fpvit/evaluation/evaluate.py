@@ -14,19 +14,10 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from fpvit import __version__
-from fpvit.base import hosts
+from fpvit.base import hosts, storage
 from fpvit.base.checksums import OF_FILES, sha256_of
 from fpvit.base.errors import InputError
-from fpvit.base.storage import (
-    StrPath,
-    any_path,
-    as_paths,
-    free_bytes,
-    is_same_file,
-    local_folder_for,
-    remove_unfinished,
-    write_document,
-)
+from fpvit.base.storage import StrPath, any_path, as_paths
 from fpvit.configs.base import built_in_defaults
 from fpvit.data.dataset import holds_shards
 from fpvit.data_prep.layouts import ListingOptions
@@ -42,15 +33,7 @@ from fpvit.inference.model import Model, description_of, load_model
 from fpvit.inference.model_files import IN_WORKDIR, choose_models
 from fpvit.inference.runs import fold_of, holds_run, read_run
 from fpvit.inference.scoring import require_same_model
-from fpvit.matching.matcher import (
-    CODES,
-    EMBEDDING,
-    MINUTIAE,
-    WITH_LOCAL_MATCHER,
-    ScoringOptions,
-    require_codes,
-    scoring_of,
-)
+from fpvit.matching import matcher
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "scipy", "pillow")
 _SAME_FINGERS = "Weights must be fitted on other fingers than those that are tested."
@@ -75,7 +58,7 @@ def evaluate(
     fit: StrPath | None = None,
     fit_scores: StrPath | Iterable[StrPath] = (),
     workers: int | None = None,
-    **scoring_options: Unpack[ScoringOptions],
+    **scoring_options: Unpack[matcher.ScoringOptions],
 ) -> dict[str, Any]:
     """Measures models and other matchers on pairs of labelled prints, with 95% intervals.
 
@@ -103,36 +86,31 @@ def evaluate(
         The content of metrics.json.
     """
     out, chosen, score_paths = any_path(out), choose_models(models), as_paths(scores)
-    scoring, options = scoring_of(scoring_options), options or ListingOptions()
-    if not chosen and (scoring != EMBEDDING or not score_paths):
+    scoring, options = matcher.scoring_of(scoring_options), options or ListingOptions()
+    if not chosen and (scoring != matcher.EMBEDDING or not score_paths):
         chosen = choose_models(None)
     selection = Selection(protocol.lower(), _path(pairs), _path(gallery))
     fit_paths = as_paths(fit_scores)
     _check(data is not None, len(chosen), scoring, save_matrix, seed, test_of is not None)
     selection.check(data is not None, test_of is not None)
     _check_fusion(fuse, test_of is not None, len(chosen), score_paths, fit is not None, fit_paths)
-    if options.errata and is_same_file(str(any_path(options.errata)), str(out / SUSPECT_LIST)):
+    if options.errata and storage.is_same_file(
+        str(any_path(options.errata)), str(out / SUSPECT_LIST)
+    ):
         raise InputError(f"The report would replace {options.errata}. Give --errata a copy of it.")
     held = None if test_of is None else _held_out_by(any_path(test_of))
     names = system_names(chosen, score_paths)
-    if scoring == MINUTIAE:
+    if scoring == matcher.MINUTIAE:
         names[chosen[0].path] = "local matcher"
     loaded = {path: load_model(path) for path, _ in chosen}
     tested = None if data is None else TestedPrints.read(any_path(data), options, selection, held)
     saves_matrix = save_matrix and selection.name == ALL
     saves_list = bool(selection.pairs) or (save_matrix and not saves_matrix)
-    if tested and (scoring in WITH_LOCAL_MATCHER or fuse or saves_list):
+    if tested and (scoring in matcher.WITH_LOCAL_MATCHER or fuse or saves_list):
         tested.require_room_for_scores()
     by_name = {names[p]: _checked(m, names[p], tested, scoring, held) for p, m in loaded.items()}
-    asked = [
-        scoring,
-        seed,
-        fuse,
-        save_matrix,
-        bool(fit or fit_paths),
-        bool(held),
-        [*names.values()],
-    ]
+    fits = bool(fit or fit_paths)
+    asked = [scoring, seed, fuse, save_matrix, fits, bool(held), [*names.values()]]
     hosts.require_alike({"the options": asked, "the pairs": tested and tested.compared.digest()})
     for model in by_name.values():
         require_same_model(model)
@@ -204,7 +182,7 @@ def _check(
     """Refuses the arguments that cannot go together."""
     if models and not has_data:
         raise InputError("Give DATA, the labelled prints; only --scores can do without them.")
-    if scoring == MINUTIAE and models > 1:
+    if scoring == matcher.MINUTIAE and models > 1:
         raise InputError("--minutiae-only uses no network, so give one --model at most.")
     if save_matrix and not models:
         raise InputError("--save-matrix saves the scores of a --model, and none is given.")
@@ -244,8 +222,8 @@ def _checked(
 ) -> Model:
     """Checks that a model can score the prints, and returns it with their canvas settings."""
     assert tested
-    if scoring == CODES:
-        require_codes(model.network.width)
+    if scoring == matcher.CODES:
+        matcher.require_codes(model.network.width)
     if held:
         harm = "it may have seen these subjects"
         tested.whole.warn_if_seen(model, f"The model {name}", harm, held.number)
@@ -277,15 +255,15 @@ def _write_matrix_rows(folder: Path, models: Iterable[str], tested: TestedPrints
     saved = (f"{name.lstrip('/')}.npy" for name in models)
     digests = {name: sha256_of(folder / name) for name in saved}
     rows = {"names": tested.compared.names, "fingers": tested.compared.fingers, OF_FILES: digests}
-    write_document(folder / "prints.json", "fpvit matrix rows", 1, rows)
+    storage.write_document(folder / "prints.json", "fpvit matrix rows", 1, rows)
 
 
 def _make_room(out: Path, size: int) -> None:
     """Makes `out`, and checks that the local disk has room for `size` bytes of matrices."""
     out.mkdir(parents=True, exist_ok=True)
-    remove_unfinished(out / "matrices")
-    disk = local_folder_for(out)
-    if size > (free := free_bytes(disk)):
+    storage.remove_unfinished(out / "matrices")
+    disk = storage.local_folder_for(out)
+    if size > (free := storage.free_bytes(disk)):
         raise InputError(
             f"--save-matrix needs {size / 1e9:,.1f} GB in {disk}; {free / 1e9:,.1f} GB is free."
         )

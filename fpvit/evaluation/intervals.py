@@ -139,15 +139,6 @@ def difference(first: Estimate, second: Estimate) -> Estimate:
     return Estimate(value, max(value - reach, -1.0), min(value + reach, 1.0), pulls, grain)
 
 
-def mean_of(estimates: Sequence[Estimate]) -> Estimate:
-    """Returns the mean of one rate over data sets that have no subject in common."""
-    value = float(np.mean([one.value for one in estimates]))
-    pulls = np.concatenate([one.pulls for one in estimates]) / len(estimates)
-    grain = max(one.grain for one in estimates) / len(estimates)
-    low, high = (beta_limit(value, pulls @ pulls, grain, upper) for upper in (False, True))
-    return Estimate(value, low, high, pulls, grain)
-
-
 def rate_key(rate: float) -> str:
     """Formats a rate as the key that JSON files use for it, such as "0.00001"."""
     return np.format_float_positional(rate)

@@ -23,22 +23,8 @@ from fpvit.base.terminal import progress
 from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data.labels import Fold
 from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.evaluation.protocols import (
-    ALL,
-    FVC,
-    PROTOCOLS,
-    Comparisons,
-    NameIndex,
-    fvc_pairs,
-    read_pairs,
-)
-from fpvit.evaluation.score_files import (
-    PairScores,
-    finger_of,
-    read_gallery_scores,
-    read_listed_scores,
-    read_scores,
-)
+from fpvit.evaluation import protocols, score_files
+from fpvit.evaluation.protocols import ALL, FVC, Comparisons, NameIndex
 from fpvit.evaluation.trials import Pairs
 from fpvit.evaluation.verification import require_both_kinds
 from fpvit.front_ends.sources import Outcome, Source, canvas_of, scan_of
@@ -264,8 +250,8 @@ class Selection:
 
     def check(self, has_data: bool, has_fold: bool) -> None:
         """Refuses the combinations that cannot work."""
-        if self.protocol not in PROTOCOLS:
-            raise unknown("protocol", self.protocol, PROTOCOLS)
+        if self.protocol not in protocols.PROTOCOLS:
+            raise unknown("protocol", self.protocol, protocols.PROTOCOLS)
         if self.protocol == FVC and (self.pairs or self.gallery):
             raise InputError("--protocol fvc chooses the pairs. Leave out --pairs and --gallery.")
         if self.gallery and not has_data:
@@ -276,16 +262,16 @@ class Selection:
                 "figures of each pair of sensors in DATA."
             )
 
-    def read_alone(self, path: Path) -> tuple[PairScores, Comparisons]:
+    def read_alone(self, path: Path) -> tuple[score_files.PairScores, Comparisons]:
         """Reads a score file that comes with no data, so that its names must tell the fingers."""
-        scores = read_scores(path)
-        names, fingers, pairs = scores.names, list(map(finger_of, scores.names)), None
+        scores = score_files.read_scores(path)
+        names, fingers, pairs = scores.names, list(map(score_files.finger_of, scores.names)), None
         if self.pairs:
             index = NameIndex(names, path.name)
-            pairs, notes = read_pairs(self.pairs, index, index, fingers)
+            pairs, notes = protocols.read_pairs(self.pairs, index, index, fingers)
             scores = replace(scores, notes=(*scores.notes, *notes))
         elif self.protocol == FVC:
-            pairs = fvc_pairs(names, fingers)
+            pairs = protocols.fvc_pairs(names, fingers)
         return scores, Comparisons(names, fingers, pairs=pairs)
 
 
@@ -318,13 +304,13 @@ class TestedPrints:
         if selection.pairs:
             fingers = [finger for side in sides for finger in side.fingers]
             ends = self._indexes[0], self._indexes[-1]
-            pairs, self.notes = read_pairs(selection.pairs, *ends, fingers)
+            pairs, self.notes = protocols.read_pairs(selection.pairs, *ends, fingers)
         if held:
             probes.keep_subjects(held.fold.test, held.run)
         if pairs is not None:
             pairs = self._keep_listed(pairs)
         elif selection.protocol == FVC:
-            pairs = fvc_pairs(probes.names, probes.fingers)
+            pairs = protocols.fvc_pairs(probes.names, probes.fingers)
         self.compared = Comparisons(
             self.names(),
             [finger for side in sides for finger in side.fingers],
@@ -382,16 +368,16 @@ class TestedPrints:
             scoring = EMBEDDING if side.are_shards else scoring  # Two canvases must be alike.
         return model
 
-    def read_scores(self, path: Path) -> PairScores:
+    def read_scores(self, path: Path) -> score_files.PairScores:
         """Reads a score file, and keeps the scores among the tested prints."""
         every, tested = self._every_name, self.compared.names
         if self.compared.is_every_pair:
-            return read_scores(path, every, tested)
+            return score_files.read_scores(path, every, tested)
         self.require_room_for_scores()
         if len(self.sides) > 1:
-            listed = read_gallery_scores(path, every, *self._indexes)
+            listed = score_files.read_gallery_scores(path, every, *self._indexes)
         else:
-            listed = read_listed_scores(path, every)
+            listed = score_files.read_listed_scores(path, every)
         return listed.among(np.flatnonzero(np.isin(every, tested)))
 
     def picture_of(self, name: str) -> np.ndarray | None:

@@ -15,36 +15,18 @@ from fpvit.base.errors import InputError
 from fpvit.base.mesh import local_mesh, make_mesh
 from fpvit.base.storage import absolute, atomic
 from fpvit.base.terminal import progress
+from fpvit.evaluation import systems
 from fpvit.evaluation.fusion import Fusion, equal_fusion
 from fpvit.evaluation.labelled import IN_GALLERY, TestedPrints
 from fpvit.evaluation.suspects import copies, described, find_suspects
-from fpvit.evaluation.systems import (
-    Curves,
-    Entry,
-    Result,
-    Scored,
-    curves_of,
-    measure,
-    paired_differences,
-    score_array,
-    score_vectors,
-    stored_estimates,
-)
+from fpvit.evaluation.systems import Curves, Entry, Result, Scored
 from fpvit.evaluation.trials import upper_triangle
 from fpvit.inference import trained_on
 from fpvit.inference.model import Model, history
 from fpvit.inference.model_files import IN_WORKDIR, ModelChoice
 from fpvit.inference.scoring import write_listed_scores
-from fpvit.matching import local_on_devices
-from fpvit.matching.matcher import (
-    CODES,
-    EMBEDDING,
-    MINUTIAE,
-    RERANK,
-    WITH_LOCAL_MATCHER,
-    Matcher,
-    reranked,
-)
+from fpvit.matching import local_on_devices, matcher
+from fpvit.matching.matcher import CODES, EMBEDDING, MINUTIAE, RERANK, WITH_LOCAL_MATCHER
 from fpvit.matching.scores import ScoreMatrix, listed_scores
 
 _ROWS_AT_ONCE = 1 << 16
@@ -78,7 +60,7 @@ class Evaluation:
         """Measures any system. One that has no `quality` of its own takes the first model's."""
         if self._tested:
             scored = dataclasses.replace(scored, notes=(*self._tested.notes, *scored.notes))
-        self.results[name] = measure(scored, self._quality if quality is None else quality)
+        self.results[name] = systems.measure(scored, self._quality if quality is None else quality)
         self._digests[name] = scored.compared.digest()
         if not self._best or scored.trials.roc.eer < self._best[1].trials.roc.eer:
             self._best = name, scored
@@ -92,7 +74,7 @@ class Evaluation:
         how = f"fitted on other prints: {weights}" if fitted else "equal"
         first, *others = (member.failed for member in self.results.values())
         scored = dataclasses.replace(
-            score_array(fusion(arrays), self._best[1].compared, self._seed),
+            systems.score_array(fusion(arrays), self._best[1].compared, self._seed),
             failed={name: why for name, why in first.items() if all(name in o for o in others)},
             notes=(f"The weights of the normalised scores are {how}.",),
         )
@@ -120,7 +102,7 @@ class Evaluation:
             "protocol": protocol,
             "seed": self._seed,
             "systems": {name: result.metrics() for name, result in self.results.items()},
-            "differences": paired_differences(estimates, self._digests),
+            "differences": systems.paired_differences(estimates, self._digests),
             "provenance": json.loads(json.dumps(provenance)),  # A config's tuples become lists.
         }
         images = [origin["sha256"] for origin in provenance["systems"].values()]
@@ -129,9 +111,9 @@ class Evaluation:
         curves = {}
         for name, result in self.results.items():
             key = json.dumps([images, self._digests[name], self._seed]).encode()
-            curves[name] = curves_of(result) | {
+            curves[name] = systems.curves_of(result) | {
                 "measured_on": hashlib.sha256(key).hexdigest(),
-                "estimates": stored_estimates(result.estimates),
+                "estimates": systems.stored_estimates(result.estimates),
             }
         return metrics, curves
 
@@ -158,9 +140,9 @@ class ModelScores:
         """Scores the pairs. Those of embeddings are not held, so they may be any number."""
         compared, notes = self._tested.compared, []
         if self._scoring in WITH_LOCAL_MATCHER:
-            scored = score_array(self.array, compared, seed)
+            scored = systems.score_array(self.array, compared, seed)
         else:
-            scored = score_vectors(self._embeddings, compared, seed, self._scoring == CODES)
+            scored = systems.score_vectors(self._embeddings, compared, seed, self._scoring == CODES)
         if self._scoring == RERANK:
             notes.append("Every pair is re-scored with the local matcher.")
         sides = zip(("", IN_GALLERY), self.sets, strict=False)
@@ -182,7 +164,9 @@ class ModelScores:
             return self._local_scores(*compared.pairs)
         scores = listed_scores(self._embeddings, *compared.pairs, self._scoring == CODES)
         if self._scoring == RERANK:
-            scores = reranked(scores, self._local_scores(*compared.pairs), calibration.cosine_share)
+            scores = matcher.reranked(
+                scores, self._local_scores(*compared.pairs), calibration.cosine_share
+            )
         return np.fmax(scores, -np.inf)
 
     def save_matrix(self, path: Path) -> None:
@@ -211,7 +195,9 @@ class ModelScores:
 
     @functools.cached_property
     def _matrix(self) -> np.ndarray:
-        return self.sets[0].match(Matcher(self._scoring, self._model.calibration), *self.sets[1:])
+        return self.sets[0].match(
+            matcher.Matcher(self._scoring, self._model.calibration), *self.sets[1:]
+        )
 
     @functools.cached_property
     def _embeddings(self) -> np.ndarray:

@@ -14,18 +14,11 @@ from PIL import Image
 
 from fpvit.base.checksums import damaged, sealed
 from fpvit.base.storage import read_document, write_bytes, write_document
+from fpvit.evaluation import tables
 from fpvit.evaluation.error_plots import CURVE_KINDS, plot_scores, plots_of, render
 from fpvit.evaluation.suspects import DUPLICATE, OTHER_FINGER, SAME_FINGER, STRAY
 from fpvit.evaluation.systems import Curves, Entry, Result
-from fpvit.evaluation.tables import (
-    TABLES,
-    Table,
-    as_csv,
-    mark_note,
-    note_lines,
-    tables_of,
-    warning_lines,
-)
+from fpvit.evaluation.tables import Table, as_csv
 from fpvit.inference.scoring import as_cell
 
 PictureOf = Callable[[str], np.ndarray | None]
@@ -56,26 +49,26 @@ def write_evaluation(
     metrics = write_document(out / METRICS, _METRICS_KIND, _VERSION, metrics)
     content = {"of_metrics": metrics["checksum"], "systems": curves}
     write_document(out / _CURVES, _CURVES_KIND, _VERSION, content)
-    for note in note_lines(metrics):
+    for note in tables.note_lines(metrics):
         _log.info("%s", note)
-    for warning in warning_lines(metrics):
+    for warning in tables.warning_lines(metrics):
         _log.warning("%s", warning)
 
-    tables, plots = tables_of(metrics), plots_of(curves)
-    headline, *others = tables.values()
+    by_name, plots = tables.tables_of(metrics), plots_of(curves)
+    headline, *others = by_name.values()
     page = html(
         "report.html.jinja",
         metrics=metrics,
         summary=headline.terminal_rows(),
-        warnings=warning_lines(metrics),
-        notes=[*mark_note(headline), *note_lines(metrics)],
+        warnings=tables.warning_lines(metrics),
+        notes=[*tables.mark_note(headline), *tables.note_lines(metrics)],
         tables=others,
         curves=list(map(inline, plots.values())),
         scores=[inline(plot_scores(name, result)) for name, result in results.items()],
         suspects={one["name"]: _reason_of(one) for one in metrics["suspects"]},
     )
     write_files(out, {"report.html": page})
-    write_paper_files(out, tables, plots, curves)
+    write_paper_files(out, by_name, plots, curves)
     _write_suspects(out, metrics["suspects"], picture_of)
     return metrics
 
@@ -93,14 +86,14 @@ def read_evaluation(file: Path) -> tuple[dict[str, Any], dict[str, Curves]]:
 
 def write_paper_files(
     out: Path,
-    tables: Mapping[str, Table],
+    by_name: Mapping[str, Table],
     plots: Mapping[str, Figure],
     curves: Mapping[str, Curves],
 ) -> None:
     """Fills the folders tables, plots and curves, and removes their files of an earlier report."""
     files: dict[str, str | bytes | None] = {}
-    for name in TABLES:
-        table = tables.get(name)
+    for name in tables.TABLES:
+        table = by_name.get(name)
         files[f"tables/{name}.csv"] = table.csv() if table else None
         files[f"tables/{name}.md"] = table.markdown() if table else None
         files[f"tables/{name}.tex"] = table.latex() if table else None

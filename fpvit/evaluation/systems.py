@@ -14,27 +14,9 @@ from numpy.typing import ArrayLike
 
 from fpvit.base.errors import InputError
 from fpvit.base.mesh import make_mesh
-from fpvit.evaluation.identification import (
-    FPIRS,
-    LEFT_OUT_SHARE,
-    RANKS,
-    Search,
-    SearchProtocol,
-    draw_protocol,
-    gallery_protocol,
-    search_estimates,
-    search_rates,
-)
-from fpvit.evaluation.intervals import (
-    ENOUGH_FALSE_ACCEPTS,
-    Estimate,
-    Estimates,
-    Rate,
-    difference,
-    estimates_of,
-    grain_of,
-    rate_key,
-)
+from fpvit.evaluation import identification, intervals
+from fpvit.evaluation.identification import FPIRS, RANKS, Search, SearchProtocol
+from fpvit.evaluation.intervals import Estimate, Estimates, Rate, estimates_of, rate_key
 from fpvit.evaluation.protocols import Comparisons
 from fpvit.evaluation.score_files import PairScores
 from fpvit.evaluation.trials import LEAST_SUBJECTS, ListedTrials, TiledTrials, Trials
@@ -122,15 +104,15 @@ class Result:
         paths = [f"cmc/{rank}" for rank in RANKS if rank <= len(self.search.cmc)]
         paths += [f"fnir_at_fpir/{rate_key(fpir)}" for fpir in FPIRS]
         figures = _figures_of({path: self.estimates.get(f"search/{path}") for path in paths})
-        intervals = figures.pop("intervals")
+        ends = figures.pop("intervals")
         return {
             "gallery": len(protocol.gallery),
             "probes": len(protocol.probes),
-            "left_out_share": 0.0 if (protocol.mates < 0).any() else LEFT_OUT_SHARE,
+            "left_out_share": 0.0 if (protocol.mates < 0).any() else identification.LEFT_OUT_SHARE,
             "non_mated_probes": strangers,
             **figures,
             "unsupported_fpirs": _unsupported(FPIRS, strangers),
-        }, intervals
+        }, ends
 
 
 def evaluate_embeddings(
@@ -193,7 +175,7 @@ def score_array(scores: Float[np.ndarray, " pairs"], compared: Comparisons, seed
         searched = scores.reshape(compared.probes, -1)[:, protocol.gallery - compared.probes]
     best = best_of_layers(searched, protocol.layers)
     found = rank_mates(best, protocol.mates, protocol.on_watchlist)
-    return Scored(compared, trials, search_rates(protocol, found))
+    return Scored(compared, trials, identification.search_rates(protocol, found))
 
 
 def score_file(pairs: PairScores, compared: Comparisons, seed: int) -> Scored:
@@ -224,21 +206,23 @@ def search_with_distractors(
 
 def _search_protocol(compared: Comparisons, seed: int) -> SearchProtocol:
     if compared.probes is None:
-        return draw_protocol(compared.owners.fingers, seed)
-    return gallery_protocol(compared.owners.fingers, compared.probes, seed)
+        return identification.draw_protocol(compared.owners.fingers, seed)
+    return identification.gallery_protocol(compared.owners.fingers, compared.probes, seed)
 
 
 def _search(embeddings: np.ndarray, protocol: SearchProtocol, bits: bool) -> Search:
     who = protocol.probes, protocol.gallery, protocol.mates, protocol.on_watchlist
     found = search_embeddings(embeddings, *who, make_mesh(), protocol.layers, bits)
-    return search_rates(protocol, found)
+    return identification.search_rates(protocol, found)
 
 
 def measure(scored: Scored, quality: np.ndarray | None = None) -> Result:
     """Computes every figure of a system. `quality` has a value for each print, higher if better."""
     compared, trials, search, notes = scored.compared, scored.trials, scored.search, [*scored.notes]
     owners = compared.owners
-    estimates = estimates_of(trials) | (search_estimates(search, owners) if search else {})
+    estimates = estimates_of(trials) | (
+        identification.search_estimates(search, owners) if search else {}
+    )
     parts: Entry = {"by_sensor": {}, "by_sensor_pair": [], "same_person": None}
     if len(sensors := sorted(set(compared.sensors) - {""})) > _MOST_SENSORS:
         notes.append(f"There are {len(sensors):,} sensors, which are too many to show apart.")
@@ -330,7 +314,7 @@ def error_versus_discard(
     points: Points = {key: [] for key in ("far", "discarded", "frr", "frr_low", "frr_high")}
     for least in np.unique(np.sort(worse)[(_DISCARDED_SHARES * len(worse)).astype(int)]):
         kept = worse >= least
-        grain = grain_of(np.bincount(np.append(first[kept], second[kept])))
+        grain = intervals.grain_of(np.bincount(np.append(first[kept], second[kept])))
         errors, pairs = owners.count(first[kept & missed]), owners.count(first[kept])
         rate = Rate.of(float(missed[kept].mean()), errors, pairs, int(kept.sum()), grain)
         row = far, float(np.mean(~kept)), rate.value, *rate.estimate().interval
@@ -358,7 +342,7 @@ def paired_differences(
     for (first, ours), (second, theirs) in itertools.combinations(estimates.items(), 2):
         if measured_on[first] == measured_on[second]:
             keys = (key for key in ours if key in theirs and not key.startswith("threshold"))
-            gaps = {key: difference(ours[key], theirs[key]) for key in keys}
+            gaps = {key: intervals.difference(ours[key], theirs[key]) for key in keys}
             entries.append({"systems": [first, second], **_figures_of(gaps)})
     return entries
 
@@ -374,19 +358,23 @@ def _verification_entry(counts: tuple[int, int], estimates: Estimates) -> Entry:
 def _figures_of(estimates: Mapping[str, Estimate | None]) -> Entry:
     """Nests values by paths such as "tar_at_far/0.01", and their intervals under "intervals"."""
     values: Entry = {}
-    intervals: Entry = {}
+    ends: Entry = {}
     for path, one in estimates.items():
         *parents, last = path.split("/")
-        for branch, leaf in ((values, one and one.value), (intervals, one and one.interval)):
+        for branch, leaf in ((values, one and one.value), (ends, one and one.interval)):
             for parent in parents:
                 branch = branch.setdefault(parent, {})
             branch[last] = leaf
-    return values | {"intervals": intervals}
+    return values | {"intervals": ends}
 
 
 def _unsupported(rates: Iterable[float], trials: int) -> list[str]:
     """Lists the false-accept rates that allow too few errors in so many trials to be trusted."""
-    return [rate_key(rate) for rate in rates if allowed_errors(rate, trials) < ENOUGH_FALSE_ACCEPTS]
+    return [
+        rate_key(rate)
+        for rate in rates
+        if allowed_errors(rate, trials) < intervals.ENOUGH_FALSE_ACCEPTS
+    ]
 
 
 def error_points(roc: Roc) -> Points:

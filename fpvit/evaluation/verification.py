@@ -78,11 +78,6 @@ class Roc:
         score = self.thresholds[index]
         return float(np.nextafter(score, score.dtype.type(np.inf)))
 
-    @property
-    def zero_fmr(self) -> float:
-        """The lowest FRR at which no impostor pair is accepted."""
-        return float(self.frr[self.place_of(0)])
-
     def place_of(self, false_accepts: int) -> int:
         """Returns the first entry of `far` and `frr` that has at most this many false accepts."""
         return bisect.bisect_left(self._false_accepts, -false_accepts, key=operator.neg)

@@ -105,11 +105,6 @@ class Job:
         checks = [one for c in self.commands for one in (c.data_preflight, c.preflight) if one]
         return [url for check in checks for url in check.bucket_documents]
 
-    @property
-    def python_path(self) -> str:
-        """Returns the folders that the workers unpack `archives` into, as PYTHONPATH lists them."""
-        return ":".join(archive.folder for archive in self.archives)
-
     def with_code(self, requirements: Sequence[str], include: Sequence[str]) -> "Job":
         """Returns a copy whose config and plug-in files travel in `archives`.
 

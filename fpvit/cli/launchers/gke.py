@@ -86,10 +86,6 @@ class Workload:
         one = tpu_slice(self.accelerator_type).hardware
         return dataclasses.replace(one, devices=one.devices * self.slices)
 
-    def check_offline(self) -> None:
-        """Makes the remaining checks for a dry run, which reaches no bucket."""
-        self._check(Access())
-
     def command(self) -> list[str]:
         """Returns the xpk command that creates the workload."""
         lines = []
@@ -110,8 +106,9 @@ class Workload:
             f"--command={'; '.join(lines)}",
         ]
 
-    def describe(self) -> str:
-        """Returns the command that `run` would run."""
+    def dry_run(self) -> str:
+        """Checks the job without reaching a bucket, and returns the command that would be run."""
+        self._check(Access())
         return shell.join(self.command())
 
     def run(self) -> int:

@@ -26,16 +26,7 @@ from fpvit.base.terminal import aligned
 from fpvit.cli.data import estimate
 from fpvit.cli.launchers.shell import Access
 from fpvit.configs.reproductions import REPRODUCTIONS
-from fpvit.data import records
-from fpvit.data.dataset import (
-    BEGUN,
-    UNFINISHED,
-    Dataset,
-    checked_weights,
-    holds_shards,
-    identity_of,
-    require_mixable,
-)
+from fpvit.data import dataset, records
 from fpvit.data.labels import FoldSettings
 from fpvit.data_prep.costs import Estimate
 from fpvit.inference.model import load_model
@@ -54,8 +45,7 @@ from fpvit.training.config import (
     require_divisible,
 )
 from fpvit.training.job import differences, initial_weights, make_plan
-from fpvit.training.paper import study as reproductions
-from fpvit.training.paper.study import choose_folds, choose_models
+from fpvit.training.paper import study
 from fpvit.training.recipe import canvas_of, in_recipe_keys, network_of, read_recipe
 
 log = logging.getLogger(__name__)
@@ -162,14 +152,14 @@ class Preflight:
             identity = None
             if all(data) and self.pending.keys().isdisjoint(self.data):
                 identities = [_identity_for(run, document) for document in data if document]
-                identity = identity_of(identities, self.mix)
+                identity = dataset.identity_of(identities, self.mix)
             # The workers resolve --init-from on their own disks, so they compare that.
             changes = differences(run, training.config, identity, None, training.fold)
             RUN.refuse(workdir, changes)
 
     def _require_mixable(self, documents: Mapping[str, dict[str, Any] | None]) -> None:
         """Refuses data sets that `train` would not mix, as far as they could be read."""
-        require_mixable(
+        dataset.require_mixable(
             [
                 (path, CanvasSettings.from_dict(document["canvas"]), document["content_digest"])
                 for path in self.data
@@ -206,9 +196,9 @@ class Preflight:
             return self.pending[path]
         if is_remote(path):
             return self._bucket_document(_document_url(path), access)
-        if not (holds_shards(local_path(path)) or (access.same_disk and self.only_shards)):
+        if not (dataset.holds_shards(local_path(path)) or (access.same_disk and self.only_shards)):
             return None
-        shards = Dataset(path)
+        shards = dataset.Dataset(path)
         for training in self.trainings if self.only_shards else ():
             if training.fold is None or path == self.data[0]:  # A fold divides only the first set.
                 make_plan(training.config, shards.labels, list(shards.failed), training.fold)
@@ -233,8 +223,8 @@ class Preflight:
 class DataPreflight:
     """Holds a `synthesize` or `prepare` command, whose own dry run makes the checks."""
 
+    given: Mapping[str, Any]  # These are the values of all its flags.
     out: str
-    estimate: Callable[[str], Estimate]  # This estimates the command for the given --out.
     source: str | None = None  # Only `prepare` has one.
     planned: dict[str, Any] | None = None  # This is what is known of the shards' fpvit.json.
     is_source_pending: bool = False
@@ -244,7 +234,7 @@ class DataPreflight:
         """Returns the objects that `run` reads through its `Access`."""
         if self.source or not is_remote(self.out):
             return []
-        return [f"{self.out.rstrip('/')}/{name}" for name in (records.DOCUMENT, BEGUN)]
+        return [f"{self.out.rstrip('/')}/{name}" for name in (records.DOCUMENT, dataset.BEGUN)]
 
     def run(self, cores: int | None, access: Access) -> None:
         """Refuses what the command would refuse, and logs its time on `cores` and its storage."""
@@ -253,11 +243,11 @@ class DataPreflight:
             if self.source and not self._has_source(self.source, access):
                 log.warning("%s cannot be read from here, so there is no estimate.", self.source)
                 return
-            estimate = self._estimate(access)
+            found = self._estimate(access)
         except OSError as error:  # The workers may have access that this machine lacks.
             log.warning("The data could not be read, so there is no estimate: %s", error)
             return
-        log.info(aligned(estimate.facts(*([cores] if cores else _SOME_CORES))))
+        log.info(aligned(found.facts(*([cores] if cores else _SOME_CORES))))
 
     def _has_source(self, source: str, access: Access) -> bool:
         if self.is_source_pending:
@@ -275,16 +265,18 @@ class DataPreflight:
         """Estimates for the real --out if that is in reach, and else for a stand-in."""
         is_in_reach = is_remote(self.source) if is_remote(self.out) else access.same_disk
         if is_in_reach:
-            return self.estimate(self.out)
+            return estimate(self.given)
         with tempfile.TemporaryDirectory() as folder:
             # Its two documents say what a synthetic set holds. Without the rest, it is unfinished.
-            for url, name in zip(self.bucket_documents, (records.DOCUMENT, BEGUN), strict=False):
+            for url, name in zip(
+                self.bucket_documents, (records.DOCUMENT, dataset.BEGUN), strict=False
+            ):
                 with contextlib.suppress(FileNotFoundError):
                     if access.read_object and (content := access.read_object(url)):
-                        Path(folder, UNFINISHED).mkdir(exist_ok=True)
+                        Path(folder, dataset.UNFINISHED).mkdir(exist_ok=True)
                         Path(folder, name).write_bytes(content)
             try:
-                return self.estimate(folder)
+                return estimate({**self.given, "out": folder})
             except InputError as error:
                 raise InputError(str(error).replace(folder, self.out.rstrip("/"))) from error
 
@@ -300,11 +292,7 @@ def for_data(given: Mapping[str, Any], is_source_pending: bool) -> DataPreflight
     else:
         local_path(given["out"])  # Image files cannot go to a bucket.
 
-    def estimate_for(out: str) -> Estimate:
-        return estimate({**given, "out": out})
-
-    source = given.get("source")
-    return DataPreflight(given["out"], estimate_for, source, planned, is_source_pending)
+    return DataPreflight(given, given["out"], given.get("source"), planned, is_source_pending)
 
 
 def for_train(given: Mapping[str, Any]) -> Preflight:
@@ -321,21 +309,21 @@ def for_train(given: Mapping[str, Any]) -> Preflight:
         source or "the run", config, init_from=given["init_from"], fold=given["fold"]
     )
     file = None if is_recorded or source in PRESETS else source
-    mix = checked_weights(given["mix"], len(data))
+    mix = dataset.checked_weights(given["mix"], len(data))
     return Preflight([training], data, only_shards=True, config_file=file, workdir=workdir, mix=mix)
 
 
 def for_reproduce(given: Mapping[str, Any]) -> Preflight:
     """Loads the config of a `reproduce` command, whose flags are `given`."""
-    whole = reproductions.load_reproduction(given["config"], given["overrides"])
-    choose_folds(whole, given["folds"])
+    whole = study.load_reproduction(given["config"], given["overrides"])
+    study.choose_folds(whole, given["folds"])
     starts = given["init_from"]
     for model in starts.keys() - set(whole.models):
         raise unknown("model", model, whole.models)
     trainings = []
-    for model in choose_models(given["models"]):
+    for model in study.choose_models(given["models"]):
         # The two stages differ only in their length, so one step stands for both.
-        config, _ = (reproductions.run_config(whole, model, one) for one in reproductions.STAGES)
+        config, _ = (study.run_config(whole, model, one) for one in study.STAGES)
         key = f"own.{model}.batch_size" if whole.own[model].batch_size else "train.batch_size"
         wording = functools.partial(_in_keys_of_reproduce, model, key)
         trainings.append(Training(model, config, key, starts.get(model), wording=wording))
@@ -398,7 +386,7 @@ def _check_start(training: Training, canvas: CanvasSettings | None, access: Acce
 @contextlib.contextmanager
 def _in_keys_of_reproduce(model: str, key: str) -> Iterator[None]:
     try:
-        with reproductions.in_our_keys(reproductions.PRETRAIN, model):
+        with study.in_our_keys(study.PRETRAIN, model):
             yield
     except InputError as error:  # The key of the batch size was whole already.
         raise InputError(str(error).replace(f"train.{key}", key)) from error

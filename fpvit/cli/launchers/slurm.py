@@ -78,12 +78,6 @@ class BatchJob:
             kind = one.name.removesuffix("-1")
         return find_hardware(f"{kind}-{self.nodes * (self.gpus_per_node or 1)}")
 
-    def check_offline(self) -> None:
-        """Makes the remaining checks for a dry run, which reaches no bucket."""
-        self._check(Access(same_disk=True))
-        if self._lacks_cuda():  # A dry run may be tried away from the cluster.
-            log.warning("A launch from here would be refused. %s", _NO_CUDA)
-
     def command(self) -> list[str]:
         """Returns the sbatch command, which reads the script from standard input.
 
@@ -138,8 +132,11 @@ class BatchJob:
         lines.append(" &&\n".join(shell.join([*srun, *one.words]) for one in self.job.commands))
         return "\n".join(lines) + "\n"
 
-    def describe(self) -> str:
-        """Returns the command and the script that `run` would submit, as one shell command."""
+    def dry_run(self) -> str:
+        """Checks the job without reaching a bucket, and returns a shell command that submits it."""
+        self._check(Access(same_disk=True))
+        if self._lacks_cuda():  # A dry run may be tried away from the cluster.
+            log.warning("A launch from here would be refused. %s", _NO_CUDA)
         return f"{shell.join(self.command())} <<'END'\n{self.script()}END"
 
     def run(self) -> int:

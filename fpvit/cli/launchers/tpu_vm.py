@@ -88,11 +88,8 @@ class _WorkerCommands:
         if len(lines) > 1:
             self.command = ["bash", "-c", shell.in_turn(list(map(shell.join, lines)))]
         if self.job.archives:
-            self.command = ["env", f"PYTHONPATH={self.job.python_path}", *self.command]
-
-    def renew(self) -> None:
-        """Gives the job a new ID, without which a worker would not start it a second time."""
-        self.id = _new_id()
+            folders = ":".join(archive.folder for archive in self.job.archives)
+            self.command = ["env", f"PYTHONPATH={folders}", *self.command]
 
     def put_files(self, folder: Path) -> None:
         """Writes the files that `files` names into `folder`."""
@@ -188,16 +185,13 @@ class Launch:
         self.steps = _WorkerCommands(gcloud, job, options) if job else None
         self.files = [WORKER_FILE, *(self.steps.files if self.steps else [])]
 
-    def check_offline(self) -> None:
-        """Makes the remaining checks for a dry run, which asks nothing of Google."""
+    def dry_run(self) -> str:
+        """Checks the job without asking Google, and returns the commands that would be run."""
         if self._unlisted:
             raise InputError(self._unlisted)
-        if self.steps:
-            _check(self.steps.job, self._kind, Access())
-
-    def describe(self) -> str:
-        """Returns the commands that `run` would run, in order, with its conditions as comments."""
         gcloud, options, steps = self.gcloud, self.options, self.steps
+        if steps:
+            _check(steps.job, self._kind, Access())
         lines: list[str] = []
 
         def add(comment: str, *commands: list[str]) -> None:
@@ -337,7 +331,7 @@ class Launch:
                 self._create(request)
             elif count and self.steps:
                 log.info("Restarting the job on the same TPU: %d of at most %d.", count, most)
-                self.steps.renew()
+                self.steps.id = _new_id()  # A worker starts a job of one ID only once.
                 self._idle = True
             try:
                 self.tpu.wait_until_ready()
