@@ -269,14 +269,22 @@ def _as_on_the_workers(line: list[str], mark: str) -> tuple[list[str], dict[str,
         words = [words[0], "--distributed", *words[1:]]
     for plugin in flags.get("plugin", []):
         load_plugin(plugin)
-    # The workers do not get this machine's environment. A gallery brings its own model.
-    has_own = any(flags.get(name) for name in ("model", "gallery", "scores"))
-    if "model" in flags and not has_own and (model := os.environ.get(VARIABLE)):
+    # The workers do not get this machine's environment.
+    if _takes_default_model(words[0], flags) and (model := os.environ.get(VARIABLE)):
         words = [words[0], f"--model={model}", *words[1:]]
         flags["model"] = model
     if chosen is training.reproduce:
         flags |= training.chosen_runs(flags)
     return words, flags
+
+
+def _takes_default_model(name: str, flags: Mapping[str, Any]) -> bool:
+    """Tells whether a command would use the model that FPVIT_MODEL names."""
+    if "model" not in flags or flags["model"] or name == "check":
+        return False
+    if flags.get("scores"):  # Score files are evaluated alone, unless a way of scoring is given.
+        return any(flags[way] for way in ("rerank", "minutiae_only", "bits"))
+    return name == "reenroll" or not flags.get("gallery")  # A gallery brings its own model.
 
 
 def _planned_shards(path: str, earlier: Sequence["Command"]) -> dict[str, Any] | None:

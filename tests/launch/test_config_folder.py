@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from fpvit.base.errors import InputError
+from fpvit.cli import launch
 from fpvit.cli.launchers import command
 
 POD = ["tpu-vm", "--name=pod", "--zone=us-east5-b"]
@@ -213,6 +214,22 @@ def test_the_workers_get_the_model_that_this_machine_would_use(fakes, monkeypatc
     monkeypatch.setenv("FPVIT_MODEL", "latest")
     fakes.launch(*POD, "--", "embed", "gs://b/prints", "--out=gs://b/vectors.npz")
     assert "--model=latest" in fakes.words(0)
+
+
+@pytest.mark.parametrize(
+    ("line", "takes_it"),
+    [
+        ("reenroll old.db prints --out new.db", True),
+        ("evaluate prints --scores s.csv --rerank --out report", True),
+        ("evaluate prints --scores s.csv --out report", False),
+        ("search old.db prints", False),
+        ("check old.db", False),
+    ],
+)
+def test_only_a_command_that_would_use_the_default_model_is_given_it(line, takes_it, monkeypatch):
+    monkeypatch.setenv("FPVIT_MODEL", "v1")
+    words, _ = launch._as_on_the_workers(line.split(), "--")
+    assert ("--model=v1" in words) == takes_it
 
 
 @pytest.mark.slow
