@@ -38,7 +38,7 @@ def quality(as_json: bool, **given: Any) -> None:
 )
 def minutiae(prints: list[str], out: str, **given: Any) -> None:
     """Extract minutiae to files, and draw them on the prints."""
-    print(f"Minutiae of {len(fpvit.write_minutiae(prints, out, **flags)):,} print(s) in {out}")
+    print(f"Minutiae of {len(fpvit.write_minutiae(prints, out, **given)):,} print(s) in {out}")
 
 
 @command(

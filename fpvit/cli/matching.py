@@ -77,7 +77,7 @@ def embed(
 )
 def template(**given: Any) -> None:
     """Turn images into templates, which are small files that can be matched in their place."""
-    print(f"{len(fpvit.write_templates(**flags)):,} template(s) in {given['out']}")
+    print(f"{len(fpvit.write_templates(**given)):,} template(s) in {given['out']}")
 
 
 def print_decision(result: "fpvit.Comparison", as_json: bool) -> None:

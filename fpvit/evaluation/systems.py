@@ -220,9 +220,9 @@ def measure(scored: Scored, quality: np.ndarray | None = None) -> Result:
     """Computes every figure of a system. `quality` has a value for each print, higher if better."""
     compared, trials, search, notes = scored.compared, scored.trials, scored.search, [*scored.notes]
     owners = compared.owners
-    estimates = estimates_of(trials) | (
-        identification.search_estimates(search, owners) if search else {}
-    )
+    estimates = estimates_of(trials)
+    if search:
+        estimates |= identification.search_estimates(search, owners)
     parts: Entry = {"by_sensor": {}, "by_sensor_pair": [], "same_person": None}
     if len(sensors := sorted(set(compared.sensors) - {""})) > _MOST_SENSORS:
         notes.append(f"There are {len(sensors):,} sensors, which are too many to show apart.")
@@ -370,11 +370,8 @@ def _figures_of(estimates: Mapping[str, Estimate | None]) -> Entry:
 
 def _unsupported(rates: Iterable[float], trials: int) -> list[str]:
     """Lists the false-accept rates that allow too few errors in so many trials to be trusted."""
-    return [
-        rate_key(rate)
-        for rate in rates
-        if allowed_errors(rate, trials) < intervals.ENOUGH_FALSE_ACCEPTS
-    ]
+    enough = intervals.ENOUGH_FALSE_ACCEPTS
+    return [rate_key(rate) for rate in rates if allowed_errors(rate, trials) < enough]
 
 
 def error_points(roc: Roc) -> Points:

@@ -268,13 +268,11 @@ class DataPreflight:
             return estimate(self.given)
         with tempfile.TemporaryDirectory() as folder:
             # Its two documents say what a synthetic set holds. Without the rest, it is unfinished.
-            for url, name in zip(
-                self.bucket_documents, (records.DOCUMENT, dataset.BEGUN), strict=False
-            ):
+            for url in self.bucket_documents:
                 with contextlib.suppress(FileNotFoundError):
                     if access.read_object and (content := access.read_object(url)):
                         Path(folder, dataset.UNFINISHED).mkdir(exist_ok=True)
-                        Path(folder, name).write_bytes(content)
+                        Path(folder, url.removeprefix(self.out).lstrip("/")).write_bytes(content)
             try:
                 return estimate({**self.given, "out": folder})
             except InputError as error:
