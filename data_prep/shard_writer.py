@@ -112,8 +112,9 @@ class SyntheticFingers:
         return len(self.numbers) * self.impressions
 
     def sample(self, prints: int) -> "SyntheticFingers":
-        """Returns as many of the fingers as have about this number of prints."""
-        return dataclasses.replace(self, numbers=self.numbers[: max(1, prints // self.impressions)])
+        """Returns the first fingers, with about this number of prints in all."""
+        each = min(self.impressions, prints)
+        return SyntheticFingers(self.generator, self.numbers[: prints // each], each)
 
     def outcomes(self, form: RecordForm, workers: int | None) -> Iterator[LabelledOutcome]:
         """Yields the label and the outcome of each print."""
@@ -131,16 +132,14 @@ class SyntheticFingers:
         finger, subject = names_of(self.generator, number)
         usable: list[Outcome[Canvas]] = []
         refused: list[Outcome[Canvas]] = []
-        most, asked = 2 * self.impressions + _SPARE_PRINTS, self.impressions
-        while len(usable) < self.impressions and (tried := len(usable) + len(refused)) < most:
-            for index, made in enumerate(self.generator.prints(number, asked)[tried:], tried + 1):
-                scan = Scan(made.image / np.float32(255), (PPI, PPI))
-                draw = functools.partial(_drawn, form, impression=made)
-                outcome = process(draw, Source(f"{finger}_{index}", "", image=scan), form.canvas)
-                (refused if outcome.failure else usable).append(outcome)
-                if len(usable) == self.impressions:
-                    break
-            asked = min(most, asked + self.impressions - len(usable) + 1)
+        tries = self.generator.each_print(number, 2 * self.impressions + _SPARE_PRINTS)
+        for index, made in enumerate(tries, start=1):
+            scan = Scan(made.image / np.float32(255), (PPI, PPI))
+            draw = functools.partial(_drawn, form, impression=made)
+            outcome = process(draw, Source(f"{finger}_{index}", "", image=scan), form.canvas)
+            (refused if outcome.failure else usable).append(outcome)
+            if len(usable) == self.impressions:
+                break
         lacking = self.impressions - len(usable)
         kept = sorted([*usable, *refused[:lacking]], key=lambda outcome: outcome.name)
         labelled: list[LabelledOutcome] = [
@@ -152,7 +151,7 @@ class SyntheticFingers:
 def on_devices() -> bool:
     """Tells whether the user asks for the front end to run on an accelerator.
 
-    Dataset are otherwise made on the cores, so that they are the same on any machine, and so that a
+    Shards are otherwise made on the cores, so that they are the same on any machine, and so that a
     training run can keep the accelerator.
     """
     return os.environ.get(SETTING, "").strip().lower() == "devices"
@@ -400,7 +399,7 @@ def assemble(plan: DatasetPlan) -> None:
             if before is not None:
                 labels.writelines(before.label_text())
                 totals.add(before.document["totals"])
-                failed, lengths = list(before.document["failed"]), _lengths_of(before)
+                failed, lengths = list(before.document["failed"]), dict(before.files.lengths)
                 sizes = {name: before.document["files"][name] for name in lengths}
                 last = {key: before.document[key] for key in _KEPT_OF_EARLIER}
                 earlier = [*before.document["earlier"], last | {"failed": len(failed)}]
@@ -432,12 +431,6 @@ def assemble(plan: DatasetPlan) -> None:
             file.unlink()
     write_document(out / records.DOCUMENT, records.KIND, records.VERSION, document)
     remove_folder(out / UNFINISHED)
-
-
-def _lengths_of(shards: Dataset) -> dict[str, int]:
-    """Counts each shard's records without TFDS's file, which a killed extension has replaced."""
-    names = sorted(shards.document["files"].keys() - {records.LABELS, records.OWNERS})
-    return dict(zip(names, shards.document["lengths"], strict=True))
 
 
 def _receipts(shards: Sequence[ShardPlan]) -> Iterator[dict[str, Any]]:

@@ -162,8 +162,11 @@ class Dataset:
         """Holds the record files. TFDS's own opening would make requests for each of them."""
         names = sorted(self.document["files"].keys() - {LABELS, OWNERS})
         with naming_damage(self.path / TFDS_INFO, _REMEDY):
-            (split,) = json.loads(self.small_file(TFDS_INFO))["splits"]
-            lengths = dict(zip(names, map(int, split["shardLengths"]), strict=True))
+            # An extension replaces TFDS's file, so a set that can grow states the lengths itself.
+            if not (counts := self.document.get("lengths")):
+                (split,) = json.loads(self.small_file(TFDS_INFO))["splits"]
+                counts = split["shardLengths"]
+            lengths = dict(zip(names, map(int, counts), strict=True))
         self._require_all(sum(lengths.values()), TFDS_INFO)
         return RecordFiles(self.path, lengths, self.settings)
 

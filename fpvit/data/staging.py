@@ -143,14 +143,15 @@ def _copied(shards: Dataset, folder: Path) -> Iterator[Dataset]:
         remove_unfinished(copy)
         missing = _missing(shards, folder)
         if missing or not _opens(copy):
-            names = list(dict.fromkeys([*missing, records.LABELS, *records.TFDS_METADATA]))
+            names = list(dict.fromkeys([*missing, records.LABELS, *_small_files(shards)]))
             with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
                 copies = pool.map(lambda name: copy_file(shards.path / name, copy / name), names)
                 list(progress("stage", len(names), "file", copies))
             copy_file(shards.path / records.DOCUMENT, copy / records.DOCUMENT)
-        opened = Dataset(copy)
+        opened = Dataset(copy, whole=False)
         if opened.identity != shards.identity:
             raise InputError(f"{shards.path} changed while it was copied. Run this command again.")
+        opened.require_whole()
         yield opened
 
 
@@ -189,9 +190,14 @@ def _opens(copy: Path) -> bool:
     try:
         shards = Dataset(copy)
         has_labels = sum(map(len, shards.label_text())) > 0  # They can take a gigabyte.
-        return has_labels and all(map(shards.small_file, records.TFDS_METADATA))
+        return has_labels and all(map(shards.small_file, _small_files(shards)))
     except InputError:
         return False
+
+
+def _small_files(shards: Dataset) -> list[str]:
+    """Names the files that have a checksum and are read whole. Format version 1 has no owners."""
+    return [*records.TFDS_METADATA, *shards.document["files"].keys() & {records.OWNERS}]
 
 
 def _name_of(shards: Dataset) -> str:

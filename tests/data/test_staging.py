@@ -174,6 +174,20 @@ def test_the_labels_of_a_copy_are_verified_in_blocks_and_mended(remote, tmp_path
     assert file.read_bytes() == intact and file.name not in whole
 
 
+def test_the_owners_of_a_copy_are_mended(remote, shards, tmp_path):
+    file = kept(remote, tmp_path).path / "owners.safetensors"
+    file.write_bytes(file.read_bytes()[::-1])
+    assert kept(remote, tmp_path).labels == shards.labels
+
+
+def test_a_set_that_grows_during_the_copy_is_not_called_damaged(remote, tmp_path):
+    files = remote.document["files"] | {"a-new-shard": 1}
+    document = sealed(remote.document | {"content_digest": "extended", "files": files})
+    (fake_buckets.on_disk(remote.path) / "fpvit.json").write_text(json.dumps(document))
+    with pytest.raises(fpvit.InputError, match="changed while it was copied"):
+        kept(remote, tmp_path)
+
+
 def test_too_small_a_disk_is_refused_before_copying(remote, tmp_path, monkeypatch):
     monkeypatch.setattr(staging, "free_bytes", lambda _: 10)
     with pytest.raises(fpvit.InputError, match="--stage needs"):

@@ -83,7 +83,7 @@ def test_the_defaults_are_those_of_the_recommended_recipe(tmp_path, capsys):
 def test_an_extension_appends_and_gives_the_set_that_one_command_would(nine, ten, tmp_path):
     out = shutil.copytree(nine.path, tmp_path / "out")
     reading, before = Dataset(out), stamps(out)
-    assert len(reading.labels) == sum(reading.files.lengths.values()) == 18
+    assert len(reading.labels) == 18  # Its record files are first opened after the extension.
     extended = synthesize(out, 10)
     assert_same(extended, ten)
     assert before.items() < stamps(out).items()
@@ -91,6 +91,7 @@ def test_an_extension_appends_and_gives_the_set_that_one_command_would(nine, ten
     for key in ("quality", "mean_minutiae", "subjects", "notices"):
         assert extended.document[key] == ten.document[key]
     assert_same(reading, nine)
+    assert sum(reading.files.lengths.values()) == 18
     assert_same(extended.as_it_was(nine.identity), nine)
 
 
@@ -104,7 +105,7 @@ def test_a_stopped_extension_in_a_bucket_goes_on(step, nine, ten, bucket, stoppe
     else:
         with pytest.raises(fpvit.InputError, match="is being extended"):
             Dataset(out)
-    monkeypatch.setattr(Generator, "prints", None)
+    monkeypatch.setattr(Generator, "each_print", None)
     assert_same(Dataset(on_disk(synthesize(out, 10).path)), ten)
 
 
@@ -184,7 +185,7 @@ def test_settings_that_refuse_every_print_end_the_command_early(tmp_path, monkey
         raise UnusableImage("it is hopeless")
 
     made = Generator().prints(1, 1)
-    monkeypatch.setattr(Generator, "prints", lambda _, finger, count: made * count)
+    monkeypatch.setattr(Generator, "each_print", lambda _, finger, count: made * count)
     monkeypatch.setattr("fpvit.front_ends.sources.load_print", refuse)
     with pytest.raises(fpvit.InputError, match="with these settings: it is hopeless"):
         synthesize(tmp_path, 100_000)
@@ -274,6 +275,11 @@ def test_a_dry_run_writes_nothing_and_is_near_the_truth(nine, tmp_path, capsys):
     assert printed.count(" 2 to make") == printed.count("storage") == 2
     assert "on 2,880 core(s)" in printed
     assert not os.listdir(tmp_path) and len(Dataset(nine.path)) == 18
+
+
+def test_a_dry_run_makes_few_prints_however_many_a_finger_has(tmp_path):
+    (shard,) = preparation.plan_synthesis(tmp_path, 1, 1000).shards
+    assert [len(shard.prints.sample(prints)) for prints in (1, 4, 32)] == [1, 4, 32]
 
 
 def test_a_dry_run_of_prepare_leaves_out_what_is_done(few, prints, shards, tmp_path, capsys):

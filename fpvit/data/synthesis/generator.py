@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +62,13 @@ class Generator:
 
     def prints(self, finger: int, impressions: int) -> list[Impression]:
         """Returns the first impressions of a finger. None depends on how many are asked for."""
+        return list(self.each_print(finger, impressions))
+
+    def each_print(self, finger: int, impressions: int) -> Iterator[Impression]:
+        """Yields those impressions, and makes each only when it is asked for."""
         grown = self.finger(finger)
         make = make_varied_impression if self.varied else make_impression
-        return [make(grown, self._random(finger, k + 1), self.wear) for k in range(impressions)]
+        return (make(grown, self._random(finger, k + 1), self.wear) for k in range(impressions))
 
     def _random(self, *numbers: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, *numbers])
