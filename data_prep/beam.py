@@ -25,17 +25,9 @@ from fpvit.base.storage import is_remote, path_of, write_bytes, write_json
 from fpvit.base.workers import core_count
 from fpvit.data.records import Label, RecordForm
 from fpvit.data.synthesis.generator import VERSION, Generator
+from fpvit.data_prep import shard_writer
 from fpvit.data_prep.layouts import Entry
-from fpvit.data_prep.shard_writer import (
-    REQUESTS_AT_ONCE,
-    ImageFiles,
-    LabelledOutcome,
-    ShardPlan,
-    SyntheticFingers,
-    is_written,
-    unwritten,
-    write_shard,
-)
+from fpvit.data_prep.shard_writer import ImageFiles, LabelledOutcome, ShardPlan, SyntheticFingers
 from fpvit.front_ends.sources import Source
 
 # Beam's own default runner would download a program.
@@ -45,7 +37,6 @@ _WAYS_TO_INSTALL = ("sdk_container_image", "extra_packages", "setup_file", "requ
 _WITH_JOB_SERVER = ("flink", "spark", "portable")
 
 _AGAIN = "The same command writes it again."
-
 _RESUME = "Finished shards are kept, and the same command goes on from there."
 
 _log = logging.getLogger(__name__)
@@ -93,7 +84,7 @@ class BeamJob:
             state = pipeline.run().wait_until_finish()
         except Exception as error:  # Each runner wraps a worker's error in its own.
             raise InputError(f"The Beam job failed: {error}\n{_RESUME}") from error
-        if left := len(unwritten(shards, out)):
+        if left := len(shard_writer.unwritten(shards, out)):
             raise InputError(
                 f"The Beam job ended as {state} with {left} shard(s) unwritten. {_RESUME}"
             )
@@ -120,8 +111,9 @@ def run_task(file: str, workers: int | None) -> None:
         # It would otherwise be recorded as a missing file, and the shard kept.
         if not os.path.isfile(image) and image not in task["absent"]:
             raise _invisible_to_worker(image)
-    if not is_written(shard):
-        write_shard(shard, _raise_temporary_failures(shard.prints.outcomes(shard.form, workers)))
+    if not shard_writer.is_written(shard):
+        outcomes = shard.prints.outcomes(shard.form, workers)
+        shard_writer.write_shard(shard, _raise_temporary_failures(outcomes))
 
 
 def _pipeline_options(given: Sequence[str]) -> PipelineOptions:
@@ -179,7 +171,7 @@ def _unknown_flags(flags: list[str]) -> list[str]:
 
 def _write_tasks(shards: Sequence[ShardPlan]) -> str:
     """Writes a task file for each shard, and returns the path of the file that lists them."""
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+    with ThreadPoolExecutor(shard_writer.REQUESTS_AT_ONCE) as threads:
         tasks = list(threads.map(_write_task, shards))
     write_json(index := shards[0].receipt.with_name("tasks.json"), tasks)
     return str(index)
@@ -192,7 +184,7 @@ def _write_task(shard: ShardPlan) -> str:
         content["generator"] = dataclasses.asdict(prints.generator)
         content["fingers"] = [prints.numbers.start, prints.numbers.stop, prints.impressions]
     else:
-        content["sources"] = [_fields_of(entry.source) for entry in prints.entries]
+        content["sources"] = [dataclasses.asdict(entry.source) for entry in prints.entries]
         content["labels"] = [dataclasses.astuple(entry.label) for entry in prints.entries]
     content["absent"] = [file for file in _local_files(shard) if not os.path.isfile(file)]
     file = shard.receipt.with_suffix(".task")
@@ -200,21 +192,13 @@ def _write_task(shard: ShardPlan) -> str:
     return str(file)
 
 
-def _fields_of(source: Source) -> list[Any]:
-    files = [source.minutiae_path, source.minutiae_format]
-    options = [source.part, source.raw_size, source.allow_unusable]
-    return [source.name, source.path, source.ppi and float(source.ppi), *files, *options]
-
-
 def _prints_of(task: dict[str, Any]) -> ImageFiles | SyntheticFingers:
     if "generator" in task:
         start, stop, impressions = task["fingers"]
         return SyntheticFingers(Generator(**task["generator"]), range(start, stop), impressions)
     sources = [
-        dataclasses.replace(
-            Source(*fields), part=position, raw_size=size and tuple(size), allow_unusable=allow
-        )
-        for *fields, position, size, allow in task["sources"]
+        Source(**fields | {"raw_size": fields["raw_size"] and tuple(fields["raw_size"])})
+        for fields in task["sources"]
     ]
     return ImageFiles(list(map(Entry, sources, (Label(*fields) for fields in task["labels"]))))
 

@@ -1,7 +1,6 @@
 """Estimates the time and the storage of making a data set, by making a small sample of it."""
 
 import dataclasses
-import functools
 import json
 import logging
 import tempfile
@@ -133,9 +132,7 @@ def estimate_images(
     can_write(out, generator, fingers, impressions, truth)
     left: Sequence[int] = range(1, fingers + 1)
     if out.is_dir():
-        left = list(
-            filter(functools.partial(lacks_files, out, generator, impressions, truth), left)
-        )
+        left = [n for n in left if lacks_files(out, generator, impressions, truth, n)]
     if not left:
         return Estimate()
     sample = left[: max(1, _SAMPLE_PRINTS // impressions)]

@@ -16,22 +16,9 @@ from fpvit.base.text_files import Row, read_table
 from fpvit.data.records import Label
 from fpvit.front_ends.resolver import prints_of
 from fpvit.front_ends.sources import Source
+from fpvit.prints import files
 from fpvit.prints.canvas import CanvasSettings
-from fpvit.prints.files import (
-    CONTAINER_SUFFIXES,
-    OWN_PICTURES,
-    RawSize,
-    as_raw_size,
-    as_text,
-    checked_path,
-    is_container,
-    is_image,
-    print_files,
-    same_name,
-    suffix_of,
-    walk,
-    without_image_suffix,
-)
+from fpvit.prints.files import CONTAINER_SUFFIXES, RawSize, as_text, suffix_of, without_image_suffix
 from fpvit.prints.minutiae_files import FORMATS, TRANSACTION, MinutiaeFolder, format_named
 from fpvit.prints.records import as_label, finger_of
 from fpvit.prints.scans import MAX_PPI, MIN_PPI, check_ppi
@@ -66,7 +53,7 @@ _ROLLED = re.compile(r"(?<![a-z])roll(ed|s)?(?![a-z])", re.IGNORECASE)
 _COMPANIONS = (
     "synthesis.json",
     "explanation.json",
-    *OWN_PICTURES,
+    *files.OWN_PICTURES,
     *(suffix for known in FORMATS.values() for suffix in known.suffixes),
 )
 
@@ -141,9 +128,9 @@ class Listing:
 
 def list_prints(source: StrPath, options: ListingOptions) -> Listing:
     """Lists the labelled images of a folder, a manifest or a transaction, sorted by name."""
-    source = checked_path(source)
+    source = files.checked_path(source)
     check_ppi(options.ppi)
-    position, raw_size = as_label(options.position), as_raw_size(options.raw_size)
+    position, raw_size = as_label(options.position), files.as_raw_size(options.raw_size)
     listing = _scan(source, options)
     _open_containers(listing, position, raw_size)
     if not listing.entries:
@@ -153,7 +140,7 @@ def list_prints(source: StrPath, options: ListingOptions) -> Listing:
         if first.label.name == second.label.name:
             if first.source.path == second.source.path:
                 raise InputError(f"{source} lists {first.label.name} twice. Keep one line.")
-            raise same_name(first.label.name, first.source.path, second.source.path)
+            raise files.same_name(first.label.name, first.source.path, second.source.path)
     if options.errata:
         _apply_errata(listing, any_path(options.errata))
         if not listing.entries:
@@ -240,7 +227,7 @@ def _list_sd302(listing: Listing, images: Iterable[str]) -> None:
 def _list_records(listing: Listing, images: Iterable[str]) -> None:
     """Adds each container to `listing` as one person, whose fingers `_open_containers` finds."""
     for image in images:
-        if is_image(image):
+        if files.is_image(image):
             listing.skipped[image] = "it is a plain image, which states no finger position"
         else:
             listing.add(image, without_image_suffix(image))
@@ -372,24 +359,24 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
         raise InputError("--pattern and --layout pattern go together.")
     if not source.exists():
         raise InputError(f"{source}: no such file or folder.")
-    if source.is_file() and layout in (None, "records") and is_container(source):
+    if source.is_file() and layout in (None, "records") and files.is_container(source):
         listing = Listing("records", source.parent)
         _list_records(listing, [source.name])
         return listing
     if source.is_file() or layout == "manifest":
-        if layout not in (None, "manifest") or source.is_dir() or is_image(source.name):
+        if layout not in (None, "manifest") or source.is_dir() or files.is_image(source.name):
             raise InputError(f"{source}: give a folder of prints, or {_MANIFEST}.")
         listing = Listing("manifest", source.parent)
         _list_manifest(listing, source)
         return listing
 
     stamps: dict[str, Stamp] = {}
-    files = list(walk(source, stamps))
-    images = print_files(source, files, with_raw=options.raw_size is not None)
+    found = list(files.walk(source, stamps))
+    images = files.print_files(source, found, with_raw=options.raw_size is not None)
     taken = set(images)
     others = {
         file: "not an image file"
-        for file in files
+        for file in found
         if file not in taken and not file.lower().endswith(_COMPANIONS)
     }
     listing = Listing(layout or _detect(source, images), source, skipped=others, stamps=stamps)
@@ -534,7 +521,7 @@ def _apply_source_options(listing: Listing, options: ListingOptions) -> None:
         raise InputError("--minutiae-format needs --minutiae, the folder that holds the files.")
     for index, entry in enumerate(listing.entries):
         path = own.file_of(entry.label.name) if own else entry.source.minutiae_path
-        ppi = options.ppi or entry.source.ppi
+        ppi = float(options.ppi) if options.ppi else entry.source.ppi
         source = replace(entry.source, ppi=ppi, minutiae_path=path, minutiae_format=format_name)
         source = replace(source, allow_unusable=bool(options.allow_unusable))
         listing.entries[index] = Entry(source, entry.label)

@@ -15,50 +15,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fpvit import __version__
-from fpvit.base import hosts
+from fpvit.base import hosts, storage
 from fpvit.base.deadline import stop_if_due
 from fpvit.base.errors import InputError
-from fpvit.base.storage import (
-    StrPath,
-    absolute,
-    any_path,
-    exclusive,
-    join_path,
-    read_document,
-    remove_folder,
-    require_empty,
-    write_document,
-)
+from fpvit.base.storage import StrPath, absolute, any_path, join_path
 from fpvit.base.terminal import progress
 from fpvit.base.workers import ordered_map, worker_count
 from fpvit.data import records
 from fpvit.data.dataset import BEGUN, UNFINISHED, Dataset, holds_shards
-from fpvit.data.synthesis.generator import (
-    Generator,
-    check_set,
-    require_same_set,
-    settings_in,
-    settings_of,
-)
+from fpvit.data.synthesis import generator
+from fpvit.data.synthesis.generator import Generator
+from fpvit.data_prep import shard_writer
 from fpvit.data_prep.layouts import Entry, Listing, ListingOptions, canvas_for, list_prints
-from fpvit.data_prep.shard_writer import (
-    DatasetPlan,
-    ImageFiles,
-    ShardPlan,
-    Stamps,
-    SyntheticFingers,
-    assemble,
-    input_digest,
-    on_devices,
-    unwritten,
-    write_shard,
-)
+from fpvit.data_prep.shard_writer import DatasetPlan, ImageFiles, ShardPlan, SyntheticFingers
 from fpvit.front_ends.sources import with_absolute_paths
 from fpvit.prints.canvas import CanvasSettings, as_flags, differing_settings
 
 if TYPE_CHECKING:
     from fpvit.data_prep.beam import BeamJob
-
 
 _WEAR = 0.8
 # A shard holds this share of the prints before it, within these bounds. A small set thus keeps
@@ -66,6 +40,7 @@ _WEAR = 0.8
 _SHARE, _FEWEST_PRINTS, _MOST_PRINTS = 1 / 64, 16, 1024
 
 _KIND, _VERSION = "fpvit unfinished shards", 1
+_BEGUN_KEYS = ("canvas", "layout", "input_digest")
 
 _log = logging.getLogger(__name__)
 
@@ -164,7 +139,7 @@ def prepare_listing(
 
 def synthetic_origin(listing: Listing) -> dict[str, Any] | None:
     """Returns the generator's settings if the listing is of a folder that `synthesize` wrote."""
-    return settings_in(listing.root) if listing.layout == "fvc" else None
+    return generator.settings_in(listing.root) if listing.layout == "fvc" else None
 
 
 def plan_preparation(
@@ -208,13 +183,13 @@ def _canvas_of(
 
 def _plan_listing(listing: Listing, out: Path, form: records.RecordForm) -> DatasetPlan:
     """Divides the images into shards, or refuses a folder that holds another finished set."""
-    stamps, entries = Stamps(listing), listing.entries
+    stamps, entries = shard_writer.Stamps(listing), listing.entries
     about = {
         "source": listing.root.resolve().name or listing.root.drive,  # A bucket has no name.
         "layout": listing.layout,
         "minutiae_from": sorted({entry.source.minutiae_from for entry in entries}),
         "skipped": listing.skipped,
-        "input_digest": input_digest(entries, form.canvas, stamps),
+        "input_digest": shard_writer.input_digest(entries, form.canvas, stamps),
         "synthetic": synthetic_origin(listing),
     }
     if (before := _finished_in(out)) is not None:
@@ -233,7 +208,7 @@ def _plan_listing(listing: Listing, out: Path, form: records.RecordForm) -> Data
             # Workers outlive a call, and would resolve relative paths against an earlier directory.
             ImageFiles([Entry(with_absolute_paths(entry.source), entry.label) for entry in share]),
             form,
-            f"{input_digest(share, form.canvas, stamps)} {form.pictures}",
+            f"{shard_writer.input_digest(share, form.canvas, stamps)} {form.pictures}",
         )
         for index, share in enumerate(shares)
     ]
@@ -253,12 +228,12 @@ def plan_synthesis(
     places: bool = False,
 ) -> DatasetPlan:
     """Plans what `synthesize_shards` would write, and refuses a folder that holds another set."""
-    check_set(fingers, impressions, seed, wear)
+    generator.check_set(fingers, impressions, seed, wear)
     if not isinstance(canvas, CanvasSettings):
         canvas = CanvasSettings.from_dict(canvas or {})
     folder, form = any_path(out), records.RecordForm(canvas, pictures, places)
-    generator = Generator(seed, wear, varied, look_alikes)
-    origin = settings_of(generator) | {"impressions": impressions}
+    maker = Generator(seed, wear, varied, look_alikes)
+    origin = generator.settings_of(maker) | {"impressions": impressions}
     settings = _flat_settings({"synthetic": origin, **dataclasses.asdict(form)})
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()
     about = {
@@ -278,11 +253,11 @@ def plan_synthesis(
             settings["fingers"] = min(fingers, done)
         if fingers == done:  # Nothing is added, so the set may be from any generator.
             settings["generator"] = stored["synthetic"]["generator"]
-        require_same_set(folder, _flat_settings(stored), settings)
+        generator.require_same_set(folder, _flat_settings(stored), settings)
     shards = [
         ShardPlan(
             absolute(join_path(folder, f"{records.RECORD_FILES}-{index:05d}")),
-            SyntheticFingers(generator, numbers, impressions),
+            SyntheticFingers(maker, numbers, impressions),
             form,
             f"{digest} {numbers.start} {numbers.stop}",
         )
@@ -321,20 +296,20 @@ def write_set(
     with hosts.together(distributed), contextlib.ExitStack() as stack:
         facts = {"the prints": [plan.about["input_digest"], len(shards)]}
         hosts.require_alike({"version": __version__, **facts, **dataclasses.asdict(plan.form)})
-        hosts.on_writer(lambda: stack.enter_context(exclusive(out)))
+        hosts.on_writer(lambda: stack.enter_context(storage.exclusive(out)))
         hosts.on_writer(lambda: _claim(plan))
         if shards:
             hosts.require_shared(out, "--out")
+            missing = hosts.on_writer(lambda: shard_writer.unwritten(shards, out))
             # The largest go first, so that no core is left alone with one at the end.
-            pending = [shards[index] for index in hosts.on_writer(lambda: unwritten(shards, out))]
-            pending.sort(key=lambda shard: -len(shard.prints))
+            pending = sorted((shards[i] for i in missing), key=lambda shard: -len(shard.prints))
             if done := len(shards) - len(pending):
                 _log.info("Resuming: %d of %d shards are done.", done, len(shards))
             if job and pending:
                 job.write(pending, out, workers)
             else:
                 _write_here(pending[hosts.index() :: hosts.count()], workers)
-            hosts.on_writer(lambda: assemble(plan))
+            hosts.on_writer(lambda: shard_writer.assemble(plan))
     return Dataset(out)
 
 
@@ -348,20 +323,20 @@ def _claim(plan: DatasetPlan) -> None:
         retry = "" if plan.can_grow else " To try any failed images again, delete it."
         _log.info("%s is finished already.%s", out, retry)
         if not begun or begun["input_digest"] == plan.about["input_digest"]:
-            remove_folder(out / UNFINISHED)
+            storage.remove_folder(out / UNFINISHED)
         return
     if begun and (begun["layout"] == records.SYNTHETIC) != plan.can_grow:
         raise InputError(
             f"{out} holds the unfinished shards of another command. Choose another --out."
         )
     origin = {key: plan.about[key] for key in ("layout", "input_digest", "synthetic")}
-    write_document(out / BEGUN, _KIND, _VERSION, dataclasses.asdict(plan.form) | origin)
+    storage.write_document(out / BEGUN, _KIND, _VERSION, dataclasses.asdict(plan.form) | origin)
 
 
 def _write_here(shards: Sequence[ShardPlan], workers: int | None) -> None:
     prints = sum(len(shard.prints) for shard in shards)
     count = worker_count(workers, prints)
-    if on_devices():
+    if shard_writer.on_devices():
         written = ordered_map(functools.partial(_write, workers=count), shards, 1)
     else:
         # After a crash, the shards that were under way are written with their prints kept apart.
@@ -376,7 +351,7 @@ def _write_here(shards: Sequence[ShardPlan], workers: int | None) -> None:
 
 
 def _write(shard: ShardPlan, workers: int = 1) -> int:
-    write_shard(shard, shard.prints.outcomes(shard.form, workers))
+    shard_writer.write_shard(shard, shard.prints.outcomes(shard.form, workers))
     return len(shard.prints)
 
 
@@ -386,7 +361,7 @@ def _finished_in(out: Path) -> Dataset | None:
         # An extension that was cut off may have replaced the small files already.
         return Dataset(out, whole=not (out / UNFINISHED).is_dir())
     if not holds_shards(out):
-        require_empty(out, "fpvit shards")
+        storage.require_empty(out, "fpvit shards")
     return None
 
 
@@ -395,7 +370,7 @@ def _begun_in(out: Path) -> dict[str, Any] | None:
     if not (out / BEGUN).is_file():
         return None
     try:
-        return read_document(out / BEGUN, _KIND, _VERSION, ["canvas", "layout", "input_digest"])
+        return storage.read_document(out / BEGUN, _KIND, _VERSION, _BEGUN_KEYS)
     except InputError as error:
         raise InputError(f"{error} Or delete it, and run the same command again.") from error
 

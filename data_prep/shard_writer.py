@@ -1,4 +1,7 @@
-"""Writes shards from images or from a seed, and turns them into a TFDS data set."""
+"""Writes shards from images or from a seed, and turns them into a TFDS data set.
+
+A written shard has a receipt, by which a second command sees whether it is up to date.
+"""
 
 import contextlib
 import dataclasses
@@ -18,20 +21,10 @@ from typing import Any
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
 
+from fpvit.base import storage
 from fpvit.base.checksums import OF_FILES, sha256_of
 from fpvit.base.errors import InputError
-from fpvit.base.storage import (
-    Stamp,
-    any_path,
-    atomic,
-    is_remote,
-    objects_below,
-    path_of,
-    read_document,
-    remove_folder,
-    sizes_of,
-    write_document,
-)
+from fpvit.base.storage import Stamp, atomic, is_remote, path_of
 from fpvit.base.workers import ordered_map
 from fpvit.data import records
 from fpvit.data.dataset import UNFINISHED, Dataset, blocks_of
@@ -39,18 +32,10 @@ from fpvit.data.labels import Owners
 from fpvit.data.records import Label, RecordForm
 from fpvit.data.synthesis.generator import Generator, names_of
 from fpvit.data_prep.layouts import Entry, Listing
+from fpvit.front_ends import sources
 from fpvit.front_ends.inspection import summary_of
 from fpvit.front_ends.interface import Print
-from fpvit.front_ends.sources import (
-    NAMES_SHOWN,
-    SETTING,
-    Outcome,
-    OutcomeCounts,
-    Source,
-    make_canvases,
-    process,
-    usable_canvas,
-)
+from fpvit.front_ends.sources import Outcome, OutcomeCounts, Source, process
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.scans import PPI, Scan
@@ -69,9 +54,6 @@ _KEPT_OF_EARLIER = ("content_digest", "prints", "fingers", "subjects", "most_min
 LabelledOutcome = tuple[Label | None, Outcome[Canvas]]
 
 
-# The prints of a shard come from image files, or straight from the generator.
-
-
 @dataclass(frozen=True)
 class ImageFiles:
     """These are labelled image files, with absolute paths."""
@@ -87,12 +69,12 @@ class ImageFiles:
 
     def outcomes(self, form: RecordForm, workers: int | None) -> Iterator[LabelledOutcome]:
         """Yields the label and the outcome of each print."""
-        sources, settings = [entry.source for entry in self.entries], form.canvas
+        images, settings = [entry.source for entry in self.entries], form.canvas
         if on_devices():
-            outcomes = make_canvases(sources, settings, workers, form.pictures)
+            outcomes = sources.make_canvases(images, settings, workers, form.pictures)
         else:
             each = functools.partial(process, functools.partial(_drawn, form), settings=settings)
-            outcomes = ordered_map(each, sources, workers or 1, _crashed)
+            outcomes = ordered_map(each, images, workers or 1, _crashed)
         return zip((entry.label for entry in self.entries), outcomes, strict=True)
 
 
@@ -154,11 +136,11 @@ def on_devices() -> bool:
     Shards are otherwise made on the cores, so that they are the same on any machine, and so that a
     training run can keep the accelerator.
     """
-    return os.environ.get(SETTING, "").strip().lower() == "devices"
+    return os.environ.get(sources.SETTING, "").strip().lower() == "devices"
 
 
 def _drawn(form: RecordForm, print_: Print, minutiae: Minutiae, impression: Any = None) -> Canvas:
-    canvas = usable_canvas(print_, minutiae, form.canvas, form.pictures)
+    canvas = sources.usable_canvas(print_, minutiae, form.canvas, form.pictures)
     if not form.places:
         return canvas
     # A canvas keeps every minutia in its order, and a synthetic image is at 500 ppi already.
@@ -174,9 +156,6 @@ def _killed(number: int) -> list[LabelledOutcome]:
         f"The process that made finger {number:,} was killed. If the machine ran out of memory, "
         "lower --workers. The same command goes on from here."
     )
-
-
-# A written shard has a receipt, by which a second command sees whether it is up to date.
 
 
 @dataclass(frozen=True)
@@ -232,7 +211,7 @@ def write_shard(shard: ShardPlan, outcomes: Iterable[LabelledOutcome]) -> None:
         size = scratch.stat().st_size
     receipt = {"input": shard.digest, "size": size, "may_pass": may_pass, "failed": failed}
     receipt |= {"totals": vars(totals), "labels": "".join(lines)}
-    write_document(shard.receipt, _KIND, _VERSION, receipt)
+    storage.write_document(shard.receipt, _KIND, _VERSION, receipt)
 
 
 @contextlib.contextmanager
@@ -253,7 +232,7 @@ def record_writer(file: Path) -> Iterator[ArrayRecordWriter]:
 def read_receipt(shard: ShardPlan) -> dict[str, Any]:
     """Reads a shard's receipt, which holds its digest, its labels and its totals."""
     try:
-        return read_document(shard.receipt, _KIND, _VERSION, ["input"])
+        return storage.read_document(shard.receipt, _KIND, _VERSION, ["input"])
     except (FileNotFoundError, InputError) as error:
         raise InputError(
             f"{shard.receipt} is missing or damaged. The same command writes that shard again."
@@ -268,7 +247,7 @@ def is_written(shard: ShardPlan) -> bool:
 
 def unwritten(shards: Sequence[ShardPlan], out: Path) -> list[int]:
     """Returns the index of each shard that `is_written` would deny. It lists a bucket only once."""
-    sizes = sizes_of(out, [shard.name for shard in shards])
+    sizes = storage.sizes_of(out, [shard.name for shard in shards])
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
         done = threads.map(lambda shard: _is_receipted(shard, sizes.get(shard.name)), shards)
         return [index for index, is_done in enumerate(done) if not is_done]
@@ -311,8 +290,8 @@ class Stamps:
                 bucket, _, name = path.removeprefix("gs://").partition("/")
                 folders.setdefault(bucket, set()).add(posixpath.dirname(name))
         for bucket, names in folders.items():
-            top = any_path(f"gs://{bucket}/{posixpath.commonpath(list(names))}")
-            self._listed.update(objects_below(top))
+            top = storage.any_path(f"gs://{bucket}/{posixpath.commonpath(list(names))}")
+            self._listed.update(storage.objects_below(top))
 
 
 def input_digest(entries: Sequence[Entry], settings: CanvasSettings, stamps: Stamps) -> str:
@@ -353,10 +332,7 @@ class _Totals:
         for name in ("sensors", "resolutions", "minutiae", "qualities", "notices"):
             getattr(self, name).update(other.get(name, ()))
         for notice, names in other.get("examples", {}).items():
-            self.examples[notice] = [*self.examples.get(notice, ()), *names][:NAMES_SHOWN]
-
-
-# Once all shards are written, the labels and the metadata make them a data set.
+            self.examples[notice] = [*self.examples.get(notice, ()), *names][: sources.NAMES_SHOWN]
 
 
 @dataclass(frozen=True)
@@ -429,8 +405,8 @@ def assemble(plan: DatasetPlan) -> None:
     for file in list(out.iterdir()):  # An unfinished command with other inputs may have left some.
         if file.name.startswith(f"{records.RECORD_FILES}-") and file.name not in lengths:
             file.unlink()
-    write_document(out / records.DOCUMENT, records.KIND, records.VERSION, document)
-    remove_folder(out / UNFINISHED)
+    storage.write_document(out / records.DOCUMENT, records.KIND, records.VERSION, document)
+    storage.remove_folder(out / UNFINISHED)
 
 
 def _receipts(shards: Sequence[ShardPlan]) -> Iterator[dict[str, Any]]:

@@ -14,39 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from fpvit.base.checksums import (
-    DAMAGED,
-    INTACT,
-    NO_CHECKSUMS,
-    OF_FILES,
-    UNCHECKED,
-    Finding,
-    damaged,
-    naming_damage,
-)
+from fpvit.base import checksums
+from fpvit.base.checksums import OF_FILES, Finding, damaged, naming_damage
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, is_remote, read_document, sizes_of
 from fpvit.base.terminal import aligned, progress
+from fpvit.data import records
 from fpvit.data.labels import Labels, Owners
-from fpvit.data.records import (
-    DOCUMENT,
-    KIND,
-    LABEL_PARTS,
-    LABELS,
-    OWNERS,
-    PICTURES,
-    PLACES,
-    SYNTHETIC,
-    TFDS_INFO,
-    TFDS_METADATA,
-    VERSION,
-    Label,
-    MixtureFiles,
-    RecordFiles,
-    RecordForm,
-    canvas_in,
-    label_in,
-)
+from fpvit.data.records import DOCUMENT, LABELS, OWNERS, Label, RecordFiles, RecordForm
 from fpvit.prints.canvas import Canvas, CanvasSettings
 
 UNFINISHED = ".unfinished"  # This is the folder in which an unfinished command keeps its notes.
@@ -62,7 +37,6 @@ _KEYS = (
 )
 
 _MOST_LISTED = 10  # A fault names at most this many of its prints.
-
 _LISTED_PER_REASON = 20
 
 
@@ -84,7 +58,7 @@ class Dataset:
                 f"{self.path} holds no prepared shards. Make them with: "
                 "fpvit prepare IMAGES --out DIR, or fpvit synthesize --shards --fingers N --out DIR"
             )
-        self.document = read_document(self.path / DOCUMENT, KIND, VERSION, _KEYS)
+        self.document = read_document(self.path / DOCUMENT, records.KIND, records.VERSION, _KEYS)
         with naming_damage(self.path / DOCUMENT, _REMEDY):
             self.form = RecordForm.from_dict(self.document)
         self.settings = self.form.canvas
@@ -103,7 +77,7 @@ class Dataset:
 
     def require_parts(self, parts: Iterable[str]) -> None:
         """Refuses shards that were written without the image or the map, if `parts` has one."""
-        if not self.form.pictures and (needed := [n for n in PICTURES if n in parts]):
+        if not self.form.pictures and (needed := [n for n in records.PICTURES if n in parts]):
             raise InputError(
                 f"This needs the {' and the '.join(needed)} of each print, and {self.path} was "
                 "made with --no-pictures. Make shards without that flag, or use a network that "
@@ -138,7 +112,7 @@ class Dataset:
             else:  # Format version 1 has only the text.
                 owners = Owners.of_lines(self.label_text())
         self._require_all(len(owners.fingers), LABELS)
-        extensible = self.document["layout"] == SYNTHETIC
+        extensible = self.document["layout"] == records.SYNTHETIC
         return Labels(dataclasses.replace(owners, extensible=extensible), self.label_text)
 
     def label_text(self) -> Iterator[bytes]:
@@ -161,13 +135,13 @@ class Dataset:
     def files(self) -> RecordFiles:
         """Holds the record files. TFDS's own opening would make requests for each of them."""
         names = sorted(self.document["files"].keys() - {LABELS, OWNERS})
-        with naming_damage(self.path / TFDS_INFO, _REMEDY):
+        with naming_damage(self.path / records.TFDS_INFO, _REMEDY):
             # An extension replaces TFDS's file, so a set that can grow states the lengths itself.
             if not (counts := self.document.get("lengths")):
-                (split,) = json.loads(self.small_file(TFDS_INFO))["splits"]
+                (split,) = json.loads(self.small_file(records.TFDS_INFO))["splits"]
                 counts = split["shardLengths"]
             lengths = dict(zip(names, map(int, counts), strict=True))
-        self._require_all(sum(lengths.values()), TFDS_INFO)
+        self._require_all(sum(lengths.values()), records.TFDS_INFO)
         return RecordFiles(self.path, lengths, self.settings)
 
     def small_file(self, name: str) -> bytes:
@@ -201,22 +175,23 @@ class Dataset:
         """
         self.require_parts(parts or ())
         positions = list(map(int, positions))
-        records = self.files.read(positions, parts)
-        if parts is None or {*LABEL_PARTS} <= {*parts}:
-            for position, record in zip(positions, records, strict=True):
-                if not self.labels.agrees(position, label_in(record)):
+        found = self.files.read(positions, parts)
+        if parts is None or {*records.LABEL_PARTS} <= {*parts}:
+            for position, record in zip(positions, found, strict=True):
+                if not self.labels.agrees(position, records.label_in(record)):
                     line = f"line {position + 1:,} of {LABELS}"
                     raise damaged(self.path, f"{line} is not the label of that record", _REMEDY)
-        return records
+        return found
 
     def canvases(
         self, positions: np.ndarray, parts: Sequence[str] | None = None
     ) -> Iterator[Canvas]:
         """Yields the canvases at `positions`, holding only a few in memory at a time."""
         # `stack` finds the middle of a canvas from its mask.
-        wanted = None if parts is None else [*parts, "mask", *LABEL_PARTS]
+        wanted = None if parts is None else [*parts, "mask", *records.LABEL_PARTS]
         for start in range(0, len(positions), _READ_AT_ONCE):
-            yield from map(canvas_in, self.read(positions[start : start + _READ_AT_ONCE], wanted))
+            found = self.read(positions[start : start + _READ_AT_ONCE], wanted)
+            yield from map(records.canvas_in, found)
 
 
 class Mixture:
@@ -248,7 +223,7 @@ class Mixture:
         """Refuses data that lacks any of these parts. One set with places is enough."""
         for shards in self.sets:
             shards.require_parts(parts)
-        if PLACES in parts and not any(shards.form.places for shards in self.sets):
+        if records.PLACES in parts and not any(shards.form.places for shards in self.sets):
             raise InputError(
                 "The loss learns from the places of minutiae, which the data does not hold. Make "
                 "shards with 'fpvit synthesize --shards --places'."
@@ -276,10 +251,10 @@ class Mixture:
         return np.concatenate([numbers[index] for index in sorted(numbers)])[positions]
 
     @cached_property
-    def files(self) -> "RecordFiles | MixtureFiles":
+    def files(self) -> RecordFiles | records.MixtureFiles:
         """Holds the record files of all the data sets."""
         files = [shards.files for shards in self.sets]
-        return files[0] if len(files) == 1 else MixtureFiles(files, self.starts)
+        return files[0] if len(files) == 1 else records.MixtureFiles(files, self.starts)
 
     def set_of(self, positions: np.ndarray) -> np.ndarray:
         """Returns the index of the data set that holds each position."""
@@ -364,12 +339,12 @@ def check_shards(path: Path) -> Finding:
     try:
         shards = Dataset(path, whole=False)
     except InputError as error:
-        return Finding(str(path), "shards", DAMAGED, str(error))
+        return Finding(str(path), "shards", checksums.DAMAGED, str(error))
     faults: list[str] = []
     labels = None
     with _noting(faults):
         shards.require_whole()
-    for name in TFDS_METADATA:
+    for name in records.TFDS_METADATA:
         with _noting(faults), naming_damage(path / name, _REMEDY):
             json.loads(shards.small_file(name))
     with _noting(faults):
@@ -379,10 +354,11 @@ def check_shards(path: Path) -> Finding:
     if faults:
         lines = dict.fromkeys(fault.removesuffix(_REMEDY).strip() for fault in faults)
         remedy = "Copy the damaged files again, or prepare the shards anew in an empty folder."
-        return Finding(str(path), "shards", DAMAGED, "\n".join([*lines, remedy]))
+        return Finding(str(path), "shards", checksums.DAMAGED, "\n".join([*lines, remedy]))
     if OF_FILES not in shards.document:
-        return Finding(str(path), "shards", UNCHECKED, f"{NO_CHECKSUMS} Its records are intact.")
-    return Finding(str(path), "shards", INTACT, f"They hold {len(shards):,} print(s).")
+        note = f"{checksums.NO_CHECKSUMS} Its records are intact."
+        return Finding(str(path), "shards", checksums.UNCHECKED, note)
+    return Finding(str(path), "shards", checksums.INTACT, f"They hold {len(shards):,} print(s).")
 
 
 def _check_records(shards: Dataset, labels: Sequence[Label] | None, faults: list[str]) -> None:
@@ -406,13 +382,13 @@ def _check_records(shards: Dataset, labels: Sequence[Label] | None, faults: list
 
 def _bad_records(shards: Dataset, labels: Sequence[Label] | None, positions: range) -> list[int]:
     try:
-        records = shards.files.read(positions, None)
+        found = shards.files.read(positions, None)
     except InputError:
         if len(positions) == 1 or is_remote(shards.path):  # A bucket's failed read takes a minute.
             return list(positions)
         return [at for at in positions if _bad_records(shards, labels, range(at, at + 1))]
-    pairs = zip(positions, records, strict=True)
-    return [at for at, record in pairs if labels and labels[at] != label_in(record)]
+    pairs = zip(positions, found, strict=True)
+    return [at for at, record in pairs if labels and labels[at] != records.label_in(record)]
 
 
 @contextlib.contextmanager
@@ -445,7 +421,7 @@ def _describe(shards: Dataset) -> str:
     }
     if document["subjects"] < document["fingers"]:
         facts["fingers"] += f" of {document['subjects']:,} subjects"
-    if document["layout"] == SYNTHETIC:
+    if document["layout"] == records.SYNTHETIC:
         made = " ".join(f"{key}={value}" for key, value in document["synthetic"].items())
         facts["shards"] = f"{shards.path}, synthesised with {made}"
         facts["replaced"] = f"{document['totals']['replaced']:,} print(s) that screening refused"

@@ -55,9 +55,9 @@ class Draws:
             fingers = self._distinct_fingers(start, stop - start)
             first = self._starts[fingers]
             drawn = self._by_finger[first + rng.integers(self._starts[fingers + 1] - first)]
-        return (
-            np.column_stack([drawn, self._mates(drawn, rng)]).ravel() if self._in_pairs else drawn
-        )
+        if not self._in_pairs:
+            return drawn
+        return np.column_stack([drawn, self._mates(drawn, rng)]).ravel()
 
     def _mates(self, drawn: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         first = self._starts[self._fingers[drawn]]

@@ -22,16 +22,10 @@ from typing import Literal
 import filelock
 import psutil
 
+from fpvit.base import storage
 from fpvit.base.errors import InputError
 from fpvit.base.machine import whole_machine
-from fpvit.base.storage import (
-    StrPath,
-    copy_file,
-    encode_json,
-    free_bytes,
-    is_remote,
-    remove_unfinished,
-)
+from fpvit.base.storage import StrPath
 from fpvit.base.terminal import progress
 from fpvit.data import records
 from fpvit.data.dataset import Dataset, incomplete
@@ -61,7 +55,7 @@ def staged(shards: Dataset, stage: Path | Literal[False] | None = None) -> Itera
                 _remove_unused(stage, f"{source}-*", keep=_name_of(shards))
                 require_room([shards], stage)
                 shards = stack.enter_context(_copied(shards, stage))
-        elif stage is None and is_remote(shards.path):
+        elif stage is None and storage.is_remote(shards.path):
             shards = stack.enter_context(_temporary_copy(shards))
         yield shards
 
@@ -121,7 +115,7 @@ def _private_folder(scratch: Path) -> Path | None:
 
 def _free_bytes(folder: Path) -> int:
     """Returns the room in a folder. Files in a tmpfs count towards the job's limit of memory."""
-    free = free_bytes(folder)
+    free = storage.free_bytes(folder)
     if _is_in_memory(folder):
         return min(free, psutil.virtual_memory().available, whole_machine().memory_bytes // 2)
     return free
@@ -140,14 +134,14 @@ def _copied(shards: Dataset, folder: Path) -> Iterator[Dataset]:
     copy = folder / _name_of(shards)
     copy.mkdir(mode=0o700, exist_ok=True)
     with _locked(copy, fcntl.LOCK_SH):
-        remove_unfinished(copy)
+        storage.remove_unfinished(copy)
         missing = _missing(shards, folder)
         if missing or not _opens(copy):
             names = list(dict.fromkeys([*missing, records.LABELS, *_small_files(shards)]))
             with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
-                copies = pool.map(lambda name: copy_file(shards.path / name, copy / name), names)
+                copies = pool.map(lambda n: storage.copy_file(shards.path / n, copy / n), names)
                 list(progress("stage", len(names), "file", copies))
-            copy_file(shards.path / records.DOCUMENT, copy / records.DOCUMENT)
+            storage.copy_file(shards.path / records.DOCUMENT, copy / records.DOCUMENT)
         opened = Dataset(copy, whole=False)
         if opened.identity != shards.identity:
             raise InputError(f"{shards.path} changed while it was copied. Run this command again.")
@@ -202,5 +196,5 @@ def _small_files(shards: Dataset) -> list[str]:
 
 def _name_of(shards: Dataset) -> str:
     source = hashlib.sha256(os.fsencode(str(shards.path.absolute()))).hexdigest()
-    content = hashlib.sha256(encode_json(shards.document)).hexdigest()
+    content = hashlib.sha256(storage.encode_json(shards.document)).hexdigest()
     return f"{source[:8]}-{content[:16]}"

@@ -21,18 +21,11 @@ from PIL import Image
 
 from fpvit.base.errors import InputError
 from fpvit.base.resampling import Method, bilinear
+from fpvit.networks import resnet
 from fpvit.networks.layers import apply_blocks, ink, unit
 from fpvit.networks.losses import Embeddings, Fingers, Head, LossConfig, Metrics, make_loss
 from fpvit.networks.network import Network, Runtime, require_positive
-from fpvit.networks.resnet import (
-    Features,
-    NormedConv,
-    average_pool,
-    convolution,
-    count_blocks,
-    draw_kernels,
-    max_pool,
-)
+from fpvit.networks.resnet import Features, NormedConv, average_pool, convolution, max_pool
 from fpvit.prints.canvas import Canvas, CanvasSettings, draw_map
 
 _SEEN_PX = 128  # The localiser sees a print at this size.
@@ -120,7 +113,7 @@ class DeepPrintConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "channels", "map_px")
-        count_blocks(self.stages)
+        resnet.count_blocks(self.stages)
         if self.width % 2:
             raise InputError("model.width must be even: each of the two branches gives half.")
 
@@ -157,7 +150,7 @@ class DeepPrint(Network):
         self.config, self.width, self.canvas = config, config.width, canvas
         self.reads, self.learns_from = ("image",), ("minutiae",)
         self.resample_by = runtime.resampling
-        a, b, c, minutiae_a = count_blocks(config.stages)
+        a, b, c, minutiae_a = resnet.count_blocks(config.stages)
         texture = [_BLOCK_A] * a + [_REDUCTION_A] + [_BLOCK_B] * b
         texture += [_REDUCTION_B] + [_BLOCK_C] * c
         path = functools.partial(Path, channels=config.channels, runtime=runtime, rngs=rngs)
@@ -169,7 +162,7 @@ class DeepPrint(Network):
         self.minutiae = path(_MINUTIAE_HEAD, self.trunk.outputs)
         self.minutiae_out = nnx.Linear(self.minutiae.outputs, config.width // 2, rngs=rngs)
         self.map_head = MapHead(self.trunk.outputs, config, runtime, rngs)
-        draw_kernels(self, rngs)
+        resnet.draw_kernels(self, rngs)
 
     def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
         branches = self.branches(canvases)
@@ -214,10 +207,8 @@ class Path(nnx.Module):
         self.remat, inner = runtime.remat, dataclasses.replace(runtime, remat=False)
         for layer in table:
             if isinstance(layer, Conv):
-                outputs, kernel = (
-                    _scaled_channels(layer.channels, channels),
-                    (layer.rows, layer.columns),
-                )
+                outputs = _scaled_channels(layer.channels, channels)
+                kernel = layer.rows, layer.columns
                 layers.append(NormedConv(inputs, outputs, kernel, layer.stride, runtime, rngs))
                 inputs = outputs
             elif isinstance(layer, Fork):

@@ -1,7 +1,7 @@
 """Holds the layers that several networks share: attention, rotary positions and a readout."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -36,11 +36,6 @@ def apply_blocks(
         values = (nnx.remat(call) if remat else call)(block, values, *more)
         values = jax.lax.optimization_barrier(values) if barriers else values
     return values
-
-
-def concatenate_channels(layers: Sequence[Array], barriers: bool) -> Array:
-    """Lays images of one size on top of each other. `Runtime` explains the flag."""
-    return jnp.concatenate(jax.lax.optimization_barrier(layers) if barriers else layers, axis=-1)
 
 
 def ink(image: Float[Array, "batch size size"]) -> Float[Array, "batch size size 1"]:

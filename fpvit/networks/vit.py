@@ -10,17 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from fpvit.base.errors import InputError, unknown
-from fpvit.networks.layers import (
-    WAVES,
-    PhaseReadout,
-    apply_blocks,
-    attend,
-    attend_with_cudnn,
-    concatenate_channels,
-    ink,
-    neighbourly_bias,
-    rotated,
-)
+from fpvit.networks import layers
 from fpvit.networks.network import Network, Runtime, require_positive
 from fpvit.prints.canvas import Canvas, CanvasSettings
 
@@ -57,8 +47,8 @@ class ViTConfig:
             raise InputError(f"model.heads={self.heads} must divide model.width={self.width}.")
         if self.pool not in _POOLS:
             raise unknown("model.pool", self.pool, _POOLS)
-        if self.code_width < 1 or self.code_width % (2 * WAVES):
-            raise InputError(f"model.code_width must be a positive multiple of {2 * WAVES}.")
+        if self.code_width < 1 or self.code_width % (2 * layers.WAVES):
+            raise InputError(f"model.code_width must be a positive multiple of {2 * layers.WAVES}.")
         if self.patch_px % self.map_cell_px:
             raise InputError(
                 f"model.map_cell_px={self.map_cell_px} must divide model.patch_px={self.patch_px}."
@@ -103,14 +93,14 @@ class ViT(Network):
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
         if config.pool == "phase":
             self.width, pitch_px = config.code_width, config.patch_px / canvas.scale
-            self.readout = PhaseReadout(config.width, config.code_width, pitch_px, rngs)
+            self.readout = layers.PhaseReadout(config.width, config.code_width, pitch_px, rngs)
 
     def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
         return self.read_out(self.encoded(canvases))
 
     def encoded(self, canvases: Canvas) -> Float[Array, "batch tokens width"]:
         """Returns the output of the last block."""
-        return apply_blocks(self.blocks, self.tokens(canvases), self.remat)
+        return layers.apply_blocks(self.blocks, self.tokens(canvases), self.remat)
 
     def read_out(self, tokens: Float[Array, "batch tokens width"]) -> Float[Array, "batch width"]:
         """Turns the output of the last block into the embedding."""
@@ -128,12 +118,13 @@ class ViT(Network):
         """Flattens each patch of the image, together with the same patch of the minutiae map."""
         patch_px, cell_px = self.config.patch_px, self.config.map_cell_px
         seen = slice(self.config.border_px, -self.config.border_px or None)
-        image = ink(canvases.image[:, seen, seen])
+        image = layers.ink(canvases.image[:, seen, seen])
         if not self.config.use_map:
             return patchify(image, patch_px)
         heat = canvases.map[:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255)
         if cell_px == 1:  # As in the paper, the map's channels follow the grey of each pixel.
-            return patchify(concatenate_channels([image, heat], self.barriers), patch_px)
+            both = jax.lax.optimization_barrier([image, heat]) if self.barriers else [image, heat]
+            return patchify(jnp.concatenate(both, axis=-1), patch_px)
         cells = patchify(_in_cells(heat, cell_px), patch_px // cell_px)
         return jnp.concatenate([patchify(image, patch_px), cells], axis=-1)
 
@@ -152,7 +143,8 @@ class Block(nnx.Module):
         self.qkv = linear(config.width, 3 * config.width)
         if config.rotary:
             # With small kernels, the bias decides at first where each head looks.
-            self.qkv.bias = nnx.Param(jnp.asarray(neighbourly_bias(self.heads, config.head_width)))
+            bias = layers.neighbourly_bias(self.heads, config.head_width)
+            self.qkv.bias = nnx.Param(jnp.asarray(bias))
             self.qkv.kernel[...] *= jnp.repeat(jnp.float32([0.3, 0.3, 1]), config.width)
         self.mix = linear(config.width, config.width)
         self.mlp_norm = nnx.LayerNorm(config.width, rngs=rngs)
@@ -167,9 +159,9 @@ class Block(nnx.Module):
         if self.class_only:
             query, tokens = query[:, :1], tokens[:, :1]
         if self.runtime.attention == "cudnn" and not self.class_only:
-            attended = attend_with_cudnn(query, key, value, self.runtime.mesh)
+            attended = layers.attend_with_cudnn(query, key, value, self.runtime.mesh)
         else:
-            attended = attend(query, key, value)
+            attended = layers.attend(query, key, value)
         tokens += self._scaled(0, self.mix(attended.reshape(tokens.shape)))
         return tokens + self._scaled(1, self._mlp(self.mlp_norm(tokens)))
 
@@ -181,7 +173,9 @@ class Block(nnx.Module):
     def _qkv(self, tokens: Array) -> tuple[Array, Array, Array]:
         parts = jnp.split(self.qkv(self.attention_norm(tokens)), 3, axis=-1)
         query, key, value = (part.reshape(*tokens.shape[:2], self.heads, -1) for part in parts)
-        return (rotated(query), rotated(key), value) if self.rotary else (query, key, value)
+        if self.rotary:
+            query, key = layers.rotated(query), layers.rotated(key)
+        return query, key, value
 
     def _mlp(self, tokens: Array) -> Array:
         if self.gated:

@@ -12,6 +12,7 @@ import fake_buckets
 import pytest
 
 import fpvit
+from fpvit.base import storage
 from fpvit.base.checksums import OF_FILES, sealed, sha256_of
 from fpvit.data import staging
 from fpvit.data.dataset import Dataset, Mixture
@@ -74,7 +75,7 @@ def test_a_copy_takes_half_a_disk_or_a_quarter_of_the_memory(
 ):
     size = sum(remote.document["files"].values())
     free = {scratch.disk: int(disk * size), scratch.memory: 99 * size}
-    monkeypatch.setattr(staging, "free_bytes", lambda folder: free[folder.parent])
+    monkeypatch.setattr(storage, "free_bytes", lambda folder: free[folder.parent])
     limit = SimpleNamespace(memory_bytes=int(memory * size))
     monkeypatch.setattr(staging, "whole_machine", lambda: limit)
     copy = kept(remote, None)
@@ -83,7 +84,7 @@ def test_a_copy_takes_half_a_disk_or_a_quarter_of_the_memory(
 
 @pytest.mark.parametrize("stage", [None, False])
 def test_a_run_says_when_there_is_no_room(remote, scratch, monkeypatch, caplog, stage):
-    monkeypatch.setattr(staging, "free_bytes", lambda _: 10)
+    monkeypatch.setattr(storage, "free_bytes", lambda _: 10)
     job = SimpleNamespace(data=Mixture([remote]), stage=stage)
     with contextlib.ExitStack() as stack:
         assert training_run._staged(job, stack).sets[0].path == remote.path
@@ -95,7 +96,7 @@ def test_a_quota_leaves_the_run_with_the_bucket(remote, scratch, tmp_path, monke
         target.write_text("a part")
         raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
-    monkeypatch.setattr(staging, "copy_file", copy_file)
+    monkeypatch.setattr(storage, "copy_file", copy_file)
     with staging.staged(remote) as copy:
         assert copy is remote and not records_in(tmp_path)
 
@@ -110,8 +111,8 @@ def test_a_folder_that_others_can_open_is_not_used(remote, scratch, tmp_path):
 
 
 def test_the_runs_of_a_machine_copy_once_and_the_last_cleans_up(remote, scratch, monkeypatch):
-    copied, copy_file, all_there = [], staging.copy_file, Barrier(3)
-    monkeypatch.setattr(staging, "copy_file", lambda a, b: (copied.append(b), copy_file(a, b)))
+    copied, copy_file, all_there = [], storage.copy_file, Barrier(3)
+    monkeypatch.setattr(storage, "copy_file", lambda a, b: (copied.append(b), copy_file(a, b)))
 
     def run(_):
         with staging.staged(remote) as copy:
@@ -189,7 +190,7 @@ def test_a_set_that_grows_during_the_copy_is_not_called_damaged(remote, tmp_path
 
 
 def test_too_small_a_disk_is_refused_before_copying(remote, tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "free_bytes", lambda _: 10)
+    monkeypatch.setattr(storage, "free_bytes", lambda _: 10)
     with pytest.raises(fpvit.InputError, match="--stage needs"):
         kept(remote, tmp_path)
     assert [file.name for file in tmp_path.rglob("*") if file.is_file()] in ([], [".lock"])

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from fpvit.base import storage
 from fpvit.data.dataset import UNFINISHED
 from fpvit.data_prep import shard_writer
 
@@ -26,9 +27,10 @@ def stopped_in(monkeypatch):
                 raise KeyboardInterrupt
             real(path, *more)
 
-        real = getattr(shard_writer, name)
+        module = storage if name == "write_document" else shard_writer
+        real = getattr(module, name)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(shard_writer, name, stop)
+            patch.setattr(module, name, stop)
             yield
 
     return block

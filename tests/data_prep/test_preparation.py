@@ -13,7 +13,7 @@ from fpvit.base.storage import exclusive
 from fpvit.cli.main import main
 from fpvit.data.dataset import UNFINISHED, Dataset, describe_shards
 from fpvit.data.records import RecordForm
-from fpvit.data_prep import preparation
+from fpvit.data_prep import preparation, shard_writer
 from fpvit.data_prep.layouts import list_prints
 from fpvit.front_ends.resolver import find_sources
 from fpvit.front_ends.sources import make_canvases
@@ -171,7 +171,7 @@ def test_a_set_that_was_begun_with_front_end_1_goes_on_with_it(tmp_path, monkeyp
     save(impression(0).image, prints / "a/roll.png")
     earlier = fpvit.CanvasSettings(front_end=1)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(preparation, "assemble", lambda *_: 1 / 0)
+        patch.setattr(shard_writer, "assemble", lambda *_: 1 / 0)
         fpvit.prepare(prints, out, canvas=earlier)
     for _ in ("unfinished", "finished"):
         with pytest.raises(fpvit.InputError, match=r"Give --canvas\.front_end=1 to keep"):

@@ -115,9 +115,9 @@ def test_a_full_disk_loses_only_the_unfinished_shard(ten, tmp_path, monkeypatch)
             raise OSError(28, "No space left on device")
         real(part, made)
 
-    real = preparation.write_shard
+    real = shard_writer.write_shard
     with monkeypatch.context() as patch:
-        patch.setattr(preparation, "write_shard", first_only)
+        patch.setattr(shard_writer, "write_shard", first_only)
         assert main([*LINE, "--fingers=30", f"--out={tmp_path}"]) == 2
     with pytest.raises(fpvit.InputError, match="is unfinished"):
         Dataset(tmp_path)
@@ -378,7 +378,7 @@ def test_workers_and_hosts_write_the_same_records(ten, prints, shards, tmp_path)
 
 @pytest.mark.slow
 def test_a_killed_host_ends_the_job_and_loses_only_its_own_shard(ten, tmp_path):
-    own = {1: {"slow_at": "fpvit.data_prep.preparation.write_shard"}}
+    own = {1: {"slow_at": "fpvit.data_prep.shard_writer.write_shard"}}
     with processes.started(*LINE, "--fingers=10", "--out", tmp_path, own=own) as hosts:
         processes.wait_until(lambda: any(tmp_path.glob(f"{UNFINISHED}/*-00000.json")), hosts)
         hosts[1].send(signal.SIGKILL)

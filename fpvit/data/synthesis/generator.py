@@ -10,19 +10,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fpvit.base import hosts
+from fpvit.base import hosts, storage
 from fpvit.base.deadline import stop_if_due
 from fpvit.base.errors import InputError
-from fpvit.base.storage import (
-    StrPath,
-    atomic,
-    exclusive,
-    local_path,
-    read_document,
-    require_empty,
-    write_bytes,
-    write_document,
-)
+from fpvit.base.storage import StrPath
 from fpvit.base.terminal import progress
 from fpvit.base.workers import ordered_map, worker_count
 from fpvit.data.synthesis.fingers import Finger, make_finger
@@ -110,12 +101,12 @@ def synthesize(
     Returns:
         The folder of prints.
     """
-    out = local_path(out)
+    out = storage.local_path(out)
     check_set(fingers, impressions, seed, wear)
     generator = Generator(seed, wear, varied, look_alikes)
     with hosts.together(distributed), contextlib.ExitStack() as stack:
         hosts.require_alike({"the set": [settings_of(generator), fingers, impressions, truth]})
-        hosts.on_writer(lambda: stack.enter_context(exclusive(out)))
+        hosts.on_writer(lambda: stack.enter_context(storage.exclusive(out)))
         hosts.on_writer(lambda: _claim(out, generator, fingers, impressions, truth))
         hosts.require_shared(out, "--out")
         own = range(1 + hosts.index(), fingers + 1, hosts.count())
@@ -180,7 +171,7 @@ def can_write(out: Path, generator: Generator, fingers: int, impressions: int, t
     It returns False for a set that another version of the generator has finished.
     """
     if not (out / _DOCUMENT).exists():
-        require_empty(out, "a synthetic set")
+        storage.require_empty(out, "a synthetic set")
         return True
     earlier, wanted = _read(out), settings_of(generator)
     lacks = functools.partial(lacks_files, out, generator, impressions, truth)
@@ -211,11 +202,11 @@ def write_finger(
         if images[path]:
             continue
         picture = Image.fromarray(made.image)
-        with atomic(path) as scratch:
+        with storage.atomic(path) as scratch:
             picture.save(scratch, "PNG", dpi=(PPI, PPI), compress_level=1)
         if truth:
             xyt = encode_xyt(made.minutiae, picture.size, (PPI, PPI))
-            write_bytes(path.with_suffix(".xyt"), xyt)
+            storage.write_bytes(path.with_suffix(".xyt"), xyt)
     return True
 
 
@@ -235,7 +226,7 @@ def _images(
 
 def _read(folder: Path) -> dict[str, Any]:
     needs = ["generator", "seed", "wear", "fingers", "impressions"]
-    document = read_document(folder / _DOCUMENT, _KIND, _VERSION, needs)
+    document = storage.read_document(folder / _DOCUMENT, _KIND, _VERSION, needs)
     if document["format_version"] > 1:
         return document
     # Format version 1 numbered the four combinations of these flags, all of the first generator.
@@ -247,4 +238,4 @@ def _claim(out: Path, generator: Generator, fingers: int, impressions: int, trut
     """Records the set's settings in `out`."""
     if can_write(out, generator, fingers, impressions, truth):
         sizes = {"fingers": fingers, "impressions": impressions}
-        write_document(out / _DOCUMENT, _KIND, _VERSION, settings_of(generator) | sizes)
+        storage.write_document(out / _DOCUMENT, _KIND, _VERSION, settings_of(generator) | sizes)

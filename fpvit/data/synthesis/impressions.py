@@ -12,18 +12,10 @@ from PIL import Image
 from scipy import ndimage
 
 from fpvit.base.errors import unknown
+from fpvit.data.synthesis import textures
 from fpvit.data.synthesis.fingers import MIDDLE, SIDE_PX, Finger
 from fpvit.data.synthesis.sensors import capture, press
-from fpvit.data.synthesis.textures import (
-    Plane,
-    Shape,
-    blurred,
-    coordinates,
-    enlarged,
-    heading,
-    sampled,
-    smooth_noise,
-)
+from fpvit.data.synthesis.textures import Plane, Shape, enlarged, heading, smooth_noise
 from fpvit.prints.minutiae import Minutiae
 
 _PLAIN_SHAPE = (416, 368)  # This is the height and width of a plain print, in pixels at 500 ppi.
@@ -119,7 +111,7 @@ def make_impression(finger: Finger, rng: np.random.Generator, wear: float = 0.0)
     centre = MIDDLE - 15j + (1 + wear) * complex(rng.normal(0, 16), rng.normal(0, 20))
     tilt_rad = float(np.clip(rng.normal(0, 0.16), -0.5, 0.5))
     aim = _Touch(centre, 140 * size, 185 * size, tilt_rad, 1 + wear * rng.random())
-    points = _NODE_PX * coordinates(tuple(side // _NODE_PX + 1 for side in _PLAIN_SHAPE))
+    points = _NODE_PX * textures.coordinates(tuple(side // _NODE_PX + 1 for side in _PLAIN_SHAPE))
     nodes = _place_on_finger(points - complex(*rng.normal(0, 14, 2)), aim, "plain", rng)
     inside_px = _inside_px(nodes, aim, rng)
     if rng.random() < 0.25:  # Part of the finger misses the sensor.
@@ -138,7 +130,7 @@ def make_impression(finger: Finger, rng: np.random.Generator, wear: float = 0.0)
     ink += np.clip(noise(45) + pressure - 1.3, 0, 0.7) * touch * (0.85 - ink)
     paper = rng.uniform(0.72, 1.05) + rng.uniform(0, 0.04) * noise(130)
     darkness = np.clip(rng.uniform(0.4, 0.95) * (1 + 0.12 * noise(60)), 0, 1)
-    grey = paper * (1 - darkness * blurred(ink, rng.uniform(0.4, 1.1)))
+    grey = paper * (1 - darkness * textures.blurred(ink, rng.uniform(0.4, 1.1)))
     grey += rng.uniform(0.003, 0.03) * rng.standard_normal(_PLAIN_SHAPE, np.float32)
     image = np.rint(255 * np.clip(grey, 0, 1)).astype(np.uint8)
     return Impression(image, touch > 0.4, finger, "plain", nodes)
@@ -150,7 +142,7 @@ def make_varied_impression(
     """Simulates a touch of any skin on any sensor or card. The default kind is a random one."""
     kind = kind or str(rng.choice(list(KIND_SHARES), p=list(KIND_SHARES.values())))
     aim = _draw_touch(finger, kind, wear, rng)
-    points = _NODE_PX * coordinates(_PLATEN_NODES)
+    points = _NODE_PX * textures.coordinates(_PLATEN_NODES)
     nodes = _place_on_finger(points, aim, kind, rng)
     inside_px = _inside_px(nodes, aim, rng)
     frame = _frame(points, inside_px, aim, rng)
@@ -274,7 +266,7 @@ def _frame(
 
 def _relief_at(finger: Finger, nodes: Nodes) -> Plane:
     x_px, y_px = enlarged(nodes.real, _NODE_PX), enlarged(nodes.imag, _NODE_PX)
-    return sampled(finger.relief[None], x_px, y_px)[0]
+    return textures.sampled(finger.relief[None], x_px, y_px)[0]
 
 
 def _faded(inside_px: Plane, rng: np.random.Generator) -> Plane:
@@ -293,7 +285,7 @@ def _add_neighbour(relief: Plane, touch: Plane, finger: Finger, rng: np.random.G
     strip = np.s_[:, :48] if rng.random() < 0.5 else np.s_[:, :-49:-1]
     y, x = np.ogrid[: len(touch), :48]
     bulge_px = rng.uniform(15, 45) - (y - rng.uniform(0, len(touch))) ** 2 / rng.uniform(500, 1200)
-    free = blurred(touch[strip], 4) < 0.02
+    free = textures.blurred(touch[strip], 4) < 0.02
     relief[strip] = np.where(free, _other_skin(finger, free.shape, rng), relief[strip])
     touch[strip] = np.where(free, np.clip((bulge_px - x) / 12, 0, 1), touch[strip])
 

@@ -8,19 +8,8 @@ import skimage.data
 from PIL import Image, ImageDraw
 from skimage import color, util
 
-from fpvit.data.synthesis.textures import (
-    Plane,
-    Shape,
-    anywhere,
-    coordinates,
-    fibres,
-    grain,
-    handwriting,
-    heading,
-    lettering,
-    log_uniform,
-    sampled,
-)
+from fpvit.data.synthesis import textures
+from fpvit.data.synthesis.textures import Plane, Shape, coordinates, grain, heading, log_uniform
 
 # These photographs come with scikit-image. Its bricks and its cameraman are kept for testing.
 _PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "coins", "grass", "gravel", "page", "rocket")
@@ -82,14 +71,14 @@ def _noise(shape: Shape, rng: np.random.Generator) -> Plane:
         return grain(rng, shape, sigma_px)
     if rng.random() < 0.4:
         return np.sin(rng.uniform(1, 3) * grain(rng, shape, 2 * sigma_px))
-    return fibres(rng, shape)
+    return textures.fibres(rng, shape)
 
 
 def _writing(shape: Shape, rng: np.random.Generator) -> Plane:
     """Draws a page of print or of scribbles."""
     if rng.random() < 0.6:
-        return 2 * lettering(shape, rng, rows=max(shape) // 8) - 1
-    return 2 * np.max([handwriting(shape, rng) for _ in range(8)], axis=0) - 1
+        return 2 * textures.lettering(shape, rng, rows=max(shape) // 8) - 1
+    return 2 * np.max([textures.handwriting(shape, rng) for _ in range(8)], axis=0) - 1
 
 
 def _leaves(shape: Shape, rng: np.random.Generator) -> Plane:
@@ -97,7 +86,7 @@ def _leaves(shape: Shape, rng: np.random.Generator) -> Plane:
     image = Image.new("L", (shape[1], shape[0]), 128)
     pen = ImageDraw.Draw(image)
     for _ in range(60):
-        corners = anywhere(rng, shape) + log_uniform(rng, 4, 90) * (
+        corners = textures.anywhere(rng, shape) + log_uniform(rng, 4, 90) * (
             rng.standard_normal((4, 2)) @ [1, 1j]
         )
         pen.polygon([(p.real, p.imag) for p in corners], int(rng.integers(256)))
@@ -113,8 +102,8 @@ def _photograph_named(name: str) -> Plane:
 def _photograph(shape: Shape, rng: np.random.Generator) -> Plane:
     picture = _photograph_named(str(rng.choice(_PHOTOGRAPHS)))
     points = coordinates(shape) * heading(rng) * log_uniform(rng, 0.5, 1.5)
-    points = points + anywhere(rng, picture.shape)
-    return 1 - 2 * sampled(picture[None], points.real, points.imag)[0]
+    points = points + textures.anywhere(rng, picture.shape)
+    return 1 - 2 * textures.sampled(picture[None], points.real, points.imag)[0]
 
 
 KINDS: dict[str, Callable[[Shape, np.random.Generator], Plane]] = {

@@ -5,19 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import UInt8
 
+from fpvit.data.synthesis import textures
 from fpvit.data.synthesis.textures import (
     Plane,
     Shape,
     anywhere,
     blurred,
-    card_marks,
-    coordinates,
-    fibres,
     grain,
-    heading,
     log_uniform,
     patches,
-    strokes,
 )
 
 
@@ -86,7 +82,7 @@ def capture(
     if rng.random() < 0.25:
         contact = contact + _film(contact, rng) * (1 - contact)
     if rng.random() < (0.6 if look == "inked" else 0.06):
-        contact = np.maximum(contact, rng.uniform(0.8, 1.4) * card_marks(shape, rng))
+        contact = np.maximum(contact, rng.uniform(0.8, 1.4) * textures.card_marks(shape, rng))
     grey, contrast = _expose(LOOKS[look](contact, rng), rng)
     window_px = np.full(shape, np.inf, np.float32)
     if may_cut and rng.random() < 0.17:
@@ -110,7 +106,7 @@ def creases(shape: Shape, harm: float, rng: np.random.Generator) -> Plane:
         path = np.cumsum(rng.uniform(5, 18) * np.exp(1j * turns))
         paths.append((anywhere(rng, shape) + path - path[4], rng.uniform(5, 13)))
     depth = np.clip(1 + 0.3 * grain(rng, shape, 6), 0, 1.2)
-    return np.minimum(blurred(strokes(shape, paths), rng.uniform(0.6, 1.4)) * depth, 1)
+    return np.minimum(blurred(textures.strokes(shape, paths), rng.uniform(0.6, 1.4)) * depth, 1)
 
 
 def _with_fine_detail(relief: Plane, harm: float, rng: np.random.Generator) -> Plane:
@@ -153,7 +149,7 @@ def _film(contact: Plane, rng: np.random.Generator) -> Plane:
     """Returns a grainy or wiped film of dirt, which the finger pushes aside where it lies."""
     shape = contact.shape
     wiped = rng.random() < 0.6
-    dirt = fibres(rng, shape) if wiped else grain(rng, shape, log_uniform(rng, 0.7, 3))
+    dirt = textures.fibres(rng, shape) if wiped else grain(rng, shape, log_uniform(rng, 0.7, 3))
     dirt = dirt + rng.uniform(0, 0.8) * grain(rng, shape, 20) - rng.uniform(-0.5, 1.2)
     film = rng.uniform(0, 0.2) + log_uniform(rng, 0.04, 0.4) * (0.5 + 0.5 * np.tanh(1.5 * dirt))
     return film * np.clip(1 - rng.uniform(2, 12) * blurred(contact, 5), 0, 1)
@@ -224,15 +220,15 @@ def _expose(dark: Plane, rng: np.random.Generator) -> tuple[Plane, float]:
 
 def _window(shape: Shape, rng: np.random.Generator) -> Plane:
     """Returns how far each pixel lies inside a slanted or rounded window, in pixels."""
-    points, reach = coordinates(shape), min(shape) / 2
+    points, reach = textures.coordinates(shape), min(shape) / 2
     if rng.random() < 0.35:
         radius_px = log_uniform(rng, 0.8, 4) * reach
-        centre = heading(rng) * (radius_px - rng.uniform(0.1, 0.9) * reach)
+        centre = textures.heading(rng) * (radius_px - rng.uniform(0.1, 0.9) * reach)
         return radius_px - np.abs(points - centre)
     sides = []
     for _ in range(rng.integers(1, 3)):
         square = 1j ** int(rng.integers(4)) * complex(np.exp(1j * rng.normal(0, 0.15)))
-        facing = square if rng.random() < 0.6 else heading(rng)
+        facing = square if rng.random() < 0.6 else textures.heading(rng)
         sides.append(rng.uniform(0.1, 0.95) * reach - (points * facing).real)
     return np.min(sides, axis=0)
 

@@ -81,10 +81,8 @@ def blurred(plane: Plane, sigma_px: float | tuple[float, float]) -> Plane:
         coarse = ndimage.gaussian_filter(coarse, np.sqrt(sigmas**2 / 9 - 0.25), truncate=2.5)
         return enlarged(coarse, 3)[:height, :width]
     reach = int(2.5 * sigmas.max() + 0.5)
-    flat, stride = (
-        np.pad(plane, ((reach, reach + 1), (reach, reach)), mode="edge").ravel(),
-        width + 2 * reach,
-    )
+    flat = np.pad(plane, ((reach, reach + 1), (reach, reach)), mode="edge").ravel()
+    stride = width + 2 * reach
     for sigma, step in zip(sigmas, (stride, 1), strict=True):
         weights = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2)
         weights, size = (weights / weights.sum()).tolist(), len(flat) - 2 * reach * step
