@@ -103,9 +103,9 @@ def test_a_manifest_with_own_minutiae_and_a_missing_file(few, tmp_path):
 @pytest.mark.parametrize("beam_first", [True, False])
 def test_beam_and_a_local_run_finish_each_others_work(beam_first, two_shards, bucket, monkeypatch):
     def only(finger):
-        def load(source, settings):
+        def load(source, *more):
             if source.name.startswith(finger):
-                return real(source, settings)
+                return real(source, *more)
             raise MemoryError("the machine is lost")
 
         monkeypatch.setattr(sources, "load_print", load)
@@ -130,9 +130,9 @@ def in_order():
 
 @pytest.mark.usefixtures("no_job")
 def test_attempts_at_one_shard_may_overlap_or_come_late(few, tmp_path, monkeypatch):
-    def in_step(source, settings):
+    def in_step(*arguments):
         together.wait()
-        return real(source, settings)
+        return real(*arguments)
 
     expected, out = prepare(few, tmp_path / "local", beam=False), tmp_path / "out"
     with pytest.raises(fpvit.InputError, match=r"ended as CANCELLED with 1 shard\(s\) unwritten"):
