@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, free_bytes, is_remote, local_path
@@ -117,18 +118,11 @@ def estimate_shards(plan: DatasetPlan) -> Estimate:
 
 
 def estimate_images(
-    out: StrPath,
-    fingers: int,
-    impressions: int,
-    seed: int = 0,
-    wear: float = 0.0,
-    varied: bool = False,
-    look_alikes: bool = False,
-    truth: bool = False,
+    out: StrPath, fingers: int, impressions: int, truth: bool = False, **settings: Any
 ) -> Estimate:
     """Estimates the rest of a folder of synthetic images. The arguments are as in `synthesize`."""
-    check_set(fingers, impressions, seed, wear)
-    out, generator = local_path(out), Generator(seed, wear, varied, look_alikes)
+    out, generator = local_path(out), Generator(**settings)
+    check_set(fingers, impressions, generator.seed, generator.wear)
     can_write(out, generator, fingers, impressions, truth)
     left: Sequence[int] = range(1, fingers + 1)
     if out.is_dir():

@@ -48,6 +48,12 @@ def unit(vectors: Float[Array, "... width"]) -> Float[Array, "... width"]:
     return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
 
 
+def turned(vectors: Array, cos: Array, sin: Array) -> Array:
+    """Turns vectors by an angle. Their last axis holds all the x values and then all the y's."""
+    x, y = jnp.split(vectors, 2, axis=-1)
+    return jnp.concatenate([x * cos - y * sin, x * sin + y * cos], axis=-1)
+
+
 def attend(query: Float[Array, "batch queries heads width"], key: Heads, value: Heads) -> Array:
     """Computes what `jax.nn.dot_product_attention` does, with fewer passes over the weights.
 

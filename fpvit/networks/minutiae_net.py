@@ -15,7 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from fpvit.base.errors import InputError
-from fpvit.networks.layers import apply_blocks
+from fpvit.networks.layers import apply_blocks, turned
 from fpvit.networks.network import Network, Runtime, require_positive
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.neighbourhoods import CELLS, Neighbourhoods, describe_batch
@@ -74,12 +74,10 @@ class MinutiaeNet(Network):
 
         tokens = self.project(_token_values(around, place, quality))
         tokens = self.norm(apply_blocks(self.blocks, tokens, self.remat))
-        real, imaginary = jnp.split(self.code(tokens), 2, axis=-1)
         phase = place @ self.waves[...]
-        cos, sin = jnp.cos(phase), jnp.sin(phase)
-        turned = jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
+        vectors = turned(self.code(tokens), jnp.cos(phase), jnp.sin(phase))
         on_print = present * around.cover[..., CELLS // 2]
-        return (nnx.softplus(self.trust(tokens)) * on_print[..., None] * turned).sum(1)
+        return (nnx.softplus(self.trust(tokens)) * on_print[..., None] * vectors).sum(1)
 
 
 class Residual(nnx.Module):

@@ -25,7 +25,7 @@ from jaxtyping import Array, Bool, Float
 
 from fpvit.base.errors import InputError
 from fpvit.base.resampling import Method
-from fpvit.networks.layers import apply_blocks
+from fpvit.networks.layers import apply_blocks, turned
 from fpvit.networks.network import Network, Runtime, require_positive
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.neighbourhoods import sample_field, unpack_field
@@ -265,9 +265,3 @@ def _neighbours(x_px: Array, y_px: Array, cos: Array, sin: Array, weight: Array)
     turns = cos.T * cos + sin.T * sin, sin.T * cos - cos.T * sin
     waves = jnp.stack([others, *(others * part for part in turns)], axis=1)
     return (waves @ bumps).reshape(len(weight), -1)
-
-
-def turned(vectors: Array, cos: Array, sin: Array) -> Array:
-    """Turns vectors by an angle. Their last axis holds all the x values and then all the y's."""
-    x, y = jnp.split(vectors, 2, axis=-1)
-    return jnp.concatenate([x * cos - y * sin, x * sin + y * cos], axis=-1)
