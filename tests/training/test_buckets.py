@@ -99,7 +99,7 @@ def test_only_whole_steps_count_and_a_failed_request_is_no_answer(cloud, bucket,
 
 def test_ctrl_c_ends_the_wait_for_a_bucket(cloud, bucket, monkeypatch):
     remote, sleepers = Dataset(f"{bucket}/shards"), []
-    remote.files._source = MagicMock(**{"__getitem__.side_effect": RuntimeError("503")})
+    remote.files._record = MagicMock(side_effect=RuntimeError("503"))
 
     def sleep(seconds):
         sleepers.append(threading.current_thread())
@@ -114,9 +114,9 @@ def test_ctrl_c_ends_the_wait_for_a_bucket(cloud, bucket, monkeypatch):
 def test_a_read_that_fails_is_tried_again(cloud, bucket, monkeypatch):
     monkeypatch.setattr(records, "_PAUSES_S", (0, 0))
     remote = Dataset(f"{bucket}/shards")
-    raw = remote.files._source[5]
+    raw = remote.files._record(5)
     answers = [RuntimeError("503")] * 2 + [raw] + [RuntimeError("503")] * 3
-    remote.files._source = MagicMock(**{"__getitem__.side_effect": answers})
+    remote.files._record = MagicMock(side_effect=answers)
     assert remote.read([5])[0]["name"].decode() == remote.labels[5].name
     with pytest.raises(fpvit.InputError, match="out of reach"):
         remote.read([5])
@@ -149,7 +149,10 @@ def test_the_other_commands(cloud, bucket, capsys):
     for name in ("shards", "run", "fused", "calibrated"):
         cloud(f"info {{b}}/{name}")
         assert "window_px=256 size_px=64" in capsys.readouterr().out
-    cloud("compare {b}/prints/000001_1.png {b}/prints/000001_1.png --model {b}/calibrated --json")
+    cloud(
+        "compare {b}/prints/000001_1.png {b}/prints/000001_1.png --model {b}/calibrated --json",
+        "--no-rerank",
+    )
     assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(1, abs=1e-5)
 
 
