@@ -154,7 +154,9 @@ def test_adapting_resumes_and_keeps_the_weights_of_its_verdict(
     assert unbroken.helped and "Fine-tuning helped" in str(unbroken)
     assert model.identity != original.identity and model.network.config == original.network.config
     subjects = [label.subject for label in shards.labels]
-    seen = overlap(model.training, subjects, list(map(mark_of, shards.read(range(48))))).subjects
+    seen = overlap(
+        model.training, subjects, list(map(mark_of, shards.canvases(np.arange(48))))
+    ).subjects
     assert sorted([*seen, *unbroken.report["held_out"]["names"]]) == sorted(set(subjects))
     assert model.calibration.source["prints"] == 24 and fpvit.check(unbroken.path)
     held = [label for label in shards.labels if label.subject not in seen]
