@@ -206,6 +206,7 @@ class Mixture:
         self.sets, self.weights = list(sets), checked_weights(weights, len(sets))
         self.settings = sets[0].settings
         require_mixable([(one.path, one.settings, one.identity) for one in sets])
+        _require_other_seeds(sets)
         self.starts = np.cumsum([0, *map(len, sets[:-1])])  # This is each set's first position.
 
     def read_from(self, copies: Sequence[Dataset]) -> "Mixture":
@@ -282,6 +283,21 @@ def require_mixable(sets: Sequence[tuple[object, CanvasSettings, str]]) -> None:
                 f"{same[0]} and {place} hold the same prints. Give them once, with a larger weight "
                 "in --mix."
             )
+
+
+def _require_other_seeds(sets: Sequence[Dataset]) -> None:
+    """Refuses two synthesised sets of one seed, whose fingers would be their own impostors."""
+    seen: dict[tuple[int, int], Dataset] = {}
+    for shards in sets:
+        if shards.document.get("layout") == records.SYNTHETIC:
+            origin = shards.document["synthetic"]
+            if (
+                first := seen.setdefault((origin["generator"], origin["seed"]), shards)
+            ) is not shards:
+                raise InputError(
+                    f"{first.path} and {shards.path} were synthesised from one seed, so they hold "
+                    "the same fingers. Give one another --seed, or extend the other with --fingers."
+                )
 
 
 def checked_weights(weights: Sequence[float] | None, sets: int) -> list[float] | None:

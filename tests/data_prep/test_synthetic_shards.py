@@ -386,3 +386,9 @@ def test_a_killed_host_ends_the_job_and_loses_only_its_own_shard(ten, tmp_path):
     before = stamps(tmp_path)
     assert_same(synthesize(tmp_path, 10), ten)
     assert len(before) == 1 and before.items() < stamps(tmp_path).items()
+
+
+def test_two_sets_of_one_seed_cannot_be_mixed(ten, nine, tmp_path):
+    with pytest.raises(fpvit.InputError, match="one seed, so they hold the same fingers"):
+        Mixture([ten, nine])
+    assert len(Mixture([ten, synthesize(tmp_path, 1, seed=22)]).sets) == 2
