@@ -69,6 +69,7 @@ from fpvit.prints.files import as_text
 from fpvit.prints.scans import MAX_FILE_BYTES, Scan
 
 _MAX_ID_LENGTH = 1000
+_BYTES = bytes | bytearray | memoryview
 PRINTS_A_COMMIT = 32
 
 
@@ -221,7 +222,7 @@ class Gallery:
             How many embeddings were added, and how many were present already.
         """
         vectors = _checked_vectors(embeddings, self._model.network.width)
-        names = list(map(_checked_id, [ids] if isinstance(ids, str) else ids))
+        names = list(map(_checked_id, [ids] if isinstance(ids, str | _BYTES) else ids))
         if len(names) != len(vectors):
             raise InputError(f"There are {len(names):,} ids for {len(vectors):,} embeddings.")
         entries = (
@@ -316,11 +317,12 @@ class Gallery:
         with self._reading() as store:
             if store is None or not (keys := store.keys_of(id)):
                 raise InputError(f"The gallery has no id {id!r}. 'fpvit info --ids' lists its ids.")
-            can_rerank = all(map(store.has_local_parts, keys))
+            entries = list(map(store.entry, keys))
+            can_rerank = all(entry.local for entry in entries)
             usual = model.calibration.best_scoring if can_rerank else EMBEDDING
             if (scoring := scoring_for(seen, options, usual)) in WITH_LOCAL_MATCHER:
-                keys = store.with_local_parts(id)[0]
-            enrolled = [template_of(store.entry(key), model.identity) for key in keys]
+                entries = [entries[keys.index(key)] for key in store.with_local_parts(id)]
+        enrolled = [template_of(entry, model.identity) for entry in entries]
         outcomes = list(self._extract(_of_one_kind(sources), scoring, None))
         for outcome in outcomes:
             counts.add(outcome)
@@ -456,8 +458,8 @@ def remove(gallery: StrPath, ids: str | Iterable[str]) -> int:
 
     It needs no model, so it works whatever state that is in.
     """
-    many = isinstance(ids, Iterable) and not isinstance(ids, str)
-    wanted = dict.fromkeys(as_text(str(id)) for id in (ids if many else [ids]))
+    many = isinstance(ids, Iterable) and not isinstance(ids, str | _BYTES)
+    wanted = dict.fromkeys(map(_id_as_text, ids if many else [ids]))
     path = local_path(gallery)
     with transaction(path, write=True) as store:
         earlier = store.unswept()
@@ -528,9 +530,16 @@ def touch_private(path: Path) -> None:
         path.touch(0o600, exist_ok=False)
 
 
+def _id_as_text(id: object) -> str:
+    """Takes text or a number. Bytes are refused, since their text would be another id."""
+    if isinstance(id, _BYTES):
+        raise InputError(f"An id is text, and {bytes(id)[:40]!r} is bytes. Decode it first.")
+    return as_text(str(id))
+
+
 def _checked_id(id: object) -> str:
     """Returns an id as text, and refuses one that is blank, too long or holds a NUL."""
-    text = as_text(str(id))
+    text = _id_as_text(id)
     if not text.strip() or len(text) > _MAX_ID_LENGTH or "\0" in text:
         raise InputError(f"An id is text of 1 to {_MAX_ID_LENGTH:,} characters, not {text[:40]!r}.")
     return text

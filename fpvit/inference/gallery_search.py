@@ -319,7 +319,7 @@ class DuplicateFinder:
                 assert store is not None
                 # Some prints may have been removed since the listing.
                 left = store.vectors(batch[0] - 1, len(batch), self._searcher.ranker.width)[1]
-                if entries := [store.entry(key) for key in np.intersect1d(left, batch).tolist()]:
+                if entries := store.entries(np.intersect1d(left, batch).tolist()):
                     found += self._search(store, entries, rate)
         return sorted(found, key=lambda one: one.threshold - one.score)
 
@@ -404,19 +404,27 @@ def _rerank(store: Store, probe: Template, shortlist: list[Hit], matcher: Matche
     """Orders a shortlist by re-ranked scores, using each id's prints most like the probe."""
     if not shortlist:
         return []
-    chosen, enrolled = [], []
-    for hit in shortlist:
-        keys, vectors = store.with_local_parts(hit.label.id)
-        for index in np.argsort(-(vectors @ probe.embedding), kind="stable")[:_RERANKED_PER_ID]:
-            chosen.append(keys[index])
-            enrolled.append(
-                Template("", probe.model, vectors[index], store.local_parts(keys[index]))
-            )
+    keys = [key for hit in shortlist for key in _nearest_prints(store, probe, hit.label.id)]
+    entries = [entry for part in _in_parts(keys) for entry in store.entries(part)]
+    enrolled = [template_of(entry, probe.model) for entry in entries]
     ours, theirs = (stacked(templates, probe.model, RERANK) for templates in ([probe], enrolled))
     (scores,) = ours.match(matcher, theirs)
     order = np.argsort(-scores, kind="stable")
-    hits = (Hit(store.label(chosen[n]), float(scores[n]), chosen[n]) for n in order)
+    hits = (Hit(entries[n].label, float(scores[n]), keys[n]) for n in order)
     return _first_of_each_id(hits, len(shortlist))
+
+
+def _nearest_prints(store: Store, probe: Template, id: str) -> list[int]:
+    """Returns the keys of the prints of an id that are worth re-ranking for a probe."""
+    if len(keys := store.with_local_parts(id)) <= _RERANKED_PER_ID:
+        return keys
+    vectors = np.concatenate([store.embeddings(part)[1] for part in _in_parts(keys)])
+    order = np.argsort(-(vectors @ probe.embedding), kind="stable")
+    return [keys[index] for index in order[:_RERANKED_PER_ID]]
+
+
+def _in_parts(keys: list[int]) -> list[list[int]]:
+    return [keys[start : start + _KEYS_AT_ONCE] for start in range(0, len(keys), _KEYS_AT_ONCE)]
 
 
 def _decide(
@@ -426,6 +434,8 @@ def _decide(
 
     The `usual` threshold rises for a pair of prints that has little evidence.
     """
+    if matcher.scoring != RERANK and hits[0].score < usual:
+        return hits, usual  # Only the local matcher can find a match at another scale.
     pairs, scores = [], []
     for hit in hits[: max(RESCALED, sum(hit.score >= usual for hit in hits))]:
         pairs.append(Pair(probe, template_of(store.entry(hit.key), probe.model), matcher))
@@ -603,9 +613,8 @@ class _ExactScores:
         return _first_of_each_id(hits(), self._ids)
 
     def _read_labels(self, entries: Iterable[tuple[float, int]]) -> None:
-        keys = sorted({key for _, key in entries if key not in self._labels})
-        for start in range(0, len(keys), _KEYS_AT_ONCE):
-            self._labels |= self._store.labels(keys[start : start + _KEYS_AT_ONCE])
+        for part in _in_parts(sorted({key for _, key in entries if key not in self._labels})):
+            self._labels |= self._store.labels(part)
 
 
 def _scored(

@@ -365,21 +365,20 @@ class Store:
         self._require_keys([row.key for row in rows], keys)
         return {row.key: row.label for row in rows}
 
+    def entries(self, keys: list[int]) -> list[Entry]:
+        """Returns all that is stored of some prints, in the order of `keys`."""
+        rows = {row.key: row for row in self._rows(_among(keys), *keys)}
+        if missing := set(keys) - rows.keys():
+            raise self.damaged(f"entry {min(missing)} is missing")
+        local = {key: self._local_parts(rows[key]) for key in keys}
+        found, vectors = self._embeddings(_among(keys), *keys)
+        by_key = dict(zip(found.tolist(), vectors, strict=True))
+        self._require_each(keys, [key in by_key for key in keys])
+        return [Entry(rows[key].label, rows[key].digest, by_key[key], local[key]) for key in keys]
+
     def entry(self, key: int) -> Entry:
         """Returns all that is stored of one print."""
-        row = self._row(key)
-        local = None if row.of_template is None else self.local_parts(key)
-        found, vectors = self._embeddings("WHERE key = ?", key)
-        self._require_each([key], [found.tolist() == [key]])
-        return Entry(row.label, row.digest, vectors[0], local)
-
-    def label(self, key: int) -> Label:
-        """Returns the label of the print that has this key."""
-        return self._row(key).label
-
-    def has_local_parts(self, key: int) -> bool:
-        """Tells whether a print can be re-ranked, which a bare embedding cannot."""
-        return self._row(key).of_template is not None
+        return self.entries([key])[0]
 
     def has_bare_embeddings(self) -> bool:
         """Tells whether any print of the gallery cannot be re-ranked."""
@@ -388,34 +387,30 @@ class Store:
             if self.has_checksums
             else "SELECT key FROM prints WHERE key NOT IN (SELECT key FROM templates)"
         )
-        return key is not None and not self.has_local_parts(key)
+        return key is not None and self._row(key).of_template is None
 
-    def with_local_parts(self, id: str) -> tuple[list[int], np.ndarray]:
-        """Returns the keys and embeddings of those prints of an id that can be re-ranked."""
+    def with_local_parts(self, id: str) -> list[int]:
+        """Returns the keys of those prints of an id that can be re-ranked, in ascending order."""
         if not (keys := [row.key for row in self._rows_of(id) if row.of_template is not None]):
             raise InputError(
                 f"{id!r} was added as a bare embedding, so it cannot be re-ranked. Search without "
                 "--rerank, or enrol an image under that --id."
             )
-        found, vectors = self._embeddings(
-            "WHERE key IN (SELECT key FROM prints WHERE id = ?) ORDER BY key", id
-        )
-        if (wanted := np.isin(found, keys)).sum() != len(keys):
-            raise self.damaged(f"the prints of the id {id!r}")
-        return keys, vectors[wanted]
-
-    def local_parts(self, key: int) -> Canvas:
-        """Returns what the local matcher needs of one print."""
-        checksum = self._row(key).of_template
-        content = self._one("SELECT content FROM templates WHERE key = ?", key)
-        with contextlib.suppress(TypeError, zlib.error):
-            if not self.has_checksums or _of_blob(key, content) == checksum:
-                return Canvas(**safetensors.numpy.load(zlib.decompress(content)))
-        raise self._damaged_print(key, "minutiae")
+        return keys
 
     def damaged(self, part: str) -> InputError:
         """Returns the error for damage to a part of this gallery."""
         return damaged(self._path, part, SEE_CHECK)
+
+    def _local_parts(self, row: _Row) -> Canvas | None:
+        """Returns what the local matcher needs of one print, or None for a bare embedding."""
+        if row.of_template is None:
+            return None
+        content = self._one("SELECT content FROM templates WHERE key = ?", row.key)
+        with contextlib.suppress(TypeError, zlib.error):
+            if not self.has_checksums or _of_blob(row.key, content) == row.of_template:
+                return Canvas(**safetensors.numpy.load(zlib.decompress(content)))
+        raise self._damaged_print(row.key, "minutiae")
 
     def _damaged_print(self, key: int, part: str) -> InputError:
         query = "SELECT CAST(id AS BLOB), CAST(name AS BLOB) FROM prints WHERE key = ?"

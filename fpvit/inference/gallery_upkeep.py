@@ -161,7 +161,7 @@ class _Survey:
             if self._store.has_checksums:
                 return Finding(path, _KIND, INTACT, f"It holds {saved:,} print(s).")
             return Finding(path, _KIND, UNCHECKED, f"{NO_CHECKSUMS} Its next change adds them.")
-        lines = [*list(dict.fromkeys(self._faults))[:_MOST_LISTED]]
+        lines = list(dict.fromkeys(self._faults))[:_MOST_LISTED]
         lines.append(f"{saved:,} of {size:,} print(s) are intact.")
         if saved < size and (lost := self._ids_with_losses()):
             more = f" and {len(lost) - _MOST_LISTED:,} more" if lost[_MOST_LISTED:] else ""
@@ -286,6 +286,8 @@ def reenroll(
         if one not in moved
     ]
     if finished := allow_missing or not missing:
+        if out.exists():
+            raise InputError(f"{out} was made meanwhile, so the new gallery stays in {new}.")
         new.rename(out)
     return Reenrolment(len(moved), missing, finished)
 

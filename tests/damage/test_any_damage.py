@@ -63,8 +63,10 @@ def gallery_queries(path, width=8):
         lambda store: list(store.ids()),
         lambda store: list(store.listing()),
         lambda store: [(store.keys_of(id), store.digests(id)) for id in ids],
-        lambda store: [store.with_local_parts(id)[1].tobytes() for id in ids[:2]],
-        lambda store: [plain(store.local_parts(key)) for key in (1, 2)],
+        lambda store: [store.with_local_parts(id) for id in ids[:2]],
+        lambda store: [
+            (plain(one.local), one.embedding.tobytes()) for one in store.entries([1, 2])
+        ],
         lambda store: (store.labels(keys := [2, 9, 14]), store.embeddings(keys)[1].tobytes()),
     ]
     return [change, *map(asking, queries)]

@@ -117,7 +117,7 @@ def test_a_large_gallery_notices_hidden_rows_and_is_saved_around_them(stored, tm
     path, vector = stored / "gallery.db", bare_vectors()[0]
     with transaction(path, write=True) as store:
         store.add(Entry(Label(str(n), "x" * 900, "", n / 7), b"", vector, None) for n in range(300))
-        assert store.label(22).quality == 1
+        assert store.labels([22])[22].quality == 1
     whole = path.read_bytes()
     count = whole.rindex(b"150xxx") // 32768 * 32768 + 4  # This byte counts the rows of a page.
     path.write_bytes(whole[:count] + bytes([whole[count] - 1]) + whole[count + 1 :])

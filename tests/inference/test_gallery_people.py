@@ -120,6 +120,28 @@ def test_a_gallery_moves_to_a_new_model_with_its_ids(copy, tmp_path, monkeypatch
     assert short and len(fpvit.Gallery(tmp_path / "b.db")) == len(short.missing) == 1
 
 
+def test_a_gallery_that_appears_during_a_move_is_not_replaced(copy, tmp_path, monkeypatch):
+    out = tmp_path / "new.db"
+    monkeypatch.setattr(gallery_upkeep, "_images_of", lambda *_: out.write_text("theirs") and {})
+    with pytest.raises(fpvit.InputError, match="was made meanwhile"):
+        fpvit.reenroll(copy.path, IMAGES[0], out, "v2", allow_missing=True)
+    assert out.read_text() == "theirs"
+
+
+def test_an_id_in_bytes_erases_and_enrols_nobody(tmp_path):
+    gallery, vectors = fpvit.Gallery(tmp_path / "people.db", "v2"), np.eye(2, 1024)
+    gallery.add(["49", "50"], vectors)
+    for call in (
+        lambda: gallery.remove(b"12"),
+        lambda: gallery.remove([b"49"]),
+        lambda: gallery.add(b"12", vectors),
+        lambda: gallery.enroll(IMAGES[0], id=b"ann"),
+    ):
+        with pytest.raises(fpvit.InputError, match="is bytes"):
+            call()
+    assert gallery.ids() == {"49": 1, "50": 1}
+
+
 def test_a_gallery_in_memory_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(fpvit.InputError, match="always a file"):
