@@ -19,43 +19,14 @@ from jaxtyping import Float, UInt8
 from fpvit.base.checksums import naming_damage
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, atomic, require_writable
+from fpvit.front_ends import resolver
 from fpvit.front_ends.inspection import PrintQuality, judge_all, write_minutiae_files
-from fpvit.front_ends.resolver import (
-    OnePrint,
-    PrintOptions,
-    Prints,
-    distinct,
-    each_source,
-    find_sources,
-    is_one_print,
-    listed_if_held,
-    pair_of_sources,
-    takes_options,
-    with_preview,
-)
+from fpvit.front_ends.resolver import OnePrint, PrintOptions, Prints, each_source, takes_options
 from fpvit.front_ends.sources import IMAGE, MINUTIAE_FILE, Outcome, OutcomeCounts, Source, required
+from fpvit.inference import extraction, model_files
 from fpvit.inference.decisions import Comparison, check_far, decide, threshold_at
-from fpvit.inference.extraction import (
-    extract,
-    first_template,
-    open_model,
-    outcome_of_reading,
-    read_template,
-    warm_up,
-)
-from fpvit.inference.model_files import (
-    DOCUMENT,
-    PACKAGED,
-    VARIABLE,
-    BaseModel,
-    ModelIdentity,
-    bundle_folder,
-    calibration_in,
-    describe_model,
-    is_recalibrated,
-    name_of_digest,
-    read_description,
-)
+from fpvit.inference.extraction import extract, open_model
+from fpvit.inference.model_files import DOCUMENT, PACKAGED, BaseModel, ModelIdentity
 from fpvit.inference.scoring import (
     Scores,
     collect,
@@ -181,11 +152,11 @@ class Embedder:
         return copy.deepcopy(self._model.calibration.thresholds)
 
     def __repr__(self) -> str:
-        return describe_model(self._model)
+        return model_files.describe_model(self._model)
 
     def warm_up(self) -> None:
         """Runs a synthetic print through the model, so that the first real one is not slow."""
-        warm_up(self._model)
+        extraction.warm_up(self._model)
 
     @takes_options
     def template(self, prints: Prints, **options: Unpack[PrintOptions]) -> Any:
@@ -207,10 +178,10 @@ class Embedder:
                 names.append(source.name if source.named else "")
                 yield source
 
-        sources = listed_if_held(noted(), prints)
+        sources = resolver.listed_if_held(noted(), prints)
         made = required(extract(self._model, sources, EMBEDDING, self._workers, "template"))
         found = [Template.from_bytes(one.to_bytes(), name=names.popleft()) for one in made]
-        return found[0] if is_one_print(prints) and len(found) == 1 else found
+        return found[0] if resolver.is_one_print(prints) and len(found) == 1 else found
 
     @takes_options
     def __call__(self, prints: Prints, **options: Unpack[PrintOptions]) -> np.ndarray:
@@ -225,10 +196,10 @@ class Embedder:
         Raises:
             InputError: A print cannot be used. `embed` lists such prints and goes on.
         """
-        sources = listed_if_held(each_source(prints, options, any_kind=True), prints)
+        sources = resolver.listed_if_held(each_source(prints, options, any_kind=True), prints)
         templates = required(self._vectors(sources))
         rows = stacked(templates, self._model.identity, EMBEDDING).all_embeddings()
-        return rows[0] if is_one_print(prints) and len(rows) == 1 else rows
+        return rows[0] if resolver.is_one_print(prints) and len(rows) == 1 else rows
 
     @takes_options
     def embed(
@@ -247,11 +218,11 @@ class Embedder:
         paths: list[str] = []
 
         def noted() -> Iterator[Source]:
-            for source in distinct(each_source(prints, options, any_kind=True)):
+            for source in resolver.distinct(each_source(prints, options, any_kind=True)):
                 paths.append(source.path)
                 yield source
 
-        sources, identity = listed_if_held(noted(), prints), self._model.identity
+        sources, identity = resolver.listed_if_held(noted(), prints), self._model.identity
         if distributed:
             require_same_model(self._model)
             sources = own_sources(list(sources))
@@ -304,7 +275,7 @@ class Embedder:
         Raises:
             InputError: A print cannot be used, or the model has no threshold for `far`.
         """
-        sources = pair_of_sources(first, second, options)
+        sources = resolver.pair_of_sources(first, second, options)
         return _compare(self._model, sources, options, self._model.calibration, far)
 
     @takes_options
@@ -388,10 +359,10 @@ def compare(
         The score, the threshold and the decision. The result is true only for a match.
     """
     check_far(far)
-    sources = pair_of_sources(first, second, options)
+    sources = resolver.pair_of_sources(first, second, options)
     scoring_of(options)  # This refuses keywords that contradict each other.
     # A template that has other thresholds than the packaged ones decides for both prints.
-    templates = [found for source in sources if (found := first_template([source]))]
+    templates = [found for source in sources if (found := extraction.first_template([source]))]
     template = max(templates, key=lambda one: one.recalibrated, default=None)
     if len(templates) == 2:
         require_one_model(templates[0].model, templates[1].model)
@@ -422,13 +393,12 @@ def score(
         The matrix of scores with the names of its rows, and the prints that failed.
     """
     sources, seen = _sources_to_score(prints, options)
-    scoring, template = scoring_for(seen, options), first_template(seen)
+    scoring, template = scoring_for(seen, options), extraction.first_template(seen)
     if seen is not sources or any(source.kind == IMAGE for source in seen):
         return load(model_for(model, template), workers=workers)._score(sources, scoring)
     matcher = Matcher(scoring, _calibration(model, template))
-    return _score_all(
-        map(outcome_of_reading, seen), template.model if template else NO_MODEL, matcher
-    )
+    outcomes = map(extraction.outcome_of_reading, seen)
+    return _score_all(outcomes, template.model if template else NO_MODEL, matcher)
 
 
 @takes_options
@@ -451,7 +421,7 @@ def write_templates(
     Returns:
         The file that was written for each usable print, by name.
     """
-    out, sources = any_path(out), listed_if_held(distinct(each_source(prints, options)), prints)
+    out, sources = any_path(out), _distinct_sources(prints, options, any_kind=False)
     require_writable(out)
     loaded = open_model(model)
     counts, written = OutcomeCounts(), {}
@@ -488,7 +458,7 @@ def quality(
     Returns:
         The judgement of each print, in order.
     """
-    return judge_all(find_sources(prints, options), _canvas_of(model), workers)
+    return judge_all(resolver.find_sources(prints, options), _canvas_of(model), workers)
 
 
 @takes_options
@@ -535,7 +505,7 @@ def model_for(model: StrPath | None, template: Template | None) -> StrPath | Non
     """
     if model or template is None:
         return model
-    variable = os.environ.get(VARIABLE)
+    variable = os.environ.get(model_files.VARIABLE)
     if variable and _digest_and_calibration(variable)[0] == template.model.digest:
         return variable
     return PACKAGED[template.model.name].folder if template.model.name else None
@@ -556,12 +526,13 @@ def _calibration(model: StrPath | None, template: Template | None) -> Calibratio
     if chosen := model_for(model, template):
         digest, calibration = _digest_and_calibration(chosen)
         if digest != template.model.digest:
+            in_use = model_files.name_of_digest(digest) or digest[:12]
             raise InputError(
                 f"The template '{template.name}' was made by the model {template.model}, and the "
-                f"model in use is {name_of_digest(digest) or digest[:12]}. Give its own model with "
-                "--model."
+                f"model in use is {in_use}. Give its own model with --model."
             )
-        if model or not template.recalibrated or is_recalibrated(template.model, calibration):
+        is_own = model_files.is_recalibrated(template.model, calibration)
+        if model or is_own or not template.recalibrated:
             return calibration
         _log.warning("%s", needs_own_model(template))
     share = template.cosine_share
@@ -570,19 +541,19 @@ def _calibration(model: StrPath | None, template: Template | None) -> Calibratio
 
 def _canvas_of(model: StrPath | None) -> CanvasSettings:
     """Reads a model's canvas settings, which needs neither its weights nor JAX."""
-    folder = bundle_folder(model)
+    folder = model_files.bundle_folder(model)
     with naming_damage(folder / DOCUMENT):
-        return CanvasSettings.from_dict(read_description(folder)["canvas"])
+        return CanvasSettings.from_dict(model_files.read_description(folder)["canvas"])
 
 
 def _digest_and_calibration(model: StrPath) -> tuple[str, Calibration]:
     """Reads a model's model.json, and its weights only if that file does not state its identity."""
-    folder = bundle_folder(model)
-    document = read_description(folder)
+    folder = model_files.bundle_folder(model)
+    document = model_files.read_description(folder)
     packaged = (one.digest for one in PACKAGED.values() if one.folder == folder)
     digest = next(packaged, None) or document.get("identity") or open_model(folder).identity.digest
     with naming_damage(folder / DOCUMENT):
-        return digest, calibration_in(document)
+        return digest, model_files.calibration_in(document)
 
 
 def _compare(
@@ -597,18 +568,23 @@ def _compare(
     if far is not None and not any(source.kind == MINUTIAE_FILE for source in sources):
         threshold_at(matcher.thresholds, far)  # This fails early.
     if model is None:
-        first, second = map(read_template, sources)
+        first, second = map(extraction.read_template, sources)
     else:
         first, second = required(extract(model, sources, matcher.scoring, workers=1, label=None))
     return decide([first], [second], matcher, far)
+
+
+def _distinct_sources(prints: Prints, options: PrintOptions, any_kind: bool) -> Iterable[Source]:
+    sources = resolver.distinct(each_source(prints, options, any_kind=any_kind))
+    return resolver.listed_if_held(sources, prints)
 
 
 def _sources_to_score(
     prints: Prints, options: PrintOptions
 ) -> tuple[Iterable[Source], list[Source]]:
     """Returns the prints of a matrix of scores, and those of them that can be seen in advance."""
-    sources = listed_if_held(distinct(each_source(prints, options, any_kind=True)), prints)
-    return with_preview(listed_if_held(_counted(sources), prints))
+    sources = _distinct_sources(prints, options, any_kind=True)
+    return resolver.with_preview(resolver.listed_if_held(_counted(sources), prints))
 
 
 def _counted(sources: Iterable[Source]) -> Iterator[Source]:

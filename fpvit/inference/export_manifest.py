@@ -86,29 +86,26 @@ def read_manifest(export: Path) -> dict[str, Any]:
 
 def describe_export(export: Path) -> str:
     """Describes an export's inputs, outputs, thresholds and check, with one fact on each line."""
-    with naming_damage(files_of(export, export.is_dir()).manifest):
-        return _describe(export, read_manifest(export))
 
-
-def _describe(export: Path, manifest: dict[str, Any]) -> str:
     def line(tensor: dict[str, Any]) -> str:
         shape = " x ".join(map(str, tensor["shape"]))
         return f"{tensor['name']}: {shape} {tensor['dtype']}"
 
-    check, outputs = manifest["self_check"], manifest.get("outputs", [manifest["output"]])
-    thresholds = listed_thresholds(manifest["thresholds"])
-    batches = ", ".join(map(str, check["batches"]))
-    return aligned(
-        [
+    files = files_of(export, export.is_dir())
+    with naming_damage(files.manifest):
+        manifest = read_manifest(export)
+        check, outputs = manifest["self_check"], manifest.get("outputs", [manifest["output"]])
+        thresholds = listed_thresholds(manifest["thresholds"])
+        batches = ", ".join(map(str, check["batches"]))
+        facts = [
             ("export", f"{export} ({manifest['export_format']}, {manifest['input_kind']} inputs)"),
             *(("input", line(tensor)) for tensor in manifest["inputs"]),
             *(("output", line(tensor)) for tensor in outputs),
             ("canvas", CanvasSettings.from_dict(manifest["canvas"])),
             ("thresholds", thresholds or "none; see 'Thresholds' in the manual's page on export"),
             ("checked", f"cosine {check['lowest_cosine']:.6f} or more, in batches of {batches}"),
-            *zip(Files._fields, files_of(export, export.is_dir()), strict=True),
         ]
-    )
+    return aligned([*facts, *zip(Files._fields, files, strict=True)])
 
 
 def output_tensors(kind: str, width: int) -> list[Tensor]:

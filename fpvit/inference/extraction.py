@@ -30,13 +30,8 @@ from fpvit.front_ends.sources import (
     Source,
     make_canvases,
 )
-from fpvit.inference.model_files import (
-    BaseModel,
-    Bundle,
-    bundle_folder,
-    decode_host_model,
-    is_recalibrated,
-)
+from fpvit.inference import model_files
+from fpvit.inference.model_files import BaseModel, Bundle
 from fpvit.inference.scoring import require_one_model
 from fpvit.inference.template import NO_MODEL, Template
 from fpvit.matching.features import READS, flaw_of_vector
@@ -51,12 +46,12 @@ _log = logging.getLogger(__name__)
 
 def open_model(path: StrPath | None) -> BaseModel:
     """Opens a model as `load_model` does, but without JAX if this machine's CPU can run it so."""
-    return open_bundle(Bundle(bundle_folder(path)))
+    return open_bundle(Bundle(model_files.bundle_folder(path)))
 
 
 def open_bundle(bundle: Bundle) -> BaseModel:
     """Does the same for the files of a bundle."""
-    if on_host := decode_host_model(bundle):
+    if on_host := model_files.decode_host_model(bundle):
         return on_host
     from fpvit.inference.model import decode_model
 
@@ -243,6 +238,6 @@ def _with_template(
             quality=canvas.quality,
             notices=canvas.notices,
             cosine_share=model.calibration.cosine_share,
-            recalibrated=is_recalibrated(model.identity, model.calibration),
+            recalibrated=model_files.is_recalibrated(model.identity, model.calibration),
         )
     )

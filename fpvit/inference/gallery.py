@@ -19,15 +19,8 @@ from numpy.typing import ArrayLike
 
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, local_path, path_of
-from fpvit.front_ends.resolver import (
-    PrintOptions,
-    Prints,
-    distinct,
-    each_source,
-    listed_if_held,
-    takes_options,
-    with_preview,
-)
+from fpvit.front_ends import resolver
+from fpvit.front_ends.resolver import PrintOptions, Prints, takes_options, with_preview
 from fpvit.front_ends.sources import (
     IMAGE,
     MINUTIAE_FILE,
@@ -36,24 +29,10 @@ from fpvit.front_ends.sources import (
     Source,
     with_image_copied,
 )
+from fpvit.inference import extraction, gallery_search
 from fpvit.inference.decisions import Comparison, check_far, decide
 from fpvit.inference.embedder import MatchOptions, model_for, needs_own_model, scoring_for
-from fpvit.inference.extraction import (
-    extract,
-    first_template,
-    open_bundle,
-    open_model,
-    require_embedding,
-    warm_up,
-)
-from fpvit.inference.gallery_search import (
-    Duplicate,
-    DuplicateFinder,
-    Query,
-    Searcher,
-    SearchResults,
-    template_of,
-)
+from fpvit.inference.gallery_search import Duplicate, Query, Searcher, SearchResults
 from fpvit.inference.gallery_store import Entry, Label, Store, sweep, transaction
 from fpvit.inference.model_files import BaseModel, is_recalibrated
 from fpvit.inference.template import Template
@@ -121,12 +100,12 @@ class Gallery:
         self._opened: Searcher | None = None
         self._was_named = model is not None
         if self._was_named or self.path.exists():
-            self._open(None if model is None else open_model(model))
+            self._open(None if model is None else extraction.open_model(model))
 
     def warm_up(self) -> None:
         """Searches for a synthetic print, so that the first real request is not slow."""
         model = self._model
-        template = warm_up(model)
+        template = extraction.warm_up(model)
         warm_up_local_matcher(LocalFeatures.of([template.local], model.canvas))
         assert template.embedding is not None
         for _ in range(2):  # The second search keeps the embeddings in memory.
@@ -175,11 +154,11 @@ class Gallery:
         labels: collections.deque[tuple[str, bytes]] = collections.deque()
         given, seen = with_preview(_sources_of(prints, options, images_only))
         searcher = self._searcher(seen)
-        finder = DuplicateFinder(searcher, None) if check_duplicates else None
+        finder = gallery_search.DuplicateFinder(searcher, None) if check_duplicates else None
 
         def wanted() -> Iterator[Source]:
-            for source in given if may_share else distinct(given):
-                require_embedding(source)
+            for source in given if may_share else resolver.distinct(given):
+                extraction.require_embedding(source)
                 label = _id_of(source, id), digest_of(source)
                 with self._reading() as store:
                     is_present = store and _is_enrolled(store, *label, may_share)
@@ -190,7 +169,7 @@ class Gallery:
                     yield source
 
         def entries() -> Iterator[Entry]:
-            sources = listed_if_held(wanted(), prints)
+            sources = resolver.listed_if_held(wanted(), prints)
             for outcome in self._extract(sources, EMBEDDING, "enroll"):
                 own_id, digest = labels.popleft()
                 counts.add(outcome)
@@ -278,7 +257,7 @@ class Gallery:
             InputError: None of the prints can be used. If some can, the others get a `failure`.
         """
         query = Query(top, rerank, shortlist, fpir, threshold, exact)
-        sources, seen = with_preview(listed_if_held(_sources_of(prints, options), prints))
+        sources, seen = with_preview(resolver.listed_if_held(_sources_of(prints, options), prints))
         return self._searcher(seen).templates(query, self._extract(sources, EMBEDDING, "search"))
 
     @takes_options
@@ -312,7 +291,7 @@ class Gallery:
         """
         check_far(far)
         given = _sources_of(prints, options, images_only)
-        sources, seen = with_preview(listed_if_held(given, prints))
+        sources, seen = with_preview(resolver.listed_if_held(given, prints))
         model, id, counts = self._searcher(seen).model, _checked_id(id), OutcomeCounts()
         with self._reading() as store:
             if store is None or not (keys := store.keys_of(id)):
@@ -322,7 +301,7 @@ class Gallery:
             usual = model.calibration.best_scoring if can_rerank else EMBEDDING
             if (scoring := scoring_for(seen, options, usual)) in WITH_LOCAL_MATCHER:
                 entries = [entries[keys.index(key)] for key in store.with_local_parts(id)]
-        enrolled = [template_of(entry, model.identity) for entry in entries]
+        enrolled = [gallery_search.template_of(entry, model.identity) for entry in entries]
         outcomes = list(self._extract(_of_one_kind(sources), scoring, None))
         for outcome in outcomes:
             counts.add(outcome)
@@ -340,7 +319,7 @@ class Gallery:
         Returns:
             Each pair of prints that match and have different ids, the most alike first.
         """
-        return DuplicateFinder(self._searcher(), far).of_all()
+        return gallery_search.DuplicateFinder(self._searcher(), far).of_all()
 
     def search_embeddings(
         self,
@@ -378,7 +357,7 @@ class Gallery:
         """Makes templates. Those of a calibrated copy get the packaged thresholds only by name."""
         model = self._model
         may_differ = self._was_named or is_recalibrated(model.identity, model.calibration)
-        for outcome in extract(model, sources, scoring, self._workers, label):
+        for outcome in extraction.extract(model, sources, scoring, self._workers, label):
             if outcome.product and outcome.product.recalibrated and not may_differ:
                 raise InputError(needs_own_model(outcome.product))
             yield outcome
@@ -399,7 +378,7 @@ class Gallery:
                 if not store.is_new:
                     model = self._check_model(store, model)
         if model is None:
-            model = open_model(model_for(None, first_template(sources)))
+            model = extraction.open_model(model_for(None, extraction.first_template(sources)))
         self._opened = Searcher(model, self._reading)
 
     @contextlib.contextmanager
@@ -421,7 +400,7 @@ class Gallery:
 
     def _check_model(self, store: Store, given: BaseModel | None) -> BaseModel:
         """Returns the model to use, and refuses a given one that is not the gallery's own."""
-        stored = open_bundle(store.bundle())
+        stored = extraction.open_bundle(store.bundle())
         if given and given.identity != stored.identity:
             raise InputError(
                 f"{self.path} was made with another model ({stored.identity}, not "
@@ -558,7 +537,7 @@ def _id_of(source: Source, shared: str | None) -> str:
 def _sources_of(
     prints: Prints, options: PrintOptions, images_only: bool = False
 ) -> Iterator[Source]:
-    for source in each_source(prints, options, any_kind=True):
+    for source in resolver.each_source(prints, options, any_kind=True):
         if images_only and source.kind != IMAGE:
             raise InputError("Only images are accepted here, and no template or minutiae file.")
         yield source

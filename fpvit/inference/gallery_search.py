@@ -22,14 +22,8 @@ from fpvit.base.errors import InputError
 from fpvit.base.machine import accelerator_count
 from fpvit.base.terminal import printable, progress
 from fpvit.front_ends.sources import Outcome, OutcomeCounts
-from fpvit.inference.decisions import (
-    RESCALED,
-    USUAL_FAR,
-    Pair,
-    best_at_one_scale,
-    threshold_at,
-    warn_of_other_threshold,
-)
+from fpvit.inference import decisions
+from fpvit.inference.decisions import USUAL_FAR, Pair, threshold_at
 from fpvit.inference.gallery_store import Entry, Label, Store
 from fpvit.inference.model_files import BaseModel, ModelIdentity
 from fpvit.inference.scoring import stacked
@@ -204,9 +198,7 @@ class Searcher:
         enrolled_origins: set[str] = set()
         waiting = iter(probes)
         while batch := list(itertools.islice(waiting, MOST_PROBES)):
-            usable = [probe.product for probe in batch if probe.product]
-            vectors = np.array([one.embedding for one in usable])
-            ranked = iter(self._rank(query, rule, vectors, usable))
+            ranked = iter(self._rank(query, rule, [one.product for one in batch if one.product]))
             for probe in batch:
                 counts.add(probe)
                 origins.update(filter(None, [probe.minutiae_from]))
@@ -216,7 +208,7 @@ class Searcher:
                 results.append(replace(result, quality=probe.quality))
         counts.report()
         if rule.fpir is not None:
-            warn_of_other_threshold(self.model.calibration, origins)
+            decisions.warn_of_other_threshold(self.model.calibration, origins)
         if enrolled_origins - origins and (query.rerank or self.model.network.uses_minutiae):
             _log.warning(
                 "Candidates were enrolled with other minutiae (%s) than the probes have (%s).",
@@ -228,8 +220,10 @@ class Searcher:
         """Searches for bare embeddings, which are named by their position."""
         rule, results = self._rule(query), SearchResults()
         for start in range(0, len(vectors), MOST_PROBES):
-            for hits, _ in self._rank(query, rule, vectors[start : start + MOST_PROBES], []):
-                results.append(_result(str(len(results)), hits, rule, ""))
+            rows = vectors[start : start + MOST_PROBES]
+            probes = [Template("", self.model.identity, row, Canvas()) for row in rows]
+            for hits, own_rule in self._rank(query, rule, probes):
+                results.append(_result(str(len(results)), hits, own_rule, ""))
         return results
 
     def _reranks_by_default(self, query: Query) -> bool:
@@ -259,21 +253,22 @@ class Searcher:
         return choose_rule(self._matcher(query).thresholds, size, query.fpir)
 
     def _rank(
-        self, query: Query, rule: Rule, vectors: np.ndarray, probes: Sequence[Template]
+        self, query: Query, rule: Rule, probes: Sequence[Template]
     ) -> list[tuple[list[Hit], Rule]]:
         """Returns the best ids for each probe, and the rule that holds for the first of them."""
         depth = max(query.top, query.shortlist) if query.rerank else query.top
         matcher, found = self._matcher(query), []
         with self.opened() as store:
-            if store is None or not len(vectors):
-                return [([], rule) for _ in vectors]
+            if store is None or not probes:
+                return [([], rule) for _ in probes]
+            vectors = np.array([probe.embedding for probe in probes])
             ranked = self.ranker.best(store, vectors, int(depth), query.exact)
-            for hits, probe in itertools.zip_longest(ranked, probes):
+            for hits, probe in zip(ranked, probes, strict=True):
                 if query.rerank:
                     hits = _rerank(store, probe, hits, matcher)
                 threshold = rule.threshold
                 # The user's own threshold is taken as it is.
-                if probe and hits and threshold is not None and query.threshold is None:
+                if hits and threshold is not None and query.threshold is None:
                     hits, threshold = _decide(store, probe, hits, matcher, threshold)
                 found.append((hits[: int(query.top)], Rule(threshold, rule.fpir)))
         return found
@@ -437,14 +432,14 @@ def _decide(
     if matcher.scoring != RERANK and hits[0].score < usual:
         return hits, usual  # Only the local matcher can find a match at another scale.
     pairs, scores = [], []
-    for hit in hits[: max(RESCALED, sum(hit.score >= usual for hit in hits))]:
+    for hit in hits[: max(decisions.RESCALED, sum(hit.score >= usual for hit in hits))]:
         pairs.append(Pair(probe, template_of(store.entry(hit.key), probe.model), matcher))
         scores.append(pairs[-1].adjusted(hit.score, usual))
         if hit.score >= scores[-1].threshold(usual):
             index, best = len(scores) - 1, scores[-1]
             break
     else:
-        index, best = best_at_one_scale(pairs, usual) or (0, scores[0])
+        index, best = decisions.best_at_one_scale(pairs, usual) or (0, scores[0])
     first = hits[index]._replace(score=best.score)
     return [first, *hits[:index], *hits[index + 1 :]], best.threshold(usual)
 

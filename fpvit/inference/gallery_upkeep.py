@@ -17,17 +17,10 @@ from fpvit.base.storage import StrPath, atomic, local_path
 from fpvit.base.terminal import aligned, printable, progress
 from fpvit.front_ends.resolver import PrintOptions, Prints, each_source, takes_options
 from fpvit.front_ends.sources import Source, with_image_copied
+from fpvit.inference import gallery_store
 from fpvit.inference.extraction import extract, open_bundle, open_model
 from fpvit.inference.gallery import PRINTS_A_COMMIT, digest_of, entry_of, remove, touch_private
-from fpvit.inference.gallery_store import (
-    SEE_CHECK,
-    Entry,
-    Store,
-    bundle_in,
-    connected,
-    is_damage,
-    transaction,
-)
+from fpvit.inference.gallery_store import Entry, Store, bundle_in, transaction
 from fpvit.inference.model_files import DOCUMENT, BaseModel, describe_model
 
 _KIND, _MOST_LISTED = "gallery", 20
@@ -87,7 +80,7 @@ def check_gallery(path: Path, save_to: Path | None, model: StrPath | None) -> li
 
 @contextlib.contextmanager
 def _surveying(path: Path, faults: list[str]) -> Iterator["_Survey"]:
-    with connected(path) as link:
+    with gallery_store.connected(path) as link:
         link.execute("PRAGMA query_only = ON")
         link.execute("PRAGMA writable_schema = ON")  # SQLite then opens a file that is cut short.
         link.execute("BEGIN")
@@ -202,13 +195,13 @@ def _noting(faults: list[str]) -> Iterator[None]:
     except InputError as error:
         faults.append(_cause(error))
     except sqlite3.DatabaseError as error:
-        if not is_damage(error):
+        if not gallery_store.is_damage(error):
             raise
         faults.append("SQLite's own pages are damaged.")
 
 
 def _cause(error: InputError) -> str:
-    return str(error).removesuffix(SEE_CHECK).strip()
+    return str(error).removesuffix(gallery_store.SEE_CHECK).strip()
 
 
 @dataclass(frozen=True)

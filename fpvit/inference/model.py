@@ -18,6 +18,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from fpvit.base import storage
 from fpvit.base.errors import InputError
 from fpvit.base.machine import allocate_on_demand
 from fpvit.base.mesh import (
@@ -30,27 +31,10 @@ from fpvit.base.mesh import (
     rows_at_once,
 )
 from fpvit.base.resampling import method_for
-from fpvit.base.storage import (
-    StrPath,
-    encode_json,
-    exclusive,
-    is_remote,
-    make_document,
-    require_empty,
-    require_writable,
-    write_bytes,
-)
+from fpvit.base.storage import StrPath
 from fpvit.base.workers import require_no_fork
-from fpvit.inference.model_files import (
-    DOCUMENT,
-    KIND,
-    VERSION,
-    BaseModel,
-    Bundle,
-    ModelIdentity,
-    bundle_folder,
-    calibration_in,
-)
+from fpvit.inference import model_files
+from fpvit.inference.model_files import DOCUMENT, BaseModel, Bundle, ModelIdentity
 from fpvit.networks.layers import unit
 from fpvit.networks.network import (
     AbstractModule,
@@ -96,8 +80,8 @@ class Model(BaseModel):
         weights = {"file": f"weights-{digest[:12]}.safetensors", "sha256": digest}
         names = {"name": self.identity.name, "identity": self.identity.digest}
         described = {**names, **description_of(self), "weights": weights}
-        document = make_document(KIND, VERSION, described)
-        return {weights["file"]: content, DOCUMENT: encode_json(document)}
+        document = storage.make_document(model_files.KIND, model_files.VERSION, described)
+        return {weights["file"]: content, DOCUMENT: storage.encode_json(document)}
 
     def architecture(self) -> tuple[dict[str, Any], int]:
         """Counts only the values that gradient descent changes."""
@@ -110,7 +94,7 @@ class Model(BaseModel):
 
 def load_model(path: StrPath | None) -> Model:
     """Opens a bundle, a workdir or a packaged model. `choose_model` says what None stands for."""
-    return decode_model(Bundle(bundle_folder(path)))
+    return decode_model(Bundle(model_files.bundle_folder(path)))
 
 
 def decode_model(bundle: Bundle) -> Model:
@@ -127,7 +111,7 @@ def assemble(
     try:
         config = from_description(description["architecture"], description.get("code"))
         canvas = CanvasSettings.from_dict(description["canvas"])
-        calibration = calibration_in(description)
+        calibration = model_files.calibration_in(description)
         empty = nnx.eval_shape(lambda: build(config, canvas, Runtime(), nnx.Rngs(0)))
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
@@ -146,7 +130,7 @@ def save_model(model: Model, folder: Path) -> None:
     """Writes a bundle. An older bundle there stays valid until its model.json is replaced."""
     files = model.files()
     for name, content in files.items():
-        write_bytes(folder / name, content)
+        storage.write_bytes(folder / name, content)
     for old in folder.glob("weights-*.safetensors"):
         if old.name not in files:
             old.unlink()
@@ -157,19 +141,19 @@ def require_no_other_files(folder: Path) -> None:
     if (folder / DOCUMENT).exists():
         raise InputError(f"{folder} holds a model already. Choose another --out, or delete it.")
     if not any(folder.glob("weights-*.safetensors")):
-        require_empty(folder, "a model")
+        storage.require_empty(folder, "a model")
 
 
 @contextlib.contextmanager
 def new_bundle(folder: Path) -> Iterator[None]:
     """Reserves a folder for the bundle that the block makes, before the work on it begins."""
     require_no_other_files(folder)
-    require_writable(folder)
-    if is_remote(folder):
+    storage.require_writable(folder)
+    if storage.is_remote(folder):
         yield
         return
     existed = folder.exists()
-    with exclusive(folder):
+    with storage.exclusive(folder):
         try:
             require_no_other_files(folder)  # Another process may have finished meanwhile.
             yield

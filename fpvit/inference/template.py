@@ -24,16 +24,9 @@ from fpvit.base.storage import StrPath, any_path, is_path, write_bytes
 from fpvit.front_ends.sources import BaseTemplate
 from fpvit.inference.model_files import ModelIdentity, packaged_calibration
 from fpvit.matching.features import MOST_USED, used_minutiae
+from fpvit.prints import files
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
-from fpvit.prints.files import (
-    TEMPLATE_MAGIC,
-    Held,
-    as_text,
-    checked_path,
-    file_name_of,
-    held_bytes,
-    is_held,
-)
+from fpvit.prints.files import TEMPLATE_MAGIC, Held, held_bytes
 from fpvit.prints.minutiae import FAINT, ON_TRACE, UNKNOWN
 
 _MAX_BYTES = 4000
@@ -118,16 +111,16 @@ class Template(BaseTemplate):
             InputError: The content is damaged, is no template, or has a later format version.
         """
         if is_path(content):
-            if not (path := checked_path(cast(StrPath, content))).is_file():
+            if not (path := files.checked_path(cast(StrPath, content))).is_file():
                 raise InputError(f"{path}: no such file.")
             with path.open("rb") as file:
                 place, content = str(path), held_bytes(file, _MAX_BYTES)
-        elif is_held(content):
-            place, content = file_name_of(content), held_bytes(content, _MAX_BYTES)
+        elif files.is_held(content):
+            place, content = files.file_name_of(content), held_bytes(content, _MAX_BYTES)
         else:
             raise InputError(f"A template is read from bytes or a file, not from {type(content)}.")
         name = Path(place).stem if name is None else name
-        template = _unpack(content, as_text(name), place or "The template")
+        template = _unpack(content, files.as_text(name), place or "The template")
         vars(template)["_content"] = content  # Rounding it again might give other bytes.
         return template
 

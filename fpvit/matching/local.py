@@ -15,18 +15,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from fpvit.prints import neighbourhoods
 from fpvit.prints.canvas import Canvas
-from fpvit.prints.neighbourhoods import (
-    AHEAD_PX,
-    ASIDE_PX,
-    Neighbourhoods,
-    describe,
-    einsum,
-    map_rows,
-    namespace_of,
-    rsqrt,
-    top_k,
-)
+from fpvit.prints.neighbourhoods import AHEAD_PX, ASIDE_PX, Neighbourhoods, namespace_of, rsqrt
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Float
@@ -74,7 +65,7 @@ def descriptors(
     xp = namespace_of(minutiae)
     x, y, angle, quality = minutiae.T
     trust = present * xp.sqrt(xp.maximum(quality, 0.25))
-    around = describe(
+    around = neighbourhoods.describe(
         canvas.mask, canvas.ridge_field, minutiae, trust, scale, _HARMONICS, resampling
     )
     around = Neighbourhoods(*(values[:, _CELLS] for values in around))
@@ -111,11 +102,12 @@ def candidates(probe: Descriptors, gallery: Descriptors) -> tuple[Array, Array, 
     """
     xp = namespace_of(probe.cover, gallery.cover)
     likeness = _likeness(probe, gallery)
-    weights, chosen = top_k(likeness.reshape(len(likeness), -1), _CANDIDATES)
+    weights, chosen = neighbourhoods.top_k(likeness.reshape(len(likeness), -1), _CANDIDATES)
     theirs, ours = xp.divmod(chosen, len(probe.cover))
     unchecked = {} if xp is np else {"mode": "clip"}
     matched = xp.take_along_axis(gallery.places, theirs[..., None], axis=1, **unchecked)
-    return ours, theirs, map_rows(_support, probe.places[ours], matched, ours, theirs, weights)
+    support = neighbourhoods.map_rows(_support, probe.places[ours], matched, ours, theirs, weights)
+    return ours, theirs, support
 
 
 def _likeness(probe: Descriptors, gallery: Descriptors) -> Float[Array, "gallery slots slots"]:
@@ -123,7 +115,7 @@ def _likeness(probe: Descriptors, gallery: Descriptors) -> Float[Array, "gallery
     xp = namespace_of(probe.cover, gallery.cover)
 
     def dot(ours: Array, theirs: Array) -> Array:
-        return einsum("gjv,iv->gji", theirs, ours)
+        return neighbourhoods.einsum("gjv,iv->gji", theirs, ours)
 
     shared = dot(probe.cover, gallery.cover) + 1e-3
     energies = (dot(probe.energy, gallery.cover) + 0.135) * (

@@ -1,5 +1,6 @@
 """Tests verification, the search for duplicates, and the move to another model."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -15,6 +16,7 @@ from fpvit.front_ends.resolver import each_source
 from fpvit.inference import gallery_upkeep
 from fpvit.inference.decisions import decide
 from fpvit.matching.matcher import Calibration, Matcher
+from fpvit.prints.minutiae import ON_TRACE
 from tests.containers import transaction, type_14
 from tests.rounding import rounding_bound
 
@@ -140,6 +142,18 @@ def test_an_id_in_bytes_erases_and_enrols_nobody(tmp_path):
         with pytest.raises(fpvit.InputError, match="is bytes"):
             call()
     assert gallery.ids() == {"49": 1, "50": 1}
+
+
+def test_a_bare_vector_does_not_match_a_print_that_was_enrolled_beside_a_trace(tmp_path):
+    clean, other = fpvit.load("v2").template([IMAGES[0], IMAGES[5]])
+    rows = other.local.minutiae.copy()
+    rows[:5, 3] = ON_TRACE
+    traced = dataclasses.replace(other, local=dataclasses.replace(other.local, minutiae=rows))
+    gallery = fpvit.Gallery(tmp_path / "people.db", "v2")
+    gallery.enroll([clean, traced])
+    found, doubted = gallery.search_embeddings([clean.embedding, traced.embedding])
+    assert found.id == clean.name and doubted.match is False
+    assert doubted.threshold > doubted.candidates[0].score > found.threshold
 
 
 def test_a_gallery_in_memory_is_refused(tmp_path, monkeypatch):
