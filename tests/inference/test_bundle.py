@@ -6,6 +6,7 @@ import pytest
 
 import fpvit
 from fpvit import InputError
+from fpvit.base import storage
 from fpvit.base.checksums import sealed
 from fpvit.inference import model as bundle
 from fpvit.inference.model_files import calibration_in, model_path, read_description
@@ -58,9 +59,9 @@ def test_missing_and_truncated_weights_are_refused(copy):
 def test_an_interrupted_save_leaves_the_old_model(copy, monkeypatch):
     model = bundle.load_model(copy)
     model.network.class_token[...] = model.network.class_token[...] * 0 + 7
-    write = bundle.write_bytes
+    write = storage.write_bytes
     monkeypatch.setattr(
-        bundle,
+        storage,
         "write_bytes",
         lambda path, data: 1 / 0 if path.suffix == ".json" else write(path, data),
     )
