@@ -106,6 +106,23 @@ def assert_same_training(one, other, shards):
     return state
 
 
+def assert_parts_are_alike_on_four_devices(options, shards):
+    options = PLAIN_16 | options | {"accumulation_steps": 2, "optimizer.learning_rate": 1e-6}
+    one = trainer_on(1, shards, **options)
+    four = trainer_on(4, shards, **options, **{"mesh.fsdp": 2, "remat": True})
+    assert_same_training(one, four, shards)
+
+
+@pytest.mark.slow
+def test_batch_statistics_of_parts_do_not_depend_on_the_devices(shards):
+    """This keeps XLA's optimisations, without which one of its gradients rounds too differently."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        assert_parts_are_alike_on_four_devices({"model.name": "resnet", **NARROW}, shards)
+    finally:
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.mark.slow
 def test_fsdp_accumulation_and_remat_learn_what_one_device_learns(shards):
     changes = {"mesh.fsdp": 4, "accumulation_steps": 2, "remat": True}
@@ -124,16 +141,12 @@ def test_fsdp_accumulation_and_remat_learn_what_one_device_learns(shards):
 @pytest.mark.parametrize(
     "options",
     [
-        {"model.name": "resnet", **NARROW},
         {"model.name": "deepprint", "loss.kind": "softmax", **NARROW},
         {"model.name": "minutiae_net", "loss.kind": "pairs", "optimizer.kind": "muon"},
     ],
 )
 def test_where_rows_interact_parts_do_not_depend_on_the_devices(options, shards):
-    options = PLAIN_16 | options | {"accumulation_steps": 2, "optimizer.learning_rate": 1e-6}
-    one = trainer_on(1, shards, **options)
-    four = trainer_on(4, shards, **options, **{"mesh.fsdp": 2, "remat": True})
-    assert_same_training(one, four, shards)
+    assert_parts_are_alike_on_four_devices(options, shards)
 
 
 @pytest.mark.slow
