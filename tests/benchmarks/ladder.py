@@ -2,8 +2,10 @@
 
     python -m tests.benchmarks.ladder SYNTHETIC MINEX FVC SCRATCH [RUNG...]
 
-SYNTHETIC and MINEX are shards, FVC has a folder of shards for each set, and SCRATCH gets 5 GB of
-augmented batches. Each run is added to ladder.json, and a run that is already there is skipped.
+SYNTHETIC is the shards of `synthesize --shards --fingers 3000 --seed 3000`, and MINEX is shards
+too. FVC has a folder for each set, from `prepare --allow-unusable`. SCRATCH gets 5 GB of augmented
+batches. Each run is added to ladder.json, and a run that is already there is skipped, so delete
+that file to start again.
 """
 
 import json
