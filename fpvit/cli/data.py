@@ -116,7 +116,11 @@ def _make(given: Mapping[str, Any], distributed: bool) -> None:
         print(describe_shards(shards))
     else:
         folder = fpvit.synthesize(**keywords)
-        print(f"{given['fingers']:,} fingers x {given['impressions']:,} impressions in {folder}")
+        fingers, impressions = (
+            f"{given[name]:,} {name if given[name] > 1 else name[:-1]}"
+            for name in ("fingers", "impressions")
+        )
+        print(f"{fingers} x {impressions} in {folder}")
 
 
 def _wanted(given: Mapping[str, Any]) -> dict[str, Any]:

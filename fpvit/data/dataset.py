@@ -449,7 +449,9 @@ def _describe(shards: Dataset) -> str:
             f"{spread['p10']:.0f}, and the lowest is {spread['lowest']:.0f}"
         )
     lines = list(facts.items())
-    lines += [("notice", notice) for notice in document["notices"]]
+    # Notices advise on a user's own images, and say nothing of use about generated ones.
+    if document.get("layout") != records.SYNTHETIC:
+        lines += [("notice", notice) for notice in document["notices"]]
     lines += _by_reason("failed", {label.name: why for label, why in shards.failed.items()}, shards)
     lines += _by_reason("skipped", document["skipped"], shards)
     return aligned(lines)

@@ -2,6 +2,9 @@
 
 The stages make the masters, train the layers for ridges and minutiae, train those for the pose, and
 fit the quality, so that it predicts whether a careless touch matches a careful one.
+
+The packaged weights came from five continued runs on the prints of generator 1. Their patches were
+48% synthetic, 40% MINEX and 12% not prints.
 """
 
 import functools

@@ -1,5 +1,5 @@
-// Finds the search codes that are nearest to each probe. It repeats `_scan_in_numpy` in
-// matching/sketches.py, and matching/codes.py explains the codes and the tables.
+// Finds the sketches that are nearest to each probe. It repeats `_scan_in_numpy` in
+// matching/sketches.py, which explains the sketches and the tables.
 
 #include "common.h"
 

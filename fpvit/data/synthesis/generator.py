@@ -69,7 +69,7 @@ def synthesize(
     out: StrPath,
     *,
     fingers: int,
-    impressions: int,
+    impressions: int = 2,
     seed: int = 0,
     wear: float = 0.0,
     varied: bool = False,
