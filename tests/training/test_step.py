@@ -114,11 +114,14 @@ def assert_parts_are_alike_on_four_devices(options, shards):
 
 
 @pytest.mark.slow
-def test_batch_statistics_of_parts_do_not_depend_on_the_devices(shards):
+@pytest.mark.parametrize(
+    "options", [{"model.name": "resnet"}, {"model.name": "deepprint", "loss.kind": "softmax"}]
+)
+def test_batch_statistics_of_parts_do_not_depend_on_the_devices(options, shards):
     """This keeps XLA's optimisations, without which one of its gradients rounds too differently."""
     jax.config.update("jax_disable_most_optimizations", False)
     try:
-        assert_parts_are_alike_on_four_devices({"model.name": "resnet", **NARROW}, shards)
+        assert_parts_are_alike_on_four_devices(options | NARROW, shards)
     finally:
         jax.config.update("jax_disable_most_optimizations", True)
 
@@ -138,14 +141,8 @@ def test_fsdp_accumulation_and_remat_learn_what_one_device_learns(shards):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"model.name": "deepprint", "loss.kind": "softmax", **NARROW},
-        {"model.name": "minutiae_net", "loss.kind": "pairs", "optimizer.kind": "muon"},
-    ],
-)
-def test_where_rows_interact_parts_do_not_depend_on_the_devices(options, shards):
+def test_where_rows_interact_parts_do_not_depend_on_the_devices(shards):
+    options = {"model.name": "minutiae_net", "loss.kind": "pairs", "optimizer.kind": "muon"}
     assert_parts_are_alike_on_four_devices(options, shards)
 
 
