@@ -19,12 +19,7 @@ from fpvit.base.storage import decode_document, exclusive, require_empty, write_
 from fpvit.base.terminal import aligned
 from fpvit.data.labels import FOLDS, Fold, hold_out, read_folds
 from fpvit.data.records import Label
-from fpvit.inference.model_files import (
-    bundle_folder,
-    holds_model,
-    read_description,
-    updated_record,
-)
+from fpvit.inference.model_files import bundle_folder, holds_model, read_description, updated_record
 
 CHECKPOINTS, METRICS = "checkpoints", "metrics.jsonl"
 

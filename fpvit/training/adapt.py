@@ -18,12 +18,7 @@ from ml_collections import ConfigDict
 from fpvit import __version__
 from fpvit.base.errors import InputError
 from fpvit.base.mesh import make_mesh
-from fpvit.base.storage import (
-    StrPath,
-    any_path,
-    local_path,
-    remove_folder,
-)
+from fpvit.base.storage import StrPath, any_path, local_path, remove_folder
 from fpvit.base.terminal import aligned, columns, listed_thresholds
 from fpvit.configs import recipes
 from fpvit.data.dataset import Dataset, holds_shards
@@ -31,17 +26,9 @@ from fpvit.data.records import Label
 from fpvit.data_prep.layouts import Listing, ListingOptions, list_prints
 from fpvit.data_prep.preparation import prepare_listing
 from fpvit.data_prep.shard_writer import Stamps, input_digest
+from fpvit.evaluation import intervals
 from fpvit.evaluation.calibrate import calibration_from, score_pairs
-from fpvit.evaluation.intervals import (
-    ENOUGH_FALSE_ACCEPTS,
-    Estimate,
-    Estimates,
-    beta_limit,
-    difference,
-    estimates_of,
-    rate_key,
-    rates_at,
-)
+from fpvit.evaluation.intervals import Estimates, rate_key
 from fpvit.evaluation.labelled import LabelledPrints, require_no_options
 from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.front_ends.sources import OutcomeCounts
@@ -136,7 +123,7 @@ class Adaptation:
         unsure = {
             f"tar_at_far/{rate_key(far)}"
             for far in _SHOWN_FARS
-            if far * pairs < ENOUGH_FALSE_ACCEPTS
+            if far * pairs < intervals.ENOUGH_FALSE_ACCEPTS
         }
         for key, title in _TITLES.items():
             if key in report["before"]:
@@ -303,14 +290,14 @@ def compared(
     owners = Owners.of(fingers, subjects)
     trials = [ListedTrials.of_matrix(owners, matrix) for matrix in (before, after)]
     old, new = map(_figures, trials)
-    changes = {key: difference(new[key], old[key]) for key in old}
+    changes = {key: intervals.difference(new[key], old[key]) for key in old}
     roc, asked = trials[0].roc, map(rate_key, _SHOWN_FARS)
     places = {
         far: int(np.searchsorted(roc.thresholds, old_thresholds[far]))
         for far in asked
         if far in old_thresholds
     }
-    rates = rates_at(trials[0], list(places.values())) if places else {}
+    rates = intervals.rates_at(trials[0], list(places.values())) if places else {}
     return {
         "kept": _TUNED if changes[_EER].value < 0 and changes[_MEAN_FRR].high < 0 else _ORIGINAL,
         "genuine_pairs": roc.genuine_pairs,
@@ -463,13 +450,15 @@ def _shuffling_key(subject: str) -> bytes:
 
 
 def _figures(trials: ListedTrials) -> Estimates:
-    found = estimates_of(trials, _FARS)
+    found = intervals.estimates_of(trials, _FARS)
     frrs = [one.complement() for key, one in found.items() if key.startswith("tar_at_far/")]
     # The same subjects pull on every FRR, so their pulls are averaged and not concatenated.
     value, pulls = float(np.mean([x.value for x in frrs])), np.mean([x.pulls for x in frrs], axis=0)
     grain = max(one.grain for one in frrs)
-    low, high = (beta_limit(value, pulls @ pulls, grain, upper) for upper in (False, True))
-    found[_MEAN_FRR] = Estimate(value, low, high, pulls, grain)
+    low, high = (
+        intervals.beta_limit(value, pulls @ pulls, grain, upper) for upper in (False, True)
+    )
+    found[_MEAN_FRR] = intervals.Estimate(value, low, high, pulls, grain)
     return {key: found[key] for key in _TITLES if key in found}
 
 

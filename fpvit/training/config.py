@@ -1,6 +1,7 @@
 """Loads a preset or a config file, applies overrides, and checks and compares the result."""
 
 import hashlib
+import importlib
 import json
 import math
 from collections.abc import Callable, Container, Mapping
@@ -13,17 +14,7 @@ from ml_collections import ConfigDict
 from fpvit.base.errors import InputError, convert, unknown
 from fpvit.base.plugins import running_file
 from fpvit.base.storage import StrPath, local_path
-from fpvit.configs import (
-    base,
-    deepprint,
-    minutiae_transformer,
-    resnet50,
-    tiny,
-    vit,
-    vit_concat,
-    vit_cpu,
-    vit_pod,
-)
+from fpvit.configs import base
 from fpvit.data.augmentation import AUGMENTATIONS
 from fpvit.data.batches import AUTOMATIC, CACHES
 from fpvit.data.draws import DRAWS, FINGERS, PRINTS, SUBJECTS
@@ -31,18 +22,10 @@ from fpvit.inference.runs import holds_run, read_run
 from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import NETWORKS
 
+_OF_THE_PAPER = ("deepprint", "resnet50", "vit", "vit_concat")
 PRESETS = {
-    preset.__name__.rpartition(".")[2]: preset.get_config
-    for preset in (
-        deepprint,
-        minutiae_transformer,
-        resnet50,
-        tiny,
-        vit,
-        vit_concat,
-        vit_cpu,
-        vit_pod,
-    )
+    name: importlib.import_module(f"fpvit.configs.{name}").get_config
+    for name in sorted([*_OF_THE_PAPER, "minutiae_transformer", "tiny", "vit_cpu", "vit_pod"])
 }
 # Earlier releases had these presets. Each is given with the one that took its place.
 REMOVED_PRESETS = {

@@ -303,7 +303,7 @@ def _report(
 ) -> StepReport:
     needed = compiled_bytes or estimated_bytes(trainer, slots)
     state, runtime = trainer.abstract_state(), trainer.runtime
-    exchanged = collectives_in(partitioned).items()
+    exchanged = collectives_in(partitioned)
     return StepReport(
         hardware=hardware,
         mesh=dict(trainer.mesh.shape),
@@ -318,9 +318,7 @@ def _report(
         memory_limit=limit,
         memory_is_estimated=compiled_bytes is None,
         remedies=_remedies(trainer, slots, needed, limit),
-        collectives={
-            kind: (len(shapes), sum(map(math.prod, shapes))) for kind, shapes in exchanged
-        },
+        collectives={kind: (len(s), sum(map(math.prod, s))) for kind, s in exchanged.items()},
         program=program,
     )
 
@@ -404,12 +402,8 @@ def _working_bytes(program: core.Jaxpr) -> int:
     """Returns the most memory that a program needs at one time, besides its arguments."""
     timeline = _Timeline()
     # Arguments take no working memory, but their size decides what is fused.
-    arguments = [
-        _Value(
-            _bytes(variable.aval), frozenset([_Buffer(_bytes(variable.aval), 0, 0)]), stored=True
-        )
-        for variable in program.invars
-    ]
+    sizes = [_bytes(variable.aval) for variable in program.invars]
+    arguments = [_Value(size, frozenset([_Buffer(size, 0, 0)]), stored=True) for size in sizes]
     timeline.follow(program, arguments)
     changes = [0] * (timeline.now + 2)
     for buffer in timeline.buffers:

@@ -50,18 +50,8 @@ from fpvit.inference.model import embed_canvases, load_model
 from fpvit.inference.runs import FRONT_END_RECIPE
 from fpvit.matching.local_on_devices import LocalFeatures, match
 from fpvit.prints.canvas import Canvas, CanvasSettings
-from fpvit.training.front_end_examples import (
-    Example,
-    Examples,
-    Master,
-    pose_batch,
-    pose_objective,
-    real_flow,
-    real_master,
-    synthetic_flow,
-    synthetic_master,
-    whole_print,
-)
+from fpvit.training import front_end_examples as examples
+from fpvit.training.front_end_examples import Example, Examples, Master
 
 _LOSS_WEIGHTS = {
     "ridges": 4.0,
@@ -101,10 +91,7 @@ def train_front_end(
     settings = {"recipe": recipe.to_dict(), "real": [source.name for source in real]}
     with FRONT_END_RECIPE.claim(workdir, settings):
         masters = _masters(recipe, list(real), workdir / "masters.npz", workers)
-        weights = {
-            **_ridge_weights(recipe, masters, workdir / "ridges.npz"),
-            **_pose_weights(recipe, masters, workdir / "pose.npz"),
-        }
+        weights = _fit_layers(recipe, masters, workdir)
         by_finger = defaultdict(list)
         for master, finger in zip(masters, real.values(), strict=False):
             by_finger[finger].append(master)
@@ -112,7 +99,7 @@ def train_front_end(
         if len(mates) < 2:
             mates = [(master, master) for master in masters if not master.is_real]
         _log.info("Fitting the quality")
-        weights |= _fit_grades(weights, mates, recipe.grades.prints, recipe.seed)
+        weights = {**weights, **_fit_grades(weights, mates, recipe.grades.prints, recipe.seed)}
 
         content = safetensors.numpy.save({n: a.astype(np.float16) for n, a in weights.items()})
         write_bytes(workdir / WEIGHTS_FILE.name, content)
@@ -143,34 +130,29 @@ def _masters(
     """Returns the masters of the real prints in order, and then those of synthetic fingers."""
     if not file.exists():
         workers = worker_count(workers, len(real) + recipe.fingers)
-        grow = functools.partial(synthetic_master, recipe.seed)
-        made = [
-            *progress("analyse", len(real), "print", ordered_map(real_master, real, workers)),
-            *progress(
-                "grow", recipe.fingers, "finger", ordered_map(grow, range(recipe.fingers), workers)
-            ),
-        ]
+        grow = functools.partial(examples.synthetic_master, recipe.seed)
+        real_ones = ordered_map(examples.real_master, real, workers)
+        made = list(progress("analyse", len(real), "print", real_ones))
+        grown = ordered_map(grow, range(recipe.fingers), workers)
+        made += progress("grow", recipe.fingers, "finger", grown)
         with atomic(file) as scratch, scratch.open("wb") as stream:
             np.savez(stream, *(master.planes for master in made))
     return [Master(planes) for planes in read_npz(file).values()]
 
 
-def _ridge_weights(recipe: ConfigDict, masters: list[Master], checkpoint: Path) -> Weights:
-    stage = recipe.ridges
-    batch_at = functools.partial(
-        Examples(masters, stage.side_px, recipe.seed).batch, size=stage.batch_size
-    )
-    start = initial_weights(findings.RIDGE_LAYERS, recipe.seed)
-    return _descend(start, _ridge_objective, batch_at, stage, checkpoint)
+def _fit_layers(recipe: ConfigDict, masters: list[Master], workdir: Path) -> Weights:
+    """Trains the layers for ridges and minutiae, and then those for the pose."""
+    stage, seed = recipe.ridges, recipe.seed
+    patches = functools.partial(Examples(masters, stage.side_px, seed).batch, size=stage.batch_size)
+    start = initial_weights(findings.RIDGE_LAYERS, seed)
+    ridges = _descend(start, _ridge_objective, patches, stage, workdir / "ridges.npz")
 
-
-def _pose_weights(recipe: ConfigDict, masters: list[Master], checkpoint: Path) -> Weights:
-    stage = recipe.pose
-    synthetic = [synthetic_flow(recipe.seed, number) for number in range(stage.flows)]
-    real = [flow for master in masters if master.is_real and (flow := real_flow(master))]
-    batch_at = functools.partial(pose_batch, synthetic, real, recipe.seed, size=stage.batch_size)
-    start = initial_weights(pose.LAYERS, recipe.seed)
-    return _descend(start, pose_objective, batch_at, stage, checkpoint)
+    stage, start = recipe.pose, initial_weights(pose.LAYERS, seed)
+    synthetic = [examples.synthetic_flow(seed, number) for number in range(stage.flows)]
+    real = [flow for master in masters if master.is_real and (flow := examples.real_flow(master))]
+    flows = functools.partial(examples.pose_batch, synthetic, real, seed, size=stage.batch_size)
+    poses = _descend(start, examples.pose_objective, flows, stage, workdir / "pose.npz")
+    return {**ridges, **poses}
 
 
 def _descend(
@@ -325,11 +307,9 @@ def _fit_grades(
     rng, ops = np.random.default_rng([seed, 2]), NumpyOperations({**weights, **_UNFITTED})
     mates = mates[:prints]
     fingers = np.arange(prints) % len(mates)
-    careful = [_analyse(ops, whole_print(first, 0.0, rng))[0] for first, _ in mates]
-    careless, values = zip(
-        *(_analyse(ops, whole_print(mates[int(n)][1], rng.random(), rng)) for n in fingers),
-        strict=True,
-    )
+    careful = [_analyse(ops, examples.whole_print(first, 0.0, rng))[0] for first, _ in mates]
+    touches = (examples.whole_print(mates[int(n)][1], rng.random(), rng) for n in fingers)
+    careless, values = zip(*(_analyse(ops, touch) for touch in touches), strict=True)
     accepted = _accepted(careless, careful, fingers)
     # One invented success and one failure keep the fit defined when every touch has matched.
     inputs = np.array([*values, *values, np.zeros(5), np.array([-3, -2, 2, -2, 0])])

@@ -20,27 +20,18 @@ from ml_collections import ConfigDict
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from fpvit.base import deadline, hosts
+from fpvit.base import deadline, hosts, storage
 from fpvit.base.checksums import sealed, without_checksum
 from fpvit.base.errors import InputError
 from fpvit.base.machine import own_share
 from fpvit.base.mesh import local_mesh, make_mesh, max_over_hosts
-from fpvit.base.storage import (
-    StrPath,
-    any_path,
-    as_paths,
-    delivered,
-    exclusive,
-    is_remote,
-    local_path,
-    upload_folder,
-    write_bytes,
-)
+from fpvit.base.storage import StrPath
 from fpvit.base.terminal import progress
 from fpvit.data.batches import choose_route, finger_classes
 from fpvit.data.dataset import Dataset, Mixture
 from fpvit.data.staging import Stage, staged
 from fpvit.evaluation.verification import roc_of_matrix
+from fpvit.inference import runs
 from fpvit.inference.checkpoints import (
     Checkpoints,
     naming_failed_writes,
@@ -49,14 +40,6 @@ from fpvit.inference.checkpoints import (
 )
 from fpvit.inference.model import Model, embed_canvases, save_model
 from fpvit.inference.model_files import IN_WORKDIR, holds_model, read_description
-from fpvit.inference.runs import (
-    CHECKPOINTS,
-    METRICS,
-    logged_lines,
-    read_metrics,
-    read_run,
-    read_training,
-)
 from fpvit.matching.scores import ScoreMatrix
 from fpvit.networks.losses import Metrics
 from fpvit.networks.network import Network
@@ -132,9 +115,9 @@ def train(
     """
     if not dry_run and (for_device is not None or save_program is not None):
         raise InputError("--for and --save-program only check a run, so they need --dry-run.")
-    workdir = any_path(workdir)
+    workdir = storage.any_path(workdir)
     config = config_for_run(config, workdir, overrides)
-    mixture = Mixture(list(map(Dataset, as_paths(data))), mix)
+    mixture = Mixture(list(map(Dataset, storage.as_paths(data))), mix)
     job = Job(config, mixture, workdir, init_from, fold, _stage_of(stage))
     if dry_run:
         with _naming_lack_of_memory():
@@ -167,7 +150,7 @@ def tune(
 
 def require_tuned_from(workdir: Path, start: Path) -> None:
     """Refuses a run that was tuned from other weights, by their record of training."""
-    if read_run(workdir)["before"] != read_training(start):
+    if runs.read_run(workdir)["before"] != runs.read_training(start):
         raise InputError(
             f"{workdir} was tuned from other weights than {start}. Delete it to tune anew."
         )
@@ -177,7 +160,7 @@ def _run(job: Job, profile: bool = False) -> None:
     """Trains a job to its last step, from its last checkpoint if it has one."""
     with _naming_lack_of_memory(), contextlib.ExitStack() as stack:
         trainer, total = job.trainer, job.plan.total_steps
-        hosts.on_writer(lambda: stack.enter_context(exclusive(job.workdir)))
+        hosts.on_writer(lambda: stack.enter_context(storage.exclusive(job.workdir)))
         resumed_at = hosts.on_writer(job.resumable_step)
         if resumed_at is not None:
             hosts.on_writer(lambda: _clear_to_resume(job.workdir, resumed_at))
@@ -189,8 +172,8 @@ def _run(job: Job, profile: bool = False) -> None:
         demand = batches.demand(total - start, trainer.mesh)
         share = own_share()  # This waits for all hosts, whose copies may outlast Orbax's patience.
         route = choose_route(demand, share, **job.config.input)
-        size_bytes, remote = demand.size_bytes, any(is_remote(one.path) for one in data.sets)
-        checkpoints = Checkpoints(job.workdir / CHECKPOINTS, job.config.keep_checkpoints)
+        remote = any(storage.is_remote(one.path) for one in data.sets)
+        checkpoints = Checkpoints(job.workdir / runs.CHECKPOINTS, job.config.keep_checkpoints)
         stack.callback(checkpoints.close)
         if resumed_at is None:
             state = trainer.new_state(start_from)
@@ -199,11 +182,12 @@ def _run(job: Job, profile: bool = False) -> None:
             _log.info("Resuming after step %d of %d.", resumed_at, total)
         words = f"{trainer.parameters:,}", job.data_in_words, job.devices_in_words
         _log.info("Training %s parameters on %s; %s.", *words)
-        _log.info("The prints, %.2f GB when decoded, are %s.", size_bytes / 1e9, route)
+        _log.info("The prints, %.2f GB when decoded, are %s.", demand.size_bytes / 1e9, route)
 
         logs = None
         if hosts.is_writer():
-            logs = Logs(job.workdir, stack.enter_context(delivered(job.workdir)), resumed_at)
+            local = stack.enter_context(storage.delivered(job.workdir))
+            logs = Logs(job.workdir, local, resumed_at)
             stack.callback(logs.close)
         flops = step_flops(trainer, batches.slots), peak_flops(trainer.mesh, trainer.runtime.dtype)
         pace = Pace(job.config.batch_size, *flops)
@@ -211,7 +195,7 @@ def _run(job: Job, profile: bool = False) -> None:
         if profile and hosts.is_writer():
             stream = stack.enter_context(contextlib.closing(profiled(stream, job.workdir / _BOARD)))
         held_out = job.plan.held_out
-        warning = InputWarning(remedy_for_waiting(route, share, remote, size_bytes))
+        warning = InputWarning(remedy_for_waiting(route, share, remote, demand.size_bytes))
         loop = Loop(trainer, data, held_out, job.workdir, checkpoints, logs, pace, warning, origin)
         loop.run(state, stream)
 
@@ -408,17 +392,18 @@ class Logs:
     def __init__(self, workdir: Path, local: Path, resumed_at: int | None) -> None:
         """Drops what was logged after the checkpoint, since those steps will be run again."""
         first_new = 0 if resumed_at is None else resumed_at + 1
-        kept = [] if resumed_at is None else list(logged_lines(workdir, until=resumed_at))
+        kept = [] if resumed_at is None else list(runs.logged_lines(workdir, until=resumed_at))
         self.entries = list(map(without_checksum, kept))
         self._workdir, self._local, self._published = workdir, local, time.monotonic()
-        write_bytes(local / METRICS, "".join(json.dumps(e) + "\n" for e in kept).encode())
+        lines = "".join(json.dumps(entry) + "\n" for entry in kept)
+        storage.write_bytes(local / runs.METRICS, lines.encode())
         # The path is absolute, because tensorboardX takes a leading "s3:" or "gs:" for a bucket.
         self._board = SummaryWriter(str(local.absolute() / _BOARD), purge_step=first_new)
 
     def write(self, step: int, values: dict[str, float]) -> None:
         """Logs the figures of one step."""
         self.entries.append({"step": step, **values})
-        with (self._local / METRICS).open("a") as lines:
+        with (self._local / runs.METRICS).open("a") as lines:
             print(json.dumps(sealed(self.entries[-1])), file=lines)
         for name, value in values.items():
             self._board.add_scalar(name, value, step)
@@ -430,7 +415,7 @@ class Logs:
         """Uploads the logs if the workdir is in a bucket."""
         if self._local != self._workdir:
             try:
-                upload_folder(self._local, self._workdir)
+                storage.upload_folder(self._local, self._workdir)
             except Exception as error:  # gcsfs raises many kinds, and none should end a run.
                 _log.warning("The logs could not be uploaded, and will be later (%s).", error)
         self._published = time.monotonic()
@@ -441,13 +426,13 @@ class Logs:
 
 
 def _stage_of(stage: Stage) -> Path | Literal[False] | None:
-    return stage if stage is None or stage is False else local_path(stage)
+    return stage if stage is None or stage is False else storage.local_path(stage)
 
 
 def _staged(job: Job, stack: contextlib.ExitStack) -> Mixture:
     """Returns the job's data, read from local copies that last until `stack` closes."""
     copies = [stack.enter_context(staged(one.extended or one, job.stage)) for one in job.data.sets]
-    lacks_room = job.stage is None and any(is_remote(copy.path) for copy in copies)
+    lacks_room = job.stage is None and any(storage.is_remote(copy.path) for copy in copies)
     if any(hosts.exchange(lacks_room)):
         _log.warning(
             "There is no room for a local copy of the shards, so every print is a request to the "
@@ -458,8 +443,8 @@ def _staged(job: Job, stack: contextlib.ExitStack) -> Mixture:
 
 def _clear_to_resume(workdir: Path, step: int) -> None:
     """Refuses a damaged log before anything has changed, and sets damaged checkpoints aside."""
-    read_metrics(workdir, until=step)
-    set_aside_after(workdir / CHECKPOINTS, step)
+    runs.read_metrics(workdir, until=step)
+    set_aside_after(workdir / runs.CHECKPOINTS, step)
 
 
 @contextlib.contextmanager

@@ -14,11 +14,7 @@ from ml_collections import ConfigDict
 from fpvit.base.deadline import OutOfTime, time_limit
 from fpvit.base.errors import InputError, unknown
 from fpvit.base.mesh import make_mesh
-from fpvit.base.storage import (
-    StrPath,
-    local_path,
-    require_empty,
-)
+from fpvit.base.storage import StrPath, local_path, require_empty
 from fpvit.base.terminal import aligned
 from fpvit.configs import recipes
 from fpvit.data import records
@@ -32,11 +28,7 @@ from fpvit.evaluation.evaluate import evaluate
 from fpvit.front_ends.sources import with_absolute_paths
 from fpvit.inference.model import Model, load_model, save_model
 from fpvit.inference.model_files import IN_WORKDIR
-from fpvit.inference.runs import (
-    RECIPE,
-    describe_run,
-    holds_run,
-)
+from fpvit.inference.runs import RECIPE, describe_run, holds_run
 from fpvit.inference.scoring import require_few_enough
 from fpvit.networks.network import Runtime
 from fpvit.networks.table import build, from_training_config
@@ -85,7 +77,11 @@ def run_recipe(
     with within(minutes), contextlib.suppress(OutOfTime):
         if config == recipes.FRONT_END:
             recipe = overridden(recipes.front_end(), overrides)
-            return _make_front_end(recipe, workdir, real, options, workers)
+            check_recipe(recipe)
+            # It learns from the same share of the real subjects as a model's recipe does.
+            taught = [] if real is None else _split(real, options, recipe.held_out_share)[0].entries
+            prints = {with_absolute_paths(entry.source): entry.label.finger for entry in taught}
+            return train_front_end(recipe, prints, workdir, workers)
         return _make_model(read_recipe(config, overrides), workdir, real, options, workers)
     return None
 
@@ -245,20 +241,6 @@ def _tuning_config(section: ConfigDict) -> ConfigDict:
         "validation.share": 0,  # The recipe holds its own real fingers out.
     }
     return load_config(section.train, changes)
-
-
-def _make_front_end(
-    recipe: ConfigDict,
-    workdir: Path,
-    real: StrPath | None,
-    options: ListingOptions,
-    workers: int | None,
-) -> Path:
-    """Trains on the same share of the real subjects as a model's recipe does."""
-    check_recipe(recipe)
-    entries = [] if real is None else _split(real, options, recipe.held_out_share)[0].entries
-    prints = {with_absolute_paths(entry.source): entry.label.finger for entry in entries}
-    return train_front_end(recipe, prints, workdir, workers)
 
 
 def _split(real: StrPath, options: ListingOptions, share: float) -> tuple[Listing, Listing]:

@@ -92,7 +92,7 @@ class Trainer:
         modules = nnx.eval_shape(self._modules)
         network = modules["network"]
         _require_hashable(network)
-        self._blueprints = {name: AbstractModule(module) for name, module in modules.items()}
+        self._abstract = {name: AbstractModule(module) for name, module in modules.items()}
         self._learnt = names_of(modules, nnx.Param)
         # Checkpoints have always held optimiser state for running statistics, which stays zero.
         self._optimised = self._learnt | names_of(modules, nnx.BatchStat)
@@ -133,13 +133,13 @@ class Trainer:
 
     def network(self, state: State) -> Network:
         """Returns the network for one host to run alone, with all its weights in host memory."""
-        return self._blueprint_for_one_host.merge(fetch(state.params["network"]))
+        return self._network_for_one_host.merge(fetch(state.params["network"]))
 
     @functools.cached_property
-    def _blueprint_for_one_host(self) -> AbstractModule[Network]:
+    def _network_for_one_host(self) -> AbstractModule[Network]:
         # The cuDNN kernel is bound to the mesh of all hosts.
         plain = self if self.runtime.mesh is None else self.changed({"attention": "xla"})
-        return plain._blueprints["network"]
+        return plain._abstract["network"]
 
     def _modules(self) -> dict[str, Any]:
         rngs = nnx.Rngs(self.config.seed)
@@ -196,8 +196,8 @@ class Trainer:
 
         def objective(weights: Named) -> tuple[Array, tuple[Metrics, Named]]:
             arrays, modules = replaced(params, weights), {}
-            for index, (name, blueprint) in enumerate(self._blueprints.items()):
-                modules[name] = blueprint.merge(arrays[name], jax.random.fold_in(key, index))
+            for index, (name, abstract) in enumerate(self._abstract.items()):
+                modules[name] = abstract.merge(arrays[name], jax.random.fold_in(key, index))
                 modules[name].train()
             metrics = modules["head"].loss_and_metrics(modules["network"], canvases)
             after = {name: stored_tree(module) for name, module in modules.items()}

@@ -10,16 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fpvit.data.dataset import Dataset
-from fpvit.evaluation.error_plots import (
-    CURVE_KINDS,
-    draw_curves,
-    heat_over,
-    legend,
-    panels,
-    picture,
-    shortened,
-    side_by_side,
-)
+from fpvit.evaluation import error_plots
 from fpvit.evaluation.report import figure_files, html, inline, write_files
 from fpvit.evaluation.tables import (
     Columns,
@@ -310,7 +301,7 @@ def _csv_files(results: Results) -> dict[str, bytes]:
 
 def _plot_curves(results: Results, kind: str) -> Figure | None:
     """Draws the mean curves in a band of one deviation, with a panel for the fused systems."""
-    title, _, x, _, y = CURVE_KINDS[kind]
+    title, _, x, _, y = error_plots.CURVE_KINDS[kind]
     groups: dict[str, dict[str, Any]] = {}
     for name, system in results["systems"].items():
         if curve := value_at(system, _CURVES[kind]):
@@ -320,11 +311,11 @@ def _plot_curves(results: Results, kind: str) -> Figure | None:
             groups.setdefault("fused" if system["members"] else "alone", {})[name] = {kind: points}
     if not groups:
         return None
-    figure, (row,) = panels(1, len(groups), 5.4, 3.9)
+    figure, (row,) = error_plots.panels(1, len(groups), 5.4, 3.9)
     for axes, (group, curves) in zip(row, groups.items(), strict=True):
-        draw_curves(axes, curves, kind)
+        error_plots.draw_curves(axes, curves, kind)
         axes.set_title(f"{title}: {group}")
-        legend(axes, list(map(_title, curves)))
+        error_plots.legend(axes, list(map(_title, curves)))
     for axes in row:
         axes.set_ylim(min(one.get_ylim()[0] for one in row), max(one.get_ylim()[1] for one in row))
     return figure
@@ -334,21 +325,21 @@ def plot_saliency(
     canvases: Sequence[Canvas], saliency: Mapping[str, np.ndarray], are_real: bool
 ) -> Figure:
     """Draws a row for each print, with each network's saliency map over it."""
-    figure, rows = panels(len(canvases), 1 + len(saliency), 2.2, 2.4)
+    figure, rows = error_plots.panels(len(canvases), 1 + len(saliency), 2.2, 2.4)
     for index, (row, canvas) in enumerate(zip(rows, canvases, strict=True)):
-        picture(row[0], canvas.image, "Test print" if are_real else "Synthetic print")
+        error_plots.picture(row[0], canvas.image, "Test print" if are_real else "Synthetic print")
         for axes, (name, maps) in zip(row[1:], saliency.items(), strict=True):
             title = f"{_title(name)}: {share_used(maps[index], canvas):.0%}"
-            heat_over(axes, canvas.image, maps[index], title)
+            error_plots.heat_over(axes, canvas.image, maps[index], title)
     return figure
 
 
 def plot_misses(pairs: Sequence[Results], shards: Dataset) -> Figure:
     """Draws some of the genuine pairs that ViT misses and ViT Concat matches."""
-    figure, (row,) = panels(1, len(pairs), 3.4, 2.5)
+    figure, (row,) = error_plots.panels(1, len(pairs), 3.4, 2.5)
     for axes, pair in zip(row, pairs, strict=True):
         images = (one.image for one in shards.canvases(shards.positions_of(set(pair["prints"]))))
         scores = ", ".join(f"{_title(name)} {score:.2f}" for name, score in pair["scores"].items())
-        names = " and ".join(shortened(name, 16) for name in pair["prints"])
-        picture(axes, side_by_side(*images), f"{scores}\n{names}")
+        names = " and ".join(error_plots.shortened(name, 16) for name in pair["prints"])
+        error_plots.picture(axes, error_plots.side_by_side(*images), f"{scores}\n{names}")
     return figure

@@ -13,12 +13,7 @@ from fpvit.base import hosts
 from fpvit.base.deadline import OutOfTime, stop_if_due
 from fpvit.base.errors import InputError, unknown
 from fpvit.base.mesh import make_mesh
-from fpvit.base.storage import (
-    StrPath,
-    any_path,
-    as_paths,
-    exclusive,
-)
+from fpvit.base.storage import StrPath, any_path, as_paths, exclusive
 from fpvit.base.terminal import aligned
 from fpvit.configs.reproductions import NETWORKS
 from fpvit.data.dataset import Dataset

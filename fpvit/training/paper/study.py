@@ -357,23 +357,19 @@ def choose_canvas(
 
     A reproduction that has prepared some data already keeps the front end of that.
     """
+    canvas = CanvasSettings(**config.canvas)
+    prepared = [one for one in data if is_prepared(one.shards)]
     given = next((Dataset(one.shards).settings for one in data if one.given_as_shards), None)
     if given is None:
-        canvas = CanvasSettings(**config.canvas)
-        begun = next(
-            (Dataset(one.shards).settings for one in data if is_prepared(one.shards)), None
-        )
-        if begun and "canvas.front_end" not in overridden:
-            return dataclasses.replace(canvas, front_end=begun.front_end)
+        if prepared and "canvas.front_end" not in overridden:
+            front_end = Dataset(prepared[0].shards).settings.front_end
+            return dataclasses.replace(canvas, front_end=front_end)
         return canvas
     asked = {key: value for key, value in config.canvas.items() if f"canvas.{key}" in overridden}
-    if (canvas := dataclasses.replace(given, **asked)) != CanvasSettings(**config.canvas):
-        _log.warning(
-            "All data gets the canvas of the given shards (%s), and not that of the config (%s).",
-            given,
-            CanvasSettings(**config.canvas),
-        )
-    return canvas
+    if (chosen := dataclasses.replace(given, **asked)) != canvas:
+        text = "All data gets the canvas of the given shards (%s), and not that of the config (%s)."
+        _log.warning(text, given, canvas)
+    return chosen
 
 
 def describe_cost(study: Study) -> str:
@@ -384,9 +380,8 @@ def describe_cost(study: Study) -> str:
         labels = data.labels()[0]
         size_gb = len(labels) * canvas_px * _BYTES_PER_PIXEL / 1e9
         task = "synthesise and prepare" if data.synthetic else "prepare"
-        state = (
-            "prepared" if is_prepared(data.shards) else f"to {task}, into about {size_gb:.1f} GB"
-        )
+        to_do = f"to {task}, into about {size_gb:.1f} GB"
+        state = "prepared" if is_prepared(data.shards) else to_do
         fingers = len({label.finger for label in labels})
         facts.append((name, f"{len(labels):,} prints of {fingers:,} fingers, {state}"))
 
@@ -411,7 +406,6 @@ def describe_cost(study: Study) -> str:
 def _step_flops(run: Run, canvas: CanvasSettings) -> float:
     """Counts the floating-point operations of one training step, as if on a single device."""
     whole = load_config(run.config, {"mesh.fsdp": 1})
-    trainer = dataclasses.replace(run, config=whole).trainer(
-        canvas, make_mesh(jax.local_devices()[:1])
-    )
+    one_device = make_mesh(jax.local_devices()[:1])
+    trainer = dataclasses.replace(run, config=whole).trainer(canvas, one_device)
     return step_flops(trainer, run.config.most_minutiae or MOST_MINUTIAE)
