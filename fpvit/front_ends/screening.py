@@ -100,7 +100,7 @@ class Estimate(NamedTuple):
 
 
 def screened(analyse: Callable[[], Print], scan: Callable[[], Scan], ppi: float | None) -> Print:
-    """Returns a front end's print with its quality and flaws. It does not refuse a flawed print.
+    """Runs a front end, and adds the quality and flaws to its print. `process` refuses by those.
 
     Args:
         analyse: Runs the front end. If that finds no ridges, its error gains the likely cause.

@@ -1,5 +1,8 @@
 """Turns sources into canvases, many at a time. An unusable image does not stop the others.
 
+`make_canvases` hands each source to `process`. That calls `load_print`, which decodes, analyses and
+screens the image, and then `usable_canvas`.
+
 A front end runs in worker processes, or in batches on JAX's devices if the machine has an
 accelerator. The environment variable FPVIT_FRONT_END_ON overrules that choice.
 """

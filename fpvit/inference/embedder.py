@@ -361,7 +361,8 @@ def compare(
     check_far(far)
     sources = resolver.pair_of_sources(first, second, options)
     scoring_of(options)  # This refuses keywords that contradict each other.
-    # A template that has other thresholds than the packaged ones decides for both prints.
+    # Two images need only `open_model` and `_compare`. The rest finds the model of a template. One
+    # that has other thresholds than the packaged ones decides for both prints.
     templates = [found for source in sources if (found := extraction.first_template([source]))]
     template = max(templates, key=lambda one: one.recalibrated, default=None)
     if len(templates) == 2:

@@ -62,12 +62,13 @@ class Network(nnx.Module):
 
         Args:
             canvases: The parts in `reads`, each with a batch axis and on the scale that it is
-                stored in. An image, for example, has values from 0 to 255. `minutiae` has rows of
-                x, y, angle and quality, and comes with `present`, which marks the rows in use.
-                A part can also be taken by its name, as in `canvases["image"]`.
+                stored in. An image, for example, has values from 0 to 255. Cast a part to floats
+                before you compute, because the stored uint8 can be float32 or bool in training.
+                `minutiae` has rows of x, y, angle and quality, and comes with `present`, which
+                marks the rows in use. A part can also be taken by name, as in `canvases["image"]`.
 
         Returns:
-            One vector for each canvas, of any length. fpvit scales it to unit length.
+            A vector of `width` values for each canvas. fpvit scales it to unit length.
         """
         raise NotImplementedError
 
