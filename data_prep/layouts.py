@@ -393,9 +393,15 @@ def _detect(source: Path, images: list[str]) -> str:
     if any(_SD302_NAME.fullmatch(path.stem) for path in paths):
         return "sd302"
     is_grouped = any("/" in image or "_" in image for image in images)
-    if images and not is_grouped and all(suffix_of(one) in CONTAINER_SUFFIXES for one in images):
+    are_containers = all(suffix_of(one) in CONTAINER_SUFFIXES for one in images)
+    if images and not is_grouped and are_containers:
         return "records"
     groups = Counter((str(path.parent), path.stem.rpartition("_")[0]) for path in paths)
+    if len(groups) == 1 and len(images) > 1 and are_containers:
+        raise InputError(
+            f"The files in {source} could be of one person or of one person each. Say which with "
+            "--layout fvc (names are PERSON_VISIT) or --layout records (a file is a person)."
+        )
     if 2 * sum(count for (folder, _), count in groups.items() if folder == ".") >= len(images):
         return "fvc"
     # This finds the folders in which the names alone would tell several fingers apart.

@@ -62,7 +62,7 @@ def enroll(gallery: str, model: str | None, workers: int | None, **given: Any) -
     ),
     flag(
         "--exact",
-        "score every entry of a large gallery, and not only those that its codes shortlist",
+        "score every entry of a large gallery, and not only those that its sketches shortlist",
     ),
     as_json("print a JSON list with one object for each print"),
     flags.IMAGE_OPTIONS,

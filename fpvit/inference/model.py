@@ -268,6 +268,9 @@ def embed_canvases(
 
 def unit_vectors(network: Network, canvases: Canvas) -> Float[Array, "batch width"]:
     """Runs a network on one batch at full precision, and scales its outputs to unit length."""
+    # Augmentation makes floats of these, so a user's `image - 128` must not wrap around here.
+    stored = canvases.only([name for name in ("image", "map", "ridge_field") if name in canvases])
+    canvases |= stored.apply(lambda part: part.astype(np.float32))
     # The default precision of TPUs and GPUs would move scores against stored thresholds.
     with jax.default_matmul_precision("highest"):
         return unit(network(canvases))

@@ -62,8 +62,8 @@ class Network(nnx.Module):
 
         Args:
             canvases: The parts in `reads`, each with a batch axis and on the scale that it is
-                stored in. An image, for example, has values from 0 to 255. Cast a part to floats
-                before you compute, because the stored uint8 can be float32 or bool in training.
+                stored in. An image, for example, has floats from 0 to 255. The mask holds 0 and 1,
+                as bytes or booleans.
                 `minutiae` has rows of x, y, angle and quality, and comes with `present`, which
                 marks the rows in use. A part can also be taken by name, as in `canvases["image"]`.
 

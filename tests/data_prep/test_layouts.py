@@ -226,3 +226,10 @@ def test_names_tell_of_rolled_prints(tmp_path, names, window_px):
 def test_a_card_with_plain_prints_has_rolled_ones_in_the_other_positions(parts, window_px):
     entries = [Entry(Source(one, "a.an2", part=one), Label(one, "a", "a", "")) for one in parts]
     assert canvas_for(Listing("records", Path("cards"), entries), {}).window_px == window_px
+
+
+def test_numbered_cards_are_not_taken_for_one_person(tmp_path):
+    for name in ("card_001.an2", "card_002.an2"):
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match="of one person or of one person each"):
+        listed(tmp_path)

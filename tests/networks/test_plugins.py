@@ -19,7 +19,8 @@ from fpvit.cli.main import main
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.batches import Batches
 from fpvit.data.dataset import Mixture
-from fpvit.inference.model import load_model, weights_of
+from fpvit.inference.model import load_model, unit_vectors, weights_of
+from fpvit.prints.canvas import Canvas
 from fpvit.training.dry_run import rehearse
 from fpvit.training.job import Job
 from fpvit.training.pace import traced_step
@@ -269,3 +270,12 @@ def test_a_network_that_would_fail_in_validation_fails_in_the_dry_run(mistake, m
     config = fpvit.load_config(flat_network(**mistake), {"loss.kind": "pairs"})
     with pytest.raises(fpvit.InputError, match=message):
         traced_step(Trainer(config, SMALL_CANVAS, 4, 4, make_mesh()), 8)
+
+
+def test_a_network_is_given_floats_in_inference_as_in_training():
+    class Centred(fpvit.Network):
+        def __call__(self, canvases):
+            return canvases["image"][:, 0] - 128
+
+    vectors = unit_vectors(Centred(), Canvas(image=jnp.array([[[125, 132]]], jnp.uint8)))
+    np.testing.assert_allclose(vectors, [[-0.6, 0.8]], atol=1e-5)
