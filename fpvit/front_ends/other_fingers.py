@@ -57,6 +57,9 @@ def shows_several_fingers(evidence: Evidence, scale: float = 1.0) -> bool:
     lobes = itertools.combinations(_lobes(depth_px, doubled, cell_px), 2)
     if any(cell_px * np.hypot(*(one - other)) >= _NEAREST_PX for one, other in lobes):
         return True
+    deep = np.argwhere(depth_px >= _CORE_DEPTH_PX)
+    if not len(deep) or cell_px * np.hypot(*np.ptp(deep, 0)) < _NEAREST_PX:
+        return False  # There is no room for two cores.
     # The two loops of one long whorl point away from each other, along the line between them.
     return any(
         abs(np.angle(way / other_way)) <= _MOST_SPLAY_RAD
