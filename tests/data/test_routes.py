@@ -40,7 +40,9 @@ def digest(batches):
 
 
 def workers(parent=None):
-    return [child for child in psutil.Process(parent).children() if "serve" in str(child.cmdline())]
+    """The processes that read shards. Other tests leave a fork server, which is none of them."""
+    children = psutil.Process(parent).children()
+    return [child for child in children if "fpvit.data.readers" in str(child.cmdline())]
 
 
 # The expected values of the next two tests were made by the first release.
