@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
+import optax
 from flax import traverse_util
 from ml_collections import ConfigDict
 
@@ -241,3 +242,14 @@ def _checked(key: str, value: Any) -> Any:
         if value > _AT_MOST.get(key, math.inf):
             raise InputError(f"{key} must be at most {_AT_MOST[key]}.")
     return value
+
+
+def make_schedule(config: ConfigDict, total_steps: int) -> optax.Schedule:
+    """Returns a schedule with a linear warm-up and then a polynomial decay."""
+    peak = config.learning_rate
+    warmup = round(config.warmup_share * total_steps)
+    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(1, warmup))
+    fall = optax.polynomial_schedule(
+        peak, peak * config.final_share, config.decay_power, max(1, total_steps - warmup - 1)
+    )
+    return optax.join_schedules([rise, fall], [warmup])

@@ -31,7 +31,7 @@ from fpvit.networks.network import (
 )
 from fpvit.networks.table import build, from_training_config
 from fpvit.prints.canvas import Canvas, CanvasSettings
-from fpvit.training.config import load_config, require_divisible, rows_together
+from fpvit.training.config import load_config, make_schedule, require_divisible, rows_together
 
 Named = dict[str, Array]  # This holds arrays by dotted name, such as "network.norm.scale".
 
@@ -246,17 +246,6 @@ class Trainer:
 
     def _sharded(self, weights: Named) -> Named:
         return jax.lax.with_sharding_constraint(weights, self._layout(weights))
-
-
-def make_schedule(config: ConfigDict, total_steps: int) -> optax.Schedule:
-    """Returns a schedule with a linear warm-up and then a polynomial decay."""
-    peak = config.learning_rate
-    warmup = round(config.warmup_share * total_steps)
-    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(1, warmup))
-    fall = optax.polynomial_schedule(
-        peak, peak * config.final_share, config.decay_power, max(1, total_steps - warmup - 1)
-    )
-    return optax.join_schedules([rise, fall], [warmup])
 
 
 def _make_optimizer(config: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransformation:
