@@ -3,6 +3,9 @@
 A local path is a `pathlib.Path` and a gs:// path is a UPath, so callers use the same methods on
 both. UPath is imported only for a bucket, because it is slow to import. The functions here that ask
 `is_remote` do what those methods cannot, as tests/base/test_plain_upath.py shows.
+
+Every file is written through `atomic` or begun by `create_private`. They keep it for its owner
+alone, since nearly all that fpvit stores is made from prints.
 """
 
 import contextlib
@@ -17,18 +20,20 @@ import socket
 import tempfile
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from fpvit.base.checksums import damaged, is_intact, sealed, without_checksum
+from fpvit.base.checksums import damaged, is_intact, sealed, sha256_of, without_checksum
 from fpvit.base.errors import InputError
 
 PATTERN = ".*.partial"  # This matches the scratch files of atomic writes.
 _WRITER = re.compile(r".*\.([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{8}\.partial", re.DOTALL)
 _ABANDONED_AFTER_S = 24 * 3600
+_OWNER_ONLY = 0o600
 
 StrPath = str | os.PathLike[str]
+MayReplace = Callable[[Path], bool]  # It is given the file that is in the way.
 Stamp = tuple[int, int]  # A stamp is a file's size and the time of its last change, in nanoseconds.
 
 
@@ -151,17 +156,28 @@ def copy_file(source: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a local scratch path, whose file replaces `path` if the block raises no error.
+def atomic(
+    path: Path, *, public: bool = False, may_replace: MayReplace | None = None
+) -> Iterator[Path]:
+    """Yields an empty local scratch file, which becomes `path` if the block raises no error.
 
     A file from `UPath.open` would store what was written before the error. Some writers, such as
     ArrayRecord's, also need the name of a local file.
+
+    Args:
+        path: The file to write. If it replaces one, it takes over that file's mode and group.
+        public: Whether the umask decides who may read a new file, as it should for a model.
+            Otherwise only its owner may, from the first byte on.
+        may_replace: Tells whether a file with other content that is at `path` when the block ends
+            may be replaced. None, for a folder that the command has to itself, allows any.
     """
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     if is_remote(path):
         with delivered(path.parent) as folder:
-            yield folder / path.name
+            create_private(scratch := folder / path.name)
+            yield scratch
+            _require_same_or_replaceable(scratch, path, may_replace)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(path.parent.absolute())
@@ -169,12 +185,69 @@ def atomic(path: Path) -> Iterator[Path]:
     writer = f"{_machine()}-{os.getpid()}-{secrets.token_hex(4)}"
     scratch = path.with_name(f".{path.name[:48]}.{writer}.partial")
     try:
+        scratch.touch(0o666 if public else _OWNER_ONLY, exist_ok=False)
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
-        scratch.replace(path)
+        if may_replace is None or not rename_if_free(scratch, path):
+            _require_same_or_replaceable(scratch, path, may_replace)
+            _copy_access(path, scratch)
+            scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def create_private(path: Path) -> None:
+    """Makes an empty local file that only its owner may read, unless there is a file already."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        path.touch(_OWNER_ONLY, exist_ok=False)
+
+
+def rename_if_free(file: Path, target: Path) -> bool:
+    """Renames a local file, unless `target` exists. Tells whether it did."""
+    try:
+        os.link(file, target)  # Unlike a rename, this fails if another process got there first.
+    except OSError:  # The name is taken, or the file system has no links, as on a memory stick.
+        if os.path.lexists(target):
+            return False
+        file.rename(target)
+    else:
+        file.unlink()
+    return True
+
+
+def never(path: Path) -> bool:
+    """Is the `may_replace` that lets only the very same bytes be written again."""
+    return False
+
+
+def require_replaceable(path: Path, may_replace: MayReplace) -> None:
+    """Refuses a file at `path` that `may_replace` denies, or on which it raises an InputError."""
+    with contextlib.suppress(InputError):
+        if not path.exists() or may_replace(path):
+            return
+    raise InputError(
+        f"{path} exists, and this command did not make it from the same input. Choose another "
+        "--out, or delete it."
+    )
+
+
+def _require_same_or_replaceable(new: Path, path: Path, may_replace: MayReplace | None) -> None:
+    if may_replace is not None:
+        require_replaceable(path, lambda old: _has_same_bytes(old, new) or may_replace(old))
+
+
+def _has_same_bytes(one: Path, other: Path) -> bool:
+    return one.stat().st_size == other.stat().st_size and sha256_of(one) == sha256_of(other)
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Gives a file the group and then the mode of another, so that no other group gets access."""
+    with contextlib.suppress(OSError):  # There is no old file, or the user is not in its group.
+        if (group := old.stat().st_gid) != new.stat().st_gid:
+            os.chown(new, -1, group)
+        shutil.copymode(old, new)
 
 
 @contextlib.contextmanager
@@ -208,9 +281,11 @@ def remove_unfinished(folder: Path) -> None:
         scratch.unlink()
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """Writes a file, which appears whole or not at all."""
-    with atomic(path) as scratch:
+def write_bytes(
+    path: Path, content: bytes, *, public: bool = False, may_replace: MayReplace | None = None
+) -> None:
+    """Writes a file, which appears whole or not at all. The keywords are those of `atomic`."""
+    with atomic(path, public=public, may_replace=may_replace) as scratch:
         scratch.write_bytes(content)
 
 
@@ -291,9 +366,9 @@ def exclusive(folder: Path) -> Iterator[None]:
     if is_remote(folder):
         yield
         return
-    folder.mkdir(parents=True, exist_ok=True)
     import filelock
 
+    create_private(folder / ".lock")
     lock = filelock.FileLock(folder / ".lock")
     try:
         lock.acquire(timeout=0)

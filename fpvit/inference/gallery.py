@@ -11,14 +11,13 @@ import json
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, local_path, path_of
+from fpvit.base.storage import StrPath, create_private, local_path, path_of
 from fpvit.front_ends import resolver
 from fpvit.front_ends.resolver import PrintOptions, Prints, takes_options, with_preview
 from fpvit.front_ends.sources import (
@@ -412,7 +411,7 @@ class Gallery:
 
     def _store(self, entries: Iterable[Entry], may_share: bool, result: Enrolment) -> Enrolment:
         """Writes entries in one transaction, creating the file if needed, and counts them."""
-        touch_private(self.path)
+        create_private(self.path)
         with self._transaction(write=True) as store:
             if store.is_new:
                 store.create(self._model.files())
@@ -500,13 +499,6 @@ def entry_of(template: Template, id: str, digest: bytes) -> Entry:
     assert template.embedding is not None
     label = Label(id, template.name, template.minutiae_from, template.quality)
     return Entry(label, digest, template.embedding, template.local)
-
-
-def touch_private(path: Path) -> None:
-    """Makes an empty file if there is none. Only its owner may read biometric data."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError):
-        path.touch(0o600, exist_ok=False)
 
 
 def _id_as_text(id: object) -> str:

@@ -13,13 +13,13 @@ import numpy as np
 
 from fpvit.base.checksums import DAMAGED, INTACT, NO_CHECKSUMS, UNCHECKED, Finding
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, atomic, local_path
+from fpvit.base.storage import StrPath, atomic, create_private, local_path, never
 from fpvit.base.terminal import aligned, printable, progress
 from fpvit.front_ends.resolver import PrintOptions, Prints, each_source, takes_options
 from fpvit.front_ends.sources import Source, with_image_copied
 from fpvit.inference import gallery_store
 from fpvit.inference.extraction import extract, open_bundle, open_model
-from fpvit.inference.gallery import PRINTS_A_COMMIT, digest_of, entry_of, remove, touch_private
+from fpvit.inference.gallery import PRINTS_A_COMMIT, digest_of, entry_of, remove
 from fpvit.inference.gallery_store import Entry, Store, bundle_in, transaction
 from fpvit.inference.model_files import DOCUMENT, BaseModel, describe_model
 
@@ -69,11 +69,9 @@ def check_gallery(path: Path, save_to: Path | None, model: StrPath | None) -> li
             collections.deque(entries, maxlen=0)
             return [survey.finding(advise=True)]
         files = survey.model_to_keep(model)
-        with atomic(save_to) as scratch:
-            scratch.touch(0o600)  # Only its owner may read biometric data.
-            with transaction(scratch, write=True) as new:
-                new.create(files)
-                new.add(entries)
+        with atomic(save_to, may_replace=never) as file, transaction(file, write=True) as new:
+            new.create(files)
+            new.add(entries)
         saved = f"It holds the {survey.saved.total():,} intact print(s)."
         return [survey.finding(advise=False), Finding(str(save_to), _KIND, INTACT, saved)]
 
@@ -293,7 +291,7 @@ def _listing(gallery: Path) -> dict[_Print, _Row]:
 
 def _begin(new: Path, model: BaseModel) -> Path:
     """Makes the unfinished gallery, or checks the model of one that an earlier call left."""
-    touch_private(new)
+    create_private(new)
     with transaction(new, write=True) as store:
         if store.is_new:
             store.create(model.files())

@@ -130,7 +130,7 @@ def save_model(model: Model, folder: Path) -> None:
     """Writes a bundle. An older bundle there stays valid until its model.json is replaced."""
     files = model.files()
     for name, content in files.items():
-        storage.write_bytes(folder / name, content)
+        storage.write_bytes(folder / name, content, public=True)
     for old in folder.glob("weights-*.safetensors"):
         if old.name not in files:
             old.unlink()
