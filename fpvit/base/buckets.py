@@ -7,6 +7,7 @@ how. tests/base/test_plain_upath.py shows each of these cases.
 import contextlib
 import errno
 import functools
+import glob
 import io
 from collections.abc import Iterator
 from stat import S_IFDIR, S_IFMT, S_IFREG
@@ -39,6 +40,19 @@ class BucketPath(ProxyUPath):
         except FileNotFoundError:
             if not missing_ok:
                 raise
+
+    def remove_all(self) -> None:
+        """Removes this folder with all that it holds. It need not exist.
+
+        gcsfs deletes a hundred objects in one request, and the folders of a hierarchical bucket.
+        But it takes "run [1]" for a pattern, and would delete a whole bucket that it is given.
+        """
+        if glob.has_magic(self.path) or "/" not in self.path.strip("/"):
+            for url in self.objects():
+                BucketPath(url).unlink(missing_ok=True)
+        elif self.is_dir():
+            with contextlib.suppress(FileNotFoundError), _request(self):
+                self.fs.rm(self.path, recursive=True)
 
     def replace(self, target: Any) -> Any:
         """Moves this object within Cloud Storage. A kill can leave it under both names.

@@ -14,12 +14,14 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import psutil
 from etils import epath
 from google_crc32c import extend
 
@@ -38,12 +40,28 @@ _METADATA = "_CHECKPOINT_METADATA"  # This file marks a step's folder. Only Orba
 _ITEM = "default"
 _UNFINISHED = re.compile(rf"\d+{re.escape(ocp.utils.TMP_DIR_SUFFIX)}.*")
 _NETWORK = "params.network."
+# In a bucket's URL, gcsfs takes the first three for a pattern and TensorStore parses the others.
+_NOT_IN_URLS = "[*?#%|"
+_MOUNTED_BUCKETS = ("fuse.gcsfuse", "fuse")  # GKE's driver mounts a bucket with the second type.
 
 _log = logging.getLogger(__name__)
 
 
 class _Unreadable(InputError):
     """Orbax could not read a checkpoint. It reports a failed request as it does a damaged file."""
+
+
+class _DiskPath(epath.gpath.PosixGPath):
+    """This is a local path for Orbax, in which no name has a special meaning."""
+
+    _uri_scheme = None  # Otherwise /gs/lab would be the bucket gs://lab.
+
+    def glob(self, pattern: str) -> Iterator[Any]:
+        """Matches `pattern` below this folder. etils would match the folder's own path too.
+
+        Below "run[1]", Orbax would then find none of the arrays that it has just written.
+        """
+        return map(type(self), Path(self).glob(pattern))
 
 
 class Checkpoints:
@@ -54,11 +72,20 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, keep: int) -> None:
+        require_savable(str(folder))
         self._folder, self._keep = folder, keep
+        self._is_in_bucket = _is_in_bucket(folder)
+        marking = ocp.path.atomicity.CommitFileTemporaryPath if self._is_in_bucket else None
         self._orbax = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(),
+            ocp.CompositeCheckpointHandler(
+                composite_options=ocp.CompositeOptions(temporary_path_class=marking)
+            ),
             async_options=ocp.AsyncOptions(create_directories_asynchronously=False),
+            file_options=ocp.options.FileOptions(None if self._is_in_bucket else 0o700),
+            temporary_path_class=marking,
         )
+        self._remover = ThreadPoolExecutor(1)
+        self._removals: list[Future[None]] = []
 
     @staticmethod
     def latest_in(folder: Path) -> int | None:
@@ -81,14 +108,25 @@ class Checkpoints:
             self._orbax.check_for_errors()
 
     def tidy(self) -> None:
-        """Waits for the save in progress, and removes old steps and any that a kill cut short."""
+        """Waits for the save in progress, and removes old steps and any that a kill cut short.
+
+        An old step stops counting at once, and its files are removed in the background.
+        """
         with naming_failed_writes(self._folder):
             self._orbax.wait_until_finished()
-        if hosts.is_writer():
-            oldest = min(whole_steps(self._folder)[-self._keep :], default=0)
-            for name in _names_in(self._folder):
-                if _UNFINISHED.fullmatch(name) or (name.isdecimal() and int(name) < oldest):
-                    remove_folder(self._folder / name)
+        self._wait_for_removals()
+        if not hosts.is_writer():
+            return
+        names = _names_in(self._folder)
+        for name in filter(_UNFINISHED.fullmatch, names):  # The next save may need that name.
+            remove_folder(self._folder / name)
+        oldest = min(whole_steps(self._folder)[-self._keep :], default=0)
+        for step in [self._folder / n for n in names if n.isdecimal() and int(n) < oldest]:
+            if self._is_in_bucket:
+                (step / _METADATA).unlink(missing_ok=True)
+            else:
+                step = step.rename(f"{step}{ocp.utils.TMP_DIR_SUFFIX}")
+            self._removals.append(self._remover.submit(remove_folder, step))
 
     def restore(self, like: Any, step: int) -> Any:
         """Returns the state of a step, laid out as `like` is, whatever devices wrote it.
@@ -108,12 +146,26 @@ class Checkpoints:
             ) from error
 
     def close(self) -> None:
-        """Waits for the save in progress."""
-        with naming_failed_writes(self._folder):
+        """Waits for the save and the removals in progress."""
+        with self._remover, naming_failed_writes(self._folder):
             self._orbax.close()
+        self._wait_for_removals()
+
+    def _wait_for_removals(self) -> None:
+        while self._removals:
+            self._removals.pop().result()
 
     def _of(self, step: int) -> epath.Path:
         return for_orbax(self._folder) / str(step)
+
+
+def require_savable(folder: str) -> None:
+    """Refuses a place in a bucket where Orbax would lose checkpoints, or delete another run's."""
+    if is_remote(folder) and (signs := [sign for sign in _NOT_IN_URLS if sign in folder]):
+        raise InputError(
+            f"Checkpoints cannot be kept in {folder}, because of its '{signs[0]}'. In a bucket, "
+            f"choose a --workdir with none of {' '.join(_NOT_IN_URLS)}."
+        )
 
 
 def steps_done(workdir: Path) -> int:
@@ -145,6 +197,7 @@ def intact_step(folder: Path) -> int | None:
 
     It raises an error if all are damaged, so that a run never starts again by itself.
     """
+    require_savable(str(folder))  # Runs and dry runs ask this before they write anything.
     faults: list[InputError] = []
     for step in reversed(whole_steps(folder)):
         try:
@@ -246,7 +299,7 @@ def check_log(workdir: Path, reaches: int | None = None) -> Finding:
 
 def for_orbax(folder: Path) -> epath.Path:
     """Returns a path as Orbax takes it. Orbax reaches a bucket with clients of its own."""
-    return epath.Path(str(folder.absolute()))
+    return epath.Path(str(folder)) if is_remote(folder) else _DiskPath(folder.absolute())
 
 
 @contextlib.contextmanager
@@ -280,9 +333,18 @@ def _is_whole(step: Path) -> bool:
     On disk, a step's folder gets its name last. In a bucket, Orbax marks a step with a commit file,
     which a copy from a disk lacks. Both kinds of step have the time of their commit.
     """
-    if not is_remote(step):
+    if not _is_in_bucket(step):
         return True
     return (step / _METADATA).is_file() and bool(_metadata_of(step).commit_timestamp_nsecs)
+
+
+def _is_in_bucket(path: Path) -> bool:
+    """Tells whether a path is a URL or lies on gcsfuse, which by default renames no full folder."""
+    if is_remote(path):
+        return True
+    types = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    mounts = filter(types.__contains__, map(str, [path.resolve(), *path.resolve().parents]))
+    return types.get(next(mounts, "")) in _MOUNTED_BUCKETS
 
 
 def _metadata_of(step: Path) -> ocp.metadata.StepMetadata:

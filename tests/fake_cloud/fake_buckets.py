@@ -96,5 +96,11 @@ class FakeBuckets(AbstractFileSystem):
         if self.info(path)["type"] == "file":
             on_disk(path).unlink()
 
+    def rm(self, path, recursive=False, **_):
+        """As gcsfs does it: the path is a pattern, and folders vanish with their objects."""
+        for place in map(on_disk, self.expand_path(path, recursive)):
+            if place.is_file():
+                place.unlink()
+
     def mkdir(self, path, **_):
         raise AssertionError("gcsfs's mkdir can create a bucket")
