@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from humanize import naturalsize
+
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, free_bytes, is_remote, local_path
 from fpvit.base.terminal import aligned
@@ -66,7 +68,7 @@ class Estimate:
         return [
             ("prints", f"{self.prints:,} to make, which can keep {self.tasks:,} core(s) busy"),
             ("sample", f"{self.sampled} prints; {ms:.0f} ms of a core and {kb:.0f} kB each"),
-            ("storage", f"about {_in_bytes(self.size_bytes)}"),
+            ("storage", f"about {naturalsize(self.size_bytes)}"),
             *(("time", f"about {_in_words(self.seconds(n))} on {n:,} core(s)") for n in cores),
         ]
 
@@ -77,7 +79,7 @@ class Estimate:
             here = min(here, worker_count(workers, workers))
         print(aligned(self.facts(here, *filter(None, [cores]))))
         if not is_remote(out) and self.size_bytes > (free := free_bytes(any_path(out))):
-            sizes = _in_bytes(self.size_bytes), out, _in_bytes(free)
+            sizes = naturalsize(self.size_bytes), out, naturalsize(free)
             _log.warning("The set needs %s in %s, and only %s is free.", *sizes)
 
 
@@ -145,10 +147,6 @@ def _stored_bytes(records: Sequence[bytes], folder: Path) -> int:
         for record in records:
             writer.write(record)
     return (folder / "copies").stat().st_size
-
-
-def _in_bytes(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 def _in_words(seconds: float) -> str:

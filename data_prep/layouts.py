@@ -2,10 +2,11 @@
 
 import functools
 import logging
+import mimetypes
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -21,11 +22,13 @@ from fpvit.prints.canvas import CanvasSettings
 from fpvit.prints.files import CONTAINER_SUFFIXES, RawSize, as_text, suffix_of, without_image_suffix
 from fpvit.prints.minutiae_files import FORMATS, TRANSACTION, MinutiaeFolder, format_named
 from fpvit.prints.records import as_label, finger_of
-from fpvit.prints.scans import MAX_PPI, MIN_PPI, check_ppi
+from fpvit.prints.scans import HEAD_BYTES, MAX_PPI, MIN_PPI, check_ppi, other_kind
 
 _FVC_FOLDER = re.compile(
-    r"FVC[ _-]?(200\d)(?:[ _/-]|Dbs)+DB(\d)(?:[ _-]?[AB])?(?:/|$)", re.IGNORECASE
+    r"FVC[ _-]?(200\d)(?:[ _/-]|Dbs|\.zip)+DB(\d)(?:[ _-]?([AB]))?(?:\.zip)?(?:/|$)", re.IGNORECASE
 )
+# A competition's own tree has its sets in the folder Dbs, beside documents and programs.
+_IN_FVC_TREE = re.compile(r"(.*/)Dbs/DB\d_[AB]/\d+_\d+\.\w+", re.IGNORECASE)
 # FVC's files carry no resolution. These are the competitions' published figures.
 _FVC_PPI = {
     "2000": (500, 500, 500, 500),
@@ -39,11 +42,18 @@ _SD302_NAME = re.compile(
     r"_(?P<capture>roll|slap|palm|plain)_(?P<frgp>\d\d)",
     re.IGNORECASE,
 )
+_SD300_NAME = re.compile(
+    r"(?P<subject>\d{8})_(?P<capture>roll|plain)_(?P<ppi>\d{3,4})_(?P<frgp>\d\d)", re.IGNORECASE
+)
+_SD4_NAME = re.compile(r"(?P<card>[fs])(?P<finger>\d{4})_(?P<frgp>\d\d)", re.IGNORECASE)
+_SOCOFING_NAME = re.compile(
+    r"(?P<subject>\d+)__[MF]_(?P<finger>(Left|Right)_(thumb|index|middle|ring|little))_finger"
+    r"(?P<altered>_CR|_Obl|_Zcut)?",
+    re.IGNORECASE,
+)
+_SOCOFING_PPI = 200  # The prints were reduced from 500 ppi, and their files do not say so.
 # Position codes 1 to 10 are fingers, 11 and 12 are flat thumbs, and others are slaps and palms.
-_SD302_POSITIONS = {f"{code:02d}": f"{code:02d}" for code in range(1, 11)} | {
-    "11": "01",
-    "12": "06",
-}
+_POSITIONS = {f"{code:02d}": f"{code:02d}" for code in range(1, 11)} | {"11": "01", "12": "06"}
 
 # A finger is rolled from nail to nail, so its print is wider than the usual window. A data set
 # gets the larger one if at least this share of its prints is rolled.
@@ -56,6 +66,8 @@ _COMPANIONS = (
     *files.OWN_PICTURES,
     *(suffix for known in FORMATS.values() for suffix in known.suffixes),
 )
+
+_Copies = list[tuple[str, re.Match[str]]]  # Each is an image, and the parts of its name.
 
 _PATTERN_GROUPS = {"finger", "subject", "sensor"}
 
@@ -71,8 +83,8 @@ class ListingOptions:
     """These options say what you know about a data set of images.
 
     Attributes:
-        layout: How paths give labels: sd302, printsgan, fvc, folders, records, pattern or manifest.
-            By default, the layout is detected.
+        layout: How paths give labels: folders, fvc, sd302, sd300, sd4, socofing, printsgan,
+            records, pattern or manifest. By default, the layout is detected.
         pattern: A regular expression over names, with the groups finger, subject and sensor.
         errata: A CSV file of prints to relabel or exclude, with the columns name and finger.
         ppi: The resolution of the images. It overrules their headers.
@@ -113,21 +125,22 @@ class Listing:
     skipped: dict[str, str] = field(default_factory=dict)  # This maps a file to the reason.
     # This maps the name of a skipped print to the name of the copy that is kept.
     used_instead: dict[str, str] = field(default_factory=dict)
-    # These are the stamps that the listing of a bucket gave, by URL.
+    # These are the stamps that the listing of a bucket or a zip file gave, by path.
     stamps: dict[str, Stamp] = field(default_factory=dict, repr=False)
+    is_zip: bool = False  # This is set if the root is a zip file.
 
     def add(
         self, file: str, finger: str, subject: str = "", sensor: str = "", ppi: float | None = None
     ) -> None:
         """Adds one image. `file` is relative to the root."""
         name = without_image_suffix(file)
-        source = Source(name, join_path(self.root, file), ppi)
+        source = Source(name, join_path(self.root, file), ppi, member=file if self.is_zip else "")
         label = Label(name, as_text(finger), as_text(subject or finger), as_text(sensor))
         self.entries.append(Entry(source, label))
 
 
 def list_prints(source: StrPath, options: ListingOptions) -> Listing:
-    """Lists the labelled images of a folder, a manifest or a transaction, sorted by name."""
+    """Lists the labelled images of a folder, zip file, manifest or transaction, sorted by name."""
     source = files.checked_path(source)
     check_ppi(options.ppi)
     position, raw_size = as_label(options.position), files.as_raw_size(options.raw_size)
@@ -166,6 +179,30 @@ def canvas_for(listing: Listing, chosen: Mapping[str, Any]) -> CanvasSettings:
     return CanvasSettings.from_dict(chosen)
 
 
+class FvcSet(NamedTuple):
+    """This tuple names one set of a Fingerprint Verification Competition."""
+
+    folder: str
+    year: str
+    database: int
+    part: str  # This is "A", "B", or empty if the folder's name does not say.
+
+    @classmethod
+    def holding(cls, path: str) -> "FvcSet | None":
+        """Returns the set that the folders of a path are named after, if there is one."""
+        for found in reversed(list(_FVC_FOLDER.finditer(path))):
+            return cls(path[: found.end()], found[1], int(found[2]), (found[3] or "").upper())
+        return None
+
+    @property
+    def ppi(self) -> int | None:
+        """The resolution of the set's sensor, if it is known."""
+        return dict(enumerate(_FVC_PPI.get(self.year, ()), start=1)).get(self.database)
+
+    def __str__(self) -> str:
+        return f"FVC{self.year} DB{self.database} {self.part}".strip()
+
+
 # Each layout has a function that labels the images which it expects.
 
 
@@ -178,22 +215,24 @@ def _list_folders(listing: Listing, images: Iterable[str], sensor: str = "") -> 
             listing.skipped[image] = "it is not inside a finger's folder"
 
 
-def _list_fvc(listing: Listing, images: Iterable[str]) -> None:
+def _list_fvc(listing: Listing, images: Sequence[str]) -> None:
     """Takes a name up to its last underscore as the finger, and an FVC folder's resolution."""
     root, unusual = listing.root.resolve(), {}
+    trees = _fvc_trees(root, images)
     for image in images:
         path = PurePosixPath(image)
-        stem = path.stem.rpartition("_")[0]
+        stem, folder = path.stem.rpartition("_")[0], "/".join(path.parent.parts)
+        named = FvcSet.holding(join_path(root, folder))
         if not stem:
             listing.skipped[image] = "its name is not FINGER_IMPRESSION"
             continue
-        folder = "/".join(path.parent.parts)
-        year, database = (_FVC_FOLDER.findall(join_path(root, folder)) or [("", "0")])[-1]
-        ppi = dict(enumerate(_FVC_PPI.get(year, ()), start=1)).get(int(database))
-        if ppi not in (None, 500):
-            unusual[f"FVC{year} DB{database}"] = ppi
+        if not named and trees and join_path(root, image).startswith(trees):
+            listing.skipped[image] = "it is in none of its competition's sets"
+            continue
+        if (ppi := named.ppi if named else None) not in (None, 500) and named:
+            unusual[f"FVC{named.year} DB{named.database}"] = ppi
         # Sets reuse their numbers for other fingers, except these two, which share their fingers.
-        shared = year == "2000" and database in ("1", "2")
+        shared = named and named.year == "2000" and named.database in (1, 2)
         prefix = ("FVC2000_DB1+DB2/" if shared else f"{folder}/") if folder else ""
         subject = re.fullmatch(r"(\d+)_\d+", stem)
         listing.add(image, prefix + stem, prefix + subject[1] if subject else "", folder, ppi)
@@ -201,27 +240,75 @@ def _list_fvc(listing: Listing, images: Iterable[str]) -> None:
         _log.info("A folder named after %s is %d ppi, unless --ppi is given.", name, ppi)
 
 
-def _list_sd302(listing: Listing, images: Iterable[str]) -> None:
-    """Adds one copy of each capture of a single finger to `listing`, at 500 ppi if it can."""
-    captures: dict[tuple[str, ...], list[tuple[str, re.Match[str]]]] = {}
-    for image in images:
-        if not (name := _SD302_NAME.fullmatch(PurePosixPath(image).stem)):
-            listing.skipped[image] = "its name is not one of SD 302"
-        elif name["frgp"] not in _SD302_POSITIONS:
+def _fvc_trees(root: Path, images: Iterable[str]) -> tuple[str, ...]:
+    """Returns the folder of each competition that is laid out as in the Handbook's download."""
+    paths = (join_path(root, image) for image in images if "db" in image.lower())
+    return tuple({t[1] for p in paths if (t := _IN_FVC_TREE.fullmatch(p)) and FvcSet.holding(p)})
+
+
+def _list_nist(listing: Listing, images: Iterable[str], names: re.Pattern[str]) -> None:
+    """Adds each capture of a single finger of SD 302 or SD 300, at 500 ppi if it can.
+
+    SD 300 names no device, so its rolled and its plain prints count as two sensors.
+    """
+    captures: dict[str, _Copies] = {}
+    for image, name in _named(listing, images, names):
+        if name["frgp"] not in _POSITIONS:
             listing.skipped[image] = "a slap or palm, not a single finger"
         else:
-            capture = tuple(name[part].upper() for part in ("subject", "device", "capture", "frgp"))
-            captures.setdefault(capture, []).append((image, name))
+            parts = (text for part, text in name.groupdict().items() if part != "ppi")
+            captures.setdefault("_".join(parts).upper(), []).append((image, name))
     for copies in captures.values():
-        # A capture at two resolutions would make a genuine pair of one image with itself.
         copies.sort(key=lambda copy: (copy[1]["ppi"] != "500", "segmented" not in copy[0]))
-        (image, name), *others = copies
-        finger = f"{name['subject']}_{_SD302_POSITIONS[name['frgp']]}"
-        ppi = float(name["ppi"]) if name["ppi"] else None
-        listing.add(image, finger, name["subject"], name["device"].upper(), ppi)
-        for other, _ in others:
-            listing.skipped[other] = "another copy of this capture is used"
-            listing.used_instead[without_image_suffix(other)] = without_image_suffix(image)
+        image, name = _first_copy(listing, copies)
+        finger = f"{name['subject']}_{_POSITIONS[name['frgp']]}"
+        sensor = name["device"].upper() if "device" in names.groupindex else name["capture"].lower()
+        listing.add(image, finger, name["subject"], sensor, float(name["ppi"] or 0) or None)
+
+
+def _list_sd4(listing: Listing, images: Iterable[str]) -> None:
+    """Adds the two rolled prints of each finger of SD 4, whose names do not tell the people."""
+    captures: dict[str, _Copies] = {}
+    for image, name in _named(listing, images, _SD4_NAME):
+        captures.setdefault(name[0].lower(), []).append((image, name))
+    for copies in captures.values():
+        image, name = _first_copy(listing, copies)
+        listing.add(image, name["finger"], sensor="rolled", ppi=500)
+
+
+def _list_socofing(listing: Listing, images: Iterable[str]) -> None:
+    """Adds each print of SOCOFing and its altered copies. Each folder counts as a sensor."""
+    captures: dict[tuple[str, str], _Copies] = {}
+    for image, name in _named(listing, images, _SOCOFING_NAME):
+        folder = PurePosixPath(image).parent.name
+        captures.setdefault((folder.lower(), name[0].lower()), []).append((image, name))
+    for copies in captures.values():
+        image, name = _first_copy(listing, copies)
+        finger, folder = f"{name['subject']}_{name['finger'].lower()}", PurePosixPath(image).parent
+        listing.add(image, finger, name["subject"], folder.name, _SOCOFING_PPI)
+    _log.warning(
+        "SOCOFing has one touch of each finger, and its altered prints are edited copies of that. "
+        "So its error rates are far lower than those of new touches."
+    )
+
+
+def _named(listing: Listing, images: Iterable[str], names: re.Pattern[str]) -> _Copies:
+    """Returns each image whose name has the form `names` with its parts, and skips the others."""
+    found = []
+    for image in images:
+        if name := names.fullmatch(PurePosixPath(image).stem):
+            found.append((image, name))
+        else:
+            listing.skipped[image] = f"its name is not one of the layout {listing.layout}"
+    return found
+
+
+def _first_copy(listing: Listing, copies: _Copies) -> tuple[str, re.Match[str]]:
+    """Skips all but the first copy of a capture, which would make a genuine pair with itself."""
+    for other, _ in copies[1:]:
+        listing.skipped[other] = "another copy of this capture is used"
+        listing.used_instead[without_image_suffix(other)] = without_image_suffix(copies[0][0])
+    return copies[0]
 
 
 def _list_records(listing: Listing, images: Iterable[str]) -> None:
@@ -324,8 +411,15 @@ class _Layout(NamedTuple):
 
 _LAYOUTS = {
     "sd302": _Layout(
-        "SUBJECT_DEVICE[_PPI]_CAPTURE_FRGP.png, such as 00002302_U_500_roll_02.png", _list_sd302
+        "SUBJECT_DEVICE[_PPI]_CAPTURE_FRGP.png, such as 00002302_U_500_roll_02.png",
+        functools.partial(_list_nist, names=_SD302_NAME),
     ),
+    "sd300": _Layout(
+        "SUBJECT_CAPTURE_PPI_FRGP.png, such as 00001000_roll_500_02.png",
+        functools.partial(_list_nist, names=_SD300_NAME),
+    ),
+    "sd4": _Layout("fFINGER_FRGP.png and sFINGER_FRGP.png, such as f0001_01.png", _list_sd4),
+    "socofing": _Layout("names such as 1__M_Left_index_finger_CR.BMP", _list_socofing),
     "printsgan": _Layout(
         "FINGER/IMPRESSION.png; for other names, give --pattern",
         functools.partial(_list_folders, sensor="PrintsGAN"),
@@ -363,23 +457,32 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
         listing = Listing("records", source.parent)
         _list_records(listing, [source.name])
         return listing
-    if source.is_file() or layout == "manifest":
+    is_zip = suffix_of(source.name) == ".zip" and source.is_file()
+    if (source.is_file() and not is_zip) or layout == "manifest":
         if layout not in (None, "manifest") or source.is_dir() or files.is_image(source.name):
-            raise InputError(f"{source}: give a folder of prints, or {_MANIFEST}.")
+            raise InputError(f"{source}: give a folder or zip file of prints, or {_MANIFEST}.")
+        with source.open("rb") as file:
+            if kind := other_kind(file.read(HEAD_BYTES)).partition(". ")[0]:
+                raise InputError(
+                    f"{source}: {kind}. Give a folder or a .zip file of prints, or {_MANIFEST}."
+                )
         listing = Listing("manifest", source.parent)
         _list_manifest(listing, source)
         return listing
 
     stamps: dict[str, Stamp] = {}
-    found = list(files.walk(source, stamps))
-    images = files.print_files(source, found, with_raw=options.raw_size is not None)
+    if is_zip:
+        found = list(members := files.zipped_files(source))
+        images = list(filter(files.is_image, found))
+        stamps = {join_path(source, image): members[image] for image in images}
+    else:
+        found = list(files.walk(source, stamps))
+        images = files.print_files(source, found, with_raw=options.raw_size is not None)
     taken = set(images)
-    others = {
-        file: "not an image file"
-        for file in found
-        if file not in taken and not file.lower().endswith(_COMPANIONS)
-    }
-    listing = Listing(layout or _detect(source, images), source, skipped=others, stamps=stamps)
+    reasons = ((file, _why_not_taken(file, is_zip)) for file in found if file not in taken)
+    others = {file: reason for file, reason in reasons if reason}
+    layout = layout or _detect(source, images)
+    listing = Listing(layout, source, skipped=others, stamps=stamps, is_zip=is_zip)
     if options.pattern:
         _list_pattern(listing, images, options.pattern)
     elif add := _LAYOUTS[listing.layout].add:
@@ -387,13 +490,38 @@ def _scan(source: Path, options: ListingOptions) -> Listing:
     return listing
 
 
+def _why_not_taken(file: str, is_zipped: bool) -> str:
+    """Returns the reason to skip a file, or empty text if it belongs beside the prints."""
+    suffix = suffix_of(file)
+    if is_zipped and suffix in {".zip", *CONTAINER_SUFFIXES, *files.RAW_SUFFIXES}:
+        return "only images are read from a zip file, so unpack it first"
+    if file.lower().endswith(_COMPANIONS):
+        return ""
+    if suffix in files.RAW_SUFFIXES:
+        return "a raw dump, which needs --raw-size or has an image of its name"
+    if (mimetypes.guess_type(f"a{suffix}")[0] or "").startswith("image/"):
+        return f"an image of a kind that fpvit does not read ({suffix}), so save it as PNG"
+    return "not an image file"
+
+
 def _detect(source: Path, images: list[str]) -> str:
     """Returns the layout that the images' paths suggest, and refuses an ambiguous data set."""
     paths = list(map(PurePosixPath, images))
-    if any(_SD302_NAME.fullmatch(path.stem) for path in paths):
-        return "sd302"
+    for layout, names in (
+        ("sd302", _SD302_NAME),
+        ("sd300", _SD300_NAME),
+        ("socofing", _SOCOFING_NAME),
+    ):
+        if any(names.fullmatch(path.stem) for path in paths):
+            return layout
+    if _is_sd4(source, paths):
+        return "sd4"
+    if _fvc_trees(source.resolve(), images):
+        return "fvc"
     is_grouped = any("/" in image or "_" in image for image in images)
-    are_containers = all(suffix_of(one) in CONTAINER_SUFFIXES for one in images)
+    are_containers = not any(
+        files.is_image(i) or suffix_of(i) in files.RAW_SUFFIXES for i in images
+    )
     if images and not is_grouped and are_containers:
         return "records"
     groups = Counter((str(path.parent), path.stem.rpartition("_")[0]) for path in paths)
@@ -418,6 +546,16 @@ def _detect(source: Path, images: list[str]) -> str:
         "(a folder is a finger), --layout fvc (names are FINGER_IMPRESSION, and each folder has "
         "its own fingers) or --pattern '(?P<finger>[^/]+)_[^_/]+$' (folders share their fingers)."
     )
+
+
+def _is_sd4(source: Path, paths: list[PurePosixPath]) -> bool:
+    """Tells SD 4 from FINGER_IMPRESSION with names such as s0001_01, s0001_02 and so on."""
+    named = {path: name for path in paths if (name := _SD4_NAME.fullmatch(path.stem.lower()))}
+    positions = {(name["finger"], name["frgp"]) for name in named.values()}
+    if 2 * len(named) <= len(paths) or len(positions) > 1.1 * len(dict(positions)):
+        return False
+    in_figs = any((path.parent.name or source.name).lower().startswith("figs_") for path in named)
+    return in_figs or len({name[0] for name in named.values()}) > len(positions)
 
 
 def _session_folders(paths: list[PurePosixPath]) -> list[str]:
@@ -534,7 +672,7 @@ def _apply_source_options(listing: Listing, options: ListingOptions) -> None:
 
 
 def _nothing_found(source: Path, listing: Listing, chosen: str | None) -> InputError:
-    is_known = chosen or source.is_file() or listing.layout == "records"
+    is_known = chosen or listing.layout in ("manifest", "records")
     lines = [f"Found no labelled prints in {source}. Expected:"]
     for name in [listing.layout] if is_known else _LAYOUTS:
         lines.append(f"  {name}: {_LAYOUTS[name].expects}")

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import inspect
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,7 +35,6 @@ from fpvit.prints.canvas import CanvasSettings, as_flags, differing_settings
 if TYPE_CHECKING:
     from fpvit.data_prep.beam import BeamJob
 
-_WEAR = 0.8
 # A shard holds this share of the prints before it, within these bounds. A small set thus keeps
 # many cores busy, a large one has few files, and no boundary depends on the size of the set.
 _SHARE, _FEWEST_PRINTS, _MOST_PRINTS = 1 / 64, 16, 1024
@@ -87,7 +87,7 @@ def synthesize_shards(
     fingers: int,
     impressions: int = 2,
     seed: int = 0,
-    wear: float = _WEAR,
+    wear: float = 0.8,
     varied: bool = True,
     look_alikes: bool = True,
     canvas: CanvasSettings | Mapping[str, Any] | None = None,
@@ -124,9 +124,9 @@ def synthesize_shards(
         The shards, which have a `path` and a length.
     """
     job = _beam_job(beam, beam_options, distributed)
-    plan = plan_synthesis(
-        out, fingers, impressions, seed, wear, varied, look_alikes, canvas, pictures, places
-    )
+    prints = {"seed": seed, "wear": wear, "varied": varied, "look_alikes": look_alikes}
+    form = {"canvas": canvas, "pictures": pictures, "places": places}
+    plan = plan_synthesis(out, fingers, impressions=impressions, **prints, **form)
     return write_set(plan, workers, job, distributed)
 
 
@@ -215,24 +215,20 @@ def _plan_listing(listing: Listing, out: Path, form: records.RecordForm) -> Data
     return DatasetPlan(out, form, about, shards)
 
 
-def plan_synthesis(
-    out: StrPath,
-    fingers: int,
-    impressions: int = 2,
-    seed: int = 0,
-    wear: float = _WEAR,
-    varied: bool = True,
-    look_alikes: bool = True,
-    canvas: CanvasSettings | Mapping[str, Any] | None = None,
-    pictures: bool = True,
-    places: bool = False,
-) -> DatasetPlan:
-    """Plans what `synthesize_shards` would write, and refuses a folder that holds another set."""
-    generator.check_set(fingers, impressions, seed, wear)
+def plan_synthesis(out: StrPath, fingers: int, **keywords: Any) -> DatasetPlan:
+    """Plans what `synthesize_shards` would write, and refuses a folder that holds another set.
+
+    The keywords, and their defaults, are that function's.
+    """
+    call = inspect.signature(synthesize_shards).bind(out, fingers=fingers, **keywords)
+    call.apply_defaults()
+    given = call.arguments
+    impressions, seed, canvas = given["impressions"], given["seed"], given["canvas"]
+    generator.check_set(fingers, impressions, seed, given["wear"])
     if not isinstance(canvas, CanvasSettings):
         canvas = CanvasSettings.from_dict(canvas or {})
-    folder, form = any_path(out), records.RecordForm(canvas, pictures, places)
-    maker = Generator(seed, wear, varied, look_alikes)
+    folder, form = any_path(out), records.RecordForm(canvas, given["pictures"], given["places"])
+    maker = Generator(seed, given["wear"], given["varied"], given["look_alikes"])
     origin = generator.settings_of(maker) | {"impressions": impressions}
     settings = _flat_settings({"synthetic": origin, **dataclasses.asdict(form)})
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()

@@ -275,7 +275,7 @@ class Stamps:
         """Returns the size and date of a file, or None if it is not there."""
         if path is None:
             return None
-        if is_remote(path):
+        if is_remote(path) or path in self._listed:
             return self._listed.get(path)
         if not os.path.isfile(path):
             return None

@@ -159,8 +159,8 @@ IMAGE_OPTIONS = group(
 LISTING = group(
     flag(
         "--layout L",
-        "how the prints are labelled: sd302, printsgan, fvc, folders, records, pattern or manifest "
-        "(default: detected)",
+        "how the prints are labelled: folders, fvc, sd302, sd300, sd4, socofing, printsgan, "
+        "records, pattern or manifest (default: detected)",
     ),
     flag(
         "--pattern REGEX",

@@ -28,7 +28,7 @@ from fpvit.front_ends.interface import Batches, Print, front_end_of
 from fpvit.front_ends.other_fingers import with_faint_marked
 from fpvit.front_ends.screening import marked, screened
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
-from fpvit.prints.files import held_bytes, read_print
+from fpvit.prints.files import held_bytes, read_print, zipped_bytes
 from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.minutiae_files import TRANSACTION, read_enclosed, read_minutiae, require_inside
 from fpvit.prints.records import code_of
@@ -80,6 +80,7 @@ class Source:
     minutiae_content: bytes | None = field(default=None, repr=False)
     allow_unusable: bool = False  # If this is set, a flaw is a notice and not a refusal.
     kind: str = IMAGE
+    member: str = ""  # This names an image within a zip file. The path then ends with it.
     template: BaseTemplate | None = None  # This holds a template that was given as an object.
 
     def __str__(self) -> str:
@@ -97,6 +98,8 @@ class Source:
     @property
     def file(self) -> Path | bytes:
         """The file of an image that is not in memory, or else the content of that file."""
+        if self.member:
+            return zipped_bytes(self.path.removesuffix(f"/{self.member}"), self.member)
         return path_of(self.path) if self.content is None else self.content
 
     @property

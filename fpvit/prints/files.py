@@ -4,10 +4,12 @@ A file may come as a path, as bytes or as an open file. It may be an image, a ra
 container that states finger positions and may hold several prints.
 """
 
+import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeGuard
@@ -15,10 +17,25 @@ from typing import IO, Any, TypeGuard
 import numpy as np
 
 from fpvit.base.errors import InputError
-from fpvit.base.storage import Stamp, StrPath, any_path, is_remote, join_path, objects_below
+from fpvit.base.storage import (
+    Stamp,
+    StrPath,
+    any_path,
+    is_remote,
+    join_path,
+    objects_below,
+    path_of,
+)
 from fpvit.prints import records, standards
 from fpvit.prints.records import StoredPrint, require_few_prints
-from fpvit.prints.scans import Scan, UnknownFormat, UnusableImage, file_bytes, require_small_enough
+from fpvit.prints.scans import (
+    MAX_FILE_BYTES,
+    Scan,
+    UnknownFormat,
+    UnusableImage,
+    file_bytes,
+    require_small_enough,
+)
 
 # A held file is one that the caller gives without a path.
 Held = bytes | bytearray | memoryview | IO[bytes]
@@ -39,6 +56,7 @@ TEMPLATE_SUFFIX, TEMPLATE_MAGIC = ".fpt", b"FPVT"
 # fpvit gives its own pictures these endings, and they may lie beside the prints that they show.
 OVERLAY_SUFFIX, EXPLAINED_SUFFIX = OWN_PICTURES = (".overlay.png", ".explained.png")
 _HIDDEN_FOLDERS = (".", "__MACOSX")
+_ENCRYPTED = 1  # This is a flag of each file in a zip file.
 
 _log = logging.getLogger(__name__)
 
@@ -119,17 +137,25 @@ def as_raw_size(given: Any) -> RawSize | None:
 
 
 def _fits(data: bytes, size: RawSize | None) -> bool:
-    """Tells whether `data` has one or two bytes for each pixel of this size."""
-    return size is not None and len(data) in (size[0] * size[1], 2 * size[0] * size[1])
+    """Tells whether `data` has 4, 8 or 16 bits for each pixel of this size."""
+    return size is not None and len(data) in _raw_bits(size)
+
+
+def _raw_bits(size: RawSize) -> dict[int, int]:
+    """Maps each length that a dump of this size can have to the bits of its pixels."""
+    return {(size[0] * size[1] * bits + 7) // 8: bits for bits in (4, 8, 16)}
 
 
 def _raw_prints(data: bytes, size: RawSize | None) -> list[StoredPrint]:
-    """Returns the one print of a dump that fits the size. Two bytes a pixel are little-endian."""
+    """Returns the one print of a dump that fits the size.
+
+    Two bytes a pixel are little-endian. Of two pixels in a byte, the left one has the high bits.
+    """
     assert size is not None
-    width, height = size
-    depth = len(data) // (width * height)
+    (width, height), bits = size, _raw_bits(size)[len(data)]
+    stored = StoredPrint(memoryview(data), "packed" if bits == 4 else "sensor", size, bits)
     # The byte count cannot reveal swapped sides. Neighbouring rows of a print are alike, though.
-    values = np.frombuffer(data, f"<u{depth}")[: 1 << 20].astype(np.float32)
+    values = stored.decode().grey.ravel()[: 1 << 20]
     if len(values) > 2 * max(size):
         as_given, swapped = (np.abs(values[side:] - values[:-side]).mean() for side in size)
         if as_given > 1.5 * swapped:
@@ -137,7 +163,7 @@ def _raw_prints(data: bytes, size: RawSize | None) -> list[StoredPrint]:
                 f"its rows do not line up at {width} x {height} px. The width comes first, so "
                 f"try --raw-size {height}x{width}"
             )
-    return [StoredPrint(memoryview(data), "sensor", size, 8 * depth)]
+    return [stored]
 
 
 @dataclass(frozen=True)
@@ -155,13 +181,13 @@ class Reader:
 READERS = {
     "transaction": Reader(
         "ANSI/NIST-ITL transaction",
-        (".an2", ".eft", ".ebts", ".nist", ".nst"),
+        (".an2", ".an2k", ".eft", ".ebts", ".nist", ".nst"),
         lambda data, _: standards.START.match(data),
         lambda data, _: standards.transaction_prints(data),
         has_positions=True,
     ),
     "iso": Reader(
-        "ISO 19794-4 record",
+        "ISO 19794-4 or ANSI 381 record",
         (".fir", ".iso"),
         lambda data, _: data.startswith(standards.MAGIC),
         lambda data, _: standards.iso_prints(data),
@@ -170,7 +196,10 @@ READERS = {
     "raw": Reader("raw sensor dump", (".raw", ".gray"), _fits, _raw_prints),
     "image": Reader(
         "image",
-        (".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".pgm", ".ppm", ".jp2", ".j2k", ".wsq"),
+        (
+            *(".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".jfif"),
+            *(".pgm", ".ppm", ".pnm", ".jp2", ".j2k", ".j2c", ".wsq"),
+        ),
         lambda *_: True,
         lambda data, _: [StoredPrint(memoryview(data))],
     ),
@@ -194,7 +223,8 @@ def read_print(file: Path | bytes, part: str = "", raw_size: RawSize | None = No
     data = file_bytes(file)
     prints = prints_in(data, raw_size)
     if not prints:
-        raise UnusableImage(f"the {reader_of(data).title} holds no finger image")
+        others = standards.unread_records(data) if standards.START.match(data) else ""
+        raise UnusableImage(f"the {reader_of(data).title} holds no finger image{others}")
     if part and part not in prints:
         raise UnusableImage(f"the file holds no {part}. It holds {', '.join(prints)}")
     if not part and len(prints) > 1:
@@ -235,18 +265,20 @@ def is_container(file: Path | bytes) -> bool:
 def _what_it_is(data: bytes, raw_size: RawSize | None, no_image: str) -> str:
     """Explains why no reader could decode a file."""
     if is_container(data):
-        return f"the file is damaged: what it holds is {no_image}"
+        return f"what the {reader_of(data).title} holds is {no_image}"
     if not data:
         return f"{no_image}, since it is empty. If it is an open file, go back to its start first"
     if data.startswith(b"FMR\0"):
         return "the file holds minutiae and no image"
+    if data.startswith(TEMPLATE_MAGIC):
+        return "the file is a template of fpvit, which holds no image"
     if _is_encoded(data[:1000].decode("latin-1")):
         return "the file holds base64 text. Decode it first"
     if raw_size:
         width, height = raw_size
         return (
             f"the file has {len(data):,} bytes, but {width} x {height} raw pixels need "
-            f"{width * height:,}, or twice that at 16 bits. Check --raw-size"
+            f"{width * height:,}, or half that at 4 bits and twice at 16. Check --raw-size"
         )
     return f"{no_image}, or an ANSI/NIST or ISO 19794-4 file. Raw pixels need --raw-size"
 
@@ -265,6 +297,8 @@ def print_files(folder: Path, files: Sequence[str], with_raw: bool = False) -> l
     """Picks the files that hold prints among those of a folder, and keeps their order.
 
     An image wins over another file of its name, since that is usually its minutiae or its origin.
+    Agencies have many extensions of their own, so if no file has a known one, the first file with
+    each extension is asked whether it is a container.
     """
     images = {os.path.splitext(file)[0] for file in files if is_image(file)}
 
@@ -279,7 +313,48 @@ def print_files(folder: Path, files: Sequence[str], with_raw: bool = False) -> l
         # Minutiae templates have this extension too.
         return suffix != ".iso" or is_container(folder / file)
 
-    return list(filter(holds_prints, files))
+    if found := list(filter(holds_prints, files)):
+        return found
+    first = {suffix_of(file): file for file in reversed(files)}
+    paths = [folder / file for file in first.values()]
+    suffixes = {suffix_of(path.name) for path in paths if path.is_file() and is_container(path)}
+    return [file for file in files if suffix_of(file) in suffixes]
+
+
+def zipped_files(archive: Path) -> dict[str, Stamp]:
+    """Maps the files of a zip file that `walk` would yield to their sizes and checksums."""
+    try:
+        with archive.open("rb") as file, zipfile.ZipFile(file) as opened:
+            members = opened.infolist()
+    except zipfile.BadZipFile:
+        raise InputError(f"{archive} is no zip file, or is cut short. Download it again.") from None
+    if any(member.flag_bits & _ENCRYPTED for member in members):
+        raise InputError(f"{archive} has a password. Unpack it first, and give the folder.")
+    stamps = {member.filename: (member.file_size, member.CRC) for member in members}
+    if odd := [name for name in stamps if re.search(r"(^|/)\.{0,2}/|\\", name)]:
+        raise InputError(f"{archive} has the odd path {odd[0]!r}. Unpack it, and give the folder.")
+    return {name: stamps[name] for name in _in_walking_order(stamps)}
+
+
+def zipped_bytes(archive: str, member: str) -> bytes:
+    """Returns the content of one file of a zip file, and refuses one that is too large."""
+    try:
+        path = path_of(archive)
+        status = path.stat()
+        opened = _open_zip(archive, status.st_size, status.st_mtime)
+        if opened.getinfo(member).file_size <= MAX_FILE_BYTES:
+            return opened.read(member)
+    except NotImplementedError:
+        raise UnusableImage("fpvit does not read its zip compression. Unpack it first") from None
+    except Exception as error:  # Each method of compression has errors of its own.
+        raise UnusableImage(f"the zip file is damaged or unreadable ({error})") from error
+    raise UnusableImage(f"the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+
+
+@functools.lru_cache(maxsize=2)
+def _open_zip(archive: str, *stamp: float) -> zipfile.ZipFile:
+    """Keeps a zip file open until it changes, since its index takes longer to read than a print."""
+    return zipfile.ZipFile(path_of(archive).open("rb") if is_remote(archive) else archive)
 
 
 def as_text(name: str) -> str:
@@ -306,13 +381,15 @@ def walk(folder: Path, stamps: dict[str, Stamp] | None = None) -> Iterator[str]:
     if stamps is not None:
         stamps.update(objects)
     start = len(str(folder).rstrip("/")) + 1
-    places = (url[start:].rpartition("/") for url in objects)
-    # The order is that of a disk, where a folder's files come before its folders.
-    return (
-        "/".join([*folders, name])
-        for folders, name in sorted((top.split("/") if top else [], n) for top, _, n in places)
-        if not name.startswith(".") and not any(f.startswith(_HIDDEN_FOLDERS) for f in folders)
-    )
+    return _in_walking_order(url[start:] for url in objects)
+
+
+def _in_walking_order(paths: Iterable[str]) -> Iterator[str]:
+    """Leaves out hidden files, and puts a folder's files before its folders, as on a disk."""
+    for *folders, name in sorted((p.split("/") for p in paths), key=lambda p: (p[:-1], p[-1])):
+        is_hidden = name.startswith(".") or any(one.startswith(_HIDDEN_FOLDERS) for one in folders)
+        if name and not is_hidden:
+            yield "/".join([*folders, name])
 
 
 def _walk_disk(folder: Path) -> Iterator[str]:

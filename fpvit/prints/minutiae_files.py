@@ -68,6 +68,8 @@ def views_in(file: Content, format_name: str | None, frame: Frame) -> dict[str, 
     chosen = format_named(format_name)
     if len(file.data) > chosen.max_bytes:
         raise InputError(f"{file} is larger than the limit of {chosen.max_bytes:,} bytes.")
+    if kind := scans.other_kind(file.data):
+        raise InputError(f"{file} is no minutiae file: {kind.partition('. ')[0]}.")
     try:
         views = chosen.read(file, frame)
     except scans.UnusableImage as error:
@@ -311,6 +313,10 @@ def _lines(file: Content) -> Iterator[tuple[int, str]]:
     try:
         text = io.StringIO(file.data.decode("utf-8-sig"), newline=None)
     except UnicodeDecodeError:
+        if file.data.startswith(minutiae_records.START) or standards.START.match(file.data):
+            raise InputError(f"{file} has the format {detected_format(file)}, not text.") from None
+        if scans.image_format_of(file.data) or file.data.startswith(standards.MAGIC):
+            raise InputError(f"{file} is an image, and no minutiae file.") from None
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     for number, line in enumerate(text, start=1):
         if line := line.partition("#")[0].strip():
@@ -381,7 +387,7 @@ FORMATS = {
     "xyt": Format((".xyt",), _read_xyt, encode_xyt),
     "xyt-m1": Format((".xyt",), _read_xyt_m1, _encode_xyt_m1),
     "iso": Format((".iso", ".ist", ".fmr"), minutiae_records.read_iso, minutiae_records.encode_iso),
-    "ansi": Format((".ansi", ".ansi2004", ".378", ".fmr"), minutiae_records.read_ansi),
+    "ansi": Format((".ansi", ".ansi2004", ".ansi2007", ".378", ".fmr"), minutiae_records.read_ansi),
     "mnt": Format((".mnt",), _read_mnt),
     "min": Format((".min",), _read_min),
     TRANSACTION: Format(

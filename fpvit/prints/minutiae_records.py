@@ -4,6 +4,7 @@ Every reader of minutiae takes a `Content` and a `Frame`, and returns a `View` f
 """
 
 import logging
+import re
 import struct
 from dataclasses import dataclass
 
@@ -98,13 +99,15 @@ def read_iso(file: Content, frame: Frame) -> list[View]:
 
 
 def read_ansi(file: Content, frame: Frame) -> list[View]:
-    """Reads the finger views of an ANSI 378 record of 2004 or 2009."""
+    """Reads the finger views of an ANSI 378 record of 2004, 2007 or 2009."""
     _require_standard(file, "ansi")
     if file.data.startswith(_MAGIC):
         has_short_length = file.data[8:10] != b"\0\0"
         return _first_edition(Cursor(file.data[14 if has_short_length else 18 :]), _ANSI_TURN)
     record, views = Cursor(file.data), []
-    for _ in range(record.fields("19xBx")[0]):
+    # The header ends with the number of views and a zero. It is one byte shorter in the 2007 draft.
+    is_draft = file.data[19:20] == b"\0" and any(file.data[21:])
+    for _ in range(record.fields("18xBx" if is_draft else "19xBx")[0]):
         position, width, height, x, y, count = record.fields("B7x4HB")
         minutiae = _minutiae(record, count, _ANSI_TURN, _POINT, zero_is_unknown=False)
         views.append(View(minutiae, (width, height), records.stated_ppi(x, y, 2.54), position))
@@ -140,11 +143,18 @@ def standard_of(file: Content) -> str:
     """Tells whether a record is "iso" or "ansi", by which reading of its lengths adds up."""
     data = file.data
     if data.startswith(_MAGIC):
-        if int.from_bytes(data[8:12]) == len(data):
+        # A sensor's library often pads a template with zeros to the size of its buffer.
+        lengths = range(len(data.rstrip(b"\0")), len(data) + 1)
+        if int.from_bytes(data[8:12]) in lengths:
             return "iso"
-        if len(data) in (int.from_bytes(data[8:10]), int.from_bytes(data[8:14])):
+        if int.from_bytes(data[8:10]) in lengths or int.from_bytes(data[8:14]) in lengths:
             return "ansi"
     elif not data.startswith(_LATER_MAGIC):
+        if version := re.match(rb"FMR\0([ \d]{3})\0", data):
+            raise InputError(
+                f"{file} is a minutiae record of version {version[1].decode().strip()}, which "
+                "fpvit does not read. Export it as ISO 19794-2 of 2005 or 2011, or as ANSI 378."
+            )
         raise InputError(f"{file} is not an ISO 19794-2 or ANSI 378 template.")
     elif int.from_bytes(data[8:12]) <= len(data):
         try:
@@ -178,7 +188,7 @@ def encode_iso(
 
 def _require_standard(file: Content, wanted: str) -> None:
     if (found := standard_of(file)) != wanted:
-        raise InputError(f"{file} has the format {found}, not {wanted}, or it is damaged.")
+        raise InputError(f"{file} has the format {found}, not {wanted}.")
 
 
 def _first_edition(record: Cursor, turn: int) -> list[View]:

@@ -19,7 +19,42 @@ MAX_MEGAPIXELS = 64
 MAX_FILE_BYTES = 512 << 20
 _FORMATS = ("PNG", "TIFF", "BMP", "JPEG", "PPM", "JPEG2000", "WSQ")
 _DARKEST_WHITE = 4  # An image from 0 to 255 with no brighter pixel is too faint to be read.
+_LEAST_CONTRAST_KEPT = 0.9
 _TOO_LARGE = f"the limit is {MAX_MEGAPIXELS} megapixels. Crop it to one finger"
+
+# Users bring these kinds of file too. Each is named by its first bytes, and none is read.
+_CONVERT, _UNPACK = "Save the print as a PNG file", "Unpack it first"
+_EXPORT = "Export the print from its program as a PNG file"
+_OTHER_KINDS = (
+    (rb"GIF8[79]a", "a GIF image", _CONVERT),
+    (rb"RIFF....WEBP", "a WebP image", _CONVERT),
+    (rb"....ftyp(hei|hev|mif1|msf1|avi[fs])", "a HEIF or AVIF image", _CONVERT),
+    (rb"\xff\x0a|\0\0\0\x0cJXL ", "a JPEG XL image", _CONVERT),
+    (rb"\xff\xd8(\xff\xe8.{,200})?\xff\xf7", "a JPEG-LS image", _CONVERT),
+    (rb"P7\s+(#|WIDTH)", "a PAM image", _CONVERT),
+    (rb"8BPS\0", "a Photoshop document", _CONVERT),
+    (rb".{128}DICM\x02", "a DICOM image", _CONVERT),
+    (rb"288\0{5}", "a NIST IHead image", _CONVERT),
+    (rb"%PDF-", "a PDF document", "Take the scan out of it at its full resolution"),
+    (rb"\x93NUMPY", "a NumPy array", "Load it in Python, and give the array"),
+    (rb"MATLAB \d\.\d MAT|\x89HDF", "a MATLAB or HDF5 file", _CONVERT),
+    (rb"PK\x03\x04", "a zip file or an office document", "Take the prints out of it"),
+    (rb"\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a", "a compressed archive", _UNPACK),
+    (rb".{257}ustar {0,2}\0", "a tar archive", _UNPACK),
+    (rb"SQLite format 3", "a database", "Give a gallery only where one is asked for"),
+    (
+        rb"(\xef\xbb\xbf)?\s*<.*NISTBiometricInformationExchangePackage",
+        "an ANSI/NIST-ITL transaction in XML",
+        "Export it in the traditional encoding",
+    ),
+    (rb"(\xef\xbb\xbf)?\s*<(\?xml|svg|!(?i:doctype))", "an XML or HTML document", _EXPORT),
+    (rb'(\xef\xbb\xbf)?\s*\{\s*"', "a JSON document", _EXPORT),
+    (rb"FS[PK]\0\d\d\d\0", "an ISO 19794 record of finger patterns", _EXPORT),
+    (rb"(FAC|IIR|VIR|SDI|HND)\0\d\d\d\0", "an ISO 19794 record of another trait", "Give a finger"),
+)
+HEAD_BYTES = 1024  # These are enough to tell all those kinds.
+# Pillow has no class of error for a valid file that uses a feature which it lacks.
+_LACKING = re.compile(r"unsupported|not supported|cannot handle|unknown pixel mode", re.IGNORECASE)
 
 PPI = 500
 # This range leaves out the 1, 72 and 96 that software writes by default.
@@ -108,10 +143,23 @@ def decode_image(content: bytes | memoryview) -> Scan:
         raise
     except Image.DecompressionBombError:
         raise UnusableImage(f"the image is too large; {_TOO_LARGE}") from None
-    except Image.UnidentifiedImageError:
-        raise UnknownFormat("not a PNG, TIFF, BMP, JPEG, PGM, JPEG 2000 or WSQ image") from None
     except Exception as error:  # Decoders raise anything, a bare Exception included.
-        raise UnusableImage(f"the file is damaged or unreadable ({error})") from error
+        raise _why_undecoded(content, error) from error
+
+
+def other_kind(content: bytes | memoryview) -> str:
+    """Says what a file is and what to do, if it is of a known kind that fpvit does not read."""
+    for start, kind, remedy in _OTHER_KINDS:
+        if re.match(start, content[:HEAD_BYTES], re.DOTALL):
+            return f"it is {kind}, which fpvit does not read. {remedy}"
+    return ""
+
+
+def image_format_of(content: bytes | memoryview) -> str:
+    """Names the format that fpvit reads with whose signature a file begins, if there is one."""
+    start = bytes(content[:16])
+    Image.preinit()
+    return next((name for name in _FORMATS if (test := Image.OPEN[name][1]) and test(start)), "")
 
 
 def scan_in_memory(image: InMemory) -> Scan:
@@ -133,7 +181,7 @@ def require_small_enough(width: int, height: int) -> None:
 
 
 def scan_of(image: Image.Image) -> Scan:
-    """Converts a Pillow image to a scan. It is turned upright, and transparency becomes white."""
+    """Converts a Pillow image to a scan. It is turned upright, and loses any transparency."""
     require_small_enough(image.width, image.height)
     if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
         raise UnusableImage("the TIFF file has several pages. Save each print as its own file")
@@ -148,8 +196,7 @@ def scan_of(image: Image.Image) -> Scan:
         grey = deep_grey(np.asarray(image))  # Pillow inverts only up to 8 bits.
         return Scan(1 - grey if white_is_zero else grey, (ppi[0], ppi[1]), from_camera)
     if image.has_transparency_data:
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
+        image = _opaque(image.convert("RGBA"))
     grey = np.asarray(image.convert("L")) / np.float32(255)
     return Scan(grey, (ppi[0], ppi[1]), from_camera or _skin_coloured(image))
 
@@ -209,6 +256,52 @@ def to_500_ppi(grey: np.ndarray, resolution: Resolution) -> np.ndarray:
     if size == (width, height):
         return grey
     return np.asarray(Image.fromarray(grey).resize(size, Image.Resampling.LANCZOS))
+
+
+def _why_undecoded(content: bytes | memoryview, error: Exception) -> UnusableImage:
+    """Tells a file of another kind, and an image of a rare variety, from a damaged image."""
+    if kind := other_kind(content):
+        return UnusableImage(kind)
+    if not (name := image_format_of(content)):
+        return UnknownFormat("not a PNG, TIFF, BMP, JPEG, PGM, JPEG 2000 or WSQ image")
+    if isinstance(error, Image.UnidentifiedImageError):
+        try:  # `Image.open` does not pass on why the format's own class refused the header.
+            with warnings.catch_warnings(action="ignore"):
+                Image.OPEN[name][0](io.BytesIO(content), "")
+        except Exception as cause:
+            error = cause
+    if _LACKING.search(str(error)) or (name == "TIFF" and isinstance(error.__cause__, KeyError)):
+        return UnusableImage(
+            f"it is a {name} image whose pixels or compression fpvit does not read ({error}). "
+            f"{_CONVERT}"
+        )
+    return UnusableImage(f"the file is damaged or unreadable ({error})")
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """Lays an RGBA image on white paper, unless that would erase the ridges of its colours.
+
+    Some programs leave the alpha channel at zero, and some put a copy of the print there.
+    """
+    alpha, paper = image.getchannel("A"), Image.new("RGBA", image.size, "white")
+    lowest, highest = alpha.getextrema()
+    if lowest == highest == 0 or lowest == 255:
+        return image
+    laid = Image.alpha_composite(paper, image)
+    step = 1 + image.height // 256
+    grey, shown, cover = (
+        np.asarray(one.convert("L"))[::step] / 255 for one in (image, laid, alpha)
+    )
+    if lowest != highest and grey.min() == 1:
+        raise UnusableImage(
+            "it is white, and has a picture only in its alpha channel. Save that channel as a "
+            "grey image with dark ridges"
+        )
+    # An even veil would weaken each change of grey by just this much.
+    changes = np.diff(grey) * np.minimum(cover[:, 1:], cover[:, :-1])
+    if (changes * np.diff(shown)).sum() >= _LEAST_CONTRAST_KEPT * (changes**2).sum():
+        return laid
+    return Image.composite(image, paper, alpha.point(lambda value: 255 if value else 0))
 
 
 def _verify_png(content: bytes | memoryview) -> None:

@@ -1,7 +1,7 @@
-"""Lists the prints of ISO 19794-4 records and of ANSI/NIST-ITL transactions.
+"""Lists the prints of ISO 19794-4 and ANSI 381 records, and of ANSI/NIST-ITL transactions.
 
-Records may be of the editions of 2005 and 2011. A transaction must be in the traditional encoding,
-and its prints are those of its Type-4 and Type-14 records.
+Records may be of ISO's editions of 2005 and 2011, or ANSI's of 2004. A transaction must be in the
+traditional encoding, and its prints are those of its Type-4 and Type-14 records.
 
 The nistitl library falls short here, as tests/prints/test_transactions.py shows. It takes "999:" in
 a comment for the start of the image. Its time also grows with the square of the number of fields.
@@ -24,6 +24,16 @@ _MAX_RECORDS = 1000
 _MAX_FIELDS = 1000
 _MAX_TEXT_BYTES = 8 << 20
 _BINARY_TYPES = range(3, 9)
+_UNREAD_TYPES = {
+    **dict.fromkeys((3, 5), "prints at 250 ppi"),
+    6: "black-and-white prints",
+    7: "images of the sender's own kind",
+    10: "photos",
+    13: "latent prints",
+    15: "palms",
+    17: "irises",
+    19: "soles",
+}
 _END, _FIELD, _ROW, _ITEM = b"\x1c", b"\x1d", b"\x1e", b"\x1f"
 _LENGTH = re.compile(rb"(\d{1,2})\.0{1,8}1:(\d{1,12})[\x1c\x1d]")
 _TAG = re.compile(rb"\d{1,2}\.(\d{1,9}):")
@@ -63,10 +73,24 @@ class Record:
 def iso_prints(data: bytes) -> list[StoredPrint]:
     """Returns the prints of a record. A slap with outlines comes as its fingers."""
     if data[4:8] == b"010\0":
-        return _prints_of_2005(data)
-    if data[4:8] == b"020\0":
+        return _prints_of_first_edition(data)
+    # ANSI's later edition states its length in six bytes, and ISO's in four.
+    if data[4:8] == b"020\0" and int.from_bytes(data[8:14]) != len(data):
         return _prints_of_2011(data)
-    raise UnusableImage("the ISO 19794-4 record is of neither the 2005 nor the 2011 edition")
+    if not re.fullmatch(rb"[ \d]{3}\0", data[4:8]):
+        raise damaged_record("it states no version")
+    raise UnusableImage(
+        f"it is a finger image record of version {data[4:7].decode().strip()}, in a layout that "
+        "fpvit does not read. Export it as ISO 19794-4 of 2005 or 2011, or as ANSI 381 of 2004"
+    )
+
+
+def unread_records(data: bytes) -> str:
+    """Ends a message by naming a transaction's pictures that are not read as prints, if any."""
+    (header,) = records_of(data, ())
+    types = {header.numbers(3, row, 1)[0] for row in header.rows(3, _MAX_RECORDS)[1:]}
+    found = [f"{kind} (Type-{code})" for code, kind in _UNREAD_TYPES.items() if code in types]
+    return f" of Type-4 or Type-14, and fpvit does not read its {', '.join(found)}" if found else ""
 
 
 def transaction_prints(data: bytes) -> list[StoredPrint]:
@@ -106,10 +130,22 @@ def tagged_ppi(record: Record, first_field: int) -> Ppi | None:
     return records.stated_ppi(x, y, 2.54 if units == 2 else 1) if units in (1, 2) else None
 
 
-def _prints_of_2005(data: bytes) -> list[StoredPrint]:
+def _prints_of_first_edition(data: bytes) -> list[StoredPrint]:
     record = Cursor(data)
     record.take(8)
-    record = Cursor(record.take(record.number(6) - 14))
+    body = record.take(record.number(6) - 14)
+    # ANSI's header has four more bytes than ISO's, which name a product, and is otherwise the same.
+    # Nothing else tells them apart, but only the right reading finds views of the stated lengths.
+    try:
+        return _views(Cursor(body))
+    except UnusableImage as as_iso:
+        try:
+            return _views(Cursor(body[4:])) or _views(Cursor(body))
+        except UnusableImage:
+            raise as_iso from None
+
+
+def _views(record: Cursor) -> list[StoredPrint]:
     # The header counts fingers, and each may have several views, so the length ends the list.
     units, x, y, bits, compression = record.fields("5xB4x2H2B2x")
     prints: list[StoredPrint] = []

@@ -1,13 +1,18 @@
+import gzip
+import shutil
+import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
+from fake_buckets import on_disk
 
 import fpvit
 from fpvit import InputError
 from fpvit.data.records import Label
 from fpvit.data_prep.layouts import Entry, Listing, ListingOptions, canvas_for, list_prints
-from fpvit.front_ends.sources import Source
-from tests.support import touch
+from fpvit.front_ends.sources import Source, scan_of
+from tests.support import SMALL_CANVAS, touch
 
 SD302 = [
     "sd302a/images/challengers/A/roll/png/00002303_A_roll_01.png",
@@ -59,6 +64,103 @@ def test_sd302(tmp_path):
 def test_real_sd302_names(real_data, tmp_path):
     listing = listed(touch(tmp_path, *(real_data / "formats/sd302_names.txt").read_text().split()))
     assert (len(listing.entries), len(listing.skipped), len(set(fingers(listing)))) == (23, 352, 13)
+
+
+def test_sd300(tmp_path):
+    captures = [("roll", "01"), ("roll", "02"), ("plain", "11"), ("plain", "02"), ("plain", "13")]
+    names = (
+        f"images/{ppi}/png/{kind}/00001000_{kind}_{ppi}_{code}.png"
+        for ppi in (1000, 500)
+        for kind, code in captures
+    )
+    assert labels(listed(touch(tmp_path, *names))) == {
+        "00001000_roll_500_01": ("00001000_01", "00001000", "roll", 500),
+        "00001000_roll_500_02": ("00001000_02", "00001000", "roll", 500),
+        "00001000_plain_500_11": ("00001000_01", "00001000", "plain", 500),
+        "00001000_plain_500_02": ("00001000_02", "00001000", "plain", 500),
+    }
+    assert {entry.source.ppi for entry in listed(tmp_path / "images/1000").entries} == {1000}
+
+
+@pytest.mark.parametrize("folders", [("figs_0/", "figs_1/"), ("", "")])
+def test_sd4(folders, tmp_path):
+    stems = f"{folders[0]}#0001_01", f"{folders[0]}#0002_05", f"{folders[1]}#0251_01"
+    files = (f"{stem}.{suffix}" for stem in stems for suffix in ("png", "txt"))
+    listing = listed(touch(tmp_path, *(f.replace("#", card) for f in files for card in "fs")))
+    assert {name: label[0] for name, label in labels(listing).items()} == {
+        f"{card}{stem}": stem[:4] for card in "fs" for stem in ("0001_01", "0002_05", "0251_01")
+    }
+    assert canvas_for(listing, {}).window_px == 512
+
+
+@pytest.mark.parametrize("letters", ["s", "fs"])
+def test_impressions_that_are_named_much_as_in_sd4(letters, tmp_path):
+    touch(tmp_path, *(f"{a}000{b}_0{c}.png" for a in letters for b in "12" for c in "12"))
+    assert listed(tmp_path).layout == "fvc"
+
+
+def test_socofing_with_a_second_copy_of_its_tree(tmp_path, caplog):
+    kinds = "Real/#", "Altered/Altered-Easy/#_CR", "Altered/Altered-Hard/#_CR", "Altered/x/#_Zcut"
+    stems = "1__M_Left_index_finger", "1__M_Right_index_finger", "11__F_Left_index_finger"
+    names = [f"SOCOFing/{kind.replace('#', stem)}.BMP" for kind in kinds for stem in stems]
+    listing = listed(touch(tmp_path, *names, *(f"socofing/{name}" for name in names)))
+    assert Counter((e.label.finger, e.label.subject, e.source.ppi) for e in listing.entries) == {
+        ("1_left_index", "1", 200): 4,
+        ("1_right_index", "1", 200): 4,
+        ("11_left_index", "11", 200): 4,
+    }
+    assert "edited copies" in caplog.text
+
+
+def zip_of(path, files):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return path
+
+
+def test_a_zip_file_lists_as_its_folder(tmp_path):
+    sets = "FVC2002/Dbs/Db2_a", "FVC2002/Dbs/Db1_b", "FVC2004/Dbs/DB3_A"
+    names = [f"top/{s}/{f}_{i}.tif" for s in sets for f in (1, 2) for i in (1, 2)]
+    names += [f"top/FVC2002/Doc/{word}_{i}.png" for word in ("fig", "eer") for i in (1, 2)]
+    names += ["top/FVC2002/Src/a.exe", "top/logo.gif", "__MACOSX/top/._1_1.tif"]
+    folder = listed(touch(tmp_path / "folder", *names))
+    zipped = listed(zip_of(tmp_path / "all.ZIP", {"top/": ""} | {name: name for name in names}))
+    assert [entry.label for entry in zipped.entries] == [entry.label for entry in folder.entries]
+    assert zipped.skipped == folder.skipped and len(zipped.skipped) == 6
+    assert "does not read (.gif)" in zipped.skipped["top/logo.gif"]
+    assert [entry.source.ppi for entry in zipped.entries] == [500] * 4 + [569] * 4 + [512] * 4
+    assert [entry.source.file.decode() for entry in zipped.entries] == sorted(names[:12])
+
+
+def test_shards_of_a_zip_file_are_those_of_its_folder(prints, tmp_path, bucket):
+    files = {file.name: file.read_bytes() for file in sorted(prints.glob("*.png"))[:3]}
+    archive = zip_of(on_disk(bucket) / "a.zip", files)
+    shutil.unpack_archive(archive, tmp_path / "folder")
+    made = [
+        fpvit.prepare(source, tmp_path / str(number), canvas=SMALL_CANVAS, workers=1)
+        for number, source in enumerate([tmp_path / "folder", archive, f"{bucket}/a.zip"])
+    ]
+    assert len(made[0]) == 3 and len({shards.identity for shards in made}) == 1
+    zip_of(archive, dict(zip(files, reversed(files.values()), strict=True)))
+    with pytest.raises(InputError, match="shards of other images"):
+        fpvit.prepare(archive, tmp_path / "1", canvas=SMALL_CANVAS, workers=1)
+
+
+def test_archives_that_cannot_be_read(tmp_path):
+    whole = zip_of(tmp_path / "a.zip", {"1_1.png": "print " * 50}).read_bytes()
+    for name, content, message in [
+        ("cut.zip", whole[:-9], "cut short"),
+        ("a.tar.gz", gzip.compress(whole), "a compressed archive"),
+        ("b.zip", zip_of(tmp_path / "b", {"a/../1_1.png": ""}).read_bytes(), "odd path"),
+        ("c.zip", zip_of(tmp_path / "c", {"a.an2": ""}).read_bytes(), "unpack it first"),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(InputError, match=message):
+            listed(tmp_path / name)
+    (tmp_path / "a.zip").write_bytes(whole[:40] + b"\xff" + whole[41:])
+    with pytest.raises(InputError, match="zip file is damaged"):
+        scan_of(listed(tmp_path / "a.zip").entries[0].source)
 
 
 def test_errata(tmp_path):

@@ -193,7 +193,7 @@ def test_settings_that_refuse_every_print_end_the_command_early(tmp_path, monkey
 
 @pytest.mark.parametrize(("fingers", "impressions"), [(1, 1), (5000, 2), (10**6, 2), (40, 1000)])
 def test_shards_cover_the_fingers_and_keep_many_cores_busy(fingers, impressions, tmp_path):
-    parts = preparation.plan_synthesis(tmp_path, fingers, impressions).shards
+    parts = preparation.plan_synthesis(tmp_path, fingers, impressions=impressions).shards
     assert [n for part in parts for n in part.prints.numbers] == list(range(1, fingers + 1))
     largest = max(len(part.prints) for part in parts)
     assert largest <= min(1024, max(16, impressions, fingers * impressions / 60))
@@ -278,7 +278,7 @@ def test_a_dry_run_writes_nothing_and_is_near_the_truth(nine, tmp_path, capsys):
 
 
 def test_a_dry_run_makes_few_prints_however_many_a_finger_has(tmp_path):
-    (shard,) = preparation.plan_synthesis(tmp_path, 1, 1000).shards
+    (shard,) = preparation.plan_synthesis(tmp_path, 1, impressions=1000).shards
     assert [len(shard.prints.sample(prints)) for prints in (1, 4, 32)] == [1, 4, 32]
 
 

@@ -92,3 +92,21 @@ def test_raw_sizes():
     for given in ("332", "0x5", "-3x5", (3.5, 4), (1, 2, 3), "9000x9000"):
         with pytest.raises(InputError, match="raw size"):
             as_raw_size(given)
+
+
+@pytest.mark.parametrize("compression", [0, 5])
+def test_an_ansi_381_record_reads_as_the_iso_one(compression):
+    image = encoded(PIXELS) if compression else PIXELS.tobytes()
+    iso = iso_2005([(2, image), (7, image)], SIZE, compression=compression, resolution=(600, 600))
+    ansi = iso[:8] + (len(iso) + 4).to_bytes(6) + b"\0\x33\xfe\x03" + iso[14:]
+    assert prints_in(ansi) == prints_in(iso)
+    with pytest.raises(UnusableImage, match="damaged or cut short"):
+        prints_in(ansi[:-1])
+
+
+def test_a_dump_with_two_pixels_in_each_byte(grey):
+    levels, size = grey >> 4, grey.shape[::-1]
+    data = (levels[:, ::2] << 4 | levels[:, 1::2]).tobytes()
+    np.testing.assert_allclose(read_print(data, "", size).grey, levels / 15, atol=1e-6)
+    with pytest.raises(UnusableImage, match=f"try --raw-size {size[0]}x{size[1]}"):
+        read_print(data, "", size[::-1])

@@ -6,9 +6,9 @@ import pytest
 from fpvit.base.errors import InputError
 from fpvit.front_ends.resolver import find_sources
 from fpvit.front_ends.sources import load_print
-from fpvit.prints.minutiae import BIFURCATION
-from fpvit.prints.minutiae_files import read_alone, read_enclosed, read_minutiae
-from tests.containers import ansi_2009, iso_minutiae_2011, tagged, transaction, type_14
+from fpvit.prints.minutiae import BIFURCATION, Minutiae
+from fpvit.prints.minutiae_files import FORMATS, read_alone, read_enclosed, read_minutiae
+from tests.containers import ansi_2009, encoded, iso_minutiae_2011, tagged, transaction, type_14
 from tests.support import paired
 
 SIZE = (300, 400)
@@ -22,6 +22,11 @@ TYPE_9 = {
 }
 
 
+def ansi_2007(positions):
+    later = ansi_2009(positions)
+    return later[:8] + (len(later) - 1).to_bytes(4) + later[12:16] + later[17:]
+
+
 @pytest.mark.parametrize(
     ("content", "name", "quality"),
     [
@@ -29,6 +34,7 @@ TYPE_9 = {
         (iso_minutiae_2011([2], certified=True), "iso", 0.5),
         (iso_minutiae_2011([2], point_bytes=5), "iso", 1),
         (ansi_2009([2]), "ansi", 0.5),
+        (ansi_2007([2]), "ansi", 0.5),
         (ansi_2009([2]).replace(b"030\0", b"035\0"), "ansi", 0.5),
     ],
     ids=lambda value: str(value)[:8],
@@ -91,13 +97,14 @@ def test_minutiae_alone_come_at_500_ppi():
         assert abs(read_alone(metric, "a", None, ppi).position - (40 + 70j)) < 0.5
 
 
-def test_one_template_in_three_editions(real_data):
+def test_one_template_in_four_editions(real_data):
     def read(name):
         content = (real_data / "formats" / name).read_bytes()
         return read_alone(content, name, None, None, "left-index")
 
     first = read("ansi378/fmr.ansi2004").to_array()
     np.testing.assert_array_equal(read("later_editions/ansi378_2009.ansi").to_array(), first)
+    np.testing.assert_array_equal(read("later_editions/fmr.ansi2007").to_array(), first)
     difference = read("later_editions/iso19794_2_2011.iso").to_array() - first
     assert len(first) == 27 and not difference[:, [0, 1, 3, 4]].any()
     # The ISO file itself has other directions for three of the minutiae.
@@ -110,3 +117,25 @@ def test_nists_type_9_minutiae_land_on_ours(real_data):
     ours = load_print(*find_sources(file))[1]
     theirs = load_print(*find_sources(file, {"minutiae_format": "an2"}))[1]
     assert len(theirs) == 48 and len(paired(ours, theirs, 10, 25)[0]) > 0.6 * 48
+
+
+def test_a_template_that_is_padded_with_zeros():
+    content = FORMATS["iso"].encode(Minutiae.from_array([[*UP, 0.5]]), SIZE, (500, 500))
+    assert read_alone(content.ljust(512, b"\0"), "a", None, None).position == [40 + 70j]
+    with pytest.raises(InputError, match="cut short or damaged"):
+        read_alone(content + b"\1", "a", None, None)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (b"FMR\x00040\x00" + bytes(40), None, "record of version 040, which fpvit does not"),
+        (b'{"width": 300, "minutiae": []}', "xyt", "a JSON document"),
+        (ansi_2009([2]), "xyt", "has the format ansi, not text"),
+        (encoded(BLANK), "xyt", "is an image"),
+    ],
+    ids=lambda value: str(value)[:8],
+)
+def test_a_file_of_another_kind_is_named(content, name, message):
+    with pytest.raises(InputError, match=message):
+        read_alone(content, "a", name, None)

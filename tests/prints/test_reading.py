@@ -1,16 +1,23 @@
+import gzip
+import io
 import os
 import struct
+import tarfile
 import zlib
 
 import numpy as np
 import pytest
 import tifffile
 from PIL import ExifTags, Image
+from scipy.io import savemat
 
+import fpvit
 from fpvit.base.errors import InputError
+from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.front_ends.resolver import find_sources
 from fpvit.prints.files import read_print, walk
 from fpvit.prints.scans import UnusableImage
+from tests.containers import encoded, iso_2005, tagged, transaction, type_14
 from tests.support import minutiae_of, paired, save, touch
 
 
@@ -157,3 +164,93 @@ def test_an_unreadable_subfolder_is_passed_over(tmp_path, monkeypatch, caplog):
     assert "lost+found: Permission denied" in caplog.text
     with pytest.raises(PermissionError):
         list(walk(tmp_path / "lost+found"))
+
+
+def written(write):
+    file = io.BytesIO()
+    write(file)
+    return file.getvalue()
+
+
+def tar_of(file):
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("a.png"))
+
+
+def with_compression(code):
+    """Returns a TIFF file that claims a compression which Pillow does not know."""
+    plain = struct.pack("<2HIH", 259, 3, 1, 1)
+    return encoded(TINY, "TIFF").replace(plain, plain[:-2] + struct.pack("<H", code))
+
+
+TINY = np.arange(64, dtype=np.uint8).reshape(8, 8)
+OTHER_KINDS = {
+    "a GIF image": lambda: encoded(TINY, "GIF"),
+    "a WebP image": lambda: encoded(TINY, "WEBP"),
+    "a PDF document": lambda: encoded(TINY, "PDF"),
+    "a NumPy array": lambda: written(lambda file: np.save(file, TINY)),
+    "a zip file": lambda: written(lambda file: np.savez(file, TINY)),
+    "a MATLAB": lambda: written(lambda file: savemat(file, {"a": TINY})),
+    "a compressed archive": lambda: gzip.compress(encoded(TINY)),
+    "a tar archive": lambda: written(tar_of),
+    "transaction in XML": lambda: b"<?xml?>\n<itl:NISTBiometricInformationExchangePackage/>",
+    "another trait": lambda: b"FAC\x00010\x00" + bytes(50),
+    "a GIF image,": lambda: iso_2005([(1, encoded(TINY, "GIF"))], (8, 8), compression=5),
+    "a TIFF image whose": lambda: written(lambda f: tifffile.imwrite(f, TINY.astype(float))),
+    "a TIFF image whose pixels": lambda: with_compression(34712),  # This is JPEG 2000.
+    "a JPEG image whose": lambda: encoded(TINY, "JPEG").replace(
+        b"\xff\xc0\0\x0b\x08", b"\xff\xc1\0\x0b\x0c"
+    ),
+    "a BMP image whose": lambda: (data := encoded(TINY, "BMP"))[:30] + b"\5" + data[31:],
+    "record of version 025": lambda: b"FIR\x00025\x00" + (50).to_bytes(6) + bytes(36),
+    "record of version 020": lambda: b"FIR\x00020\x00" + (50).to_bytes(6) + bytes(36),
+    "latent prints .Type-13": lambda: transaction(tagged(13, {3: 4}, data=encoded(TINY))),
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_a_file_of_another_kind_is_named_and_not_called_damaged(kind):
+    with pytest.raises(UnusableImage, match=kind) as error:
+        read_print(OTHER_KINDS[kind]())
+    assert "does not read" in str(error.value) and "damaged" not in str(error.value)
+
+
+@pytest.mark.parametrize("suffix", [".an2k", ".DAT", ""])
+def test_a_folder_of_agency_files_with_any_extension(suffix, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}{suffix}").write_bytes(transaction(type_14(TINY, 2)))
+    sources = find_sources(touch(tmp_path, "notes.txt"))
+    assert [source.part for source in sources] == ["right-index"] * 2
+    assert (
+        len({entry.label.finger for entry in list_prints(tmp_path, ListingOptions()).entries}) == 2
+    )
+
+
+def test_an_alpha_channel_never_erases_the_ridges(grey):
+    def read(colour, alpha):
+        return 255 * read_print(encoded(np.dstack([colour, alpha]).astype(np.uint8))).grey
+
+    pale, left = 128 + grey // 2, np.arange(grey.shape[1]) < 100 + 0 * grey
+    for alpha in (pale // 2, 0 * grey):
+        np.testing.assert_allclose(read(pale, alpha), pale, atol=1e-3)
+    # What is cut away is white, whatever lies under it.
+    np.testing.assert_allclose(read(grey * left, 255 * left), np.where(left, grey, 255), atol=1e-3)
+    np.testing.assert_allclose(read(grey, 0 * grey + 51), 204 + grey / 5, atol=1)
+    with pytest.raises(UnusableImage, match="only in its alpha channel"):
+        read(0 * grey + 255, grey)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "options"),
+    [
+        ("faults/alpha/grey_alpha.png", "faults/alpha/same_print.jpg", {"ppi": 250}),
+        ("formats/ansi381/ansi381.fir", "formats/ansi381/same_print.png", {}),
+        (
+            "formats/packed/256x288_4bit.raw",
+            "formats/ansi381/same_print.png",
+            {"raw_size": "256x288"},
+        ),
+    ],
+)
+def test_real_files_match_their_plain_copies(first, second, options, real_data):
+    assert fpvit.compare(real_data / first, real_data / second, far=1e-6, **options).match
