@@ -50,7 +50,8 @@ class FrontEndNetwork(nnx.Module):
         return self.convolve(grid, self.kernels[name][...]) + self.biases[name][...]
 
     def convolve(self, grid: Grid, kernel: Grid) -> Grid:
-        if len(kernel) == 1:
+        # LiteRT's converter fails on the matrix product of a single cell.
+        if len(kernel) == 1 and grid.shape[1:3] != (1, 1):
             return grid @ kernel[0, 0]
         reach = len(kernel) // 2
         return jax.lax.conv_general_dilated(

@@ -89,7 +89,8 @@ def of_planes(planes: np.ndarray) -> np.ndarray:
 def channel_mean(grid: Grid) -> Grid:
     """Returns the mean over the channels, as a grid with one channel."""
     xp, channels = grid.__array_namespace__(), grid.shape[-1]
-    if isinstance(grid, np.ndarray) and grid.strides[-1] > grid.itemsize:
+    is_one_cell = grid.shape[1:3] == (1, 1)  # LiteRT's converter fails on its matrix product.
+    if is_one_cell or (isinstance(grid, np.ndarray) and grid.strides[-1] > grid.itemsize):
         return grid.sum(-1, keepdims=True) / channels
     # NumPy multiplies matrices much faster than it sums along a short axis.
     shares = xp.full((channels, 1), 1 / channels, xp.float32)
