@@ -5,6 +5,7 @@ imported on first use, so that a program pays only for the libraries that it nee
 """
 
 import os
+import types
 
 import lazy_loader
 
@@ -18,9 +19,21 @@ os.environ.setdefault("EPATH_USE_TF", "false")
 if not os.path.isdir(os.path.join(__path__[0], "data_prep")):
     __path__.append(os.path.dirname(__path__[0]))
 
-__getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
+_import, _, _names = lazy_loader.attach_stub(__name__, __file__)
 # `from fpvit import *` leaves out the figures, since Matplotlib is slow to import.
 __all__ = [name for name in _names if name != "plots"]
+
+
+def __getattr__(name: str) -> object:
+    """Imports a public name. A function is made to refuse arguments of the wrong type."""
+    found = _import(name)
+    if isinstance(found, types.FunctionType):
+        from fpvit.base.arguments import checked
+
+        found = checked(found)
+        found.__module__ = __name__  # Pickle finds a function by its module and name.
+    globals()[name] = found
+    return found
 
 
 def __dir__() -> list[str]:

@@ -16,6 +16,7 @@ from fake_buckets import on_disk
 from jax.experimental.compilation_cache import compilation_cache
 
 import fpvit
+from fpvit.base.arguments import checked
 from fpvit.cli.main import cache_programs, main
 from fpvit.cli.parser import WORK_COMMANDS
 from tests.support import FPVIT, ON_CPU, PLAIN_RUN, SMALL_RUN, flags
@@ -171,7 +172,7 @@ def stop(*arguments, **keywords):
     [one for one in WORK_COMMANDS if one.name not in ("info", "remove")],
     ids=lambda one: one.name,
 )
-def test_a_command_gives_its_function_only_keywords_that_it_has(command, call, monkeypatch):
+def test_a_command_gives_its_function_only_what_it_takes(command, call, monkeypatch):
     command.flags(parser := argparse.ArgumentParser())
     line = [command.name]
     for action in parser._actions:
@@ -182,7 +183,8 @@ def test_a_command_gives_its_function_only_keywords_that_it_has(command, call, m
     owner, _, name = CALLED.get(command.name, command.name).rpartition(".")
     holder = getattr(fpvit, owner) if owner else fpvit
     signature = inspect.signature(getattr(holder, name))
-    monkeypatch.setattr(holder, name, stop)
+    monkeypatch.setattr(stop, "__signature__", signature, raising=False)
+    monkeypatch.setattr(holder, name, checked(stop))
     with pytest.raises(Called) as called:
         call(*line)
     bound = signature.bind(*called.value.args[0], **called.value.args[1])
