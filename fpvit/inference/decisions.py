@@ -94,9 +94,16 @@ class Comparison:
 
 
 def decide(
-    probes: Sequence[Template], references: Sequence[Template], matcher: Matcher, far: float | None
+    probes: Sequence[Template],
+    references: Sequence[Template],
+    matcher: Matcher,
+    far: float | None,
+    others: int = 0,
 ) -> Comparison:
-    """Decides whether some probes and some references have a finger in common."""
+    """Decides whether some probes and some references have a finger in common.
+
+    `far` also covers so many `others`, which are references that another call decides on.
+    """
     everything = [*probes, *references]
     model = common_model(everything, everything[0].model)
     if model == NO_MODEL:
@@ -104,7 +111,7 @@ def decide(
     else:
         known = matcher.thresholds
         warn_of_other_threshold(matcher.calibration, [one.minutiae_from for one in everything])
-    thresholds = simes_thresholds(known, far, len(probes) * len(references))
+    thresholds = simes_thresholds(known, far, len(probes) * (len(references) + others))
     ours, theirs = (stacked(side, model, matcher.scoring) for side in (probes, references))
     scores = ours.match(matcher, theirs).ravel().tolist()
     pairs = [Pair(*prints, matcher) for prints in itertools.product(probes, references)]

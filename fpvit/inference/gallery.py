@@ -8,14 +8,19 @@ import contextlib
 import hashlib
 import itertools
 import json
+import logging
+import numbers
 import threading
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fpvit.base.arguments import WrongType, as_numbers, checked
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, create_private, local_path, path_of
 from fpvit.front_ends import resolver
@@ -32,12 +37,13 @@ from fpvit.inference import extraction, gallery_search
 from fpvit.inference.decisions import Comparison, check_far, decide
 from fpvit.inference.embedder import MatchOptions, model_for, needs_own_model, scoring_for
 from fpvit.inference.gallery_search import Duplicate, Query, Searcher, SearchResults
-from fpvit.inference.gallery_store import Entry, Label, Store, sweep, transaction
+from fpvit.inference.gallery_store import Entry, Label, Store, holds_gallery, sweep, transaction
 from fpvit.inference.model_files import BaseModel, is_recalibrated
 from fpvit.inference.template import Template
 from fpvit.matching.features import LocalFeatures
 from fpvit.matching.matcher import (
     EMBEDDING,
+    RERANK,
     WITH_LOCAL_MATCHER,
     Matcher,
     require_unit,
@@ -47,8 +53,12 @@ from fpvit.prints.files import as_text
 from fpvit.prints.scans import MAX_FILE_BYTES, Scan
 
 _MAX_ID_LENGTH = 1000
-_BYTES = bytes | bytearray | memoryview
 PRINTS_A_COMMIT = 32
+UNFINISHED = ".unfinished"  # This ends the name of a gallery that `reenroll` has not finished.
+
+Id = str | int | uuid.UUID  # A number or a UUID stands for its text.
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -84,6 +94,7 @@ class Gallery:
         workers: The number of processes that extract minutiae, as for `fpvit.load`.
     """
 
+    @checked
     def __init__(
         self, path: StrPath, model: StrPath | None = None, *, workers: int | None = None
     ) -> None:
@@ -98,7 +109,8 @@ class Gallery:
         self._opening = threading.Lock()
         self._opened: Searcher | None = None
         self._was_named = model is not None
-        if self._was_named or self.path.exists():
+        # A killed first enrolment leaves an empty file, whose model is still to be chosen.
+        if self._was_named or self._is_begun():
             self._open(None if model is None else extraction.open_model(model))
 
     def warm_up(self) -> None:
@@ -124,12 +136,13 @@ class Gallery:
         with self._reading() as store:
             return dict(store.ids()) if store else {}
 
+    @checked
     @takes_options
     def enroll(
         self,
         prints: Prints,
         *,
-        id: str | None = None,
+        id: Id | None = None,
         check_duplicates: bool = False,
         images_only: bool = False,
         **options: Unpack[PrintOptions],
@@ -187,10 +200,11 @@ class Gallery:
         result.failed = counts.failed
         return result
 
-    def add(self, ids: Sequence[str], embeddings: ArrayLike) -> Enrolment:
+    @checked
+    def add(self, ids: Id | Sequence[Id], embeddings: ArrayLike) -> Enrolment:
         """Adds embeddings that were made elsewhere, either all of them or none.
 
-        They come without minutiae, so they cannot be re-ranked.
+        They come without minutiae, so they are scored by their cosine alone.
 
         Args:
             ids: The id of each row. Rows may share an id.
@@ -200,7 +214,7 @@ class Gallery:
             How many embeddings were added, and how many were present already.
         """
         vectors = _checked_vectors(embeddings, self._model.network.width)
-        names = list(map(_checked_id, [ids] if isinstance(ids, str | _BYTES) else ids))
+        names = list(map(_checked_id, _each_id(ids)))
         if len(names) != len(vectors):
             raise InputError(f"There are {len(names):,} ids for {len(vectors):,} embeddings.")
         entries = (
@@ -209,7 +223,8 @@ class Gallery:
         )
         return self._store(entries, True, Enrolment())
 
-    def remove(self, ids: str | Iterable[str]) -> int:
+    @checked
+    def remove(self, ids: Id | Iterable[Id]) -> int:
         """Erases every print of some ids.
 
         Args:
@@ -220,6 +235,7 @@ class Gallery:
         """
         return remove(self.path, ids)
 
+    @checked
     @takes_options
     def search(
         self,
@@ -239,8 +255,8 @@ class Gallery:
             prints: One print, a folder of images or templates, or any iterable of those.
             top: The number of ids to list for each print.
             rerank: Whether to score the best ids again with the local minutiae matcher. That is
-                the default if the model has thresholds for it, no entry is a bare embedding, and
-                you give no `threshold`.
+                the default if the model has thresholds for it and you give no `threshold`. A bare
+                embedding keeps its cosine, and is held to the cosine's threshold.
             shortlist: The number of ids that `rerank` scores again.
             fpir: The share of strangers who may match somebody. The default aims for 0.01.
             threshold: Your own lowest score for a match, in place of `fpir`. It is a cosine,
@@ -259,10 +275,11 @@ class Gallery:
         sources, seen = with_preview(resolver.listed_if_held(_sources_of(prints, options), prints))
         return self._searcher(seen).templates(query, self._extract(sources, EMBEDDING, "search"))
 
+    @checked
     @takes_options
     def verify(
         self,
-        id: str,
+        id: Id,
         prints: Prints,
         *,
         far: float | None = None,
@@ -296,18 +313,30 @@ class Gallery:
             if store is None or not (keys := store.keys_of(id)):
                 raise InputError(f"The gallery has no id {id!r}. 'fpvit info --ids' lists its ids.")
             entries = list(map(store.entry, keys))
-            can_rerank = all(entry.local for entry in entries)
+            can_rerank = any(entry.local for entry in entries)
             usual = model.calibration.best_scoring if can_rerank else EMBEDDING
             if (scoring := scoring_for(seen, options, usual)) in WITH_LOCAL_MATCHER:
-                entries = [entries[keys.index(key)] for key in store.with_local_parts(id)]
-        enrolled = [gallery_search.template_of(entry, model.identity) for entry in entries]
+                gallery_search.require_local_parts(store, id)
+        enrolled: dict[str, list[Template]] = {scoring: []}
+        for entry in entries:
+            template = gallery_search.template_of(entry, model.identity)
+            if entry.local or scoring not in WITH_LOCAL_MATCHER:
+                enrolled[scoring].append(template)
+            elif scoring == RERANK:
+                enrolled.setdefault(EMBEDDING, []).append(template)
         outcomes = list(self._extract(_of_one_kind(sources), scoring, None))
         for outcome in outcomes:
             counts.add(outcome)
         counts.report()
         probes = [outcome.product for outcome in outcomes if outcome.product]
-        return decide(probes, enrolled, Matcher(scoring, model.calibration), far)
+        count = sum(map(len, enrolled.values()))
+        results = [
+            decide(probes, own, Matcher(way, model.calibration), far, others=count - len(own))
+            for way, own in enrolled.items()
+        ]
+        return next(filter(None, results), results[0])
 
+    @checked
     def duplicates(self, *, far: float | None = None) -> list[Duplicate]:
         """Finds the fingers that are enrolled under more than one id.
 
@@ -320,6 +349,7 @@ class Gallery:
         """
         return gallery_search.DuplicateFinder(self._searcher(), far).of_all()
 
+    @checked
     def search_embeddings(
         self,
         embeddings: ArrayLike,
@@ -372,13 +402,19 @@ class Gallery:
 
     def _open(self, model: BaseModel | None, sources: Iterable[Source] = ()) -> None:
         """Takes the given model, or else that of the file, of a template or of `fpvit.load`."""
-        if self.path.exists():
+        if self._is_begun():
             with transaction(self.path) as store:
-                if not store.is_new:
-                    model = self._check_model(store, model)
+                model = self._check_model(store, model)
         if model is None:
             model = extraction.open_model(model_for(None, extraction.first_template(sources)))
         self._opened = Searcher(model, self._reading)
+
+    def _is_begun(self) -> bool:
+        """Tells whether the file holds a gallery, and so a model."""
+        if not self.path.exists():
+            return False
+        with transaction(self.path) as store:
+            return not store.is_new
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Store | None]:
@@ -431,30 +467,52 @@ class Gallery:
         return result
 
 
-def remove(gallery: StrPath, ids: str | Iterable[str]) -> int:
+def remove(gallery: StrPath, ids: Id | Iterable[Id]) -> int:
     """Erases either all of the ids or none, and returns the number of prints that they had.
 
     It needs no model, so it works whatever state that is in.
     """
-    many = isinstance(ids, Iterable) and not isinstance(ids, str | _BYTES)
-    wanted = dict.fromkeys(map(_id_as_text, ids if many else [ids]))
-    path = local_path(gallery)
-    with transaction(path, write=True) as store:
+    path, wanted = local_path(gallery), list(dict.fromkeys(map(_id_as_text, _each_id(ids))))
+    with transaction(path) as store:
+        digests = {id: store.digests(id) for id in wanted if not store.is_new}
+    # These go first, since a second try after a kill would no longer know the prints.
+    if all(digests.values()):
+        for file in sorted(path.resolve().parent.glob(f"*{UNFINISHED}")):
+            _erase_copies(file.resolve(), path.resolve(), digests)
+    return erase(path, wanted)
+
+
+def _erase_copies(file: Path, gallery: Path, digests: dict[str, set[bytes]]) -> None:
+    """Erases the ids whose prints an unfinished `reenroll` has copied from `gallery` to `file`."""
+    try:
+        if file == gallery or not holds_gallery(file):
+            return
+        with transaction(file) as store:
+            ids = [id for id in digests if not store.is_new and store.digests(id) & digests[id]]
+            is_due = not store.is_new and (ids or store.unswept())
+        if is_due and (count := erase(file, ids)):
+            _log.info("%d print(s) were also erased from %s.", count, file)
+    except (InputError, OSError) as error:
+        _log.warning("%s may still hold these prints, so delete it. %s", file, error)
+
+
+def erase(gallery: Path, wanted: Sequence[str]) -> int:
+    """Does what `remove` does, to this one file."""
+    with transaction(gallery, write=True) as store:
         earlier = store.unswept()
         absent = [id for id in wanted if not store.keys_of(id)]
         count = 0 if absent else sum(map(store.remove, wanted))
     no_id = f"{gallery} has no id {', '.join(map(repr, absent[:10]))}"
     try:
-        sweep(path)  # This also finishes an earlier removal that did not get this far.
-    except InputError as error:
+        sweep(gallery)  # This also finishes an earlier removal that did not get this far.
+    except (InputError, OSError) as error:
         done = f"{count:,} print(s) were removed from {gallery}, and no search finds them."
         if absent:
             done = f"{no_id}. An earlier command removed {earlier:,} print(s)."
         raise InputError(
             f"{done} Traces of them may remain in the file, because rebuilding it failed "
-            f"({error.__cause__ or error}). That needs up to {path.stat().st_size / 5e5:,.0f} MB "
-            "of free space, beside the gallery and in the temporary folder. The same command "
-            "finishes the work."
+            f"({error.__cause__ or error}). That needs up to {gallery.stat().st_size / 5e5:,.0f} "
+            "MB of free space beside the gallery. The same command finishes the work."
         ) from error
     if absent and earlier:
         raise InputError(
@@ -501,10 +559,14 @@ def entry_of(template: Template, id: str, digest: bytes) -> Entry:
     return Entry(label, digest, template.embedding, template.local)
 
 
+def _each_id(ids: Id | Iterable[Id]) -> Iterable[Id]:
+    return [ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids
+
+
 def _id_as_text(id: object) -> str:
-    """Takes text or a number. Bytes are refused, since their text would be another id."""
-    if isinstance(id, _BYTES):
-        raise InputError(f"An id is text, and {bytes(id)[:40]!r} is bytes. Decode it first.")
+    """Returns the text of an id. `checked` has not seen the ids that come from an iterator."""
+    if isinstance(id, bool) or not isinstance(id, str | numbers.Integral | uuid.UUID):
+        raise WrongType(f"An id is text, a whole number or a UUID, not {repr(id)[:40]}.")
     return as_text(str(id))
 
 
@@ -516,7 +578,7 @@ def _checked_id(id: object) -> str:
     return text
 
 
-def _id_of(source: Source, shared: str | None) -> str:
+def _id_of(source: Source, shared: Id | None) -> str:
     """Returns the id to enrol a print under: `shared` if it is given, or else the print's name."""
     if shared is None and not source.named:
         raise InputError(
@@ -562,7 +624,7 @@ def _is_enrolled(store: Store, id: str, digest: bytes, may_share: bool) -> bool:
 
 def _checked_vectors(embeddings: ArrayLike, width: int) -> np.ndarray:
     """Returns embeddings as a float32 matrix, after checking their width and unit length."""
-    vectors = np.atleast_2d(np.asarray(embeddings, np.float32))
+    vectors = np.atleast_2d(as_numbers(embeddings, "embeddings").astype(np.float32, copy=False))
     if vectors.ndim != 2 or vectors.shape[1] != width:
         raise InputError(
             f"The gallery's model gives {width} values, and these embeddings have the shape "

@@ -1,7 +1,8 @@
 """Searches a gallery for probes or for its own prints, and decides which of them match.
 
 A search has three stages. A `Ranker` finds the best ids by embedding, `_rerank` scores those again
-with the local matcher, and `_decide` applies the threshold that `choose_rule` gave.
+with the local matcher, and `_decide` applies the threshold that `choose_rule` gave. Bare
+embeddings skip the second stage, and are held to the cosine's threshold for the same rate.
 """
 
 import bisect
@@ -78,7 +79,8 @@ class SearchResult:
         match: Whether the first candidate reaches the threshold. It is None if there is no
             threshold, or if the probe failed.
         id: The id of the first candidate if it matches, and otherwise None.
-        candidates: The most similar ids, best first. One that matches always comes first.
+        candidates: The most similar ids, best first. One that matches always comes first. The
+            score of a bare embedding is a cosine, even among re-ranked ones.
         threshold: The lowest score at which the first candidate is a match.
         fpir: The estimated share of strangers who would match somebody at that threshold.
         failure: The reason why the probe could not be used, or None.
@@ -167,6 +169,7 @@ class Rule(NamedTuple):
 
     threshold: float | None
     fpir: float | None  # This is the estimated share of strangers who would match somebody.
+    far: float | None = None  # This is the rate for which the model stores the threshold.
 
 
 class Hit(NamedTuple):
@@ -175,6 +178,19 @@ class Hit(NamedTuple):
     label: Label
     score: float
     key: int
+
+
+class _Ranking(NamedTuple):
+    """A ranking holds the hits that were scored in one way, and the rule for the first of them."""
+
+    hits: list[Hit]
+    rule: Rule
+    unit: float  # Scores of two kinds are compared as multiples of their strictest thresholds.
+
+    def merit(self) -> tuple[bool, float]:
+        """Says whether the first hit matches, and how strong it is."""
+        score, threshold = self.hits[0].score, self.rule.threshold
+        return threshold is not None and score >= threshold, score / self.unit
 
 
 class Searcher:
@@ -187,7 +203,7 @@ class Searcher:
         self, model: BaseModel, opened: Callable[[], AbstractContextManager[Store | None]]
     ) -> None:
         self.model, self.opened, self.ranker = model, opened, Ranker(model.network.width)
-        self._bare_at = ("", False)  # This says whether a revision holds bare embeddings.
+        self._local_at = ("", True)  # This says whether a revision has a print to re-rank.
 
     def templates(self, query: Query, probes: Iterable[Outcome[Template]]) -> SearchResults:
         """Searches for what `extract` gives. A probe that failed gets a result that says so."""
@@ -227,51 +243,89 @@ class Searcher:
         return results
 
     def _reranks_by_default(self, query: Query) -> bool:
-        """Tells whether the model has thresholds for re-ranking, and every print allows it."""
+        """Tells whether the model has thresholds for re-ranking, and any print allows it."""
         if self.model.calibration.best_scoring != RERANK:
             return False
         with self.opened() as store:
-            revision, has_bare = self._bare_at
+            revision, has_local = self._local_at
             if store and store.state().revision != revision:
-                has_bare = store.has_bare_embeddings()
-                self._bare_at = store.state().revision, has_bare
-        if query.threshold is not None and not has_bare:
+                has_local = store.has_local_parts()
+                self._local_at = store.state().revision, has_local
+        if query.threshold is not None and has_local:
             _log.warning(
                 "Your threshold is taken for a cosine, so this search is not re-ranked. Add "
                 "--rerank if it is a re-ranked score, or --no-rerank if it is a cosine."
             )
-        return query.threshold is None and not has_bare
-
-    def _matcher(self, query: Query) -> Matcher:
-        return Matcher(RERANK if query.rerank else EMBEDDING, self.model.calibration)
+        return query.threshold is None and has_local
 
     def _rule(self, query: Query) -> Rule:
         if query.threshold is not None:
             return Rule(float(query.threshold), None)
         with self.opened() as store:
             size = store.state().size if store else 0
-        return choose_rule(self._matcher(query).thresholds, size, query.fpir)
+        matcher = Matcher(RERANK if query.rerank else EMBEDDING, self.model.calibration)
+        return choose_rule(matcher.thresholds, size, query.fpir)
 
     def _rank(
         self, query: Query, rule: Rule, probes: Sequence[Template]
     ) -> list[tuple[list[Hit], Rule]]:
         """Returns the best ids for each probe, and the rule that holds for the first of them."""
         depth = max(query.top, query.shortlist) if query.rerank else query.top
-        matcher, found = self._matcher(query), []
         with self.opened() as store:
             if store is None or not probes:
                 return [([], rule) for _ in probes]
             vectors = np.array([probe.embedding for probe in probes])
-            ranked = self.ranker.best(store, vectors, int(depth), query.exact)
-            for hits, probe in zip(ranked, probes, strict=True):
-                if query.rerank:
-                    hits = _rerank(store, probe, hits, matcher)
-                threshold = rule.threshold
-                # The user's own threshold is taken as it is.
-                if hits and threshold is not None and query.threshold is None:
-                    hits, threshold = _decide(store, probe, hits, matcher, threshold)
-                found.append((hits[: int(query.top)], Rule(threshold, rule.fpir)))
-        return found
+            ranked = self.ranker.best(store, vectors, depth, query.exact)
+            return [
+                _merged(list(self._rankings(store, query, rule, probe, hits)), rule, query.top)
+                for hits, probe in zip(ranked, probes, strict=True)
+            ]
+
+    def _rankings(
+        self, store: Store, query: Query, rule: Rule, probe: Template, hits: list[Hit]
+    ) -> Iterator[_Ranking]:
+        """Scores each hit of a probe in the best way that it and the query allow, and decides."""
+        groups = {EMBEDDING: hits}
+        if query.rerank:
+            whole = _rerank(store, probe, hits, Matcher(RERANK, self.model.calibration))
+            groups = {RERANK: whole, EMBEDDING: [hit for hit in hits if _is_bare(hit)]}
+            if query.threshold is not None:  # It is no threshold for a cosine.
+                for hit in groups.pop(EMBEDDING):
+                    require_local_parts(store, hit.label.id)
+        for scoring, own in groups.items():
+            if not own:
+                continue
+            matcher, threshold = Matcher(scoring, self.model.calibration), rule.threshold
+            stored = {float(far): value for far, value in matcher.thresholds.items()}
+            # The user's own threshold is taken as it is.
+            if rule.far is not None and (threshold := stored.get(rule.far)) is not None:
+                own, threshold = _decide(store, probe, own, matcher, threshold)
+            unit = max((value for value in stored.values() if value > 0), default=1.0)
+            yield _Ranking(own, Rule(threshold, None if threshold is None else rule.fpir), unit)
+
+
+def _merged(rankings: list[_Ranking], usual: Rule, top: int) -> tuple[list[Hit], Rule]:
+    """Returns the best ids of a probe's rankings, with the rule for the first of them."""
+    if not rankings:
+        return [], usual
+    hits, rule, _ = max(rankings, key=_Ranking.merit)
+    if len(rankings) > 1:
+        strength = {hit: hit.score / one.unit for one in rankings for hit in one.hits}
+        hits = [hits[0], *sorted(strength, key=lambda hit: -strength[hit])]
+    return _first_of_each_id(hits, top), rule
+
+
+def _is_bare(hit: Hit) -> bool:
+    return not hit.label.minutiae_from  # Only a bare embedding has no origin of minutiae.
+
+
+def require_local_parts(store: Store, id: str) -> None:
+    """Refuses an id that has only bare embeddings."""
+    if not store.with_local_parts(id):
+        raise InputError(
+            f"{id!r} was added as a bare embedding, so it cannot be re-ranked. Leave out "
+            "--rerank, or enrol an image under that --id."
+        )
 
 
 class DuplicateFinder:
@@ -332,8 +386,7 @@ class DuplicateFinder:
         for entry, hits in zip(entries, ranked, strict=True):
             probe = template_of(entry, self._searcher.model.identity)
             others = [hit for hit in hits if hit.label.id != entry.label.id]
-            # Only a bare embedding has no origin of minutiae.
-            whole = [hit for hit in others if entry.local and hit.label.minutiae_from]
+            whole = [hit for hit in others if entry.local and not _is_bare(hit)]
             bare = [hit for hit in others if hit not in whole]
             groups = _rerank(store, probe, whole, self._matchers[0]), bare
             for group, matcher, usual in zip(groups, self._matchers, thresholds, strict=True):
@@ -362,7 +415,7 @@ def choose_rule(thresholds: Mapping[str, float], prints: int, fpir: float | None
     the strictest is chosen, unless a tenth of all strangers would pass even that one.
     """
     stored = {float(far): value for far, value in thresholds.items()}
-    rules = {far: Rule(stored[far], _fpir(far, prints)) for far in sorted(stored, reverse=True)}
+    rules = {far: Rule(stored[far], _fpir(far, prints), far) for far in sorted(stored)[::-1]}
     for far, rule in rules.items():
         if _fpir(far, prints) <= (fpir or _USUAL_FPIR) * (1 + 1e-9) and (fpir or far <= USUAL_FAR):
             return rule
@@ -397,9 +450,9 @@ def _result(probe: str, hits: list[Hit], rule: Rule, failure: str) -> SearchResu
 
 def _rerank(store: Store, probe: Template, shortlist: list[Hit], matcher: Matcher) -> list[Hit]:
     """Orders a shortlist by re-ranked scores, using each id's prints most like the probe."""
-    if not shortlist:
-        return []
     keys = [key for hit in shortlist for key in _nearest_prints(store, probe, hit.label.id)]
+    if not keys:
+        return []
     entries = [entry for part in _in_parts(keys) for entry in store.entries(part)]
     enrolled = [template_of(entry, probe.model) for entry in entries]
     ours, theirs = (stacked(templates, probe.model, RERANK) for templates in ([probe], enrolled))

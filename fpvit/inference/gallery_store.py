@@ -23,7 +23,7 @@ from google_crc32c import extend
 
 from fpvit.base.checksums import damaged, is_intact, sealed
 from fpvit.base.errors import InputError
-from fpvit.base.storage import encode_json, is_remote
+from fpvit.base.storage import create_private, encode_json, is_remote
 from fpvit.inference.model_files import Bundle
 from fpvit.matching.sketches import GROUP, SKETCH_BYTES, WIDTH, SketchBlock, sketches_of
 from fpvit.prints.canvas import Canvas
@@ -118,6 +118,8 @@ class _Row(NamedTuple):
 def transaction(path: Path, *, write: bool = False) -> Iterator["Store"]:
     """Opens a gallery for one transaction, whose changes others see either whole or not at all."""
     with connected(path) as link:
+        if write:
+            _make_durable(link)
         link.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         yield Store(link, path)
         link.execute("COMMIT")
@@ -132,15 +134,38 @@ def bundle_in(gallery: Path) -> Bundle:
 def sweep(path: Path) -> None:
     """Rebuilds the file after removals.
 
-    `secure_delete` zeroes a row, but not the stale copies left when it moved between pages.
+    `secure_delete` zeroes a row, but not the stale copies left when it moved between pages. Plain
+    VACUUM would build its copy in the system's temporary folder, which may not be encrypted. So the
+    copy is made beside the gallery, and written back in one transaction.
     """
     with transaction(path) as store:
         removals = store.unswept()
-    if removals:
-        with connected(path) as link:
-            link.execute("VACUUM")
-        with transaction(path, write=True) as store:
-            store.note_sweep(removals)
+    if not removals:
+        return
+    copy = Path(f"{path.resolve()}-rebuild")
+    with connected(path) as link:
+        _make_durable(link)
+        # This keeps the lock until the link closes, so that no change falls between the two steps.
+        link.executescript("BEGIN EXCLUSIVE; PRAGMA locking_mode = EXCLUSIVE; COMMIT")
+        try:
+            copy.unlink(missing_ok=True)  # A killed removal leaves one.
+            create_private(copy)
+            link.execute("VACUUM INTO ?", (copy.as_uri(),))
+            with contextlib.closing(sqlite3.connect(copy)) as rebuilt:
+                rebuilt.backup(link)
+        finally:
+            copy.unlink(missing_ok=True)
+    with transaction(path, write=True) as store:
+        store.note_sweep(removals)
+
+
+def _make_durable(link: sqlite3.Connection) -> None:
+    """Makes a commit outlast a power cut. By default, the journal's removal is not synced."""
+    with contextlib.suppress(UnicodeDecodeError):  # `Store` names this damage to the tables.
+        link.execute("PRAGMA synchronous = EXTRA")
+    link.execute(
+        "PRAGMA fullfsync = ON"
+    )  # A plain sync on macOS leaves the data in the drive's cache.
 
 
 def holds_gallery(path: Path) -> bool:
@@ -169,6 +194,7 @@ def connected(path: Path) -> Iterator[sqlite3.Connection]:
             link.execute("PRAGMA page_size = 32768")  # Small pages hold one vector and a gap.
             link.execute("PRAGMA foreign_keys = ON")
             link.execute("PRAGMA secure_delete = ON")
+            link.execute("PRAGMA temp_store = MEMORY")  # No page may go to the temporary folder.
             link.execute("PRAGMA cell_size_check = ON")
             yield link
     except sqlite3.DatabaseError as error:
@@ -380,23 +406,16 @@ class Store:
         """Returns all that is stored of one print."""
         return self.entries([key])[0]
 
-    def has_bare_embeddings(self) -> bool:
-        """Tells whether any print of the gallery cannot be re-ranked."""
-        key = self._one(
-            "SELECT key FROM seals WHERE of_template IS NULL"
-            if self.has_checksums
-            else "SELECT key FROM prints WHERE key NOT IN (SELECT key FROM templates)"
-        )
-        return key is not None and self._row(key).of_template is None
+    def has_local_parts(self) -> bool:
+        """Tells whether any print of the gallery can be re-ranked."""
+        key = self._one("SELECT key FROM templates")
+        if key is None and self.has_checksums:  # Damage may have hidden that table's rows.
+            key = self._one("SELECT key FROM seals WHERE of_template IS NOT NULL")
+        return key is not None
 
     def with_local_parts(self, id: str) -> list[int]:
         """Returns the keys of those prints of an id that can be re-ranked, in ascending order."""
-        if not (keys := [row.key for row in self._rows_of(id) if row.of_template is not None]):
-            raise InputError(
-                f"{id!r} was added as a bare embedding, so it cannot be re-ranked. Search without "
-                "--rerank, or enrol an image under that --id."
-            )
-        return keys
+        return [row.key for row in self._rows_of(id) if row.of_template is not None]
 
     def damaged(self, part: str) -> InputError:
         """Returns the error for damage to a part of this gallery."""

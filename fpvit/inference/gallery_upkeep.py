@@ -3,7 +3,10 @@
 import collections
 import contextlib
 import itertools
+import logging
+import os
 import sqlite3
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,22 +16,22 @@ import numpy as np
 
 from fpvit.base.checksums import DAMAGED, INTACT, NO_CHECKSUMS, UNCHECKED, Finding
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, atomic, create_private, local_path, never
+from fpvit.base.storage import StrPath, atomic, create_private, local_path, never, rename_if_free
 from fpvit.base.terminal import aligned, printable, progress
 from fpvit.front_ends.resolver import PrintOptions, Prints, each_source, takes_options
 from fpvit.front_ends.sources import Source, with_image_copied
 from fpvit.inference import gallery_store
 from fpvit.inference.extraction import extract, open_bundle, open_model
-from fpvit.inference.gallery import PRINTS_A_COMMIT, digest_of, entry_of, remove
+from fpvit.inference.gallery import PRINTS_A_COMMIT, UNFINISHED, digest_of, entry_of, erase
 from fpvit.inference.gallery_store import Entry, Store, bundle_in, transaction
 from fpvit.inference.model_files import DOCUMENT, BaseModel, describe_model
+from fpvit.inference.template import SAME_IMAGE
 
 _KIND, _MOST_LISTED = "gallery", 20
-_UNFINISHED = ".unfinished"
-# The rounding of a template stays above this cosine, and a second impression far below it.
-_SAME_IMAGE = 0.9995
 _BLOCK = 999
 _NOT_FOUND = "none of the images is this print"
+
+_log = logging.getLogger(__name__)
 
 
 def describe_gallery(path: Path) -> str:
@@ -264,7 +267,12 @@ def reenroll(
         raise InputError(f"{out} exists already. Choose another --out, or delete it.")
     listed, sources = _listing(old), list(map(with_image_copied, each_source(prints, options)))
     loaded = open_model(model)
-    new = _begin(out.with_name(out.name + _UNFINISHED), loaded)
+    new = _begin(out.with_name(out.name + UNFINISHED), loaded)
+    if (begun := _listing(new)) and listed.keys().isdisjoint(begun):
+        raise InputError(
+            f"{new} was begun from another gallery. Choose another --out, or delete it."
+        )
+    link = _link_beside(old, new)
     _erase_removed(new, listed)
     images = _images_of(old, listed, set(_listing(new)), sources, workers)
     failures = _enrol(new, loaded, images, listed, workers)
@@ -277,9 +285,10 @@ def reenroll(
         if one not in moved
     ]
     if finished := allow_missing or not missing:
-        if out.exists():
+        if not rename_if_free(new, out):
             raise InputError(f"{out} was made meanwhile, so the new gallery stays in {new}.")
-        new.rename(out)
+        if link:
+            link.unlink(missing_ok=True)
     return Reenrolment(len(moved), missing, finished)
 
 
@@ -304,10 +313,25 @@ def _begin(new: Path, model: BaseModel) -> Path:
     return new
 
 
+def _link_beside(old: Path, new: Path) -> Path | None:
+    """Links to an unfinished gallery from the old one's folder, since `remove` looks only there."""
+    old, new = old.resolve(), new.resolve()
+    if old.parent == new.parent:
+        return None
+    link = old.with_name(f".{zlib.crc32(os.fsencode(new)):08x}{UNFINISHED}")
+    try:
+        if not link.is_symlink():
+            link.symlink_to(new)
+    except OSError as error:
+        _log.warning("'fpvit remove' will not reach %s until that is finished: %s", new, error)
+        return None
+    return link
+
+
 def _erase_removed(new: Path, listed: dict[_Print, _Row]) -> None:
     """Keeps a person who was removed from the old gallery from coming back in the new one."""
     if ids := {one.id for one in _listing(new) if one not in listed}:
-        remove(new, ids)
+        erase(new, sorted(ids))
 
 
 def _images_of(
@@ -345,7 +369,7 @@ def _recognised(
         blocks = [store.embeddings(keys[at : at + _BLOCK]) for at in range(0, len(keys), _BLOCK)]
     keys = [key for block in blocks for key in block[0]]
     stored = np.concatenate([block[1] for block in blocks])
-    best, found = np.full(len(keys), _SAME_IMAGE), {}
+    best, found = np.full(len(keys), SAME_IMAGE), {}
     outcomes = extract(open_bundle(bundle_in(old)), sources, workers=workers, label="recognise")
     for source, outcome in zip(sources, outcomes, strict=True):
         if outcome.product:

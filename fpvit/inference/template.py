@@ -18,6 +18,7 @@ from typing import Any, cast
 import numpy as np
 from jaxtyping import Float
 
+from fpvit.base.arguments import checked
 from fpvit.base.checksums import damaged, naming_damage
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, is_path, write_bytes
@@ -29,6 +30,8 @@ from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
 from fpvit.prints.files import TEMPLATE_MAGIC, Held, held_bytes
 from fpvit.prints.minutiae import FAINT, ON_TRACE, UNKNOWN
 
+# The rounding of a template stays above this cosine, and a second impression far below it.
+SAME_IMAGE = 0.9995
 _MAX_BYTES = 4000
 # Version 2 adds `recalibrated` and the marks of faint minutiae to the text.
 _VERSION = 2
@@ -88,6 +91,7 @@ class Template(BaseTemplate):
     def __bytes__(self) -> bytes:
         return self._content
 
+    @checked
     def save(self, path: StrPath) -> None:
         """Writes the bytes to a file.
 
@@ -97,6 +101,7 @@ class Template(BaseTemplate):
         write_bytes(any_path(path), self._content)
 
     @classmethod
+    @checked
     def from_bytes(cls, content: Held | StrPath, *, name: str | None = None) -> "Template":
         """Reads a template, and verifies its checksum.
 
@@ -127,6 +132,11 @@ class Template(BaseTemplate):
     @functools.cached_property
     def _content(self) -> bytes:
         return _pack(self)
+
+
+def is_same_print(one: np.ndarray, other: np.ndarray) -> bool:
+    """Tells whether two embeddings are one model's of one image."""
+    return one.shape == other.shape and bool(one @ other > SAME_IMAGE)
 
 
 def _pack(template: Template) -> bytes:

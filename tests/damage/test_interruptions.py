@@ -1,12 +1,15 @@
 """Full disks, kills, rivals and forks lose nothing, and every message about them is true."""
 
+import contextlib
 import os
 import shutil
 import sqlite3
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -23,7 +26,7 @@ from tests.support import ON_CPU, touch
 def test_a_removal_on_a_full_disk_says_what_it_did(tmp_path, monkeypatch):
     class Full(sqlite3.Connection):
         def execute(self, statement, *values):
-            if statement == "VACUUM":
+            if statement.startswith("VACUUM"):
                 error = sqlite3.OperationalError("database or disk is full")
                 error.sqlite_errorcode = sqlite3.SQLITE_FULL
                 raise error
@@ -43,6 +46,54 @@ def test_a_removal_on_a_full_disk_says_what_it_did(tmp_path, monkeypatch):
     with pytest.raises(fpvit.InputError, match="so nothing was removed"):
         remove(path, "bare 0")
     assert b"bare 0" not in path.read_bytes() and fpvit.check(path)
+
+
+def test_a_removal_copies_nothing_out_of_the_folder_and_is_synced(tmp_path, monkeypatch):
+    class Watched(sqlite3.Connection):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.set_progress_handler(look, 20)
+
+        def execute(self, statement, *values):
+            if statement == "COMMIT" and self.total_changes:
+                synced.add(super().execute("PRAGMA synchronous").fetchone())
+            return super().execute(statement, *values)
+
+    def look():
+        # SQLite unlinks a temporary file as soon as it has opened it.
+        for file in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError):
+                opened[file.readlink()] = file.stat().st_mode & 0o077
+
+    if not Path("/proc/self/fd").exists():
+        pytest.skip("needs Linux's list of open files")
+    gallery, connect = fpvit.Gallery(tmp_path / "g.db", "v2"), sqlite3.connect
+    gallery.add(list(range(1000)), np.eye(1000, 1024))  # This overflows SQLite's cache.
+    opened, synced = {}, set()
+    look()
+    before = set(opened)
+    monkeypatch.setattr(sqlite3, "connect", lambda *a, **k: connect(*a, **k, factory=Watched))
+    assert gallery.remove([1, 2]) == 2
+    new = {file: shared for file, shared in opened.items() if file not in before}
+    assert {file.parent for file in new} == {tmp_path} and not any(new.values())
+    assert tmp_path / "g.db-rebuild" in new and synced == {(3,)}  # That is EXTRA.
+    assert list(tmp_path.iterdir()) == [gallery.path] and fpvit.check(gallery.path)
+
+
+def test_nobody_writes_between_the_two_steps_of_a_rebuild(tmp_path, monkeypatch):
+    class Rivalled(sqlite3.Connection):
+        def backup(self, target):
+            with contextlib.closing(connect(path, 0)) as rival:
+                with pytest.raises(sqlite3.OperationalError, match="locked"):
+                    rival.execute("BEGIN IMMEDIATE")
+                kept_out.append(rival)
+            super().backup(target)
+
+    path, connect = shutil.copy(SAMPLES / "gallery.db", tmp_path / "g.db"), sqlite3.connect
+    (tmp_path / "g.db-rebuild").write_bytes(b"what a killed removal left")
+    kept_out = []
+    monkeypatch.setattr(sqlite3, "connect", lambda *a, **k: connect(*a, **k, factory=Rivalled))
+    assert remove(path, "bare 0") == 2 and kept_out and list(tmp_path.iterdir()) == [path]
 
 
 KILLED_WHILE_WRITING = """

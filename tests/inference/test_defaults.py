@@ -72,17 +72,33 @@ def test_a_model_without_thresholds_for_reranking_decides_by_the_cosine():
     assert fpvit.compare(A, MATE, model) == fpvit.compare(A, MATE, rerank=False)
 
 
-def test_a_search_reranks_while_no_entry_is_a_bare_embedding():
-    gallery = fpvit.Gallery("people.db")
+def test_a_bare_embedding_keeps_its_cosine_and_the_other_prints_are_still_reranked():
+    gallery, vector = fpvit.Gallery("people.db"), fpvit.Template.from_bytes(STRANGER).embedding
+    gallery.add(["bob"], vector)
+    assert gallery.search(STRANGER) == gallery.search(STRANGER, rerank=False)
     gallery.enroll(A, id="ann")
-    reranked, plain = (gallery.search(MATE, rerank=flag) for flag in (True, False))
-    assert gallery.search(MATE) == reranked != plain
-    gallery.add(["bob"], fpvit.Template.from_bytes(STRANGER).embedding)
-    assert gallery.search(MATE) == gallery.search(MATE, rerank=False)
+    for probe, ids in ((MATE, ["ann", "bob"]), (STRANGER, ["bob", "ann"])):
+        expected = {
+            "ann": fpvit.compare(probe, A),
+            "bob": fpvit.compare(probe, STRANGER, rerank=False),
+        }
+        (result,) = gallery.search(probe)
+        assert [one.id for one in result.candidates] == ids and result.id == ids[0]
+        scores = [expected[id].score for id in ids]
+        assert [one.score for one in result.candidates] == pytest.approx(scores, abs=1e-5)
+        assert result.threshold == expected[result.id].threshold
+        assert result.fpir == pytest.approx(1 - 0.999**2)
     assert gallery.verify("bob", MATE) == gallery.verify("bob", MATE, rerank=False)
-    assert gallery.verify("ann", MATE) == gallery.verify("ann", MATE, rerank=True)
-    gallery.remove("bob")
-    assert gallery.search(MATE) == reranked
+
+    # Each of an id's two prints gets half of the rate.
+    gallery.add(["ann"], vector)
+    for probe, own, rerank in ((MATE, A, True), (STRANGER, STRANGER, False)):
+        result, alone = (
+            gallery.verify("ann", probe),
+            fpvit.compare(probe, own, rerank=rerank, far=0.0005),
+        )
+        assert result and result.far == 0.001
+        assert (result.score, result.threshold) == pytest.approx((alone.score, alone.threshold))
 
 
 def test_a_threshold_is_a_cosine_unless_it_is_said_to_be_reranked(caplog):

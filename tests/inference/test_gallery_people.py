@@ -13,7 +13,7 @@ from PIL import Image
 import fpvit
 from fpvit.cli.main import main
 from fpvit.front_ends.resolver import each_source
-from fpvit.inference import gallery_upkeep
+from fpvit.inference import gallery_store, gallery_upkeep
 from fpvit.inference.decisions import decide
 from fpvit.matching.matcher import Calibration, Matcher
 from fpvit.prints.minutiae import ON_TRACE
@@ -130,18 +130,51 @@ def test_a_gallery_that_appears_during_a_move_is_not_replaced(copy, tmp_path, mo
     assert out.read_text() == "theirs"
 
 
-def test_an_id_in_bytes_erases_and_enrols_nobody(tmp_path):
-    gallery, vectors = fpvit.Gallery(tmp_path / "people.db", "v2"), np.eye(2, 1024)
-    gallery.add(["49", "50"], vectors)
+@pytest.mark.parametrize("id", [b"12", b"49", None, 49.0, True, ("49",), Path("49")], ids=repr)
+def test_an_id_of_another_type_erases_and_enrols_nobody(id, tmp_path):
+    gallery = fpvit.Gallery(tmp_path / "people.db", "v2")
+    gallery.add(["49", 50, "None", "True"], np.eye(4, 1024))
+    before = gallery.ids()
     for call in (
-        lambda: gallery.remove(b"12"),
-        lambda: gallery.remove([b"49"]),
-        lambda: gallery.add(b"12", vectors),
-        lambda: gallery.enroll(IMAGES[0], id=b"ann"),
+        lambda: gallery.remove(id if isinstance(id, bytes) else [id]),
+        lambda: gallery.remove(iter([id])),
+        lambda: gallery.add([id], np.eye(1, 1024)),
+        lambda: gallery.enroll(FILES[0], id=[None] if id is None else id),
+        lambda: gallery.verify(id, FILES[0]),
     ):
-        with pytest.raises(fpvit.InputError, match="is bytes"):
+        with pytest.raises(fpvit.InputError, match="a whole number or a UUID"):
             call()
-    assert gallery.ids() == {"49": 1, "50": 1}
+    assert gallery.ids() == before and gallery.remove(np.int64(50)) == 1
+
+
+@pytest.mark.parametrize("folder", [".", "elsewhere"])
+def test_a_removal_reaches_an_unfinished_move(folder, tmp_path):
+    old, other = (fpvit.Gallery(tmp_path / name, "v2", workers=1) for name in ("a.db", "b.db"))
+    old.enroll([IMAGES[0], IMAGES[2]], id="ann")
+    old.enroll(IMAGES[4], id="bo")
+    out, work = tmp_path / folder / "new.db", tmp_path / folder / "new.db.unfinished"
+    assert not fpvit.reenroll(old.path, [IMAGES[2], IMAGES[4]], out, "v2", workers=1)
+    with gallery_store.transaction(work) as store:
+        entry = store.entry(*store.keys_of("bo"))
+    traces = b"000003_1", entry.digest, entry.embedding.tobytes()[:32]
+    assert all(trace in work.read_bytes() for trace in traces)
+    assert old.remove("bo") == 1
+    assert not any(trace in work.read_bytes() for trace in traces)
+
+    other.enroll(IMAGES[5], id="ann")
+    with pytest.raises(fpvit.InputError, match="was begun from another gallery"):
+        fpvit.reenroll(other.path, IMAGES[5], out, "v2")
+    assert other.remove("ann") == 1  # That is another Ann.
+    assert fpvit.reenroll(old.path, IMAGES[0], out, "v2", workers=1).moved == 2
+    assert not list(tmp_path.rglob("*.unfinished"))
+
+
+def test_a_first_enrolment_from_templates_resumes_in_its_empty_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("FPVIT_MODEL", "v1")
+    fpvit.load("v2").template(IMAGES[0]).save(template := tmp_path / "ann.fpt")
+    (path := tmp_path / "people.db").touch()
+    assert main(["enroll", str(path), str(template)]) == 0
+    assert fpvit.Gallery(path).search(IMAGES[1])[0].id == "ann"
 
 
 def test_a_bare_vector_does_not_match_a_print_that_was_enrolled_beside_a_trace(tmp_path):
