@@ -223,9 +223,14 @@ def never(path: Path) -> bool:
 
 
 def require_replaceable(path: Path, may_replace: MayReplace) -> None:
-    """Refuses a file at `path` that `may_replace` denies, or on which it raises an InputError."""
+    """Refuses a file at `path` that `may_replace` denies, or on which it raises an InputError.
+
+    An empty file, such as one from `mktemp`, has nothing to lose. Only `never` protects it.
+    """
+    if not path.exists() or (may_replace is not never and not path.stat().st_size):
+        return
     with contextlib.suppress(InputError):
-        if not path.exists() or may_replace(path):
+        if may_replace(path):
             return
     raise InputError(
         f"{path} exists, and this command did not make it from the same input. Choose another "
@@ -234,8 +239,8 @@ def require_replaceable(path: Path, may_replace: MayReplace) -> None:
 
 
 def _require_same_or_replaceable(new: Path, path: Path, may_replace: MayReplace | None) -> None:
-    if may_replace is not None:
-        require_replaceable(path, lambda old: _has_same_bytes(old, new) or may_replace(old))
+    if may_replace is not None and path.exists() and not _has_same_bytes(path, new):
+        require_replaceable(path, may_replace)
 
 
 def _has_same_bytes(one: Path, other: Path) -> bool:
@@ -294,9 +299,9 @@ def encode_json(content: Any) -> bytes:
     return (json.dumps(content, indent=1, allow_nan=False) + "\n").encode()
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: Any, may_replace: MayReplace | None = None) -> None:
     """Writes a JSON file, which appears whole or not at all."""
-    write_bytes(path, encode_json(content))
+    write_bytes(path, encode_json(content), may_replace=may_replace)
 
 
 def make_document(kind: str, version: int, content: dict[str, Any]) -> dict[str, Any]:
@@ -304,10 +309,16 @@ def make_document(kind: str, version: int, content: dict[str, Any]) -> dict[str,
     return sealed({"format": kind, "format_version": version, **content})
 
 
-def write_document(path: Path, kind: str, version: int, content: dict[str, Any]) -> dict[str, Any]:
+def write_document(
+    path: Path,
+    kind: str,
+    version: int,
+    content: dict[str, Any],
+    may_replace: MayReplace | None = None,
+) -> dict[str, Any]:
     """Writes `content` as JSON with the name and version of its format, and returns it all."""
     document = make_document(kind, version, content)
-    write_json(path, document)
+    write_json(path, document, may_replace)
     return document
 
 

@@ -1,8 +1,9 @@
 """Defines the commands that compare, score and embed prints."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import fpvit
 from fpvit.base.errors import InputError
@@ -31,9 +32,15 @@ def compare(as_json: bool, **given: Any) -> None:
 )
 def score(out: str, **given: Any) -> None:
     """Score every pair of images."""
-    file = _output_file(out, ".csv")
+    from fpvit.inference.scoring import as_cell, saved_scores
+
+    def is_of_these_prints(old: Path) -> bool:
+        names = set(map(as_cell, _names_of(given)))
+        return all(one in names and other in names for one, other, _ in saved_scores(old))
+
+    file = _output_file(out, ".csv", is_of_these_prints)
     result = fpvit.score(**given)
-    result.save(file)
+    result.save(file, overwrite=False)
     pairs = math.comb(len(result.names), 2)
     print(f"{pairs:,} score(s) in {out}; {len(result.failed):,} print(s) failed")
 
@@ -51,9 +58,10 @@ def embed(
     model: str | None, out: str, bits: bool, workers: int | None, distributed: bool, **given: Any
 ) -> None:
     """Turn images into embeddings, which are unit vectors that can be compared."""
+    from fpvit.inference.embedder import read_saved
     from fpvit.matching.matcher import require_codes
 
-    file = _output_file(out, ".npz")
+    file = _output_file(out, ".npz", lambda old: read_saved(old).keys() <= _names_of(given))
     embedder = fpvit.load(model, workers=workers)
     if bits:
         require_codes(embedder.width)
@@ -61,9 +69,9 @@ def embed(
     if distributed:
         from fpvit.base import hosts
 
-        hosts.on_writer(lambda: result.save(file, bits=bits))
+        hosts.on_writer(lambda: result.save(file, bits=bits, overwrite=False))
     else:
-        result.save(file, bits=bits)
+        result.save(file, bits=bits, overwrite=False)
     count, width = result.embeddings.shape
     print(f"{count:,} embedding(s) of {width} values in {out}; {len(result.failed):,} failed")
 
@@ -95,13 +103,21 @@ def print_decision(result: "fpvit.Comparison", as_json: bool) -> None:
     print(line)
 
 
-def _output_file(name: str, suffix: str) -> Path:
+def _names_of(given: dict[str, Any]) -> set[str]:
+    from fpvit.front_ends.resolver import PrintOptions, each_source
+
+    options = cast(PrintOptions, given)
+    return {source.name for source in each_source(given["prints"], options, any_kind=True)}
+
+
+def _output_file(name: str, suffix: str, may_replace: Callable[[Path], bool]) -> Path:
     """Checks --out and makes its folder, so that a bad path fails before the long work begins."""
-    from fpvit.base.storage import any_path, require_writable
+    from fpvit.base.storage import any_path, require_replaceable, require_writable
 
     path = any_path(name)
     if path.suffix.lower() != suffix or path.is_dir():
         raise InputError(f"--out must name a file that ends in {suffix}, and {name} does not.")
     require_writable(path.parent)
+    require_replaceable(path, may_replace)
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

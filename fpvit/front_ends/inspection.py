@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from fpvit.base.errors import InputError, unknown
-from fpvit.base.storage import StrPath, any_path, is_same_file, path_of, write_bytes
+from fpvit.base.storage import StrPath, any_path, never, write_bytes
 from fpvit.base.terminal import aligned, progress
 from fpvit.front_ends.interface import Print
 from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources
@@ -139,11 +139,9 @@ def write_minutiae_files(
             in_file, frame, picture = outcome.product
             content = encode(in_file, frame.size, frame.ppi, code_of(outcome.part))
             file = written[outcome.name] = out / (outcome.name + FORMATS[format].suffixes[0])
-            if outcome.path:
-                _refuse_to_overwrite_own(file, content, path_of(outcome.path))
-            write_bytes(file, content)
+            write_bytes(file, content, may_replace=never)
             if picture:
-                write_bytes(out / (outcome.name + files.OVERLAY_SUFFIX), picture)
+                write_bytes(out / (outcome.name + files.OVERLAY_SUFFIX), picture, may_replace=never)
     counts.report()
     return written
 
@@ -181,16 +179,6 @@ def _reasons(settings: CanvasSettings, print_: Print, minutiae: Minutiae) -> lis
     except UnusableImage as error:
         return [str(error)]
     return []
-
-
-def _refuse_to_overwrite_own(file: Path, content: bytes, image: Path) -> None:
-    """Refuses to change a minutiae file that lies beside its image, as it may be the user's."""
-    beside = is_same_file(str(file.parent), str(image.parent))
-    if beside and file.is_file() and file.read_bytes() != content:
-        raise InputError(
-            f"{file} lies beside its image and holds other minutiae. Choose another --out, or "
-            "delete it."
-        )
 
 
 def _found(overlay: bool, print_: Print, minutiae: Minutiae) -> tuple[Minutiae, Frame, bytes]:

@@ -6,6 +6,7 @@ without JAX.
 
 import collections
 import copy
+import functools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sized
@@ -16,9 +17,10 @@ from typing import Any, Unpack
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from fpvit.base.checksums import naming_damage
+from fpvit.base.arguments import checked
+from fpvit.base.checksums import naming_damage, read_npz
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, any_path, atomic, require_writable
+from fpvit.base.storage import StrPath, any_path, atomic, require_writable, write_bytes
 from fpvit.front_ends import resolver
 from fpvit.front_ends.inspection import PrintQuality, judge_all, write_minutiae_files
 from fpvit.front_ends.resolver import OnePrint, PrintOptions, Prints, each_source, takes_options
@@ -37,7 +39,7 @@ from fpvit.inference.scoring import (
     require_same_model,
     stacked,
 )
-from fpvit.inference.template import NO_MODEL, Template
+from fpvit.inference.template import NO_MODEL, Template, is_same_print
 from fpvit.matching.matcher import (
     EMBEDDING,
     MINUTIAE,
@@ -99,15 +101,19 @@ class Embeddings:
         """The signs of each row, in at most 128 bytes. Compare codes by Hamming distance."""
         return to_codes(self.embeddings)
 
-    def save(self, path: StrPath, *, bits: bool = False) -> None:
+    @checked
+    def save(self, path: StrPath, *, bits: bool = False, overwrite: bool = True) -> None:
         """Writes the attributes to an .npz file of plain arrays, which loads without pickle.
 
         Args:
             path: The file to write.
             bits: Whether the file also gets `codes`.
+            overwrite: Whether any file there may be replaced. If not, only one whose embeddings are
+                all among these is.
         """
         codes: dict[str, Any] = {"codes": self.codes} if bits else {}
-        with atomic(any_path(path)) as scratch, scratch.open("wb") as file:
+        may_replace = None if overwrite else self._includes
+        with atomic(any_path(path), may_replace=may_replace) as scratch, scratch.open("wb") as file:
             np.savez(
                 file,
                 format_version=1,
@@ -119,6 +125,20 @@ class Embeddings:
                 quality=np.array(self.quality or [None] * len(self.names), np.float32),
                 **codes,
             )
+
+    def _includes(self, file: Path) -> bool:
+        saved, rows = read_saved(file), {name: row for row, name in enumerate(self.names)}
+        return all(
+            name in rows and is_same_print(vector, self.embeddings[rows[name]])
+            for name, vector in saved.items()
+        )
+
+
+def read_saved(file: Path) -> dict[str, np.ndarray]:
+    """Returns the vectors of a file that `Embeddings.save` wrote, by name."""
+    with naming_damage(file):
+        arrays = read_npz(file)
+        return dict(zip(arrays["names"].tolist(), arrays["embeddings"], strict=True))
 
 
 class Embedder:
@@ -133,6 +153,7 @@ class Embedder:
         workers: The number of processes that extract minutiae, as for `fpvit.load`.
     """
 
+    @checked
     def __init__(self, model: BaseModel, workers: int | None = None) -> None:
         self._model, self._workers = model, workers
 
@@ -158,6 +179,7 @@ class Embedder:
         """Runs a synthetic print through the model, so that the first real one is not slow."""
         extraction.warm_up(self._model)
 
+    @checked
     @takes_options
     def template(self, prints: Prints, **options: Unpack[PrintOptions]) -> Any:
         """Makes templates of images, all of which must be usable.
@@ -183,6 +205,7 @@ class Embedder:
         found = [Template.from_bytes(one.to_bytes(), name=names.popleft()) for one in made]
         return found[0] if resolver.is_one_print(prints) and len(found) == 1 else found
 
+    @checked
     @takes_options
     def __call__(self, prints: Prints, **options: Unpack[PrintOptions]) -> np.ndarray:
         """Embeds prints, all of which must be usable.
@@ -201,6 +224,7 @@ class Embedder:
         rows = stacked(templates, self._model.identity, EMBEDDING).all_embeddings()
         return rows[0] if resolver.is_one_print(prints) and len(rows) == 1 else rows
 
+    @checked
     @takes_options
     def embed(
         self, prints: Prints, *, distributed: bool = False, **options: Unpack[PrintOptions]
@@ -232,6 +256,7 @@ class Embedder:
         model = str(identity)
         return Embeddings(found.embeddings, names, paths, found.failed, model, found.quality)
 
+    @checked
     @takes_options
     def stream(self, prints: Prints, **options: Unpack[PrintOptions]) -> Iterator[Embedded]:
         """Embeds any number of prints, in memory that does not grow.
@@ -253,6 +278,7 @@ class Embedder:
                 yield Embedded(outcome.name, None, outcome.failure)
         counts.report_notices()
 
+    @checked
     @takes_options
     def compare(
         self,
@@ -278,6 +304,7 @@ class Embedder:
         sources = resolver.pair_of_sources(first, second, options)
         return _compare(self._model, sources, options, self._model.calibration, far)
 
+    @checked
     @takes_options
     def score(self, prints: Prints, **options: Unpack[MatchOptions]) -> Scores:
         """Scores every pair of prints.
@@ -415,7 +442,7 @@ def write_templates(
 
     Args:
         prints: One print, a folder of images, or any iterable of those.
-        out: The folder for the files. A template of the same name there is replaced.
+        out: The folder for the files. A file of the same name there must be the same print's.
         model: A model, as for `load`.
         workers: The number of processes, as for `load`.
 
@@ -431,8 +458,9 @@ def write_templates(
         if outcome.product:
             if outcome.name.startswith("/") or ".." in outcome.name.split("/"):
                 raise InputError(f"The name {outcome.name!r} would lead out of the folder {out}.")
-            written[outcome.name] = out / (outcome.name + TEMPLATE_SUFFIX)
-            outcome.product.save(written[outcome.name])
+            file = written[outcome.name] = out / (outcome.name + TEMPLATE_SUFFIX)
+            is_same = functools.partial(_holds_same_print, outcome.product)
+            write_bytes(file, outcome.product.to_bytes(), may_replace=is_same)
     counts.report()
     return written
 
@@ -480,7 +508,7 @@ def write_minutiae(
 
     Args:
         paths: One print, a folder of images, or any iterable of those.
-        out: The folder for the files.
+        out: The folder for the files. A file of the same name there must have the same content.
         model: The model whose front end finds the minutiae, as for `load`.
         format: The format to write: xyt, xyt-m1 or iso.
         overlay: Whether to draw the minutiae on each print as well, in NAME.overlay.png.
@@ -518,6 +546,12 @@ def needs_own_model(template: Template) -> str:
         f"The template '{template.name}' was made by a calibrated copy of {template.model}, which "
         "has its own thresholds. Give that copy with --model."
     )
+
+
+def _holds_same_print(template: Template, file: Path) -> bool:
+    saved = Template.from_bytes(file)
+    assert saved.embedding is not None and template.embedding is not None
+    return saved.model == template.model and is_same_print(saved.embedding, template.embedding)
 
 
 def _calibration(model: StrPath | None, template: Template | None) -> Calibration:

@@ -48,6 +48,8 @@ from fpvit.networks.network import (
 from fpvit.networks.table import Fused, build, from_description, own_code, to_description
 from fpvit.prints.canvas import Canvas, CanvasSettings, differing_settings, stack
 
+_WEIGHTS = "weights-" + "[0-9a-f]" * 12 + ".safetensors"  # A user's "weights-best" is not ours.
+
 
 @dataclass(frozen=True)
 class Model(BaseModel):
@@ -126,12 +128,18 @@ def assemble(
     return Model(network, canvas, description.get("training", {}), calibration)
 
 
-def save_model(model: Model, folder: Path) -> None:
-    """Writes a bundle. An older bundle there stays valid until its model.json is replaced."""
+def save_model(model: Model, folder: Path, *, is_new: bool = False) -> None:
+    """Writes a bundle. An older bundle there stays valid until its model.json is replaced.
+
+    With `is_new`, an older bundle is refused.
+    """
     files = model.files()
+    if is_new:
+        require_no_other_files(folder)
+    may_replace = storage.never if is_new else None
     for name, content in files.items():
-        storage.write_bytes(folder / name, content, public=True)
-    for old in folder.glob("weights-*.safetensors"):
+        storage.write_bytes(folder / name, content, public=True, may_replace=may_replace)
+    for old in folder.glob(_WEIGHTS):
         if old.name not in files:
             old.unlink()
 
@@ -140,7 +148,7 @@ def require_no_other_files(folder: Path) -> None:
     """Refuses to write a bundle among other files, unless they are what a killed write left."""
     if (folder / DOCUMENT).exists():
         raise InputError(f"{folder} holds a model already. Choose another --out, or delete it.")
-    if not any(folder.glob("weights-*.safetensors")):
+    if not any(folder.glob(_WEIGHTS)):
         storage.require_empty(folder, "a model")
 
 

@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from fpvit.base.arguments import checked
+from fpvit.base.checksums import naming_damage
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, any_path, atomic
+from fpvit.base.storage import MayReplace, StrPath, any_path, atomic
 from fpvit.front_ends.sources import NAMES_SHOWN, Outcome, OutcomeCounts, Source
 from fpvit.inference.model_files import DOCUMENT, BaseModel, ModelIdentity
 from fpvit.inference.template import NO_MODEL, Template
@@ -25,6 +27,8 @@ from fpvit.prints.canvas import Canvas
 from fpvit.prints.minutiae import UNKNOWN, Minutiae
 
 MAX_PRINTS = 10_000  # The whole matrix of this many prints, 50 million pairs, fits in memory.
+_COLUMNS = ["probe", "gallery", "score"]
+_ROUNDING = 0.002  # Two machines' scores for one pair differ by less.
 
 
 @dataclass(frozen=True)
@@ -85,18 +89,43 @@ class Scores:
     names: list[str]
     failed: dict[str, str]
 
-    def save(self, path: StrPath) -> None:
+    @checked
+    def save(self, path: StrPath, *, overwrite: bool = True) -> None:
         """Writes a CSV file with the columns probe, gallery and score, and a line for each pair.
 
         Args:
             path: The file to write.
+            overwrite: Whether any file there may be replaced. If not, only one whose scores are all
+                among these is.
         """
         rows = (
             (row, column, score)
             for row, scores in enumerate(self.scores)
             for column, score in enumerate(scores[row + 1 :].tolist(), start=row + 1)
         )
-        write_listed_scores(any_path(path), self.names, rows)
+        write_listed_scores(any_path(path), self.names, rows, None if overwrite else self._includes)
+
+    def _includes(self, file: Path) -> bool:
+        rows = {as_cell(name): row for row, name in enumerate(self.names)}
+        return all(
+            {one, other} <= rows.keys()
+            and abs(self.scores[rows[one], rows[other]] - score) < _ROUNDING
+            for one, other, score in saved_scores(file)
+        )
+
+
+def saved_scores(file: Path) -> Iterator[tuple[str, str, float]]:
+    """Yields the lines of a file that `Scores.save` wrote, but for the pairs that failed."""
+    with naming_damage(file), file.open(encoding="utf-8", newline="") as text:
+        try:
+            lines = csv.reader(text)
+            if next(lines, None) != _COLUMNS:
+                raise InputError(f"{file} holds no scores.")
+            yield from (
+                (one, other, float(score)) for one, other, score in lines if score != "-inf"
+            )
+        except csv.Error as error:
+            raise InputError(f"{file} holds no scores ({error}).") from error
 
 
 def stacked(templates: Iterable[Template], model: ModelIdentity, scoring: str) -> TemplateSet:
@@ -197,7 +226,10 @@ def require_few_enough(count: int) -> None:
 
 
 def write_listed_scores(
-    path: Path, names: Sequence[str], rows: Iterable[tuple[int, int, float]]
+    path: Path,
+    names: Sequence[str],
+    rows: Iterable[tuple[int, int, float]],
+    may_replace: MayReplace | None = None,
 ) -> None:
     """Writes a line for each row, which has two positions in `names` and their score.
 
@@ -205,13 +237,13 @@ def write_listed_scores(
     """
     shown = list(map(as_cell, names))
     with (
-        atomic(path) as scratch,
+        atomic(path, may_replace=may_replace) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         # The csv module quotes a carriage return only if its lines end with one.
         ending = "\r\n" if any("\r" in name for name in shown) else "\n"
         writer = csv.writer(file, lineterminator=ending)
-        writer.writerow(("probe", "gallery", "score"))
+        writer.writerow(_COLUMNS)
         writer.writerows((shown[row], shown[column], f"{score:.9g}") for row, column, score in rows)
 
 

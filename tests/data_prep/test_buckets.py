@@ -139,7 +139,7 @@ def test_images_and_minutiae_are_read_and_written_in_a_bucket(format_name, few, 
     np.testing.assert_equal(canvas(given, None), expected)
     assert [s.name for s in find_sources(f"{bucket}/few")] == [s.name for s in find_sources(few)]
     on_disk(f"{bucket}/few/{file.name}").write_text("the user's")
-    with pytest.raises(fpvit.InputError, match="lies beside its image"):
+    with pytest.raises(fpvit.InputError, match="did not make it from the same input"):
         fpvit.write_minutiae(image, f"{bucket}/few", format=format_name)
 
 

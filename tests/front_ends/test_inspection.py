@@ -118,7 +118,7 @@ def test_the_users_own_minutiae_are_drawn_and_converted(grey, tmp_path):
     with pytest.raises(fpvit.InputError, match="could overwrite"):
         fpvit.write_minutiae(tmp_path / "in", tmp_path / "in", **own)
     (tmp_path / "in/a.XYT").rename(tmp_path / "in/a.xyt")
-    with pytest.raises(fpvit.InputError, match="holds other minutiae"):
+    with pytest.raises(fpvit.InputError, match="did not make it from the same input"):
         fpvit.write_minutiae(tmp_path / "in", tmp_path / "in")
     assert (tmp_path / "in/a.xyt").read_text() == "100 150 0 80\n"
 

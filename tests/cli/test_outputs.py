@@ -1,0 +1,162 @@
+"""Commands write in any folder, for their owner alone, and replace only what they made."""
+
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fpvit
+from fpvit.inference import embedder
+from tests.support import PLAIN_RUN, SMALL_CANVAS, flags, run_command
+
+IMAGES = sorted((Path(__file__).parents[1] / "released/data/prints").glob("*.png"))
+ODD = "a [1] *?%s %41 {0} #&'é指紋"
+# Each of these commands is given a folder of prints, and writes the file beside it.
+WRITERS = {
+    "template --out out": "out/1.fpt",
+    "minutiae --out out": "out/1.xyt",
+    "minutiae --overlay --out out": "out/1.overlay.png",
+    "embed --out out/x.npz": "out/x.npz",
+    "score --out out/x.csv": "out/x.csv",
+}
+
+
+@pytest.fixture(autouse=True)
+def two_people(tmp_path, monkeypatch):
+    """Ann and Bob each have a 1.png and a 2.png, and the umask hides nothing."""
+    monkeypatch.chdir(tmp_path)
+    for name, images in {"ann": IMAGES[:2], "bob": IMAGES[2:4]}.items():
+        Path(name).mkdir()
+        for number, image in enumerate(images, start=1):
+            shutil.copy(image, f"{name}/{number}.png")
+    Path("out").mkdir()
+    before = os.umask(0)
+    yield
+    os.umask(before)
+
+
+def status_of(line, *more):
+    return run_command(*line.split(), *more)[0]
+
+
+def written(line, prints):
+    return status_of(line, prints, "--model", "v2", "--workers", 1)
+
+
+def mode_of(file):
+    return stat.S_IMODE(Path(file).stat().st_mode)
+
+
+@pytest.mark.parametrize(("line", "name"), WRITERS.items())
+def test_only_what_was_made_from_the_same_input_is_replaced(line, name, capsys):
+    (file := Path(name)).write_text("mine")
+    assert written(line, "ann") == 2 and file.read_text() == "mine"
+    file.unlink()
+    assert written(line, "ann") == 0 and mode_of(file) == 0o600
+    file.chmod(0o640)
+    anns = file.read_bytes()
+    assert written(line, "bob") == 2 and file.read_bytes() == anns
+    assert capsys.readouterr().err.count("did not make it from the same input") == 2
+    shutil.copy(IMAGES[4], "ann/0.png")
+    assert written(line, Path("ann").rename("moved")) == 0 and mode_of(file) == 0o640
+    assert not list(Path("out").glob(".*"))
+
+
+@pytest.mark.parametrize(("line", "name"), WRITERS.items())
+def test_a_file_that_appears_during_a_command_stays(line, name, monkeypatch):
+    def sync(descriptor):
+        Path(name).write_text("theirs")
+
+    monkeypatch.setattr(os, "fsync", sync)  # This is the last step before a file gets its name.
+    assert written(line, "ann") == 2 and Path(name).read_text() == "theirs"
+
+
+@pytest.mark.parametrize("line", ["embed --out x.npz", "score --out x.csv"])
+def test_a_file_of_other_prints_is_refused_before_the_work(line, monkeypatch):
+    Path(line.split()[-1]).touch()  # mktemp leaves such a file.
+    assert written(line, "ann") == 0
+    Path("ann/2.png").rename("ann/3.png")
+    monkeypatch.setattr(embedder, "extract", None)
+    assert written(line, "ann") == 2
+
+
+def test_a_template_that_another_machine_rounded_is_replaced():
+    loaded = fpvit.load("v2", workers=1)
+    rounded = loaded.template("ann/1.png")
+    rounded.embedding[:] += np.random.default_rng(0).normal(0, 1e-4, loaded.width)
+    del vars(rounded)["_content"]
+    rounded.save("out/1.fpt")
+    assert written("template --out out", "ann") == 0
+    assert Path("out/1.fpt").read_bytes() == bytes(loaded.template("ann/1.png")) != bytes(rounded)
+
+
+def test_a_salvaged_gallery_replaces_no_file_that_appears(monkeypatch):
+    assert written("enroll g.db", "ann") == 0
+    monkeypatch.setattr(os, "fsync", lambda _: Path("new.db").write_text("theirs"))
+    assert status_of("check g.db --save-to new.db") == 2 and Path("new.db").read_text() == "theirs"
+
+
+def test_a_model_takes_the_place_of_no_other_weights(run):
+    from fpvit.inference.model import load_model, new_bundle, save_model
+
+    (mine := Path("out/weights-best.safetensors")).write_text("mine")
+    assert status_of("fuse --model v1 --model v2 --out out") == 2 and mine.read_text() == "mine"
+    model, folder = load_model(run), Path("new")
+    with pytest.raises(fpvit.InputError, match="holds a model already"), new_bundle(folder):
+        shutil.copytree(run / "model", folder, dirs_exist_ok=True)
+        save_model(model, folder, is_new=True)
+
+
+@pytest.mark.slow
+def test_every_command_stores_privately_in_a_folder_with_an_odd_name(
+    tmp_path, monkeypatch, undrawn
+):
+    """The folder beside it is what a pattern or a URL would take that name for."""
+    (home := tmp_path / ODD).mkdir()
+    (decoy := tmp_path / ODD.replace("[1]", "1")).mkdir()
+    monkeypatch.chdir(home)
+    sizes = {"window_px": SMALL_CANVAS.window_px, "size_px": SMALL_CANVAS.size_px}
+    canvas, config = " ".join(flags(sizes, "canvas")), " ".join(flags(PLAIN_RUN))
+    train = f"train --config tiny {config} --data @shards --workdir @run --stage @stage"
+    lines = f"""
+        synthesize --fingers 16 --impressions 3 --seed 7 --truth --workers 1 --out @prints
+        synthesize --shards --fingers 2 {canvas} --workers 1 --out @synthetic
+        synthesize --shards --fingers 3 {canvas} --workers 1 --out @synthetic
+        prepare @prints {canvas} --workers 1 --out @shards
+        {train}
+        {train}
+        export --model @run/checkpoints/6 --format bundle --out @bundle
+        export --model @run --format stablehlo --out @graph.stablehlo
+        calibrate @shards --model @run --out @calibrated
+        export --model @run/checkpoints/3 --format bundle --out @early
+        fuse --model @run --model @early --out @fused
+        evaluate @shards --model @run --save-matrix --out @report
+        tabulate @report @run --out @table
+        explain @prints/000001_1.png --model @run --out @explained
+        template @prints/000001_1.png @prints/000002_1.png --model v2 --out @templates
+        minutiae @prints/000001_1.png --overlay --out @minutiae
+        embed @templates --model v2 --out @vectors.npz
+        score @templates --out @scores.csv
+        enroll @people.db @templates
+        reenroll @people.db @prints/000001_1.png --model v2 --allow-missing --out @moved/new.db
+        remove @people.db 000002_1
+        check @people.db --save-to @saved.db
+    """
+    for line in lines.strip().splitlines():
+        # The first name below the folder is odd too.
+        words = [word.replace("@", f"{home}/{ODD}") for word in line.split()]
+        assert run_command(*words)[0] == 0, line
+
+    report = fpvit.check(home)
+    assert report and {finding.state for finding in report.findings} == {"intact"}
+    assert not any(decoy.iterdir()) and len(list(tmp_path.iterdir())) == 5
+    models = ("run/model", "bundle", "graph", "calibrated", "fused", "early")
+    for file in filter(Path.is_file, home.rglob("*")):
+        is_model = str(file).removeprefix(f"{home}/{ODD}").startswith(models)
+        is_open = mode_of(file) & 0o004 and all(
+            mode_of(up) & 0o001 for up in file.parents[: -len(home.parts)]
+        )
+        assert bool(is_open) == is_model, file
