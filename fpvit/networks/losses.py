@@ -1,5 +1,6 @@
 """Defines the training losses and their table. A loss's own weights are dropped after training."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -130,6 +131,19 @@ class CosineMargin(Softmax):
         return scores, self.config.scale * (scores - self.config.margin * own)
 
 
+class AngularMargin(Softmax):
+    """Computes ArcFace, which adds a margin in radians to the angle of the true finger."""
+
+    def scores_and_logits(self, embeddings: Embeddings, own: Array) -> tuple[Array, Array]:
+        scores, margin = _products(unit(embeddings), unit(self.centres[...])), self.config.margin
+        cosine = (scores * own).sum(1, keepdims=True)
+        sine = jnp.sqrt(jnp.maximum(1 - cosine**2, 1e-6))  # At 0 its gradient would be infinite.
+        widened = cosine * math.cos(margin) - sine * math.sin(margin)
+        # Beyond half a turn the cosine would rise again, and push a print away from its finger.
+        widened = jnp.where(cosine > -math.cos(margin), widened, cosine + math.cos(margin) - 1)
+        return scores, self.config.scale * jnp.where(own, widened, scores)
+
+
 class Pairs(Loss):
     """Raises the score of each genuine pair above all the impostor pairs of the batch.
 
@@ -154,6 +168,8 @@ class Pairs(Loss):
 
 
 LOSSES = Table("loss.kind", Loss, {"softmax": Softmax, "margin": CosineMargin, "pairs": Pairs})
+# This name is not reserved, since a user's own ArcFace is likely to have it.
+LOSSES.register("arcface")(AngularMargin)
 
 
 def register_loss(name: str) -> Callable[[Entry], Entry]:

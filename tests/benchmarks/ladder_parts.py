@@ -1,4 +1,4 @@
-"""The options that the ladder tries and fpvit does not offer, as a network and two losses.
+"""The options that the ladder tries and fpvit does not offer, as two networks and a loss.
 
 Use one in a run of your own with: fpvit train --plugin tests/benchmarks/ladder_parts.py ...
 """
@@ -14,7 +14,7 @@ from flax import nnx
 import fpvit
 from fpvit.inference.model import load_model
 from fpvit.networks.layers import unit
-from fpvit.networks.losses import LossConfig, Pairs, Softmax
+from fpvit.networks.losses import LossConfig, Pairs
 from fpvit.networks.published import convert, read_published
 from fpvit.networks.vit import Block, ViT, ViTConfig, patchify
 from fpvit.prints.neighbourhoods import unpack_field
@@ -61,17 +61,6 @@ class OverlappingViT(ViT):
         around = [grid[:, y : y + side, x : x + side] for y in range(3) for x in range(3)]
         around = self.around(jnp.concatenate(around, -1).reshape(len(heat), side**2, -1))
         return super().tokens(canvases) + jnp.pad(around, [(0, 0), (1, 0), (0, 0)])
-
-
-@fpvit.register_loss("arcface")
-class ArcFace(Softmax):
-    """Adds `loss.margin` radians to the angle from a print to its own finger (arXiv 1801.07698)."""
-
-    def scores_and_logits(self, embeddings, own):
-        scores = jnp.inner(unit(embeddings), unit(self.centres[...]))
-        cosine = (scores * own).sum(1, keepdims=True).clip(-0.9999, 0.9999)
-        lowered = jnp.cos(jnp.minimum(jnp.arccos(cosine) + self.config.margin, np.pi))
-        return scores, self.config.scale * jnp.where(own, lowered, scores)
 
 
 @functools.cache

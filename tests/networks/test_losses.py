@@ -1,11 +1,12 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
 from scipy import special
 
-from fpvit.networks.losses import CosineMargin, LossConfig, Pairs
+from fpvit.networks.losses import AngularMargin, CosineMargin, LossConfig, Pairs
 
 
 def test_the_margin_lowers_only_the_true_finger():
@@ -14,6 +15,19 @@ def test_the_margin_lowers_only_the_true_finger():
     loss, accuracy = head(np.float32([[3, 4, 0, 0]]), np.array([1]))
     assert loss == pytest.approx(-special.log_softmax([6, 5.5, 0])[1], abs=1e-5)
     assert accuracy == 1
+
+
+def test_arcface_adds_its_margin_to_the_angle_of_the_true_finger():
+    head = AngularMargin(LossConfig(kind="arcface", margin=0.5, scale=10), 3, 2, nnx.Rngs(0))
+    head.centres[...] = np.float32([[2, 0, 0], [0, 0, 3]])  # The rival's cosine is always 0.
+    angles = np.linspace(0, np.pi, 41, dtype=np.float32)
+    rows = 4 * np.stack([np.cos(angles), np.sin(angles), 0 * angles], axis=1)
+    each = jax.vmap(jax.value_and_grad(lambda row: head(row[None], np.array([0]))[0]))
+    losses, gradients = jax.jit(each)(rows)
+    expected = -special.log_softmax([10 * np.cos(angles + 0.5), 0 * angles], axis=0)[0]
+    within = angles + 0.5 < np.pi
+    np.testing.assert_allclose(losses[within], expected[within], atol=1e-4)
+    assert (np.diff(losses) > 0).all() and np.isfinite(gradients).all()
 
 
 def test_the_pair_loss_against_loops():
