@@ -12,7 +12,7 @@ import numpy as np
 from fpvit import __version__
 from fpvit.base import hosts
 from fpvit.base.errors import InputError
-from fpvit.base.mesh import local_mesh, make_mesh
+from fpvit.base.mesh import make_mesh
 from fpvit.base.storage import absolute, atomic
 from fpvit.base.terminal import progress
 from fpvit.evaluation import systems
@@ -25,7 +25,7 @@ from fpvit.inference import trained_on
 from fpvit.inference.model import Model, history
 from fpvit.inference.model_files import IN_WORKDIR, ModelChoice
 from fpvit.inference.scoring import write_listed_scores
-from fpvit.matching import local_on_devices, matcher
+from fpvit.matching import matcher
 from fpvit.matching.matcher import CODES, EMBEDDING, MINUTIAE, RERANK, WITH_LOCAL_MATCHER
 from fpvit.matching.scores import ScoreMatrix, listed_scores
 
@@ -218,7 +218,7 @@ class ModelScores:
         with progress("match", len(own), "pair") as bar:
             for pairs in filter(len, np.split(own, 1 + np.flatnonzero(np.diff(first[own])))):
                 probe, others = probes[row_of[first[pairs[:1]]]], gallery[row_of[second[pairs]]]
-                found.append(local_on_devices.match(probe, others, local_mesh())[0])
+                found.append(matcher.local_scores(probe, others)[0])
                 bar.update(len(pairs))
         scores = np.full(len(first), -np.inf, np.float32)
         scores[wanted] = hosts.joined_rows(np.hstack(found)) if is_shared else np.hstack(found)

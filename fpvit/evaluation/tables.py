@@ -259,16 +259,21 @@ def _same_person(metrics: Metrics) -> Table:
 
 
 def _configs(metrics: Metrics) -> Table:
-    """Lists the keys that have different values among the models that have them."""
+    """Lists the keys in which the models differ, also those that only some of them have."""
     origins = metrics.get("provenance", {}).get("systems", {})
     configs = {name: one["config"] for name, one in origins.items() if one.get("config")}
     rows: list[list[Cell]] = []
     for key in sorted({key for config in configs.values() for key in config}):
         values = [_as_text(config[key]) if key in config else "" for config in configs.values()]
-        if len({*values} - {""}) > 1:
+        if len({*values} - {""}) > 1 or any(_lacks(config, key) for config in configs.values()):
             rows.append([key, *values])
     note = "A cell is empty if that model does not record the key."
     return Table("Config keys that differ", ["Key", *configs], rows, note, is_prose=True)
+
+
+def _lacks(config: Metrics, key: str) -> bool:
+    """Tells whether a model goes without a key. Only a run has those of training, like `seed`."""
+    return key not in config and ("model.name" if key.startswith("model.") else "seed") in config
 
 
 def provenance(metrics: Metrics) -> Table:

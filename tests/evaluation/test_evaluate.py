@@ -19,6 +19,7 @@ from scipy import stats
 
 import fpvit
 from fpvit import plots
+from fpvit.base.native.library import has_kernels
 from fpvit.cli.main import main
 from fpvit.evaluation.tables import Table
 from fpvit.inference.model import load_model
@@ -313,6 +314,16 @@ def test_tabulate_names_the_keys_in_which_runs_differ(run, shards, undrawn):
     assert own == pytest.approx(load_model(run).training["validation_eer"])
     assert len(table.metrics["differences"]) == 1
     assert "Config keys that differ" in table._repr_html_()
+
+
+@pytest.mark.slow
+def test_listed_pairs_are_matched_by_the_c_kernel(shards, undrawn, monkeypatch):
+    if not has_kernels():
+        pytest.skip("needs the C kernels")
+    monkeypatch.setattr("fpvit.matching.local_on_devices.match", None)
+    monkeypatch.setattr("fpvit.matching.matcher.match_in_numpy", None)
+    found = fpvit.evaluate(shards.path, out="report", protocol="fvc", minutiae_only=True)
+    assert found["systems"]["local matcher"]["eer"] < 0.2
 
 
 @pytest.mark.slow
