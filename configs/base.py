@@ -50,6 +50,9 @@ def get_config() -> ConfigDict:
         },
         # If this is above 0, training keeps only this many of each print's best minutiae.
         "most_minutiae": 0,
+        # If this is above 0, training uses only this many fingers of each data set: the first by
+        # name among those that are not held out.
+        "most_fingers": 0,
         # With a loss on pairs, a batch can be drawn by "prints", by "fingers", which repeats no
         # finger, or by "subjects", which also takes two fingers of a subject together. "auto" is
         # "fingers" for pairs from several data sets, and otherwise "prints".
@@ -61,7 +64,13 @@ def get_config() -> ConfigDict:
             "learning_rate": 1e-4,
             "final_share": 0.1,  # The learning rate decays to this share of its peak.
             "decay_power": 3.0,
+            # The decay takes at most this share of the steps, at their end. Between the warm-up and
+            # the decay, the rate stays at its peak.
+            "decay_share": 1.0,
             "warmup_share": 0.02,  # The warm-up takes this share of the steps.
+            "warmup_steps": 0,  # If this is above 0, it takes the place of `warmup_share`.
+            # `train` adds STEP/LENGTH when a run is made longer, at that step and from that length.
+            "extensions": "",
             "weight_decay": 2e-5,
             "clip_norm": 1.0,  # 0 turns clipping off.
             "average_decay": 0.0,  # Above 0, the model is a moving average of the weights.
@@ -82,7 +91,14 @@ def get_config() -> ConfigDict:
             "contrast": 0.2,
             "noise": 0.3,
         },
-        "validation": {"share": 0.1, "max_fingers": 500, "keep_best": True},
+        "validation": {
+            "share": 0.1,
+            "max_fingers": 500,
+            "seed": 0,  # In a stored run that lacks this key, `seed` chose the held-out fingers.
+            "keep_best": True,
+            # The mean EER of these --validate sets, or of "all", chooses the model.
+            "best_by": "",
+        },
         # These keys apply with --fold. The shares are of the subjects, and were inferred from the
         # paper's pair counts.
         "folds": {"count": 5, "seed": 0, "test_share": 0.1, "validation_share": 0.1},

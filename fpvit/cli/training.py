@@ -87,6 +87,19 @@ def quickstart(out: str, workers: int | None) -> None:
         "hold out the test subjects of this cross-validation fold, counting from 0",
         type=int,
     ),
+    flag(
+        "--validate DATA",
+        "other labelled images or shards to score at every checkpoint; the log names each set by "
+        "its folder, and --config.validation.best_by=NAME lets one choose the model",
+        nargs="+",
+        action="extend",
+        default=[],
+    ),
+    repeatable(
+        "--sweep KEY=A,B",
+        "train with each of these values, in a folder of --workdir each; repeat it for every "
+        "combination, or write KEY,KEY=A:A,B:B for keys that change together",
+    ),
     flag("--dry-run", "check the run and print its parameters, FLOPs and memory, without training"),
     flag(
         "--for DEVICE",
@@ -94,6 +107,9 @@ def quickstart(out: str, workers: int | None) -> None:
         dest="for_device",
     ),
     flag("--save-program FILE", "with --dry-run: write the training step as StableHLO text"),
+    flag(
+        "--show-batch", "draw one batch as the network sees it, in WORKDIR/batch; it shows prints"
+    ),
     flag("--profile", "profile five training steps, for viewing in TensorBoard"),
     _STAGE,
     flags.HOSTS,
@@ -104,13 +120,14 @@ def train(**given: Any) -> None:
     """Train a network on shards, using all devices. The same command resumes a stopped run.
 
     --config.KEY=VALUE overrides a key, as in --config.total_steps=2000 or
-    --config.optimizer.learning_rate=3e-4.
+    --config.optimizer.learning_rate=3e-4. With more total_steps, a finished run goes on.
     """
     from fpvit.base.hosts import is_writer
+    from fpvit.inference.runs import describe_sweep
 
-    bundle = fpvit.train(**given)
+    folder = fpvit.train(**given)
     if not given["dry_run"] and is_writer():
-        print(flags.model_summary(bundle))
+        print(describe_sweep(folder) if given["sweep"] else flags.model_summary(folder))
 
 
 @command(

@@ -1,31 +1,86 @@
-"""Puts several evaluations and training runs into one table and one plot."""
+"""Puts several evaluations, training runs and sweeps into one table and one plot."""
 
 import logging
-from collections.abc import Iterable, Mapping
+import re
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
 from fpvit.base.checksums import naming_damage
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, as_paths
+from fpvit.base.terminal import columns
 from fpvit.evaluation.error_plots import plot_curves, plots_of
 from fpvit.evaluation.evaluate import command_line, of_model, versions
 from fpvit.evaluation.labelled import Selection, TestedPrints, held_out_prints
 from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
 from fpvit.evaluation.protocols import ALL
-from fpvit.evaluation.report import METRICS, html, inline, read_evaluation, write_paper_files
+from fpvit.evaluation.report import (
+    METRICS,
+    html,
+    inline,
+    read_evaluation,
+    write_files,
+    write_paper_files,
+)
 from fpvit.evaluation.systems import Curves, paired_differences, restored_estimates
-from fpvit.evaluation.tables import summary_text, tables_of, warning_lines
+from fpvit.evaluation.tables import (
+    Table,
+    as_csv,
+    summary_text,
+    tables_of,
+    tar_columns,
+    value_at,
+    warning_lines,
+)
 from fpvit.inference.model import load_model
 from fpvit.inference.model_files import ModelChoice, holds_model
+from fpvit.inference.runs import (
+    DIVERGED,
+    FINISHED,
+    SWEEP,
+    holds_run,
+    read_run,
+    read_training,
+    sweep_states,
+    validation_eers,
+)
 from fpvit.matching.matcher import EMBEDDING
+
+_SEED = re.compile(r"(^|(?<=/)|,)seed=\d+$")  # A sweep ends the name of a run in this way.
+# Runs are seeds of one config if they differ in no other keys than these.
+_OF_ONE_RUN = (
+    *("seed", "step", "optimizer.extensions", "input.workers", "input.cache"),
+    *("log_every", "checkpoint_minutes", "keep_checkpoints"),
+)
+_COLUMNS = {"EER": "eer", **tar_columns(["0.01", "0.001"])}
 
 _log = logging.getLogger(__name__)
 
 Report = tuple[dict[str, Any], dict[str, Curves]]  # These are the metrics and the curves.
+
+
+class _Run(NamedTuple):
+    """This tuple holds one seed of a config. One that did not finish has no config and no rates."""
+
+    name: str
+    config: dict[str, Any]
+    rates: dict[str, float]  # The keys are the titles of columns.
+    state: str = FINISHED
+
+
+@dataclass(frozen=True)
+class _SeedTable(Table):
+    """In this table a cell holds a mean and a deviation, which a CSV file has in two columns."""
+
+    numbers: Sequence[Sequence[object]] = ()
+
+    def csv(self) -> bytes:
+        return as_csv(self.numbers)
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +88,9 @@ class Tabulation:
     """This is the result of `tabulate`. Print it, or let a notebook show its tables and its plot.
 
     Attributes:
-        metrics: The keys "systems" and "differences" as in metrics.json, for all the runs.
+        metrics: The keys "systems" and "differences" as in metrics.json, for all the runs. The key
+            "seeds" lists each config with its `name`, its finished `runs`, those that `diverged`,
+            and under `rates` the `mean` and the `deviation` of each column.
         curves: The points of each system's curves, as in curves.json.
     """
 
@@ -41,7 +98,10 @@ class Tabulation:
     curves: dict[str, Curves] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return summary_text(self.metrics)
+        parts = [summary_text(self.metrics)] if self._shows_each_run else []
+        if seeds := _seed_table(self.metrics["seeds"]):
+            parts.append(f"{seeds.title}\n{columns(seeds.terminal_rows())}\n{seeds.note}")
+        return "\n\n".join(parts)
 
     def plot(self) -> Figure:
         """Draws the DET curves of all the systems.
@@ -62,20 +122,31 @@ class Tabulation:
         """
         out = any_path(out)
         write_paper_files(out, tables_of(self.metrics), plots_of(self.curves), self.curves)
+        seeds = _seed_table(self.metrics["seeds"])
+        texts = (seeds.csv(), seeds.markdown(), seeds.latex()) if seeds else (None, None, None)
+        names = (f"tables/seeds.{form}" for form in ("csv", "md", "tex"))
+        write_files(out, dict(zip(names, texts, strict=True)))
         return out
 
     def _repr_html_(self) -> str:
         shown = [table for name, table in tables_of(self.metrics).items() if name != "provenance"]
+        shown = shown if self._shows_each_run else []
+        shown += filter(None, [_seed_table(self.metrics["seeds"])])
         return html("tabulation.html.jinja", tables=shown, plot=inline(self.plot()))
+
+    @property
+    def _shows_each_run(self) -> bool:
+        return bool(self.metrics["systems"]) and not self.metrics["is_sweep"]
 
 
 def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> Tabulation:
     """Puts several runs into one table and one plot, with the config keys that differ.
 
-    Systems that were measured on the same pairs of the same data also get a paired difference.
+    Systems that were measured on the same pairs of the same data also get a paired difference. Runs
+    that differ only in their seed get a mean and a deviation, which is all that a sweep shows.
 
     Args:
-        runs: Folders that `evaluate` wrote, or workdirs. The model of a workdir is measured on
+        runs: Folders that `evaluate` wrote, workdirs or sweeps. The model of a run is measured on
             the fingers that its run held out.
         out: A folder for the tables, the plots and their points.
 
@@ -85,23 +156,63 @@ def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> T
     paths = [path.parent if path.name == METRICS else path for path in as_paths(runs)]
     if not paths:
         raise InputError("Give at least one report of 'fpvit evaluate', or one workdir.")
-    for path in paths:
-        if not (path / METRICS).is_file() and not holds_model(path):
-            raise InputError(f"{path} is neither a report of 'fpvit evaluate' nor a trained run.")
+    states = dict(found := [run for path in paths for run in _runs_in(path)])
+    if FINISHED not in states.values():
+        raise InputError(f"No run of {paths[0]} has finished.")
     if out is not None and (any_path(out) / METRICS).is_file():
         raise InputError(f"{out} holds the report of an evaluation. Choose another --out.")
-    labels = system_names([ModelChoice(path) for path in paths], [])
-    reports = {}
+    labels = system_names([ModelChoice(path) for path, _ in found], [])
+    reports, seeds, tests = {}, [], dict[str, str]()
     for path, label in labels.items():
-        is_report = (path / METRICS).is_file()
-        reports[label] = read_evaluation(path / METRICS) if is_report else _measured(path, label)
+        if states[path] != FINISHED:
+            _log.warning("The run %s is left out: %s.", label, states[path])
+            seeds.append(_Run(label, {}, {}, states[path]))
+        elif (path / METRICS).is_file():
+            reports[label] = read_evaluation(path / METRICS)
+            with naming_damage(path / METRICS, "Evaluate again."):
+                seeds += _seeds_in(label, reports[label], {})
+        else:
+            eers = validation_eers(read_training(path))
+            validated = {f"EER of {name}": eer for name, eer in eers.items()}
+            if validated and not _has_held_out(path):
+                seeds.append(_Run(label, of_model(load_model(path), path)["config"], validated))
+                continue
+            reports[label] = _measured(path, label)
+            seeds += _seeds_in(label, reports[label], validated)
+            tests.setdefault(reports[label][1][label]["measured_on"], label)
     with naming_damage(" or ".join(map(str, paths)), "Evaluate again."):
-        tabulation = _merge_reports(reports)
+        tabulation = _merge_reports(reports, any(map(SWEEP.is_in, paths)))
+    groups = _grouped_by_config(seeds)
+    has_news = any(len(one["runs"]) > 1 or one["rates"].keys() - _COLUMNS for one in groups)
+    tabulation.metrics["seeds"] = groups if has_news or tabulation.metrics["is_sweep"] else []
+    if len(tests) > 1:
+        _log.warning(
+            "The runs %s and %s held out different fingers, so their figures cannot be compared. "
+            "Give their models to 'fpvit evaluate' on one set of prints.",
+            *list(tests.values())[:2],
+        )
     for warning in warning_lines(tabulation.metrics):
         _log.warning("%s", warning)
     if out is not None:
         tabulation.save(out)
     return tabulation
+
+
+def _runs_in(path: Path) -> list[tuple[Path, str]]:
+    """Lists each run of a sweep with its state. Anything else is taken as it is."""
+    if SWEEP.is_in(path):
+        return [(path / name, state) for name, state in sweep_states(path).items()]
+    if not (path / METRICS).is_file() and not holds_model(path):
+        raise InputError(f"{path} is no report of 'fpvit evaluate', trained run or sweep.")
+    return [(path, FINISHED)]
+
+
+def _has_held_out(workdir: Path) -> bool:
+    """Tells whether a run held fingers out. Of a bare model, `held_out_prints` says more."""
+    if not holds_run(workdir):
+        return True
+    run = read_run(workdir)
+    return run.get("fold") is not None or run["config"]["validation"]["share"] > 0
 
 
 def _measured(workdir: Path, name: str) -> Report:
@@ -113,7 +224,7 @@ def _measured(workdir: Path, name: str) -> Report:
     return evaluation.report(ALL, made_by | {"systems": {name: of_model(model, workdir)}})
 
 
-def _merge_reports(reports: Mapping[str, Report]) -> Tabulation:
+def _merge_reports(reports: Mapping[str, Report], is_sweep: bool) -> Tabulation:
     """Joins the systems of some reports. One is named after its report too, unless it is alone."""
     systems, curves, origins = {}, {}, {}
     for label, (metrics, own) in reports.items():
@@ -133,11 +244,86 @@ def _merge_reports(reports: Mapping[str, Report]) -> Tabulation:
     merged = {
         "protocol": protocols.pop() if len(protocols) == 1 else None,
         "systems": systems,
-        "differences": paired_differences(estimates, measured_on),
+        "is_sweep": is_sweep,
+        # A sweep has too many pairs of runs, and its seeds tell more of what is chance.
+        "differences": [] if is_sweep else paired_differences(estimates, measured_on),
         "provenance": {"systems": origins},
         "reports": {label: metrics for label, (metrics, _) in reports.items()},
     }
     return Tabulation(merged, curves)
+
+
+def _seeds_in(label: str, report: Report, validated: Mapping[str, float]) -> list[_Run]:
+    """Returns each system of a report that was trained with a known seed."""
+    found, (metrics, curves) = [], report
+    for name, origin in metrics.get("provenance", {}).get("systems", {}).items():
+        if "seed" in origin.get("config", {}) and (entry := metrics["systems"].get(name)):
+            rates = {title: value_at(entry, path) for title, path in _COLUMNS.items()}
+            rates = {title: rate for title, rate in rates.items() if rate is not None}
+            test = {"scoring": entry["scoring"], "pairs": curves.get(name, {}).get("measured_on")}
+            shown = label if name == label else f"{label}: {name}"
+            found.append(_Run(shown, origin["config"] | test, rates | dict(validated)))
+    return found
+
+
+def _grouped_by_config(runs: Sequence[_Run]) -> list[dict[str, Any]]:
+    """Returns the mean and the sample deviation of each config's rates over its seeds."""
+    groups: list[list[_Run]] = []
+    for run in sorted(runs, key=lambda run: run.state != FINISHED):
+        if own := next((one for one in groups if _is_another_seed(run, one)), None):
+            own.append(run)
+        else:
+            groups.append([run])
+    entries = []
+    for group in sorted(groups, key=lambda group: min(map(runs.index, group))):
+        rates = {}
+        finished = [run for run in group if run.state == FINISHED]
+        for title in group[0].rates:
+            if all(title in run.rates for run in finished):
+                values = [run.rates[title] for run in finished]
+                deviation = statistics.stdev(values) if len(values) > 1 else None
+                rates[title] = {"mean": statistics.fmean(values), "deviation": deviation}
+        names = dict.fromkeys(_SEED.sub("", run.name) or "all seeds" for run in group)
+        entries.append(
+            {
+                "name": ", ".join(names),
+                "runs": [run.name for run in finished],
+                "diverged": [run.name for run in group if run.state == DIVERGED],
+                "rates": rates,
+            }
+        )
+    return entries
+
+
+def _is_another_seed(run: _Run, group: Sequence[_Run]) -> bool:
+    first = group[0]
+    are_swept = bool(_SEED.search(run.name) and _SEED.search(first.name))
+    if are_swept and _SEED.sub("", run.name) != _SEED.sub("", first.name):
+        return False
+    if not run.config:
+        return are_swept
+    ours, theirs = (one.config | dict.fromkeys(_OF_ONE_RUN) for one in (run, first))
+    return ours == theirs and all(run.config["seed"] != one.config["seed"] for one in group)
+
+
+def _seed_table(groups: Sequence[Mapping[str, Any]]) -> _SeedTable | None:
+    if not groups:
+        return None
+    titles = list(dict.fromkeys(title for group in groups for title in group["rates"]))
+    counts = {"Seeds": "runs"}
+    if any(group["diverged"] for group in groups):
+        counts["Diverged"] = "diverged"
+    rows: list[list[Any]] = []
+    both = [f"{title}{end}" for title in titles for end in ("", " deviation")]
+    numbers: list[list[Any]] = [["Config", *counts, *both]]
+    for group in groups:
+        start = [group["name"], *(len(group[key]) for key in counts.values())]
+        rates = [group["rates"].get(title, {"mean": None, "deviation": None}) for title in titles]
+        parts = [[f"{100 * one:.2f}" for one in r.values() if one is not None] for r in rates]
+        rows.append([*start, *(" ± ".join(part) or "n/a" for part in parts)])
+        numbers.append([*start, *(one for rate in rates for one in rate.values())])
+    note = "Rates are in percent, as the mean ± the standard deviation of the finished seeds."
+    return _SeedTable("Means over seeds", ["Config", *counts, *titles], rows, note, numbers=numbers)
 
 
 def _few_points(entry: Mapping[str, Any]) -> Curves:

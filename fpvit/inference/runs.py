@@ -16,12 +16,16 @@ import numpy as np
 from fpvit.base.checksums import damaged, is_intact, naming_damage, without_checksum
 from fpvit.base.errors import InputError
 from fpvit.base.storage import decode_document, exclusive, require_empty, write_document
-from fpvit.base.terminal import aligned
+from fpvit.base.terminal import aligned, columns, printable
 from fpvit.data.labels import FOLDS, Fold, hold_out, read_folds
 from fpvit.data.records import Label
 from fpvit.inference.model_files import bundle_folder, holds_model, read_description, updated_record
 
 CHECKPOINTS, METRICS = "checkpoints", "metrics.jsonl"
+# A log and a model have the EER of the held-out fingers under this key, and that of each
+# --validate set under this key, a slash and the set's name.
+EER = "validation_eer"
+FINISHED, UNFINISHED, DIVERGED = "finished", "unfinished", "diverged"
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,13 @@ RUN = JobRecord(
     job="a run",
     remedy="choose a new --workdir; --init-from {folder} carries the weights over",
 )
+SWEEP = JobRecord(
+    file="sweep.json",
+    kind="fpvit sweep",
+    version=1,
+    needs=("keys", "runs"),
+    job="a sweep",
+)
 RECIPE = JobRecord(
     file="recipe.json",
     kind="fpvit recipe",
@@ -154,6 +165,8 @@ def decode_run(content: bytes, place: Any) -> dict[str, Any]:
     run = decode_document(content, place, RUN.kind, RUN.version, RUN.needs)
     with naming_damage(place):
         data = {key: run["data"][key] for key in ("path", "identity")}
+        # Before it had a seed of its own, the split followed the seed of training.
+        run["config"]["validation"].setdefault("seed", run["config"]["seed"])
         return run | {"data": run["data"] | data, "init_from": updated_record(run.get("init_from"))}
 
 
@@ -185,9 +198,8 @@ def held_out_of(workdir: Path, labels: Sequence[Label]) -> np.ndarray:
     """Returns the positions of the prints that a run validated on, among those of its shards."""
     if fold := fold_of(workdir):
         return fold.positions("validation", labels)
-    config = read_run(workdir)["config"]
-    validation = config["validation"]
-    return hold_out(labels, validation["share"], validation["max_fingers"], config["seed"])[1]
+    validation = read_run(workdir)["config"]["validation"]
+    return hold_out(labels, validation["share"], validation["max_fingers"], validation["seed"])[1]
 
 
 def read_training(model: Path) -> dict[str, Any]:
@@ -199,7 +211,41 @@ def is_finished(workdir: Path) -> bool:
     """Tells whether a run is done. It reads the model and the log, so checkpoints may be gone."""
     if not holds_model(workdir) or not (logged := read_metrics(workdir)):
         return False
-    return logged[-1]["step"] == read_training(workdir)["total_steps"]
+    # The model may be from before the run was made longer. Older records state no length.
+    length = read_run(workdir).get("total_steps") or read_training(workdir)["total_steps"]
+    return logged[-1]["step"] == length
+
+
+def validation_eers(figures: Mapping[str, Any]) -> dict[str, float]:
+    """Returns the EER of each --validate set by name, from a log entry or a model's record."""
+    start = f"{EER}/"
+    return {key.removeprefix(start): eer for key, eer in figures.items() if key.startswith(start)}
+
+
+def sweep_states(folder: Path) -> dict[str, str]:
+    """Tells of each run of a sweep, by the name of its folder, how far it has come."""
+    states = {}
+    for name, run in SWEEP.read(folder)["runs"].items():
+        if run.get(DIVERGED):
+            states[name] = DIVERGED
+        else:
+            states[name] = FINISHED if is_finished(folder / name) else UNFINISHED
+    return states
+
+
+def describe_sweep(folder: Path) -> str:
+    """Returns a table of a sweep's runs, with the step and the EERs of each finished model."""
+    rows = []
+    for name, state in sweep_states(folder).items():
+        rows.append({"Run": name, "State": state})
+        if state == FINISHED:
+            training = read_training(folder / name)
+            eers = {f"EER of {printable(n)}": eer for n, eer in validation_eers(training).items()}
+            eers = {"EER": training[EER]} | eers
+            rows[-1] |= {"Step of the model": f"{training['step']:,}"}
+            rows[-1] |= {title: f"{eer:.2%}" for title, eer in eers.items() if eer is not None}
+    header = list(dict.fromkeys(title for row in rows for title in row))
+    return columns([header, *([row.get(title, "") for title in header] for row in rows)])
 
 
 def read_metrics(workdir: Path, until: int | None = None) -> list[dict[str, float]]:

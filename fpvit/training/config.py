@@ -4,10 +4,12 @@ import hashlib
 import importlib
 import json
 import math
+import re
 from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 from flax import traverse_util
 from ml_collections import ConfigDict
@@ -50,6 +52,7 @@ _AT_MOST = {
     "seed": 2**31 - 1,
     "loss.margin": 1,
     "optimizer.average_decay": 1,
+    "optimizer.decay_share": 1,
     "optimizer.final_share": 1,
     "optimizer.warmup_share": 1,
     "augmentation.scale": 0.5,
@@ -63,6 +66,8 @@ _AT_MOST = {
     "validation.share": 0.9,
     "input.workers": 256,
 }
+# These augmentations make new fingers, for which a classifier has no class.
+_NEW_FINGERS = ("reshape_fingers", "reshape_px", "mirrored_every")
 # These keys do not change what a run learns, except by rounding.
 _FREE_TO_CHANGE = {
     *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
@@ -98,7 +103,9 @@ def load_config(
     unused = (built_in | base.defaults_for(given)).keys() - defaults.keys()
     changes = {key: value for key, value in given.items() if key not in unused} | overrides
     own_keys = base.own_keys(given | overrides) | (defaults.keys() - built_in.keys())
-    return _changed(defaults, changes, own_keys)
+    config = _changed(defaults, changes, own_keys)
+    _require_fitting_loss(config)
+    return config
 
 
 def config_for_run(
@@ -173,15 +180,9 @@ def config_identity(config: ConfigDict) -> str:
 
 def draw_of(config: ConfigDict, data_sets: int) -> str:
     """Returns the config's `draw_by`, with "auto" decided for so many data sets."""
-    in_pairs = LOSSES[config.loss.kind].in_pairs
-    if config.draw_by in (FINGERS, SUBJECTS) and not in_pairs:
-        raise InputError(
-            f"draw_by={config.draw_by} draws pairs of prints, which the loss {config.loss.kind} "
-            "does not use. Set it to auto, or use --config.loss.kind=pairs"
-        )
     if config.draw_by != "auto":
         return config.draw_by
-    return FINGERS if in_pairs and data_sets > 1 else PRINTS
+    return FINGERS if LOSSES[config.loss.kind].in_pairs and data_sets > 1 else PRINTS
 
 
 def rows_together(config: ConfigDict) -> int:
@@ -205,6 +206,19 @@ def require_divisible(config: ConfigDict, devices: int, key: str = "batch_size")
         raise InputError(
             f"batch_size={config.batch_size} does not divide among {devices} devices{steps}"
             f"{groups}. Try --config.{key}={math.ceil(config.batch_size / multiple) * multiple}"
+        )
+
+
+def _require_fitting_loss(config: ConfigDict) -> None:
+    """Names all the keys that need a loss on pairs, if the config has another loss."""
+    if LOSSES[config.loss.kind].in_pairs:
+        return
+    remedies = ["draw_by=auto"] if config.draw_by in (FINGERS, SUBJECTS) else []
+    remedies += [f"augmentation.{key}=0" for key in _NEW_FINGERS if config.augmentation[key]]
+    if remedies:
+        raise InputError(
+            f"The loss {config.loss.kind} does not train on pairs of prints, which other keys of "
+            f"the config need. Add {' '.join(f'--config.{one}' for one in remedies)}"
         )
 
 
@@ -232,6 +246,10 @@ def _checked(key: str, value: Any) -> Any:
         raise unknown(key, value, CACHES)
     if key.endswith("draw_by") and value not in DRAWS:
         raise unknown(key, value, DRAWS)
+    if key.endswith("most_fingers") and value == 1:
+        raise InputError(f"{key} must be at least 2, or 0 for all the fingers.")
+    if key.endswith("optimizer.extensions") and not re.fullmatch(r"(\d+/[1-9]\d*(,|$))*", value):
+        raise InputError(f"{key} must be a list of STEP/LENGTH, such as 500/500,800/1000.")
     if key.endswith("input.workers") and value < 0:
         if value != AUTOMATIC:
             raise InputError(f"{key} must be at least 0, or {AUTOMATIC} for an automatic choice.")
@@ -245,11 +263,36 @@ def _checked(key: str, value: Any) -> Any:
 
 
 def make_schedule(config: ConfigDict, total_steps: int) -> optax.Schedule:
-    """Returns a schedule with a linear warm-up and then a polynomial decay."""
-    peak = config.learning_rate
-    warmup = round(config.warmup_share * total_steps)
+    """Returns a schedule with a linear warm-up, any constant stretch, and a polynomial decay.
+
+    A run that was made longer keeps the rates that it has had. From there it passes to the longer
+    run's schedule, in as many steps as its warm-up took, because the rate may have to rise again.
+    """
+    extensions = [tuple(map(int, one.split("/"))) for one in config.extensions.split(",") if one]
+    lengths = [*(length for _, length in extensions), total_steps]
+    warmup = config.warmup_steps or round(config.warmup_share * lengths[0])
+    schedule = _of_one_length(config, warmup, lengths[0])
+    for (step, old), new in zip(extensions, lengths[1:], strict=True):
+        if not step <= old < new:
+            raise InputError(
+                f"optimizer.extensions={config.extensions} does not fit {total_steps:,} steps."
+            )
+        longer, passing = _of_one_length(config, warmup, new), min(warmup, (new - step) // 2)
+        schedule = _blended(schedule, longer, step, passing)
+    return schedule
+
+
+def _of_one_length(config: ConfigDict, warmup: int, steps: int) -> optax.Schedule:
+    peak, decay_from = config.learning_rate, max(warmup, steps - round(config.decay_share * steps))
     rise = optax.linear_schedule(peak / (warmup + 1), peak, max(1, warmup))
     fall = optax.polynomial_schedule(
-        peak, peak * config.final_share, config.decay_power, max(1, total_steps - warmup - 1)
+        peak, peak * config.final_share, config.decay_power, max(1, steps - decay_from - 1)
     )
-    return optax.join_schedules([rise, fall], [warmup])
+    parts = [rise, optax.constant_schedule(peak), fall]
+    joined = optax.join_schedules(parts, [warmup, decay_from])
+    return lambda step: joined(jnp.minimum(step, steps - 1))
+
+
+def _blended(old: optax.Schedule, new: optax.Schedule, start: int, steps: int) -> optax.Schedule:
+    share = optax.linear_schedule(0.0, 1.0, steps + 1, max(0, start - 1))
+    return lambda step: old(step) + share(step) * (new(step) - old(step))

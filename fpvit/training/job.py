@@ -4,12 +4,13 @@ A job checks all of that before anything is written. It then records it in the w
 the same run resumes there.
 """
 
+import contextlib
 import functools
 import json
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,25 +24,36 @@ from fpvit.base import hosts
 from fpvit.base.errors import InputError
 from fpvit.base.mesh import FSDP, make_mesh
 from fpvit.base.plugins import registered
-from fpvit.base.storage import StrPath, require_empty
+from fpvit.base.storage import StrPath, is_remote, remove_folder, require_empty
 from fpvit.data.batches import Batches
 from fpvit.data.dataset import Dataset, Mixture
-from fpvit.data.labels import FOLDS, Folds, FoldSettings, Owners, hold_out, occurring
+from fpvit.data.labels import FOLDS, Folds, FoldSettings, Owners, hold_out, occurring, renumbered
 from fpvit.data.records import Label, canvas_in
-from fpvit.inference import trained_on
+from fpvit.data.staging import staged
+from fpvit.inference import runs, trained_on
 from fpvit.inference.checkpoints import intact_step, steps_done
 from fpvit.inference.model import Model, load_model, single_networks, weights_of
-from fpvit.inference.model_files import holds_model, recorded_name
+from fpvit.inference.model_files import IN_WORKDIR, holds_model, recorded_name
 from fpvit.inference.runs import CHECKPOINTS, METRICS, RUN, describe_data, holds_run, read_run
 from fpvit.networks.layers import cudnn_fault
 from fpvit.networks.published import convert, is_published, place_of, read_published
 from fpvit.networks.table import from_training_config, require_settings, to_description
 from fpvit.networks.vit import LAYER_KEYS, ViTConfig
 from fpvit.prints.canvas import CanvasSettings
-from fpvit.training.config import config_identity, deciding_values, draw_of, flatten, load_config
+from fpvit.training.config import (
+    config_identity,
+    deciding_values,
+    draw_of,
+    flatten,
+    load_config,
+    overridden,
+)
 from fpvit.training.step import Trainer
+from fpvit.training.validation import ValidationSet, deciding_names
 
 _MOST_RANKED = 1 << 16  # Of more training prints, a model records an evenly spread sample.
+_MOST_EPOCHS = 500  # The presets take 30 to 150 on the data that they are meant for.
+_LENGTH, _EXTENSIONS = ("epochs", "total_steps"), "optimizer.extensions"
 
 _log = logging.getLogger(__name__)
 
@@ -70,17 +82,26 @@ class Job:
     stage: Path | Literal[False] | None
     # If this is given, the run trains on the prints at these positions, and validates on none.
     only: np.ndarray | None = None
+    validate: dict[str, ValidationSet] = field(default_factory=dict)  # The keys are their names.
 
     def __post_init__(self) -> None:
         self.data = _as_begun(self.workdir, self.data)
         facts = {"version": [__version__, jax.__version__], "data": self.data.identity}
-        flags = {"--fold": self.fold, "--init-from": self.init_from is None}
+        flags: dict[str, Any] = {"--fold": self.fold, "--init-from": self.init_from is None}
+        flags["--validate"] = [(name, len(one.labels)) for name, one in self.validate.items()]
         hosts.require_alike({**facts, **flags, **flatten(self.config)})
+        self.chosen_on = deciding_names(self.config, list(self.validate))
+        done, recorded = hosts.on_writer(self._progress)
+        before = None if recorded is None else load_config(ConfigDict(recorded))
+        if before:
+            self.config = _with_own_split(self.config, before)
         if self.only is None:
             self.plan = plan_mixture(self.config, self.data, self.fold)
         else:
             (shards,) = self.data.sets
             self.plan = _plan_for(self.config, shards.labels, self.only)
+        if before:
+            self.config = _with_extensions(self.config, before, done, len(self.plan.used))
         self._parent = None if self.init_from is None else origin_of(self.init_from)
         hosts.on_writer(self._require_own_folder)
         hosts.require_shared(self.workdir)
@@ -91,6 +112,8 @@ class Job:
         sizes = self.data.settings, self.plan.classes, self.plan.total_steps
         trainer = _trainer(json.dumps(self.config.to_dict()), *sizes, make_mesh(), registered())
         self.data.require_parts((*trainer.reads, *trainer.parts))
+        for prints in self.validate.values():
+            prints.require_parts(trainer.reads)
         return trainer
 
     def batches(self, data: Mixture) -> Batches:
@@ -99,17 +122,52 @@ class Job:
         form = (trainer.parts, trainer.loss.in_pairs, config.most_minutiae, draw_by)
         return Batches(data, self.plan.used, config.batch_size, config.seed, *form)
 
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[Mixture]:
+        """Yields the job's data, read from local copies that last until the block ends."""
+        with contextlib.ExitStack() as stack:
+            sets = [one.extended or one for one in self.data.sets]
+            copies = [stack.enter_context(staged(one, self.stage)) for one in sets]
+            lacks_room = self.stage is None and any(is_remote(copy.path) for copy in copies)
+            if any(hosts.exchange(lacks_room)):
+                _log.warning(
+                    "There is no room for a local copy of the shards, so every print is a request "
+                    "to the bucket. --stage DIR on a larger disk is much faster."
+                )
+            yield self.data.read_from(copies)
+
     def resumable_step(self) -> int | None:
         """Returns the last intact step or None, and refuses a workdir that holds another run."""
+        self.require_same_run()
+        return intact_step(self.workdir / CHECKPOINTS)
+
+    def require_same_run(self) -> None:
+        """Refuses a workdir that holds another run, unless this is that run made longer."""
         workdir, begun = self.workdir, steps_done(self.workdir) > 0
         # Without checkpoints a run starts anew, but only the same run may replace a model.
-        if begun or (holds_run(workdir) and holds_model(workdir)):
-            run = read_run(workdir)
-            changes = differences(run, self.config, self.data.identity, self._parent, self.fold)
-            RUN.refuse(workdir, changes)
-            if run["init_from"] and not (begun or self._parent):
-                raise InputError(f"{workdir} holds a fine-tuned model. Choose a new --workdir.")
-        return intact_step(workdir / CHECKPOINTS)
+        if not (begun or _holds_trained_model(workdir)):
+            return
+        run, inputs = read_run(workdir), (self.data.identity, self._parent, self.fold)
+        changes = differences(run, self.config, *inputs, may_grow=begun, prints=len(self.plan.used))
+        chosen_on = run.get("chosen_on", {})
+        if not changes and chosen_on != self._chosen_on_identities:
+            changes.append(
+                f"other prints to choose the model by (--validate {' '.join(chosen_on)})"
+            )
+        RUN.refuse(workdir, changes)
+        if run["init_from"] and not (begun or self._parent):
+            raise InputError(f"{workdir} holds a fine-tuned model. Choose a new --workdir.")
+
+    def warn(self) -> None:
+        """Warns of settings that are likely to waste the run."""
+        config = self.config
+        for shards, epochs in zip(self.data.sets, self._epochs(), strict=True):
+            warn_of_epochs(epochs, shards.path)
+        if config.most_fingers > self.plan.fingers:
+            words = f"{config.most_fingers:,}", f"{self.plan.fingers:,}"
+            _log.warning("most_fingers is %s, but there are only %s to train on.", *words)
+        if config.loss.kind in ("margin", "arcface") and not config.loss.margin:
+            _log.warning("The loss %s has no margin. Set --config.loss.margin.", config.loss.kind)
 
     def initial_weights(self) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
         """Returns the weights of `init_from` by name, and a record of how they were trained."""
@@ -117,6 +175,12 @@ class Job:
             return {}, None
         architecture, shards = from_training_config(self.config.model), self.data.sets[0]
         return initial_weights(self.init_from, architecture, shards.settings, shards.path)
+
+    def discard_start(self) -> None:
+        """Removes the starting weights that an earlier try exported, if it got no further."""
+        workdir = self.workdir
+        if holds_run(workdir) and holds_model(workdir) and not _holds_trained_model(workdir):
+            remove_folder(workdir / IN_WORKDIR)
 
     def claim(self, resuming: bool, before: dict[str, Any] | None) -> dict[str, Any]:
         """Records the run in its workdir, and returns what its models say about their training."""
@@ -129,7 +193,9 @@ class Job:
         if len(sets) > 1:
             data |= {"sets": sets, "mix": self.data.weights}
         start = {"init_from": parent, "before": before, "fold": self.fold}
-        RUN.write(self.workdir, {"config": self.config.to_dict(), "data": data, **start})
+        record = {"config": self.config.to_dict(), "data": data, **start}
+        record |= {"total_steps": self.plan.total_steps, "chosen_on": self._chosen_on_identities}
+        RUN.write(self.workdir, record)
         if self.plan.folds and self.fold is not None:
             self.plan.folds.write(self.workdir / FOLDS, self.fold)
         return {
@@ -164,6 +230,14 @@ class Job:
         return f"{words} ({', '.join(each)})"
 
     @property
+    def epochs_in_words(self) -> str:
+        """Says how often the whole run draws each print."""
+        counts = [f"{one:,.0f}" if one >= 100 else f"{one:.3g}" for one in self._epochs()]
+        if len(counts) == 1:
+            return counts[0]
+        return ", ".join(f"{n} of {s.path}" for n, s in zip(counts, self.data.sets, strict=True))
+
+    @property
     def devices_in_words(self) -> str:
         """Says which devices and hosts the run uses, and in which precision."""
         mesh = self.trainer.mesh
@@ -173,6 +247,25 @@ class Job:
         if FSDP in mesh.shape:
             words += f", weights split over {mesh.shape[FSDP]}"
         return f"{words}, {self.trainer.runtime.dtype}"
+
+    def _epochs(self) -> list[float]:
+        """Returns the number of epochs of each data set."""
+        sizes = [len(own) for _, own in self.data.divided(self.plan.used)]
+        shares = self.data.weights or [size / sum(sizes) for size in sizes]
+        drawn = self.plan.total_steps * self.config.batch_size
+        return [drawn * share / size for share, size in zip(shares, sizes, strict=True)]
+
+    @property
+    def _chosen_on_identities(self) -> dict[str, str]:
+        return {name: self.validate[name].identity for name in self.chosen_on}
+
+    def _progress(self) -> tuple[int, dict[str, Any] | None]:
+        """Returns the step of the last checkpoint, and the config of any run that has a result."""
+        if not holds_run(self.workdir):
+            return 0, None
+        done = steps_done(self.workdir)
+        has_result = done or _holds_trained_model(self.workdir)
+        return done, read_run(self.workdir)["config"] if has_result else None
 
     def _require_own_folder(self) -> None:
         workdir = self.workdir
@@ -192,17 +285,26 @@ def differences(
     data: str | None,
     init_from: str | None,
     fold: int | None,
+    *,
+    may_grow: bool = True,
+    prints: int | None = None,
 ) -> list[str]:
     """Describes each way in which a recorded `run` was begun differently from this one.
 
-    `data` is the identity of the shards. If it or `init_from` is None, it is not compared.
+    `data` is the identity of the shards. If it or `init_from` is None, it is not compared. With
+    `may_grow`, a greater length is no difference. Epochs are compared with steps only if the number
+    of training `prints` is given.
     """
-    before, now = flatten(load_config(ConfigDict(run["config"]))), deciding_values(config)
+    recorded = load_config(ConfigDict(run["config"]))
+    before, now = flatten(recorded), deciding_values(_with_own_split(config, recorded))
+    ignored = [_EXTENSIONS]
+    if may_grow and not _is_shorter(config, recorded, prints):
+        ignored += _LENGTH
     keys = [*now, *(key for key in before if key not in flatten(config))]
     changes = [
         f"{key}={before.get(key, 'unset')} (now {now.get(key, 'unset')})"
         for key in keys
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and key not in ignored
     ]
     if data not in (None, run["data"]["identity"]):
         changes.append(f"other data (it was in {describe_data(run)})")
@@ -222,14 +324,15 @@ def make_plan(
     """
     if fold is None:
         sizes = config.validation.share, config.validation.max_fingers
-        used, held_out = hold_out(labels, *sizes, config.seed)
+        used, held_out = hold_out(labels, *sizes, config.validation.seed)
         return replace(_plan_for(config, labels, used), held_out=held_out)
     settings = FoldSettings(**config.folds)
     settings.require(fold)
     folds = Folds(labels, failed, settings)
     used, held_out = (folds.positions(fold, part) for part in ("train", "validation"))
     plan = _plan_for(config, labels, used)
-    return replace(plan, held_out=held_out, classes=folds.most_fingers, folds=folds)
+    classes = min(folds.most_fingers, config.most_fingers or folds.most_fingers)
+    return replace(plan, held_out=held_out, classes=classes, folds=folds)
 
 
 def plan_mixture(config: ConfigDict, data: Mixture, fold: int | None) -> Plan:
@@ -258,6 +361,16 @@ def plan_mixture(config: ConfigDict, data: Mixture, fold: int | None) -> Plan:
 def steps_of(config: ConfigDict, prints: int) -> int:
     """Returns the config's `total_steps`, or else the steps that its epochs take over `prints`."""
     return config.total_steps or math.ceil(config.epochs * prints / config.batch_size)
+
+
+def warn_of_epochs(epochs: float, shards: object) -> None:
+    """Warns if a run draws each print so often that it will learn the prints by heart."""
+    if epochs > _MOST_EPOCHS:
+        _log.warning(
+            "The run takes %s epochs of %s, so the network is likely to learn its prints by heart. "
+            "Train on more fingers, or for fewer steps, as with --config.epochs=100",
+            *(f"{epochs:,.0f}", shards),
+        )
 
 
 def origin_of(source: StrPath) -> str:
@@ -293,8 +406,45 @@ def initial_weights(
 
 def _plan_for(config: ConfigDict, labels: Sequence[Label], used: np.ndarray) -> Plan:
     """Returns the plan of a run that trains on the prints at `used`, and validates on none."""
-    fingers = Owners.of(labels).finger_count(used)
+    owners = Owners.of(labels)
+    if config.most_fingers:
+        used = used[renumbered(owners.fingers[used]) < config.most_fingers]
+    fingers = owners.finger_count(used)
     return Plan(used, used[:0], fingers, fingers, steps_of(config, len(used)), None)
+
+
+def _holds_trained_model(workdir: Path) -> bool:
+    """Tells whether a run has a model, other than the start that fine-tuning exports at once."""
+    if not (holds_run(workdir) and holds_model(workdir)):
+        return False
+    with contextlib.suppress(InputError, KeyError):
+        return runs.read_training(workdir)["step"] > 0 or runs.is_finished(workdir)
+    return True
+
+
+def _with_own_split(config: ConfigDict, before: ConfigDict) -> ConfigDict:
+    """Keeps the split of a run that was begun when `seed` chose the held-out fingers too."""
+    if not config.validation.seed and before.validation.seed == before.seed == config.seed:
+        return overridden(config, {"validation.seed": config.seed})
+    return config
+
+
+def _with_extensions(config: ConfigDict, before: ConfigDict, done: int, prints: int) -> ConfigDict:
+    """Notes in the config each time that the run was made longer, which its schedule depends on."""
+    extensions, length = [before.optimizer.extensions], steps_of(before, prints)
+    if steps_of(config, prints) < length:
+        return config  # The run will be refused.
+    if steps_of(config, prints) > length:
+        extensions.append(f"{min(done, length)}/{length}")
+    return overridden(config, {_EXTENSIONS: ",".join(filter(None, extensions))})
+
+
+def _is_shorter(config: ConfigDict, before: ConfigDict, prints: int | None) -> bool:
+    if prints is not None:
+        return steps_of(config, prints) < steps_of(before, prints)
+    if config.total_steps and before.total_steps:
+        return config.total_steps < before.total_steps
+    return not (config.total_steps or before.total_steps) and config.epochs < before.epochs
 
 
 def _as_begun(workdir: Path, data: Mixture) -> Mixture:

@@ -4,6 +4,7 @@ Every command that trains a model comes here, through `train` or `tune`.
 """
 
 import contextlib
+import functools
 import json
 import logging
 import math
@@ -24,13 +25,12 @@ from fpvit.base import deadline, hosts, storage
 from fpvit.base.checksums import sealed, without_checksum
 from fpvit.base.errors import InputError
 from fpvit.base.machine import own_share
-from fpvit.base.mesh import local_mesh, make_mesh, max_over_hosts
+from fpvit.base.mesh import max_over_hosts
 from fpvit.base.storage import StrPath
 from fpvit.base.terminal import progress
-from fpvit.data.batches import choose_route, finger_classes
+from fpvit.data.batches import Route, choose_route
 from fpvit.data.dataset import Dataset, Mixture
-from fpvit.data.staging import Stage, staged
-from fpvit.evaluation.verification import roc_of_matrix
+from fpvit.data.staging import Stage
 from fpvit.inference import runs
 from fpvit.inference.checkpoints import (
     Checkpoints,
@@ -38,12 +38,12 @@ from fpvit.inference.checkpoints import (
     set_aside_after,
     steps_done,
 )
-from fpvit.inference.model import Model, embed_canvases, save_model
+from fpvit.inference.model import Model, save_model
 from fpvit.inference.model_files import IN_WORKDIR, holds_model, read_description
-from fpvit.matching.scores import ScoreMatrix
 from fpvit.networks.losses import Metrics
 from fpvit.networks.network import Network
 from fpvit.prints.canvas import Canvas
+from fpvit.training.batch_picture import log_batch
 from fpvit.training.config import config_for_run
 from fpvit.training.dry_run import check_job
 from fpvit.training.job import Job
@@ -56,6 +56,8 @@ from fpvit.training.pace import (
     step_flops,
 )
 from fpvit.training.step import State, Trainer
+from fpvit.training.sweep import Diverged, Sweep, Values, naming, runs_of
+from fpvit.training.validation import Validator, open_sets
 
 _BOARD = "tensorboard"
 _UPLOAD_EVERY_S = 60
@@ -65,10 +67,6 @@ _POSTFIX = (
 )
 
 _log = logging.getLogger(__name__)
-
-
-class Diverged(InputError):
-    """The loss or the weights are not finite."""
 
 
 def train(
@@ -85,10 +83,14 @@ def train(
     for_device: str | None = None,
     save_program: StrPath | None = None,
     mix: Sequence[float] | None = None,
+    validate: StrPath | Sequence[StrPath] = (),
+    sweep: Values = (),
+    show_batch: bool = False,
 ) -> Path:
     """Trains a network on prepared shards, or resumes the run that `workdir` holds.
 
-    After `jax.distributed.initialize()`, every host must make this call.
+    A run goes on, even if it had finished, when its `total_steps` or `epochs` are raised. After
+    `jax.distributed.initialize()`, every host must make this call.
 
     Args:
         config: The name of a preset, a Python file with `get_config()`, or a config. With None,
@@ -108,23 +110,47 @@ def train(
         save_program: With `dry_run`, a file that gets the StableHLO text of the training step.
         mix: A weight for each folder of `data`, which sets its share of every batch. By default
             the shares follow the numbers of prints.
+        validate: Other labelled images or shards, or a list of such sets. Each is scored at every
+            checkpoint, and `validation.best_by` lets them choose the model.
+        sweep: Values for config keys, such as `{"model.width": [64, 128], "seed": [0, 1]}`. Each
+            combination is then a run in a folder of `workdir`. Keys that change together go into
+            one tuple, and so do their values.
+        show_batch: Whether to log a picture of one batch as the network sees it. It shows prints.
 
     Returns:
         The folder of the trained model. It has the weights of the checkpoint with the lowest
-        validation EER, unless `validation.keep_best` is off.
+        validation EER, unless `validation.keep_best` is off. For a sweep, it is `workdir`.
     """
-    if not dry_run and (for_device is not None or save_program is not None):
+    if not dry_run and (for_device, save_program) != (None, None):
         raise InputError("--for and --save-program only check a run, so they need --dry-run.")
-    workdir = storage.any_path(workdir)
-    config = config_for_run(config, workdir, overrides)
+    if sweep and save_program:
+        raise InputError("One file cannot hold the steps of a whole sweep. Leave out --sweep.")
+    workdir, configs = storage.any_path(workdir), {}
+    for name, changes in runs_of(sweep, overrides).items():
+        with naming(name):
+            configs[name] = config_for_run(config, workdir / name if name else workdir, changes)
     mixture = Mixture(list(map(Dataset, storage.as_paths(data))), mix)
-    job = Job(config, mixture, workdir, init_from, fold, _stage_of(stage))
-    if dry_run:
+    sets = open_sets(storage.as_paths(validate), mixture.settings)
+
+    def job_of(name: str) -> Job:
+        folder = workdir / name if name else workdir
+        return Job(configs[name], mixture, folder, init_from, fold, _stage_of(stage), None, sets)
+
+    def check(job: Job) -> None:
         with _naming_lack_of_memory():
             check_job(job, for_device, save_program)
+
+    run = functools.partial(_run, profile=profile, show_batch=show_batch)
+    if not sweep:
+        (job := job_of("")).warn()
+        (check if dry_run else run)(job)
+        return workdir / IN_WORKDIR
+    whole = Sweep(workdir, sweep, job_of)
+    if dry_run:
+        whole.rehearse(check)
     else:
-        _run(job, profile)
-    return workdir / IN_WORKDIR
+        whole.run(run)
+    return workdir
 
 
 def tune(
@@ -156,7 +182,7 @@ def require_tuned_from(workdir: Path, start: Path) -> None:
         )
 
 
-def _run(job: Job, profile: bool = False) -> None:
+def _run(job: Job, profile: bool = False, show_batch: bool = False) -> None:
     """Trains a job to its last step, from its last checkpoint if it has one."""
     with _naming_lack_of_memory(), contextlib.ExitStack() as stack:
         trainer, total = job.trainer, job.plan.total_steps
@@ -165,8 +191,12 @@ def _run(job: Job, profile: bool = False) -> None:
         if resumed_at is not None:
             hosts.on_writer(lambda: _clear_to_resume(job.workdir, resumed_at))
         start_from, before = job.initial_weights() if resumed_at is None else ({}, None)
+        for prints in job.validate.values() if resumed_at != total else ():
+            prints.load(trainer.reads)
+        if resumed_at is None:
+            hosts.on_writer(job.discard_start)
         origin = hosts.on_writer(lambda: job.claim(resumed_at is not None, before))
-        data = job.data if resumed_at == total else _staged(job, stack)
+        data = job.data if resumed_at == total else stack.enter_context(job.staged())
         origin |= hosts.on_writer(lambda: job.record_of_prints(data))
         batches, start = job.batches(data), resumed_at or 0
         demand = batches.demand(total - start, trainer.mesh)
@@ -182,6 +212,7 @@ def _run(job: Job, profile: bool = False) -> None:
             _log.info("Resuming after step %d of %d.", resumed_at, total)
         words = f"{trainer.parameters:,}", job.data_in_words, job.devices_in_words
         _log.info("Training %s parameters on %s; %s.", *words)
+        _log.info("Steps: %s. Epochs: %s.", f"{total:,}", job.epochs_in_words)
         _log.info("The prints, %.2f GB when decoded, are %s.", demand.size_bytes / 1e9, route)
 
         logs = None
@@ -192,11 +223,17 @@ def _run(job: Job, profile: bool = False) -> None:
         flops = step_flops(trainer, batches.slots), peak_flops(trainer.mesh, trainer.runtime.dtype)
         pace = Pace(job.config.batch_size, *flops)
         stream = pace.timed(stack.enter_context(batches.stream(start, total, trainer.mesh, route)))
+        if show_batch:  # A finished run has no next batch, and shows its first.
+            shown = start % total
+            with batches.stream(shown, shown + 1, trainer.mesh, Route()) as one:
+                log_batch(trainer, shown, next(one), job.workdir)
         if profile and hosts.is_writer():
             stream = stack.enter_context(contextlib.closing(profiled(stream, job.workdir / _BOARD)))
-        held_out = job.plan.held_out
+        validator = Validator(data, job.plan.held_out, job.validate, job.chosen_on)
+        if resumed_at != total:
+            validator.warn_of_overlap(origin)
         warning = InputWarning(remedy_for_waiting(route, share, remote, demand.size_bytes))
-        loop = Loop(trainer, data, held_out, job.workdir, checkpoints, logs, pace, warning, origin)
+        loop = Loop(trainer, validator, job.workdir, checkpoints, logs, pace, warning, origin)
         loop.run(state, stream)
 
 
@@ -205,8 +242,7 @@ class Loop:
     """This is the training loop. Every host runs it, and all hosts take each step together."""
 
     trainer: Trainer
-    data: Mixture
-    held_out: np.ndarray  # These are the positions of the validation prints.
+    validator: Validator
     workdir: Path
     checkpoints: Checkpoints
     logs: "Logs | None"  # Only the writer has them.
@@ -219,7 +255,7 @@ class Loop:
         start, total = int(state.step), self.trainer.total_steps
         with deadline.noting_sigterm() as sigterm:
             if start == 0:
-                self._log(0, self._validate(self.trainer.network(state), 0))
+                self._begin(state)
             with progress("train", total, "step", done=start) as bar:
                 last = self._advance(state, batches, sigterm, bar)
             self.checkpoints.tidy()
@@ -227,6 +263,37 @@ class Loop:
                 raise deadline.Terminated(last)
         if last < total:
             raise deadline.OutOfTime
+        self._warn_if_start_was_best()
+
+    def _begin(self, state: State) -> None:
+        """Validates step 0. In fine-tuning, that is the first candidate for the best model."""
+        network = self.trainer.network(state)
+        values = self._validate(network, 0)
+        is_candidate = self.origin["before"] is not None and self._keeps_best
+        if is_candidate and self.validator.criterion(values) is not None:
+            hosts.on_writer(lambda: self._record(0, values, self._model(network, 0, values)))
+        else:
+            self._log(0, values)
+
+    def _warn_if_start_was_best(self) -> None:
+        if self.origin["before"] is None or not self.logs:
+            return
+        eers = {entry["step"]: self.validator.criterion(entry) for entry in self.logs.entries}
+        start, later = eers.pop(0, None), [eer for eer in eers.values() if eer is not None]
+        if start is None or not later:
+            return
+        if runs.read_training(self.workdir)["step"] == 0:
+            _log.warning("No checkpoint had as low an EER as step 0, so the model is unchanged.")
+        elif not self._keeps_best and start < later[-1]:
+            _log.warning(
+                "The model's EER is %.2f%%, and before this run it was %.2f%%. With "
+                "--config.validation.keep_best=true, a run keeps its best weights.",
+                *(100 * later[-1], 100 * start),
+            )
+
+    @property
+    def _keeps_best(self) -> bool:
+        return self.trainer.config.validation.keep_best or bool(self.validator.chosen_on)
 
     def _advance(
         self, state: State, batches: Iterator[Canvas], sigterm: Callable[[], bool], bar: tqdm
@@ -296,7 +363,7 @@ class Loop:
         network = self.trainer.network(state)
         if validated:
             values = values | self._validate(network, step)
-        model = self._model(network, step, values.get("validation_eer"))
+        model = self._model(network, step, values)
         if validated:
             hosts.on_writer(lambda: self._record(step, values, model))
             self.checkpoints.tidy()
@@ -307,61 +374,44 @@ class Loop:
     def _timed_checkpoint(self, step: int, state: State) -> None:
         """Saves without validating or logging, so that the clock affects nothing but resuming."""
         self._require_finite(step, float(_magnitude(state.params)))
-        model = self._model(self.trainer.network(state), step, None)
+        model = self._model(self.trainer.network(state), step, {})
         if self.logs:
             self.logs.publish()
         self.checkpoints.tidy()
         hosts.wait_for_all()  # The writer's uploads can take longer than Orbax waits.
         self.checkpoints.save(step, state, model)
 
-    def _model(self, network: Network, step: int, eer: float | None) -> Model:
-        training = self.origin | {"step": step, "validation_eer": eer}
-        return Model(network, self.data.settings, training)
+    def _model(self, network: Network, step: int, values: dict[str, float]) -> Model:
+        eers = {key: eer for key, eer in values.items() if key.startswith(f"{runs.EER}/")}
+        training = self.origin | {"step": step, runs.EER: values.get(runs.EER)} | eers
+        return Model(network, self.validator.data.settings, training)
 
     def _record(self, step: int, values: dict[str, float], model: Model | None) -> None:
         """Logs a checkpoint's step, and exports `model` unless an earlier one is to be kept."""
         assert self.logs
-        eer = values.get("validation_eer")
-        earlier = [entry.get("validation_eer") for entry in self.logs.entries if entry["step"]]
-        earlier.append(self._exported_eer(step))  # A damaged log may have lost its line.
+        eer = self.validator.criterion(values)
+        earlier = [self.validator.criterion(entry) for entry in self.logs.entries if entry["step"]]
+        # This stands for step 0 if that was exported, and for a line that a damaged log has lost.
+        earlier.append(self._exported_eer(step))
         beaten = eer is not None and any(other < eer for other in earlier if other is not None)
         with naming_failed_writes(self.workdir):
-            if model and not (beaten and self.trainer.config.validation.keep_best):
+            if model and not (beaten and self._keeps_best):
                 save_model(model, self.workdir / IN_WORKDIR)
             self.logs.write(step, values)
             self.logs.publish()
 
     def _exported_eer(self, step: int) -> float | None:
-        """Returns the validation EER of the workdir's model, if that is from before `step`."""
+        """Returns the EER by which the workdir's model was chosen, if it is from before `step`."""
         with contextlib.suppress(InputError, FileNotFoundError, KeyError):
             training = read_description(self.workdir / IN_WORKDIR)["training"]
             if training["step"] < step:
-                return training["validation_eer"]
+                return self.validator.criterion(training)
         return None
 
     def _validate(self, network: Network, step: int) -> dict[str, float]:
-        """Measures the EER. Of several data sets it is the mean, weighted as they are mixed.
-
-        Each set is scored alone, since impostors from another sensor are too easy to tell apart.
-        """
-        parts = self.data.divided(self.held_out)
-        eers = {i: self._eer(network, step, *part) for i, part in enumerate(parts) if len(part[1])}
-        if len(eers) < 2:
-            return {"validation_eer": eers.popitem()[1]} if eers else {}
-        shares = self.data.weights or [len(shards) for shards in self.data.sets]
-        mean = float(np.average(list(eers.values()), weights=[shares[i] for i in eers]))
-        return {"validation_eer": mean} | {f"validation_eer_{i + 1}": e for i, e in eers.items()}
-
-    def _eer(self, network: Network, step: int, shards: Dataset, positions: np.ndarray) -> float:
-        canvases = shards.canvases(hosts.own_share(positions), network.reads)
-        embeddings = hosts.joined_rows(embed_canvases(network, canvases, local_mesh()))
-        self._require_finite(step, float(embeddings.sum()))
-        fingers = finger_classes(shards, positions)
-        everyone = np.ones(len(fingers), bool)
-        eer = roc_of_matrix(ScoreMatrix(embeddings, make_mesh()), fingers, everyone, fars=()).eer
-        count, place = fingers.max() + 1, f" of {shards.path}" if len(self.data.sets) > 1 else ""
-        _log.info("step %d: EER %.2f%% on %d unseen fingers%s", step, 100 * eer, count, place)
-        return eer
+        values = self.validator.figures(network, step)
+        self._require_finite(step, sum(values.values()))
+        return values
 
     def _require_finite(self, step: int, value: float) -> None:
         if math.isfinite(value):
@@ -427,18 +477,6 @@ class Logs:
 
 def _stage_of(stage: Stage) -> Path | Literal[False] | None:
     return stage if stage is None or stage is False else storage.local_path(stage)
-
-
-def _staged(job: Job, stack: contextlib.ExitStack) -> Mixture:
-    """Returns the job's data, read from local copies that last until `stack` closes."""
-    copies = [stack.enter_context(staged(one.extended or one, job.stage)) for one in job.data.sets]
-    lacks_room = job.stage is None and any(storage.is_remote(copy.path) for copy in copies)
-    if any(hosts.exchange(lacks_room)):
-        _log.warning(
-            "There is no room for a local copy of the shards, so every print is a request to the "
-            "bucket. --stage DIR on a larger disk is much faster."
-        )
-    return job.data.read_from(copies)
 
 
 def _clear_to_resume(workdir: Path, step: int) -> None:

@@ -59,7 +59,8 @@ def test_numbers_are_the_ranks_of_the_names_however_the_text_is_cut(block):
 def test_the_splits_are_those_of_the_release(fold, expected):
     failed, found = [Label("x", "new/0", "new", ""), Label("y", "2/0", "2", "")], []
     for seed in range(4):
-        plan = make_plan(fpvit.load_config("vit", {"seed": seed}), scattered(seed)[0], failed, fold)
+        config = fpvit.load_config("vit", {"validation.seed": seed})
+        plan = make_plan(config, scattered(seed)[0], failed, fold)
         found += [plan.used, plan.held_out, [plan.fingers, plan.classes]]
     assert digest(found) == expected
 

@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import json
 import os
@@ -16,7 +15,7 @@ from fpvit.base import storage
 from fpvit.base.checksums import OF_FILES, sealed, sha256_of
 from fpvit.data import staging
 from fpvit.data.dataset import Dataset, Mixture
-from fpvit.training import loop as training_run
+from fpvit.training.job import Job
 
 
 @pytest.fixture
@@ -86,8 +85,8 @@ def test_a_copy_takes_half_a_disk_or_a_quarter_of_the_memory(
 def test_a_run_says_when_there_is_no_room(remote, scratch, monkeypatch, caplog, stage):
     monkeypatch.setattr(storage, "free_bytes", lambda _: 10)
     job = SimpleNamespace(data=Mixture([remote]), stage=stage)
-    with contextlib.ExitStack() as stack:
-        assert training_run._staged(job, stack).sets[0].path == remote.path
+    with Job.staged(job) as data:
+        assert data.sets[0].path == remote.path
     assert ("no room for a local copy" in caplog.text) == (stage is None)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,8 @@ def test_overrides_take_the_type_of_their_key():
         ("tiny", {"input.cache": "memry"}, "Did you mean 'memory'"),
         ("tiny", {"input.workers": -2}, "or -1 for an automatic choice"),
         ("tiny", {"checkpoint_minutes": -1}, "at least 0"),
+        ("tiny", {"most_fingers": 1}, "at least 2"),
+        ("tiny", {"optimizer.extensions": "5"}, "STEP/LENGTH"),
         ("vit-concat", {}, "Did you mean 'vit_concat'"),
         ("vit_full", {}, "no longer a preset vit_full, so use vit_pod"),
         ("absent.py", {}, "no such config file"),
@@ -70,6 +73,42 @@ def test_the_schedule_warms_up_and_decays_cubically():
     np.testing.assert_allclose(
         rates[np.array([20, 510, 1000])], [1e-4, 1e-5 + 9e-5 / 8, 1e-5], rtol=1e-4
     )
+
+
+def rates_of(steps, **optimizer):
+    overrides = {f"optimizer.{key}": value for key, value in optimizer.items()}
+    config = load_config("tiny", overrides | {"optimizer.learning_rate": 1})
+    return np.asarray(make_schedule(config.optimizer, steps)(np.arange(steps)))
+
+
+def test_the_rate_stays_at_its_peak_until_the_final_decay():
+    expected = [0.25, 0.5, 0.75, *[1] * 12, 1, 0.75, 0.5, 0.25, 0]
+    found = rates_of(20, warmup_steps=3, decay_share=0.25, final_share=0)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    assert (rates_of(20, warmup_share=0, decay_share=0) == 1).all()
+
+
+@pytest.mark.parametrize("decay_share", [0, 0.2, 1])
+@pytest.mark.parametrize("step", [2, 50, 90, 100])
+def test_a_longer_run_keeps_its_past_and_passes_smoothly_to_its_new_schedule(decay_share, step):
+    keys = {"warmup_steps": 5, "decay_share": decay_share}
+    short, long = rates_of(100, **keys), rates_of(300, **keys)
+    found = rates_of(300, warmup_share=0.05, decay_share=decay_share, extensions=f"{step}/100")
+    np.testing.assert_array_equal(found[:step], short[:step])
+    np.testing.assert_allclose(found[step + 5 :], long[step + 5 :], atol=1e-6)
+    assert np.diff(found).max() < 0.2, "it rises no faster than in the warm-up"
+    if step <= 100 - 100 * decay_share - 5:
+        np.testing.assert_array_equal(found, long)
+    again = rates_of(400, **keys, extensions=f"{step}/100,300/300")
+    np.testing.assert_array_equal(again[:300], found)
+
+
+def test_one_error_names_all_that_another_loss_needs():
+    changes = {"loss.kind": "arcface"}
+    with pytest.raises(InputError) as error:
+        load_config("minutiae_transformer", changes)
+    changes |= re.findall(r"--config\.(\S+)=(\S+)", str(error.value))
+    assert len(changes) == 5 and load_config("minutiae_transformer", changes).draw_by == "auto"
 
 
 def test_a_config_file_imports_from_its_folder_and_the_working_directory(tmp_path, monkeypatch):

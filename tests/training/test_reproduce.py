@@ -196,7 +196,7 @@ def test_figures_agree_with_brute_force(results, root):
 def test_checkpoints_and_weights_are_chosen_on_validation_subjects(results, root):
     run = root / "run/runs/vit/fold1"
     training = load_model(run).training
-    assert training["validation_eer"] == read_metrics(run)[-1]["validation_eer"]
+    assert training["validation_eer"] == min(one["validation_eer"] for one in read_metrics(run))
     assert (training["fingers"], training["before"]["total_steps"]) == (8, 2)
     assert json.loads((run / "folds.json").read_text()) == json.loads(
         (root / "run/folds.json").read_text()

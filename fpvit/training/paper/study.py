@@ -321,7 +321,8 @@ class Study:
         start = self.init_from.get(run.model) if run.stage == PRETRAIN else None
         parent = None if start is None else origin_of(start)
         begun, identity = read_run(run.folder), Dataset(shards).identity
-        if changes := differences(begun, run.config, identity, parent, run.fold):
+        # A longer run would leave the runs and the results that follow from it out of date.
+        if changes := differences(begun, run.config, identity, parent, run.fold, may_grow=False):
             raise InputError(
                 f"{run.folder} holds a run with {', '.join(changes)}. Restore that to resume, "
                 "delete that run to make it anew, or choose a new --workdir."
