@@ -132,10 +132,18 @@ def reranked(cosines: Any, local: Any, cosine_share: float) -> Any:
 
 
 def local_scores(
-    rows: LocalFeatures, columns: LocalFeatures | None, on_all_hosts: bool = False
+    rows: LocalFeatures,
+    columns: LocalFeatures | None,
+    on_all_hosts: bool = False,
+    *,
+    job_pairs: int = 0,
 ) -> Matrix:
-    """Runs the local matcher by the quickest route. With None, rows are scored among themselves."""
+    """Runs the local matcher by the quickest route. With None, rows are scored among themselves.
+
+    If this call is one of many, `job_pairs` counts the pairs of them all, which decides the route.
+    """
     pairs = len(rows) * (len(rows) + 1) // 2 if columns is None else len(rows) * len(columns)
+    pairs = max(pairs, job_pairs)
     is_for_jax = pairs > _COMPILED_PAIRS and has_accelerator()
     if on_all_hosts:
         from fpvit.base import hosts
