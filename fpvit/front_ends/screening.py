@@ -11,9 +11,10 @@ from jaxtyping import Bool, Float
 from PIL import Image
 
 from fpvit.front_ends.interface import NO_RIDGES, Print
-from fpvit.front_ends.other_fingers import shows_several_fingers
+from fpvit.front_ends.other_fingers import may_show_several_fingers, shows_several_fingers
 from fpvit.front_ends.v2.findings import MASK_CELL_PX
 from fpvit.front_ends.v2.grids import LARGEST_STRIDE, Grid
+from fpvit.front_ends.v2.operations import Operations
 from fpvit.front_ends.v2.single_print import Evidence, look_at
 from fpvit.prints import scans
 from fpvit.prints.minutiae import ON_WINDOW_EDGE, Minutiae
@@ -35,6 +36,8 @@ _ADULT_PERIOD_PX = 9.6  # This is the median of MINEX.
 # The ridges of adults lie within these multiples of that period. A small area says less, because
 # ridges lie further apart at the tip and the joint.
 _USUAL, _USUAL_IF_SMALL = (0.74, 1.29), (0.67, 1.5)
+# Unclear ridges that lie outside these multiples are mostly clear ones at a hopeless scale.
+_USUAL_IF_UNCLEAR = (0.8, 1.2)
 _AMPLE_AREA_PX, _MOST_FILLED = 40_000, 0.85
 _TRIED_PPI = (170, 290, 500, 850, 1400)  # The survey reads ridges within 1.5 times their size.
 _COMMON_PPI, _COMMON_WITHIN = (250, 300, 500, 1000), 1.15
@@ -146,6 +149,24 @@ def marked(minutiae: Minutiae, edges: Cells) -> Minutiae:
 def passes(evidence: Evidence) -> Grid:
     """Makes the checks that need only sums, which run in NumPy, JAX and an exported graph."""
     return _has_enough_ridges(evidence) & _looks_like_finger(evidence)
+
+
+def passes_at_first_look(ops: Operations, evidence: Evidence, frame_px: Grid) -> Grid:
+    """Screens one image of `frame_px` pixels with no look at other scales, as a graph must.
+
+    Where such a look would decide, this refuses the ridges that it could find to be hopeless.
+    """
+    xp, ratio = evidence.mask.__array_namespace__(), evidence.period_px / _ADULT_PERIOD_PX
+    is_clear = _credit(evidence) >= _LEAST_CREDIT
+    most = _HOPELESS_SCALE / math.sqrt(_USUAL[1])  # A second look moves a clear one no further.
+    lowest, highest = (
+        xp.where(is_clear, *limits)
+        for limits in zip((1 / most, most), _USUAL_IF_UNCLEAR, strict=True)
+    )
+    is_fine, has_outline = ratio < _USUAL[0], evidence.touched_px < _MOST_FILLED * frame_px
+    is_miniature = is_fine & has_outline & (frame_px < _AMPLE_AREA_PX)
+    is_several = may_show_several_fingers(ops, evidence, xp.where(is_fine, 1 / ratio, 1))
+    return passes(evidence) & (lowest <= ratio) & (ratio <= highest) & ~is_miniature & ~is_several
 
 
 def _has_enough_ridges(evidence: Evidence) -> Grid:
@@ -288,9 +309,13 @@ def _estimate_resolution(
 
 
 def _look(seen: Evidence, ppi: float) -> _Look:
-    clear_share = min(1, seen.ridged_px / (seen.touched_px + 1))
-    credit = clear_share * seen.clarity * seen.skin if _looks_like_finger(seen) else 0
+    credit = _credit(seen) if _looks_like_finger(seen) else 0
     return _Look(float(credit), ppi * float(seen.period_px) / _ADULT_PERIOD_PX)
+
+
+def _credit(seen: Evidence) -> Grid:
+    clear_share = seen.mask.__array_namespace__().minimum(seen.ridged_px / (seen.touched_px + 1), 1)
+    return clear_share * seen.clarity * seen.skin
 
 
 def _factor(one: float, other: float) -> float:

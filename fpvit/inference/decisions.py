@@ -4,6 +4,7 @@ A model's thresholds are set on whole prints that show one finger at the right s
 keep the stated rate in three ways. Small prints must score higher. A match must stand without any
 minutiae that may be the trace of another finger, and without a cosine that the minutiae do not
 bear out. A pair whose scales differ is scored again at one scale, against a higher threshold.
+`export_matcher.py` takes the same steps in a graph.
 """
 
 import functools
@@ -12,7 +13,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,8 +59,8 @@ _AMPLE = 1.5  # A print of this sufficiency needs no allowance.
 _USUAL_STRAIGHTNESS, _RISE_WITH_STRAIGHTNESS = 0.3, 0.33
 # Minutiae alone say less, so their threshold rises with any fall in the area that they cover.
 _BARE_AREAS_PX, _BARE_RISE = (40_000, 80_000), 0.19
-_MOST_FAINT = 0.2  # With a larger share of faint minutiae, the embedding may be the trace's.
-_RISE_FOR_OTHER_SCALE = 1.15  # This makes up for trying several scales.
+MOST_FAINT = 0.2  # With a larger share of faint minutiae, the embedding may be the trace's.
+RISE_FOR_OTHER_SCALE = 1.15  # This makes up for trying several scales.
 RESCALED = 3  # So many of the best pairs are tried at other scales, if none matches as it is.
 
 _ROUNDING = 1e-9
@@ -252,7 +253,7 @@ class Pair:
         faint_share = max((np.mean(own >= FAINT) for own in kinds if len(own)), default=0)
         # Re-ranking leaves the cosine a small part, so it is in doubt only for the smallest prints.
         is_small = self._extent.sufficiency.max() < (1 if self._is_local else _AMPLE)
-        doubts_cosine = scoring != MINUTIAE and (is_small or faint_share >= _MOST_FAINT)
+        doubts_cosine = scoring != MINUTIAE and (is_small or faint_share >= MOST_FAINT)
         doubts_minutiae = self._is_local and faint_share > 0
         if score < loosest or not (doubts_cosine or doubts_minutiae):
             return plain
@@ -261,7 +262,7 @@ class Pair:
         if self._is_local:
             trusted = self._with_cosine(local, doubts_cosine)
         else:
-            trusted = self._equivalent(local / allowance, scoring)
+            trusted = equivalent(local / allowance, self._matcher.calibration, scoring)
         return plain._replace(trusted=min(score, trusted))
 
     def at_one_scale(self, usual: float) -> AdjustedScore | None:
@@ -277,7 +278,7 @@ class Pair:
         copies = shrunk(strong[coarse : coarse + 1], stretches, front_end)
         scores = local_scores(strong[fine : fine + 1], copies)[0]
         score = self._with_cosine(float(scores.max()), is_doubted=True)
-        adjusted = AdjustedScore(score, score, self._allowance() * _RISE_FOR_OTHER_SCALE)
+        adjusted = AdjustedScore(score, score, self._allowance() * RISE_FOR_OTHER_SCALE)
         if score < adjusted.threshold(usual):
             return None
         x, y = stretches[scores.argmax()]
@@ -310,14 +311,9 @@ class Pair:
 
     def _allowance(self) -> float:
         """Returns the factor by which the local matcher's impostors score higher on such prints."""
-        area_px, straightness, sufficiency = self._extent
         if self._model == NO_MODEL:
-            return 1 + float(np.interp(area_px, _BARE_AREAS_PX, (_BARE_RISE, 0)).sum())
-        smallness = np.interp(sufficiency, (1, _AMPLE), (1, 0))
-        straighter = np.maximum(straightness - _USUAL_STRAIGHTNESS, 0)
-        # A small print is much less like the whole of another finger than like a similar part.
-        share = (1 + 2 * smallness.min()) / 3
-        return 1 + _RISE_WITH_STRAIGHTNESS * float(share * smallness @ straighter)
+            return 1 + float(np.interp(self._extent.area_px, _BARE_AREAS_PX, (_BARE_RISE, 0)).sum())
+        return float(allowance_of(self._extent))
 
     def _with_cosine(self, local: float, is_doubted: bool) -> float:
         """Returns the score of the pair, given another score of the local matcher."""
@@ -327,19 +323,29 @@ class Pair:
         assert ours is not None and theirs is not None
         cosine = float(ours @ theirs)
         if is_doubted:
-            cosine = min(cosine, self._equivalent(local, EMBEDDING))
+            cosine = min(cosine, equivalent(local, self._matcher.calibration, EMBEDDING))
         return reranked(cosine, local, self._matcher.calibration.cosine_share)
 
-    def _equivalent(self, local: float, scoring: str) -> float:
-        """Returns the score of another kind that impostors reach as seldom as a local score."""
-        known = self._matcher.calibration.thresholds
-        ours, theirs = known.get(MINUTIAE, {}), known.get(scoring, {})
-        points = sorted((ours[rate], theirs[rate]) for rate in ours.keys() & theirs.keys())
-        if len(points) < 2 or points[0][0] == points[-1][0]:
-            return np.inf
-        (low, at_low), (high, at_high) = points[0], points[-1]
-        beyond = (local - np.clip(local, low, high)) * (at_high - at_low) / (high - low)
-        return float(np.interp(local, [x for x, _ in points], [y for _, y in points]) + beyond)
+
+def allowance_of(pair: Extent) -> Any:
+    """Returns the factor by which the threshold of two images' prints rises, in NumPy or JAX."""
+    xp = pair.sufficiency.__array_namespace__()
+    smallness = xp.clip((_AMPLE - pair.sufficiency) / (_AMPLE - 1), 0, 1)
+    straighter = xp.maximum(pair.straightness - _USUAL_STRAIGHTNESS, 0)
+    # A small print is much less like the whole of another finger than like a similar part.
+    share = (1 + 2 * smallness.min()) / 3
+    return 1 + _RISE_WITH_STRAIGHTNESS * share * (smallness * straighter).sum()
+
+
+def equivalent(local: float, calibration: Calibration, scoring: str) -> float:
+    """Returns the score of another kind that impostors reach as seldom as a local score."""
+    ours, theirs = (calibration.thresholds.get(kind, {}) for kind in (MINUTIAE, scoring))
+    points = sorted((ours[rate], theirs[rate]) for rate in ours.keys() & theirs.keys())
+    if len(points) < 2 or points[0][0] == points[-1][0]:
+        return np.inf
+    (low, at_low), (high, at_high) = points[0], points[-1]
+    beyond = (local - np.clip(local, low, high)) * (at_high - at_low) / (high - low)
+    return float(np.interp(local, [x for x, _ in points], [y for _, y in points]) + beyond)
 
 
 def best_at_one_scale(pairs: list[Pair], usual: float) -> tuple[int, AdjustedScore] | None:

@@ -1,7 +1,7 @@
 """Writes a model as one graph in StableHLO or in ONNX, and runs such a graph.
 
 A graph takes canvases, or else whole images of any size, which it turns into canvases by the stages
-of front end 2.
+of front end 2. A graph of the kind `PAIRS` decides on the templates that one from pixels gives.
 """
 
 import dataclasses
@@ -22,19 +22,23 @@ from jaxtyping import Array, Bool, Float, UInt8
 
 from fpvit.base.errors import InputError
 from fpvit.base.plugins import RegisteredClasses
-from fpvit.front_ends.screening import passes
+from fpvit.front_ends.other_fingers import faint_kinds
+from fpvit.front_ends.screening import passes_at_first_look
 from fpvit.front_ends.sources import FEWEST_MINUTIAE
 from fpvit.front_ends.v2.batched import FrontEndNetwork
 from fpvit.front_ends.v2.findings import Findings, assess, complete
 from fpvit.front_ends.v2.grids import LARGEST_STRIDE, join
 from fpvit.front_ends.v2.operations import packaged_weights
-from fpvit.front_ends.v2.single_print import evidence_of
+from fpvit.front_ends.v2.single_print import Evidence, evidence_of
 from fpvit.front_ends.v2.window import draw, in_bytes
-from fpvit.inference.export_manifest import CANVAS, PIXELS, input_tensors
+from fpvit.inference import export_matcher
+from fpvit.inference.export_manifest import CANVAS, PIXELS, Tensor, input_tensors
+from fpvit.inference.export_matcher import PAIRS
 from fpvit.inference.model import Model, decode_model, unit_vectors
 from fpvit.inference.model_files import Bundle
-from fpvit.matching.features import extent_of
-from fpvit.prints.canvas import FIELD_CELL_PX, MOST_MINUTIAE, Canvas, CanvasSettings
+from fpvit.matching.features import MOST_USED, extent_of
+from fpvit.prints.canvas import FIELD_CELL_PX, MOST_MINUTIAE, Canvas
+from fpvit.prints.minutiae import FAINT, ON_TRACE, Minutiae
 from fpvit.prints.scans import MAX_SIDE_PX, MIN_SIDE_PX
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -44,19 +48,21 @@ Arrays = dict[str, np.ndarray]
 Runner = Callable[[Arrays], Arrays]  # It takes an export's inputs and gives its outputs, by name.
 
 
-def function_of(model: Model, kind: str = CANVAS) -> Callable[..., Any]:
+def function_of(model: Model, kind: str = CANVAS, matcher: bool = False) -> Callable[..., Any]:
     """Returns the function to export, which takes its inputs by name.
 
-    From canvases it gives the embeddings alone, and from pixels its two outputs by name.
+    From canvases it gives the embeddings alone, and otherwise its outputs by name. With `matcher`,
+    those from pixels include the templates.
     """
+    if kind == PAIRS:
+        return functools.partial(export_matcher.decide_pairs, model)
 
     def from_canvases(**parts: Array) -> Array:
         return unit_vectors(model.network, Canvas(**parts))
 
     def from_pixels(image: Array) -> dict[str, Array]:
-        canvases, usable, quality = _canvases_from_pixels(image, model.canvas)
-        vectors = from_canvases(**canvases.only(_shapes(model, CANVAS)))
-        return {"embedding": jnp.where(usable[:, None], vectors, 0), "quality": quality}
+        canvases, others = _from_pixels(image, model, matcher)
+        return _outputs(from_canvases(**canvases.only(shapes_of(model, CANVAS))), *others)
 
     return from_pixels if kind == PIXELS else from_canvases
 
@@ -71,10 +77,10 @@ def runner_of(function: Callable[..., Any]) -> Runner:
     return run
 
 
-def encode_stablehlo(model: Model, kind: str) -> bytes:
+def encode_stablehlo(model: Model, kind: str, matcher: bool = False) -> bytes:
     """Serialises a model with `jax.export`, for any batch and image size on CPUs, GPUs and TPUs."""
-    export = jax.export.export(jax.jit(function_of(model, kind)), platforms=_PLATFORMS)
-    return bytes(export(**_shapes(model, kind)).serialize())
+    export = jax.export.export(jax.jit(function_of(model, kind, matcher)), platforms=_PLATFORMS)
+    return bytes(export(**shapes_of(model, kind)).serialize())
 
 
 def open_stablehlo(content: bytes) -> Runner:
@@ -82,10 +88,11 @@ def open_stablehlo(content: bytes) -> Runner:
     return runner_of(jax.export.deserialize(bytearray(content)).call)
 
 
-def encode_onnx(model: Model, kind: str) -> bytes:
+def encode_onnx(model: Model, kind: str, matcher: bool = False) -> bytes:
     """Converts a model to ONNX. The front end and the network each have their own converter."""
-    network = _network_as_onnx(model)
-    return _behind_front_end(network, model) if kind == PIXELS else network
+    if kind == PIXELS:
+        return _behind_front_end(_by_jax2onnx(model, CANVAS), model, matcher)
+    return _by_jax2onnx(model, kind)
 
 
 def open_onnx(content: bytes) -> Runner:
@@ -107,109 +114,157 @@ def require_onnx() -> None:
         )
 
 
-def _shapes(model: Model, kind: str) -> dict[str, jax.ShapeDtypeStruct]:
+def shapes_of(model: Model, kind: str) -> dict[str, jax.ShapeDtypeStruct]:
     """Returns the inputs of a graph by name. Each size that has a name is free."""
     scope, shapes = jax.export.SymbolicScope(), {}
-    for tensor in input_tensors(kind, model.network.reads, model.canvas):
+    for tensor in _inputs(model, kind):
         sizes = jax.export.symbolic_shape(", ".join(map(str, tensor.shape)), scope=scope)
         shapes[tensor.name] = jax.ShapeDtypeStruct(sizes, tensor.dtype)
     return shapes
 
 
-def _network_as_onnx(model: Model) -> bytes:
-    """Converts a network in a process of its own, since the converter patches JAX and Flax."""
+def _inputs(model: Model, kind: str) -> list[Tensor]:
+    if kind == PAIRS:
+        return export_matcher.input_tensors(model)
+    return input_tensors(kind, model.network.reads, model.canvas)
+
+
+def _by_jax2onnx(model: Model, kind: str) -> bytes:
+    """Converts a graph in a process of its own, since the converter patches JAX and Flax."""
     environment = {"JAX_PLATFORMS": "cpu", "ORT_DISABLE_TELEMETRY": "1"}
     with loky.ProcessPoolExecutor(1, env=environment) as executor:
-        return executor.submit(_convert, RegisteredClasses(), model.files()).result()
+        return executor.submit(_convert, RegisteredClasses(), model.files(), kind).result()
 
 
-def _convert(own_classes: RegisteredClasses, files: dict[str, bytes]) -> bytes:
-    """Converts a model to ONNX. This runs in the process that `_network_as_onnx` starts."""
+def _convert(own_classes: RegisteredClasses, files: dict[str, bytes], kind: str) -> bytes:
+    """Converts the network or the matcher. This runs in the process that `_by_jax2onnx` starts."""
     own_classes.receive()
     model = decode_model(Bundle(Path(), files))
-    tensors = input_tensors(CANVAS, model.network.reads, model.canvas)
-    embedding, names = function_of(model), [tensor.name for tensor in tensors]
+    tensors = _inputs(model, kind)
+    names = [tensor.name for tensor in tensors]
 
-    def of_one_print(*arrays: Array) -> Array:
-        return embedding(**{name: a[None] for name, a in zip(names, arrays, strict=True)})[0]
+    def of_one_print(*arrays: Array) -> dict[str, Array]:
+        batch = {name: a[None] for name, a in zip(names, arrays, strict=True)}
+        return {"embedding": function_of(model)(**batch)[0]}
 
+    of_one_row = functools.partial(export_matcher.decide, model) if kind == PAIRS else of_one_print
     # The model is traced before the converter is imported. The converter's stand-ins for jax.numpy
     # take fewer arguments than the real functions, but it handles the primitives that they trace
     # to.
     with jax.disable_jit():
-        traced = jax.make_jaxpr(of_one_print)(
+        traced, outputs = jax.make_jaxpr(of_one_row, return_shape=True)(
             *(jax.ShapeDtypeStruct(tensor.shape[1:], tensor.dtype) for tensor in tensors)
         )
 
     import jax2onnx
+    import onnx_ir
     from jax.extend.core import jaxpr_as_fun
+    from onnx_ir.passes import common
 
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # It warns of each untyped inner value.
     graph = jax2onnx.to_onnx(
-        jax.vmap(lambda *arrays: jaxpr_as_fun(traced)(*arrays)[0]),
+        (export_matcher.in_turn if kind == PAIRS else jax.vmap)(jaxpr_as_fun(traced)),
         [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors],
         model_name="fpvit",
         opset=OPSET,
         input_names=names,
-        output_names=["embedding"],
+        output_names=sorted(outputs),
     )
-    return graph.SerializeToString()
+    # The body of a loop keeps unused constants, and ONNX Runtime would warn of each.
+    tidied = onnx_ir.from_proto(graph)
+    common.LiftSubgraphInitializersToMainGraphPass()(tidied)
+    common.RemoveUnusedNodesPass()(tidied)
+    return onnx_ir.to_proto(tidied).SerializeToString()
 
 
-def _behind_front_end(content: bytes, model: Model) -> bytes:
+def _behind_front_end(content: bytes, model: Model, matcher: bool) -> bytes:
     """Connects three graphs: the front end, the network, and the refusal of unusable prints."""
     import onnx
 
     from fpvit.inference.onnx_writer import write_graph
 
-    joints = [(f"canvas/{name}", name) for name in _shapes(model, CANVAS)]
+    network, inputs = onnx.load_from_string(content), shapes_of(model, PIXELS)
+    joints = [(f"canvas/{name}", name) for name in shapes_of(model, CANVAS)]
+    vectors = jax.ShapeDtypeStruct((inputs["image"].shape[0], model.network.width), np.float32)
+    results = {"network/embedding": vectors}
 
     def front_end(image: Array) -> dict[str, Array]:
-        canvases, usable, quality = _canvases_from_pixels(image, model.canvas)
-        parts = {joint: canvases[name] for joint, name in joints}
-        return parts | {"canvas/usable": usable[:, None], "quality": quality}
+        canvases, others = _from_pixels(image, model, matcher)
+        named = {f"found/{number}": array for number, array in enumerate(others)}
+        results.update({name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in named.items()})
+        return {joint: canvases[name] for joint, name in joints} | named
 
-    def keep_usable(vectors: Array, usable: Array) -> dict[str, Array]:
-        return {"embedding": jnp.where(usable, vectors, 0)}
-
-    network, inputs = onnx.load_from_string(content), _shapes(model, PIXELS)
     as_model = functools.partial(
         onnx.helper.make_model, ir_version=network.ir_version, opset_imports=network.opset_import
     )
-    batch = inputs["image"].shape[0]
-    results = {
-        "vectors": jax.ShapeDtypeStruct((batch, model.network.width), np.float32),
-        "usable": jax.ShapeDtypeStruct((batch, 1), np.bool_),
-    }
     first = as_model(write_graph(front_end, inputs, "front_end"))
-    last = as_model(write_graph(keep_usable, results, "refusal"))
+    last = as_model(write_graph(_outputs, {f"{n}/in": a for n, a in results.items()}, "refusal"))
     whole = onnx.compose.merge_models(first, network, joints, prefix2="network/")
-    joints = [("network/embedding", "vectors"), ("canvas/usable", "usable")]
+    joints = [(name, f"{name}/in") for name in results]
     whole = onnx.compose.merge_models(whole, last, joints, name="fpvit", producer_name="fpvit")
-    whole.graph.output.sort(key=lambda output: output.name)
     return whole.SerializeToString()
 
 
-def _canvases_from_pixels(
-    image: UInt8[Array, "batch height width"], canvas: CanvasSettings
-) -> tuple[Canvas, Bool[Array, " batch"], Float[Array, " batch"]]:
-    """Returns canvases as `stack` gives them, whether each is usable, and its quality.
+def _outputs(
+    vectors: Float[Array, "batch width"],
+    has_vector: Bool[Array, " batch"],
+    quality: Float[Array, " batch"],
+    features: Float[Array, "batch values"] | None = None,
+) -> dict[str, Array]:
+    """Joins the network's results with those of `_from_pixels`, and gives zeros for a refusal."""
+    outputs = {
+        "embedding": jnp.where(has_vector[:, None], vectors, 0),
+        "quality": jnp.where(has_vector, quality, 0),
+    }
+    if features is not None:
+        outputs["template"] = jnp.where(features[:, :1] > 0, join(features, vectors), 0)
+    return outputs
 
-    A print is unusable where `embed` would refuse it, except that no trace of another finger and no
-    edge of a sensor's window is looked for.
-    """
-    ops = FrontEndNetwork(packaged_weights())
+
+def _from_pixels(
+    image: UInt8[Array, "batch height width"], model: Model, matcher: bool
+) -> tuple[Canvas, tuple[Array, ...]]:
+    """Returns canvases as `stack` gives them, and the other arguments of `_outputs`."""
+    ops, canvas = FrontEndNetwork(packaged_weights()), model.canvas
     grey = image.astype(jnp.float32)[..., None] / 255
+    height, width = map(jnp.asarray, image.shape[1:])
+
+    def one(found: Findings, evidence: Evidence) -> tuple[Canvas, Array, Array, Array | None]:
+        present = found.minutiae[:, 4] > 0
+        kinds = faint_kinds(Minutiae(*jnp.unstack(found.minutiae, axis=1)), present, evidence)
+        drawn = draw(found, found.minutiae, present.astype(jnp.float32), canvas)
+        usable = passes_at_first_look(ops, evidence, (height * width).astype(jnp.float32))
+        usable &= (present & _on_ridges(drawn.minutiae, drawn.mask)).sum() >= FEWEST_MINUTIAE
+        best = _best_first(drawn.minutiae, canvas.size_px / 2)
+        made = dataclasses.replace(in_bytes(drawn), minutiae=best, present=best[:, 3] > 0)
+        features = _features(model, drawn, kinds >= FAINT, found.quality) if matcher else None
+        return made, usable, (kinds == ON_TRACE).sum() > 0, features
+
     with jax.default_matmul_precision("highest"):
         assessment = assess(ops, _padded(grey), _padded(jnp.ones_like(grey)))
         found = complete(ops, assessment)
-        canvases, usable = jax.vmap(functools.partial(_one_canvas, canvas=canvas))(found)
-        usable &= passes(evidence_of(ops, assessment))
-    usable &= extent_of(canvases, canvas.scale).sufficiency >= 1
+        canvases, usable, has_trace, features = jax.vmap(one)(found, evidence_of(ops, assessment))
     usable &= grey.max((1, 2, 3)) > grey.min((1, 2, 3))
-    for side in map(jnp.asarray, image.shape[1:]):
+    for side in (height, width):
         usable &= (side >= MIN_SIDE_PX) & (side <= MAX_SIDE_PX)
-    return canvases, usable, jnp.where(usable, found.quality, 0)
+    has_vector = usable & ~has_trace & (extent_of(canvases, canvas.scale).sufficiency >= 1)
+    if features is None:
+        return canvases, (has_vector, found.quality)
+    return canvases, (has_vector, found.quality, jnp.where(usable[:, None], features, 0))
+
+
+def _features(
+    model: Model, drawn: Canvas, is_faint: Bool[Array, " slots"], quality: Float[Array, ""]
+) -> Float[Array, " values"]:
+    """Packs all of a template but the embedding. It chooses minutiae as `LocalFeatures.of` does."""
+    rows, size_px = drawn.minutiae, model.canvas.size_px
+    inside = (rows[:, :2].min(1) >= 0) & (rows[:, :2].max(1) < size_px)
+    used, strong = (
+        _best_first(jnp.where(kept[:, None], rows, 0), size_px / 2)[:MOST_USED]
+        for kept in (inside, inside & ~is_faint)
+    )
+    faint_share = is_faint.sum() / jnp.maximum((rows[:, 4] > 0).sum(), 1)
+    return export_matcher.packed(model, quality, faint_share, drawn, used, strong)
 
 
 def _padded(grid: Array) -> Array:
@@ -219,14 +274,6 @@ def _padded(grid: Array) -> Array:
         for side in grid.shape[1:3]
     ]
     return jax.lax.pad(grid, 0.0, [(0, 0, 0), *extra, (0, 0, 0)])
-
-
-def _one_canvas(found: Findings, canvas: CanvasSettings) -> tuple[Canvas, Bool[Array, ""]]:
-    present = (found.minutiae[:, 4] > 0).astype(jnp.float32)
-    drawn = draw(found, found.minutiae, present, canvas)
-    usable = (present * _on_ridges(drawn.minutiae, drawn.mask)).sum() >= FEWEST_MINUTIAE
-    best = _best_first(drawn.minutiae, canvas.size_px / 2)
-    return dataclasses.replace(in_bytes(drawn), minutiae=best, present=best[:, 3] > 0), usable
 
 
 def _on_ridges(

@@ -277,6 +277,17 @@ class _Graph:
             raise _unknown(step)
         return self.add("Pad", array, self.sizes([*before, *after]), filling)
 
+    def _reduce_window_max(self, step: JaxprEqn, grid: str) -> str:
+        given = step.params
+        window, others = given["window_dimensions"], ("base_dilation", "window_dilation")
+        steps = {one for name in ("window_strides", *others) for one in given[name]}
+        if len(window) != 4 or steps | {window[0], window[3]} != {1}:
+            raise _unknown(step)
+        pads = np.transpose(given["padding"][1:3]).ravel().tolist()
+        planes = self.permute(grid, (0, 3, 1, 2))
+        pooled = self.add("MaxPool", planes, kernel_shape=window[1:3], pads=pads)
+        return self.permute(pooled, (0, 2, 3, 1))
+
     def _reshape(self, step: JaxprEqn, array: str) -> str:
         permuted = self.permute(array, step.params["dimensions"] or ())
         return self.add("Reshape", permuted, self.sizes(_result_shape(step)))

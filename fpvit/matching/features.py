@@ -4,13 +4,14 @@ It also measures how much evidence a print gives, estimates the features of minu
 no image, and shrinks a print to the scale of another.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings, stack
 from fpvit.prints.minutiae import ON_TRACE, ON_WINDOW_EDGE, Minutiae
@@ -39,7 +40,7 @@ _COMPASS = np.exp(2j * np.pi * np.arange(32) / 32)
 Stretch = tuple[float, float]  # This says how many times too wide and too high a print is.
 
 # The local matcher bears a tenth either way, so these cover all up to a little over 2.
-_STRETCHES = [
+STRETCHES = [
     *((times, times) for times in (1.18, 1.4, 1.66, 2.0)),
     *((1.0, times) for times in (1.25, 1.6, 2.0)),
     *((times, 1.0) for times in (1.25, 1.6, 2.0)),
@@ -166,12 +167,16 @@ def _across_ridges(minutiae: Minutiae, places: np.ndarray) -> Float[np.ndarray, 
     return np.angle(-weights @ np.exp(2j * minutiae.angle_rad)) / 2
 
 
-def period_gap(one: LocalFeatures, other: LocalFeatures, front_end: int) -> float:
-    """Returns the logarithm of the ridge period of one print over that of another."""
+# The rest takes NumPy's arrays or JAX's, since an exported matcher shrinks prints too.
 
-    def log_frequency(features: LocalFeatures) -> float:
-        frequencies = features.canvases.ridge_field[..., 2][features.canvases.mask > 0]
-        return np.log(frequencies.clip(1, None), dtype=float).mean() if len(frequencies) else 0
+
+def period_gap(one: LocalFeatures, other: LocalFeatures, front_end: int) -> Any:
+    """Returns the logarithm of the ridge period of one print over that of another."""
+    xp = one.canvases.mask.__array_namespace__()
+
+    def log_frequency(print_: LocalFeatures) -> Any:
+        frequencies = print_.canvases.ridge_field[..., 2].astype(xp.float32)
+        return _mean_on_ridges(xp.log(xp.maximum(frequencies, 1) / USUAL_FREQUENCY), print_)
 
     # A front end whose gain has not been measured shows no gap, so its prints are never shrunk.
     return (log_frequency(other) - log_frequency(one)) / _PERIOD_GAINS.get(front_end, math.inf)
@@ -179,38 +184,50 @@ def period_gap(one: LocalFeatures, other: LocalFeatures, front_end: int) -> floa
 
 def likely_stretches(print_: LocalFeatures, gap: float) -> list[Stretch]:
     """Lists the stretches that would explain why a print's ridges lie further apart by `gap`."""
-    angles = print_.canvases.ridge_field[..., 0][print_.canvases.mask > 0] * (math.pi / 256)
-    if gap < _LEAST_GAP or not len(angles):
-        return []
+    return list(itertools.compress(STRETCHES, stretches_explain(print_, gap)))
+
+
+def stretches_explain(print_: LocalFeatures, gap: Any) -> Bool[Any, " stretches"]:
+    """Tells for each of `STRETCHES` whether it is one of the `likely_stretches`."""
+    xp, (log_x, log_y) = print_.canvases.mask.__array_namespace__(), np.log(STRETCHES).T
+    angles = print_.canvases.ridge_field[..., 0].astype(xp.float32) * (math.pi / 256)
     # A stretch along the ridges leaves their distance as it is.
-    across_x = float(np.mean(np.cos(angles) ** 2))
-    return [
-        (x, y)
-        for x, y in _STRETCHES
-        if abs(across_x * math.log(x) + (1 - across_x) * math.log(y) - gap) <= _TOLERANCE
-    ]
+    across_x = _mean_on_ridges(xp.cos(angles) ** 2, print_)
+    fits = xp.abs(across_x * log_x + (1 - across_x) * log_y - gap) <= _TOLERANCE
+    return fits & (gap >= _LEAST_GAP) & (print_.canvases.mask.sum() > 0)
+
+
+def _mean_on_ridges(values: Any, print_: LocalFeatures) -> Any:
+    xp, mask = values.__array_namespace__(), print_.canvases.mask.astype(np.float32)
+    return (values * mask).sum() / xp.maximum(mask.sum(), 1)
 
 
 def shrunk(print_: LocalFeatures, stretches: list[Stretch], front_end: int) -> LocalFeatures:
     """Returns a copy of one print for each stretch, with that stretch undone."""
+    own, xp = print_.canvases, print_.canvases.mask.__array_namespace__()
     x_times, y_times = np.array(stretches, np.float32).T[..., None]
-    side = print_.canvases.mask.shape[1]
+    side = own.mask.shape[1]
     # The print shrinks toward its top left corner, and the rest of the canvas is left empty.
     rows, columns = (((np.arange(side) + 0.5) * times).astype(int) for times in (y_times, x_times))
-    at = rows.clip(max=side)[:, :, None], columns.clip(max=side)[:, None, :]
-    mask = np.pad(print_.canvases.mask[0], (0, 1))[at]
-    field = np.pad(print_.canvases.ridge_field[0], [(0, 1), (0, 1), (0, 0)])[at]
+    inside = (rows < side)[:, :, None] & (columns < side)[:, None, :]
+    at = (rows[:, :, None] * side + columns[:, None, :]) * inside
+    cells = xp.concatenate([own.mask[..., None], own.ridge_field], -1).reshape(side * side, 4)
+    taken = xp.take(cells, at, 0, mode="clip") * inside[..., None].astype(np.float32)
+    mask, angle, clarity, frequency = xp.unstack(taken, axis=-1)
 
-    angle = field[..., 0] * np.float32(math.pi / 256)
-    across = x_times[..., None] * np.cos(angle) + 1j * y_times[..., None] * np.sin(angle)
-    field[..., 0] = np.rint(np.angle(across) * (256 / math.pi)) % 256
-    frequency = field[..., 2] * np.abs(across) ** _PERIOD_GAINS[front_end]
-    field[..., 2] = np.rint(frequency).clip(max=255)
+    x = x_times[..., None] * xp.cos(angle * (math.pi / 256))
+    y = y_times[..., None] * xp.sin(angle * (math.pi / 256))
+    angle = xp.rint(xp.arctan2(y, x) * (256 / math.pi))
+    frequency = xp.rint(frequency * (x * x + y * y) ** (_PERIOD_GAINS[front_end] / 2))
+    field = xp.stack([xp.where(angle < 256, angle, 0), clarity, xp.minimum(frequency, 255)], -1)
 
-    x, y, direction, quality = print_.canvases.minutiae[0].T
-    direction = np.arctan2(np.sin(direction) / y_times, np.cos(direction) / x_times) % (2 * np.pi)
+    x, y, direction, quality = own.minutiae[0].T
+    direction = math.pi + xp.arctan2(-xp.sin(direction) / y_times, -xp.cos(direction) / x_times)
     x, y = (x + 0.5) / x_times - 0.5, (y + 0.5) / y_times - 0.5
-    minutiae = np.stack(np.broadcast_arrays(x, y, direction, quality), -1).astype(np.float32)
-    present = print_.canvases.present.repeat(len(stretches), 0)
-    canvases = Canvas(mask=mask, ridge_field=field, minutiae=minutiae, present=present)
+    canvases = Canvas(
+        mask=mask.astype(own.mask.dtype),
+        ridge_field=field.astype(own.ridge_field.dtype),
+        minutiae=xp.stack([x, y, direction, xp.broadcast_to(quality, x.shape)], -1),
+        present=xp.broadcast_to(own.present, x.shape),
+    )
     return replace(print_, canvases=canvases)

@@ -111,8 +111,9 @@ def _bell(offset_px: Float[Array, "slots slots"]) -> Float[Array, "slots slots s
     """Returns the Gaussian weight of each offset at each step along one axis of the grid."""
     xp = namespace_of(offset_px)
     squared = ((offset_px[..., None] - _AXIS) / _NEIGHBOUR_SIGMA_PX) ** 2
-    # The tails are cut off, because their values would be denormal and slow to multiply.
-    return xp.where(squared < 25, xp.exp(-0.5 * xp.minimum(squared, 25)), 0)
+    # The tails are cut off, because their values would be denormal and slow to multiply. With
+    # `where`, an ONNX graph would hold megabytes of zeros.
+    return xp.exp(-0.5 * xp.minimum(squared, 25)) * (squared < 25).astype(squared.dtype)
 
 
 def unpack_field(

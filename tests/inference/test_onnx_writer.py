@@ -25,6 +25,13 @@ def best_rows(xp, ops, grid):
     return xp.take_along_axis(flat, ops.top(xp.floor(flat[..., 0]), 4)[..., None], axis=1)
 
 
+def maxima(xp, ops, grid):
+    def around(plane):
+        return grids.maximum_around(plane, 2)
+
+    return np.stack(list(map(around, grid[..., 0]))) if xp is np else jax.vmap(around)(grid[..., 0])
+
+
 FUNCTIONS = {
     "angles": lambda xp, ops, g: xp.arctan2(
         *xp.unstack(xp.round(g[..., :2]) + 0.0 * g.max(), axis=-1)
@@ -37,6 +44,7 @@ FUNCTIONS = {
     "products": lambda xp, ops, g: xp.einsum("bhwc,bhwd->bdc", g, g[..., :3]),
     "convolution": lambda xp, ops, g: ops.convolve(g, kernels.gradient()),
     "padding": padded_and_pooled,
+    "maxima": maxima,
     "ranking": best_rows,
 }
 

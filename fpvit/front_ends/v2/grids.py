@@ -135,8 +135,19 @@ def inside_by_stride(inside: Grid) -> dict[int, Grid]:
     return marks
 
 
-def maximum_around(values: np.ndarray, reach: int) -> np.ndarray:
-    """Returns the largest value in the square that reaches so many cells to each side of a cell."""
+def maximum_around(values: Grid, reach: int) -> Grid:
+    """Returns the largest value in the square that reaches so many cells to each side of a cell.
+
+    The values have only rows and columns, and may be booleans.
+    """
+    if not isinstance(values, np.ndarray):
+        import jax
+
+        # With a batch axis in front, this is the form that converters know as max pooling.
+        side, edges = 2 * reach + 1, [(reach, reach), (reach, reach), (0, 0)]
+        grid = values.astype(np.float32)[..., None]
+        wider = jax.lax.reduce_window(grid, -np.inf, jax.lax.max, (side, side, 1), (1, 1, 1), edges)
+        return wider[..., 0].astype(values.dtype)
     for _ in range(2):
         wider = values.copy()
         for step in range(1, reach + 1):
