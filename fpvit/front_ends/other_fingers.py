@@ -318,8 +318,11 @@ def _quantile(values: Float[Grid, "rows columns"], cells: Cells, share: float) -
     rank = xp.floor(share * last + 0.01)  # The margin makes float32 give the same rank.
     if xp is np:
         return np.partition(values[cells], int(rank))[int(rank)]
-    (falling,), _ = top_k(xp.where(cells, values, -np.inf).reshape(1, -1), values.size)
-    return xp.where(xp.arange(values.size, dtype=xp.float32) == last - rank, falling, 0).sum()
+    # LiteRT's converter fails on a `top_k` whose places are not used.
+    _, (order,) = top_k(xp.where(cells, values, -np.inf).reshape(1, -1), values.size)
+    steps = xp.arange(values.size, dtype=xp.float32)
+    place = xp.where(steps == last - rank, order.astype(xp.float32), 0).sum()
+    return xp.where(steps == place, values.ravel(), 0).sum()
 
 
 def _without_slivers(cells: Cells) -> Cells:
