@@ -1,9 +1,9 @@
 """Draws one training batch as the network sees it, after augmentation."""
 
+import contextlib
 import io
 import logging
 import math
-import tempfile
 from pathlib import Path
 
 import jax
@@ -12,8 +12,9 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from PIL import Image
-from tensorboardX import SummaryWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import RecordWriter
 
 from fpvit.base import hosts, storage
 from fpvit.base.mesh import fetch, replicated
@@ -52,7 +53,7 @@ def draw_batch(batch: Canvas, size_px: int) -> Figure:
     """Draws a panel for each print, with all its parts on top of each other."""
     count = len(batch.finger)
     rows, columns = math.ceil(count / _COLUMNS), min(count, _COLUMNS)
-    figure = Figure((2.2 * columns, 2.4 * rows), layout="constrained")
+    figure = Figure((2.2 * columns, 2.4 * rows), dpi=100, layout="constrained")
     for index in range(count):
         axes = figure.add_subplot(rows, columns, index + 1, xticks=[], yticks=[])
         _draw_print(axes, batch.rows(index), size_px)
@@ -92,12 +93,15 @@ def _draw_lines(axes: Axes, starts: np.ndarray, lengths: np.ndarray, colour: str
 
 
 def _write(figure: Figure, step: int, folder: Path) -> None:
-    figure.savefig(png := io.BytesIO(), format="png", dpi=100)
+    figure.savefig(png := io.BytesIO(), format="png", dpi=figure.dpi)
     storage.write_bytes(folder / "batch.png", png.getvalue())
-    # TensorBoard's writer makes files that anybody may read, so it gets a private folder.
-    with tempfile.TemporaryDirectory() as scratch:
-        with SummaryWriter(scratch) as board:
-            pixels = np.asarray(Image.open(png).convert("RGB"))
-            board.add_image("batch", pixels, step + 1, dataformats="HWC")
-        storage.upload_folder(Path(scratch), folder)
+    # SummaryWriter would make a file that anybody may read, and trackers upload what it is given.
+    width, height = figure.canvas.get_width_height()
+    image = Summary.Image(width=width, height=height, encoded_image_string=png.getvalue())
+    event = Event(step=step + 1, summary=Summary(value=[Summary.Value(tag="batch", image=image)]))
+    with (
+        storage.atomic(folder / "events.out.tfevents.batch") as scratch,
+        contextlib.closing(RecordWriter(str(scratch.absolute()))) as records,
+    ):
+        records.write(event.SerializeToString())
     _log.info("The batch of step %d is in %s.", step + 1, folder / "batch.png")

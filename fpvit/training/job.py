@@ -32,7 +32,7 @@ from fpvit.data.records import Label, canvas_in
 from fpvit.data.staging import staged
 from fpvit.inference import runs, trained_on
 from fpvit.inference.checkpoints import intact_step, steps_done
-from fpvit.inference.model import Model, load_model, single_networks, weights_of
+from fpvit.inference.model import Model, load_model, save_model, single_networks, weights_of
 from fpvit.inference.model_files import IN_WORKDIR, holds_model, recorded_name
 from fpvit.inference.runs import CHECKPOINTS, METRICS, RUN, describe_data, holds_run, read_run
 from fpvit.networks.layers import cudnn_fault
@@ -100,8 +100,12 @@ class Job:
         else:
             (shards,) = self.data.sets
             self.plan = _plan_for(self.config, shards.labels, self.only)
+        self._finished_at = None  # This is set for a run that had finished, and is made longer.
         if before:
-            self.config = _with_extensions(self.config, before, done, len(self.plan.used))
+            length = steps_of(before, len(self.plan.used))
+            self.config = _with_extensions(self.config, before, done, length, self.plan.total_steps)
+            if done == length < self.plan.total_steps:
+                self._finished_at = done
         self._parent = None if self.init_from is None else origin_of(self.init_from)
         hosts.on_writer(self._require_own_folder)
         hosts.require_shared(self.workdir)
@@ -175,6 +179,13 @@ class Job:
             return {}, None
         architecture, shards = from_training_config(self.config.model), self.data.sets[0]
         return initial_weights(self.init_from, architecture, shards.settings, shards.path)
+
+    def keep_finished_model(self) -> None:
+        """Copies the model of a finished run that goes on, since its next ones may be worse."""
+        if self._finished_at and holds_model(self.workdir):
+            copy = self.workdir / f"{IN_WORKDIR}_after_{self._finished_at}"
+            save_model(load_model(self.workdir), copy)
+            _log.info("The run is made longer. Its model until now stays in %s.", copy)
 
     def discard_start(self) -> None:
         """Removes the starting weights that an earlier try exported, if it got no further."""
@@ -429,13 +440,15 @@ def _with_own_split(config: ConfigDict, before: ConfigDict) -> ConfigDict:
     return config
 
 
-def _with_extensions(config: ConfigDict, before: ConfigDict, done: int, prints: int) -> ConfigDict:
+def _with_extensions(
+    config: ConfigDict, before: ConfigDict, done: int, old_steps: int, new_steps: int
+) -> ConfigDict:
     """Notes in the config each time that the run was made longer, which its schedule depends on."""
-    extensions, length = [before.optimizer.extensions], steps_of(before, prints)
-    if steps_of(config, prints) < length:
+    if new_steps < old_steps:
         return config  # The run will be refused.
-    if steps_of(config, prints) > length:
-        extensions.append(f"{min(done, length)}/{length}")
+    extensions = [before.optimizer.extensions]
+    if new_steps > old_steps:
+        extensions.append(f"{min(done, old_steps)}/{old_steps}")
     return overridden(config, {_EXTENSIONS: ",".join(filter(None, extensions))})
 
 

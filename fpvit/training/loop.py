@@ -193,8 +193,7 @@ def _run(job: Job, profile: bool = False, show_batch: bool = False) -> None:
         start_from, before = job.initial_weights() if resumed_at is None else ({}, None)
         for prints in job.validate.values() if resumed_at != total else ():
             prints.load(trainer.reads)
-        if resumed_at is None:
-            hosts.on_writer(job.discard_start)
+        hosts.on_writer(job.discard_start if resumed_at is None else job.keep_finished_model)
         origin = hosts.on_writer(lambda: job.claim(resumed_at is not None, before))
         data = job.data if resumed_at == total else stack.enter_context(job.staged())
         origin |= hosts.on_writer(lambda: job.record_of_prints(data))

@@ -46,7 +46,7 @@ class Sweep:
         self._values = _combinations(values)
         self._settings = {"keys": " ".join(sorted(next(iter(self._values.values()))))}
         hosts.require_alike({"--sweep": list(self._values)})
-        hosts.on_writer(lambda: SWEEP.require_same(folder, self._settings))
+        hosts.on_writer(self._require_own_folder)
 
     def rehearse(self, check: Callable[[Job], None]) -> None:
         """Makes the dry run of each run."""
@@ -101,7 +101,7 @@ class Sweep:
         if failure := self._recorded().get(name, {}).get(DIVERGED):
             return failure["config_identity"] == config_identity(job.config)
         # A finished run that has lost its checkpoints cannot have been made longer.
-        return is_finished(job.workdir) and steps_done(job.workdir) in (0, job.plan.total_steps)
+        return steps_done(job.workdir) in (0, job.plan.total_steps) and is_finished(job.workdir)
 
     def _train(self, name: str, train: Callable[[Job], None]) -> None:
         with naming(name):
@@ -114,12 +114,19 @@ class Sweep:
                 failure = {"message": message, "config_identity": config_identity(job.config)}
                 hosts.on_writer(lambda: self._note({name: failure}))
 
+    def _require_own_folder(self) -> None:
+        """Refuses other files, or a sweep of other keys. Each run checks its own folder."""
+        # Hosts that make sure that they share a run's folder leave it behind, before any record.
+        items = self._folder.iterdir() if self._folder.is_dir() else ()
+        if any("=" not in item.name and not item.name.startswith(".") for item in items):
+            SWEEP.require_same(self._folder, self._settings)
+
     def _recorded(self) -> dict[str, dict[str, Any]]:
         return SWEEP.read(self._folder)["runs"] if SWEEP.is_in(self._folder) else {}
 
     def _note(self, failures: Mapping[str, dict[str, str] | None]) -> None:
         """Records how some runs diverged, or that they have not. Those of earlier sweeps stay."""
-        SWEEP.require_same(self._folder, self._settings)
+        self._require_own_folder()
         runs = self._recorded()
         for name, values in self._values.items():
             runs.setdefault(name, {"values": values, DIVERGED: None})

@@ -111,7 +111,7 @@ def test_mistakes(shards, namesakes, tmp_path):
         with pytest.raises(fpvit.InputError, match=message):
             fpvit.train("tiny", data, tmp_path / "run", mix=mix)
     assert not any(tmp_path.iterdir())
-    with pytest.raises(fpvit.InputError, match="Add --config.draw_by=auto"):
+    with pytest.raises(fpvit.InputError, match="draw_by=auto"):
         require_divisible(fpvit.load_config("tiny", {"draw_by": "subjects"}), 1)
     with pytest.raises(fpvit.InputError, match="batch_size=12"):
         require_divisible(

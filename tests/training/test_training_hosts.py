@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+import fpvit
 from fpvit.inference.checkpoints import Checkpoints
 from fpvit.inference.model import load_model, weights_of
 from fpvit.inference.runs import read_metrics
@@ -96,6 +97,21 @@ def cut_back(run, folder):
 def test_two_hosts_match_one_device(together, alone):
     assert_alike(together, alone)
     assert len(list((together / "tensorboard").iterdir())) == 1
+
+
+def test_two_hosts_sweep_past_a_divergence_and_share_the_validation_prints(
+    shards, prints, tmp_path
+):
+    settings = {key: value for key, value in SETTINGS.items() if "learning_rate" not in key}
+    line = ["train", "--config", "tiny", "--data", shards.path, *flags(settings), *SPLIT]
+    line += ["--sweep=optimizer.learning_rate=1e30,3e-4", "--validate", prints, "--show-batch"]
+    (out, _), other = finish(*line, "--workdir", tmp_path)
+    assert [row.split()[1] for row in out.splitlines()] == ["State", "diverged", "finished"]
+    assert other == ("", ""), "one host speaks"
+    run = tmp_path / "optimizer.learning_rate=0.0003"
+    expected = fpvit.explore(shards.path, run).metrics()["eer"]
+    assert read_metrics(run)[-1]["validation_eer/prints"] == pytest.approx(expected)
+    assert (run / "batch/batch.png").exists()
 
 
 def test_sigterm_to_one_host_saves_and_the_run_goes_on_with_other_devices(train, alone, tmp_path):

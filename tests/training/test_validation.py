@@ -1,8 +1,13 @@
 """Tests --validate, the choice of a run's model and fingers, and making a run longer."""
 
+import importlib.util
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,7 +22,7 @@ from fpvit.inference.runs import held_out_of, is_finished, read_metrics, read_ru
 from fpvit.training import validation
 from fpvit.training.batch_picture import as_the_network_sees
 from fpvit.training.job import Job, make_plan
-from tests.support import SMALL_RUN, logged, saved_state
+from tests.support import ON_CPU, PLAIN_RUN, SMALL_RUN, logged, saved_state
 
 
 def train(shards, workdir, changes=(), **keywords):
@@ -167,6 +172,7 @@ def test_a_finished_run_goes_on_as_one_that_was_planned_so(run, shards, tmp_path
     longer, planned = shutil.copytree(run, tmp_path / "longer"), tmp_path / "planned"
     train(shards, longer, {"total_steps": 9})
     assert logged(longer)[:7] == logged(run) and is_finished(longer)
+    assert load_model(longer / "model_after_6").identity == load_model(run).identity
     rates = [entry["learning_rate"] for entry in read_metrics(longer)[6:]]
     assert rates[0] < rates[1] > rates[2] > rates[3] == pytest.approx(rates[0])
     train(shards, planned, {"total_steps": 9, "optimizer.extensions": "6/6"})
@@ -220,3 +226,21 @@ def test_a_run_resumes_in_folders_whose_names_look_like_patterns(run, shards, tm
     assert fpvit.check(workdir) and logged(workdir) == logged(run)
     assert {item.name for item in (workdir / "checkpoints").iterdir()} == {"3", "6"}
     assert load_model(workdir).identity == load_model(run).identity
+
+
+@pytest.mark.slow
+def test_weights_and_biases_gets_the_log_and_no_print(shards, tmp_path):
+    if not all(map(importlib.util.find_spec, ("wandb", "tensorboard"))):
+        pytest.skip("needs wandb and tensorboard")
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    code = re.search(r"```python\n(import fpvit\nimport wandb.*?)```", manual, re.DOTALL)[1]
+    code = code.replace('"vit_cpu"', f'"tiny", {PLAIN_RUN}')
+    code = code.replace('"shards", "run"', f'{str(shards.path)!r}, "run", show_batch=True')
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=ON_CPU | offline, check=True)
+    (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert record.read_bytes().count(b"gradient_norm") >= 6
+    assert b"validation_eer" in record.read_bytes() and b"global_step" in record.read_bytes()
+    files = [file for file in (tmp_path / "wandb").rglob("*") if file.is_file()]
+    assert (tmp_path / "run/batch/batch.png").exists()
+    assert not any(b"\x89PNG" in file.read_bytes() for file in files)
