@@ -218,7 +218,7 @@ class ModelScores:
         with progress("match", len(own), "pair") as bar:
             for pairs in filter(len, np.split(own, 1 + np.flatnonzero(np.diff(first[own])))):
                 probe, others = probes[row_of[first[pairs[:1]]]], gallery[row_of[second[pairs]]]
-                found.append(matcher.local_scores(probe, others)[0])
+                found.append(matcher.local_scores(probe, others, job_pairs=len(own))[0])
                 bar.update(len(pairs))
         scores = np.full(len(first), -np.inf, np.float32)
         scores[wanted] = hosts.joined_rows(np.hstack(found)) if is_shared else np.hstack(found)
