@@ -1,6 +1,7 @@
-"""Holds the layers that several networks share: attention, rotary positions and a readout."""
+"""Holds the layers of transformers: a norm, attention, rotary positions and a readout."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,8 +16,9 @@ from fpvit.prints.canvas import BACKGROUND, GREY_PER_DEVIATION
 
 Heads = Float[Array, "batch tokens heads width"]
 
-# The trial of cuDNN has this batch size, the paper's odd number of tokens, and two heads.
-_TRIAL_SHAPE = (2, 197, 2)
+_NORM_EPSILON = 1e-6  # This is the default of `nnx.LayerNorm`.
+# The trial of cuDNN has this batch size, the paper's tokens and one of padding, and two heads.
+_TRIAL_SHAPE, _TRIAL_COUNT = (2, 198, 2), 197
 _TRIAL_TOLERANCE = 0.05  # Rounding to bfloat16 gives relative errors near 0.005.
 
 WAVES = 32  # The phase readout divides its features among this many spatial frequencies.
@@ -48,19 +50,48 @@ def unit(vectors: Float[Array, "... width"]) -> Float[Array, "... width"]:
     return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def standardised(rows: Float[Array, "rows width"], dtype: str) -> Array:
+    """Computes `nnx.LayerNorm` without its scale and bias, and rounds the result to `dtype`.
+
+    Its derivative is written in terms of the result, so a backward pass need not keep the rows.
+    """
+    return _standardised_and_gains(rows, dtype)[0]
+
+
+@standardised.defjvp
+def _change_of_standardised(dtype: str, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    result, gains = _standardised_and_gains(primals[0], dtype)
+    change = gains * tangents[0]
+    # Neither a shift of a whole row nor a stretch along it changes the result.
+    shift, stretch = (part.mean(-1, keepdims=True) for part in (change, change * result))
+    return result, (change - shift - stretch * result).astype(dtype)
+
+
+def _standardised_and_gains(rows: Array, dtype: str) -> tuple[Array, Array]:
+    centred = rows - rows.mean(-1, keepdims=True)
+    gains = jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + _NORM_EPSILON)
+    return (centred * gains).astype(dtype), gains
+
+
 def turned(vectors: Array, cos: Array, sin: Array) -> Array:
     """Turns vectors by an angle. Their last axis holds all the x values and then all the y's."""
     x, y = jnp.split(vectors, 2, axis=-1)
     return jnp.concatenate([x * cos - y * sin, x * sin + y * cos], axis=-1)
 
 
-def attend(query: Float[Array, "batch queries heads width"], key: Heads, value: Heads) -> Array:
+def attend(
+    query: Float[Array, "batch queries heads width"],
+    key: Heads,
+    value: Heads,
+    count: int | None = None,
+) -> Array:
     """Computes what `jax.nn.dot_product_attention` does, with fewer passes over the weights.
 
     The tokens x tokens weights are never transposed, and the softmax's division is applied to the
-    smaller result.
+    smaller result. With `count`, only so many tokens are attended to.
     """
-    query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
+    query, key, value = (part.swapaxes(1, 2) for part in (query, key[:, :count], value[:, :count]))
     query *= query.shape[-1] ** -0.5
     logits = jnp.matmul(query, key.swapaxes(2, 3), preferred_element_type=jnp.float32)
     weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
@@ -68,29 +99,32 @@ def attend(query: Float[Array, "batch queries heads width"], key: Heads, value: 
     return attended.astype(value.dtype).swapaxes(1, 2)
 
 
-def attend_with_cudnn(query: Heads, key: Heads, value: Heads, mesh: Mesh | None) -> Heads:
-    """Computes self-attention with cuDNN, for a batch that is split over the devices of `mesh`."""
+def attend_with_cudnn(
+    query: Heads, key: Heads, value: Heads, count: int, mesh: Mesh | None = None
+) -> Heads:
+    """Computes self-attention with cuDNN, for a batch that is split over the devices of `mesh`.
+
+    JAX refuses the gradient of an odd number of tokens, so the caller must pad them to an even one.
+    Only the first `count` are attended to.
+    """
+
+    def on_one_gpu(query: Heads, key: Heads, value: Heads) -> Heads:
+        lengths = None
+        if count < key.shape[1]:
+            lengths = jnp.full(len(key), count, jnp.int32)
+            # This discards whatever the kernel leaves in the gradients of the padding.
+            is_real = (np.arange(key.shape[1]) < count)[:, None, None]
+            key, value = jnp.where(is_real, key, 0), jnp.where(is_real, value, 0)
+        return jax.nn.dot_product_attention(
+            query, key, value, key_value_seq_lengths=lengths, implementation="cudnn"
+        )
+
     if mesh is None:
-        return _attend_on_one_gpu(query, key, value)
+        return on_one_gpu(query, key, value)
     # Outside `shard_map`, JAX would give each GPU the sequence lengths of the whole batch.
     rows = jax.P(mesh.axis_names)
-    on_each_gpu = jax.shard_map(
-        _attend_on_one_gpu, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False
-    )
-    return on_each_gpu(query, key, value)
-
-
-def _attend_on_one_gpu(query: Heads, key: Heads, value: Heads) -> Heads:
-    batch, tokens = query.shape[:2]
-    if tokens % 2 == 0:
-        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
-    # JAX refuses the gradient of an odd number of tokens, so one is added that nothing attends to.
-    padded = (jnp.pad(part, ((0, 0), (0, 1), (0, 0), (0, 0))) for part in (query, key, value))
-    lengths = jnp.full(batch, tokens, jnp.int32)
-    attended = jax.nn.dot_product_attention(
-        *padded, key_value_seq_lengths=lengths, implementation="cudnn"
-    )
-    return attended[:, :tokens]
+    on_each = jax.shard_map(on_one_gpu, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    return on_each(query, key, value)
 
 
 def cudnn_fault(head_width: int) -> str | None:
@@ -103,13 +137,13 @@ def cudnn_fault(head_width: int) -> str | None:
 
     @functools.partial(jax.jit, static_argnums=0)
     def result_and_gradients(kernel: Callable[..., Array], inputs: Array) -> Array:
-        query, key, value, cotangent = inputs.astype(jnp.bfloat16)
-        result, pull_back = jax.vjp(kernel, query, key, value)
+        *parts, cotangent = inputs.astype(jnp.bfloat16)
+        result, pull_back = jax.vjp(functools.partial(kernel, count=_TRIAL_COUNT), *parts)
         return jnp.stack([result, *pull_back(cotangent)]).astype(jnp.float32).reshape(4, -1)
 
     expected = np.asarray(result_and_gradients(attend, drawn))
     try:
-        found = np.asarray(result_and_gradients(_attend_on_one_gpu, drawn))
+        found = np.asarray(result_and_gradients(attend_with_cudnn, drawn))
     except (RuntimeError, ValueError) as error:  # JAX's runtime errors are among these.
         return f"{type(error).__name__}: {error}".splitlines()[0][:200]
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
@@ -121,16 +155,17 @@ def rotated(parts: Float[Array, "batch tokens heads width"]) -> Array:
 
     Each pair of values is turned by an angle that is linear in the patch's position, so a product
     depends on the offset between two patches and not on where they lie. The first token is the
-    class token. It is not turned, so it stands at the middle of the grid.
+    class token. It is not turned, so it stands at the middle of the grid, as does any padding.
     """
     _, tokens, _, width = parts.shape
-    places = np.vstack([np.zeros(2), _grid_places(round((tokens - 1) ** 0.5))])
+    side = math.isqrt(tokens - 1)
+    places = np.pad(_grid_places(side), ((1, tokens - 1 - side**2), (0, 0)))
     phases = _phases(places, width)[:, None]
     cos = jnp.asarray(np.cos(np.concatenate([phases, phases], -1)), parts.dtype)
     sin = jnp.asarray(np.sin(np.concatenate([-phases, phases], -1)), parts.dtype)
-    # A head holds real parts and then imaginary ones. This matrix swaps the two.
-    swap = jnp.asarray(np.roll(np.eye(width), width // 2, 0), parts.dtype)
-    return parts * cos + (parts @ swap) * sin
+    # A head holds real parts and then imaginary ones, which change places here.
+    swapped = jnp.flip(parts.reshape(-1, 2, width // 2), 1).reshape(parts.shape)
+    return parts * cos + swapped * sin
 
 
 def neighbourly_bias(heads: int, head_width: int) -> Float[np.ndarray, " qkv"]:

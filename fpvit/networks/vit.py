@@ -1,7 +1,9 @@
 """Defines the Vision Transformer, which joins the minutiae map to each patch of the image."""
 
 import functools
+import math
 from dataclasses import dataclass
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +80,7 @@ class ViT(Network):
                 f"their size_px={canvas.size_px}{less}. Change either."
             )
         self.config, self.width = config, config.width
-        self.remat, self.barriers = runtime.remat, runtime.barriers
+        self.runtime = runtime
         self.reads, values = ("image",), config.patch_px**2
         if config.use_map:
             self.reads = ("image", "map")
@@ -89,7 +91,9 @@ class ViT(Network):
         # Rotary attention knows where patches lie, so its tokens begin nearly without a position.
         self.positions = nnx.Param(0.1 * positions if config.rotary else positions)
         lasts = [index == config.depth - 1 for index in range(config.depth)]
-        self.blocks = nnx.List([Block(config, runtime, rngs, last) for last in lasts])
+        self.blocks = nnx.List(
+            [Block(config, runtime, rngs, len(positions), last) for last in lasts]
+        )
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
         if config.pool == "phase":
             self.width, pitch_px = config.code_width, config.patch_px / canvas.scale
@@ -100,7 +104,11 @@ class ViT(Network):
 
     def encoded(self, canvases: Canvas) -> Float[Array, "batch tokens width"]:
         """Returns the output of the last block."""
-        return layers.apply_blocks(self.blocks, self.tokens(canvases), self.remat)
+        tokens = self.tokens(canvases)
+        count = tokens.shape[1]
+        if self.runtime.attention == "cudnn":  # The kernel needs an even number of tokens.
+            tokens = jnp.pad(tokens, ((0, 0), (0, count % 2), (0, 0)))
+        return layers.apply_blocks(self.blocks, tokens, self.runtime.remat)[:, :count]
 
     def read_out(self, tokens: Float[Array, "batch tokens width"]) -> Float[Array, "batch width"]:
         """Turns the output of the last block into the embedding."""
@@ -110,33 +118,51 @@ class ViT(Network):
 
     def tokens(self, canvases: Canvas) -> Float[Array, "batch tokens width"]:
         """Returns the input of the first block: the class token and the patches, with positions."""
-        patches = self.project(self._patches(canvases))
+        patches = self._embedded(canvases).reshape(-1, len(self.positions) - 1, self.config.width)
         class_token = jnp.broadcast_to(self.class_token[...], patches[:, :1].shape)
         return jnp.concatenate([class_token, patches], axis=1) + self.positions[...]
 
-    def _patches(self, canvases: Canvas) -> Float[Array, "batch patches values"]:
-        """Flattens each patch of the image, together with the same patch of the minutiae map."""
-        patch_px, cell_px = self.config.patch_px, self.config.map_cell_px
-        seen = slice(self.config.border_px, -self.config.border_px or None)
+    def _embedded(self, canvases: Canvas) -> Float[Array, "rows width"]:
+        """Projects each patch of the image, together with the same patch of the minutiae map.
+
+        Each of the two meets its own rows of the kernel, which is faster than joining them.
+        """
+        config, project = self.config, cast(Any, self.project)
+        seen = slice(config.border_px, -config.border_px or None)
         image = layers.ink(canvases.image[:, seen, seen])
-        if not self.config.use_map:
-            return patchify(image, patch_px)
+        if not config.use_map:
+            return project(self._patches(image, config.patch_px))
         heat = canvases.map[:, seen, seen].astype(jnp.float32) * (_MAP_GAIN / 255)
-        if cell_px == 1:  # As in the paper, the map's channels follow the grey of each pixel.
-            both = jax.lax.optimization_barrier([image, heat]) if self.barriers else [image, heat]
-            return patchify(jnp.concatenate(both, axis=-1), patch_px)
-        cells = patchify(_in_cells(heat, cell_px), patch_px // cell_px)
-        return jnp.concatenate([patchify(image, patch_px), cells], axis=-1)
+        kernel, pixels = project.kernel[...].astype(project.dtype), config.patch_px**2
+        if config.map_cell_px == 1:  # As in the paper, the map's channels follow each pixel's grey.
+            kernels = jnp.split(kernel.reshape(pixels, -1, config.width), [1], axis=1)
+        else:
+            heat, kernels = _in_cells(heat, config.map_cell_px), jnp.split(kernel, [pixels])
+        for_image, for_map = (part.reshape(-1, config.width) for part in kernels)
+        of_image = self._patches(image, config.patch_px) @ for_image
+        of_map = self._patches(heat, config.patch_px // config.map_cell_px) @ for_map
+        return of_image + of_map + project.bias[...].astype(project.dtype)
+
+    def _patches(self, pixels: Float[Array, "batch size size channels"], side: int) -> Array:
+        """Gives each patch of the batch one row."""
+        _, size, _, channels = pixels.shape
+        lines = pixels.reshape(-1, size, size * channels).astype(self.runtime.dtype)
+        lines = jax.lax.optimization_barrier(lines) if self.runtime.barriers else lines
+        return _rows(patchify(lines.reshape(pixels.shape), side))
 
 
 class Block(nnx.Module):
-    """This pre-norm transformer block applies self-attention and then an MLP."""
+    """This pre-norm transformer block applies self-attention and then an MLP.
+
+    It attends to the first `count` tokens, and any others are padding. Outside the attention, the
+    tokens of the whole batch are the rows of one matrix, which XLA then never transposes.
+    """
 
     def __init__(
-        self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs, last: bool = False
+        self, config: ViTConfig, runtime: Runtime, rngs: nnx.Rngs, count: int, last: bool
     ) -> None:
         linear = functools.partial(nnx.Linear, dtype=runtime.dtype, rngs=rngs)
-        self.heads, self.runtime = config.heads, runtime
+        self.heads, self.runtime, self.count = config.heads, runtime, count
         self.gated, self.rotary = config.gated, config.rotary
         self.class_only = last and config.pool == "class"  # No other token is read afterwards.
         self.attention_norm = nnx.LayerNorm(config.width, rngs=rngs)
@@ -159,11 +185,12 @@ class Block(nnx.Module):
         if self.class_only:
             query, tokens = query[:, :1], tokens[:, :1]
         if self.runtime.attention == "cudnn" and not self.class_only:
-            attended = layers.attend_with_cudnn(query, key, value, self.runtime.mesh)
+            attended = layers.attend_with_cudnn(query, key, value, self.count, self.runtime.mesh)
         else:
-            attended = layers.attend(query, key, value)
-        tokens += self._scaled(0, self.mix(attended.reshape(tokens.shape)))
-        return tokens + self._scaled(1, self._mlp(self.mlp_norm(tokens)))
+            attended = layers.attend(query, key, value, self.count)
+        rows = _rows(tokens) + self._scaled(0, self.mix(_rows(attended)))
+        rows += self._scaled(1, self._mlp(rows))
+        return rows.reshape(tokens.shape)
 
     def weights(self, tokens: Array) -> Float[Array, "batch heads tokens tokens"]:
         """Returns the attention weights. Row i says how much token i attends to each token."""
@@ -171,20 +198,42 @@ class Block(nnx.Module):
         return jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5)
 
     def _qkv(self, tokens: Array) -> tuple[Array, Array, Array]:
-        parts = jnp.split(self.qkv(self.attention_norm(tokens)), 3, axis=-1)
+        rows = layers.standardised(_rows(tokens), self.runtime.dtype)
+        parts = _projected(rows, self.attention_norm, self.qkv, 3)
         query, key, value = (part.reshape(*tokens.shape[:2], self.heads, -1) for part in parts)
         if self.rotary:
             query, key = layers.rotated(query), layers.rotated(key)
         return query, key, value
 
-    def _mlp(self, tokens: Array) -> Array:
-        if self.gated:
-            gate, value = jnp.split(self.expand(tokens), 2, axis=-1)
-            return self.contract(nnx.silu(gate) * value)
-        return self.contract(nnx.gelu(self.expand(tokens)))
+    def _mlp(self, rows: Array) -> Array:
+        # Computing the activation again in the backward pass is cheaper than keeping its parts.
+        @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable)
+        def hidden(rows: Array) -> Array:
+            if self.gated:
+                gate, value = _projected(rows, self.mlp_norm, self.expand, 2)
+                return nnx.silu(gate) * value
+            return nnx.gelu(*_projected(rows, self.mlp_norm, self.expand, 1))
+
+        return self.contract(hidden(layers.standardised(rows, self.runtime.dtype)))
 
     def _scaled(self, layer: int, change: Array) -> Array:
         return change if self.gains is None else change * self.gains[layer]
+
+
+def _rows(tokens: Float[Array, "batch tokens ..."]) -> Float[Array, "rows width"]:
+    """Gives each token of a batch one row."""
+    return tokens.reshape(-1, math.prod(tokens.shape[2:]))
+
+
+def _projected(rows: Array, norm: Any, linear: Any, parts: int) -> list[Array]:
+    """Gives standardised rows the norm's scale and bias, applies `linear`, and splits the result.
+
+    The scaling and the splitting are done to the weights, which are far smaller than a batch.
+    """
+    kernel = norm.scale[...][:, None] * linear.kernel[...]
+    bias = linear.bias[...] + (norm.bias[...][:, None] * linear.kernel[...]).sum(0)
+    kernels, biases = (jnp.split(one.astype(rows.dtype), parts, -1) for one in (kernel, bias))
+    return [rows @ kernel + bias for kernel, bias in zip(kernels, biases, strict=True)]
 
 
 def patchify(

@@ -135,6 +135,11 @@ class Trainer:
         """Returns the network for one host to run alone, with all its weights in host memory."""
         return self._network_for_one_host.merge(fetch(state.params["network"]))
 
+    def augmented(self, step: Array | int, batch: Canvas) -> Canvas:
+        """Returns the batch of a step as the network gets it."""
+        key = jax.random.fold_in(jax.random.key(self.config.seed + 1), step)
+        return augment(key, batch, self.augmentation, self.canvas, self.runtime.resampling)
+
     @functools.cached_property
     def _network_for_one_host(self) -> AbstractModule[Network]:
         # The cuDNN kernel is bound to the mesh of all hosts.
@@ -173,9 +178,8 @@ class Trainer:
         return State(after.step, replaced(after.params, average), optimizer), metrics
 
     def _advance(self, state: State, batch: Canvas) -> tuple[State, Metrics]:
-        key = jax.random.fold_in(jax.random.key(self.config.seed + 1), state.step)
         layers_key = jax.random.fold_in(jax.random.key(self.config.seed), ~state.step)
-        canvases = augment(key, batch, self.augmentation, self.canvas, self.runtime.resampling)
+        canvases = self.augmented(state.step, batch)
         learn = self._gradients if self.config.accumulation_steps == 1 else self._accumulated
         gradients, metrics, others = learn(state.params, canvases, layers_key)
 

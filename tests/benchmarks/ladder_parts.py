@@ -28,7 +28,8 @@ class DroppingBlock(Block):
         self.drop = nnx.Dropout(chance, broadcast_dims=(1, 2), rngs=nnx.Rngs(0))
 
     def _scaled(self, layer, change):
-        return self.drop(super()._scaled(layer, change))
+        prints = change.reshape(-1, 1 if self.class_only else self.count, change.shape[1])
+        return self.drop(super()._scaled(layer, prints)).reshape(change.shape)
 
 
 @fpvit.register_network("drop_path_vit")

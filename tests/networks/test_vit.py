@@ -15,6 +15,7 @@ from fpvit.networks.layers import (
     neighbourly_bias,
     normal_waves,
     rotated,
+    standardised,
     unit,
 )
 from fpvit.networks.network import Runtime, choose_runtime, count_parameters
@@ -212,4 +213,20 @@ def test_attention_and_its_gradients_are_those_of_jax(dtype, tolerance):
     both = map(jax.jit(with_gradients, static_argnums=0), (attend, jax.nn.dot_product_attention))
     for ours, theirs in zip(*both, strict=True):
         assert ours.dtype == dtype
+        np.testing.assert_allclose(*map(np.float32, (ours, theirs)), tolerance, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.02)])
+def test_standardising_and_its_derivatives_are_those_of_flax(dtype, tolerance):
+    rows, change = np.random.default_rng(0).normal(1, 3, (2, 5, 24)).astype(np.float32)
+    norm = nnx.LayerNorm(24, use_bias=False, use_scale=False, dtype=dtype, rngs=nnx.Rngs(0))
+
+    def with_derivatives(function):
+        result, pull = jax.vjp(function, rows)
+        return result, *pull(change.astype(result.dtype)), jax.jvp(function, [rows], [change])[1]
+
+    functions = lambda rows: standardised(rows, dtype), lambda rows: norm(rows)
+    both = map(jax.jit(with_derivatives, static_argnums=0), functions)
+    for ours, theirs in zip(*both, strict=True):
+        assert ours.dtype == theirs.dtype
         np.testing.assert_allclose(*map(np.float32, (ours, theirs)), tolerance, tolerance)

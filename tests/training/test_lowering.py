@@ -99,8 +99,8 @@ def test_the_estimate_of_memory_is_near_a_published_count_of_activations():
         return (three - one) / (2 * 4096 * 197)
 
     # Korthikanti et al. (2022) count 34 bytes for each value of a 16-bit token. Of those, 2 are
-    # masks for dropout, which we lack, and our two normalised inputs take 4 more in float32.
-    assert for_each_token_and_block() == pytest.approx(36 * 384, rel=0.15)
+    # masks for dropout, which we lack, and 4 are the inputs of the norms, which we do not keep.
+    assert for_each_token_and_block() == pytest.approx(28 * 384, rel=0.15)
 
 
 @pytest.mark.slow
