@@ -18,7 +18,6 @@ from tensorboardX.record_writer import RecordWriter
 
 from fpvit.base import hosts, storage
 from fpvit.base.mesh import fetch, replicated
-from fpvit.data.augmentation import augment
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas
 from fpvit.training.step import Trainer
 
@@ -41,8 +40,7 @@ def as_the_network_sees(trainer: Trainer, step: int, batch: Canvas) -> Canvas:
     """Returns the first prints of a step's batch, with only what the network reads of them."""
 
     def first_rows(batch: Canvas) -> Canvas:
-        key = jax.random.fold_in(jax.random.key(trainer.config.seed + 1), step)
-        seen = augment(key, batch, trainer.augmentation, trainer.canvas, trainer.runtime.resampling)
+        seen = trainer.augmented(step, batch)
         present = ["present"] if "minutiae" in trainer.reads else []
         return seen.only([*trainer.reads, *present, "finger"]).rows(slice(_MOST_PRINTS))
 

@@ -69,12 +69,6 @@ class Trainer:
         self.mesh = mesh = make_mesh(list(mesh.devices.flat), config.mesh.fsdp)
         self.architecture, self.loss = from_training_config(config.model), loss_config(config.loss)
         self.augmentation = AugmentationConfig.from_section(config.augmentation.to_dict())
-        for key in ("reshape_fingers", "reshape_px", "mirrored_every"):
-            if config.augmentation[key] and not self.loss.in_pairs:
-                raise InputError(
-                    f"augmentation.{key} makes fingers that a classifier has no class for. "
-                    "Set it to 0, or use --config.loss.kind=pairs"
-                )
         self.head_width: Any = getattr(self.architecture, "head_width", None)
         self.runtime = choose_runtime(
             device or mesh.devices.flat[0],
