@@ -284,8 +284,8 @@ def _list_socofing(listing: Listing, images: Iterable[str]) -> None:
         captures.setdefault((folder.lower(), name[0].lower()), []).append((image, name))
     for copies in captures.values():
         image, name = _first_copy(listing, copies)
-        finger, folder = f"{name['subject']}_{name['finger'].lower()}", PurePosixPath(image).parent
-        listing.add(image, finger, name["subject"], folder.name, _SOCOFING_PPI)
+        finger = f"{name['subject']}_{name['finger'].lower()}"
+        listing.add(image, finger, name["subject"], PurePosixPath(image).parent.name, _SOCOFING_PPI)
     _log.warning(
         "SOCOFing has one touch of each finger, and its altered prints are edited copies of that. "
         "So its error rates are far lower than those of new touches."

@@ -23,7 +23,7 @@ from fpvit.base.terminal import progress
 from fpvit.data.dataset import Dataset, holds_shards
 from fpvit.data.labels import Fold
 from fpvit.data_prep.layouts import ListingOptions, list_prints
-from fpvit.evaluation import protocols, score_files
+from fpvit.evaluation import fvc, protocols, score_files
 from fpvit.evaluation.protocols import ALL, FVC, Comparisons, NameIndex
 from fpvit.evaluation.trials import Pairs
 from fpvit.evaluation.verification import require_both_kinds
@@ -64,7 +64,7 @@ class Extracted(NamedTuple):
 
 
 class LabelledPrints:
-    """This class gives access to prints whose fingers are known, in shards, a folder or a manifest.
+    """This class gives access to prints whose fingers are known, in shards or in images.
 
     If `shared`, all hosts have these prints, and each host extracts its share.
     """
@@ -125,6 +125,10 @@ class LabelledPrints:
     def are_shards(self) -> bool:
         """Whether the prints are prepared shards, and not image files."""
         return self._shards is not None
+
+    def fvc_sets(self) -> list[str]:
+        """Names the FVC set of each print. The list is empty if no folder is named after one."""
+        return fvc.sets_of(self.origin if self.are_shards else str(self.path.resolve()), self.names)
 
     def file_hashes(self) -> list[str]:
         """Returns a hash of each print's file. It is empty for shards and for a missing file."""
@@ -271,7 +275,9 @@ class Selection:
             pairs, notes = protocols.read_pairs(self.pairs, index, index, fingers)
             scores = replace(scores, notes=(*scores.notes, *notes))
         elif self.protocol == FVC:
-            pairs = protocols.fvc_pairs(names, fingers)
+            sets = fvc.sets_of("", names)
+            pairs = protocols.fvc_pairs(names, fingers, sets)
+            return scores, Comparisons(names, fingers, pairs=pairs, sets=sets)
         return scores, Comparisons(names, fingers, pairs=pairs)
 
 
@@ -300,7 +306,7 @@ class TestedPrints:
         self._every_name, probes = self.names(), sides[0]
         self._indexes = [NameIndex(probes.names, probes.path.name)]
         self._indexes += [NameIndex(s.names, s.path.name, len(probes.names)) for s in sides[1:]]
-        pairs = None
+        pairs, sets = None, []
         if selection.pairs:
             fingers = [finger for side in sides for finger in side.fingers]
             ends = self._indexes[0], self._indexes[-1]
@@ -310,7 +316,10 @@ class TestedPrints:
         if pairs is not None:
             pairs = self._keep_listed(pairs)
         elif selection.protocol == FVC:
-            pairs = protocols.fvc_pairs(probes.names, probes.fingers)
+            sets = probes.fvc_sets()
+            pairs = protocols.fvc_pairs(probes.names, probes.fingers, sets)
+        elif selection.name == ALL and any(one.endswith(" A") for one in probes.fvc_sets()):
+            _log.info("--protocol fvc gives a row for each FVC set, beside published figures.")
         self.compared = Comparisons(
             self.names(),
             [finger for side in sides for finger in side.fingers],
@@ -318,6 +327,7 @@ class TestedPrints:
             self._sensors(),
             len(probes.names) if len(sides) > 1 else None,
             pairs,
+            sets,
         )
         self._require_both_kinds(selection)
 

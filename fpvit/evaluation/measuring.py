@@ -15,7 +15,7 @@ from fpvit.base.errors import InputError
 from fpvit.base.mesh import make_mesh
 from fpvit.base.storage import absolute, atomic
 from fpvit.base.terminal import progress
-from fpvit.evaluation import systems
+from fpvit.evaluation import fvc, label_check, systems
 from fpvit.evaluation.fusion import Fusion, equal_fusion
 from fpvit.evaluation.labelled import IN_GALLERY, TestedPrints
 from fpvit.evaluation.suspects import copies, described, find_suspects
@@ -49,18 +49,29 @@ class Evaluation:
         self._marks: Sequence[Hashable] = ()
         # Labels are judged by the system with the lowest EER, so only its scores are kept.
         self._best: tuple[str, Scored] | None = None
+        self._agreements: dict[str, label_check.Agreement] = {}
 
     def add_model(self, name: str, scores: "ModelScores") -> None:
         """Measures a model."""
         if self._quality is None:
             self._quality, self._marks = scores.quality, scores.marks
-        self.add(name, scores.scored(self._seed), scores.quality)
+        self.add(name, scores.scored(self._seed), scores)
 
-    def add(self, name: str, scored: Scored, quality: np.ndarray | None = None) -> None:
-        """Measures any system. One that has no `quality` of its own takes the first model's."""
-        if self._tested:
-            scored = dataclasses.replace(scored, notes=(*self._tested.notes, *scored.notes))
-        self.results[name] = systems.measure(scored, self._quality if quality is None else quality)
+    def add(self, name: str, scored: Scored, model: "ModelScores | None" = None) -> None:
+        """Measures any system. One that is no `model` takes the first model's qualities."""
+        notes = [*(self._tested.notes if self._tested else ()), *scored.notes]
+        if (sets := len(set(scored.compared.sets))) > 1:
+            notes.append(
+                f"The overall figures, curves and differences join {sets} sets under one "
+                "threshold. Only a single set's row compares with published figures."
+            )
+        scored = dataclasses.replace(scored, notes=tuple(notes))
+        self.results[name] = systems.measure(scored, model.quality if model else self._quality)
+        if sets:
+            self.results[name].parts["by_fvc_set"] = fvc.by_set(scored)
+        self._agreements[name] = label_check.agreement_of(
+            scored.trials, model.embeddings if model else None, bool(model and model.is_packaged)
+        )
         self._digests[name] = scored.compared.digest()
         if not self._best or scored.trials.roc.eer < self._best[1].trials.roc.eer:
             self._best = name, scored
@@ -96,6 +107,10 @@ class Evaluation:
         images. With no data, only the score files tell which images those are.
         """
         estimates = {name: result.estimates for name, result in self.results.items()}
+        # Under wrong labels, the lowest EER does not show which system is the best judge of them.
+        judge = max(self._agreements, key=lambda name: self._agreements[name].matched)
+        if warning := self._agreements[judge].warning():
+            self.results[judge].parts["label_warning"] = warning
         metrics = {
             "fpvit": __version__,
             **(self._tested.described() if self._tested else {"data": None, "gallery": None}),
@@ -125,6 +140,7 @@ class ModelScores:
         sets: The templates of each side of the tested prints.
         marks: A value for each print that is equal for identical images.
         quality: A value for each print that is higher for a better one.
+        is_packaged: Whether the model is one of fpvit's own, which are known to work.
     """
 
     def __init__(
@@ -135,6 +151,12 @@ class ModelScores:
         self.sets = [part.templates for part in self._parts]
         self.marks = [mark for part in self._parts for mark in part.marks]
         self.quality = np.concatenate([part.quality for part in self._parts])
+        self.is_packaged = model.identity.name is not None
+
+    @property
+    def embeddings(self) -> np.ndarray | None:
+        """The embedding of each print, unless only the local matcher is measured."""
+        return None if self._scoring == MINUTIAE else self._embeddings
 
     def scored(self, seed: int) -> Scored:
         """Scores the pairs. Those of embeddings are not held, so they may be any number."""

@@ -47,6 +47,7 @@ class Comparisons:
         sensors: The sensor of each print, which is empty text where it is not known.
         probes: If this is set, so many prints are probes, and the rest are their gallery.
         pairs: If this is set, only these pairs are compared.
+        sets: Under the FVC protocol, the set of each print, if its folders name any.
     """
 
     names: Sequence[str]
@@ -55,6 +56,7 @@ class Comparisons:
     sensors: Sequence[str] = ()
     probes: int | None = None
     pairs: Pairs | None = None
+    sets: Sequence[str] = ()
 
     @cached_property
     def owners(self) -> Owners:
@@ -101,16 +103,20 @@ class Comparisons:
         return Pairs(rows.repeat(len(columns)), np.tile(columns, len(rows)))
 
 
-def fvc_pairs(names: Sequence[str], fingers: Sequence[str]) -> Pairs:
+def fvc_pairs(names: Sequence[str], fingers: Sequence[str], sets: Sequence[str] = ()) -> Pairs:
     """Lists the pairs of the Fingerprint Verification Competitions.
 
     Those are each genuine pair once, and each pair of the first impressions of two fingers. A
-    finger's first impression is the first by name, where 2 comes before 10.
+    finger's first impression is the first by name, where 2 comes before 10. If `sets` gives the
+    set of each print, no pair has prints of two sets.
     """
-    by_finger: dict[str, list[int]] = {}
+    by_set: dict[str, dict[str, list[int]]] = {}
     for position in sorted(range(len(names)), key=lambda place: _in_number_order(names[place])):
+        by_finger = by_set.setdefault(sets[position] if sets else "", {})
         by_finger.setdefault(fingers[position], []).append(position)
-    groups = [*by_finger.values(), [own[0] for own in by_finger.values()]]
+    groups = []
+    for by_finger in by_set.values():
+        groups += [*by_finger.values(), [own[0] for own in by_finger.values()]]
     if (count := sum(len(group) * (len(group) - 1) // 2 for group in groups)) > MOST_FVC_PAIRS:
         raise InputError(
             f"The FVC protocol gives {count:,} pairs of these prints, and the limit is "

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from fpvit.evaluation.protocols import Comparisons
 from fpvit.evaluation.trials import ListedTrials, Trials
@@ -24,6 +25,9 @@ _STRANGER_FAR = 0.1  # A print is a stranger to a finger if so many impostors sc
 _COPY_SHARE = 0.05
 # The impostors' tail is extrapolated from these two rates, which a few wrong labels cannot move.
 _BULK_FARS = (0.2, 0.03)
+# A group of prints is a stranger to a finger, or fits it, so far along from impostors to mates.
+_GROUP_LEVELS = (1 / 6, 1 / 3)
+_MOST_CLUSTERED = 2000
 _CHANCE = 0.1  # At most so many honest impostor pairs of a set are expected above that tail's end.
 
 
@@ -66,7 +70,9 @@ def find_suspects(trials: Trials, compared: Comparisons, are_cosines: bool) -> l
             pairs = np.minimum(near.first, near.second), np.maximum(near.first, near.second)
             rows = zip(*(part.tolist() for part in (*pairs, near.scores)), strict=True)
             found += [Suspect(DUPLICATE, later, earlier, score) for earlier, later, score in rows]
-    mates, strangers = _Partners(genuine), _Partners(strong)
+    if compared.is_every_pair:
+        found += _misfiled_together(trials, genuine, typical)
+    mates, strangers = Partners(genuine), Partners(strong)
     found += _misfiled(
         mates, strangers, compared, fitting, stranger, min(stranger, above_impostors)
     )
@@ -97,7 +103,7 @@ def hidden_mates(trials: ListedTrials) -> tuple[list[Suspect], np.ndarray]:
     linked[fingers[strong.first], fingers[strong.second]] = True
     doubtful = (linked | linked.T)[fingers[trials.first], fingers[trials.second]]
 
-    is_misfit, partners, found = _Partners(genuine).medians() <= bound, _Partners(strong), []
+    is_misfit, partners, found = Partners(genuine).medians() <= bound, Partners(strong), []
     while len(strong.scores):
         counts = np.bincount(np.append(strong.first, strong.second), minlength=len(fingers))
         place = int(np.lexsort((counts, is_misfit & (counts > 0)))[-1])
@@ -131,7 +137,7 @@ def _each_once(suspects: Sequence[Suspect]) -> list[Suspect]:
     return [one for one in suspects if first.setdefault(one.print, one) is one]
 
 
-class _Partners:
+class Partners:
     """This class lists the scored pairs of each print, best first."""
 
     def __init__(self, trials: ListedTrials) -> None:
@@ -153,8 +159,8 @@ class _Partners:
 
 
 def _misfiled(
-    mates: _Partners,
-    strangers: _Partners,
+    mates: Partners,
+    strangers: Partners,
     compared: Comparisons,
     fitting: float,
     stranger: float,
@@ -173,6 +179,79 @@ def _misfiled(
             yield Suspect(OTHER_FINGER, place, int(others[best]), float(scores[best]), *mate)
         elif len(own) > 2 and own_scores[0] <= stray and np.median(medians[own]) >= fitting:
             yield Suspect(STRAY, place, None, None, *mate)
+
+
+def _misfiled_together(trials: Trials, genuine: ListedTrials, typical: float) -> Iterator[Suspect]:
+    """Yields each group of prints that is filed under one finger and belongs to another.
+
+    Such prints match each other, and their pairs move the tails that `_misfiled` goes by. So this
+    goes by the middle of the scores, and clusters the prints of the fingers that are mixed up.
+    """
+    roc, fingers = trials.roc, trials.owners.fingers
+    usual, rare = (
+        roc.impostor_score(allowed_errors(far, roc.impostor_pairs))
+        for far in (_STRANGER_FAR, _BULK_FARS[1])
+    )
+    stranger, fitting = (usual + share * (typical - usual) for share in _GROUP_LEVELS)
+    if not np.isfinite(usual) or fitting <= rare:
+        return
+    fitting_far = roc.far[np.searchsorted(roc.thresholds, fitting)]
+    if fitting_far * roc.impostor_pairs > _MOST_PAIRS:
+        return
+    poor = genuine.where(np.isfinite(genuine.scores) & (genuine.scores <= stranger))
+    strong, sizes = trials.false_accepts(fitting), np.bincount(fingers)
+    ends = np.sort([fingers[strong.first], fingers[strong.second]], axis=0)
+    couples, hits = np.unique(ends, axis=1, return_counts=True)
+    is_divided = np.bincount(fingers[poor.first], minlength=len(sizes)) >= 2
+    couples = couples[:, is_divided[couples].any(0) & (hits >= sizes[couples].min(0).clip(3))]
+    links = scipy.sparse.coo_array((np.ones(couples.shape[1]), couples), (len(sizes),) * 2)
+    circles = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
+    if not couples.size or (near := trials.within(circles[fingers])) is None:
+        return
+    for circle in np.unique(circles[couples[0]]):
+        if len(places := np.flatnonzero(circles[fingers] == circle)) > _MOST_CLUSTERED:
+            continue
+        own = near.where(circles[fingers[near.first]] == circle)
+        matrix = np.full((len(places),) * 2, -np.inf)
+        first, second = np.searchsorted(places, [own.first, own.second])
+        matrix[first, second] = matrix[second, first] = own.scores
+        distances = typical - matrix[np.triu_indices(len(places), 1)].clip(usual, typical)
+        tree = scipy.cluster.hierarchy.linkage(distances, "average")
+        clusters = scipy.cluster.hierarchy.fcluster(tree, typical - fitting, "distance") - 1
+        for group, home, rest in _displaced(clusters, fingers[places]):
+            if np.median(matrix[np.ix_(group, rest)]) > min(stranger, rare):
+                continue
+            for row in group:
+                like, mate = (others[matrix[row, others].argmax()] for others in (home, rest))
+                beside = (
+                    x for i in (like, mate) for x in (places[i].item(), matrix[row, i].item())
+                )
+                yield Suspect(OTHER_FINGER, int(places[row]), *beside)
+
+
+def _displaced(clusters: np.ndarray, fingers: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """Gives each finger a cluster of its own, so that as few prints as possible change fingers.
+
+    Yields:
+        The positions of two or more prints that change from one finger to another, those of the
+        other finger's prints, and those of the prints that stay behind.
+    """
+    labels = np.unique(fingers, return_inverse=True)[1]
+    counts = np.zeros((clusters.max() + 1, labels.max() + 1))
+    np.add.at(counts, (clusters, labels), 1)
+    counts[counts.sum(1) < 2] = 0
+    # Leaving a finger without a cluster costs more than moving any number of prints.
+    chosen = scipy.optimize.linear_sum_assignment(counts + len(labels) * (counts > 0), True)
+    kept = {
+        label: (cluster, np.flatnonzero((clusters == cluster) & (labels == label)))
+        for cluster, label in zip(*chosen, strict=True)
+        if counts[cluster, label]
+    }
+    for label, (cluster, home) in kept.items():
+        for other in np.flatnonzero(counts[cluster] >= 2):
+            if other != label and other in kept:
+                group = np.flatnonzero((clusters == cluster) & (labels == other))
+                yield group, home, kept[other][1]
 
 
 def _filed_twice(

@@ -4,19 +4,24 @@ import csv
 import io
 import json
 import re
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fpvit.base.terminal import columns, printable
+from fpvit.evaluation.fvc import PUBLISHED, SOURCES
 
-TABLES = ("results", "differences", "search", "sensors", "same_person", "configs", "provenance")
-_IN_TERMINAL = ("results", "differences", "sensors", "same_person", "configs")
+TABLES = (
+    *("results", "fvc_sets", "published", "differences", "search", "sensors", "same_person"),
+    *("configs", "provenance"),
+)
+_NOT_IN_TERMINAL = ("search", "provenance")
 _FVC = {"FMR100": "fmr100", "FMR1000": "fmr1000", "ZeroFMR": "zero_fmr"}
 _FAR_OF = {"fmr100": "0.01", "fmr1000": "0.001"}
 _COUNTS = {"Genuine pairs": "genuine_pairs", "Impostor pairs": "impostor_pairs"}
 _FPIRS = ("0.1", "0.01", "0.001")
-_MARK = "*"
+_MARK, _DAGGER = "*", "\N{DAGGER}"
 _MARK_NOTE = "* The pairs allow fewer than 10 false accepts at this rate, too few to trust it."
 _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -28,6 +33,7 @@ _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "[": "{[}",  # At the start of a row, these two would be read as arguments of the \\ before.
     "*": "{*}",
     "±": r"$\pm$",
+    _DAGGER: r"\dag{}",
 }
 
 
@@ -126,24 +132,38 @@ class Table:
 
 def tables_of(metrics: Metrics) -> dict[str, Table]:
     """Returns each table that has rows, by its name in `TABLES`."""
-    makers = (_results, _differences, _search, _sensors, _same_person, _configs, provenance)
+    makers = (
+        *(_results, _fvc_sets, _published, _differences, _search, _sensors, _same_person),
+        *(_configs, provenance),
+    )
     tables = {name: make(metrics) for name, make in zip(TABLES, makers, strict=True)}
     return {name: table for name, table in tables.items() if table.rows}
 
 
 def summary_text(metrics: Metrics) -> str:
     """Returns the table of headline figures, and below it the other main tables with titles."""
-    first, *others = (one for name, one in tables_of(metrics).items() if name in _IN_TERMINAL)
+    shown = {name: one for name, one in tables_of(metrics).items() if name not in _NOT_IN_TERMINAL}
+    if "fvc_sets" in shown and all("by_fvc_set" in one for one in metrics["systems"].values()):
+        del shown["results"]  # Nobody publishes a rate that joins several sets.
+    first, *others = shown.values()
     parts = [columns(first.terminal_rows())]
     parts += [f"{table.title}\n{columns(table.terminal_rows())}" for table in others]
+    if "published" in shown:
+        parts.append(textwrap.fill(shown["published"].note, 100, break_on_hyphens=False))
     text = "\n\n".join([*parts, *mark_note(first, *others)])
     return "\n".join(line.rstrip() for line in text.splitlines())
 
 
 def warning_lines(metrics: Metrics) -> list[str]:
-    """Says of each model that has seen some of the prints that its figures are too good."""
+    """Says if the labels seem to be wrong, and if a model has seen some of the prints."""
     lines = []
     for name, system in metrics["systems"].items():
+        if evidence := system.get("label_warning"):
+            lines.append(
+                f"The labels disagree with the scores of {name}, so do not trust these figures. "
+                f"{evidence} 'fpvit info DATA' shows how the labels were read, and --layout, "
+                "--pattern or a manifest changes that."
+            )
         if seen := system.get("training_overlap"):
             least, source = "" if seen["is_complete"] else "at least ", seen["training_data"]
             what = "these shards"
@@ -200,6 +220,41 @@ def _headline_columns(metrics: Metrics) -> Columns:
     return columns | ({"Rank 1": "search/cmc/1"} if has_search else {})
 
 
+def _of_fvc_sets(metrics: Metrics) -> list[tuple[str, str, Metrics]]:
+    """Lists the name of each set and of each system that was measured on it, and the figures."""
+    found = [
+        (title, name, entry)
+        for name, system in metrics["systems"].items()
+        for title, entry in system.get("by_fvc_set", {}).items()
+    ]
+    return sorted(found, key=lambda one: one[0])
+
+
+def _fvc_sets(metrics: Metrics) -> Table:
+    entries, columns = _of_fvc_sets(metrics), {"EER": "eer", **_FVC}
+    rows: list[list[Cell]] = [
+        [title, name, *_rates(one, columns), *_counts(one), one["failed_prints"]]
+        for title, name, one in entries
+    ]
+    header = ["Set", "System", *columns, *_COUNTS, "Failed prints"]
+    has_several = len({title for title, *_ in entries}) > 1
+    note = " ".join(warning_lines(metrics))
+    return Table("Each set under the FVC protocol", header, rows if has_several else [], note)
+
+
+def _published(metrics: Metrics) -> Table:
+    """Puts each published figure after the same figure of ours, for the whole "A" sets alone."""
+    entries = [entry for entry in _of_fvc_sets(metrics) if entry[2]["published"]]
+    header, rows = ["Set", "System"], [list[Cell](entry[:2]) for entry in entries]
+    for title, key in ("EER", "eer"), ("FMR1000", "fmr1000"):
+        others = [name for name, one in PUBLISHED.items() if one.figure == key]
+        header += [title, *(f"{name} {title} {_DAGGER}" for name in others)]
+        for row, (*_, one) in zip(rows, entries, strict=True):
+            row += _rates(one, {title: key})
+            row += [RateCell(one["published"].get(name)) for name in others]
+    return Table("Whole A sets beside published figures", header, rows, SOURCES)
+
+
 def _differences(metrics: Metrics) -> Table:
     columns = _headline_columns(metrics)
     rows: list[list[Cell]] = []
@@ -234,6 +289,8 @@ def _search(metrics: Metrics) -> Table:
 def _sensors(metrics: Metrics) -> Table:
     entries = []
     for name, system in metrics["systems"].items():
+        if len(system.get("by_fvc_set", ())) == len(system.get("by_sensor", ())) > 0:
+            continue  # Each set is a sensor, and has its row already.
         entries += [(name, sensor, one) for sensor, one in system.get("by_sensor", {}).items()]
         pairs = system.get("by_sensor_pair", [])
         entries += [(name, " against ".join(one["sensors"]), one) for one in pairs]

@@ -326,7 +326,7 @@ def zipped_files(archive: Path) -> dict[str, Stamp]:
     try:
         with archive.open("rb") as file, zipfile.ZipFile(file) as opened:
             members = opened.infolist()
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
         raise InputError(f"{archive} is no zip file, or is cut short. Download it again.") from None
     if any(member.flag_bits & _ENCRYPTED for member in members):
         raise InputError(f"{archive} has a password. Unpack it first, and give the folder.")

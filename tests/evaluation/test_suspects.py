@@ -77,3 +77,26 @@ def test_two_fingers_that_look_alike_stay_in():
     rows[6:12] += 0.5 * rows[:6].mean(0)
     found, highest = hidden_in(rows, fingers)
     assert found == [] and highest > 0.4
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("fingers", "visit", "others"), [(6, 10, 10), (8, 10, 3), (30, 2, 2)])
+def test_a_whole_visit_under_the_wrong_finger_is_listed(seed, fingers, visit, others):
+    rng, size = np.random.default_rng(seed), visit + others
+    labels = np.arange(fingers).repeat(size)
+    rows = rng.normal(size=(fingers, 128))[labels] + 0.8 * rng.normal(size=(len(labels), 128))
+    labels[others:size] = 1
+    labels[size + others : 2 * size] = -1  # The second finger has no visit of its own that day.
+    found = found_in(rows[labels >= 0], labels[labels >= 0])
+    assert sorted(found) == list(range(others, size))
+    assert {(one.kind, one.like < others) for one in found.values()} == {("other finger", True)}
+
+
+def test_two_visits_that_changed_places_are_mended_and_not_changed_back():
+    rows, fingers = population(0, 0.6)
+    true = fingers.copy()
+    fingers[3:6], fingers[9:12] = 1, 0
+    found = found_in(rows, fingers)
+    fingers[list(found)] = fingers[[one.like for one in found.values()]]
+    assert len(found) == 6
+    assert ((fingers[:, None] == fingers) == (true[:, None] == true)).all()
