@@ -6,7 +6,7 @@ import mimetypes
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -631,13 +631,7 @@ def _apply_errata(listing: Listing, errata: Path) -> None:
         names = [key] if key in used else sorted(meant & used)
         if len(names) > 1:
             raise row.error(f"'{row['name']}' could be {names[0]} or {names[1]}. Give its folder.")
-        typed = row["finger"] if row["finger"] in subject_of else row.label("finger")
-        finger = None if typed.lower() == "exclude" else typed
-        if finger is not None and finger not in subject_of:
-            raise row.error(
-                f"the data has no finger '{finger}'. Write 'exclude', or a finger such as "
-                f"'{min(subject_of)}'."
-            )
+        finger = _finger_in(row, subject_of)
         if not names:
             _log.warning("%s, line %d: %s is skipped anyway.", errata, row.line, row["name"])
             continue
@@ -653,6 +647,24 @@ def _apply_errata(listing: Listing, errata: Path) -> None:
             label = replace(entry.label, finger=finger, subject=subject_of[finger])
             corrected.append(Entry(entry.source, label))
     listing.entries = corrected
+
+
+def _finger_in(row: Row, fingers: Collection[str]) -> str | None:
+    """Returns the finger that a line of errata names, or None if it says "exclude".
+
+    An apostrophe before a finger keeps a spreadsheet from taking it for a formula, and another
+    behind it keeps any spaces at its end.
+    """
+    text = row["finger"]
+    if text.lower() == "exclude":
+        return None
+    quoted = [text[1:].removesuffix("'"), text[1:]] if text.startswith("'") else []
+    for finger in (*quoted, text, row.label("finger")):
+        if finger in fingers:
+            return finger
+    raise row.error(
+        f"the data has no finger '{text}'. Write 'exclude', or a finger such as '{min(fingers)}'."
+    )
 
 
 def _apply_source_options(listing: Listing, options: ListingOptions) -> None:

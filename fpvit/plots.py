@@ -23,20 +23,18 @@ from fpvit.evaluation.error_plots import (
     shortened,
 )
 from fpvit.evaluation.explore import Exploration
-from fpvit.evaluation.report import shown_with
 from fpvit.evaluation.systems import Curves, Result, curves_of
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.front_ends.inspection import ZOOM, draw_overlay
 from fpvit.front_ends.interface import front_end_of
-from fpvit.front_ends.resolver import OnePrint, Prints, each_source, one_source
-from fpvit.front_ends.sources import Outcome, Source, canvas_of, load_print
-from fpvit.inference.explanations import occlusion_saliency, vit_in
+from fpvit.front_ends.resolver import OnePrint, one_source
+from fpvit.front_ends.sources import Outcome, canvas_of, load_print
+from fpvit.inference.explanations import agreeing_minutiae, vit_in
 from fpvit.inference.extraction import extract_from_canvases
 from fpvit.inference.model import Model, load_model
-from fpvit.inference.model_files import choose_models
 from fpvit.inference.runs import read_metrics
 from fpvit.inference.scoring import TemplateSet, collect
-from fpvit.matching.local_on_devices import partners
+from fpvit.matching.features import used_minutiae
 from fpvit.matching.matcher import EMBEDDING, RERANK, Matcher
 from fpvit.networks.vit import ViT
 from fpvit.prints.canvas import Canvas
@@ -45,24 +43,19 @@ __all__ = [
     "plot_cmc",
     "plot_det",
     "plot_discard",
-    "plot_embedding_map",
     "plot_fusion",
-    "plot_hardest_pairs",
     "plot_match",
     "plot_open_set",
     "plot_pipeline",
-    "plot_saliency",
     "plot_score_matrix",
     "plot_scores",
-    "plot_suspects",
     "plot_training",
 ]
 
-_MOST_PRINTS, _MOST_POINTS = 12, 5000
+_MOST_POINTS = 5000
 # A matrix shows its names up to the first number of rows, and its values up to the second.
 _MOST_NAMED, _MOST_WRITTEN = 32, 12
 _GAP_PX = 8
-_MARKERS = "os^Dv"
 _LOGGED = {"loss": "Loss", "accuracy": "Training accuracy", "validation_eer": "EER, unseen fingers"}
 
 
@@ -128,7 +121,6 @@ def plot_match(
     sources = one_source(first, "first", {"ppi": ppi}), one_source(second, "second", {"ppi": ppi})
     canvases = [canvas_of(source, loaded.canvas) for source in sources]
     pair = _templates(loaded, canvases)
-    assert pair.local is not None
     plain, reranked = (
         pair.match(Matcher(scoring, loaded.calibration))[0, 1] for scoring in (EMBEDDING, RERANK)
     )
@@ -138,41 +130,11 @@ def plot_match(
     names = " and ".join(shortened(source.name) for source in sources)
     scores = f"score {plain:.3f}, re-ranked {reranked:.3f}"
     picture(axes, image, f"{names}: {scores}")
-    ours, theirs = partners(pair.local[:1], pair.local[1:])
+    (partners,) = agreeing_minutiae(dict(enumerate(canvases)), loaded.canvas, [(0, 1)])
+    ours, theirs = (used_minutiae(canvases[i], loaded.canvas)[partners[:, i]] for i in (0, 1))
     for index, (a, b) in enumerate(zip(ours, theirs, strict=True)):
         ends = [a[0], b[0] + size + _GAP_PX], [a[1], b[1]]
         axes.plot(*ends, "o-", c=colormaps["turbo"](index / len(ours)), ms=5, lw=0.8)
-    return figure
-
-
-def plot_saliency(
-    prints: Prints, models: StrPath | Iterable[StrPath] | None = None, *, ppi: float | None = None
-) -> Figure:
-    """Draws where hiding a part of a print moves its embedding most.
-
-    Args:
-        prints: Up to 12 prints, each of which gets a column.
-        models: One or more models, each as for `fpvit.load`. Each gets a row.
-        ppi: The resolution of the images. It overrules their headers.
-
-    Returns:
-        The figure.
-    """
-    sources: list[Source] = []
-    for source in each_source(prints, {"ppi": ppi}):
-        if len(sources) == _MOST_PRINTS:
-            raise InputError(f"A saliency figure takes at most {_MOST_PRINTS} prints.")
-        sources.append(source)
-    chosen = choose_models(models)
-    if not sources or not chosen:
-        raise InputError("Give at least one print and one model.")
-    figure, rows = panels(len(chosen), len(sources), 2.8, 3.0)
-    for row, (path, label) in zip(rows, chosen, strict=True):
-        model = load_model(path)
-        for axes, source in zip(row, sources, strict=True):
-            canvas = canvas_of(source, model.canvas)
-            title = f"{shortened(source.name)}\n{shortened(label or path.name)}"
-            error_plots.heat_over(axes, canvas.image, occlusion_saliency(model, canvas), title)
     return figure
 
 
@@ -287,88 +249,6 @@ def plot_score_matrix(scores: ArrayLike, names: Sequence[str] | None = None) -> 
             value = values[row, column]
             colour = "black" if value > np.interp(0.6, (0, 1), image.get_clim()) else "white"
             axes.text(column, row, f"{value:.2f}", ha="center", va="center", c=colour, fontsize=8)
-    return figure
-
-
-def plot_embedding_map(embeddings: ArrayLike, fingers: Sequence[str], *, seed: int = 0) -> Figure:
-    """Draws a t-SNE map, in which the prints of each finger are joined to their middle.
-
-    Args:
-        embeddings: A vector for each print.
-        fingers: The finger of each print.
-        seed: The seed of t-SNE.
-
-    Returns:
-        The figure.
-    """
-    from sklearn.manifold import TSNE  # It is slow to import.
-
-    vectors = np.asarray(embeddings)
-    if vectors.ndim != 2 or len(vectors) != len(fingers) or len(vectors) < 4:
-        raise InputError("Give N x D embeddings and N finger labels, with N at least 4.")
-    perplexity = min(15, (len(vectors) - 1) / 3)
-    places = TSNE(perplexity=perplexity, metric="cosine", random_state=seed).fit_transform(vectors)
-    labels = np.unique(fingers, return_inverse=True)[1]
-    figure, axes = error_plots.chart("Embedding map (t-SNE): a finger's prints are joined", "", "")
-    for label in range(labels.max() + 1):
-        own = places[labels == label]
-        spokes = np.stack([own, np.broadcast_to(own.mean(0), own.shape)], axis=1).reshape(-1, 2)
-        marker = _MARKERS[label // 10 % len(_MARKERS)]
-        axes.plot(*spokes.T, c=f"C{label % 10}", lw=0.6, marker=marker, ms=4, markevery=2)
-    axes.set(xticks=[], yticks=[])
-    return figure
-
-
-def plot_hardest_pairs(exploration: Exploration, count: int = 4) -> Figure:
-    """Shows the mates with the lowest scores and the impostors with the highest.
-
-    Args:
-        exploration: A result of `explore`.
-        count: The number of pairs of each kind.
-
-    Returns:
-        The figure.
-    """
-    if count < 1:
-        raise InputError("count must be at least 1.")
-    scores, same = exploration.scores, exploration.same_finger
-    figure, rows = panels(2, count, 3.4, 2.3)
-    for row, kind, wanted, sign in zip(
-        rows, ("Same finger", "Other fingers"), (same, ~same), (1, -1), strict=True
-    ):
-        pairs = np.argwhere(np.triu(wanted, 1))
-        hardest = pairs[np.argsort(sign * scores[*pairs.T], kind="stable")[:count]]
-        for axes in row:
-            axes.set_axis_off()
-        for axes, pair in zip(row, hardest, strict=False):
-            names = " and ".join(shortened(exploration.names[index], 16) for index in pair)
-            image = error_plots.side_by_side(*map(exploration.image_of, pair))
-            picture(axes, image, f"{kind}: {scores[*pair]:.2f}\n{names}")
-    return figure
-
-
-def plot_suspects(exploration: Exploration, count: int = 6) -> Figure:
-    """Shows the prints that are probably mislabelled or copies, beside those that they resemble.
-
-    Args:
-        exploration: A result of `explore`.
-        count: The most prints to show, with a row for each.
-
-    Returns:
-        The figure.
-    """
-    if count < 1:
-        raise InputError("count must be at least 1.")
-    suspects = exploration.suspects[:count]
-    figure, rows = panels(max(len(suspects), 1), 3, 2.6, 2.8 if suspects else 0.5)
-    for axes in rows.flat:
-        axes.set_axis_off()
-    for row, suspect in zip(rows, suspects, strict=False):
-        for axes, (name, caption) in zip(row, shown_with(suspect), strict=False):
-            image = exploration.image_of(exploration.names.index(name))
-            picture(axes, image, f"{caption}\n{shortened(name)}")
-    if not suspects:
-        figure.suptitle("No print's label is in doubt.")
     return figure
 
 

@@ -7,15 +7,14 @@ from fpvit.base.terminal import columns, printable
 from fpvit.cli import flags
 from fpvit.cli.flags import command, flag, on_or_off, out, repeatable
 
+_LABELLED = "the labelled prints: shards, a folder or zip file of images, or a CSV manifest"
 _MODELS = repeatable(
     "--model M", f"a model to use: {flags.ANY_MODEL}; repeatable {flags.DEFAULT_MODEL}"
 )
 
 
 @command(
-    flag(
-        "data DATA", "the labelled prints: shards, a folder of images or a CSV manifest", nargs="?"
-    ),
+    flag("data DATA", _LABELLED, nargs="?"),
     _MODELS,
     repeatable(
         "--scores CSV", "another matcher's scores, with the columns probe,gallery,score; repeatable"
@@ -23,7 +22,8 @@ _MODELS = repeatable(
     out("DIR", "the folder for metrics.json, report.html, and the tables, plots and curves"),
     flag(
         "--protocol all|fvc",
-        "compare all pairs (the default), or those of the FVC competitions",
+        "compare all pairs (the default), or those of the FVC competitions, which gives each FVC "
+        "set a row beside published figures",
         default="all",
     ),
     flag("--pairs CSV", "compare only these pairs, in the columns probe,gallery"),
@@ -79,6 +79,37 @@ def evaluate(model: list[str], gallery_data: str | None, no_pictures: bool, **gi
 def tabulate(**given: Any) -> None:
     """Put several evaluations or training runs into one table and one plot."""
     print(fpvit.tabulate(**given))
+
+
+@command(
+    flag(
+        "data DATA",
+        f"{_LABELLED} (default: those that the run of the first --model held out)",
+        nargs="?",
+    ),
+    _MODELS,
+    out("FILE.html", "the page to write, which needs no server and no network"),
+    flag("--pictures", "put pictures of the prints, which are personal data, into the page"),
+    flag("--rerank", "also score with the local minutiae matcher, as 'fpvit compare' does"),
+    flag(
+        "--saliency N",
+        "compute the saliency of a network that is no ViT for so many prints, those of the worst "
+        "errors first (default: 300)",
+        type=int,
+        default=300,
+    ),
+    flag(
+        "--max-prints N",
+        "sample whole fingers from a set that has more prints than this (default: 2000)",
+        type=int,
+        default=2000,
+    ),
+    flag("--seed S", "the seed of that sample and of the map (default: 0)", type=int, default=0),
+    flags.LISTING,
+)
+def explore(**given: Any) -> None:
+    """Write a page on which to move a threshold, open the errors and mark wrong labels."""
+    print(fpvit.explore(**flags.with_listing(given)))
 
 
 @command(

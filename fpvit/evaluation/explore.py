@@ -1,66 +1,102 @@
-"""Embeds labelled prints for the figures of a notebook, and draws where each model looks."""
+"""Measures models on labelled prints for the explorer, and draws where each model looks."""
 
+import functools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import numpy as np
 from jaxtyping import Bool, Float
 from matplotlib.figure import Figure
 
+from fpvit.base.arguments import checked
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, any_path, write_bytes, write_document
+from fpvit.base.storage import (
+    StrPath,
+    any_path,
+    require_replaceable,
+    require_writable,
+    write_bytes,
+    write_document,
+)
 from fpvit.base.terminal import progress
+from fpvit.data.dataset import Dataset
 from fpvit.data_prep.layouts import ListingOptions
 from fpvit.evaluation.error_plots import heat_over, panels, picture, render, shortened
+from fpvit.evaluation.explorer_page import Explored, Page, framed, is_page_of, origin_of
 from fpvit.evaluation.labelled import LabelledPrints, Selection, TestedPrints, held_out_prints
 from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
-from fpvit.evaluation.systems import Result
+from fpvit.evaluation.systems import Result, paired_differences
 from fpvit.evaluation.tables import summary_text, warning_lines
 from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources, takes_options
 from fpvit.front_ends.sources import OutcomeCounts, make_canvases
 from fpvit.inference.explanations import attention_map, occlusion_saliency, share_used, vit_in
+from fpvit.inference.extraction import open_model
 from fpvit.inference.model import Model, load_model
-from fpvit.inference.model_files import choose_model, choose_models
+from fpvit.inference.model_files import choose_models
 from fpvit.inference.scoring import MAX_PRINTS
-from fpvit.matching.matcher import EMBEDDING
+from fpvit.matching.matcher import EMBEDDING, RERANK
 from fpvit.matching.scores import cosine_scores
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.files import EXPLAINED_SUFFIX
 
-_MOST_EXPLAINED = 1000
+_MOST_EXPLAINED, _MOST_MODELS = 1000, 6
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Exploration(Result):
-    """This is the result of `explore`. Its error rates also count the prints that failed.
+    """This is the result of `explore`. A notebook shows it as the explorer's page.
+
+    Its attributes are those of the first model. The error rates also count the prints that failed.
 
     Attributes:
         names: The name of each usable print.
         fingers: The finger of each usable print.
         embeddings: The unit vector of each usable print.
-        image_of: A function that returns the canvas image of a row.
         roc: The verification curve, with `eer`, `tar_at` and `threshold_at`.
         search: The closed-set and open-set search results.
         failed: The reason for each print that could not be used, by name.
         notes: Remarks that `metrics()` includes.
-        scoring: How the pairs were scored, which is always "embedding".
+        scoring: How the pairs were scored, which is "embedding" or "rerank".
         suspects: The prints whose labels are in doubt, as in metrics.json.
     """
 
     names: list[str] = field(repr=False)
     fingers: list[str] = field(repr=False)
     embeddings: Float[np.ndarray, "prints width"] = field(repr=False)
-    image_of: Callable[[int], np.ndarray] = field(repr=False)
-    suspects: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    suspects: list[dict[str, Any]] = field(repr=False)
+    page: Page = field(repr=False)
 
-    def __str__(self) -> str:
-        return summary_text({"systems": {"model": self.metrics()}})
+    def __repr__(self) -> str:
+        results = {name: system.result for name, system in self.page.systems.items()}
+        estimates = {name: result.estimates for name, result in results.items()}
+        differences = paired_differences(estimates, dict.fromkeys(results, "the same pairs"))
+        systems = {name: result.metrics() for name, result in results.items()}
+        return summary_text({"systems": systems, "differences": differences})
+
+    def _repr_html_(self) -> str:
+        return framed(self.page.html)
+
+    @checked
+    def save(self, out: StrPath) -> Path:
+        """Writes the explorer as one HTML file, which needs no server and no network.
+
+        Args:
+            out: The file to write. If it exists, it must be a page of the same data and models.
+
+        Returns:
+            Its path.
+        """
+        path, is_ours = any_path(out), functools.partial(is_page_of, self.page.origin)
+        require_replaceable(path, is_ours)
+        write_bytes(path, self.page.html.encode(errors="backslashreplace"), may_replace=is_ours)
+        _log.info("Open %s in a browser.", path)
+        return path
 
     @property
     def scores(self) -> Float[np.ndarray, "prints prints"]:
@@ -76,56 +112,97 @@ class Exploration(Result):
 
 def explore(
     data: StrPath | None = None,
-    model: StrPath | None = None,
+    model: StrPath | Iterable[StrPath] | None = None,
     *,
+    out: StrPath | None = None,
     options: ListingOptions | None = None,
+    rerank: bool = False,
+    pictures: bool = False,
+    saliency: int = 300,
     max_prints: int = 2000,
     seed: int = 0,
     workers: int | None = None,
 ) -> Exploration:
-    """Embeds labelled prints, for the figures in `fpvit.plots`.
+    """Measures models on labelled prints, for a page on which to click through their errors.
 
     Args:
-        data: Dataset, a labelled folder or a manifest. If it is left out, `model` must be a
-            workdir, and the prints are those that its run held out.
-        model: A model, as for `fpvit.load`.
+        data: Dataset, a labelled folder or a manifest. If it is left out, the first model must be
+            a workdir, and the prints are those that its run held out.
+        model: One model or up to six, each as for `fpvit.load`.
+        out: An HTML file to write the page to, as the result's `save` does.
         options: What you know about the images in `data`.
+        rerank: Whether to add the local minutiae matcher to the scores, as `compare` does.
+        pictures: Whether the page shows the prints. A saved notebook then holds them too.
+        saliency: For how many prints, those of the worst errors first, to compute the saliency of
+            a network that is no ViT. Each takes up to 50 embeddings.
         max_prints: The most prints to embed. Whole fingers are sampled from a larger set.
-        seed: The seed of that sample, and of who is enrolled for the search figures.
+        seed: The seed of that sample, of the map, and of who is enrolled for the search figures.
         workers: The number of processes that extract minutiae.
 
     Returns:
-        The error rates with their intervals, the prints whose labels are in doubt, and the names,
-        fingers, embeddings and scores of the usable prints. Print it to see the main figures.
+        The page, which a notebook shows and `save` writes. Print it to see the main figures. It
+        also has the first model's error rates, embeddings and scores.
     """
+    chosen = choose_models(model) or choose_models(None)
     if not 4 <= max_prints <= MAX_PRINTS:
-        raise InputError(f"max_prints must be from 4 to {MAX_PRINTS:,}.")
-    path, label = choose_model(model)
-    loaded = load_model(model)
+        raise InputError(f"The most prints to explore must be from 4 to {MAX_PRINTS:,}.")
+    if saliency < 0 or seed not in range(2**32):
+        raise InputError("The seed and the number of prints for saliency must be at least 0.")
+    if len(chosen) > _MOST_MODELS:
+        raise InputError(f"Explore at most {_MOST_MODELS} models. 'fpvit evaluate' takes more.")
+    origin = origin_of(data, chosen)
+    if out is not None:
+        require_replaceable(any_path(out), functools.partial(is_page_of, origin))
+        require_writable(any_path(out).parent)
+    scoring, options = RERANK if rerank else EMBEDDING, options or ListingOptions()
+    # Only the interface of `BaseModel` is used, and a CPU runs some models faster without JAX.
+    loaded = {name: cast(Model, open_model(p)) for p, name in system_names(chosen, []).items()}
     if data is None:
-        prints = held_out_prints(path)
+        prints = held_out_prints(chosen[0].path)
     else:
-        prints = LabelledPrints(any_path(data), options or ListingOptions())
-    loaded = prints.adopt_canvas(loaded, label or path, EMBEDDING)
-    if len(prints.names) > max_prints:
-        _log.warning("Exploring at most %d of the %d prints.", max_prints, len(prints.names))
+        prints = LabelledPrints(any_path(data), options)
+    loaded = {name: prints.adopt_canvas(one, name, scoring) for name, one in loaded.items()}
+    if pictures and prints.are_shards:
+        Dataset(prints.path).require_parts(["image"])
+    notes = []
+    if (count := len(prints.names)) > max_prints:
+        notes.append(f"These are {max_prints:,} of the {count:,} prints, drawn finger by finger.")
         prints.keep_only(_sample(prints, max_prints, seed))
-    tested, name = TestedPrints([prints], Selection()), label or path.name
-    scores, evaluation = ModelScores(loaded, tested, EMBEDDING, workers), Evaluation(tested, seed)
-    evaluation.add_model(name, scores)
-    result, (templates,) = evaluation.results[name], scores.sets
-    for warning in warning_lines({"systems": {name: result.parts}}):
-        _log.warning("%s", warning)
+
+    tested = TestedPrints([prints], Selection())
+    evaluation, systems = Evaluation(tested, seed), {}
+    for name, one in loaded.items():
+        scores = ModelScores(one, tested, scoring, workers)
+        evaluation.add_model(name, scores)
+        systems[name] = Explored(one, scores, evaluation.results[name])
+    notes += warning_lines({"systems": {name: one.result.parts for name, one in systems.items()}})
+    for note in notes:
+        _log.warning("%s", note)
+    first, suspects = next(iter(systems.values())), evaluation.suspects()["suspects"]
+    (templates,) = first.scores.sets
     assert templates.embeddings is not None
-    names = templates.of_usable(prints.names)
-    return Exploration(
-        **vars(result),
-        suspects=evaluation.suspects()["suspects"],
-        names=names,
+    exploration = Exploration(
+        **vars(first.result),
+        names=templates.of_usable(prints.names),
         fingers=templates.of_usable(prints.fingers),
         embeddings=templates.embeddings,
-        image_of=lambda row: prints.image_of(names[row], loaded.canvas),
+        suspects=suspects,
+        page=Page(
+            origin=origin,
+            prints=prints,
+            options=ListingOptions() if data is None else options,
+            systems=systems,
+            suspects=suspects,
+            notes=notes,
+            pictures=pictures,
+            saliency=saliency,
+            seed=seed,
+            workers=workers,
+        ),
     )
+    if out is not None:
+        exploration.save(out)
+    return exploration
 
 
 def _sample(prints: LabelledPrints, most: int, seed: int) -> set[str]:

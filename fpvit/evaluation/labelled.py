@@ -27,7 +27,7 @@ from fpvit.evaluation import fvc, protocols, score_files
 from fpvit.evaluation.protocols import ALL, FVC, Comparisons, NameIndex
 from fpvit.evaluation.trials import Pairs
 from fpvit.evaluation.verification import require_both_kinds
-from fpvit.front_ends.sources import Outcome, Source, canvas_of, scan_of
+from fpvit.front_ends.sources import Outcome, Source, make_canvases, scan_of
 from fpvit.inference.extraction import extract, extract_from_canvases, warn_of_other_minutiae
 from fpvit.inference.model import Model, history
 from fpvit.inference.model_files import IN_WORKDIR
@@ -174,11 +174,14 @@ class LabelledPrints:
         if fold is None and has_synthetic_subjects(model.training, self._generator, self.subjects):
             _log.warning("%s was trained on fingers of %s, so %s.", name, self.path, harm)
 
-    def image_of(self, name: str, settings: CanvasSettings) -> np.ndarray:
-        """Returns the image of a print's canvas."""
+    def canvases(
+        self, names: Sequence[str], settings: CanvasSettings, workers: int | None
+    ) -> Iterable[Outcome[Canvas]]:
+        """Makes or reads the whole canvas of each named print, in order."""
         if self._shards is not None:
-            return self._shards.read(self._shards.positions_of({name}), ["image"])[0]["image"]
-        return canvas_of(self._sources[name], settings).image
+            return canvases_in(self._shards, names)
+        made = make_canvases([self._sources[name] for name in names], settings, workers)
+        return progress("draw", len(names), "print", made)
 
     def picture_of(self, name: str) -> np.ndarray | None:
         """Returns a print's whole image or its stored canvas, or None if it has neither."""

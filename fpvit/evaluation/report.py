@@ -23,6 +23,7 @@ from fpvit.inference.scoring import as_cell
 
 PictureOf = Callable[[str], np.ndarray | None]
 
+PAGES = Path(__file__).with_name("pages")
 SUSPECT_LIST, _SUSPECT_PAGE = "suspects.csv", "suspects.html"
 _MOST_SHOWN = 100
 _THUMBNAIL_PX = (360, 360)
@@ -65,7 +66,7 @@ def write_evaluation(
         tables=others,
         curves=list(map(inline, plots.values())),
         scores=[inline(plot_scores(name, result)) for name, result in results.items()],
-        suspects={one["name"]: _reason_of(one) for one in metrics["suspects"]},
+        suspects={one["name"]: reason_of(one) for one in metrics["suspects"]},
     )
     write_files(out, {"report.html": page})
     write_paper_files(out, by_name, plots, curves)
@@ -125,9 +126,9 @@ def write_files(out: Path, files: Mapping[str, str | bytes | None]) -> None:
 
 
 def html(template: str, **values: object) -> str:
-    """Fills a template of the folder pages, escaping all values. A page has no script or link."""
+    """Fills a template of the folder pages, escaping all values."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("pages")),
+        loader=jinja2.FileSystemLoader(PAGES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
@@ -140,11 +141,17 @@ def inline(figure: Figure) -> dict[str, str]:
     return {"title": figure.axes[0].get_title(), "png": png}
 
 
-def _reason_of(suspect: Entry) -> str:
+def reason_of(suspect: Entry) -> str:
+    """Says in a sentence why a print's label is in doubt."""
     return _REASONS[suspect["kind"]].format_map(suspect)
 
 
-def shown_with(suspect: Entry) -> list[tuple[str, str]]:
+def corrected_finger(suspect: Entry) -> str | None:
+    """Returns the finger that a suspect seems to be of, or None if it is best left out."""
+    return suspect["like_finger"] if suspect["kind"] in (OTHER_FINGER, SAME_FINGER) else None
+
+
+def _shown_with(suspect: Entry) -> list[tuple[str, str]]:
     """Lists the name and the caption of a suspect, and of each print to compare it with."""
     shown = [(suspect["name"], f"In doubt: {suspect['kind']}")]
     for key, score, role in (
@@ -160,15 +167,13 @@ def _write_suspects(out: Path, suspects: Sequence[Entry], picture_of: PictureOf 
     """Writes the list as a file for --errata, and the pictures as a page of their own."""
     rows, page = [("name", "finger", "reason")], None
     for one in suspects:
-        is_moved = one["kind"] in (OTHER_FINGER, SAME_FINGER)
-        finger = one["like_finger"] if is_moved else "exclude"
-        rows.append((as_cell(one["name"]), finger, _reason_of(one)))
+        rows.append((as_cell(one["name"]), corrected_finger(one) or "exclude", reason_of(one)))
     if suspects and picture_of:
         cases = [
             {
                 "name": one["name"],
-                "reason": _reason_of(one),
-                "prints": [(*shown, _png(picture_of(shown[0]))) for shown in shown_with(one)],
+                "reason": reason_of(one),
+                "prints": [(*shown, _png(picture_of(shown[0]))) for shown in _shown_with(one)],
             }
             for one in suspects[:_MOST_SHOWN]
         ]

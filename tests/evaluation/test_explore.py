@@ -11,11 +11,16 @@ from sklearn import metrics
 import fpvit
 from fpvit import plots
 from fpvit.cli.main import main
-from fpvit.inference.explanations import attention_map, occlusion_saliency, share_used
+from fpvit.inference.explanations import (
+    agreeing_minutiae,
+    attention_map,
+    occlusion_saliency,
+    share_used,
+)
+from fpvit.inference.extraction import open_model
 from fpvit.inference.model import load_model
 from fpvit.inference.runs import read_metrics
-from fpvit.matching.features import LocalFeatures
-from fpvit.matching.local_on_devices import partners
+from fpvit.matching.features import used_minutiae
 from fpvit.prints.canvas import Canvas, stack
 from tests.support import canvas_parts, impression, parts_of_image, random_network
 
@@ -38,19 +43,6 @@ def test_a_sample_has_whole_fingers_and_their_own_rows(explored, prints, run):
     assert np.unique(sample.fingers, return_counts=True)[1].tolist() == [3, 3]
     rows = [explored.names.index(name) for name in sample.names]
     np.testing.assert_allclose(sample.embeddings, explored.embeddings[rows], atol=1e-4)
-    np.testing.assert_allclose(sample.image_of(4), explored.image_of(rows[4]), atol=1)
-
-
-def test_the_hardest_pairs_are_the_extremes(explored):
-    vectors, names = explored.embeddings, explored.names
-    pairs = sorted(
-        (vectors[i] @ vectors[j], names[i], names[j]) for j in range(48) for i in range(j)
-    )
-    worst_mates = next(pair for pair in pairs if pair[1][:6] == pair[2][:6])
-    best_impostors = next(pair for pair in pairs[::-1] if pair[1][:6] != pair[2][:6])
-    titles = [axes.get_title() for axes in plots.plot_hardest_pairs(explored, 2).axes]
-    assert titles[0] == "Same finger: {:.2f}\n{} and {}".format(*worst_mates)
-    assert titles[2] == "Other fingers: {:.2f}\n{} and {}".format(*best_impostors)
 
 
 def test_fusion_ends_at_each_models_own_eer(explored):
@@ -72,14 +64,6 @@ def test_curves_and_matrices_hold_their_data(run):
     assert [text.get_text() for text in figure.axes[0].texts] == ["0.25", "0.25"]
 
 
-def test_the_map_keeps_fingers_together():
-    fingers = np.arange(40) // 4
-    vectors = np.eye(10)[fingers] + 0.02 * np.random.default_rng(0).normal(size=(40, 10))
-    lines = plots.plot_embedding_map(vectors, fingers).axes[0].lines
-    places = np.concatenate([line.get_xydata()[::2] for line in lines])
-    assert metrics.silhouette_score(places, fingers) > 0.7
-
-
 def test_saliency_is_zero_where_there_is_no_print(run):
     half = np.array(impression(0).image)
     half[:, :170] = 255
@@ -91,6 +75,18 @@ def test_saliency_is_zero_where_there_is_no_print(run):
     assert saliency[:, :bare].max() < 1e-3 * saliency.max()
 
 
+def test_coarse_saliency_is_the_fall_of_the_cosine_when_a_square_is_hidden():
+    model, whole = open_model("v2"), canvas_parts(0)
+    mask, field = np.array(whole.mask), np.array(whole.ridge_field)
+    mask[24:32, 16:24] = field[24:32, 16:24] = 0
+    outside = (np.abs(whole.minutiae[:, :2] + 0.5 - [80, 112]) > 16).any(1)
+    hidden = Canvas(mask=mask, ridge_field=field, minutiae=whole.minutiae[outside])
+    fall = 1 - np.dot(*model.embed_each([whole, hidden]))
+    saliency = occlusion_saliency(model, whole, coarse=True)
+    assert fall > 0.001
+    np.testing.assert_allclose(saliency[96:128, 64:96], fall, atol=1e-5)
+
+
 def test_partners_are_the_same_minutiae_in_a_shifted_print():
     """Two minutiae a few pixels apart have the same neighbourhood, so such twins are left out."""
     parts = canvas_parts(0)
@@ -98,20 +94,11 @@ def test_partners_are_the_same_minutiae_in_a_shifted_print():
     parts |= {"minutiae": parts.minutiae[(gaps < 8).sum(1) == 1]}
     moved = parts.only(["mask", "ridge_field"]).apply(lambda part: np.roll(part, 3, axis=1))
     moved |= {"minutiae": parts.minutiae[::-1] + np.float32([12, 0, 0, 0, 0])}
-    both = LocalFeatures.of([parts, moved], fpvit.CanvasSettings())
-    ours, theirs = partners(both[:1], both[1:])
+    both, settings = [parts, moved], fpvit.CanvasSettings()
+    (partners,) = agreeing_minutiae(dict(enumerate(both)), settings, [(0, 1)])
+    ours, theirs = (used_minutiae(both[side], settings)[partners[:, side]] for side in (0, 1))
     assert len(ours) > 20
     np.testing.assert_allclose(theirs - ours, [[12, 0, 0, 0]] * len(ours), atol=1e-4)
-
-
-def test_a_suspect_is_shown_beside_the_prints_that_it_is_compared_with(explored):
-    name, like, mate = (explored.names[row] for row in (0, 5, 1))
-    suspect = {"name": name, "kind": "other finger", "like": like, "score": 0.9}
-    suspects = [suspect | {"mate": mate, "mate_score": 0.1}]
-    row = plots.plot_suspects(type(explored)(**vars(explored) | {"suspects": suspects})).axes
-    assert row[1].get_title() == f"Looks like: 0.9\n{like}"
-    for axes, shown in zip(row, (0, 5, 1), strict=True):
-        np.testing.assert_array_equal(axes.images[0].get_array(), explored.image_of(shown))
 
 
 def test_the_plots_show_the_figures():

@@ -17,6 +17,7 @@ FAKE_COLAB = Path(__file__).with_name("fake_colab")
 @dataclasses.dataclass
 class Shown:
     pictures: int
+    explorers: int
     text: str
 
 
@@ -42,4 +43,5 @@ def execute(notebook, folder, environment):
     for number, picture in enumerate(pictures):
         (folder / f"picture-{number}.png").write_bytes(base64.b64decode(picture))
     text = "".join(out.get("text") or out.get("data", {}).get("text/plain", "") for out in outputs)
-    return Shown(len(pictures), text)
+    pages = [out.get("data", {}).get("text/html", "") for out in outputs]
+    return Shown(len(pictures), sum("fpvit explorer" in page for page in pages), text)

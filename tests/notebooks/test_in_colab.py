@@ -44,7 +44,7 @@ def disconnect(event, arguments):
         os.killpg(os.getpid(), signal.SIGKILL)
 sys.addaudithook(disconnect)
 """
-SMALL = {"batch_size": 8, "validation.share": 0.25, "model.width": 24, "model.depth": 1}
+SMALL = {"batch_size": 8, "model.width": 24, "model.depth": 1}
 SMALL |= {"model.heads": 2, "model.mlp_width": 32, "model.code_width": 64}
 
 
@@ -119,7 +119,7 @@ def test_install_and_match_uploaded_prints_without_a_restart(account, prints):
     account.choose_uploads(prints[:5])
     shown = account.run_all("1_match", PRINTS="upload")
     assert replaced() == {"flax"}
-    assert (shown.pictures, account.calls) == (3, ["upload"])
+    assert (shown.pictures, shown.explorers, account.calls) == (3, 1, ["upload"])
     assert shown.text.index("match=True") < shown.text.index("match=False")
     assert "000001_2 is first finger" in shown.text
     assert "000003_1 is nobody here" in shown.text
@@ -133,7 +133,7 @@ def test_training_on_an_uploaded_zip_resumes_from_drive_after_a_disconnect(
         for file in prints:
             archive.write(file, f"mine/{file.name.replace('_', '/')}")
     account.choose_uploads([tmp_path / "mine.zip"])
-    fields = {"PRINTS": "upload", "FINGERS": 16, "STEPS": 8, "OVERRIDES": SMALL}
+    fields = {"MODEL": "", "CONFIG": "vit_cpu", "PRINTS": "upload", "STEPS": 8, "OVERRIDES": SMALL}
     with pytest.raises(DeadKernelError):
         account.run_all("2_train", DISCONNECT, **fields)
     assert account.calls[:3] == ["mount", "upload", "flush"]
@@ -155,21 +155,25 @@ def test_training_on_an_uploaded_zip_resumes_from_drive_after_a_disconnect(
     after = logged_losses(run)
     assert list(after) == list(range(1, 9))
     assert [after[step] for step in range(1, 6)] == [before[step] for step in range(1, 6)]
-    assert shown.pictures == 2
+    assert (shown.pictures, shown.explorers) == (1, 1)
     assert any((account.content / "demo/stage").rglob("*array_record*"))
-    tuned = json.loads((account.train / "tuned/model/model.json").read_text())["training"]
-    assert (tuned["before"]["data"], tuned["before"]["total_steps"]) == ("mine", 8)
-    assert tuned["data"] == "synthetic seed 1"
-    assert tuned["data_identity"] != tuned["before"]["data_identity"]
+
+
+def test_fine_tune_the_pretrained_model_and_compare_it_with_the_run(account):
+    fields = {"FOLDER": "drive/MyDrive/fpvit/tuning", "FINGERS": 8, "STEPS": 2}
+    shown = account.run_all("2_train", OVERRIDES={"batch_size": 8}, **fields)
+    assert shown.explorers == 1 and "run minus" in shown.text
+    tuned = json.loads((account.train.with_name("tuning") / "run/model/model.json").read_text())
+    assert tuned["training"]["data"] == "synthetic seed 9" and tuned["training"]["before"]
 
 
 def test_explore_a_run_in_a_bucket_beside_one_on_drive(account, prints):
     shutil.copytree(account.train / "run", account.home / "buckets/my-bucket/run")
     account.choose_uploads(prints[:12])
-    fields = {"WORKDIR": "gs://my-bucket/run", "OTHER": "drive/MyDrive/fpvit/train/tuned"}
-    shown = account.run_all("3_explore", DATA="upload", IMAGES="upload", FINGERS=4, **fields)
-    assert account.calls == ["sign in", "upload", "mount", "upload"]
-    assert shown.pictures == 11
+    fields = {"MODEL": "gs://my-bucket/run", "OTHER": "drive/MyDrive/fpvit/tuning/run"}
+    shown = account.run_all("3_explore", DATA="upload", FINGERS=4, **fields)
+    assert account.calls == ["sign in", "mount", "upload"]
+    assert (shown.pictures, shown.explorers) == (1, 2)
     assert "on 12 prints; 0 failed" in shown.text
     for title in ("95% interval", "ZeroFMR", "Paired differences", "Config keys that differ"):
         assert title in shown.text
