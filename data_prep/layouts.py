@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from fpvit.base.arguments import checked
 from fpvit.base.errors import InputError, unknown
 from fpvit.base.storage import Stamp, StrPath, absolute, any_path, is_remote, join_path
 from fpvit.base.text_files import Row, read_table
@@ -78,6 +79,7 @@ _MANIFEST = (
 _log = logging.getLogger(__name__)
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class ListingOptions:
     """These options say what you know about a data set of images.

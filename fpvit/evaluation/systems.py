@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from fpvit.base.arguments import as_numbers
 from fpvit.base.errors import InputError
 from fpvit.base.mesh import make_mesh
 from fpvit.evaluation import identification, intervals
@@ -135,7 +136,7 @@ def evaluate_embeddings(
     Returns:
         A result whose `metrics()` is one system's entry in metrics.json.
     """
-    embeddings = np.asarray(embeddings, np.float32)
+    embeddings = as_numbers(embeddings, "embeddings").astype(np.float32, copy=False)
     labels = np.unique(fingers, return_inverse=True)[1]
     if embeddings.ndim != 2 or labels.shape != embeddings.shape[:1]:
         raise InputError(

@@ -23,6 +23,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from fpvit.base.arguments import checked
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, any_path, is_path, is_same_file, join_path, path_of
 from fpvit.front_ends.sources import IMAGE, MINUTIAE_FILE, TEMPLATE, BaseTemplate, Source
@@ -51,7 +52,7 @@ class PrintOptions(TypedDict, total=False):
     minutiae: Annotated[
         StrPath | None,
         "A folder of your own minutiae files, named as the prints are. They take the place of "
-        "the built-in extractor.",
+        "the built-in extractor. For one print's, give Fingerprint(image, minutiae=...).",
     ]
     minutiae_format: Annotated[
         str | None,
@@ -93,18 +94,19 @@ def takes_options(function: Callable[Parameters, Result]) -> Callable[Parameters
     known = {parameter.name for parameter in parameters}
 
     @functools.wraps(function)
-    def checked(*arguments: Any, **keywords: Any) -> Result:
+    def call(*arguments: Any, **keywords: Any) -> Result:
         if wrong := sorted(keywords.keys() - known):
             raise TypeError(
                 f"{function.__qualname__}() got an unexpected keyword argument '{wrong[0]}'"
             )
         return function(*arguments, **keywords)
 
-    vars(checked)["__signature__"] = signature.replace(parameters=parameters)
-    checked.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *lines])
-    return checked
+    vars(call)["__signature__"] = signature.replace(parameters=parameters)
+    call.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *lines])
+    return call
 
 
+@checked
 @dataclass(frozen=True, eq=False)
 class Fingerprint:
     """A fingerprint is an image, together with what you know about it.
@@ -128,7 +130,7 @@ class Fingerprint:
 
     image: StrPath | Held | Image.Image | ArrayLike
     _: KW_ONLY
-    name: str | None = None
+    name: str | int | None = None
     ppi: float | None = None
     minutiae: StrPath | Held | ArrayLike | None = None
     minutiae_format: str | None = None
@@ -295,11 +297,6 @@ def _is_format_without_folder(options: PrintOptions) -> bool:
 def _each_print(prints: Prints, options: PrintOptions, any_kind: bool) -> Iterator[Found]:
     minutiae, minutiae_format = options.get("minutiae"), options.get("minutiae_format")
     scans.check_ppi(options.get("ppi"))
-    if minutiae is not None and not is_path(minutiae):
-        raise InputError(
-            "minutiae= names a folder of files. Give the minutiae of one print as "
-            "fpvit.Fingerprint(image, minutiae=...)."
-        )
     if _is_format_without_folder(options):
         minutiae_format = None
     own = MinutiaeFolder(files.checked_path(minutiae), minutiae_format) if minutiae else None
@@ -406,7 +403,12 @@ def _files_in(folder: Path, options: PrintOptions, with_raw: bool, any_kind: boo
     ]
     if not images and not others:
         suffixes = " ".join(sorted(files.IMAGE_SUFFIXES | files.CONTAINER_SUFFIXES))
-        raise InputError(f"{folder} holds no images ({suffixes}). Raw dumps need --raw-size.")
+        found = " ".join(sorted(set(map(suffix_of, listed)) - {""})[:10])
+        has = f" Its files end in {found}." if found else ""
+        raise InputError(
+            f"{folder} holds no images that fpvit reads ({suffixes}).{has} Raw dumps need "
+            "--raw-size."
+        )
     return images + others
 
 

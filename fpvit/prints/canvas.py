@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
+from fpvit.base.arguments import checked
 from fpvit.base.errors import InputError, convert, unknown
 
 # This table names the module of each front end. Any change to the canvas that an image gives is a
@@ -125,6 +126,7 @@ def stack(canvases: Sequence[Canvas], names: Sequence[str], slots: int = MOST_MI
     return dataclasses.replace(batch, minutiae=minutiae, present=present, places=places)
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class CanvasSettings:
     """These settings say how a print is cut out, scaled and drawn for a network.

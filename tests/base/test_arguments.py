@@ -17,7 +17,7 @@ from fpvit.base.storage import StrPath, any_path
 # The code that reads a print or an array says best what is wrong with it.
 READ_LATER = {"self", "prints", "paths", "first", "second", "print_", "image", "content"}
 READ_LATER |= {"embeddings", "scores", "fingers", "subjects", "minutiae"}
-WITH_METHODS = ("Embedder", "Embeddings", "Gallery", "Scores", "Template")
+WITH_METHODS = ("Embedder", "Embeddings", "Gallery", "Scores", "Tabulation", "Template")
 
 
 def public_calls():
@@ -28,6 +28,7 @@ def public_calls():
             own = [key for key in vars(found) if key == "__call__" or not key.startswith("_")]
             yield from filter(inspect.isroutine, (getattr(found, key) for key in own))
     yield from (fpvit.Embedder, fpvit.Gallery)
+    yield from (fpvit.CanvasSettings, fpvit.Fingerprint, fpvit.ListingOptions)
 
 
 def test_every_public_parameter_refuses_an_object_of_another_type():

@@ -100,5 +100,5 @@ def test_the_users_minutiae_are_used(embedder, grey, tmp_path):
     assert np.abs(from_rows - embedder(grey)).max() > 0.01
     with pytest.raises(fpvit.InputError, match="needs a name"):
         embedder(grey, minutiae=tmp_path, minutiae_format="xyt-m1")
-    with pytest.raises(fpvit.InputError, match="A folder of your own minutiae files"):
+    with pytest.raises(fpvit.InputError, match=r"Fingerprint\(image, minutiae="):
         embedder(grey, minutiae=rows)
