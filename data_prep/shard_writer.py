@@ -219,7 +219,7 @@ def record_writer(file: Path) -> Iterator[ArrayRecordWriter]:
     """Opens a local ArrayRecord file for writing."""
     try:
         # Groups of one record keep random access cheap. Brotli is 5% smaller, and far slower.
-        writer = ArrayRecordWriter(str(file), "group_size:1,zstd:3")
+        writer = ArrayRecordWriter(os.fsencode(file), "group_size:1,zstd:3")
         yield writer
         writer.close()
     except RuntimeError as error:  # This is how ArrayRecord reports a full disk.

@@ -262,7 +262,9 @@ def _field(number: int, content: bytes) -> bytes:
 def _open(file: str) -> Any:
     from array_record.python.array_record_module import ArrayRecordReader
 
-    reader = ArrayRecordReader(file, "readahead_buffer_size:0", file_reader_buffer_size=1 << 15)
+    reader = ArrayRecordReader(
+        os.fsencode(file), "readahead_buffer_size:0", file_reader_buffer_size=1 << 15
+    )
     if not reader.ok():
         reader.close()  # Only this raises the error.
     return reader
