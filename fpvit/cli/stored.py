@@ -29,7 +29,15 @@ from fpvit.front_ends.resolver import PrintOptions, split_position
 from fpvit.inference.export_manifest import describe_export, files_of, read_manifest
 from fpvit.inference.gallery_store import OtherDatabase, holds_gallery, transaction
 from fpvit.inference.model_files import DOCUMENT, Bundle, holds_model, model_path
-from fpvit.inference.runs import RECIPE, REPRODUCTION, RUN, describe_run, fold_of
+from fpvit.inference.runs import (
+    RECIPE,
+    REPRODUCTION,
+    RUN,
+    SWEEP,
+    describe_run,
+    describe_sweep,
+    fold_of,
+)
 from fpvit.inference.template import Template
 from fpvit.prints.files import TEMPLATE_SUFFIX
 
@@ -37,7 +45,7 @@ _GOLDEN = ".golden.npz"
 _MOST_DOCUMENT_BYTES = 1 << 28
 # A file with one of these names counts as fpvit's even if it is no longer JSON.
 _DOCUMENTS = {
-    *("adaptation.json", "curves.json"),
+    *("adaptation.json", "curves.json", "sweep.json", "tabulation.json"),
     *("explanation.json", "folds.json", "front_end.json", "metrics.json", "prints.json"),
     *("recipe.json", "reproduction.json", "results.json", "run.json", "synthesis.json"),
 }
@@ -396,6 +404,7 @@ _FOLDER_KINDS = (
     _Kind(_is_bundle, check=_check_bundle, parts=(_WEIGHTS, DOCUMENT, "export.json", "golden.npz")),
     _Kind(_is_run, describe_run, _check_run, parts=(RUN.file, "metrics.jsonl", "checkpoints")),
     _Kind(lambda _, names: RECIPE.file in names, _describe_recipe),
+    _Kind(lambda _, names: SWEEP.file in names, describe_sweep),
     _Kind(lambda _, names: REPRODUCTION.file in names, _describe_reproduction),
     _Kind(lambda folder, _: holds_model(folder), model_summary),  # It may lie in a subfolder.
     _Kind(lambda _, names: "synthesis.json" in names, check=_check_pictures, parts=("*.png",)),

@@ -71,7 +71,7 @@ def calibrate(
     with new_bundle(out):
         result = calibrated(loaded, any_path(data), options or ListingOptions(), workers, cautious)
         require_no_other_files(out)  # A bucket has no lock, so another run may have finished.
-        save_model(result, out)
+        save_model(result, out, is_new=True)
     return out
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import importlib.metadata
 import platform
 import shlex
@@ -17,7 +18,7 @@ from fpvit import __version__
 from fpvit.base import hosts, storage
 from fpvit.base.checksums import OF_FILES, sha256_of
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, any_path, as_paths
+from fpvit.base.storage import MayReplace, StrPath, any_path, as_paths
 from fpvit.configs.base import built_in_defaults
 from fpvit.data.dataset import holds_shards
 from fpvit.data_prep.layouts import ListingOptions
@@ -25,7 +26,14 @@ from fpvit.evaluation.fusion import arrays_of, fit_on
 from fpvit.evaluation.labelled import HeldOut, LabelledPrints, Selection, TestedPrints
 from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
 from fpvit.evaluation.protocols import ALL
-from fpvit.evaluation.report import SUSPECT_LIST, write_evaluation
+from fpvit.evaluation.report import (
+    METRICS,
+    REPORT_FILES,
+    SUSPECT_LIST,
+    read_metrics,
+    require_own_files,
+    write_evaluation,
+)
 from fpvit.evaluation.score_files import PairScores, read_scores
 from fpvit.evaluation.systems import score_file
 from fpvit.front_ends.resolver import takes_options
@@ -115,7 +123,13 @@ def evaluate(
     for model in by_name.values():
         require_same_model(model)
     size = 4 * len(tested.compared.names) ** 2 * len(loaded) if tested and saves_matrix else 0
+    places = [side.path for side in tested.sides] if tested else score_paths
+    is_same = functools.partial(_is_report_on, places, tested)
+    hosts.on_writer(lambda: require_own_files(out / METRICS, is_same, REPORT_FILES))
     hosts.on_writer(lambda: _make_room(out, size))
+
+    def is_ours(_: Path) -> bool:
+        return (out / METRICS).is_file() and is_same(out / METRICS)
 
     # Score files go first: a mistake in one should not wait for the models.
     files = [
@@ -141,11 +155,11 @@ def evaluate(
         if fuse:
             to_fuse.insert(index, found.array)
         if saves_matrix:
-            found.save_matrix(out / "matrices" / f"{name.lstrip('/')}.npy")
+            found.save_matrix(out / "matrices" / f"{name.lstrip('/')}.npy", is_ours)
         if saves_list:
-            found.save_list(out / "scores" / f"{name.lstrip('/')}.csv")
+            found.save_list(out / "scores" / f"{name.lstrip('/')}.csv", is_ours)
     if tested and saves_matrix and hosts.is_writer():
-        _write_matrix_rows(out / "matrices", by_name, tested)
+        _write_matrix_rows(out / "matrices", by_name, tested, is_ours)
     for name, scored in of_files.items():
         evaluation.add(name, scored)
     if fuse:
@@ -161,13 +175,16 @@ def evaluate(
         origins = {names[path]: of_model(model, path) for path, model in loaded.items()}
         made_by = {
             "command": command_line(["evaluate", data], flags),
+            "places": [str(path.resolve()) for path in places],
             "versions": versions(),
             "pairs_sha256": selection.pairs and sha256_of(selection.pairs),
             "systems": origins | {names[path]: of_score_file(path) for path in score_paths},
         }
         metrics, curves = evaluation.report(selection.name, made_by)
         picture_of = tested.picture_of if tested and pictures else None
-        return write_evaluation(out, evaluation.results, metrics | suspects, curves, picture_of)
+        return write_evaluation(
+            out, evaluation.results, metrics | suspects, curves, picture_of, is_same
+        )
 
     return hosts.on_writer(write)
 
@@ -251,11 +268,32 @@ def _others(
     return prints, [read_scores(path, prints.names if prints else None) for path in files]
 
 
-def _write_matrix_rows(folder: Path, models: Iterable[str], tested: TestedPrints) -> None:
+def _write_matrix_rows(
+    folder: Path, models: Iterable[str], tested: TestedPrints, may_replace: MayReplace
+) -> None:
     saved = (f"{name.lstrip('/')}.npy" for name in models)
     digests = {name: sha256_of(folder / name) for name in saved}
     rows = {"names": tested.compared.names, "fingers": tested.compared.fingers, OF_FILES: digests}
-    storage.write_document(folder / "prints.json", "fpvit matrix rows", 1, rows)
+    storage.write_document(folder / "prints.json", "fpvit matrix rows", 1, rows, may_replace)
+
+
+def _is_report_on(places: list[Path], tested: TestedPrints | None, file: Path) -> bool:
+    """Tells whether a metrics.json is of these prints, or without any, of these score files.
+
+    They may have moved, or else have changed in their place.
+    """
+    old = read_metrics(file)
+    made_by = old.get("provenance", {})
+    if made_by.get("places") == [str(path.resolve()) for path in places]:
+        return True
+    sides = [side for side in (old["data"], old.get("gallery")) if side]
+    if tested:
+        now = [side for side in tested.described().values() if side]
+        if sides and "identity" not in sides[0]:  # The oldest reports have only a name and counts.
+            return len(now) == 1 and sides[0].items() <= now[0].items()
+        return [side["identity"] for side in sides] == [side["identity"] for side in now]
+    digests = {origin["sha256"] for origin in made_by.get("systems", {}).values()}
+    return not sides and bool(digests) and digests <= set(map(sha256_of, places))
 
 
 def _make_room(out: Path, size: int) -> None:

@@ -110,7 +110,7 @@ def fuse(
             fold = _keep_validation_subjects(prints, paths)
             model = fused(loaded, fit_on(prints, [], loaded, EMBEDDING, workers, fold).raw_weights)
             model = replace(model, training=model.training | {"fitted_on": prints.origin})
-        save_model(model, out)
+        save_model(model, out, is_new=True)
     return out
 
 

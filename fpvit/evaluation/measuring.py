@@ -13,7 +13,7 @@ from fpvit import __version__
 from fpvit.base import hosts
 from fpvit.base.errors import InputError
 from fpvit.base.mesh import make_mesh
-from fpvit.base.storage import absolute, atomic
+from fpvit.base.storage import MayReplace, absolute, atomic
 from fpvit.base.terminal import progress
 from fpvit.evaluation import fvc, label_check, systems
 from fpvit.evaluation.fusion import Fusion, equal_fusion
@@ -191,18 +191,18 @@ class ModelScores:
             )
         return np.fmax(scores, -np.inf)
 
-    def save_matrix(self, path: Path) -> None:
+    def save_matrix(self, path: Path, may_replace: MayReplace) -> None:
         """Writes the scores of every pair as an .npy file."""
         (templates,) = self.sets
         if self._scoring not in WITH_LOCAL_MATCHER:
             assert templates.embeddings is not None
             tiles = ScoreMatrix(templates.embeddings, make_mesh(), bits=self._scoring == CODES)
-            tiles.save(path, np.flatnonzero(templates.usable), len(templates.names))
+            tiles.save(path, np.flatnonzero(templates.usable), len(templates.names), may_replace)
         elif hosts.is_writer():
-            with atomic(path) as scratch, scratch.open("wb") as file:
+            with atomic(path, may_replace=may_replace) as scratch, scratch.open("wb") as file:
                 np.save(file, self._matrix)
 
-    def save_list(self, path: Path) -> None:
+    def save_list(self, path: Path, may_replace: MayReplace) -> None:
         """Writes the scores of a protocol's pairs as a score file."""
         columns = (*self._tested.compared.listed(), self.array)
         rows = (
@@ -213,7 +213,7 @@ class ModelScores:
             )
         )
         if hosts.is_writer():
-            write_listed_scores(path, self._tested.names(mark=""), rows)
+            write_listed_scores(path, self._tested.names(mark=""), rows, may_replace)
 
     @functools.cached_property
     def _matrix(self) -> np.ndarray:

@@ -3,7 +3,7 @@
 import base64
 import io
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,15 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from fpvit.base.checksums import damaged, sealed
-from fpvit.base.storage import read_document, write_bytes, write_document
+from fpvit.base.storage import (
+    MayReplace,
+    never,
+    read_document,
+    require_replaceable,
+    sizes_of,
+    write_bytes,
+    write_document,
+)
 from fpvit.evaluation import tables
 from fpvit.evaluation.error_plots import CURVE_KINDS, plot_scores, plots_of, render
 from fpvit.evaluation.suspects import DUPLICATE, OTHER_FINGER, SAME_FINGER, STRAY
@@ -35,6 +43,12 @@ _REASONS = {
 }
 METRICS, _CURVES = "metrics.json", "curves.json"
 _METRICS_KIND, _CURVES_KIND, _VERSION = "fpvit metrics", "fpvit curves", 1
+PAPER_FILES = (
+    *(f"tables/{name}.{form}" for name in tables.TABLES for form in ("csv", "md", "tex")),
+    *(f"plots/{kind}.{form}" for kind in CURVE_KINDS for form in ("svg", "pdf")),
+    *(f"curves/{kind}.csv" for kind in CURVE_KINDS),
+)
+REPORT_FILES = (_CURVES, "report.html", SUSPECT_LIST, _SUSPECT_PAGE, *PAPER_FILES)
 
 _log = logging.getLogger(__name__)
 
@@ -45,9 +59,14 @@ def write_evaluation(
     metrics: dict[str, Any],
     curves: Mapping[str, Curves],
     picture_of: PictureOf | None,
+    is_same: MayReplace,
 ) -> dict[str, Any]:
-    """Writes all the files of an evaluation, and returns the content of metrics.json."""
-    metrics = write_document(out / METRICS, _METRICS_KIND, _VERSION, metrics)
+    """Writes all the files of an evaluation, and returns the content of metrics.json.
+
+    `is_same` tells whether an earlier metrics.json is of the same input.
+    """
+    require_own_files(out / METRICS, is_same, REPORT_FILES)
+    metrics = write_document(out / METRICS, _METRICS_KIND, _VERSION, metrics, is_same)
     content = {"of_metrics": metrics["checksum"], "systems": curves}
     write_document(out / _CURVES, _CURVES_KIND, _VERSION, content)
     for note in tables.note_lines(metrics):
@@ -74,9 +93,23 @@ def write_evaluation(
     return metrics
 
 
+def require_own_files(document: Path, is_same: MayReplace, names: Iterable[str]) -> None:
+    """Refuses files of these names beside a document, unless `is_same` accepts that document."""
+    if document.exists():
+        require_replaceable(document, is_same)
+    else:
+        for name in sizes_of(document.parent, names):
+            require_replaceable(document.parent / name, never)
+
+
+def read_metrics(file: Path) -> dict[str, Any]:
+    """Reads a metrics.json."""
+    return read_document(file, _METRICS_KIND, _VERSION, ("fpvit", "data", "systems"))
+
+
 def read_evaluation(file: Path) -> tuple[dict[str, Any], dict[str, Curves]]:
     """Reads a metrics.json and the curves beside it, of which fpvit 0.1.0 wrote none."""
-    metrics = read_document(file, _METRICS_KIND, _VERSION, ("fpvit", "data", "systems"))
+    metrics = read_metrics(file)
     if not (place := file.with_name(_CURVES)).is_file():
         return metrics, {}
     curves = read_document(place, _CURVES_KIND, _VERSION, ("of_metrics", "systems"))

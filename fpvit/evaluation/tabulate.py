@@ -1,5 +1,6 @@
 """Puts several evaluations, training runs and sweeps into one table and one plot."""
 
+import functools
 import logging
 import re
 import statistics
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+from fpvit.base.arguments import checked
 from fpvit.base.checksums import naming_damage
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, any_path, as_paths
+from fpvit.base.storage import StrPath, any_path, as_paths, read_document, write_document
 from fpvit.base.terminal import columns
 from fpvit.evaluation.error_plots import plot_curves, plots_of
 from fpvit.evaluation.evaluate import command_line, of_model, versions
@@ -21,9 +23,11 @@ from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
 from fpvit.evaluation.protocols import ALL
 from fpvit.evaluation.report import (
     METRICS,
+    PAPER_FILES,
     html,
     inline,
     read_evaluation,
+    require_own_files,
     write_files,
     write_paper_files,
 )
@@ -51,6 +55,8 @@ from fpvit.inference.runs import (
 )
 from fpvit.matching.matcher import EMBEDDING
 
+_DOCUMENT, _KIND, _VERSION = "tabulation.json", "fpvit tabulation", 1
+_SEED_FILES = [f"tables/seeds.{form}" for form in ("csv", "md", "tex")]
 _SEED = re.compile(r"(^|(?<=/)|,)seed=\d+$")  # A sweep ends the name of a run in this way.
 # Runs are seeds of one config if they differ in no other keys than these.
 _OF_ONE_RUN = (
@@ -92,10 +98,12 @@ class Tabulation:
             "seeds" lists each config with its `name`, its finished `runs`, those that `diverged`,
             and under `rates` the `mean` and the `deviation` of each column.
         curves: The points of each system's curves, as in curves.json.
+        runs: The folder of each run.
     """
 
     metrics: dict[str, Any]
     curves: dict[str, Curves] = field(default_factory=dict)
+    runs: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         parts = [summary_text(self.metrics)] if self._shows_each_run else []
@@ -111,21 +119,24 @@ class Tabulation:
         """
         return plot_curves(self.curves, "det")
 
+    @checked
     def save(self, out: StrPath) -> Path:
         """Writes the tables as CSV, Markdown and LaTeX, the plots as SVG and PDF, and their points.
 
         Args:
-            out: The folder for them.
+            out: The folder for them. Any tables there must be of some of these runs.
 
         Returns:
             That folder.
         """
         out = any_path(out)
+        _require_own_folder(out, self.runs)
+        is_same = functools.partial(_is_of, self.runs)
+        write_document(out / _DOCUMENT, _KIND, _VERSION, {"runs": self.runs}, is_same)
         write_paper_files(out, tables_of(self.metrics), plots_of(self.curves), self.curves)
         seeds = _seed_table(self.metrics["seeds"])
         texts = (seeds.csv(), seeds.markdown(), seeds.latex()) if seeds else (None, None, None)
-        names = (f"tables/seeds.{form}" for form in ("csv", "md", "tex"))
-        write_files(out, dict(zip(names, texts, strict=True)))
+        write_files(out, dict(zip(_SEED_FILES, texts, strict=True)))
         return out
 
     def _repr_html_(self) -> str:
@@ -159,8 +170,9 @@ def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> T
     states = dict(found := [run for path in paths for run in _runs_in(path)])
     if FINISHED not in states.values():
         raise InputError(f"No run of {paths[0]} has finished.")
-    if out is not None and (any_path(out) / METRICS).is_file():
-        raise InputError(f"{out} holds the report of an evaluation. Choose another --out.")
+    places = [str(path.resolve()) for path in states]
+    if out is not None:
+        _require_own_folder(any_path(out), places)
     labels = system_names([ModelChoice(path) for path, _ in found], [])
     reports, seeds, tests = {}, [], dict[str, str]()
     for path, label in labels.items():
@@ -182,6 +194,7 @@ def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> T
             tests.setdefault(reports[label][1][label]["measured_on"], label)
     with naming_damage(" or ".join(map(str, paths)), "Evaluate again."):
         tabulation = _merge_reports(reports, any(map(SWEEP.is_in, paths)))
+    tabulation.runs.extend(places)
     groups = _grouped_by_config(seeds)
     has_news = any(len(one["runs"]) > 1 or one["rates"].keys() - _COLUMNS for one in groups)
     tabulation.metrics["seeds"] = groups if has_news or tabulation.metrics["is_sweep"] else []
@@ -196,6 +209,17 @@ def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> T
     if out is not None:
         tabulation.save(out)
     return tabulation
+
+
+def _require_own_folder(out: Path, runs: list[str]) -> None:
+    if (out / METRICS).is_file():
+        raise InputError(f"{out} holds the report of an evaluation. Choose another --out.")
+    is_same = functools.partial(_is_of, runs)
+    require_own_files(out / _DOCUMENT, is_same, [*PAPER_FILES, *_SEED_FILES])
+
+
+def _is_of(runs: list[str], document: Path) -> bool:
+    return set(read_document(document, _KIND, _VERSION, ["runs"])["runs"]) <= set(runs)
 
 
 def _runs_in(path: Path) -> list[tuple[Path, str]]:

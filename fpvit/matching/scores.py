@@ -28,7 +28,7 @@ from fpvit.base.mesh import (
     round_up,
     rows_at_once,
 )
-from fpvit.base.storage import atomic
+from fpvit.base.storage import MayReplace, atomic
 from fpvit.matching.sketches import MOST_PROBES
 
 # A CPU does best when a tile stays in its cache, an accelerator when launches are few.
@@ -158,7 +158,9 @@ class ScoreMatrix:
         down, across = down[is_pair], across[is_pair]
         return first[down], second[across], np.fmax(scores[down, across], -np.inf)
 
-    def save(self, path: Path, positions: np.ndarray, size: int) -> None:
+    def save(
+        self, path: Path, positions: np.ndarray, size: int, may_replace: MayReplace | None = None
+    ) -> None:
         """Writes a symmetric size x size .npy file, with embedding i at `positions[i]`.
 
         The rows and columns left over belong to prints that failed, and hold minus infinity.
@@ -168,7 +170,7 @@ class ScoreMatrix:
                 fetch(tile.scores)  # The writer needs this host's rows.
             return
         absent = np.setdiff1d(np.arange(size), positions)
-        with atomic(path) as scratch:
+        with atomic(path, may_replace=may_replace) as scratch:
             np.lib.format.open_memmap(scratch, "w+", np.float32, (size, size))
             for row, column, block in self.tiles():
                 rows = positions[row : row + self.tile_rows]

@@ -191,7 +191,7 @@ def test_a_fusion_is_fitted_on_other_files_and_needs_every_pair(undrawn):
     note = found["systems"]["a + b"]["notes"][0]
     assert float(note.split()[-1].rstrip(".")) > 0.55, "the better matcher counts for more"
     with pytest.raises(fpvit.InputError, match=r"few\.csv: 1 pair"):
-        fpvit.evaluate(scores=["a.csv", "few.csv"], fuse=True, out="out")
+        fpvit.evaluate(scores=["a.csv", "few.csv"], fuse=True, out="few")
     with pytest.raises(fpvit.InputError, match="fitted on other fingers"):
         fpvit.evaluate(scores=others, fuse=True, fit_scores=others, out="out")
 
