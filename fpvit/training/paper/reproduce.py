@@ -58,7 +58,7 @@ def reproduce(
     workdir: StrPath,
     *,
     pretrain: StrPath | None = None,
-    models: Iterable[str] | None = None,
+    models: str | Iterable[str] | None = None,
     folds: Iterable[int] | None = None,
     scores: StrPath | Iterable[StrPath] = (),
     distractors: StrPath | None = None,
