@@ -77,6 +77,7 @@ def test_a_set_alone_has_the_figures_of_its_row_until_a_label_changes(download, 
     lines = Path("nbis.csv").read_text().splitlines()
     own = [line.replace(f"{folder}/", "") for line in lines if folder in line]
     Path("one.csv").write_text("\n".join([lines[0], *own]))
+    shutil.rmtree("report")
     alone = evaluated(folder, "one.csv", protocol="fvc")
     assert alone["by_fvc_set"]["FVC2004 DB2 A"]["published"] == row["published"]
     for key in ("eer", "fmr1000"):
