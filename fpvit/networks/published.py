@@ -1,25 +1,27 @@
-"""Finds published weights in a folder or on the Hugging Face hub, and converts them to ours."""
+"""Converts published weights to ours, from a folder or the Hugging Face hub, and ours to timm's."""
 
 import json
 import math
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import ml_dtypes
 import numpy as np
 import safetensors
 import safetensors.numpy
 from flax import nnx
 
 from fpvit.base.errors import InputError
-from fpvit.base.storage import StrPath, any_path
-from fpvit.networks.network import Runtime, by_name, stored_tree
+from fpvit.base.storage import StrPath, any_path, encode_json
+from fpvit.networks.network import Network, Runtime, by_name, stored_tree
 from fpvit.networks.resnet import ResNetConfig, count_blocks
-from fpvit.networks.table import build, require_settings
+from fpvit.networks.table import build, require_settings, to_description
 from fpvit.networks.vit import ViTConfig
 from fpvit.prints.canvas import BACKGROUND, GREY_PER_DEVIATION, CanvasSettings
 
@@ -27,6 +29,16 @@ HUB = "hf:"
 _WEIGHTS, _CONFIG, _PREPROCESSOR = "model.safetensors", "config.json", "preprocessor_config.json"
 
 Tensors = dict[str, np.ndarray]
+
+# These are the types that can be read. The integers are counters and indices, and never weights.
+_DTYPES = {
+    "F64": "f8",
+    "F32": "f4",
+    "F16": "f2",
+    "BF16": ml_dtypes.bfloat16,
+    "I64": "i8",
+    "I32": "i4",
+}
 
 _STATISTICS = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "var"}
 
@@ -38,7 +50,7 @@ _TIMM_NAMES = {
     r"^embeddings\.position_embeddings": "pos_embed",
     r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
     r"^encoder\.layer": "blocks",
-    r"^layernorm": "norm",
+    r"^(layernorm|fc_norm)": "norm",
     r"layernorm_before": "norm1",
     r"layernorm_after": "norm2",
     r"attention\.attention": "attn",
@@ -51,6 +63,21 @@ _LINEAR = {"qkv": "attn.qkv", "mix": "attn.proj", "expand": "mlp.fc1", "contract
 _NORMS = {"attention_norm": "norm1", "mlp_norm": "norm2"}
 _UNUSED = ("head.", "classifier.", "pooler.", "embeddings.mask_token")
 _HEAD_WIDTH = 64  # timm's files do not state the number of heads. Up to ViT-L they have this width.
+
+# A timm model with this tag takes a canvas: the grey image and then the map, in place of colours.
+_OUR_TAG = "fpvit"
+_MAP_DEVIATION = 0.2  # Dividing a map from 0 to 1 by this scales it as our ViT does.
+# timm's layers can do only what these values of a network's settings ask for.
+_TIMM_CAN = {
+    "vit": {
+        "pool": ("class", "mean"),
+        "border_px": (0,),
+        "map_cell_px": (1,),
+        "gated": (False,),
+        "rotary": (False,),
+    },
+    "resnet": {"channels": (64,)},
+}
 
 _UNSUPPORTED = (
     "is not a model that fpvit can start from: a plain ResNet or ViT of timm, or a DINOv2 or ViT "
@@ -65,9 +92,10 @@ class Published:
     name: str
     tensors: Tensors
     config: dict[str, Any]
-    # For a grey image, each input channel of the published model is `gain * ink + offset`.
+    # For a grey image, each colour of the published model is `gain * ink + offset`.
     gain: np.ndarray
     offset: np.ndarray
+    is_ours: bool  # Whether it began as an export. It then has one colour, and may have a map.
 
 
 def is_published(source: StrPath) -> bool:
@@ -82,25 +110,40 @@ def place_of(source: StrPath) -> str:
 
 def read_published(source: StrPath) -> Published:
     """Reads a timm or transformers model from a folder, or downloads it from the hub."""
+    return decode_published(lambda name: _file(source, name).read_bytes(), source)
+
+
+def decode_published(read: Callable[[str], bytes], source: StrPath) -> Published:
+    """Decodes the model whose files `read` gives by name."""
     try:
-        config = json.loads(_file(source, _CONFIG).read_bytes())
+        config = json.loads(read(_CONFIG))
         if timm := config.get("pretrained_cfg"):
             mean, deviation = timm["mean"], timm["std"]
         else:
-            preprocessor = json.loads(_file(source, _PREPROCESSOR).read_bytes())
+            preprocessor = json.loads(read(_PREPROCESSOR))
             mean, deviation = preprocessor["image_mean"], preprocessor["image_std"]
-        stored = safetensors.numpy.load(_file(source, _WEIGHTS).read_bytes())
+        stored = safetensors.deserialize(read(_WEIGHTS))
     except InputError:
         raise
     except (ValueError, KeyError, AttributeError, safetensors.SafetensorError) as error:
         raise InputError(
             f"{source} is damaged, or is no image model of timm or transformers ({error})."
         ) from error
-    tensors = {name: tensor.astype(np.float32) for name, tensor in stored.items()}
+    tensors = {}
+    for name, tensor in stored:
+        if tensor["dtype"] not in _DTYPES:
+            raise InputError(
+                f"{source} holds {name} as {tensor['dtype']}, which fpvit does not read. Use a "
+                "copy of the model in float32, float16 or bfloat16."
+            )
+        values = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
+        tensors[name] = values.astype(np.float32).reshape(tensor["shape"])
+    if is_ours := bool(timm) and timm.get("tag") == _OUR_TAG:
+        mean, deviation = mean[:1], deviation[:1]
     gain = -GREY_PER_DEVIATION / 255 / np.array(deviation)
     offset = (BACKGROUND / 255 - np.array(mean)) / deviation
     name = os.fspath(source) if _on_hub(source) else any_path(source).resolve().name
-    return Published(name, tensors, config, gain, offset)
+    return Published(name, tensors, config, gain, offset, is_ours)
 
 
 def convert(published: Published, config: Any, canvas: CanvasSettings) -> Tensors:
@@ -139,14 +182,155 @@ def architecture_of(published: Published) -> dict[str, Any]:
         raise InputError(f"{published.name} {_UNSUPPORTED}.")
     tensors = _as_timm(tensors)
     mlp_width, width = tensors["blocks.0.mlp.fc1.weight"].shape
-    return {
+    heads = published.config.get("model_args", {}).get("num_heads", width // _HEAD_WIDTH)
+    wanted = {
         "name": "vit",
         "width": width,
         "depth": sum(tensor.endswith(".norm1.weight") for tensor in tensors),
-        "heads": published.config.get("num_attention_heads", width // _HEAD_WIDTH),
+        "heads": published.config.get("num_attention_heads", heads),
         "mlp_width": mlp_width,
         "layer_scale": "blocks.0.ls1.gamma" in tensors,
     }
+    if "fc_norm.weight" in published.tensors:
+        wanted["pool"] = "mean"
+    if published.is_ours and tensors["patch_embed.proj.weight"].shape[1] > 1:
+        wanted["use_map"] = True
+    return wanted
+
+
+def encode_timm(network: Network, canvas: CanvasSettings) -> dict[str, bytes]:
+    """Returns the files of a folder from which `timm.create_model` builds the same network.
+
+    The network must have passed `require_expressible`.
+    """
+    ours = {name: np.asarray(array) for name, array in by_name(stored_tree(network)).items()}
+    config, side = network.config, canvas.size_px
+    if isinstance(config, ResNetConfig):
+        tensors, first, head, classes = _resnet_as_timm(ours, config), "conv1", "fc", config.width
+        architecture = "resnet50" if config.bottleneck else "resnet18"
+        arguments: dict[str, Any] = {"layers": count_blocks(config.stages)}
+    else:
+        tensors, first, head, classes = _vit_as_timm(ours, config), "patch_embed.proj", "head", 0
+        architecture, arguments = "vit_small_patch16_224", _vit_arguments(config, side)
+    # Ink is high on a ridge, where the grey that timm takes is low.
+    kernel = tensors[f"{first}.weight"] = tensors[f"{first}.weight"].copy()
+    kernel[:, 0] *= -1
+    channels = kernel.shape[1]
+    document = {
+        "architecture": architecture,
+        "num_classes": classes,
+        "model_args": arguments | {"in_chans": channels},
+        "pretrained_cfg": {
+            "tag": _OUR_TAG,
+            "input_size": [channels, side, side],
+            "fixed_input_size": not isinstance(config, ResNetConfig),
+            "crop_pct": 1.0,
+            **timm_normalisation(channels),
+            "num_classes": classes,
+            "first_conv": first,
+            "classifier": head,
+        },
+    }
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    weights = safetensors.numpy.save(contiguous, {"format": "pt"})
+    return {_CONFIG: encode_json(document), _WEIGHTS: weights}
+
+
+def timm_normalisation(channels: int) -> dict[str, list[float]]:
+    """Returns the mean and the deviation of each channel of an export, for values from 0 to 1."""
+    maps = channels - 1
+    return {
+        "mean": [BACKGROUND / 255] + [0.0] * maps,
+        "std": [GREY_PER_DEVIATION / 255] + [_MAP_DEVIATION] * maps,
+    }
+
+
+def require_expressible(config: Any) -> None:
+    """Refuses a network for which timm has no layers, and names each setting that is the cause."""
+    settings = to_description(config)
+    if (name := settings["name"]) not in _TIMM_CAN:
+        member = " Choose one of its networks with --member." if "members" in settings else ""
+        raise InputError(
+            f"timm cannot express model.name={name}. It takes a ViT or a ResNet, as the presets "
+            f"vit, vit_concat and resnet50 give.{member}"
+        )
+    can = _TIMM_CAN[name]
+    if odd := [key for key in can if settings[key] not in can[key]]:
+        given = ", ".join(f"model.{key}={settings[key]}" for key in odd)
+        flags = " ".join(f"--config.model.{key}={can[key][0]}" for key in odd)
+        raise InputError(
+            f"timm cannot express {given}. Choose another --format, or train with {flags}"
+        )
+
+
+def _vit_arguments(config: ViTConfig, size_px: int) -> dict[str, Any]:
+    """Returns the arguments with which timm builds our ViT."""
+    ratio = config.mlp_width / config.width
+    if int(ratio * config.width) < config.mlp_width:  # timm rounds this product down.
+        ratio = math.nextafter(ratio, math.inf)
+    arguments = {
+        "img_size": size_px,
+        "patch_size": config.patch_px,
+        "embed_dim": config.width,
+        "depth": config.depth,
+        "num_heads": config.heads,
+        "mlp_ratio": ratio,
+        "act_layer": "gelu_tanh",
+        "global_pool": "token" if config.pool == "class" else "avg",
+    }
+    return arguments | {"init_values": 1.0} if config.layer_scale else arguments
+
+
+def _vit_as_timm(ours: Tensors, config: ViTConfig) -> Tensors:
+    patches = ours["project.kernel"].reshape(config.patch_px, config.patch_px, -1, config.width)
+    theirs = {
+        "patch_embed.proj.weight": patches.transpose(3, 2, 0, 1),
+        "patch_embed.proj.bias": ours["project.bias"],
+        "cls_token": ours["class_token"][None, None],
+        "pos_embed": ours["positions"][None],
+    }
+    for name, their in _vit_names(config).items():
+        if config.pool == "mean" and their.startswith("norm."):
+            their = f"fc_{their}"
+        theirs[their] = ours[name].T
+    for block in range(config.depth if config.layer_scale else 0):
+        for layer, gain in enumerate(ours[f"blocks.{block}.gains"], start=1):
+            theirs[f"blocks.{block}.ls{layer}.gamma"] = gain
+    return theirs
+
+
+def _vit_names(config: ViTConfig) -> dict[str, str]:
+    """Gives timm's name for each array of a ViT's norms and linear layers, which it transposes."""
+    names = {"norm.scale": "norm.weight", "norm.bias": "norm.bias"}
+    for block in (f"blocks.{index}" for index in range(config.depth)):
+        for layers, weight in ((_NORMS, "scale"), (_LINEAR, "kernel")):
+            for name, their in layers.items():
+                names[f"{block}.{name}.{weight}"] = f"{block}.{their}.weight"
+                names[f"{block}.{name}.bias"] = f"{block}.{their}.bias"
+    return names
+
+
+def _resnet_as_timm(ours: Tensors, config: ResNetConfig) -> Tensors:
+    theirs = {"fc.weight": ours["project.kernel"].T, "fc.bias": ours["project.bias"]}
+    for unit, (conv, norm) in _resnet_units(config).items():
+        if f"{unit}.conv.kernel" in ours:
+            theirs[f"{conv}.weight"] = ours[f"{unit}.conv.kernel"].transpose(3, 2, 0, 1)
+            theirs[f"{norm}.num_batches_tracked"] = np.zeros((), np.int64)
+            for their_name, name in _STATISTICS.items():
+                theirs[f"{norm}.{their_name}"] = ours[f"{unit}.norm.{name}"]
+    return theirs
+
+
+def _resnet_units(config: ResNetConfig) -> dict[str, tuple[str, str]]:
+    """Gives timm's names for the convolution and the norm of each unit that a ResNet may have."""
+    counts = enumerate(count_blocks(config.stages), start=1)
+    blocks = [f"layer{stage}.{index}" for stage, count in counts for index in range(count)]
+    units = {"stem": ("conv1", "bn1")}
+    for number, block in enumerate(blocks):
+        for unit in range(1, 4 if config.bottleneck else 3):
+            units[f"blocks.{number}.path.{unit - 1}"] = f"{block}.conv{unit}", f"{block}.bn{unit}"
+        units[f"blocks.{number}.shortcut"] = f"{block}.downsample.0", f"{block}.downsample.1"
+    return units
 
 
 def _on_hub(source: StrPath) -> bool:
@@ -176,6 +360,7 @@ def _for_ink(kernel: np.ndarray, published: Published) -> tuple[np.ndarray, np.n
     The kernel comes as outputs x colours x rows x columns, and is returned as rows x columns x
     outputs. The second result is the constant that must then be added to each output.
     """
+    kernel = kernel[:, : len(published.gain)]
     return (
         np.einsum("ocyx,c->yxo", kernel, published.gain),
         np.einsum("ocyx,c->o", kernel, published.offset),
@@ -183,38 +368,43 @@ def _for_ink(kernel: np.ndarray, published: Published) -> tuple[np.ndarray, np.n
 
 
 def _convert_resnet(published: Published, config: ResNetConfig) -> Tensors:
-    """Converts the weights of a ResNet of timm, except for the final projection, which is new."""
+    """Converts the weights of a ResNet of timm. The final projection is new, unless it was ours."""
     theirs, ours = published.tensors, {}
-
-    def take(unit: str, conv: str, norm: str) -> None:
-        ours[f"{unit}.conv.kernel"] = theirs[f"{conv}.weight"].transpose(2, 3, 1, 0)
-        for their_name, name in _STATISTICS.items():
-            ours[f"{unit}.norm.{name}"] = theirs[f"{norm}.{their_name}"]
-
-    take("stem", "conv1", "bn1")
+    for unit, (conv, norm) in _resnet_units(config).items():
+        if f"{conv}.weight" in theirs or not unit.endswith("shortcut"):
+            ours[f"{unit}.conv.kernel"] = theirs[f"{conv}.weight"].transpose(2, 3, 1, 0)
+            for their_name, name in _STATISTICS.items():
+                ours[f"{unit}.norm.{name}"] = theirs[f"{norm}.{their_name}"]
     kernel, lacking = _for_ink(theirs["conv1.weight"], published)
     ours["stem.conv.kernel"] = kernel[:, :, None]
     ours["stem.norm.mean"] = ours["stem.norm.mean"] - lacking
-    counts = enumerate(count_blocks(config.stages), start=1)
-    blocks = [f"layer{stage}.{index}" for stage, count in counts for index in range(count)]
-    for number, block in enumerate(blocks):
-        for unit in range(1, 4 if config.bottleneck else 3):
-            take(f"blocks.{number}.path.{unit - 1}", f"{block}.conv{unit}", f"{block}.bn{unit}")
-        if f"{block}.downsample.0.weight" in theirs:
-            take(f"blocks.{number}.shortcut", f"{block}.downsample.0", f"{block}.downsample.1")
+    if published.is_ours and len(theirs.get("fc.bias", ())) == config.width:
+        ours |= {"project.kernel": theirs["fc.weight"].T, "project.bias": theirs["fc.bias"]}
     return ours
 
 
 def _convert_vit(published: Published, config: ViTConfig, canvas: CanvasSettings) -> Tensors:
     """Converts a published ViT's weights to our names, patch size and grid of patches.
 
-    The weights for the minutiae map start at zero, so ViT Concat starts out as the plain ViT.
+    Unless it has weights for the minutiae map, they start at zero, so that ViT Concat starts out as
+    the plain ViT.
     """
     theirs = _as_timm(published.tensors)
-    kernel, lacking = _for_ink(theirs.pop("patch_embed.proj.weight"), published)
+    patches = theirs.pop("patch_embed.proj.weight")
+    kernel, lacking = _for_ink(patches, published)
     channels = 1 + canvas.map_channels if config.use_map else 1
     project = np.zeros((config.patch_px, config.patch_px, channels, config.width))
     project[:, :, 0] = _for_patch(kernel, config.patch_px)
+    if published.is_ours and patches.shape[1] > 1:
+        if patches.shape[1] != channels:
+            raise InputError(
+                f"{published.name} takes a map of {patches.shape[1] - 1} channel(s). Prepare the "
+                f"shards with --canvas.map_channels={patches.shape[1] - 1}"
+            )
+        for channel in range(1, channels):
+            project[:, :, channel] = _for_patch(
+                patches[:, channel].transpose(1, 2, 0), config.patch_px
+            )
     side = (canvas.size_px - 2 * config.border_px) // config.patch_px
     ours = {
         "project.kernel": project.reshape(-1, config.width),
@@ -222,17 +412,10 @@ def _convert_vit(published: Published, config: ViTConfig, canvas: CanvasSettings
         "class_token": theirs.pop("cls_token").ravel(),
         "positions": _for_grid(theirs.pop("pos_embed")[0], side),
     }
-    norms = {"norm": "norm"}
-    linear: dict[str, str] = {}
-    for block in (f"blocks.{index}" for index in range(config.depth)):
-        norms |= {f"{block}.{name}": f"{block}.{their}" for name, their in _NORMS.items()}
-        linear |= {f"{block}.{name}": f"{block}.{their}" for name, their in _LINEAR.items()}
-        if config.layer_scale:
-            ours[f"{block}.gains"] = np.stack([theirs.pop(f"{block}.ls{n}.gamma") for n in (1, 2)])
-    for layers, weight in ((norms, "scale"), (linear, "kernel")):
-        for name, their in layers.items():
-            ours[f"{name}.{weight}"] = theirs.pop(f"{their}.weight").T
-            ours[f"{name}.bias"] = theirs.pop(f"{their}.bias")
+    ours |= {name: theirs.pop(their).T for name, their in _vit_names(config).items()}
+    for block in range(config.depth if config.layer_scale else 0):
+        gains = [theirs.pop(f"blocks.{block}.ls{layer}.gamma") for layer in (1, 2)]
+        ours[f"blocks.{block}.gains"] = np.stack(gains)
     if others := [name for name in theirs if not name.startswith(_UNUSED)]:
         raise InputError(f"{published.name} has weights that our ViT lacks, such as {others[0]}.")
     return ours

@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from flax import nnx
 
 import fpvit
@@ -120,3 +121,16 @@ def test_other_and_damaged_models_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     with pytest.raises(fpvit.InputError, match=r"cannot be fetched \(no connection\)"):
         read_published("hf:timm/resnet50.a1_in1k")
+
+
+def test_weights_in_bfloat16_are_read_and_quantised_ones_are_named(tmp_path):
+    file = seeded("resnet12", tmp_path) / "model.safetensors"
+    exact = safetensors.numpy.load_file(file)
+    safetensors.numpy.save_file({n: a.astype(jax.numpy.bfloat16) for n, a in exact.items()}, file)
+    found = read_published(tmp_path).tensors
+    assert set(found) == set(exact)
+    for name, values in exact.items():
+        np.testing.assert_allclose(found[name], values, rtol=2**-8, strict=True)
+    safetensors.numpy.save_file(exact | {"conv1.weight": np.zeros(3, np.int8)}, file)
+    with pytest.raises(fpvit.InputError, match=r"conv1\.weight as I8, which fpvit does not read"):
+        read_published(tmp_path)
