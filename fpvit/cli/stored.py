@@ -26,7 +26,7 @@ from fpvit.data.dataset import Dataset, check_shards, describe_shards, holds_sha
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.front_ends.inspection import describe_prints, holds_prints
 from fpvit.front_ends.resolver import PrintOptions, split_position
-from fpvit.inference.export_manifest import describe_export, files_of, read_manifest
+from fpvit.inference.export_manifest import describe_export, files_of, other_digests, read_manifest
 from fpvit.inference.gallery_store import OtherDatabase, holds_gallery, transaction
 from fpvit.inference.model_files import DOCUMENT, Bundle, holds_model, model_path
 from fpvit.inference.runs import (
@@ -192,6 +192,11 @@ def _is_bundle(folder: Path, names: Collection[str]) -> bool:
     return any(fnmatch(name, _WEIGHTS) for name in names) or _is_ours(folder / DOCUMENT)
 
 
+def _is_exported_folder(folder: Path, names: Collection[str]) -> bool:
+    """Tells a SavedModel or a model for timm that fpvit wrote. A bundle is a kind of its own."""
+    return _is_ours(files_of(folder, True).manifest) and not _is_bundle(folder, names)
+
+
 def _is_run(folder: Path, names: Collection[str]) -> bool:
     return {"checkpoints", "metrics.jsonl"}.issubset(names) or _is_ours(folder / RUN.file)
 
@@ -339,6 +344,8 @@ def _check_export(part: Path) -> Iterator[Finding]:
 
     def verify() -> bool:
         manifest, golden = read_manifest(export), files_of(export, export.is_dir()).golden
+        for file, digest in other_digests(export, manifest).items():
+            _verify_digest(file, digest)
         if "golden_sha256" in manifest:
             return _verify_digest(golden, manifest["golden_sha256"])
         checksums.intact_archive(golden)
@@ -402,6 +409,7 @@ _FOLDER_KINDS = (
     ),
     _Kind(_is_checkpoint, check=_check_checkpoint, parts=("*",)),
     _Kind(_is_bundle, check=_check_bundle, parts=(_WEIGHTS, DOCUMENT, "export.json", "golden.npz")),
+    _Kind(_is_exported_folder, describe_export, _check_export, parts=("*",)),
     _Kind(_is_run, describe_run, _check_run, parts=(RUN.file, "metrics.jsonl", "checkpoints")),
     _Kind(lambda _, names: RECIPE.file in names, _describe_recipe),
     _Kind(lambda _, names: SWEEP.file in names, describe_sweep),

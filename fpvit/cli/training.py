@@ -250,14 +250,28 @@ def reproduce(**given: Any) -> int:
     ),
     flag(
         "--format F",
-        "the format to write: onnx, stablehlo or bundle (default: onnx, unless --out ends in "
-        ".stablehlo)",
+        "the format to write: onnx, stablehlo, savedmodel, litert, timm or bundle (default: onnx, "
+        "unless --out ends in .stablehlo or .tflite)",
     ),
-    out("PATH", "the file to write, or the folder for a bundle"),
+    out("PATH", "the file to write, or the folder for savedmodel, timm and bundle"),
     on_or_off(
         "--pixels",
-        "make the graph take whole 500 ppi images of any size, and give a quality too, or else "
-        "canvases (default: images whenever the model allows it)",
+        "make the graph take whole 500 ppi images, and give a quality too, or else canvases "
+        "(default: images whenever the model allows it)",
+    ),
+    flag(
+        "--size WxH",
+        "the one size of image to take, in pixels at 500 ppi; litert needs it, and savedmodel "
+        "allows it",
+    ),
+    flag(
+        "--weights TYPE",
+        "float16 or int8 makes a litert file smaller, and less exact (default: float32)",
+        default="float32",
+    ),
+    flag(
+        "--matcher",
+        "give templates too, and write a second graph that decides on pairs as 'compare' does",
     ),
     flag("--member N", "export only this network of a fused model, counting from 1", type=int),
 )

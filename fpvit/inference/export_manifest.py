@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from fpvit.base.checksums import naming_damage, sha256_of
+from fpvit.base.arguments import checked
+from fpvit.base.checksums import OF_FILES, naming_damage, sha256_of
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, local_path, read_document
 from fpvit.base.terminal import aligned, listed_thresholds
@@ -24,7 +25,12 @@ from fpvit.prints.canvas import BACKGROUND, FIELD_CELL_PX, MOST_MINUTIAE, Canvas
 from fpvit.prints.minutiae import Minutiae, to_iso_rows
 
 KIND, VERSION = "fpvit export", 1
-CANVAS, PIXELS = "canvas", "pixels"  # These are the kinds of input.
+ONNX, STABLEHLO, SAVEDMODEL, LITERT = "onnx", "stablehlo", "savedmodel", "litert"
+TIMM, BUNDLE = "timm", "bundle"
+# An export in one of these formats is a folder, whose manifest's `sha256` is that of this file.
+MAIN_FILES = {SAVEDMODEL: "saved_model.pb", TIMM: "model.safetensors", BUNDLE: "model.json"}
+# These are the kinds of input. The last is a canvas as one array, in the form that timm takes.
+CANVAS, PIXELS, CHANNELS = "canvas", "pixels", "channels"
 WHITE = 255
 # A stored export of this kind takes a centred window, and the 255 minutiae of an ISO template.
 _RAW, _RAW_SLOTS = "raw", 255
@@ -60,10 +66,23 @@ _PIXEL_TENSOR = Tensor(
 
 
 def files_of(export: Path, folder: bool) -> Files:
-    """Returns the manifest and golden data, which lie inside a bundle or beside a graph."""
+    """Returns the manifest and golden data, which lie inside a folder or beside a file."""
     if folder:
         return Files(export / "export.json", export / "golden.npz")
     return Files(*(export.with_name(f"{export.name}.{end}") for end in ("json", "golden.npz")))
+
+
+def matcher_file_of(export: Path) -> Path:
+    """Returns the file of the second graph, which `--matcher` writes beside an exported file."""
+    return export.with_name(f"{export.stem}.matcher{export.suffix}")
+
+
+def other_digests(export: Path, manifest: dict[str, Any]) -> dict[Path, str]:
+    """Returns the SHA-256 of each file of an export that `read_manifest` does not check."""
+    digests = {export / name: digest for name, digest in manifest.get(OF_FILES, {}).items()}
+    if "sha256" in manifest.get("matcher", {}):
+        digests[matcher_file_of(export)] = manifest["matcher"]["sha256"]
+    return digests
 
 
 def read_manifest(export: Path) -> dict[str, Any]:
@@ -75,9 +94,10 @@ def read_manifest(export: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} is missing. Give a model that 'fpvit export' wrote, with its files beside it."
         )
-    needs = ("sha256", "inputs", "input_kind", "canvas", "output")
+    needs = ("sha256", "inputs", "input_kind", "canvas", "output", "export_format")
     manifest = read_document(path, KIND, VERSION, needs)
-    if sha256_of(export / "model.json" if export.is_dir() else export) != manifest["sha256"]:
+    main = export / MAIN_FILES.get(manifest["export_format"], "") if export.is_dir() else export
+    if not main.is_file() or sha256_of(main) != manifest["sha256"]:
         raise InputError(
             f"{export} is cut short, or is not the model that {path} describes. Copy both again."
         )
@@ -97,14 +117,24 @@ def describe_export(export: Path) -> str:
         check, outputs = manifest["self_check"], manifest.get("outputs", [manifest["output"]])
         thresholds = listed_thresholds(manifest["thresholds"])
         batches = ", ".join(map(str, check["batches"]))
+        form = f"{manifest['export_format']}, {manifest['input_kind']} inputs"
+        if "weights" in manifest:
+            form += f", {manifest['weights']} weights"
         facts = [
-            ("export", f"{export} ({manifest['export_format']}, {manifest['input_kind']} inputs)"),
+            ("export", f"{export} ({form})"),
             *(("input", line(tensor)) for tensor in manifest["inputs"]),
             *(("output", line(tensor)) for tensor in outputs),
             ("canvas", CanvasSettings.from_dict(manifest["canvas"])),
             ("thresholds", thresholds or "none; see 'Thresholds' in the manual's page on export"),
             ("checked", f"cosine {check['lowest_cosine']:.6f} or more, in batches of {batches}"),
         ]
+        if matcher := manifest.get("matcher"):
+            place = "the signature 'matcher'" if export.is_dir() else matcher_file_of(export)
+            facts += [
+                ("matcher", place),
+                *(("matcher input", line(tensor)) for tensor in matcher["inputs"]),
+                *(("matcher output", line(tensor)) for tensor in matcher["outputs"]),
+            ]
     return aligned([*facts, *zip(Files._fields, files, strict=True)])
 
 
@@ -112,7 +142,10 @@ def output_tensors(kind: str, width: int) -> list[Tensor]:
     """Describes the outputs of an export of this kind. The first is the embedding."""
     content = "A unit vector. The score of two prints is their dot product."
     embedding = Tensor("embedding", ("batch", width), "float32", (-1, 1), "None.", content)
-    if kind != PIXELS:
+    if kind == CHANNELS:
+        content = "The model's output, once you have scaled it to unit length."
+        return [dataclasses.replace(embedding, content=content)]
+    if kind == CANVAS:
         return [embedding]
     unusable = "0 where the image cannot be used."
     quality = f"The quality of each print, as `fpvit quality` gives it. {unusable}"
@@ -127,6 +160,13 @@ def input_tensors(kind: str, reads: tuple[str, ...], canvas: CanvasSettings) -> 
     if kind == PIXELS:
         return [_PIXEL_TENSOR]
     size, cells = canvas.size_px, canvas.size_px // FIELD_CELL_PX
+    if kind == CHANNELS:
+        shape = "batch", 1 + canvas.map_channels if "map" in reads else 1, size, size
+        content = (
+            "The canvas's image and then any channels of its minutiae map. Each is divided by 255, "
+            "and then normalised with the manifest's `mean` and `std`."
+        )
+        return [Tensor("image", shape, "float32", None, "0 outside the print.", content)]
     known = [
         Tensor(
             "image",
@@ -183,6 +223,23 @@ def input_tensors(kind: str, reads: tuple[str, ...], canvas: CanvasSettings) -> 
     return [tensor for tensor in known if tensor.name in wanted]
 
 
+def with_sizes(tensors: Iterable[Tensor], sizes: dict[str, int]) -> list[Tensor]:
+    """Fixes some of the sizes that have a name."""
+    return [
+        dataclasses.replace(tensor, shape=tuple(sizes.get(str(n), n) for n in tensor.shape))
+        for tensor in tensors
+    ]
+
+
+def as_channels(parts: dict[str, np.ndarray], mean: list[float], std: list[float]) -> np.ndarray:
+    """Joins a batch of canvases into the input of a timm model, whose channels have these norms."""
+    planes = (
+        [parts["image"][..., None], parts["map"]] if len(mean) > 1 else [parts["image"][..., None]]
+    )
+    normalised = (np.concatenate(planes, -1) / WHITE - mean) / std
+    return np.ascontiguousarray(normalised.transpose(0, 3, 1, 2), np.float32)
+
+
 class Preprocessor:
     """Makes the inputs of an exported model from prints.
 
@@ -194,18 +251,21 @@ class Preprocessor:
         manifest: The export's description of its inputs, its outputs and its thresholds.
     """
 
+    @checked
     def __init__(self, export: StrPath, *, workers: int | None = None) -> None:
         self.manifest, self._workers = read_manifest(local_path(export)), workers
         self._canvas = CanvasSettings.from_dict(self.manifest["canvas"])
         self._kind = self.manifest["input_kind"]
 
+    @checked
     @takes_options
     def __call__(self, prints: Prints, **options: Unpack[PrintOptions]) -> dict[str, np.ndarray]:
         """Makes the inputs for some prints, none of which `fpvit.embed` may refuse.
 
         Args:
             prints: One print, a folder of images, or any iterable of those. For an export that
-                takes pixels, they must all have one size at 500 ppi.
+                takes pixels, they must all have one size at 500 ppi, which is the export's own
+                if it has one.
 
         Returns:
             The export's input arrays by name, each with a row for every print.
@@ -228,8 +288,16 @@ class Preprocessor:
                 f"A batch takes images of one size, and at 500 ppi these include {width} x "
                 f"{height} and {other_width} x {other_height} px. Give each size in its own call."
             )
-        names = [tensor["name"] for tensor in self.manifest["inputs"]]
-        return {name: np.concatenate([row[name] for row in rows]) for name in names}
+        height, width = self.manifest["inputs"][0]["shape"][-2:]
+        if self._kind == PIXELS and isinstance(height, int) and sizes != [(height, width)]:
+            raise InputError(
+                f"This export takes images of {width} x {height} px, and at 500 ppi these have "
+                f"{sizes[0][1]} x {sizes[0][0]}. Export the model with that --size."
+            )
+        parts = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+        if self._kind == CHANNELS:
+            return {"image": as_channels(parts, self.manifest["mean"], self.manifest["std"])}
+        return {tensor["name"]: parts[tensor["name"]] for tensor in self.manifest["inputs"]}
 
 
 def _raw_inputs(
