@@ -11,6 +11,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from fpvit.base.arguments import checked
 from fpvit.base.errors import InputError
 from fpvit.base.storage import StrPath, as_paths
 from fpvit.evaluation import error_plots
@@ -59,6 +60,7 @@ _GAP_PX = 8
 _LOGGED = {"loss": "Loss", "accuracy": "Training accuracy", "validation_eer": "EER, unseen fingers"}
 
 
+@checked
 def plot_pipeline(
     print_: OnePrint, /, model: StrPath | None = None, *, ppi: float | None = None
 ) -> Figure:
@@ -103,6 +105,7 @@ def plot_pipeline(
     return figure
 
 
+@checked
 def plot_match(
     first: OnePrint, second: OnePrint, model: StrPath | None = None, *, ppi: float | None = None
 ) -> Figure:
@@ -138,6 +141,7 @@ def plot_match(
     return figure
 
 
+@checked
 def plot_training(workdirs: StrPath | Iterable[StrPath]) -> Figure:
     """Draws the loss, the accuracy and the validation EER of runs, finished or not.
 
@@ -165,6 +169,7 @@ def plot_training(workdirs: StrPath | Iterable[StrPath]) -> Figure:
     return figure
 
 
+@checked
 def plot_det(results: Mapping[str, Result]) -> Figure:
     """Draws the false-reject rate against the false-accept rate.
 
@@ -177,6 +182,7 @@ def plot_det(results: Mapping[str, Result]) -> Figure:
     return error_plots.plot_curves(_curves(results), "det")
 
 
+@checked
 def plot_open_set(results: Mapping[str, Result]) -> Figure:
     """Draws the misses of a search against its false alarms, for probes that may be strangers.
 
@@ -189,6 +195,7 @@ def plot_open_set(results: Mapping[str, Result]) -> Figure:
     return error_plots.plot_curves(_curves(results), "open_set")
 
 
+@checked
 def plot_cmc(results: Mapping[str, Result], ranks: int = error_plots.RANKS_SHOWN) -> Figure:
     """Draws the share of probes whose mate is found at each rank or better.
 
@@ -204,6 +211,7 @@ def plot_cmc(results: Mapping[str, Result], ranks: int = error_plots.RANKS_SHOWN
     )
 
 
+@checked
 def plot_discard(results: Mapping[str, Result]) -> Figure:
     """Draws the false-reject rate that remains as the prints of lowest quality are set aside.
 
@@ -218,6 +226,7 @@ def plot_discard(results: Mapping[str, Result]) -> Figure:
     return error_plots.plot_curves(_curves(results), "discard")
 
 
+@checked
 def plot_score_matrix(scores: ArrayLike, names: Sequence[str] | None = None) -> Figure:
     """Draws scores as a heatmap. The diagonal and the pairs of failed prints are blank.
 
@@ -252,6 +261,7 @@ def plot_score_matrix(scores: ArrayLike, names: Sequence[str] | None = None) -> 
     return figure
 
 
+@checked
 def plot_fusion(explorations: Mapping[str, Exploration]) -> Figure:
     """Draws two models' scores for the same pairs, and the EER of each weighted mean of them.
 

@@ -1,8 +1,8 @@
 """Holds the arguments of public functions to their annotations.
 
 Python would take the text "false" for true, and a text where several are wanted for its letters.
-Libraries that check annotations take longer to import than `compare` takes to run. They also refuse
-what is right here, such as NumPy's numbers, an array for a sequence, or a path in a bucket.
+A library for this, such as beartype, would slow the start of `compare`. It would also refuse what
+is right here, such as NumPy's numbers, an array for a sequence, or a path in a bucket.
 """
 
 import contextlib

@@ -15,6 +15,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
+from fpvit.base.arguments import checked
 from fpvit.evaluation.systems import Curves, Result
 
 GENUINE, IMPOSTOR = "C2", "C7"
@@ -96,6 +97,7 @@ def draw_curves(
     legend(labelled(axes, title, x_label, y_label), names)
 
 
+@checked
 def plot_scores(name: str, result: Result) -> Figure:
     """Draws the distributions of genuine and impostor scores, without the prints that failed.
 

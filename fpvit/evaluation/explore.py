@@ -17,6 +17,8 @@ from fpvit.base.errors import InputError
 from fpvit.base.storage import (
     StrPath,
     any_path,
+    never,
+    read_document,
     require_replaceable,
     require_writable,
     write_bytes,
@@ -44,6 +46,7 @@ from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.files import EXPLAINED_SUFFIX
 
 _MOST_EXPLAINED, _MOST_MODELS = 1000, 6
+_EXPLANATION = "fpvit explanation"
 
 _log = logging.getLogger(__name__)
 
@@ -239,6 +242,12 @@ def explain(
             f"There are {len(sources):,} prints, and this takes at most {_MOST_EXPLAINED:,}."
         )
     files = {source.name: _file_of(source.name) for source in sources}
+    document = out / "explanation.json"
+
+    def is_of_these(old: Path) -> bool:
+        return read_document(old, _EXPLANATION, 1, ["prints"])["prints"].keys() <= files.keys()
+
+    require_replaceable(document, is_of_these)
     loaded = {name: load_model(path) for path, name in system_names(chosen, []).items()}
     settings = list(dict.fromkeys(model.canvas for model in loaded.values()))
     counts, entries = OutcomeCounts(), {}
@@ -251,11 +260,11 @@ def explain(
             continue
         canvases = {one: outcome.product for one, outcome in made.items() if outcome.product}
         figure, shares = _plot_explained(source.name, loaded, canvases)
-        write_bytes(out / files[source.name], render(figure, "png"))
+        write_bytes(out / files[source.name], render(figure, "png"), may_replace=never)
         entries[source.name] = {"picture": files[source.name], "share_of_print": shares}
     counts.report()
     content = {"prints": entries, "failed": counts.failed}
-    return write_document(out / "explanation.json", "fpvit explanation", 1, content)
+    return write_document(document, _EXPLANATION, 1, content, is_of_these)
 
 
 def _file_of(name: str) -> str:

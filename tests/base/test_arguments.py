@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -17,7 +18,16 @@ from fpvit.base.storage import StrPath, any_path
 # The code that reads a print or an array says best what is wrong with it.
 READ_LATER = {"self", "prints", "paths", "first", "second", "print_", "image", "content"}
 READ_LATER |= {"embeddings", "scores", "fingers", "subjects", "minutiae"}
-WITH_METHODS = ("Embedder", "Embeddings", "Gallery", "Scores", "Tabulation", "Template")
+PLOTS = re.findall(r"plot_\w+", (Path(__file__).parents[2] / "docs/python.md").read_text())
+WITH_METHODS = (
+    "Exploration",
+    "Embedder",
+    "Embeddings",
+    "Gallery",
+    "Scores",
+    "Tabulation",
+    "Template",
+)
 
 
 def public_calls():
@@ -27,6 +37,7 @@ def public_calls():
         elif name in WITH_METHODS:
             own = [key for key in vars(found) if key == "__call__" or not key.startswith("_")]
             yield from filter(inspect.isroutine, (getattr(found, key) for key in own))
+    yield from (call for name, call in vars(fpvit.plots).items() if name in PLOTS)
     yield from (fpvit.Embedder, fpvit.Gallery)
     yield from (fpvit.CanvasSettings, fpvit.Fingerprint, fpvit.ListingOptions)
 

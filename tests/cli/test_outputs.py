@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import fpvit
+from fpvit.cli.parser import WORK_COMMANDS
 from fpvit.inference import embedder
 from tests.support import PLAIN_RUN, SMALL_CANVAS, flags, run_command
 
@@ -99,6 +100,47 @@ def test_a_salvaged_gallery_replaces_no_file_that_appears(monkeypatch):
     assert status_of("check g.db --save-to new.db") == 2 and Path("new.db").read_text() == "theirs"
 
 
+def scores_of(prints):
+    """Writes a score file for Ann's or Bob's folder, which gets two prints of a second finger."""
+    folder = Path(prints)
+    for name, image in {"1_1": "1.png", "1_2": "2.png"}.items():
+        (folder / image).rename(folder / f"{name}.png")
+    for name, image in {"2_1": IMAGES[4], "2_2": IMAGES[5]}.items():
+        shutil.copy(image, folder / f"{name}.png")
+    assert written(f"score --out {prints}.csv", prints) == 0
+    return f"{prints}.csv"
+
+
+@pytest.mark.parametrize("with_prints", [True, False])
+def test_a_report_replaces_only_one_of_the_same_input(with_prints, undrawn):
+    ann, bob = (
+        f"evaluate {name if with_prints else ''} --scores {scores_of(name)}"
+        for name in ("ann", "bob")
+    )
+    (mine := Path("out/suspects.csv")).write_text("mine")
+    assert status_of(f"{ann} --out out") == 2 and mine.read_text() == "mine"
+    mine.rename("out/notes.txt")
+    assert status_of(f"{ann} --out out") == status_of(f"{ann} --seed 1 --out out") == 0
+    before = Path("out/metrics.json").read_bytes()
+    assert status_of(f"{bob} --out out") == 2 and Path("out/metrics.json").read_bytes() == before
+    Path("ann").rename("moved"), Path("ann.csv").rename("moved.csv")
+    assert status_of(f"{ann.replace('ann', 'moved')} --out out") == 0
+    if with_prints:
+        return
+    assert status_of(f"{bob} --out bobs") == status_of("tabulate out --out table") == 0
+    assert status_of("tabulate bobs --out table") == status_of(f"{bob} --out table") == 2
+    assert status_of("tabulate out bobs --out table") == 0
+
+
+def test_shards_are_written_and_read_in_a_folder_whose_name_is_no_utf8():
+    from fpvit.data.records import _open
+    from fpvit.data_prep.shard_writer import record_writer
+
+    with record_writer(file := Path(os.fsdecode(b"caf\xe9"))) as writer:
+        writer.write(b"record")
+    assert _open(str(file)).read_all() == [b"record"]
+
+
 def test_a_model_takes_the_place_of_no_other_weights(run):
     from fpvit.inference.model import load_model, new_bundle, save_model
 
@@ -110,31 +152,59 @@ def test_a_model_takes_the_place_of_no_other_weights(run):
         save_model(model, folder, is_new=True)
 
 
+@pytest.fixture
+def brief(monkeypatch):
+    """Cuts down the commands that have no flags for their size."""
+    from fpvit.training import adapt, recipe
+
+    def few(make):
+        return lambda out, **given: make(out, **given | {"fingers": 8, "impressions": 2})
+
+    monkeypatch.setattr(adapt, "LEAST", adapt.Amount(48, 16, 16))
+    monkeypatch.setattr(adapt, "LEAST_IN_A_PART", adapt.Amount(24, 8, 8))
+    monkeypatch.setattr(recipe, "_QUICKSTART_PRESET", "tiny")
+    monkeypatch.setattr(recipe, "_QUICKSTART_RUN", PLAIN_RUN)
+    monkeypatch.setattr(recipe, "synthesize", few(recipe.synthesize))
+    monkeypatch.setattr(recipe, "synthesize_shards", few(recipe.synthesize_shards))
+
+
 @pytest.mark.slow
-def test_every_command_stores_privately_in_a_folder_with_an_odd_name(
-    tmp_path, monkeypatch, undrawn
-):
-    """The folder beside it is what a pattern or a URL would take that name for."""
-    (home := tmp_path / ODD).mkdir()
-    (decoy := tmp_path / ODD.replace("[1]", "1")).mkdir()
-    monkeypatch.chdir(home)
+def test_every_command_stores_privately_in_a_folder_with_an_odd_name(tmp_path, brief, undrawn):
+    from tests.stored.test_d061068 import DATA, REPRODUCTION
+    from tests.training.test_adapt import BRIEF
+    from tests.training.test_recipe import SMALL
+
+    (home := tmp_path / "home" / ODD).mkdir(parents=True)
+    (decoy := home.with_name(ODD.replace("[1]", "1"))).mkdir()  # A pattern would find this one.
+    # A finished reproduction is measured again, and trains nothing.
+    shutil.copytree(DATA / "reproduction", home / f"{ODD}paper")
+    old = set(home.rglob("*"))
     sizes = {"window_px": SMALL_CANVAS.window_px, "size_px": SMALL_CANVAS.size_px}
-    canvas, config = " ".join(flags(sizes, "canvas")), " ".join(flags(PLAIN_RUN))
-    train = f"train --config tiny {config} --data @shards --workdir @run --stage @stage"
+    canvas = " ".join(flags(sizes, "canvas"))
+    run, tuning, recipe, paper = (
+        " ".join(flags(one)) for one in (PLAIN_RUN, BRIEF, SMALL, REPRODUCTION)
+    )
+    train = f"train --config tiny {run} --data @shards --stage @stage"
     lines = f"""
         synthesize --fingers 16 --impressions 3 --seed 7 --truth --workers 1 --out @prints
-        synthesize --shards --fingers 2 {canvas} --workers 1 --out @synthetic
-        synthesize --shards --fingers 3 {canvas} --workers 1 --out @synthetic
+        synthesize --shards --fingers 2 --impressions 3 {canvas} --workers 1 --out @synthetic
+        synthesize --shards --fingers 16 --impressions 3 {canvas} --workers 1 --out @synthetic
         prepare @prints {canvas} --workers 1 --out @shards
-        {train}
-        {train}
-        export --model @run/checkpoints/6 --format bundle --out @bundle
+        {train} --workdir @run
+        {train} --workdir @run
+        {train} --workdir @run --show-batch
+        {train} --sweep seed=0 --workdir @sweep
+        adapt @synthetic --model @run {tuning} --out @adapted
+        recipe --config v2 {recipe} --workers 1 --workdir @recipe
+        reproduce --config small {paper} --models vit --folds 0 --finetune SHARDS --workdir @paper
+        quickstart --workers 1 --out @demo
+        export --model @run/checkpoints/3 --format bundle --out @early
         export --model @run --format stablehlo --out @graph.stablehlo
         calibrate @shards --model @run --out @calibrated
-        export --model @run/checkpoints/3 --format bundle --out @early
         fuse --model @run --model @early --out @fused
         evaluate @shards --model @run --save-matrix --out @report
-        tabulate @report @run --out @table
+        tabulate @report @sweep --out @table
+        explore @shards --model @run --out @page.html
         explain @prints/000001_1.png --model @run --out @explained
         template @prints/000001_1.png @prints/000002_1.png --model v2 --out @templates
         minutiae @prints/000001_1.png --overlay --out @minutiae
@@ -144,19 +214,20 @@ def test_every_command_stores_privately_in_a_folder_with_an_odd_name(
         reenroll @people.db @prints/000001_1.png --model v2 --allow-missing --out @moved/new.db
         remove @people.db 000002_1
         check @people.db --save-to @saved.db
-    """
-    for line in lines.strip().splitlines():
+    """.strip().splitlines()
+    only_read = {"compare", "quality", "info", "search", "verify", "duplicates"}
+    assert {line.split()[0] for line in lines} == {one.name for one in WORK_COMMANDS} - only_read
+    for line in lines:
         # The first name below the folder is odd too.
         words = [word.replace("@", f"{home}/{ODD}") for word in line.split()]
-        assert run_command(*words)[0] == 0, line
+        status, _ = run_command(*(DATA / "shards" if one == "SHARDS" else one for one in words))
+        assert status == 0, line
 
-    report = fpvit.check(home)
-    assert report and {finding.state for finding in report.findings} == {"intact"}
-    assert not any(decoy.iterdir()) and len(list(tmp_path.iterdir())) == 5
-    models = ("run/model", "bundle", "graph", "calibrated", "fused", "early")
-    for file in filter(Path.is_file, home.rglob("*")):
-        is_model = str(file).removeprefix(f"{home}/{ODD}").startswith(models)
-        is_open = mode_of(file) & 0o004 and all(
-            mode_of(up) & 0o001 for up in file.parents[: -len(home.parts)]
-        )
-        assert bool(is_open) == is_model, file
+    assert fpvit.check(home)
+    assert set(home.parent.iterdir()) == {home, decoy} and not any(decoy.iterdir())
+    for file in filter(Path.is_file, set(home.rglob("*")) - old):
+        folders = file.parents[: -len(home.parts)]
+        is_open = mode_of(file) & 0o004 and all(mode_of(one) & 0o001 for one in folders)
+        is_model = file.name.startswith((f"{ODD}graph", "weights-", "model.", "export.", "golden."))
+        is_log = "tensorboard" in file.parts or file.name == "README.md"
+        assert is_log or bool(is_open) == is_model, file

@@ -170,5 +170,9 @@ def test_explain_draws_each_print_and_lists_those_that_fail(prints, run, grey, t
     assert np.ptp(np.asarray(Image.open(out / entry["picture"]).convert("L"))) > 200
     with pytest.raises(fpvit.InputError, match="holds no images"):
         fpvit.embed(out, run)
+    assert main(list(map(str, line))) == 0
+    for name in ("another name", "000001_1"):
+        with pytest.raises(fpvit.InputError, match="did not make it from the same input"):
+            fpvit.explain(fpvit.Fingerprint(grey, name=name), out, run)
     with pytest.raises(fpvit.InputError, match="outside the output folder"):
         fpvit.explain(fpvit.Fingerprint(grey, name="../x"), out, run)
