@@ -56,7 +56,8 @@ def draw_batch(batch: Canvas, size_px: int) -> Figure:
         axes = figure.add_subplot(rows, columns, index + 1, xticks=[], yticks=[])
         _draw_print(axes, batch.rows(index), size_px)
         axes.set(xlim=(-0.5, size_px - 0.5), ylim=(size_px - 0.5, -0.5), aspect=1)
-        axes.set_title(f"finger {batch.finger[index]}", fontsize=9)
+        finger = batch.finger[index]  # Augmentation gives a mirrored rival a negative number.
+        axes.set_title(f"finger {finger}" if finger >= 0 else f"mirror of {~finger}", fontsize=9)
     return figure
 
 
