@@ -28,7 +28,7 @@ from fpvit.data.synthesis.generator import VERSION, Generator
 from fpvit.data_prep import shard_writer
 from fpvit.data_prep.layouts import Entry
 from fpvit.data_prep.shard_writer import ImageFiles, LabelledOutcome, ShardPlan, SyntheticFingers
-from fpvit.front_ends.sources import Source
+from fpvit.front_ends.sources import SETTING, Source
 
 # Beam's own default runner would download a program.
 _DEFAULT_RUNNER = "FnApiRunner"
@@ -48,6 +48,11 @@ class BeamJob:
     def __init__(self, options: Sequence[str]) -> None:
         self._options = _pipeline_options(options)
         self._runner = self._options.view_as(StandardOptions).runner
+        if shard_writer.on_devices() and not self._one_at_a_time():
+            raise InputError(
+                f"With {SETTING}=devices, each of Beam's workers would open the same accelerator. "
+                "Unset that variable, or leave out Beam."
+            )
 
     def require_reachable(self, shards: Sequence[ShardPlan], out: Path) -> None:
         """Refuses files that the workers are known not to reach.

@@ -88,7 +88,11 @@ def as_one_job(arguments: dict[str, Any], patience_s: int) -> Iterator[None]:
     if not hosts.is_writer():
         logging.getLogger("fpvit").setLevel(logging.ERROR)
     try:
-        with contextlib.redirect_stdout(sys.stdout if hosts.is_writer() else None):
+        # With None in its place, joblib's loky could not start a worker process.
+        with (
+            open(os.devnull, "w") as nowhere,
+            contextlib.redirect_stdout(sys.stdout if hosts.is_writer() else nowhere),
+        ):
             yield
         hosts.wait_for_all()
     except (InputError, OSError) as error:

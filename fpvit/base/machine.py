@@ -1,24 +1,34 @@
 """Finds what this machine has, and shares it among the processes of a job, without starting JAX.
 
 JAX reads which GPUs to take, and whether to reserve their memory, when it first touches a device.
-So both choices must be made before that.
+So both choices must be made before that. Only one process can own a TPU, so short jobs stay on the
+cores, and an accelerator is opened only for work that gains from it.
 """
 
 import contextlib
+import functools
+import glob
 import hashlib
 import importlib.util
+import itertools
+import logging
 import os
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import loky
 import psutil
 
 from fpvit.base import hosts
+from fpvit.base.errors import InputError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
@@ -29,6 +39,12 @@ _MEMORY_SETTINGS = (
 _DEVICE_SETTINGS = ("JAX_LOCAL_DEVICE_IDS", "JAX_CUDA_VISIBLE_DEVICES")
 
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+_NVIDIA_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")  # JAX skips CUDA without these.
+_OTHER_FILES = ("/dev/accel*", "/dev/vfio/[0-9]*", "/dev/kfd")  # These are TPUs and AMD's GPUs.
+_CANNOT_OPEN = "Unable to initialize backend"  # JAX's error has no type of its own.
+
+_log = logging.getLogger(__name__)
 
 
 def allocate_on_demand() -> None:
@@ -74,19 +90,72 @@ def divided(coordinator: str, processes: int, process: int) -> Iterator[None]:
 
 
 def has_accelerator() -> bool:
-    """Tells whether JAX's default device is a GPU or TPU."""
+    """Tells whether this process has a GPU or TPU. Like `accelerator_count`, it opens them."""
     return accelerator_count() > 0
 
 
 def accelerator_count() -> int:
-    """Returns the number of GPUs or TPUs that this process has."""
-    if os.environ.get("JAX_PLATFORMS") == "cpu" or not _has_driver():
+    """Opens this machine's GPUs or TPUs and counts them, so ask only when you have work for them.
+
+    JAX is not even imported on a machine that has none. If they cannot be opened, as when a
+    training run holds the TPU, JAX is left on the CPU, unless JAX_PLATFORMS asks for them.
+    """
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or not _is_equipped():
         return 0
+    import jax
+
     from fpvit.base.mesh import local_mesh, on_accelerator
 
     allocate_on_demand()
-    mesh = local_mesh()
+    try:
+        mesh = local_mesh()
+    except RuntimeError as error:
+        if _CANNOT_OPEN not in str(error) or os.environ.get("JAX_PLATFORMS"):
+            raise
+        _log.warning("The work is done on the CPU. %s", _without_advice(error))
+        jax.config.update("jax_platforms", "cpu")
+        return 0
     return mesh.size if on_accelerator(mesh) else 0
+
+
+def cores_then_devices(
+    items: Iterable[Item],
+    first: int,
+    on_cores: Callable[[Iterable[Item]], Iterable[Result]],
+    on_devices: Callable[[Iterable[Item]], Iterable[Result]],
+) -> Iterator[Result]:
+    """Works through the `first` items on the cores, and through any others on an accelerator.
+
+    A stream does not say how long it is. If `first` items take as long as the accelerator takes to
+    get ready, no job takes much more than twice the time of the better choice.
+    """
+    waiting = iter(items)
+    if not _is_equipped():
+        yield from on_cores(waiting)
+        return
+    yield from on_cores(itertools.islice(waiting, first))
+    if following := list(itertools.islice(waiting, 1)):
+        route = on_devices if has_accelerator() else on_cores
+        yield from route(itertools.chain(following, waiting))
+
+
+@contextlib.contextmanager
+def naming_unusable_devices() -> Iterator[None]:
+    """Turns an accelerator that is missing or cannot be opened into a message with its remedy."""
+    if os.environ.get("JAX_PLATFORMS", "").startswith("cuda") and not _has_any(_NVIDIA_FILES):
+        raise InputError(
+            f"JAX_PLATFORMS asks for CUDA, but {socket.gethostname()} shows no NVIDIA GPU. Run on "
+            "a machine or in a container that has one, or set JAX_PLATFORMS=cpu."
+        )
+    try:
+        yield
+    except RuntimeError as error:
+        if _CANNOT_OPEN not in str(error):
+            raise
+        raise InputError(
+            f"{_without_advice(error)}\nIf another program holds the accelerator, wait for it to "
+            "end. To work on the CPU, set JAX_PLATFORMS=cpu."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -125,10 +194,21 @@ def _visible_gpus() -> list[str]:
     return [f"{name} of {gpus}" for name in chosen.split(",") if name.strip()]
 
 
-def _has_driver() -> bool:
+@functools.cache
+def _is_equipped() -> bool:
+    """Tells from files alone whether there is an accelerator, and a package that reaches it."""
     # JAX reaches GPUs through packages in `jax_plugins`, and TPUs through `libtpu`.
     find = importlib.util.find_spec
-    return bool((find("jax_plugins") or find("libtpu")) and find("jax"))
+    has_driver = (find("jax_plugins") or find("libtpu")) and find("jax")
+    return bool(has_driver) and _has_any(_NVIDIA_FILES + _OTHER_FILES)
+
+
+def _has_any(patterns: Iterable[str]) -> bool:
+    return any(map(glob.glob, patterns))
+
+
+def _without_advice(error: Exception) -> str:
+    return str(error).rpartition(" (")[0] or str(error)
 
 
 def _memory_limits() -> list[int]:

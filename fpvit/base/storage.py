@@ -124,9 +124,7 @@ def sizes_of(folder: Path, names: Iterable[str]) -> dict[str, int]:
 def remove_folder(folder: Path) -> None:
     """Removes a folder with all that it holds. The folder need not exist."""
     if is_remote(folder):
-        # `UPath.rmdir` takes a name such as "run [1]" for a pattern, and removes "run 1".
-        for url in objects_below(folder):
-            any_path(url).unlink(missing_ok=True)
+        cast(Any, folder).remove_all()
     else:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -134,7 +132,7 @@ def remove_folder(folder: Path) -> None:
 def move_folder(folder: Path, target: Path) -> None:
     """Renames a folder. In a bucket that moves one object at a time, the uppermost ones first."""
     if not is_remote(folder):
-        folder.rename(target)
+        shutil.move(folder, target)  # gcsfuse renames no full folder, which is then copied.
         return
     for url in sorted(objects_below(folder), key=lambda url: url.count("/")):
         any_path(url).replace(any_path(str(target) + url.removeprefix(str(folder))))

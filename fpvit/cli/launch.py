@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _INPUTS = (
     *("data", "prints", "runs", "source", "first", "second", "pretrain", "finetune", "distractors"),
     *("fit", "test_of", "scores", "fit_scores", "minutiae", "errata", "real", "pairs"),
-    "gallery_data",
+    *("gallery_data", "validate"),
 )
 _MODELS = ("model", "init_from")
 _OUTPUTS = ("workdir", "out", "gallery")
@@ -214,12 +214,16 @@ def _job(words: Sequence[str], ignore_memory: bool) -> "Job":
 def _command(line: list[str], earlier: Sequence["Command"], ignore_memory: bool) -> "Command":
     """Says what one command reads and writes, and how it is to be checked before the launch."""
     from fpvit.cli.launchers.command import MAKING_DATA, Command
-    from fpvit.inference.model_files import packaged_name
+    from fpvit.inference.model_files import VARIABLE, is_on_hub, packaged_name
 
     words, flags = _as_on_the_workers(line, _THEN if earlier else "--")
-    models = _values(flags, _MODELS)
+    environment = {}
+    # Only the workers see whether the gallery is new. With --model, an old one would be refused.
+    if words[0] == "enroll" and not flags["model"] and os.environ.get(VARIABLE):
+        environment[VARIABLE] = os.environ[VARIABLE]
+    models = [*_values(flags, _MODELS), *environment.values()]
     inputs = _values(flags, _INPUTS)
-    inputs += [model for model in models if not (packaged_name(model) or model.startswith("hf:"))]
+    inputs += [model for model in models if not (packaged_name(model) or is_on_hub(model))]
     written = [path for one in earlier for path in one.outputs]
     pending = {
         path: _planned_shards(path, earlier)
@@ -228,6 +232,8 @@ def _command(line: list[str], earlier: Sequence["Command"], ignore_memory: bool)
     }
     inputs = [path for path in inputs if path not in pending]
     made = Command(words, inputs, _values(flags, _OUTPUTS), flags.get("plugin", []))
+    from_hub = list(filter(is_on_hub, [*_values(flags, ["model"]), *environment.values()]))
+    made = dataclasses.replace(made, from_hub=from_hub, environment=environment)
     if words[0] in MAKING_DATA:
         from fpvit.cli.launchers.preflight import for_data
 

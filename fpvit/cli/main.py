@@ -62,7 +62,7 @@ def _launch(words: list[str]) -> int | None:
 def _work(words: list[str]) -> int | None:
     """Prepares this process for any other command, and runs it."""
     command, flags = parse(words, COMMANDS)
-    from fpvit.base.machine import allocate_on_demand
+    from fpvit.base.machine import allocate_on_demand, naming_unusable_devices
     from fpvit.base.plugins import load_plugin
 
     if not command.trains or flags.get("dry_run"):
@@ -72,7 +72,7 @@ def _work(words: list[str]) -> int | None:
         flags["distributed"] = job is not None
     if job is None:  # Hosts that each have their own compilation cache can deadlock.
         start_quickly()
-    with job or contextlib.nullcontext():
+    with naming_unusable_devices(), job or contextlib.nullcontext():
         for plugin in flags.pop("plugin", []):
             load_plugin(plugin)
         return command.run(**flags)

@@ -3,8 +3,8 @@
 `make_canvases` hands each source to `process`. That calls `load_print`, which decodes, analyses and
 screens the image, and then `usable_canvas`.
 
-A front end runs in worker processes, or in batches on JAX's devices if the machine has an
-accelerator. The environment variable FPVIT_FRONT_END_ON overrules that choice.
+A front end runs in worker processes. With few cores and an accelerator, a long call goes on in
+batches on JAX's devices. The environment variable FPVIT_FRONT_END_ON overrules that choice.
 """
 
 import abc
@@ -21,7 +21,7 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 
 from fpvit.base.errors import InputError, unknown
-from fpvit.base.machine import allocate_on_demand, has_accelerator
+from fpvit.base.machine import allocate_on_demand, cores_then_devices
 from fpvit.base.storage import absolute, path_of
 from fpvit.base.workers import ordered_map, with_workers
 from fpvit.front_ends.interface import Batches, Print, front_end_of
@@ -35,6 +35,9 @@ from fpvit.prints.records import code_of
 from fpvit.prints.scans import MAX_FILE_BYTES, InMemory, Scan, UnusableImage, scan_in_memory
 
 SETTING = "FPVIT_FRONT_END_ON"
+# On devices, one thread still finishes every print. That is quicker than this many workers at most.
+_MOST_WORKERS_BEATEN = 4
+_PRINTS_ON_CORES = 2000  # Those workers make about this many while the devices compile.
 _CHOICES = ("auto", "workers", "devices")
 
 Product = TypeVar("Product")
@@ -270,10 +273,12 @@ def process_all(
         return replace(outcome, path=path, minutiae_from=minutiae_from, part=part)
 
     ready, count = with_workers(map(for_worker, sources), workers)
-    if batches := batches_for(settings):
-        return map(with_origin, _in_batches(make, ready, settings, count, batches))
     each = functools.partial(process, make, settings=settings)
-    return map(with_origin, ordered_map(each, ready, count, _crashed))
+    on_cores = functools.partial(ordered_map, each, workers=count, on_crash=_crashed)
+    on_devices = functools.partial(_in_batches, make, settings=settings, workers=count)
+    if (route := route_for(settings, count)) == "auto":
+        return map(with_origin, cores_then_devices(ready, _PRINTS_ON_CORES, on_cores, on_devices))
+    return map(with_origin, on_devices(ready) if route == "devices" else on_cores(ready))
 
 
 def process(
@@ -339,16 +344,13 @@ def with_absolute_paths(source: Source) -> Source:
     return replace(source, path=source.path and absolute(source.path), minutiae_path=own)
 
 
-def batches_for(settings: CanvasSettings) -> Batches | None:
-    """Returns the front end's stages for devices, or None if workers are to run it."""
+def route_for(settings: CanvasSettings, workers: int) -> str:
+    """Returns "workers" or "devices", or "auto" if a long call may gain from an accelerator."""
     choice = os.environ.get(SETTING, "").strip().lower() or "auto"
     if choice not in _CHOICES:
         raise unknown(f"value of {SETTING}", choice, _CHOICES)
-    module = front_end_of(settings).on_devices
-    if not module or choice == "workers" or (choice == "auto" and not has_accelerator()):
-        return None
-    allocate_on_demand()
-    return importlib.import_module(module).BATCHES
+    has_enough = choice == "auto" and workers > _MOST_WORKERS_BEATEN
+    return "workers" if has_enough or not front_end_of(settings).on_devices else choice
 
 
 def _shown(name: str, path: str, part: str, kind: str = IMAGE) -> str:
@@ -382,9 +384,10 @@ def _in_batches(
     sources: Iterable[Source],
     settings: CanvasSettings,
     workers: int,
-    batches: Batches,
 ) -> Iterator[Outcome[Product]]:
     """Has the workers only decode, and the devices analyse. This process does the rest."""
+    allocate_on_demand()
+    batches: Batches = importlib.import_module(front_end_of(settings).on_devices).BATCHES
     # `itertools.tee` would keep dozens of images after their turn.
     started: deque[Source] = deque()
     decoded: deque[Outcome[Any]] = deque()

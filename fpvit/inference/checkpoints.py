@@ -28,7 +28,14 @@ from google_crc32c import extend
 from fpvit.base import hosts
 from fpvit.base.checksums import DAMAGED, Finding, damaged, examined, is_sealed
 from fpvit.base.errors import InputError
-from fpvit.base.storage import check_document, is_remote, make_document, move_folder, remove_folder
+from fpvit.base.storage import (
+    absolute,
+    check_document,
+    is_remote,
+    make_document,
+    move_folder,
+    remove_folder,
+)
 from fpvit.base.workers import on_daemon_thread
 from fpvit.inference.model import Model, assemble, description_of
 from fpvit.inference.model_files import IN_WORKDIR
@@ -160,7 +167,9 @@ class Checkpoints:
 
 
 def require_savable(folder: str) -> None:
-    """Refuses a place in a bucket where Orbax would lose checkpoints, or delete another run's."""
+    """Refuses a place where Orbax would fail, lose checkpoints, or delete another run's."""
+    if re.search("[\\ud800-\\udfff]", place := absolute(folder)):
+        raise InputError(f"Checkpoints cannot be kept in {place!a}, whose name is not UTF-8.")
     if is_remote(folder) and (signs := [sign for sign in _NOT_IN_URLS if sign in folder]):
         raise InputError(
             f"Checkpoints cannot be kept in {folder}, because of its '{signs[0]}'. In a bucket, "

@@ -6,6 +6,8 @@
 `extract_from_canvases`. Both are streams, whose memory does not grow with the number of prints.
 """
 
+import contextlib
+import hashlib
 import io
 import itertools
 import logging
@@ -18,6 +20,7 @@ import numpy as np
 from PIL import Image
 
 from fpvit.base.errors import InputError
+from fpvit.base.machine import accelerator_count, cores_then_devices
 from fpvit.base.storage import StrPath
 from fpvit.base.terminal import progress
 from fpvit.front_ends.sources import (
@@ -41,6 +44,9 @@ from fpvit.prints.minutiae_files import read_alone
 from fpvit.prints.scans import PPI
 
 Product = TypeVar("Product")
+# A core embeds about this many prints while an accelerator is opened and compiles the network.
+_PRINTS_ON_CORES = 10_000
+
 _log = logging.getLogger(__name__)
 
 
@@ -51,11 +57,41 @@ def open_model(path: StrPath | None) -> BaseModel:
 
 def open_bundle(bundle: Bundle) -> BaseModel:
     """Does the same for the files of a bundle."""
-    if on_host := model_files.decode_host_model(bundle):
-        return on_host
+    if bundle.is_downloaded:
+        _require_as_stated(bundle)
+    return model_files.decode_host_model(bundle) or _with_flax(bundle)
+
+
+def _with_flax(bundle: Bundle) -> BaseModel:
     from fpvit.inference.model import decode_model
 
+    accelerator_count()  # This leaves JAX on the CPU if another program holds the accelerator.
     return decode_model(bundle)
+
+
+def _require_as_stated(bundle: Bundle) -> None:
+    """Checks a stranger's bundle once with Flax. A host model trusts its shapes and identity."""
+    from fpvit.inference.hub import mark_of_check
+
+    stated = bundle.description.get("identity")
+    mark = mark_of_check(hashlib.sha256(bundle.files[model_files.DOCUMENT]).hexdigest())
+    if not mark.exists():
+        if stated not in (None, _with_flax(bundle).identity.digest):
+            raise InputError(f"{bundle.place} states the identity of another model.")
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            mark.touch()
+
+
+def _embed_each(model: BaseModel, canvases: Iterable[Canvas | None]) -> Iterator[np.ndarray | None]:
+    """Embeds canvases. A host model leaves the rest of a long call to an accelerator, if any."""
+    if not isinstance(model, model_files.HostModel):
+        return model.embed_each(canvases)
+    return cores_then_devices(
+        canvases,
+        _PRINTS_ON_CORES,
+        model.embed_each,
+        lambda rest: _with_flax(model.bundle).embed_each(rest),
+    )
 
 
 def extract(
@@ -108,7 +144,7 @@ def extract_from_canvases(
     if scoring == MINUTIAE:
         return (_with_template(model, canvas, None) for canvas in canvases)
     waiting, ahead = itertools.tee(canvases)
-    embeddings = model.embed_each(canvas.product for canvas in ahead)
+    embeddings = _embed_each(model, (canvas.product for canvas in ahead))
     return (_with_template(model, *pair) for pair in zip(waiting, embeddings, strict=True))
 
 

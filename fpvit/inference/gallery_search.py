@@ -38,6 +38,7 @@ _USUAL_FPIR, _HIGHEST_FPIR = 0.01, 0.1
 SKETCHED_FROM = 50_000  # A gallery of this many prints is searched by its sketches.
 # This many bytes of vectors stay in memory between searches, on each accelerator or on all CPUs.
 RESIDENT_BYTES = 1 << 30
+ON_DEVICES_FROM = 50_000  # A smaller gallery is never worth opening an accelerator.
 RESIDENT_SKETCHES = 16_000_000  # So do this many sketches, which is 2.2 GB.
 
 # Even if the best entry only just beats the next, sketches miss it less than once in a thousand.
@@ -506,7 +507,7 @@ class Ranker:
     """
 
     def __init__(self, width: int) -> None:
-        self.width, self._accelerators = width, accelerator_count()
+        self.width, self._accelerators = width, 0
         self._lock = threading.Lock()
         self._revision: str | None = None
 
@@ -521,10 +522,13 @@ class Ranker:
         found: dict[int, list[Hit]] = {}
         with self._lock:
             most_vectors = most_sketches = 0
+            accelerators = self._accelerators
+            if state.size >= ON_DEVICES_FROM and (exact or self._revision is not None):
+                self._accelerators = accelerator_count()
             if self._revision is not None:
                 most_vectors = RESIDENT_BYTES * max(1, self._accelerators) // (4 * self.width)
                 most_sketches = RESIDENT_SKETCHES
-            if state.revision != self._revision:
+            if state.revision != self._revision or accelerators != self._accelerators:
                 self._revision = state.revision
                 self._sketches = _Resident(_sketch_blocks)
                 self._vectors = _Resident(self._vector_blocks)

@@ -1,6 +1,6 @@
 """Finds a model by its name or path, reads its bundle, and describes it, all without JAX.
 
-A bundle is a folder with model.json and the weights. On a CPU, a minutiae transformer such as v2
+A bundle is a folder with model.json and the weights. A minutiae transformer such as v2
 runs in C as a `HostModel`. model.py builds any network with Flax, and writes bundles.
 
 Users keep vectors in their own databases, and a vector means nothing to another model. The name of
@@ -23,7 +23,6 @@ import safetensors.numpy
 
 from fpvit.base.checksums import damaged, naming_damage
 from fpvit.base.errors import InputError
-from fpvit.base.machine import has_accelerator
 from fpvit.base.native.library import has_kernels
 from fpvit.base.storage import StrPath, any_path, decode_document, is_path
 from fpvit.base.terminal import aligned, listed_thresholds
@@ -53,6 +52,7 @@ PACKAGED = {
 FIRST, NEWEST = "v1", list(PACKAGED)[-1]
 LATEST = "latest"  # This name stands for the newest model.
 VARIABLE = "FPVIT_MODEL"
+HUB = "hf:"  # This begins the name of a model on the Hugging Face hub.
 
 DOCUMENT = "model.json"
 IN_WORKDIR = "model"
@@ -107,18 +107,35 @@ class Bundle:
         needs = ("architecture", "canvas", "calibration", "weights")
         return decode_document(content, self.place / DOCUMENT, KIND, VERSION, needs)
 
+    @property
+    def is_downloaded(self) -> bool:
+        """Whether the bundle lies in the cache of the hub's client, as a commit of a repository."""
+        return self.place.match("models--*/snapshots/*")
+
+    @property
+    def weights_file(self) -> str:
+        """The name of the file with the weights, which cannot lead out of the bundle."""
+        with naming_damage(self.place / DOCUMENT):
+            name = self.description["weights"]["file"]
+            if not re.fullmatch(r"[^/\\]+\.safetensors", name):
+                raise ValueError(f"it names {name!r} as its weights")
+        return name
+
     def weights(self) -> dict[str, np.ndarray]:
         """Returns the arrays of the network by dotted name, if their file is whole."""
-        named = self.description["weights"]
+        file = f"The weights file {self.place / self.weights_file}"
         with naming_damage(self.place / DOCUMENT):
-            file, digest = f"The weights file {self.place / named['file']}", named["sha256"]
+            digest = self.description["weights"]["sha256"]
             try:
-                content = self._read(named["file"])
+                content = self._read(self.weights_file)
             except (FileNotFoundError, KeyError):
                 raise InputError(f"{file} is missing. Copy the whole model folder.") from None
         if hashlib.sha256(content).hexdigest() != digest:
             raise InputError(f"{file} is cut short or damaged. Copy it again.")
-        return safetensors.numpy.load(content)
+        try:
+            return safetensors.numpy.load(content)
+        except (safetensors.SafetensorError, KeyError) as error:  # A KeyError names a dtype.
+            raise InputError(f"{file} is not one that fpvit wrote ({error}).") from error
 
     def _read(self, name: str) -> bytes:
         if self._is_folder and name not in self.files:
@@ -183,7 +200,7 @@ class ModelChoice(NamedTuple):
     """This tuple holds the model that the user chose, by name or by path."""
 
     path: Path
-    # Reports call a packaged model by this label, and any other model by its path.
+    # Reports call a packaged model or one on the hub by this label, and any other by its path.
     label: str | None = None
 
 
@@ -198,12 +215,23 @@ def packaged_name(model: object) -> str | None:
     return name if name in PACKAGED else None
 
 
+def is_on_hub(model: object) -> bool:
+    """Tells whether a text is hf:OWNER/NAME. Here too, a local folder of that name wins."""
+    return isinstance(model, str) and model.startswith(HUB) and not os.path.exists(model)
+
+
 def choose_model(model: StrPath | None) -> ModelChoice:
     """Finds the model that a name or a path stands for. None means FPVIT_MODEL, or the newest."""
     if model is None and (model := os.environ.get(VARIABLE) or None) is None:
         return ModelChoice(PACKAGED[NEWEST].folder, NEWEST)
     if name := packaged_name(model):
         return ModelChoice(PACKAGED[name].folder, name)
+    if is_on_hub(model):
+        from fpvit.inference.hub import fetch  # The hub's client is slow to import.
+
+        # Only model.json and the safetensors file that it names are fetched, and so no code.
+        bundle = Bundle(fetch(name := str(model)))
+        return ModelChoice(fetch(name, bundle.weights_file, bundle.place.name), name)
     if isinstance(model, str) and re.fullmatch(r"v\d+", model) and not os.path.exists(model):
         raise InputError(
             f"This fpvit has no model {model}, and there is no folder of that name. It has "
@@ -224,8 +252,10 @@ def model_path(model: StrPath | None) -> Path:
 
 
 def recorded_name(model: StrPath | None) -> str:
-    """Returns what a file records of a model: a packaged model's real name, or a full path."""
+    """Returns what a file records of a model: its real name, its commit on the hub, or its path."""
     path, name = choose_model(model)
+    if name and name.startswith(HUB):
+        return f"{name.partition('@')[0]}@{path.name}"
     return name or str(path.resolve())
 
 
@@ -250,10 +280,10 @@ def bundle_folder(path: StrPath | None) -> Path:
     if not holds_model(folder):
         origin = f" (from {VARIABLE})" if path is None else ""
         raise InputError(
-            f"{folder}{origin} holds no model weights. Give a name ({', '.join(PACKAGED)}), a "
-            f"bundle (a folder with {DOCUMENT}), or the workdir of a training run that has reached "
-            "its first checkpoint. 'fpvit export --format bundle' makes one from a checkpoint or a "
-            "gallery."
+            f"{folder}{origin} holds no model weights. Give a name ({', '.join(PACKAGED)}), "
+            f"{HUB}OWNER/NAME, a bundle (a folder with {DOCUMENT}), or the workdir of a training "
+            "run that has reached its first checkpoint. 'fpvit export --format bundle' makes one "
+            "from a checkpoint or a gallery."
         )
     return folder if (folder / DOCUMENT).is_file() else folder / IN_WORKDIR
 
@@ -288,8 +318,8 @@ def is_recalibrated(model: ModelIdentity, calibration: Calibration) -> bool:
 
 
 def decode_host_model(bundle: Bundle) -> HostModel | None:
-    """Returns None unless the bundle is a sound minutiae transformer and this CPU is to run it."""
-    if not has_kernels() or has_accelerator():
+    """Returns None unless the bundle is a sound minutiae transformer and the kernels are built."""
+    if not has_kernels():
         return None
     document = bundle.description
     try:

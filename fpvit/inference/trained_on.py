@@ -162,6 +162,16 @@ def record_of(
     }
 
 
+def without_subjects(image_hashes: str) -> dict[str, str]:
+    """Returns the hashes of a record as they may be published, where no name can be tried on them.
+
+    They still find the training images themselves, and so the subjects that those show.
+    """
+    entries = sorted(_unpacked(image_hashes, _MARK_BYTES + _OWNER_BYTES))
+    marks = [entry[:_MARK_BYTES] + bytes(_OWNER_BYTES) for entry in entries]
+    return {"image_hashes": _packed(marks), "subject_hashes": ""}
+
+
 def overlap(
     training: Mapping[str, Any],
     subjects: Sequence[str],

@@ -30,7 +30,7 @@ from fpvit.data.dataset import Dataset, Mixture
 from fpvit.data.labels import FOLDS, Folds, FoldSettings, Owners, hold_out, occurring, renumbered
 from fpvit.data.records import Label, canvas_in
 from fpvit.data.staging import staged
-from fpvit.inference import runs, trained_on
+from fpvit.inference import hub, runs, trained_on
 from fpvit.inference.checkpoints import intact_step, steps_done
 from fpvit.inference.model import Model, load_model, save_model, single_networks, weights_of
 from fpvit.inference.model_files import IN_WORKDIR, holds_model, recorded_name
@@ -396,7 +396,7 @@ def initial_weights(
 
     A fused model gives the weights of the member that is most like `architecture`.
     """
-    if is_published(source):
+    if is_published(source) and not hub.holds_bundle(source):
         if isinstance(architecture, ViTConfig):
             plain = {key: getattr(ViTConfig, key) for key in LAYER_KEYS}
             require_settings(architecture, plain, source)

@@ -252,3 +252,10 @@ def test_several_workers_from_bucket_to_bucket(mode, two_shards, bucket, tmp_pat
     )
     assert made.identity == local.identity
     np.testing.assert_equal(made.read(range(4)), local.read(range(4)))
+
+
+def test_several_workers_do_not_each_open_the_accelerator(monkeypatch):
+    monkeypatch.setenv(sources.SETTING, "devices")
+    beam_tasks.BeamJob([])
+    with pytest.raises(fpvit.InputError, match="each of Beam's workers"):
+        beam_tasks.BeamJob(["direct_num_workers=2"])

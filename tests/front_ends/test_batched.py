@@ -1,7 +1,6 @@
 """Front end 2 gives the same results in batches on devices as it does in NumPy workers."""
 
 import dataclasses
-import importlib.machinery
 import itertools
 import subprocess
 import sys
@@ -12,8 +11,10 @@ import numpy as np
 import pytest
 
 import fpvit
+from fpvit.base import machine
 from fpvit.base import mesh as meshes
-from fpvit.front_ends.sources import SETTING, Source, batches_for, make_canvases
+from fpvit.front_ends import sources
+from fpvit.front_ends.sources import SETTING, Source, make_canvases
 from fpvit.front_ends.v2 import batched
 from fpvit.front_ends.v2.operations import packaged_weights
 from fpvit.front_ends.v2.single_print import Rescaled
@@ -122,29 +123,41 @@ def test_it_lowers_for_accelerators(platform, devices, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("choice", "driver", "platform", "front_end", "on_devices"),
+    ("choice", "workers", "front_end", "on_devices"),
     [
-        ("", "libtpu", "tpu", 2, True),
-        ("auto", "jax_plugins", "gpu", 2, True),
-        ("auto", "jax_plugins", "cpu", 2, False),
-        ("auto", "jax_plugins", "gpu", 1, False),
-        ("workers", "jax_plugins", "gpu", 2, False),
-        ("Devices", "no_driver", "cpu", 2, True),
-        ("devices", "no_driver", "cpu", 1, False),
+        ("", 2, 2, "c"),
+        ("auto", 9, 2, ""),
+        ("auto", 2, 1, ""),
+        ("workers", 2, 2, ""),
+        ("Devices", 9, 2, "abc"),
+        ("devices", 2, 1, ""),
     ],
 )
-def test_the_route_follows_the_default_device_and_the_setting(
-    choice, driver, platform, front_end, on_devices, monkeypatch
+def test_by_default_the_devices_get_only_the_rest_of_a_long_call_on_few_cores(
+    choice, workers, front_end, on_devices, monkeypatch
 ):
-    jax.devices()  # JAX has started on the CPU, so it never looks at the empty stand-in below.
-    stand_in = types.ModuleType(driver)
-    stand_in.__spec__ = importlib.machinery.ModuleSpec(driver, None)
-    monkeypatch.setitem(sys.modules, driver, stand_in)
-    monkeypatch.setattr(meshes, "platform_of", lambda _: platform)
-    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    def route(place):
+        return lambda _, given, **__: (sources.Outcome(one.name, place) for one in given)
+
+    monkeypatch.setattr(machine, "_is_equipped", lambda: True)
+    monkeypatch.setattr(machine, "accelerator_count", lambda: 1)
+    monkeypatch.setattr(sources, "_PRINTS_ON_CORES", 2)
+    monkeypatch.setattr(sources, "with_workers", lambda given, count: (given, count))
+    monkeypatch.setattr(sources, "ordered_map", route("cores"))
+    monkeypatch.setattr(sources, "_in_batches", route("devices"))
     monkeypatch.setenv(SETTING, choice)
-    chosen = batches_for(fpvit.CanvasSettings(front_end=front_end))
-    assert chosen is (batched.BATCHES if on_devices else None)
+    settings = fpvit.CanvasSettings(front_end=front_end)
+    found = list(make_canvases([Source(name, name) for name in "abc"], settings, workers))
+    assert [one.name for one in found] == [one.path for one in found] == list("abc")
+    assert "".join(one.name for one in found if one.product == "devices") == on_devices
+
+
+def test_the_padding_of_a_short_batch_is_not_fetched(two_devices, monkeypatch):
+    monkeypatch.setattr(batched, "batch_size", lambda *_: 16)
+    monkeypatch.setattr(batched, "_program_on", lambda *_: lambda weights, grey, sizes: sizes)
+    images = [types.SimpleNamespace(grey=np.zeros((side, 8))) for side in (1, 2, 3)]
+    assert batched._run(images[:1], 8, CANVAS, two_devices).tolist() == [[1, 8]]
+    assert batched._run(images, 8, CANVAS, two_devices)[:, 0].tolist() == [1, 2, 3, 0]
 
 
 def test_a_mistyped_setting_is_refused(monkeypatch):

@@ -48,6 +48,11 @@ def test_a_run_resumes_whatever_its_folders_are_called(name, tmp_path):
     assert_resumes(tmp_path / "run1/a", 7)
 
 
+def test_a_name_that_is_not_utf_8_is_refused_at_once(tmp_path):
+    with pytest.raises(fpvit.InputError, match="not UTF-8"):
+        intact_step(tmp_path / os.fsdecode(b"caf\xe9") / "checkpoints")
+
+
 def test_a_folder_below_gs_is_no_bucket():
     assert os.fspath(checkpoints.for_orbax(Path("/gs/lab")) / "run") == "/gs/lab/run"
 
@@ -73,6 +78,8 @@ def test_a_mounted_bucket_need_not_rename_folders(tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path)) == ["2", "3"]
     (tmp_path / "4/default").mkdir(parents=True)  # A kill cut this save short.
     assert_resumes(tmp_path, 3)
+    checkpoints.set_aside_after(tmp_path, 2)
+    assert whole_steps(tmp_path) == [2] and (tmp_path / "3.damaged/default").is_dir()
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

@@ -105,6 +105,7 @@ def test_the_best_ids_are_exact_through_changes(
     resident_blocks, accelerators, run, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(gallery_search, "accelerator_count", lambda: accelerators)
+    monkeypatch.setattr(gallery_search, "ON_DEVICES_FROM", 0)
     empty = fpvit.Gallery(tmp_path / "g.db", run)
     monkeypatch.setattr(gallery_search, "RESIDENT_BYTES", int(resident_blocks * 4096 * 24 * 4))
     vectors, probes = units(9000), units(5, seed=1)

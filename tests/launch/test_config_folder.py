@@ -216,6 +216,16 @@ def test_the_workers_get_the_model_that_this_machine_would_use(fakes, monkeypatc
     assert "--model=latest" in fakes.words(0)
 
 
+@pytest.mark.parametrize("route", ["tpu-vm", "gke"])
+def test_an_enrolment_gets_the_default_model_in_case_its_gallery_is_new(route, fakes, monkeypatch):
+    line = POD if route == "tpu-vm" else [*GKE, "--accelerator-type=v6e-4", "--extra=--storage=d"]
+    line = [*line, "--", "enroll", "/disk/new.db", "gs://b/prints"]
+    monkeypatch.setenv("FPVIT_MODEL", "my/model")
+    assert "cannot see this machine's my/model" in fakes.launch(*line, status=2).err
+    monkeypatch.setenv("FPVIT_MODEL", "v1")
+    assert "env FPVIT_MODEL=v1 " in fakes.launch(line[0], "--dry-run", *line[1:]).out
+
+
 @pytest.mark.parametrize(
     ("line", "takes_it"),
     [

@@ -43,7 +43,7 @@ def asked_for_a_machine(fakes):
         ([*ROUTES["tpu-vm"], "--dry-run", *TRAIN, "--config.optimizer.kind=sgd"], "'sgd'"),
         ([*ROUTES["gke"], *TRAIN, *HUGE], "v6e"),
         ([*ROUTES["slurm"], "--dry-run", *TRAIN, *HUGE], "t4"),
-        ([*ROUTES["gke"], *REPRODUCE, "--config.train.loss.kind=arcface"], "'arcface'"),
+        ([*ROUTES["gke"], *REPRODUCE, "--config.train.loss.kind=sphereface"], "'sphereface'"),
         ([*RECIPE, f"--config.{NETWORK}.optimizer.kind=sgd"], f"In {NETWORK}: Unknown"),
     ],
 )
@@ -54,8 +54,8 @@ def test_the_real_check_refuses_what_train_would(fakes, real_check, line, messag
 
 
 def test_the_real_check_refuses_an_unknown_loss(fakes, real_check):
-    done = fakes.launch(*ROUTES["tpu-vm"], *TRAIN, "--config.loss.kind=arcface", status=2)
-    assert "'arcface'" in done.err and not asked_for_a_machine(fakes)
+    done = fakes.launch(*ROUTES["tpu-vm"], *TRAIN, "--config.loss.kind=sphereface", status=2)
+    assert "'sphereface'" in done.err and not asked_for_a_machine(fakes)
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -65,5 +65,3 @@ def test_flax_serves_an_edited_bundle_an_install_without_kernels_and_an_accelera
     with monkeypatch.context() as patch:
         patch.setenv(library.SETTING, "numpy")
         assert isinstance(open_model("v2"), Model)
-    monkeypatch.setattr(model_files, "has_accelerator", lambda: True)
-    assert isinstance(open_model("v2"), Model)

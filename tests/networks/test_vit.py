@@ -148,7 +148,8 @@ def test_rotary_heads_begin_by_looking_at_the_four_diagonal_neighbours_of_any_pa
 
 
 @pytest.mark.parametrize("source", ["v1", "hf:facebook/dinov2-small"])
-def test_weights_of_plain_layers_cannot_start_other_layers(source):
+def test_weights_of_plain_layers_cannot_start_other_layers(source, monkeypatch):
+    monkeypatch.setattr("fpvit.inference.hub.holds_bundle", lambda _: False)
     of_v1 = {"model.width": 128, "model.depth": 3, "model.mlp_width": 256, "model.border_px": 32}
     config = fpvit.load_config("tiny", of_v1 | {"model.rotary": True})
     canvas = fpvit.CanvasSettings(front_end=1)

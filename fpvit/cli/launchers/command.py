@@ -57,6 +57,13 @@ class Command:
     plugins: Sequence[str] = ()  # These are the values of --plugin.
     preflight: "Preflight | None" = None  # Only a command that trains has one.
     data_preflight: "DataPreflight | None" = None  # Only a command that makes data has one.
+    from_hub: Sequence[str] = ()  # These are the models that it fetches from the hub.
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def line(self, program: str) -> list[str]:
+        """Returns the words for a machine that lacks this one's environment."""
+        settings = [f"{name}={value}" for name, value in self.environment.items()]
+        return [*(["env", *settings] if settings else []), program, *self.words]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,6 +158,10 @@ class Job:
         This takes seconds. None stands for machines that are not known.
         """
         for command in self.commands:
+            for model in command.from_hub:
+                from fpvit.cli.launchers.preflight import check_on_hub
+
+                check_on_hub(model, access)
             if command.data_preflight:
                 command.data_preflight.run(cores, access)
             if command.preflight:

@@ -94,7 +94,7 @@ class Workload:
             lines.append(f"printf %s {text} | base64 -d > {archive.name} || exit")
             lines.append(f"{' '.join(archive.unzip)} || exit")
             lines.append(f"export PYTHONPATH={archive.folder}:$PYTHONPATH")
-        commands = [["fpvit", *map(_quote, command.words)] for command in self.job.commands]
+        commands = [map(_quote, command.line("fpvit")) for command in self.job.commands]
         lines.append(shell.in_turn(list(map(" ".join, commands))))
         return [
             *self._line("create"),

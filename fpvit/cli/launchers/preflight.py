@@ -6,9 +6,11 @@ This is the only module of the launchers that imports JAX. It opens no GPU or TP
 import contextlib
 import dataclasses
 import functools
+import json
 import logging
 import math
 import os
+import posixpath
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -29,24 +31,28 @@ from fpvit.configs.reproductions import REPRODUCTIONS
 from fpvit.data import dataset, records
 from fpvit.data.labels import FoldSettings
 from fpvit.data_prep.costs import Estimate
+from fpvit.inference import hub
+from fpvit.inference.checkpoints import require_savable
 from fpvit.inference.model import load_model
 from fpvit.inference.model_files import DOCUMENT as MODEL_DOCUMENT
 from fpvit.inference.model_files import IN_WORKDIR, model_path
-from fpvit.inference.runs import RUN, decode_run
+from fpvit.inference.runs import RUN, SWEEP, decode_run
 from fpvit.networks.published import HUB, is_published
 from fpvit.networks.table import from_training_config
 from fpvit.prints.canvas import CanvasSettings
-from fpvit.training import dry_run
+from fpvit.training import dry_run, sweep
 from fpvit.training.config import (
     PRESETS,
     REMOVED_PRESETS,
     config_for_run,
+    flatten,
     load_config,
     require_divisible,
 )
-from fpvit.training.job import differences, initial_weights, make_plan
+from fpvit.training.job import differences, initial_weights, make_plan, steps_of, warn_of_epochs
 from fpvit.training.paper import study
 from fpvit.training.recipe import canvas_of, in_recipe_keys, network_of, read_recipe
+from fpvit.training.validation import ValidationSet, deciding_names, names_of
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +79,7 @@ class Training:
     fold: int | None = None
     # Inside this context, a message about the run's config names the command's own keys.
     wording: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+    folder: str = ""  # A run of a sweep has this folder in the workdir.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +91,9 @@ class Preflight:
     only_shards: bool = False  # Otherwise the data may also be images.
     assumed: Sizes = dataclasses.field(default_factory=Sizes)  # These stand in for unread data.
     config_file: str | None = None  # This is None for a preset.
-    workdir: str | None = None  # This is given for `train`, whose workdir is that of one run.
+    workdir: str | None = None  # This is given for `train`.
+    swept: Sequence[str] = ()  # These are the keys of its --sweep.
+    validate: Sequence[str] = ()
     ignore_memory: bool = False
     mix: Sequence[float] | None = None  # These are the shares of the data sets of `train`.
     # An earlier command of the job has yet to write these inputs. Shards have their planned sizes.
@@ -93,14 +102,16 @@ class Preflight:
     @property
     def bucket_documents(self) -> list[str]:
         """Returns the objects that `run` reads if it may reach buckets."""
-        run = [f"{self.workdir.rstrip('/')}/{RUN.file}"] if self.workdir else []
+        files = (SWEEP.file, RUN.file) if self.workdir else ()
+        run = [f"{self.workdir}/{file}" for file in files]
         data = [_document_url(path) for path in self.data if path not in self.pending]
         return list(filter(is_remote, [*data, *run]))
 
     def require_divisible(self, devices: int) -> None:
         """Refuses a batch or a mesh that does not divide among so many devices."""
         for training in self.trainings:
-            require_divisible(training.config, devices, key=training.key)
+            with sweep.naming(training.folder):
+                require_divisible(training.config, devices, key=training.key)
 
     def run(self, hardware: Hardware | None, access: Access) -> None:
         """Checks every network for `hardware`, and logs what each step takes.
@@ -117,7 +128,15 @@ class Preflight:
         sizes, are_known = self._sizes(documents)
         if self.workdir:
             self._require_resumable(self.workdir, list(documents.values()), access)
+        # `prepare` learns its window only from the images.
+        is_exact = all(one and "content_digest" in one for one in documents.values())
+        sets = list(self._validation_sets(sizes.canvas if is_exact else None, access))
+        checked: list[dict[str, Any]] = []
         for training in self.trainings:
+            values = flatten(training.config) | {"seed": 0}
+            if self.swept and values in checked:
+                continue
+            checked.append(values)
             log.info("Checking the training step of %s for %s.", training.name, hardware.name)
             # Loading a model sets a variable, which sbatch would hand on to the job.
             with training.wording(), mock.patch.dict(os.environ):
@@ -130,32 +149,80 @@ class Preflight:
                     key=training.key,
                     ignore_memory=self.ignore_memory,
                 )
-            if self.only_shards:
-                _require_pictures(documents, report.parts)
+                if self.only_shards:
+                    _require_pictures({**self.pending, **documents}, report.parts)
+                    _warn_of_epochs(training.config, documents)
+                for prints in sets:
+                    prints.require_parts(
+                        [part for part in report.parts if part in records.PICTURES]
+                    )
             log.info(aligned(report.facts()))
+
+    def _validation_sets(
+        self, canvas: CanvasSettings | None, access: Access
+    ) -> Iterator[ValidationSet]:
+        """Opens the sets of --validate that are in reach, which refuses unfit ones.
+
+        `canvas` is that of the training data, if it is known.
+        """
+        for path in self.validate:
+            if path in self.pending:
+                if canvas and (planned := self.pending[path]) and "content_digest" in planned:
+                    own = CanvasSettings.from_dict(planned["canvas"])
+                    own.require_same(canvas, path, "the shards to train on")
+            elif place := _within_reach(path, access):
+                if canvas is None and dataset.holds_shards(place):
+                    yield ValidationSet(place, dataset.Dataset(place).settings)
+                else:
+                    yield ValidationSet(place, canvas or self.assumed.canvas)
+            else:
+                log.info("%s was not read from here, so the workers will check it.", path)
 
     def _require_resumable(
         self, workdir: str, data: Sequence[dict[str, Any] | None], access: Access
     ) -> None:
-        """Refuses a workdir that holds the model of another run, as `train` would."""
+        """Refuses a workdir that holds another sweep or another run's model, as `train` would."""
 
         def read(name: str) -> bytes | None:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 if is_remote(workdir) and access.read_object:
-                    return access.read_object(f"{workdir.rstrip('/')}/{name}")
+                    return access.read_object(f"{workdir}/{name}")
                 if access.same_disk and not is_remote(workdir):
                     return (local_path(workdir) / name).read_bytes()
             return None
 
-        if (record := read(RUN.file)) and read(f"{IN_WORKDIR}/{MODEL_DOCUMENT}"):
-            (training,), run = self.trainings, decode_run(record, workdir)
-            identity = None
-            if all(data) and self.pending.keys().isdisjoint(self.data):
-                identities = [_identity_for(run, document) for document in data if document]
-                identity = dataset.identity_of(identities, self.mix)
-            # The workers resolve --init-from on their own disks, so they compare that.
-            changes = differences(run, training.config, identity, None, training.fold)
-            RUN.refuse(workdir, changes)
+        of_sweep, of_run = read(SWEEP.file), read(RUN.file)
+        if of_run if self.swept else of_sweep:
+            found = "one run, and not a sweep" if self.swept else "a sweep, and not one run"
+            raise InputError(f"{workdir} holds {found}. Choose a new --workdir.")
+        begun = {"": of_run}
+        if of_sweep:
+            place = cast(Path, f"{workdir}/{SWEEP.file}")
+            earlier = decode_document(of_sweep, place, SWEEP.kind, SWEEP.version, SWEEP.needs)
+            if (keys := " ".join(sorted(self.swept))) != earlier["keys"]:
+                SWEEP.refuse(workdir, [f"keys={earlier['keys']} (now {keys})"])
+            names = earlier["runs"].keys() & {training.folder for training in self.trainings}
+            begun = {name: read(f"{name}/{RUN.file}") for name in sorted(names)}
+        for training in self.trainings:
+            folder = posixpath.join(workdir, training.folder).rstrip("/")
+            model = posixpath.join(training.folder, IN_WORKDIR, MODEL_DOCUMENT)
+            if (record := begun.get(training.folder)) and _is_trained(read(model)):
+                RUN.refuse(folder, self._changes(decode_run(record, folder), training, data))
+
+    def _changes(
+        self, run: dict[str, Any], training: Training, data: Sequence[dict[str, Any] | None]
+    ) -> list[str]:
+        """Describes how a recorded run differs from `training`, as far as can be told from here."""
+        identity = None
+        if all(data) and self.pending.keys().isdisjoint(self.data):
+            identities = [_identity_for(run, document) for document in data if document]
+            identity = dataset.identity_of(identities, self.mix)
+        # The workers resolve --init-from on their own disks, so they compare that.
+        changes = differences(run, training.config, identity, None, training.fold)
+        chosen_on = sorted(run.get("chosen_on", {}))
+        if not changes and chosen_on != deciding_names(training.config, names_of(self.validate)):
+            return [f"other prints to choose the model by (--validate {' '.join(chosen_on)})"]
+        return changes
 
     def _require_mixable(self, documents: Mapping[str, dict[str, Any] | None]) -> None:
         """Refuses data sets that `train` would not mix, as far as they could be read."""
@@ -201,7 +268,8 @@ class Preflight:
         shards = dataset.Dataset(path)
         for training in self.trainings if self.only_shards else ():
             if training.fold is None or path == self.data[0]:  # A fold divides only the first set.
-                make_plan(training.config, shards.labels, list(shards.failed), training.fold)
+                with training.wording():
+                    make_plan(training.config, shards.labels, list(shards.failed), training.fold)
         return shards.document
 
     def _bucket_document(self, url: str, access: Access) -> dict[str, Any] | None:
@@ -287,6 +355,7 @@ def for_data(given: Mapping[str, Any], is_source_pending: bool) -> DataPreflight
         planned = dataclasses.asdict(sizes) | {"pictures": not given["no_pictures"]}
         if "fingers" in given:  # `prepare` learns its fingers and its window only from the images.
             planned |= {"fingers": given["fingers"], "content_digest": given["out"]}
+            planned["prints"] = given["fingers"] * given["impressions"]
     else:
         local_path(given["out"])  # Image files cannot go to a bucket.
 
@@ -294,25 +363,40 @@ def for_data(given: Mapping[str, Any], is_source_pending: bool) -> DataPreflight
 
 
 def for_train(given: Mapping[str, Any]) -> Preflight:
-    """Loads the config of a `train` command, whose flags are `given`."""
-    source, data, workdir = given["config"], given["data"], given["workdir"]
+    """Loads the config of each run of a `train` command, whose flags are `given`."""
+    source, data, workdir = given["config"], given["data"], given["workdir"].rstrip("/")
+    require_savable(workdir)
     is_recorded = source is None or source in REMOVED_PRESETS
-    if is_recorded:  # Only then is the workdir opened, which may take access to its bucket.
-        config = config_for_run(source, any_path(workdir), given["overrides"])
-    else:
-        config = load_config(source, given["overrides"])
-    if given["fold"] is not None:
-        FoldSettings(**config.folds).require(given["fold"])
-    training = Training(
-        source or "the run", config, init_from=given["init_from"], fold=given["fold"]
+    trainings, start, fold = [], given["init_from"], given["fold"]
+    for name, overrides in sweep.runs_of(given["sweep"], given["overrides"]).items():
+        wording = functools.partial(sweep.naming, name)
+        with wording():
+            if is_recorded:  # Only then is the workdir opened, which may take access to its bucket.
+                config = config_for_run(source, any_path(f"{workdir}/{name}"), overrides)
+            else:
+                config = load_config(source, overrides)
+            if fold is not None:
+                FoldSettings(**config.folds).require(fold)
+            deciding_names(config, names_of(given["validate"]))
+        title = name or source or "the run"
+        trainings.append(
+            Training(title, config, init_from=start, fold=fold, wording=wording, folder=name)
+        )
+    return Preflight(
+        trainings,
+        data,
+        only_shards=True,
+        config_file=None if is_recorded or source in PRESETS else source,
+        workdir=workdir,
+        swept=list(overrides.keys() - given["overrides"].keys()),
+        validate=given["validate"],
+        mix=dataset.checked_weights(given["mix"], len(data)),
     )
-    file = None if is_recorded or source in PRESETS else source
-    mix = dataset.checked_weights(given["mix"], len(data))
-    return Preflight([training], data, only_shards=True, config_file=file, workdir=workdir, mix=mix)
 
 
 def for_reproduce(given: Mapping[str, Any]) -> Preflight:
     """Loads the config of a `reproduce` command, whose flags are `given`."""
+    require_savable(given["workdir"])
     whole = study.load_reproduction(given["config"], given["overrides"])
     study.choose_folds(whole, given["folds"])
     starts = given["init_from"]
@@ -347,11 +431,43 @@ def for_recipe(given: Mapping[str, Any]) -> Preflight:
 FOR_TRAINING = {"train": for_train, "reproduce": for_reproduce, "recipe": for_recipe}
 
 
+def check_on_hub(model: str, access: Access) -> None:
+    """Refuses a model that the job could not fetch. Nodes that share this disk find it cached."""
+    if not access.same_disk:
+        hub.require_public(model)
+    jax.config.update("jax_platforms", "cpu")
+    with mock.patch.dict(os.environ):
+        load_model(model)
+
+
 def _identity_for(run: dict[str, Any], document: dict[str, Any]) -> str:
     """Returns the identity of shards for a run, which keeps to the fingers that it began with."""
     begun = {one["identity"] for one in run["data"].get("sets", [run["data"]])}
     earlier = [one["content_digest"] for one in document.get("earlier", [])]
     return next((one for one in earlier if one in begun), document["content_digest"])
+
+
+def _is_trained(model: bytes | None) -> bool:
+    """Tells whether there is a model.json, other than of the start that fine-tuning exports."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return model is not None and json.loads(model)["training"]["step"] > 0
+    return True
+
+
+def _within_reach(path: str, access: Access) -> Path | None:
+    """Returns the place that the workers will see at `path`, if this machine may read it."""
+    if not is_remote(path):
+        return local_path(path) if access.same_disk else None
+    with contextlib.suppress(InputError):  # The workers may have access that this machine lacks.
+        return any_path(path) if access.read_object else None
+    return None
+
+
+def _warn_of_epochs(config: ConfigDict, documents: Mapping[str, dict[str, Any] | None]) -> None:
+    counts = [(document or {}).get("prints", 0) for document in documents.values()]
+    if all(counts):
+        drawn = steps_of(config, sum(counts)) * config.batch_size
+        warn_of_epochs(drawn / sum(counts), " and ".join(documents))
 
 
 def _require_pictures(documents: Mapping[str, dict[str, Any] | None], parts: Sequence[str]) -> None:

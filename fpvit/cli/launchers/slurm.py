@@ -116,7 +116,7 @@ class BatchJob:
     def script(self) -> str:
         """Returns the batch script, which starts one task for each GPU."""
         lines = ["#!/bin/bash", "export PYTHONUNBUFFERED=1"]
-        if self._uses_gpus():  # JAX then fails on a node without CUDA, and does not take its CPUs.
+        if self._uses_gpus():  # A node without CUDA then fails, and does not train on its CPUs.
             lines.append("export JAX_PLATFORMS=cuda,cpu")
         elif not self.gpus_per_node:
             lines.append("export JAX_PLATFORMS=cpu")

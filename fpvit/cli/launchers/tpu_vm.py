@@ -83,7 +83,7 @@ class _WorkerCommands:
         self.gcloud, self.package = gcloud, package.Package(options.package, options.requirements)
         self.job, self.id = job.with_code(options.requirements, options.include), _new_id()
         self.files = [*self.package.files, *(archive.name for archive in self.job.archives)]
-        lines = [[f"{_VENV}/bin/fpvit", *command.words] for command in self.job.commands]
+        lines = [command.line(f"{_VENV}/bin/fpvit") for command in self.job.commands]
         self.command = lines[0]
         if len(lines) > 1:
             self.command = ["bash", "-c", shell.in_turn(list(map(shell.join, lines)))]

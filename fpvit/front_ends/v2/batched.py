@@ -134,7 +134,17 @@ def _run(images: Sequence[Rescaled], side: int, settings: CanvasSettings, mesh: 
         height, width = sizes[row] = image.grey.shape
         grey[row, :height, :width] = image.grey
     batch = jax.device_put((grey, sizes), by_rows(mesh))
-    return jax.device_get(_program_on(mesh, settings)(_weights_on(mesh), *batch))
+    results = _program_on(mesh, settings)(_weights_on(mesh), *batch)
+    # The padding of a short batch stays on the devices. Each number of rows compiles its slices.
+    rows = 1 << (len(images) - 1).bit_length()
+    if rows < len(grey):
+        results = _first_rows(results, rows)
+    return jax.device_get(results)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _first_rows(results: _Results, rows: int) -> _Results:
+    return jax.tree.map(lambda array: array[:rows], results)
 
 
 @functools.cache
