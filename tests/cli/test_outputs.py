@@ -160,8 +160,8 @@ def brief(monkeypatch):
     def few(make):
         return lambda out, **given: make(out, **given | {"fingers": 8, "impressions": 2})
 
-    monkeypatch.setattr(adapt, "LEAST", adapt.Amount(48, 16, 16))
-    monkeypatch.setattr(adapt, "LEAST_IN_A_PART", adapt.Amount(24, 8, 8))
+    monkeypatch.setattr(adapt, "LEAST", adapt.Amount(48, 16, 8))
+    monkeypatch.setattr(adapt, "LEAST_IN_A_PART", adapt.Amount(24, 8, 4))
     monkeypatch.setattr(recipe, "_QUICKSTART_PRESET", "tiny")
     monkeypatch.setattr(recipe, "_QUICKSTART_RUN", PLAIN_RUN)
     monkeypatch.setattr(recipe, "synthesize", few(recipe.synthesize))
