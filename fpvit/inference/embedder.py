@@ -336,7 +336,7 @@ def load(model: StrPath | None = None, *, workers: int | None = None) -> Embedde
             cores and the job can use.
 
     Returns:
-        An `Embedder`, which runs the network on all the devices of this machine.
+        An `Embedder`, which uses this machine's accelerators for work that gains from them.
     """
     return Embedder(open_model(model), workers)
 
