@@ -43,6 +43,7 @@ from fpvit.inference.export_manifest import (
     matcher_file_of,
 )
 from fpvit.inference.export_matcher import PAIRS
+from fpvit.inference.export_tensorflow import EXACT
 from fpvit.inference.extraction import extract
 from fpvit.inference.gallery_store import bundle_in, holds_gallery
 from fpvit.inference.model import (
@@ -56,6 +57,7 @@ from fpvit.inference.model import (
     new_bundle,
     require_no_other_files,
 )
+from fpvit.inference.model_card import CARD, for_sharing, model_card
 from fpvit.inference.model_files import Bundle, holds_model, model_path
 from fpvit.matching.matcher import EMBEDDING
 from fpvit.networks import published
@@ -69,10 +71,10 @@ _GRAPHS = {
     STABLEHLO: (export_graphs.encode_stablehlo, export_graphs.open_stablehlo),
     ONNX: (export_graphs.encode_onnx, export_graphs.open_onnx),
 }
-_EXACT = "float32"
 # The bound for pixels is lower, because rounding may tip a doubtful minutia either way.
 _LOWEST_COSINE = {CANVAS: 0.9999, CHANNELS: 0.9999, PIXELS: 0.999}
-_LOWEST_COSINE_IF_SMALLER = {"float16": 0.99, "int8": 0.9}
+_LOWEST_COSINE_IF_SMALLER = 0.99
+_WEIGHTS = (EXACT, "float16", "int8")
 _LARGEST_QUALITY_GAP = 0.5
 _BATCHES = (1, 3, 64)
 # This is prime, so that rows which a graph takes from the wrong place are unlikely to agree.
@@ -116,7 +118,7 @@ def export(
     member: int | None = None,
     pixels: bool | None = None,
     size: str | tuple[int, int] | None = None,
-    weights: str = _EXACT,
+    weights: str = EXACT,
     matcher: bool = False,
 ) -> Path:
     """Writes a model for other programs, after checking that it agrees with the live one.
@@ -161,6 +163,8 @@ def export(
         )
     if matcher:
         export_matcher.require_matcher(loaded, kind)
+    if format == BUNDLE:
+        loaded = for_sharing(loaded)
     write = _write_folder if format in MAIN_FILES else _write_files
     write(loaded, _Request(format, kind, sides, weights, matcher), out)
     return out
@@ -197,8 +201,8 @@ def _check_choices(
     """Refuses the choices that do not suit a format, before a model is loaded."""
     if format not in _FORMATS:
         raise unknown("export format", format, _FORMATS)
-    if weights != _EXACT and weights not in _LOWEST_COSINE_IF_SMALLER:
-        raise unknown("type of --weights", weights, [_EXACT, *_LOWEST_COSINE_IF_SMALLER])
+    if weights not in _WEIGHTS:
+        raise unknown("type of --weights", weights, _WEIGHTS)
     if format in (BUNDLE, TIMM) and (pixels or matcher):
         raise InputError(
             f"{'--pixels' if pixels else '--matcher'} is for graphs. Choose --format onnx, "
@@ -206,16 +210,16 @@ def _check_choices(
         )
     if size and format not in (LITERT, SAVEDMODEL):
         raise InputError(f"--size is for litert and savedmodel. Leave it out for {format}.")
-    if weights != _EXACT and format != LITERT:
+    if weights != EXACT and format != LITERT:
         raise InputError(f"--weights {weights} is for --format litert.")
-    if weights != _EXACT and matcher:
+    if weights != EXACT and matcher:
         raise InputError(
             f"With --weights {weights}, --matcher would not decide as fpvit does. Leave out either."
         )
     if format == ONNX:
         export_graphs.require_onnx()
     if format in (LITERT, SAVEDMODEL):
-        export_tensorflow.require_tensorflow(format)
+        export_tensorflow.require_tensorflow(format, weights)
 
 
 def _check_place(format: str, out: Path) -> None:
@@ -295,7 +299,7 @@ def _converted(model: Model, request: _Request, out: Path) -> Iterator[_Converte
             files = {name: encode(model, name, request.matcher) for name in graphs}
             runners = {name: open_graph(content) for name, content in files.items()}
         elif format == BUNDLE:
-            files = model.files()
+            files = model.files() | {CARD: model_card(model)}
             runners = {kind: _runner_in_jax(decode_model(Bundle(out, files)))}
         elif format == TIMM:
             files = published.encode_timm(model.network, model.canvas)
@@ -353,14 +357,16 @@ def input_kind(model: Model, pixels: bool | None) -> str:
 
 
 def self_check(
-    run: Runner, samples: list[Sample], kind: str, weights: str = _EXACT
+    run: Runner, samples: list[Sample], kind: str, weights: str = EXACT
 ) -> dict[str, Any]:
     """Runs an export on the samples, and returns a record of how closely it agrees.
 
     It raises `InputError` unless every embedding and every quality agrees.
     """
-    needed, cosines, gaps = _LOWEST_COSINE_IF_SMALLER.get(weights, _LOWEST_COSINE[kind]), [], []
-    remedy = "other versions of JAX and the converter" if weights == _EXACT else "larger --weights"
+    needed, remedy = _LOWEST_COSINE[kind], "other versions of JAX and the converter"
+    if weights != EXACT:
+        needed, remedy = _LOWEST_COSINE_IF_SMALLER, "larger --weights"
+    cosines, gaps = [], []
     for inputs, outputs in samples:
         found = run(inputs)
         ours, theirs = outputs["embedding"], found["embedding"]

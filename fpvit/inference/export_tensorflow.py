@@ -24,14 +24,18 @@ from jax.interpreters import mlir
 
 from fpvit.base.errors import InputError
 from fpvit.base.plugins import RegisteredClasses
+from fpvit.front_ends.v2.batched import LAYER_SCOPE
 from fpvit.inference.export_graphs import Arrays, Runner, function_of
 from fpvit.inference.export_manifest import LITERT, Tensor
 from fpvit.inference.export_matcher import PAIRS
 from fpvit.inference.model import Model, decode_model, weights_of
 from fpvit.inference.model_files import Bundle
-from fpvit.networks.network import AbstractModule, replaced
+from fpvit.networks.network import AbstractModule, Network, replaced
+from fpvit.prints.canvas import Canvas
 
+EXACT = "float32"  # This is the type of weights that are not made smaller.
 _MAIN, _MATCHER = "serving_default", "matcher"  # These are the names of the signatures.
+_NETWORK_SCOPE = "embedding_network"
 _TOP_K = "mhlo.topk"
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -44,9 +48,10 @@ _ENVIRONMENT = {
 Graphs = dict[str, list[Tensor]]  # This holds the inputs of each graph to write, by their kind.
 
 
-def require_tensorflow(format: str) -> None:
-    """Raises `InputError` if TensorFlow is not installed."""
-    if not importlib.util.find_spec("tensorflow"):
+def require_tensorflow(format: str, weights: str) -> None:
+    """Raises `InputError` if what these choices need of the extra is not installed."""
+    needed = ["tensorflow"] if weights == EXACT else ["tensorflow", "ai_edge_quantizer"]
+    if not all(map(importlib.util.find_spec, needed)):
         raise InputError(
             f"--format {format} needs the extra 'tensorflow'. Install fpvit again with it, as in: "
             'pip install ".[tensorflow]"'
@@ -144,12 +149,36 @@ def _convert(
     for kind, function in signatures.items():
         with tempfile.TemporaryDirectory() as saved:
             tf.saved_model.save(module, saved, {_MAIN: function})
-            converter = tf.lite.TFLiteConverter.from_saved_model(saved)
-            if weights != "float32":
-                converter.optimizations = [tf.lite.Optimize.DEFAULT]  # Alone, this gives int8.
-            if weights == "float16":
-                converter.target_spec.supported_types = [tf.float16]
-            (folder / kind).write_bytes(converter.convert())
+            content = tf.lite.TFLiteConverter.from_saved_model(saved).convert()
+        (folder / kind).write_bytes(content if weights == EXACT else _smaller(content, weights))
+
+
+def _smaller(content: bytes, weights: str) -> bytes:
+    """Stores the weights of a LiteRT graph in fewer bits. All arithmetic stays in float32.
+
+    The converter's own options would also round the front end's thresholds, indices and filters,
+    and so spoil the screening. Its learnt weights are float16 values to begin with.
+    """
+    from ai_edge_quantizer import Quantizer
+
+    quantizer = Quantizer(bytearray(content))
+    for operation in ("FULLY_CONNECTED", "CONV_2D"):
+        learnt = f"{LAYER_SCOPE}|{_NETWORK_SCOPE}"
+        quantizer.add_weight_only_config(learnt, operation, 16, algorithm_key="float_casting")
+        if weights == "int8":
+            quantizer.add_weight_only_config(_NETWORK_SCOPE, operation, 8)
+    return bytes(quantizer.quantize().quantized_model)
+
+
+class _Scoped(Network):
+    """Marks the operations of a network, so that `_smaller` can find them."""
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.width, self.reads = network, network.width, network.reads
+
+    def __call__(self, canvases: Canvas) -> jax.Array:
+        with jax.named_scope(_NETWORK_SCOPE):
+            return self.network(canvases)
 
 
 def _signature(
@@ -167,7 +196,7 @@ def _signature(
     abstract = AbstractModule(model.network)
 
     def in_jax(weights: dict[str, jax.Array], arrays: dict[str, jax.Array]) -> Any:
-        network = abstract.merge(replaced(abstract.shapes, weights))
+        network = _Scoped(abstract.merge(replaced(abstract.shapes, weights)))
         traced = dataclasses.replace(model, network=network)
         vars(traced)["identity"] = model.identity  # Traced weights have no digest.
         outputs = function_of(traced, kind, matcher)(**arrays)

@@ -23,7 +23,7 @@ def missing(format):
         if "FPVIT_TEST_TIMM" in os.environ or importlib.util.find_spec("timm"):
             return None
         return "needs timm: install it, or set FPVIT_TEST_TIMM to a Python that has it"
-    wanted = ["tensorflow", "ai_edge_litert"] if format == "litert" else ["tensorflow"]
+    wanted = ["tensorflow", "ai_edge_quantizer"] if format == "litert" else ["tensorflow"]
     lacking = [name for name in wanted if not importlib.util.find_spec(name)]
     return f"needs {' and '.join(lacking)}" if lacking else None
 

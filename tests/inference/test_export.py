@@ -128,7 +128,7 @@ def test_a_checkpoint_of_eight_devices_exports_on_one_with_nothing_beside_it(run
 def test_a_gallery_gives_its_model_back(run, tmp_path):
     fpvit.Gallery(tmp_path / "g.db", run).add(["a"], np.eye(24)[:1])
     bundle = fpvit.export(tmp_path / "bundle", tmp_path / "g.db", format="bundle")
-    assert (bundle / "model.json").read_bytes() == (run / "model/model.json").read_bytes()
+    assert load_model(bundle).identity == load_model(run).identity
 
 
 @pytest.mark.slow

@@ -104,12 +104,10 @@ def test_a_vit_with_int8_weights_takes_about_a_byte_for_each(tmp_path):
     model = bundle_of(tmp_path / "vit", "vit_concat", canvas, **{"model.depth": 2})
     out = fpvit.export(tmp_path / "pixels.tflite", model, size=(330, 380), weights="int8")
     count = sum(array.size for array in weights_of(load_model(model).network).values())
-    assert count < out.stat().st_size < count + 3e6 < 2 * count
+    assert count < out.stat().st_size < count + 4.5e6 < 3 * count
     files = images_in(tmp_path)
     found, (wanted, _) = runtimes.embed_files("litert", tmp_path, files)[0], by_fpvit(model, files)
-    # The manual's bound allows for a window that moves by a pixel, which changes a random ViT much.
-    cosines = agreement(found, wanted)[:2]
-    assert cosines.min() > max(0.9, wanted[0] @ wanted[1]) and cosines.max() > 0.999
+    assert agreement(found, wanted).min() > 0.999 and wanted[0] @ wanted[1] < 0.99
     preprocess = fpvit.Preprocessor(out, workers=1)
     assert preprocess(files[0], ppi=500)["image"].shape == (1, 380, 330)
     with pytest.raises(fpvit.InputError, match="takes images of 330 x 380 px"):
@@ -243,7 +241,7 @@ def test_what_timm_cannot_express_is_refused_by_its_setting(preset, settings, me
     ],
 )
 def test_choices_that_do_not_suit_are_refused(flags, message, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(export_tensorflow, "require_tensorflow", lambda format: None)
+    monkeypatch.setattr(export_tensorflow, "require_tensorflow", lambda *_: None)
     assert main(["export", *flags.split(), "--out", str(tmp_path / "out")]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

@@ -213,3 +213,16 @@ def test_a_run_can_start_from_a_bundle_on_the_hub(served, run, shards):
     weights, before = initial_weights(NAME, architecture, shards.settings, "data")
     np.testing.assert_equal(weights, initial_weights(run, architecture, shards.settings, "")[0])
     assert before["data_identity"] == shards.identity
+
+
+@pytest.mark.slow
+def test_an_exported_bundle_is_uploaded_as_it_is(served, run, tmp_path):
+    bundle = fpvit.export(tmp_path / "bundle", run, format="bundle")
+    card, identity = huggingface_hub.ModelCard.load(bundle / "README.md"), load_model(run).identity
+    assert card.data.license is None and identity.digest in card.text
+    assert not any(str(run.parent).encode() in file.read_bytes() for file in bundle.iterdir())
+    assert fpvit.check(bundle)
+    served.upload(bundle)
+    assert load_model(NAME).identity == identity
+    assert load_model(NAME).training["data"] in ("synthetic", "unnamed prints")
+    assert not load_model(NAME).training["trained_on"][0]["subject_hashes"]

@@ -36,6 +36,7 @@ register_pytree(Canvas)
 # An image is padded to the smallest of these squares that holds it. Each is compiled once.
 SIDES_PX = (512, 800, 1280, round_up(MAX_SIDE_PX, LARGEST_STRIDE))
 _PIXELS_ON_EACH_ACCELERATOR = 16 * 512 * 512
+LAYER_SCOPE = "front_end_layer"  # An export finds the learnt convolutions by this name.
 
 
 class FrontEndNetwork(nnx.Module):
@@ -47,7 +48,8 @@ class FrontEndNetwork(nnx.Module):
         self.biases = nnx.Dict({n: nnx.Param(jnp.asarray(weights[f"{n}.bias"])) for n in names})
 
     def layer(self, name: str, grid: Grid) -> Grid:
-        return self.convolve(grid, self.kernels[name][...]) + self.biases[name][...]
+        with jax.named_scope(LAYER_SCOPE):
+            return self.convolve(grid, self.kernels[name][...]) + self.biases[name][...]
 
     def convolve(self, grid: Grid, kernel: Grid) -> Grid:
         # LiteRT's converter fails on the matrix product of a single cell.
