@@ -23,6 +23,16 @@ MOST_DEVICES = 16_384  # No TPU pod has more.
 
 
 @dataclass(frozen=True)
+class Gpu:
+    """This holds what XLA's compiler needs to know of a GPU, besides its compute capability."""
+
+    multiprocessors: int
+    clock_ghz: float
+    cache_mib: int  # This is the size of the L2 cache.
+    memory_gb_per_s: int
+
+
+@dataclass(frozen=True)
 class DeviceKind:
     """This describes one device as JAX sees it. A chip of TPU v2, v3 or 7x is two devices."""
 
@@ -31,6 +41,7 @@ class DeviceKind:
     memory_gib: float | None = None
     peak_tflops: float | None = None  # This is for dense matrices in bfloat16.
     compute_capability: str = ""  # Only NVIDIA's GPUs have one.
+    gpu: Gpu | None = None
     size_per_chip: int = 1  # The number in a TPU's name counts cores in some generations.
     devices_per_chip: int = 1
 
@@ -43,16 +54,17 @@ KINDS = {
     "v5p": DeviceKind("tpu", ("TPU v5", "TPU v5p"), 95, 459, size_per_chip=2),
     "v6e": DeviceKind("tpu", ("TPU v6 lite", "TPU v6e"), 32, 918),
     "tpu7x": DeviceKind("tpu", ("TPU7x",), 96, 1153.5, size_per_chip=2, devices_per_chip=2),
-    "t4": DeviceKind("gpu", ("Tesla T4",), 15, None, "7.5"),
-    "v100": DeviceKind("gpu", ("Tesla V100-SXM2-16GB",), 16, None, "7.0"),
-    "a10g": DeviceKind("gpu", ("NVIDIA A10G",), 22.5, None, "8.6"),
-    "l4": DeviceKind("gpu", ("NVIDIA L4",), 22.5, 121, "8.9"),
-    "l40s": DeviceKind("gpu", ("NVIDIA L40S",), 45, 362, "8.9"),
-    "a100": DeviceKind("gpu", ("NVIDIA A100-SXM4-40GB",), 40, 312, "8.0"),
-    "a100-80gb": DeviceKind("gpu", ("NVIDIA A100-SXM4-80GB",), 80, 312, "8.0"),
-    "h100": DeviceKind("gpu", ("NVIDIA H100 80GB HBM3",), 80, 989, "9.0"),
-    "h200": DeviceKind("gpu", ("NVIDIA H200",), 140, 989, "9.0"),
-    "b200": DeviceKind("gpu", ("NVIDIA B200",), 179, 2250, "10.0"),
+    "t4": DeviceKind("gpu", ("Tesla T4",), 15, None, "7.5", Gpu(40, 1.59, 4, 320)),
+    "a10g": DeviceKind("gpu", ("NVIDIA A10G",), 22.5, None, "8.6", Gpu(80, 1.71, 6, 600)),
+    "l4": DeviceKind("gpu", ("NVIDIA L4",), 22.5, 121, "8.9", Gpu(58, 2.04, 48, 300)),
+    "l40s": DeviceKind("gpu", ("NVIDIA L40S",), 45, 362, "8.9", Gpu(142, 2.52, 96, 864)),
+    "a100": DeviceKind("gpu", ("NVIDIA A100-SXM4-40GB",), 40, 312, "8.0", Gpu(108, 1.41, 40, 1555)),
+    "a100-80gb": DeviceKind(
+        "gpu", ("NVIDIA A100-SXM4-80GB",), 80, 312, "8.0", Gpu(108, 1.41, 40, 2039)
+    ),
+    "h100": DeviceKind("gpu", ("NVIDIA H100 80GB HBM3",), 80, 989, "9.0", Gpu(132, 1.98, 50, 3350)),
+    "h200": DeviceKind("gpu", ("NVIDIA H200",), 140, 989, "9.0", Gpu(132, 1.98, 50, 4800)),
+    "b200": DeviceKind("gpu", ("NVIDIA B200",), 179, 2250, "10.0", Gpu(148, 1.965, 126, 8000)),
     # These stand for devices of which only the number is known. They have no limit of memory.
     "gpu": DeviceKind("gpu", compute_capability="8.0"),
     "tpu": DeviceKind("tpu"),

@@ -107,6 +107,7 @@ def quickstart(out: str, workers: int | None) -> None:
         dest="for_device",
     ),
     flag("--save-program FILE", "with --dry-run: write the training step as StableHLO text"),
+    flag("--save-compiled FILE", "with --dry-run: write the compiled step as optimised HLO text"),
     flag(
         "--show-batch", "draw one batch as the network sees it, in WORKDIR/batch; it shows prints"
     ),

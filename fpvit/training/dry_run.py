@@ -1,10 +1,12 @@
 """Checks a training run without running it, and finds its memory, FLOPs and communication.
 
 JAX fixes its devices when it starts, so a check for hardware that this machine lacks runs in a
-child process. That simulates the right number of CPU devices, and opens no GPU or TPU.
+child process, which opens no GPU or TPU. It simulates the right number of CPU devices, or it uses
+XLA's GPU compiler.
 """
 
 import collections
+import functools
 import gc
 import itertools
 import logging
@@ -18,12 +20,13 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import loky
+from humanize import naturalsize
 from jax.extend import core
 from ml_collections import ConfigDict
 
-from fpvit.base import hosts
+from fpvit.base import gpu_compiler, hosts
 from fpvit.base.errors import InputError
-from fpvit.base.hardware import Hardware, find_hardware, stand_in_for_cudnn
+from fpvit.base.hardware import Hardware, find_hardware, kind_of_device, stand_in_for_cudnn
 from fpvit.base.mesh import make_mesh, round_up
 from fpvit.base.plugins import RegisteredClasses
 from fpvit.base.storage import (
@@ -31,6 +34,7 @@ from fpvit.base.storage import (
     any_path,
     free_bytes,
     is_remote,
+    require_replaceable,
     require_writable,
     write_bytes,
 )
@@ -79,15 +83,18 @@ class StepReport:
     memory_bytes: int
     memory_limit: int | None
     memory_is_estimated: bool
+    batch_size: int
+    bound: gpu_compiler.Bound | None  # Only a step that was compiled for a known GPU has one.
     remedies: tuple[Remedy, ...]
     # This counts the arrays and the values that each kind of collective exchanges.
     collectives: dict[str, tuple[int, int]]
     program: str = field(repr=False)  # This is the step as StableHLO text.
+    compiled: str = field(repr=False)  # This is its optimised HLO, if it was compiled.
 
     def facts(self) -> list[tuple[str, str]]:
         """Lists the findings as (name, text), for `terminal.aligned`."""
         mesh = " x ".join(f"{size} {axis}" for axis, size in self.mesh.items())
-        limit = f" of {_in_bytes(self.memory_limit)}" if self.memory_limit else ""
+        limit = f" of {naturalsize(self.memory_limit)}" if self.memory_limit else ""
         exchanged = [
             f"{kind} of {values:,} values in {arrays:,} arrays"
             for kind, (arrays, values) in self.collectives.items()
@@ -99,10 +106,22 @@ class StepReport:
             ("FLOPs", f"{self.flops:.3g} a step"),
             (
                 "memory",
-                f"{self._needed} a device{limit}, of which {_in_bytes(self.state_bytes)} is "
+                f"{self._needed} a device{limit}, of which {naturalsize(self.state_bytes)} is "
                 "weights and optimiser state",
             ),
             ("collectives", "; ".join(exchanged) or "none"),
+            *self._speed(),
+        ]
+
+    def _speed(self) -> list[tuple[str, str]]:
+        if not self.bound:
+            return []
+        kernels, moved, memory_s, arithmetic_s = self.bound
+        rate = self.batch_size / max(memory_s, arithmetic_s)
+        limit = "memory" if memory_s > arithmetic_s else "arithmetic"
+        return [
+            ("traffic", f"{naturalsize(moved)} a step on each device, in {kernels:,} kernels"),
+            ("speed", f"at most {rate:,.0f} prints/s, set by {limit}: a bound, not a measurement"),
         ]
 
     def require_fit(self) -> None:
@@ -111,11 +130,11 @@ class StepReport:
             return
         need = (
             f"A step needs {self._needed} on each device, and {self.hardware} offers "
-            f"{_in_bytes(self.memory_limit)}."
+            f"{naturalsize(self.memory_limit)}."
         )
         choices = " or ".join(
             " ".join(f"--config.{key}={str(value).lower()}" for key, value in changes.items())
-            + f" (about {_in_bytes(memory)})"
+            + f" (about {naturalsize(memory)})"
             for changes, memory in self.remedies
         )
         if self.memory_bytes > self.memory_limit:
@@ -125,18 +144,33 @@ class StepReport:
             _log.warning("%s If it runs out, add %s.", need, choices)
 
     @property
+    def is_tight(self) -> bool:
+        """Whether the step needs so much of the memory that it might not fit."""
+        return self.memory_bytes > _AIM * (self.memory_limit or math.inf)
+
+    @property
     def _needed(self) -> str:
-        needed = _in_bytes(self.memory_bytes)
+        needed = naturalsize(self.memory_bytes)
         return f"about {needed}" if self.memory_is_estimated else needed
 
 
-def check_job(job: "Job", for_device: str | None, save_program: StrPath | None) -> None:
+def check_job(
+    job: "Job", for_device: str | None, save_program: StrPath | None, save_compiled: StrPath | None
+) -> None:
     """Checks a run for the named hardware, or for the devices at hand, and prints the findings."""
     config, plan, data = job.config, job.plan, job.data
     hardware = None if for_device is None else find_hardware(for_device)
-    program = None if save_program is None else any_path(save_program)
-    if program:
-        require_writable(program.parent)
+    if hardware and not gpu_compiler.can_compile_for(hardware.kind):
+        if save_compiled is not None:
+            raise InputError(
+                "--save-compiled needs a compiler for the device. With --for, that means a named "
+                "GPU such as h100, and the extra 'cuda'. --save-program needs neither."
+            )
+        if hardware.kind.gpu:
+            _log.info("With the extra 'cuda', this also finds the true memory and a top speed.")
+    program, compiled = map(_file_for_step, (save_program, save_compiled))
+    if program and program == compiled:
+        raise InputError("--save-program and --save-compiled need a file each.")
     resumed_at = hosts.on_writer(job.resumable_step)
     if resumed_at is None:
         job.initial_weights()
@@ -149,6 +183,7 @@ def check_job(job: "Job", for_device: str | None, save_program: StrPath | None) 
             most_minutiae=data.most_minutiae,
             steps=plan.total_steps,
             ignore_memory=True,  # The findings are printed before the step is refused.
+            always_compile=True,
         )
         data.require_parts(report.parts)
         for shards, used in data.divided(plan.used):
@@ -162,8 +197,10 @@ def check_job(job: "Job", for_device: str | None, save_program: StrPath | None) 
         devices, in_words = job.trainer.mesh.size, job.devices_in_words
         if job.stage:  # With other hardware, the copy goes to that machine's disk.
             require_room(data.sets, job.stage)
-    if program:
-        hosts.on_writer(lambda: write_bytes(program, report.program.encode()))
+    for file, text in ((program, report.program), (compiled, report.compiled)):
+        if file:
+            write = functools.partial(write_bytes, file, text.encode(), may_replace=_holds_a_step)
+            hosts.on_writer(write)
     copies = config.keep_checkpoints + 2 if resumed_at is None else 2
     hosts.on_writer(
         lambda: _require_room_for_checkpoints(job.workdir, copies * report.checkpoint_bytes)
@@ -173,14 +210,30 @@ def check_job(job: "Job", for_device: str | None, save_program: StrPath | None) 
     start = "a new run" if resumed_at is None else f"resumes after step {resumed_at:,}"
     facts = {
         "data": job.data_in_words,
-        "workdir": f"{job.workdir}: {start}; {_in_bytes(report.checkpoint_bytes)} a checkpoint",
+        "workdir": f"{job.workdir}: {start}; {naturalsize(report.checkpoint_bytes)} a checkpoint",
         "steps": f"{left:,} left, of {config.batch_size:,} prints: {rows:,} a device",
+        "epochs": job.epochs_in_words,
         "devices": in_words,
         **dict(report.facts()),
     }
     facts["FLOPs"] += f", {report.flops * left:.3g} left"
     print(aligned(facts.items()))
     report.require_fit()
+
+
+def _file_for_step(path: StrPath | None) -> Path | None:
+    if path is None:
+        return None
+    require_writable((file := any_path(path)).parent)
+    require_replaceable(file, _holds_a_step)
+    return file
+
+
+def _holds_a_step(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return stream.read(32).startswith((b"module @jit__step", b"HloModule jit__step"))
 
 
 def rehearse(
@@ -193,6 +246,7 @@ def rehearse(
     steps: int = 1000,
     key: str = "batch_size",
     ignore_memory: bool = False,
+    always_compile: bool = False,
 ) -> StepReport:
     """Builds the step that would run on `hardware`, lowers it, and reports what it takes.
 
@@ -205,21 +259,31 @@ def rehearse(
         steps: The length of the run, which the learning-rate schedule depends on.
         key: The config key that a message names if the batch does not divide.
         ignore_memory: Whether to accept a step that will not fit in memory.
+        always_compile: Whether to use XLA's GPU compiler wherever that is possible. It takes about
+            a minute, so by default it is used only if the estimate of the memory is tight.
     """
     require_divisible(config, hardware.devices, key)
     slots = minutiae_slots(config.most_minutiae, most_minutiae)
     arguments = RegisteredClasses(), hardware, slots, config, canvas, fingers, steps
-    environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(hardware.devices)}
-    with loky.ProcessPoolExecutor(
-        1, timeout=_IDLE_S, initializer=stand_in_for_cudnn, env=environment
-    ) as child:
-        try:
-            report = child.submit(_inspect_for, *arguments).result()
-        except loky.BrokenProcessPool as error:
-            raise InputError(
-                f"This machine could not simulate the {hardware.devices:,} devices of "
-                f"{hardware.name}. It may have too little memory."
-            ) from error
+
+    def inspected(with_gpu_compiler: bool) -> StepReport:
+        on_cpus = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(hardware.devices)}
+        environment = gpu_compiler.ENVIRONMENT if with_gpu_compiler else on_cpus
+        with loky.ProcessPoolExecutor(
+            1, timeout=_IDLE_S, initializer=stand_in_for_cudnn, env=environment
+        ) as child:
+            try:
+                return child.submit(_inspect_for, *arguments, with_gpu_compiler).result()
+            except loky.BrokenProcessPool as error:
+                raise InputError(
+                    f"This machine could not simulate the {hardware.devices:,} devices of "
+                    f"{hardware.name}. It may have too little memory."
+                ) from error
+
+    can_compile = gpu_compiler.can_compile_for(hardware.kind)
+    report = inspected(can_compile and always_compile)
+    if can_compile and report.memory_is_estimated and report.is_tight:
+        report = inspected(with_gpu_compiler=True)
     if not ignore_memory:
         report.require_fit()
     return report
@@ -247,7 +311,7 @@ def estimated_bytes(trainer: Trainer, slots: int) -> int:
     config, alone = trainer.config, trainer
     if trainer.mesh.size > 1:
         rows = round_up(config.batch_size // trainer.mesh.size, 2 if trainer.loss.in_pairs else 1)
-        one_device = make_mesh(trainer.mesh.local_devices[:1])
+        one_device = make_mesh([trainer.mesh.devices.flat[0]])
         alone = trainer.changed({"batch_size": rows, "mesh.fsdp": 1}, one_device)
     traced = traced_step(alone, slots)
     state = trainer.abstract_state()
@@ -257,15 +321,17 @@ def estimated_bytes(trainer: Trainer, slots: int) -> int:
     return _bytes_on_one_device(state) + gathered + batch + _working_bytes(traced.jaxpr.jaxpr)
 
 
+def compiled_bytes(compiled: Any) -> int:
+    """Returns the memory that a compiled step needs on each device. Its results take no more."""
+    memory = compiled.memory_analysis()
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes
+
+
 def _inspect_here(trainer: Trainer, slots: int) -> StepReport:
     """Compiles the step for the devices of this job, and reports what their compiler says."""
-    lowered = traced_step(trainer, slots).lower()
-    compiled, device = lowered.compile(), trainer.mesh.local_devices[0]
-    memory = compiled.memory_analysis()
-    needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    lowered, device = traced_step(trainer, slots).lower(), trainer.mesh.local_devices[0]
     limit = (device.memory_stats() or {}).get("bytes_limit")
-    programs = lowered.as_text(), compiled.as_text()
-    return _report(trainer, slots, device.device_kind, *programs, needed, limit)
+    return _report(trainer, slots, device.device_kind, lowered, lowered.compile(), limit)
 
 
 def _inspect_for(
@@ -276,50 +342,65 @@ def _inspect_for(
     canvas: CanvasSettings,
     fingers: int,
     steps: int,
+    with_gpu_compiler: bool,
 ) -> StepReport:
     """Lowers the step for other hardware, in the child process."""
     gc.set_threshold(50_000)  # Tracing makes many objects, which the collector would walk often.
     own_classes.receive()
-    kind, mesh = hardware.kind, make_mesh(jax.devices()[: hardware.devices])
-    trainer = Trainer(config, canvas, fingers, steps, mesh, kind)
+    kind = hardware.kind
+    devices = gpu_compiler.absent_gpus(hardware) if with_gpu_compiler else jax.devices()
+    trainer = Trainer(config, canvas, fingers, steps, make_mesh(devices[: hardware.devices]), kind)
     platform = "cuda" if kind.platform == "gpu" else kind.platform
-    program = traced_step(trainer, slots).lower(lowering_platforms=(platform,)).as_text()
+    lowered = traced_step(trainer, slots).lower(lowering_platforms=(platform,))
+    try:
+        compiled = gpu_compiler.compile_untuned(lowered) if with_gpu_compiler else None
+    except jax.errors.JaxRuntimeError as error:
+        cause = str(error).splitlines()[0][:300]
+        raise InputError(f"XLA cannot compile the step for {hardware.name}: {cause}") from None
     limit = hardware.memory_bytes
     if limit and kind.platform == "gpu":
         limit = int(float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or _GPU_SHARE) * limit)
-    # One device exchanges nothing, and compiling is the slow part.
-    partitioned = partitioned_step(trainer, slots) if mesh.size > 1 else ""
-    return _report(trainer, slots, hardware.name, program, partitioned, None, limit)
+    return _report(trainer, slots, hardware.name, lowered, compiled, limit)
 
 
 def _report(
     trainer: Trainer,
     slots: int,
     hardware: str,
-    program: str,
-    partitioned: str,
-    compiled_bytes: int | None,
+    lowered: jax.stages.Lowered,
+    compiled: jax.stages.Compiled | None,
     limit: int | None,
 ) -> StepReport:
-    needed = compiled_bytes or estimated_bytes(trainer, slots)
-    state, runtime = trainer.abstract_state(), trainer.runtime
-    exchanged = collectives_in(partitioned)
+    state, runtime, mesh = trainer.abstract_state(), trainer.runtime, trainer.mesh
+    flops, bound = step_flops(trainer, slots), None
+    if compiled:
+        needed, optimised = compiled_bytes(compiled), compiled.as_text() or ""
+        exchanged = collectives_in(optimised)
+        if (kind := kind_of_device(mesh.devices.flat[0].device_kind)) and kind.gpu:
+            bound = gpu_compiler.bound_of(optimised, flops / mesh.size, kind, runtime.dtype)
+    else:
+        needed, optimised = estimated_bytes(trainer, slots), ""
+        # One device exchanges nothing, and compiling is the slow part.
+        exchanged = collectives_in(partitioned_step(trainer, slots)) if mesh.size > 1 else {}
     return StepReport(
         hardware=hardware,
-        mesh=dict(trainer.mesh.shape),
+        mesh=dict(mesh.shape),
         kernels=f"{runtime.dtype}, {runtime.attention} attention, {runtime.resampling} resampling",
         parts=trainer.parts,
         parameters=trainer.parameters,
         head_parameters=sum(leaf.size for leaf in jax.tree.leaves(state.params["head"])),
-        flops=step_flops(trainer, slots),
+        flops=flops,
         checkpoint_bytes=sum(map(_bytes, jax.tree.leaves(state))),
         state_bytes=_bytes_on_one_device(state),
         memory_bytes=needed,
         memory_limit=limit,
-        memory_is_estimated=compiled_bytes is None,
+        memory_is_estimated=compiled is None,
+        batch_size=trainer.config.batch_size,
+        bound=bound,
         remedies=_remedies(trainer, slots, needed, limit),
         collectives={kind: (len(s), sum(map(math.prod, s))) for kind, s in exchanged.items()},
-        program=program,
+        program=lowered.as_text(),
+        compiled=optimised,
     )
 
 
@@ -327,7 +408,8 @@ def _remedies(trainer: Trainer, slots: int, needed: int, limit: int | None) -> t
     """Finds changes to the config with which a tight step fits, each with its memory."""
     if not limit or needed <= _AIM * limit:
         return ()
-    config, correction = trainer.config, needed / estimated_bytes(trainer, slots)
+    # XLA computes values again to squeeze a tight step in, so a lower figure corrects nothing.
+    config, correction = trainer.config, max(1, needed / estimated_bytes(trainer, slots))
 
     def first_that_fits(*candidates: dict[str, Any]) -> tuple[Remedy, ...]:
         for changes in candidates:
@@ -351,7 +433,7 @@ def _require_room_for_checkpoints(workdir: Path, size: int) -> None:
         trial.unlink()
     elif size > (free := free_bytes(workdir)):
         raise InputError(
-            f"Checkpoints need {_in_bytes(size)} in {workdir}, and {_in_bytes(free)} is free."
+            f"Checkpoints need {naturalsize(size)} in {workdir}, and {naturalsize(free)} is free."
         )
 
 
@@ -360,11 +442,6 @@ def _bytes_on_one_device(state: Any) -> int:
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
         for leaf in jax.tree.leaves(state)
     )
-
-
-def _in_bytes(count: int) -> str:
-    """Writes a number of bytes in MB or GB."""
-    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 def _bytes(array: Any) -> int:

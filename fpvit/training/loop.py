@@ -82,6 +82,7 @@ def train(
     dry_run: bool = False,
     for_device: str | None = None,
     save_program: StrPath | None = None,
+    save_compiled: StrPath | None = None,
     mix: Sequence[float] | None = None,
     validate: StrPath | Sequence[StrPath] = (),
     sweep: Values = (),
@@ -108,6 +109,8 @@ def train(
         for_device: With `dry_run`, the hardware to check the run for, such as "h100" or
             "v6e-16". By default the run is checked for the devices of this machine.
         save_program: With `dry_run`, a file that gets the StableHLO text of the training step.
+        save_compiled: With `dry_run`, a file that gets its optimised HLO text. With `for_device`,
+            that needs a GPU's name and the extra "cuda".
         mix: A weight for each folder of `data`, which sets its share of every batch. By default
             the shares follow the numbers of prints.
         validate: Other labelled images or shards, or a list of such sets. Each is scored at every
@@ -121,9 +124,9 @@ def train(
         The folder of the trained model. It has the weights of the checkpoint with the lowest
         validation EER, unless `validation.keep_best` is off. For a sweep, it is `workdir`.
     """
-    if not dry_run and (for_device, save_program) != (None, None):
-        raise InputError("--for and --save-program only check a run, so they need --dry-run.")
-    if sweep and save_program:
+    if not dry_run and (for_device, save_program, save_compiled) != (None, None, None):
+        raise InputError("--for, --save-program and --save-compiled need --dry-run.")
+    if sweep and (save_program or save_compiled):
         raise InputError("One file cannot hold the steps of a whole sweep. Leave out --sweep.")
     workdir, configs = storage.any_path(workdir), {}
     for name, changes in runs_of(sweep, overrides).items():
@@ -138,7 +141,7 @@ def train(
 
     def check(job: Job) -> None:
         with _naming_lack_of_memory():
-            check_job(job, for_device, save_program)
+            check_job(job, for_device, save_program, save_compiled)
 
     run = functools.partial(_run, profile=profile, show_batch=show_batch)
     if not sweep:

@@ -5,9 +5,11 @@ import shutil
 
 import jax
 import pytest
+from humanize import naturalsize
 
 import fpvit
-from fpvit.base.hardware import find_hardware, kind_of_device
+from fpvit.base import gpu_compiler
+from fpvit.base.hardware import KINDS, find_hardware, kind_of_device
 from fpvit.cli.main import main
 from fpvit.inference.model import load_model
 from fpvit.training import dry_run
@@ -62,10 +64,35 @@ def test_jaxs_names_of_devices_are_known():
         ("--for h100", "need --dry-run"),
         ("--save-program step.mlir", "need --dry-run"),
         ("--dry-run --for h100 --save-program /dev/null/step.mlir", "cannot be written"),
+        ("--save-compiled step.hlo", "need --dry-run"),
+        ("--dry-run --for v6e-8 --save-compiled step.hlo", "needs a compiler"),
+        ("--dry-run --for gpu --save-compiled step.hlo", "needs a compiler"),
+        ("--dry-run --save-compiled step --save-program step", "a file each"),
     ],
 )
 def test_a_mistake_is_named_at_once(dry, line, message):
     assert message in dry(*line.split(), status=2)[1]
+
+
+@pytest.mark.parametrize("flag", ["--save-program", "--save-compiled"])
+def test_a_step_replaces_no_other_file(dry, flag, tmp_path):
+    (file := tmp_path / "notes.txt").write_text("mine")
+    assert "did not make it" in dry("--dry-run", flag, file, status=2)[1]
+    assert file.read_text() == "mine"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not gpu_compiler.can_compile_for(KINDS["h100"]), reason="needs the extra cuda")
+def test_the_gpu_compiler_gives_the_memory_the_traffic_and_a_bound(dry, tmp_path):
+    (file := tmp_path / "step.hlo").write_text("HloModule jit__step, of an earlier run")
+    told, _ = dry("--dry-run", "--for=h100-2", "--config.model.width=32", "--save-compiled", file)
+    assert "__cudnn$fmhaSoftmaxBackward" in file.read_text()
+    assert "about" not in told["memory"]
+    assert told["collectives"].startswith("all-reduce")
+    moved = sum(kernel.bytes_moved for kernel in gpu_compiler.kernels_of(file.read_text()))
+    assert told["traffic"].startswith(naturalsize(moved))
+    rate = SMALL_RUN["batch_size"] * 3350e9 / moved
+    assert re.fullmatch(f"at most {rate:,.0f} prints/s, .* not a measurement", told["speed"])
 
 
 @pytest.mark.slow
@@ -74,7 +101,7 @@ def test_the_step_of_a_pod_has_its_mesh_and_exchanges_the_gradients(dry, tmp_pat
     told, _ = dry("--dry-run", "--for=v6e-16", "--config.batch_size=48", "--save-program", file)
     assert told["steps"] == "6 left, of 48 prints: 3 a device"
     assert told["kernels"] == "bfloat16, xla attention, matmul resampling"
-    assert "a device of 34.36 GB" in told["memory"]
+    assert "a device of 34.4 GB" in told["memory"]
     weights = sum(int(n.replace(",", "")) for n in re.findall(r"\d[\d,]*\d", told["parameters"]))
     assert told["collectives"].startswith(f"all-reduce of {weights + 2:,} values")
     assert "mhlo.num_partitions = 16" in file.read_text()
@@ -82,11 +109,13 @@ def test_the_step_of_a_pod_has_its_mesh_and_exchanges_the_gradients(dry, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_gpu_is_checked_with_its_own_rules_and_not_with_this_machines(dry, tmp_path):
+def test_a_gpu_is_checked_with_its_own_rules_and_not_with_this_machines(dry, tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_compiler, "can_compile_for", lambda _: False)
     file = tmp_path / "step.mlir"
     only_there = flags({"batch_size": 3, "attention": "cudnn", "model.width": 32})
     told, _ = dry("--dry-run", "--for=h100", *only_there, "--save-program", file)
     assert told["collectives"] == "none"
+    assert told["memory"].startswith("about") and "speed" not in told
     assert "__cudnn$fmhaSoftmaxBackward" in file.read_text()
     assert "from Ampere on" in dry("--dry-run", "--for=t4", *only_there, status=2)[1]
 
@@ -95,7 +124,7 @@ def test_a_gpu_is_checked_with_its_own_rules_and_not_with_this_machines(dry, tmp
 def test_a_step_that_does_not_fit_is_refused_with_a_change_that_works(dry):
     large = {"batch_size": 16384, "model.mlp_width": 4096, "model.depth": 2}
     told, message = dry("--dry-run", "--for=t4", *flags(large), status=2)
-    assert "a device of 12.08 GB" in told["memory"]
+    assert "a device of 12.1 GB" in told["memory"]
     (parts,) = re.findall(r"--config\.accumulation_steps=(\d+)", message)
     config = fpvit.load_config("tiny", SMALL_RUN | large | {"accumulation_steps": parts})
     report = rehearse(config, find_hardware("t4"), canvas=SMALL_CANVAS)
@@ -124,7 +153,7 @@ def test_a_dry_run_writes_nothing_and_tells_what_the_run_takes(dry_here, run, tm
     assert told["data"] == "36 prints of 12 fingers, 12 held out"
     assert told["steps"] == "6 left, of 8 prints: 1 a device"
     # Weights and Adam's two moments, in float32.
-    assert f"of which {12 * (parameters + 12 * 24) / 1e6:.1f} MB is weights" in told["memory"]
+    assert f"of which {naturalsize(12 * (parameters + 12 * 24))} is weights" in told["memory"]
 
     copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("6"))
     before = {file: file.read_bytes() for file in copy.rglob("*") if file.is_file()}
