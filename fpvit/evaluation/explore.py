@@ -153,6 +153,8 @@ def explore(
         raise InputError("The seed and the number of prints for saliency must be at least 0.")
     if len(chosen) > _MOST_MODELS:
         raise InputError(f"Explore at most {_MOST_MODELS} models. 'fpvit evaluate' takes more.")
+    if data is None and chosen[0].label:
+        raise InputError(f"Give labelled prints for {chosen[0].label}. Only a workdir has its own.")
     origin = origin_of(data, chosen)
     if out is not None:
         require_replaceable(any_path(out), functools.partial(is_page_of, origin))
@@ -178,6 +180,7 @@ def explore(
         scores = ModelScores(one, tested, scoring, workers)
         evaluation.add_model(name, scores)
         systems[name] = Explored(one, scores, evaluation.results[name])
+    evaluation.judge_labels()
     notes += warning_lines({"systems": {name: one.result.parts for name, one in systems.items()}})
     for note in notes:
         _log.warning("%s", note)

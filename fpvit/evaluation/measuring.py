@@ -100,6 +100,13 @@ class Evaluation:
         found += find_suspects(scored.trials, scored.compared, scored.scoring == EMBEDDING)
         return {"suspects": described(found, scored.compared), "suspects_judged_by": name}
 
+    def judge_labels(self) -> None:
+        """Gives a result a warning if the scores contradict the labels on a large scale."""
+        # Under wrong labels, the lowest EER does not show which system is the best judge of them.
+        judge = max(self._agreements, key=lambda name: self._agreements[name].matched)
+        if warning := self._agreements[judge].warning():
+            self.results[judge].parts["label_warning"] = warning
+
     def report(self, protocol: str, provenance: Entry) -> tuple[Entry, dict[str, Curves]]:
         """Returns the figures for metrics.json, and each system's entry in curves.json.
 
@@ -107,10 +114,7 @@ class Evaluation:
         images. With no data, only the score files tell which images those are.
         """
         estimates = {name: result.estimates for name, result in self.results.items()}
-        # Under wrong labels, the lowest EER does not show which system is the best judge of them.
-        judge = max(self._agreements, key=lambda name: self._agreements[name].matched)
-        if warning := self._agreements[judge].warning():
-            self.results[judge].parts["label_warning"] = warning
+        self.judge_labels()
         metrics = {
             "fpvit": __version__,
             **(self._tested.described() if self._tested else {"data": None, "gallery": None}),

@@ -190,5 +190,5 @@ def test_export_a_checkpoint_on_drive_and_download_it(account):
     assert "('cpu', 'cuda', 'tpu')" in shown.text
     (archive,) = (account.home / "downloads").iterdir()
     wanted = {"bundle/model.json", "model.onnx", "model.onnx.golden.npz", "model.stablehlo"}
-    wanted.add("model.stablehlo.golden.npz")
+    wanted |= {"model.stablehlo.golden.npz", "model.tflite"}
     assert wanted <= set(zipfile.ZipFile(archive).namelist())

@@ -66,7 +66,7 @@ function pairOf(one, other) {
   return firstWhere(firsts.length, (i) => firsts[i] > a || (firsts[i] === a && seconds[i] >= b));
 }
 
-const count = (number) => number.toLocaleString("en-US");
+const count = new Intl.NumberFormat("en-US").format;
 const percent = (rate) => `${Number((100 * rate).toPrecision(3))}%`;
 const digitsOf = (model) => Math.max(4, Math.round(-Math.log10(model.step)));
 const scoreText = (model, score) => (isFinite(score) ? score.toFixed(digitsOf(model)) : "failed");

@@ -1,7 +1,7 @@
 // Starts the page, and draws the open tab after each change of the state.
 
 const TABS = {
-  errors: [drawRates, drawErrors, drawScores, drawDet],
+  errors: [drawRates, drawErrors, drawPlots],
   map: [drawMap, drawNeighbours],
   labels: [drawLabels],
 };
@@ -57,6 +57,7 @@ function start() {
   startMap();
   startLabels();
   startThreshold();
+  if (!state.open.errors) update({ list: "accepts" });
 }
 
 start();

@@ -98,7 +98,7 @@ function drawNeighbours() {
     return pairItem(
       print,
       other,
-      closeUp(cornersOf(prints[other]), printShape(prints[other])),
+      data.hasPictures && closeUp(cornersOf(prints[other]), printShape(prints[other])),
       html("span", { class: "names" }, named(prints[other].name), kind),
       html("span", { class: "figures" }, scoreText(model, model.scores[pair])),
     );

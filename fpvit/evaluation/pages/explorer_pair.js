@@ -11,6 +11,7 @@ const HEAT_COLOURS = [
   [250, 175, 30],
   [255, 250, 170],
 ];
+const ON_CPU = { willReadFrequently: true }; // These canvases are too small to gain from a GPU.
 let clipCount = 0;
 
 function minutiaeOf(print) {
@@ -52,7 +53,7 @@ function alignment(partners) {
 
 /** Returns the share of the smaller print's area that the other print covers. */
 function overlapShare(left, right, matrix) {
-  const context = document.createElement("canvas").getContext("2d");
+  const context = html("canvas").getContext("2d", ON_CPU);
   const [ours, theirs] = [left, right].map((print) => new Path2D(prints[print].outline));
   const { a, b, c, d, e, f } = matrix;
   const step = SIZE / 40;
@@ -120,7 +121,7 @@ function printShape(print) {
 
 /** Draws a minutia as a ring with a tail in its direction. */
 function minutiaShape({ x, y, degrees }) {
-  const transform = `translate(${x} ${y}) rotate(${degrees}) scale(${SIZE / 280})`;
+  const transform = `translate(${x} ${y}) rotate(${degrees}) scale(${SIZE / (data.hasPictures ? 260 : 180)})`;
   return svg("path", { class: "minutia", transform, d: "M2 0a2 2 0 1 0-4 0a2 2 0 1 0 4 0h5" });
 }
 
@@ -198,7 +199,7 @@ function heatPicture(cells) {
     const mixed = low.map((part, i) => part + (place % 1) * (high[i] - part));
     pixels.data.set([...mixed, 150 + value / 5], 4 * cell);
   });
-  canvas.getContext("2d").putImageData(pixels, 0, 0);
+  canvas.getContext("2d", ON_CPU).putImageData(pixels, 0, 0);
   return canvas.toDataURL();
 }
 
@@ -211,12 +212,11 @@ function heatView(model, ends) {
     const href = heatPicture(unpack(heat.cells));
     const layer = svg("image", { class: "cells", href, width: size, height: size });
     // Attention may rest beside the print, where hiding changes nothing.
-    const over = model.heatName === "Attention" ? layer : clipped(outline, layer);
-    return closeUp(
-      model.heatName === "Attention" ? cornersOf({ size }) : cornersOf(shown),
-      printShape(shown),
-      over,
-    );
+    const isWhole = model.heatName === "Attention";
+    const over = isWhole
+      ? [layer, svg("path", { class: "rim", d: outline })]
+      : clipped(outline, layer);
+    return closeUp(cornersOf(isWhole ? { size } : shown), printShape(shown), over);
   };
   const hint = ends.every((print) => model.heat[print] || model.failed[print])
     ? ", bright where it is strong"

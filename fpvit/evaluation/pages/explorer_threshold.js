@@ -82,6 +82,22 @@ function drawDet() {
   Plotly.react("det", [...curves, ...dots], layout, { staticPlot: true });
 }
 
+let drawnPlots;
+
+/** Draws both plots, unless only the lists have changed. */
+function drawPlots() {
+  const shown = String([
+    state.model.number,
+    state.model.level,
+    colour("card"),
+    byId("det").clientWidth,
+  ]);
+  if (shown === drawnPlots) return;
+  drawnPlots = shown;
+  drawScores();
+  drawDet();
+}
+
 function drawThresholdField() {
   byId("threshold").value = scoreText(state.model, thresholdOf(state.model));
 }
