@@ -3,7 +3,7 @@
 
 const SIZE = data.size;
 const FEWEST_TO_ALIGN = 3;
-const FEWEST_TO_TRUST = 9;
+const FEWEST_TO_TRUST = 12;
 const HEAT_COLOURS = [
   [40, 10, 90],
   [150, 40, 110],
