@@ -123,9 +123,13 @@ def train(**given: Any) -> None:
     --config.KEY=VALUE overrides a key, as in --config.total_steps=2000 or
     --config.optimizer.learning_rate=3e-4. With more total_steps, a finished run goes on.
     """
+    import jax
+
     from fpvit.base.hosts import is_writer
     from fpvit.inference.runs import describe_sweep
 
+    if given["for_device"]:  # This opens no device, and JAX's CUDA plug-in then looks for none.
+        jax.config.update("jax_platforms", "cpu")
     folder = fpvit.train(**given)
     if not given["dry_run"] and is_writer():
         print(describe_sweep(folder) if given["sweep"] else flags.model_summary(folder))
