@@ -25,7 +25,7 @@ from fpvit.base.mesh import (
 from fpvit.base.resampling import Method, method_for
 from fpvit.base.terminal import progress
 from fpvit.matching.features import MOST_USED, LocalFeatures
-from fpvit.matching.local import Descriptors, candidates, descriptors, score_block
+from fpvit.matching.local import Descriptors, descriptors, score_block
 from fpvit.prints.canvas import Canvas
 
 register_pytree(Canvas)
@@ -67,18 +67,6 @@ def compile_for_one_probe(example: LocalFeatures, mesh: Mesh) -> None:
     sizes = [replace(example, canvases=replace(first, present=one)) for one in present]
     for probe, gallery in itertools.product(sizes, sizes):
         match(probe, gallery, mesh)
-
-
-def partners(first: LocalFeatures, second: LocalFeatures) -> tuple[np.ndarray, np.ndarray]:
-    """Finds the matched minutiae that account for the score of two prints.
-
-    Each argument holds one print. Row i of the first result is the partner of row i of the second.
-    """
-    ours, theirs = (_describe(one.canvases, one.scale) for one in (first, second))
-    found = jax.jit(candidates)(jax.tree.map(lambda values: values[0], ours), theirs)
-    (here,), (there,), (support,) = jax.device_get(found)
-    kept = support > 0.15 * support.max()
-    return first.canvases.minutiae[0, here[kept]], second.canvases.minutiae[0, there[kept]]
 
 
 def _by_size(features: LocalFeatures) -> np.ndarray:
