@@ -90,7 +90,7 @@ def may_show_several_fingers(ops: Operations, evidence: Evidence, scale: Grid = 
 
     It does not measure the lobes, so the second may be a joint or a thick sliver of a neighbour.
     """
-    xp = evidence.mask.__array_namespace__()
+    xp = evidence.flow.__array_namespace__()
     coarse = pool(pool(join(evidence.touched, evidence.flow)[None]))[0]
     coarse = xp.pad(coarse, [(1, 1), (1, 1), (0, 0)])
     cell_px, ridged_px = _LOBE_CELL_PX * scale, evidence.ridged_px * scale * scale

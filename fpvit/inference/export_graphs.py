@@ -231,7 +231,8 @@ def _from_pixels(
 
     def one(found: Findings, evidence: Evidence) -> tuple[Canvas, Array, Array, Array | None]:
         present = found.minutiae[:, 4] > 0
-        kinds = faint_kinds(Minutiae(*jnp.unstack(found.minutiae, axis=1)), present, evidence)
+        columns: Any = jnp.unstack(found.minutiae, axis=1)
+        kinds = faint_kinds(Minutiae(*columns), present, evidence)
         drawn = draw(found, found.minutiae, present.astype(jnp.float32), canvas)
         usable = passes_at_first_look(ops, evidence, (height * width).astype(jnp.float32))
         usable &= (present & _on_ridges(drawn.minutiae, drawn.mask)).sum() >= FEWEST_MINUTIAE

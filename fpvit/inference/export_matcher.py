@@ -316,7 +316,7 @@ def hard_images(height: int, width: int) -> np.ndarray:
         resized = Image.fromarray(np.float32(1 - image / paper)).resize(size)
         frame = Image.new("F", (width, height))
         frame.paste(resized, ((width - size[0]) // 2 + right_px, (height - size[1]) // 2))
-        return np.clip(frame, 0, 1)
+        return np.asarray(frame).clip(0, 1)
 
     beside = 1 - (1 - ink(stranger, right_px=130)) * (1 - 0.25 * ink(one, right_px=-40))
     inks = np.array([ink(one), ink(mate), ink(mate[60:160, 80:-80]), ink(mate, 1.4), beside])

@@ -10,7 +10,7 @@ from skimage import morphology
 import fpvit
 from fpvit.data.synthesis import non_prints
 from fpvit.front_ends import other_fingers
-from fpvit.front_ends.other_fingers import shows_several_fingers
+from fpvit.front_ends.other_fingers import may_show_several_fingers, shows_several_fingers
 from fpvit.front_ends.screening import passes
 from fpvit.front_ends.v2 import findings, survey
 from fpvit.front_ends.v2.grids import maximum_around
@@ -110,6 +110,13 @@ def test_two_fingers_are_several_but_a_sliver_or_a_crease_makes_no_second(front_
     assert outcome_of(creased, front_end).failure == ""
 
 
+def is_several(evidence):
+    """Gives the verdict on which fpvit and its graphs agree."""
+    verdict = shows_several_fingers(evidence)
+    assert may_show_several_fingers(NumpyOperations({}), evidence) == verdict
+    return verdict
+
+
 def test_the_sagging_sides_of_a_rolled_whorl_are_no_further_fingers():
     y, x = 4.0 * np.indices((160, 200))
     z = x + 1j * y
@@ -122,7 +129,7 @@ def test_the_sagging_sides_of_a_rolled_whorl_are_no_further_fingers():
     flow = np.stack([doubled.real, doubled.imag], -1) / np.abs(doubled)[..., None]
     whole = np.ones((160, 200, 1), np.float32)
     one = Evidence(*[0] * len(Evidence._fields))._replace(touched=whole, flow=flow, ridged_px=5e5)
-    assert not shows_several_fingers(one)
+    assert not is_several(one)
 
 
 def test_the_two_loops_of_a_long_whorl_are_one_finger():
@@ -131,10 +138,8 @@ def test_the_two_loops_of_a_long_whorl_are_one_finger():
     doubled, whole = np.exp(2j * np.angle(from_axis)), np.ones((136, 96, 1), np.float32)
     flow = np.stack([doubled.real, doubled.imag], -1)
     one = Evidence(*[0] * len(Evidence._fields))._replace(touched=whole, flow=flow, ridged_px=2e5)
-    assert not shows_several_fingers(one)
-    assert shows_several_fingers(
-        one._replace(touched=np.hstack([whole] * 2), flow=np.hstack([flow] * 2))
-    )
+    assert not is_several(one)
+    assert is_several(one._replace(touched=np.hstack([whole] * 2), flow=np.hstack([flow] * 2)))
 
 
 @pytest.mark.parametrize("true_ppi", [160, 250, 330, 750, 1000])
@@ -211,3 +216,21 @@ def test_one_hill_is_one_plateau_after_a_reconstruction():
             verdicts.append((other_fingers.is_one_hill(heights, 60, 24), count == 1))
     assert {(True, True), (False, False)} <= set(verdicts) and (True, False) not in verdicts
     assert verdicts.count((False, True)) < 0.05 * len(verdicts)
+
+
+def test_a_graph_finds_several_fingers_wherever_fpvit_does():
+    rng, verdicts = np.random.default_rng(0), []
+    for shape in shapes(1, 120):
+        touched = np.float32(shape.repeat(4, 0).repeat(4, 1))[..., None]
+        flow = ndimage.gaussian_filter(rng.normal(size=(*touched.shape[:2], 2)), (14, 14, 0))
+        flow = np.float32(flow / np.linalg.norm(flow, axis=-1, keepdims=True)) * touched
+        one = Evidence(*[0] * len(Evidence._fields))
+        one = one._replace(touched=touched, flow=flow, ridged_px=16 * touched.sum())
+        scale = rng.uniform(1, 1.5)
+        ours = shows_several_fingers(one, scale)
+        theirs = may_show_several_fingers(NumpyOperations({}), one, scale)
+        if ours != theirs:  # That takes a second lobe, which fpvit finds too small or straight.
+            heights = 16 * scale * ndimage.distance_transform_edt(ndimage.binary_fill_holes(shape))
+            assert theirs and not other_fingers.is_one_hill(heights, 60, 24)
+        verdicts.append(theirs)
+    assert 20 < sum(verdicts) < 40

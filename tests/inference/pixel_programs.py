@@ -7,15 +7,26 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from PIL import Image
 
 import fpvit
+from fpvit.cli.main import main
 from tests.support import ON_CPU
 
 MANUAL = (Path(__file__).parents[2] / "docs/export.md").read_text()
 NODE_MODULES = Path(__file__).with_name("node") / "node_modules"
 NO_NODE = "needs Node's packages: run npm ci --ignore-scripts --prefix tests/inference/node"
 _BARRED = "import sys; sys.modules.update(fpvit=None, jax=None, flax=None, scipy=None)\n"
+
+
+def exported(shared):
+    """Returns v2 in ONNX with its matcher. Whichever test process comes first exports it."""
+    out = shared / "with_matcher/model.onnx"
+    with FileLock(shared / "with_matcher.lock"):
+        if not out.exists():
+            assert not main(["export", "--model=v2", "--matcher", f"--out={out}"])
+    return out
 
 
 def run_program(language, folder, files):
