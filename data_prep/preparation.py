@@ -156,7 +156,8 @@ def plan_preparation(
         raise InputError(f"{source} holds shards already. Give the folder of the images.")
     listing = list_prints(source, options or ListingOptions())
     form = records.RecordForm(_canvas_of(listing, folder, canvas or {}), pictures)
-    return _plan_listing(listing, folder, form)
+    place = str(any_path(source).resolve())
+    return dataclasses.replace(_plan_listing(listing, folder, form), place=place)
 
 
 def _canvas_of(
@@ -325,8 +326,23 @@ def _claim(plan: DatasetPlan) -> None:
         raise InputError(
             f"{out} holds the unfinished shards of another command. Choose another --out."
         )
+    if begun and _is_of_other_images(begun, plan):
+        raise InputError(
+            f"{out} holds the unfinished shards of {begun.get('place') or 'other images'}. Choose "
+            "another --out, or delete that folder."
+        )
     origin = {key: plan.about[key] for key in ("layout", "input_digest", "synthetic")}
-    storage.write_document(out / BEGUN, _KIND, _VERSION, dataclasses.asdict(plan.form) | origin)
+    content = dataclasses.asdict(plan.form) | origin | {"place": plan.place}
+    storage.write_document(out / BEGUN, _KIND, _VERSION, content)
+
+
+def _is_of_other_images(begun: Mapping[str, Any], plan: DatasetPlan) -> bool:
+    """Tells whether a plan would replace others' shards. Its own images may move or be mended."""
+    if plan.place in (None, begun.get("place")):
+        return False
+    keeps_none = len(shard_writer.unwritten(plan.shards, plan.out)) == len(plan.shards)
+    is_other = keeps_none and begun["input_digest"] != plan.about["input_digest"]
+    return is_other and shard_writer.holds_finished_prints(plan.out)
 
 
 def _write_here(shards: Sequence[ShardPlan], workers: int | None) -> None:

@@ -253,6 +253,15 @@ def unwritten(shards: Sequence[ShardPlan], out: Path) -> list[int]:
         return [index for index, is_done in enumerate(done) if not is_done]
 
 
+def holds_finished_prints(out: Path) -> bool:
+    """Tells whether the unfinished work in a folder has a whole shard with any print."""
+    for receipt in (out / UNFINISHED).iterdir():
+        with contextlib.suppress(InputError, OSError):  # The folder holds other files too.
+            if storage.read_document(receipt, _KIND, _VERSION, ["labels"])["labels"]:
+                return True
+    return False
+
+
 def _is_receipted(shard: ShardPlan, size: int | None) -> bool:
     if size is None:
         return False
@@ -345,6 +354,7 @@ class DatasetPlan:
         about: The keys of fpvit.json that say where the prints come from.
         shards: The shards that the finished set in `out`, if there is one, does not have.
         before: That finished set.
+        place: Where the images are, if `out` may hold the unfinished shards of others.
     """
 
     out: Path
@@ -352,6 +362,7 @@ class DatasetPlan:
     about: dict[str, Any]
     shards: Sequence[ShardPlan]
     before: Dataset | None = None
+    place: str | None = None
 
     @property
     def can_grow(self) -> bool:

@@ -104,6 +104,25 @@ def test_a_stop_while_publishing_loses_nothing(few, tmp_path, stopped_in, monkey
     assert len(fpvit.prepare(few, tmp_path / "out").read(range(4))) == 4
 
 
+def test_unfinished_shards_give_way_only_to_their_own_images(few, prints, tmp_path, stopped_in):
+    def prepare(source):
+        return fpvit.prepare(source, tmp_path / "out", canvas=SMALL_CANVAS, workers=1)
+
+    save(np.full((200, 200), 255, np.uint8), tmp_path / "blank/1_1.png")
+    with pytest.raises(fpvit.InputError, match="the image is blank"):
+        prepare(tmp_path / "blank")  # This leaves nothing to lose.
+    with stopped_in("write_document"):
+        prepare(few)
+    before = {file: file.read_bytes() for file in tmp_path.glob("out/**/*") if file.is_file()}
+    with pytest.raises(fpvit.InputError, match=r"unfinished shards of \S*few\. Choose"):
+        prepare(prints)
+    assert all(file.read_bytes() == content for file, content in before.items())
+    (few / "000001_1.png").unlink()
+    with stopped_in("write_document"):
+        prepare(few)
+    assert len(prepare(few.rename(tmp_path / "moved"))) == 3
+
+
 def test_a_denied_read_is_tried_again(few, tmp_path, monkeypatch):
     def deny(*_, **__):
         raise PermissionError(13, "Permission denied")
