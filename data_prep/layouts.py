@@ -273,6 +273,7 @@ def _list_sd4(listing: Listing, images: Iterable[str]) -> None:
     captures: dict[str, _Copies] = {}
     for image, name in _named(listing, images, _SD4_NAME):
         captures.setdefault(name[0].lower(), []).append((image, name))
+        listing.skipped.pop(f"{os.path.splitext(image)[0]}.txt", None)  # It describes the print.
     for copies in captures.values():
         image, name = _first_copy(listing, copies)
         listing.add(image, name["finger"], sensor="rolled", ppi=500)

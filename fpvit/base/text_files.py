@@ -13,6 +13,12 @@ from fpvit.base.errors import InputError
 MAX_TABLE_BYTES = 1 << 30
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 50
+# Tables also come in these forms, each of which is known by its first bytes.
+_OTHER_KINDS = {
+    b"PK\x03": "a workbook or another zip file, and not text",
+    b"\xd0\xcf\x11": "an old Excel workbook, and not text",
+    b"\x1f\x8b\x08": "compressed with gzip, and not text",
+}
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.IGNORECASE)
 
 _log = logging.getLogger(__name__)
@@ -36,7 +42,9 @@ def read_lines(path: Path, max_bytes: int) -> Iterator[str]:
         with path.open(encoding="utf-8-sig", newline="") as text:
             yield from text
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8').") from None
+        with path.open("rb") as file:
+            kind = _OTHER_KINDS.get(file.read(3), "not UTF-8 text")
+        raise InputError(f"{path} is {kind}. Save it as UTF-8 ('CSV UTF-8').") from None
 
 
 @dataclass(frozen=True, slots=True)

@@ -90,7 +90,7 @@ def test_sd4(folders, tmp_path):
     assert {name: label[0] for name, label in labels(listing).items()} == {
         f"{card}{stem}": stem[:4] for card in "fs" for stem in ("0001_01", "0002_05", "0251_01")
     }
-    assert canvas_for(listing, {}).window_px == 512
+    assert canvas_for(listing, {}).window_px == 512 and not listing.skipped
 
 
 @pytest.mark.parametrize("letters", ["s", "fs"])
