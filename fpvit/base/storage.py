@@ -164,8 +164,8 @@ def atomic(
 
     Args:
         path: The file to write. If it replaces one, it takes over that file's mode and group.
-        public: Whether the umask decides who may read a new file, as it should for a model.
-            Otherwise only its owner may, from the first byte on.
+        public: Whether the umask decides who may read a new file, which is only for one that
+            holds nothing of the user's prints. Otherwise only its owner may, from the first byte.
         may_replace: Tells whether a file with other content that is at `path` when the block ends
             may be replaced. None, for a folder that the command has to itself, allows any.
     """
@@ -177,6 +177,8 @@ def atomic(
             yield scratch
             _require_same_or_replaceable(scratch, path, may_replace)
         return
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a device or a pipe. Give the name of a file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(path.parent.absolute())
     # The name says which process writes. It ends at random, since threads share a process number.
@@ -220,10 +222,11 @@ def never(path: Path) -> bool:
     return False
 
 
-def require_replaceable(path: Path, may_replace: MayReplace) -> None:
+def require_replaceable(path: Path, may_replace: MayReplace, what: str = "it") -> None:
     """Refuses a file at `path` that `may_replace` denies, or on which it raises an InputError.
 
     An empty file, such as one from `mktemp`, has nothing to lose. Only `never` protects it.
+    `what` names all that the user would have to delete.
     """
     if not path.exists() or (may_replace is not never and not path.stat().st_size):
         return
@@ -232,7 +235,7 @@ def require_replaceable(path: Path, may_replace: MayReplace) -> None:
             return
     raise InputError(
         f"{path} exists, and this command did not make it from the same input. Choose another "
-        "--out, or delete it."
+        f"--out, or delete {what}."
     )
 
 

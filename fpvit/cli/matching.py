@@ -59,9 +59,15 @@ def embed(
 ) -> None:
     """Turn images into embeddings, which are unit vectors that can be compared."""
     from fpvit.inference.embedder import read_saved
+    from fpvit.inference.extraction import open_model
     from fpvit.matching.matcher import require_codes
 
-    file = _output_file(out, ".npz", lambda old: read_saved(old).keys() <= _names_of(given))
+    def is_of_these_prints(old: Path) -> bool:
+        (made_by, vectors), identity = read_saved(old), open_model(model).identity
+        is_same_model = made_by == identity.name or identity.digest.startswith(made_by)
+        return is_same_model and vectors.keys() <= _names_of(given)
+
+    file = _output_file(out, ".npz", is_of_these_prints)
     embedder = fpvit.load(model, workers=workers)
     if bits:
         require_codes(embedder.width)

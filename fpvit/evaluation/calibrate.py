@@ -21,7 +21,7 @@ from fpvit.evaluation.intervals import rate_key
 from fpvit.evaluation.labelled import LabelledPrints
 from fpvit.evaluation.trials import ListedTrials, Owners
 from fpvit.evaluation.verification import FARS, allowed_errors, pair_counts
-from fpvit.inference.model import Model, load_model, new_bundle, require_no_other_files, save_model
+from fpvit.inference.model import Model, load_model, new_bundle, save_model
 from fpvit.inference.scoring import require_few_enough
 from fpvit.matching import local, matcher
 from fpvit.matching.matcher import CODES, EMBEDDING, MINUTIAE, RERANK, Calibration
@@ -56,7 +56,7 @@ def calibrate(
     threshold is lowered only as far as the number of people in `data` can support.
 
     Args:
-        data: Dataset, a labelled folder or a manifest, of fingers that the model has not seen.
+        data: Shards, a labelled folder or a manifest, of fingers that the model has not seen.
         out: The folder for the new bundle.
         model: A model, as for `fpvit.load`.
         options: What you know about the images in `data`.
@@ -70,7 +70,6 @@ def calibrate(
     out, loaded = any_path(out), load_model(model)
     with new_bundle(out):
         result = calibrated(loaded, any_path(data), options or ListingOptions(), workers, cautious)
-        require_no_other_files(out)  # A bucket has no lock, so another run may have finished.
         save_model(result, out, is_new=True)
     return out
 

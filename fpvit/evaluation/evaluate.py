@@ -71,7 +71,7 @@ def evaluate(
     """Measures models and other matchers on pairs of labelled prints, with 95% intervals.
 
     Args:
-        data: Dataset, a labelled folder or a manifest. Score files can be evaluated without it.
+        data: Shards, a labelled folder or a manifest. Score files can be evaluated without it.
         out: The folder for metrics.json, report.html, and the tables, plots and curves.
         models: One or more models, each as for `fpvit.load`. If there is none, the default model
             is measured, unless only score files are asked for.
@@ -124,7 +124,7 @@ def evaluate(
         require_same_model(model)
     size = 4 * len(tested.compared.names) ** 2 * len(loaded) if tested and saves_matrix else 0
     places = [side.path for side in tested.sides] if tested else score_paths
-    is_same = functools.partial(_is_report_on, places, tested)
+    is_same = functools.partial(_is_report_on, places, tested, score_paths)
     hosts.on_writer(lambda: require_own_files(out / METRICS, is_same, REPORT_FILES))
     hosts.on_writer(lambda: _make_room(out, size))
 
@@ -277,23 +277,25 @@ def _write_matrix_rows(
     storage.write_document(folder / "prints.json", "fpvit matrix rows", 1, rows, may_replace)
 
 
-def _is_report_on(places: list[Path], tested: TestedPrints | None, file: Path) -> bool:
-    """Tells whether a metrics.json is of these prints, or without any, of these score files.
+def _is_report_on(
+    places: list[Path], tested: TestedPrints | None, score_paths: list[Path], file: Path
+) -> bool:
+    """Tells whether a metrics.json is of these prints, which may have moved or changed in place.
 
-    They may have moved, or else have changed in their place.
+    If either report has no prints, they must have a score file in common.
     """
     old = read_metrics(file)
     made_by = old.get("provenance", {})
     if made_by.get("places") == [str(path.resolve()) for path in places]:
         return True
     sides = [side for side in (old["data"], old.get("gallery")) if side]
-    if tested:
-        now = [side for side in tested.described().values() if side]
-        if sides and "identity" not in sides[0]:  # The oldest reports have only a name and counts.
-            return len(now) == 1 and sides[0].items() <= now[0].items()
-        return [side["identity"] for side in sides] == [side["identity"] for side in now]
-    digests = {origin["sha256"] for origin in made_by.get("systems", {}).values()}
-    return not sides and bool(digests) and digests <= set(map(sha256_of, places))
+    if not (tested and sides):
+        digests = {origin["sha256"] for origin in made_by.get("systems", {}).values()}
+        return not digests.isdisjoint(map(sha256_of, score_paths))
+    now = [side for side in tested.described().values() if side]
+    if "identity" not in sides[0]:  # The oldest reports have only a name and counts.
+        return len(now) == 1 and sides[0].items() <= now[0].items()
+    return [side["identity"] for side in sides] == [side["identity"] for side in now]
 
 
 def _make_room(out: Path, size: int) -> None:

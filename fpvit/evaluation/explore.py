@@ -1,6 +1,7 @@
 """Measures models on labelled prints for the explorer, and draws where each model looks."""
 
 import functools
+import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,7 @@ from fpvit.base.errors import InputError
 from fpvit.base.storage import (
     StrPath,
     any_path,
+    make_document,
     never,
     read_document,
     require_replaceable,
@@ -34,7 +36,7 @@ from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
 from fpvit.evaluation.systems import Result, paired_differences
 from fpvit.evaluation.tables import summary_text, warning_lines
 from fpvit.front_ends.resolver import PrintOptions, Prints, find_sources, takes_options
-from fpvit.front_ends.sources import OutcomeCounts, make_canvases
+from fpvit.front_ends.sources import OutcomeCounts, make_canvases, scan_of
 from fpvit.inference.explanations import attention_map, occlusion_saliency, share_used, vit_in
 from fpvit.inference.extraction import open_model
 from fpvit.inference.model import Model, load_model
@@ -90,7 +92,7 @@ class Exploration(Result):
         """Writes the explorer as one HTML file, which needs no server and no network.
 
         Args:
-            out: The file to write. If it exists, it must be a page of the same data and models.
+            out: The file to write. If it exists, it must be a page of the same data.
 
         Returns:
             Its path.
@@ -129,7 +131,7 @@ def explore(
     """Measures models on labelled prints, for a page on which to click through their errors.
 
     Args:
-        data: Dataset, a labelled folder or a manifest. If it is left out, the first model must be
+        data: Shards, a labelled folder or a manifest. If it is left out, the first model must be
             a workdir, and the prints are those that its run held out.
         model: One model or up to six, each as for `fpvit.load`.
         out: An HTML file to write the page to, as the result's `save` does.
@@ -155,7 +157,7 @@ def explore(
         raise InputError(f"Explore at most {_MOST_MODELS} models. 'fpvit evaluate' takes more.")
     if data is None and chosen[0].label:
         raise InputError(f"Give labelled prints for {chosen[0].label}. Only a workdir has its own.")
-    origin = origin_of(data, chosen)
+    origin = origin_of(chosen[0].path if data is None else data)
     if out is not None:
         require_replaceable(any_path(out), functools.partial(is_page_of, origin))
         require_writable(any_path(out).parent)
@@ -232,11 +234,11 @@ def explain(
 
     Args:
         prints: One print, a folder of images, or any iterable of those.
-        out: The folder for the pictures and explanation.json.
+        out: The folder for the pictures and explanation.json, which keeps its other prints.
         models: One or more models, each as for `fpvit.load`.
 
     Returns:
-        The content of explanation.json.
+        The content of explanation.json, as far as it is about these prints.
     """
     out, chosen = any_path(out), choose_models(models) or choose_models(None)
     sources = find_sources(prints, options)
@@ -246,11 +248,7 @@ def explain(
         )
     files = {source.name: _file_of(source.name) for source in sources}
     document = out / "explanation.json"
-
-    def is_of_these(old: Path) -> bool:
-        return read_document(old, _EXPLANATION, 1, ["prints"])["prints"].keys() <= files.keys()
-
-    require_replaceable(document, is_of_these)
+    earlier = _explained_in(document)
     loaded = {name: load_model(path) for path, name in system_names(chosen, []).items()}
     settings = list(dict.fromkeys(model.canvas for model in loaded.values()))
     counts, entries = OutcomeCounts(), {}
@@ -263,11 +261,26 @@ def explain(
             continue
         canvases = {one: outcome.product for one, outcome in made.items() if outcome.product}
         figure, shares = _plot_explained(source.name, loaded, canvases)
-        write_bytes(out / files[source.name], render(figure, "png"), may_replace=never)
-        entries[source.name] = {"picture": files[source.name], "share_of_print": shares}
+        file, grey = files[source.name], scan_of(source).grey
+        pixels = hashlib.sha256(grey.tobytes()).hexdigest()
+        # The oldest documents know a print by its name alone.
+        is_same = source.name in earlier and earlier[source.name].get("pixels") in (None, pixels)
+        write_bytes(out / file, render(figure, "png"), may_replace=None if is_same else never)
+        entries[source.name] = {"picture": file, "pixels": pixels, "share_of_print": shares}
     counts.report()
-    content = {"prints": entries, "failed": counts.failed}
-    return write_document(document, _EXPLANATION, 1, content, is_of_these)
+    content, before = {"prints": entries, "failed": counts.failed}, _explained_in(document)
+    whole = content | {"prints": before | entries}
+    write_document(document, _EXPLANATION, 1, whole, lambda old: _explained_in(old) == before)
+    return make_document(_EXPLANATION, 1, content)
+
+
+def _explained_in(document: Path) -> dict[str, Any]:
+    """Returns the prints of an explanation.json, if there is one, and refuses any other file."""
+    try:
+        return dict(read_document(document, _EXPLANATION, 1, ["prints"])["prints"])
+    except (FileNotFoundError, InputError):
+        require_replaceable(document, never)
+        return {}
 
 
 def _file_of(name: str) -> str:

@@ -10,8 +10,8 @@ import functools
 import hashlib
 import importlib.resources
 import io
-import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,7 +31,7 @@ from fpvit.evaluation.systems import Entry, Result, error_points
 from fpvit.evaluation.trials import ListedTrials, Owners, every_pair
 from fpvit.evaluation.verification import FARS, Roc
 from fpvit.inference.explanations import agreeing_minutiae, attention_map, occlusion_saliency
-from fpvit.inference.model_files import BaseModel, ModelChoice
+from fpvit.inference.model_files import BaseModel
 from fpvit.inference.scoring import as_cell
 from fpvit.matching.features import READS, used_minutiae
 from fpvit.networks.vit import ViT
@@ -240,13 +240,9 @@ class _Drawings:
         return {"picture": len(self.images) - 1}
 
 
-def origin_of(data: StrPath | None, models: Sequence[ModelChoice]) -> str:
-    """Returns the digest by which a page is known as that of some data and models."""
-    places = [
-        data and absolute(str(any_path(data))),
-        *sorted(m.label or absolute(str(m.path)) for m in models),
-    ]
-    return hashlib.sha256(json.dumps(places).encode()).hexdigest()
+def origin_of(data: StrPath) -> str:
+    """Returns the digest by which a page is known as that of some prints, or of a run's."""
+    return hashlib.sha256(os.fsencode(absolute(str(any_path(data))))).hexdigest()
 
 
 def is_page_of(origin: str, path: Path) -> bool:

@@ -95,11 +95,12 @@ def write_evaluation(
 
 def require_own_files(document: Path, is_same: MayReplace, names: Iterable[str]) -> None:
     """Refuses files of these names beside a document, unless `is_same` accepts that document."""
+    what = "it and any tables, plots and pages that came with it"
     if document.exists():
-        require_replaceable(document, is_same)
+        require_replaceable(document, is_same, what)
     else:
         for name in sizes_of(document.parent, names):
-            require_replaceable(document.parent / name, never)
+            require_replaceable(document.parent / name, never, what)
 
 
 def read_metrics(file: Path) -> dict[str, Any]:

@@ -124,7 +124,7 @@ class Tabulation:
         """Writes the tables as CSV, Markdown and LaTeX, the plots as SVG and PDF, and their points.
 
         Args:
-            out: The folder for them. Any tables there must be of some of these runs.
+            out: The folder for them. Any tables there must have one of these runs.
 
         Returns:
             That folder.
@@ -219,7 +219,7 @@ def _require_own_folder(out: Path, runs: list[str]) -> None:
 
 
 def _is_of(runs: list[str], document: Path) -> bool:
-    return set(read_document(document, _KIND, _VERSION, ["runs"])["runs"]) <= set(runs)
+    return not set(runs).isdisjoint(read_document(document, _KIND, _VERSION, ["runs"])["runs"])
 
 
 def _runs_in(path: Path) -> list[tuple[Path, str]]:

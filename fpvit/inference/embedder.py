@@ -127,18 +127,19 @@ class Embeddings:
             )
 
     def _includes(self, file: Path) -> bool:
-        saved, rows = read_saved(file), {name: row for row, name in enumerate(self.names)}
+        (_, saved), rows = read_saved(file), {name: row for row, name in enumerate(self.names)}
         return all(
             name in rows and is_same_print(vector, self.embeddings[rows[name]])
             for name, vector in saved.items()
         )
 
 
-def read_saved(file: Path) -> dict[str, np.ndarray]:
-    """Returns the vectors of a file that `Embeddings.save` wrote, by name."""
+def read_saved(file: Path) -> tuple[str, dict[str, np.ndarray]]:
+    """Returns the model of a file that `Embeddings.save` wrote, and its vectors by name."""
     with naming_damage(file):
         arrays = read_npz(file)
-        return dict(zip(arrays["names"].tolist(), arrays["embeddings"], strict=True))
+        vectors = zip(arrays["names"].tolist(), arrays["embeddings"], strict=True)
+        return str(arrays.get("model", "")), dict(vectors)  # The oldest files name no model.
 
 
 class Embedder:

@@ -163,9 +163,7 @@ def _make_durable(link: sqlite3.Connection) -> None:
     """Makes a commit outlast a power cut. By default, the journal's removal is not synced."""
     with contextlib.suppress(UnicodeDecodeError):  # `Store` names this damage to the tables.
         link.execute("PRAGMA synchronous = EXTRA")
-    link.execute(
-        "PRAGMA fullfsync = ON"
-    )  # A plain sync on macOS leaves the data in the drive's cache.
+    link.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the drive's cache.
 
 
 def holds_gallery(path: Path) -> bool:

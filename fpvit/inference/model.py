@@ -138,7 +138,7 @@ def save_model(model: Model, folder: Path, *, is_new: bool = False) -> None:
         require_no_other_files(folder)
     may_replace = storage.never if is_new else None
     for name, content in files.items():
-        storage.write_bytes(folder / name, content, public=True, may_replace=may_replace)
+        storage.write_bytes(folder / name, content, may_replace=may_replace)
     for old in folder.glob(_WEIGHTS):
         if old.name not in files:
             old.unlink()

@@ -65,6 +65,13 @@ def test_a_new_file_is_private_from_its_first_byte_unless_it_is_public(tmp_path)
     assert (mode_of(tmp_path / "private"), mode_of(tmp_path / "public")) == (0o600, mode_of(plain))
 
 
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(fpvit.InputError, match="is a device or a pipe"):
+        storage.write_bytes(pipe, b"new")
+    assert pipe.is_fifo()
+
+
 @pytest.mark.parametrize("public", [False, True])
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o444])
 def test_a_replaced_file_keeps_its_mode_and_group(mode, public, tmp_path):

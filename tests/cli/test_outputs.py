@@ -84,6 +84,16 @@ def test_a_file_of_other_prints_is_refused_before_the_work(line, monkeypatch):
     assert written(line, "ann") == 2
 
 
+def test_vectors_of_another_model_are_refused_before_the_work(monkeypatch):
+    assert written("embed --out x.npz", "ann") == 0
+    saved = dict(np.load("x.npz"))
+    np.savez("x.npz", **{name: saved[name] for name in saved.keys() - {"model"}})
+    assert written("embed --out x.npz", "ann") == 0
+    np.savez("x.npz", **saved | {"model": "v1"})
+    monkeypatch.setattr(embedder, "extract", None)
+    assert written("embed --out x.npz", "ann") == 2
+
+
 def test_a_template_that_another_machine_rounded_is_replaced():
     loaded = fpvit.load("v2", workers=1)
     rounded = loaded.template("ann/1.png")
@@ -126,10 +136,12 @@ def test_a_report_replaces_only_one_of_the_same_input(with_prints, undrawn):
     Path("ann").rename("moved"), Path("ann.csv").rename("moved.csv")
     assert status_of(f"{ann.replace('ann', 'moved')} --out out") == 0
     if with_prints:
+        for line in ("evaluate --scores moved.csv", "evaluate moved --scores moved.csv"):
+            assert status_of(f"{line} --out out") == 0
         return
     assert status_of(f"{bob} --out bobs") == status_of("tabulate out --out table") == 0
     assert status_of("tabulate bobs --out table") == status_of(f"{bob} --out table") == 2
-    assert status_of("tabulate out bobs --out table") == 0
+    assert status_of("tabulate out bobs --out table") == status_of("tabulate bobs --out table") == 0
 
 
 def test_shards_are_written_and_read_in_a_folder_whose_name_is_no_utf8():
@@ -150,6 +162,19 @@ def test_a_model_takes_the_place_of_no_other_weights(run):
     with pytest.raises(fpvit.InputError, match="holds a model already"), new_bundle(folder):
         shutil.copytree(run / "model", folder, dirs_exist_ok=True)
         save_model(model, folder, is_new=True)
+
+
+def test_a_trained_model_is_private(run):
+    from fpvit.inference.model import load_model, save_model
+
+    save_model(load_model(run), Path("out"))
+    assert set(map(mode_of, Path("out").iterdir())) == {0o600}
+
+
+def test_a_workbook_is_named_where_a_table_is_wanted(capsys):
+    shutil.move(shutil.make_archive("scores", "zip", "ann"), "scores.xlsx")
+    assert status_of("evaluate --scores scores.xlsx --out out") == 2
+    assert "is a workbook" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -228,6 +253,4 @@ def test_every_command_stores_privately_in_a_folder_with_an_odd_name(tmp_path, b
     for file in filter(Path.is_file, set(home.rglob("*")) - old):
         folders = file.parents[: -len(home.parts)]
         is_open = mode_of(file) & 0o004 and all(mode_of(one) & 0o001 for one in folders)
-        is_model = file.name.startswith((f"{ODD}graph", "weights-", "model.", "export.", "golden."))
-        is_log = "tensorboard" in file.parts or file.name == "README.md"
-        assert is_log or bool(is_open) == is_model, file
+        assert "tensorboard" in file.parts or not is_open, file

@@ -170,9 +170,13 @@ def test_explain_draws_each_print_and_lists_those_that_fail(prints, run, grey, t
     assert np.ptp(np.asarray(Image.open(out / entry["picture"]).convert("L"))) > 200
     with pytest.raises(fpvit.InputError, match="holds no images"):
         fpvit.embed(out, run)
+    assert list(fpvit.explain(fpvit.Fingerprint(grey, name="new"), out, run)["prints"]) == ["new"]
+    assert json.loads((out / "explanation.json").read_text())["prints"]["000001_1"] == entry
+    (out / entry["picture"]).write_text("as another model drew it")
     assert main(list(map(str, line))) == 0
-    for name in ("another name", "000001_1"):
-        with pytest.raises(fpvit.InputError, match="did not make it from the same input"):
-            fpvit.explain(fpvit.Fingerprint(grey, name=name), out, run)
+    with pytest.raises(fpvit.InputError, match="did not make it from the same input"):
+        fpvit.explain(fpvit.Fingerprint(grey, name="000001_1"), out, run)
+    (out / "explanation.json").write_text("mine")
+    assert main(list(map(str, line))) == 2
     with pytest.raises(fpvit.InputError, match="outside the output folder"):
         fpvit.explain(fpvit.Fingerprint(grey, name="../x"), out, run)

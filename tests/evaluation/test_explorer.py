@@ -367,13 +367,14 @@ def test_the_command_writes_a_private_page_with_no_picture(
         assert kept == ["name,finger", f'"{MISFILED}","000005"', f'"{BLANK}","exclude"']
 
 
-def test_a_page_replaces_only_a_page_of_the_same_data_and_models(explored, manifest, tmp_path):
+def test_a_page_replaces_only_a_page_of_the_same_data(explored, manifest, tmp_path):
     out = explored.save(tmp_path / "page.html")
     out.write_bytes(out.read_bytes()[:1000])
     assert explored.save(out).stat().st_size > 1000
     for other in (out, manifest, tmp_path):
         with pytest.raises(fpvit.InputError, match="Choose another --out"):
-            fpvit.explore(manifest, "v2", out=other)
+            fpvit.explore(manifest.parent, "v2", out=other)
+    assert explorer_page.is_page_of(explorer_page.origin_of(manifest), out)
 
 
 def test_pictures_shrink_until_the_page_is_within_its_limit(explored, monkeypatch):
