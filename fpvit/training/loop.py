@@ -122,7 +122,8 @@ def train(
 
     Returns:
         The folder of the trained model. It has the weights of the checkpoint with the lowest
-        validation EER, unless `validation.keep_best` is off. For a sweep, it is `workdir`.
+        validation EER. With `validation.keep_best` off, it has the latest that are no worse than
+        those of `init_from`. For a sweep, it is `workdir`.
     """
     if not dry_run and (for_device, save_program, save_compiled) != (None, None, None):
         raise InputError("--for, --save-program and --save-compiled need --dry-run.")
@@ -265,37 +266,22 @@ class Loop:
                 raise deadline.Terminated(last)
         if last < total:
             raise deadline.OutOfTime
-        self._warn_if_start_was_best()
+        is_tuned = self.origin["before"] is not None
+        if is_tuned and self.logs and runs.read_training(self.workdir)["step"] == 0:
+            _log.warning(
+                "No checkpoint had as low an EER as step 0, so the model is unchanged. The last "
+                "weights are in %s.",
+                self.workdir / runs.CHECKPOINTS / str(total),
+            )
 
     def _begin(self, state: State) -> None:
-        """Validates step 0. In fine-tuning, that is the first candidate for the best model."""
+        """Validates step 0. In fine-tuning, that is the model until a checkpoint is as good."""
         network = self.trainer.network(state)
         values = self._validate(network, 0)
-        is_candidate = self.origin["before"] is not None and self._keeps_best
-        if is_candidate and self.validator.criterion(values) is not None:
+        if self.origin["before"] is not None and self.validator.criterion(values) is not None:
             hosts.on_writer(lambda: self._record(0, values, self._model(network, 0, values)))
         else:
             self._log(0, values)
-
-    def _warn_if_start_was_best(self) -> None:
-        if self.origin["before"] is None or not self.logs:
-            return
-        eers = {entry["step"]: self.validator.criterion(entry) for entry in self.logs.entries}
-        start, later = eers.pop(0, None), [eer for eer in eers.values() if eer is not None]
-        if start is None or not later:
-            return
-        if runs.read_training(self.workdir)["step"] == 0:
-            _log.warning("No checkpoint had as low an EER as step 0, so the model is unchanged.")
-        elif not self._keeps_best and start < later[-1]:
-            _log.warning(
-                "The model's EER is %.2f%%, and before this run it was %.2f%%. With "
-                "--config.validation.keep_best=true, a run keeps its best weights.",
-                *(100 * later[-1], 100 * start),
-            )
-
-    @property
-    def _keeps_best(self) -> bool:
-        return self.trainer.config.validation.keep_best or bool(self.validator.chosen_on)
 
     def _advance(
         self, state: State, batches: Iterator[Canvas], sigterm: Callable[[], bool], bar: tqdm
@@ -392,15 +378,26 @@ class Loop:
         """Logs a checkpoint's step, and exports `model` unless an earlier one is to be kept."""
         assert self.logs
         eer = self.validator.criterion(values)
-        earlier = [self.validator.criterion(entry) for entry in self.logs.entries if entry["step"]]
-        # This stands for step 0 if that was exported, and for a line that a damaged log has lost.
-        earlier.append(self._exported_eer(step))
-        beaten = eer is not None and any(other < eer for other in earlier if other is not None)
+        is_beaten = eer is not None and eer > self._eer_to_reach(step)
         with naming_failed_writes(self.workdir):
-            if model and not (beaten and self._keeps_best):
+            if model and not is_beaten:
                 save_model(model, self.workdir / IN_WORKDIR)
             self.logs.write(step, values)
             self.logs.publish()
+
+    def _eer_to_reach(self, step: int) -> float:
+        """Returns the highest EER with which `step` replaces the workdir's model."""
+        assert self.logs
+        eers = {entry["step"]: self.validator.criterion(entry) for entry in self.logs.entries}
+        start, exported = eers.pop(0, None), self._exported_eer(step)
+        if self.trainer.config.validation.keep_best or self.validator.chosen_on:
+            # The model stands for step 0 of fine-tuning, and for a line that a damaged log lost.
+            known = [eer for eer in (*eers.values(), exported) if eer is not None]
+            return min(known, default=math.inf)
+        if self.origin["before"] is None or start is None or exported is None:
+            return math.inf
+        # A run that an earlier release began did not export its start, and may have a worse model.
+        return max(start, exported)
 
     def _exported_eer(self, step: int) -> float | None:
         """Returns the EER by which the workdir's model was chosen, if it is from before `step`."""
