@@ -18,7 +18,7 @@ from fpvit.base.storage import StrPath, any_path, as_paths, read_document, write
 from fpvit.base.terminal import columns
 from fpvit.evaluation.error_plots import plot_curves, plots_of
 from fpvit.evaluation.evaluate import command_line, of_model, versions
-from fpvit.evaluation.labelled import Selection, TestedPrints, held_out_prints
+from fpvit.evaluation.labelled import LabelledPrints, Selection, TestedPrints, held_out_prints
 from fpvit.evaluation.measuring import Evaluation, ModelScores, system_names
 from fpvit.evaluation.protocols import ALL
 from fpvit.evaluation.report import (
@@ -45,10 +45,12 @@ from fpvit.inference.model import load_model
 from fpvit.inference.model_files import ModelChoice, holds_model
 from fpvit.inference.runs import (
     DIVERGED,
+    EER,
     FINISHED,
     SWEEP,
+    UNFINISHED,
     holds_run,
-    read_run,
+    is_finished,
     read_training,
     sweep_states,
     validation_eers,
@@ -62,7 +64,10 @@ _SEED = re.compile(r"(^|(?<=/)|,)seed=\d+$")  # A sweep ends the name of a run i
 _OF_ONE_RUN = (
     *("seed", "step", "optimizer.extensions", "input.workers", "input.cache"),
     *("log_every", "checkpoint_minutes", "keep_checkpoints"),
+    *("attention", "resampling", "mesh.fsdp", "remat"),
 )
+_SPLIT = ("validation.share", "validation.max_fingers", "validation.seed", "fold")
+_PAIRS = "pairs"  # Under this key, a run's config says what it was measured on.
 _COLUMNS = {"EER": "eer", **tar_columns(["0.01", "0.001"])}
 
 _log = logging.getLogger(__name__)
@@ -158,7 +163,8 @@ def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> T
 
     Args:
         runs: Folders that `evaluate` wrote, workdirs or sweeps. The model of a run is measured on
-            the fingers that its run held out.
+            the fingers that its run held out. If those are gone or in several data sets, it has
+            only the EER that the run logged.
         out: A folder for the tables, the plots and their points.
 
     Returns:
@@ -174,6 +180,8 @@ def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> T
     if out is not None:
         _require_own_folder(any_path(out), places)
     labels = system_names([ModelChoice(path) for path, _ in found], [])
+    are_sweeps = list(map(SWEEP.is_in, paths))
+    swept = {key for path in filter(SWEEP.is_in, paths) for key in SWEEP.read(path)["keys"].split()}
     reports, seeds, tests = {}, [], dict[str, str]()
     for path, label in labels.items():
         if states[path] != FINISHED:
@@ -182,22 +190,22 @@ def tabulate(runs: StrPath | Iterable[StrPath], out: StrPath | None = None) -> T
         elif (path / METRICS).is_file():
             reports[label] = read_evaluation(path / METRICS)
             with naming_damage(path / METRICS, "Evaluate again."):
-                seeds += _seeds_in(label, reports[label], {})
+                seeds += _seeds_in(label, reports[label])
         else:
-            eers = validation_eers(read_training(path))
-            validated = {f"EER of {name}": eer for name, eer in eers.items()}
-            if validated and not _has_held_out(path):
-                seeds.append(_Run(label, of_model(load_model(path), path)["config"], validated))
-                continue
-            reports[label] = _measured(path, label)
-            seeds += _seeds_in(label, reports[label], validated)
-            tests.setdefault(reports[label][1][label]["measured_on"], label)
+            report, run = _of_workdir(path, label)
+            seeds.append(run)
+            if report:
+                reports[label] = report
+            if "EER" in run.rates:
+                tests.setdefault(run.config[_PAIRS], label)
     with naming_damage(" or ".join(map(str, paths)), "Evaluate again."):
-        tabulation = _merge_reports(reports, any(map(SWEEP.is_in, paths)))
+        # A sweep has too many pairs of runs, and its seeds tell more of what is chance.
+        tabulation = _merge_reports(reports, with_differences=not any(are_sweeps))
     tabulation.runs.extend(places)
-    groups = _grouped_by_config(seeds)
+    groups = _grouped_by_config(seeds, swept)
     has_news = any(len(one["runs"]) > 1 or one["rates"].keys() - _COLUMNS for one in groups)
-    tabulation.metrics["seeds"] = groups if has_news or tabulation.metrics["is_sweep"] else []
+    tabulation.metrics["seeds"] = groups if has_news or swept or len(reports) < len(labels) else []
+    tabulation.metrics["is_sweep"] = all(are_sweeps)
     if len(tests) > 1:
         _log.warning(
             "The runs %s and %s held out different fingers, so their figures cannot be compared. "
@@ -231,16 +239,34 @@ def _runs_in(path: Path) -> list[tuple[Path, str]]:
     return [(path, FINISHED)]
 
 
-def _has_held_out(workdir: Path) -> bool:
-    """Tells whether a run held fingers out. Of a bare model, `held_out_prints` says more."""
-    if not holds_run(workdir):
-        return True
-    run = read_run(workdir)
-    return run.get("fold") is not None or run["config"]["validation"]["share"] > 0
+def _of_workdir(path: Path, name: str) -> tuple[Report | None, _Run]:
+    """Measures a run's model on its held-out fingers, or else takes the EER that the run logged."""
+    training = read_training(path)
+    rates = {f"EER of {folder}": eer for folder, eer in validation_eers(training).items()}
+    try:
+        prints = held_out_prints(path)
+    except InputError:
+        if training.get(EER) is not None:
+            rates = {"EER": training[EER]} | rates
+        if not (rates and holds_run(path)):
+            raise
+        config = of_model(load_model(path), path)["config"]
+        split = [config.get(key) for key in _SPLIT]
+        report, run = (
+            None,
+            _Run(name, config | {_PAIRS: f"{training['data_identity']} {split}"}, {}),
+        )
+    else:
+        report = _measured(path, name, prints)
+        (run,) = _seeds_in(name, report)
+    if holds_run(path) and not is_finished(path):
+        _log.warning("The run %s has not finished, so it is not averaged with other seeds.", name)
+        run.config[UNFINISHED] = name
+    return report, run._replace(rates=run.rates | rates)
 
 
-def _measured(workdir: Path, name: str) -> Report:
-    tested, model = TestedPrints([held_out_prints(workdir)], Selection()), load_model(workdir)
+def _measured(workdir: Path, name: str, prints: LabelledPrints) -> Report:
+    tested, model = TestedPrints([prints], Selection()), load_model(workdir)
     scores = ModelScores(tested.adopt_canvas(model, name, EMBEDDING), tested, EMBEDDING)
     evaluation = Evaluation(tested, seed=0)
     evaluation.add_model(name, scores)
@@ -248,7 +274,7 @@ def _measured(workdir: Path, name: str) -> Report:
     return evaluation.report(ALL, made_by | {"systems": {name: of_model(model, workdir)}})
 
 
-def _merge_reports(reports: Mapping[str, Report], is_sweep: bool) -> Tabulation:
+def _merge_reports(reports: Mapping[str, Report], with_differences: bool) -> Tabulation:
     """Joins the systems of some reports. One is named after its report too, unless it is alone."""
     systems, curves, origins = {}, {}, {}
     for label, (metrics, own) in reports.items():
@@ -268,30 +294,32 @@ def _merge_reports(reports: Mapping[str, Report], is_sweep: bool) -> Tabulation:
     merged = {
         "protocol": protocols.pop() if len(protocols) == 1 else None,
         "systems": systems,
-        "is_sweep": is_sweep,
-        # A sweep has too many pairs of runs, and its seeds tell more of what is chance.
-        "differences": [] if is_sweep else paired_differences(estimates, measured_on),
+        "differences": paired_differences(estimates, measured_on) if with_differences else [],
         "provenance": {"systems": origins},
         "reports": {label: metrics for label, (metrics, _) in reports.items()},
     }
     return Tabulation(merged, curves)
 
 
-def _seeds_in(label: str, report: Report, validated: Mapping[str, float]) -> list[_Run]:
+def _seeds_in(label: str, report: Report) -> list[_Run]:
     """Returns each system of a report that was trained with a known seed."""
     found, (metrics, curves) = [], report
     for name, origin in metrics.get("provenance", {}).get("systems", {}).items():
         if "seed" in origin.get("config", {}) and (entry := metrics["systems"].get(name)):
             rates = {title: value_at(entry, path) for title, path in _COLUMNS.items()}
             rates = {title: rate for title, rate in rates.items() if rate is not None}
-            test = {"scoring": entry["scoring"], "pairs": curves.get(name, {}).get("measured_on")}
+            test = {"scoring": entry["scoring"], _PAIRS: curves.get(name, {}).get("measured_on")}
             shown = label if name == label else f"{label}: {name}"
-            found.append(_Run(shown, origin["config"] | test, rates | dict(validated)))
+            found.append(_Run(shown, origin["config"] | test, rates))
     return found
 
 
-def _grouped_by_config(runs: Sequence[_Run]) -> list[dict[str, Any]]:
-    """Returns the mean and the sample deviation of each config's rates over its seeds."""
+def _grouped_by_config(runs: Sequence[_Run], swept: set[str]) -> list[dict[str, Any]]:
+    """Returns the mean and the sample deviation of each config's rates over its seeds.
+
+    The names of a sweep's runs hold only the `swept` keys, so any others that differ are added.
+    """
+    unnamed = sorted(_differing_keys(runs) - swept) if swept else []
     groups: list[list[_Run]] = []
     for run in sorted(runs, key=lambda run: run.state != FINISHED):
         if own := next((one for one in groups if _is_another_seed(run, one)), None):
@@ -308,15 +336,23 @@ def _grouped_by_config(runs: Sequence[_Run]) -> list[dict[str, Any]]:
                 deviation = statistics.stdev(values) if len(values) > 1 else None
                 rates[title] = {"mean": statistics.fmean(values), "deviation": deviation}
         names = dict.fromkeys(_SEED.sub("", run.name) or "all seeds" for run in group)
+        more = [f"{key}={group[0].config[key]}" for key in unnamed if group[0].config]
         entries.append(
             {
-                "name": ", ".join(names),
+                "name": ", ".join([*names, *more]),
                 "runs": [run.name for run in finished],
                 "diverged": [run.name for run in group if run.state == DIVERGED],
                 "rates": rates,
             }
         )
     return entries
+
+
+def _differing_keys(runs: Sequence[_Run]) -> set[str]:
+    """Returns the keys that all the finished runs have, and that can set their results apart."""
+    configs = [run.config for run in runs if run.config]
+    keys = set.intersection(*map(set, configs)) - {*_OF_ONE_RUN, _PAIRS} if configs else set()
+    return {key for key in keys if any(one[key] != configs[0][key] for one in configs)}
 
 
 def _is_another_seed(run: _Run, group: Sequence[_Run]) -> bool:

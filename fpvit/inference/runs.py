@@ -226,10 +226,10 @@ def sweep_states(folder: Path) -> dict[str, str]:
     """Tells of each run of a sweep, by the name of its folder, how far it has come."""
     states = {}
     for name, run in SWEEP.read(folder)["runs"].items():
-        if run.get(DIVERGED):
-            states[name] = DIVERGED
+        if is_finished(folder / name):  # A run that diverged may since have been finished by hand.
+            states[name] = FINISHED
         else:
-            states[name] = FINISHED if is_finished(folder / name) else UNFINISHED
+            states[name] = DIVERGED if run.get(DIVERGED) else UNFINISHED
     return states
 
 

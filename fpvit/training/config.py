@@ -209,12 +209,19 @@ def require_divisible(config: ConfigDict, devices: int, key: str = "batch_size")
         )
 
 
+def lacks_margin(config: ConfigDict) -> bool:
+    """Tells whether CosFace or ArcFace has a margin of 0, as it has in a preset for pairs."""
+    return config.loss.kind in ("margin", "arcface") and not config.loss.margin
+
+
 def _require_fitting_loss(config: ConfigDict) -> None:
     """Names all the keys that need a loss on pairs, if the config has another loss."""
     if LOSSES[config.loss.kind].in_pairs:
         return
     remedies = ["draw_by=auto"] if config.draw_by in (FINGERS, SUBJECTS) else []
     remedies += [f"augmentation.{key}=0" for key in _NEW_FINGERS if config.augmentation[key]]
+    if remedies and lacks_margin(config):
+        remedies.append(f"loss.margin={LOSSES.defaults(config.loss.kind)['margin']}")
     if remedies:
         raise InputError(
             f"The loss {config.loss.kind} does not train on pairs of prints, which other keys of "

@@ -45,6 +45,7 @@ from fpvit.training.config import (
     deciding_values,
     draw_of,
     flatten,
+    lacks_margin,
     load_config,
     overridden,
 )
@@ -170,7 +171,7 @@ class Job:
         if config.most_fingers > self.plan.fingers:
             words = f"{config.most_fingers:,}", f"{self.plan.fingers:,}"
             _log.warning("most_fingers is %s, but there are only %s to train on.", *words)
-        if config.loss.kind in ("margin", "arcface") and not config.loss.margin:
+        if lacks_margin(config):
             _log.warning("The loss %s has no margin. Set --config.loss.margin.", config.loss.kind)
 
     def initial_weights(self) -> tuple[dict[str, np.ndarray], dict[str, Any] | None]:
@@ -445,7 +446,7 @@ def _with_extensions(
 ) -> ConfigDict:
     """Notes in the config each time that the run was made longer, which its schedule depends on."""
     if new_steps < old_steps:
-        return config  # The run will be refused.
+        return overridden(config, {_EXTENSIONS: ""})  # The run will be refused for its length.
     extensions = [before.optimizer.extensions]
     if new_steps > old_steps:
         extensions.append(f"{min(done, old_steps)}/{old_steps}")

@@ -16,7 +16,7 @@ from fpvit.base import hosts, storage
 from fpvit.base.errors import InputError
 from fpvit.base.terminal import aligned
 from fpvit.inference.checkpoints import steps_done
-from fpvit.inference.runs import DIVERGED, SWEEP, is_finished
+from fpvit.inference.runs import DIVERGED, SWEEP, is_finished, sweep_states
 from fpvit.training.config import config_identity, flatten
 from fpvit.training.job import Job
 from fpvit.training.pace import traced_step
@@ -71,8 +71,8 @@ class Sweep:
                     _log.info("Run %d of %d: %s", number, len(self._values), name)
                     self._train(name, train)
                     gc.collect()  # The next run needs the devices' memory.
-        recorded = hosts.on_writer(self._recorded)
-        diverged = [name for name in self._values if recorded[name].get(DIVERGED)]
+        states = hosts.on_writer(lambda: sweep_states(self._folder))
+        diverged = [name for name in self._values if states[name] == DIVERGED]
         if len(diverged) == len(self._values):
             raise Diverged("Every run of the sweep diverged. Try lower learning rates.")
         if diverged:

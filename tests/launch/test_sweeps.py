@@ -10,7 +10,9 @@ from fake_buckets import on_disk
 from fpvit.base.checksums import sealed
 from fpvit.cli.launchers import preflight
 from fpvit.inference import hub
-from fpvit.inference.runs import SWEEP
+from fpvit.inference.model import load_model, save_model
+from fpvit.inference.runs import RUN, SWEEP, read_run
+from fpvit.training.config import make_schedule
 from tests.launch.test_preflight import ROUTES, TRAIN, asked_for_a_machine
 from tests.support import SMALL_RUN, flags
 
@@ -87,9 +89,37 @@ def test_a_sweep_goes_on_only_in_its_own_workdir(fakes, shards, run, tmp_path):
     assert "holds one run" in launch(run, "--sweep=seed=0,1", status=2)
 
 
+@pytest.mark.parametrize("length", ["total_steps=9000", "epochs=2000"])
+def test_a_run_that_was_made_longer_is_launched_again(length, fakes, shards, run, tmp_path):
+    record = read_run(copy := shutil.copytree(run, tmp_path / "run"))
+    record["config"]["total_steps"] = 5000
+    record["config"]["optimizer"]["extensions"] = "2500/2500"
+    RUN.write(copy, record)
+    line = ["--", "train", f"--data={shards.path}", f"--workdir={copy}", f"--config.{length}"]
+    fakes.launch(*ROUTES["slurm"], "--dry-run", *line)
+    (checked,) = fakes.rehearsed
+    assert make_schedule(checked["config"].optimizer, checked["steps"])(4000) > 0
+
+
+def test_a_run_that_kept_its_start_is_not_launched_with_another_config(
+    fakes, shards, run, tmp_path
+):
+    model, copy = load_model(run), shutil.copytree(run, tmp_path / "run")
+    model.training["step"] = 0
+    save_model(model, copy / "model")
+    line = [*ROUTES["slurm"], "--dry-run", *TRAIN, f"--data={shards.path}", f"--workdir={copy}"]
+    assert "holds a run with" in fakes.launch(*line, status=2).err
+    first_steps = (copy / "metrics.jsonl").read_text().splitlines(keepends=True)[:3]
+    (copy / "metrics.jsonl").write_text("".join(first_steps))
+    fakes.launch(*line)
+
+
 def test_a_launch_warns_of_too_many_epochs_of_the_prints_that_it_will_make(fakes):
     make = ["synthesize", "--shards", "--fingers=100", "--impressions=4", "--out=gs://b/data"]
     length = ["--config.batch_size=64", "--sweep=total_steps=100,10000"]
+    done = fakes.launch(*ROUTES["gke"], "--dry-run", "--", *make, "--then", *TRAIN[1:], *length)
+    assert done.err.count("epochs of") == 1 and "1,600 epochs of gs://b/data" in done.err
+    length[1:] = ["--config.total_steps=1000", "--sweep=most_fingers=10,1000"]
     done = fakes.launch(*ROUTES["gke"], "--dry-run", "--", *make, "--then", *TRAIN[1:], *length)
     assert done.err.count("epochs of") == 1 and "1,600 epochs of gs://b/data" in done.err
 

@@ -105,6 +105,8 @@ def variant(run, folder, nudge, eer=None, **keys):
     RUN.write(folder, record)
     model = load_model(run)
     model.training.update({"validation_eer/real": eer} if eer else {})
+    if not record["config"]["validation"]["share"]:
+        model.training["validation_eer"] = None
     noise = np.random.default_rng(0).normal(size=model.network.positions.shape)
     model.network.positions.set_value(model.network.positions[...] + np.float32(nudge * noise))
     save_model(model, folder / "model")
@@ -145,6 +147,29 @@ def test_tabulate_groups_only_runs_with_one_test_set(run, tmp_path, caplog, undr
     table = fpvit.tabulate(bare, tmp_path / "table")
     assert str(table).splitlines()[2].split() == ["a,", "b", "2", "10.00", "±", "0.00"]
     assert "Means over seeds" in table._repr_html_()
+
+
+@pytest.mark.slow
+def test_a_sweeps_table_hides_no_difference_and_no_other_run(run, tmp_path, caplog, undrawn):
+    study, names = tmp_path / "study", [f"epochs={n},seed={seed}" for n in "12" for seed in "01"]
+    for index, name in enumerate(names):
+        keys = {"epochs": 1 + index // 2, "seed": index % 2, "batch_size": 8 << index // 2}
+        record = read_run(variant(run, study / name, 0, remat=bool(index), **keys))
+        record["data"]["identity"] = "that of several data sets"
+        RUN.write(study / name, record)
+    SWEEP.write(study, {"keys": "epochs seed", "runs": {n: {"diverged": {"": 0}} for n in names}})
+    eer = load_model(run).training["validation_eer"]
+    assert [line.split() for line in str(fpvit.tabulate(study)).splitlines()[2:4]] == [
+        [f"epochs={n},", f"batch_size={8 * n}", "2", f"{100 * eer:.2f}", "±", "0.00"]
+        for n in (1, 2)
+    ]
+    assert not caplog.text
+    assert "Genuine pairs" in str(fpvit.tabulate([study, run]))
+
+    begun = variant(run, tmp_path / "begun", 0, seed=1)
+    (begun / "metrics.jsonl").write_text("")
+    assert fpvit.tabulate([run, begun]).metrics["seeds"] == []
+    assert "begun has not finished" in caplog.text
 
 
 def test_keys_that_only_one_model_has_are_listed():

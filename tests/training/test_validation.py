@@ -106,6 +106,26 @@ def test_fine_tuning_keeps_its_start_until_a_checkpoint_beats_it(
     assert load_model(tmp_path / "again").training["step"] == 3
 
 
+@pytest.mark.slow
+def test_fine_tuning_without_keep_best_has_the_latest_step_that_is_no_worse_than_its_start(
+    run, shards, tmp_path, monkeypatch
+):
+    def step_of_model(name, eers, **keywords):
+        scripted(monkeypatch, held=eers)
+        model = train(shards, tmp_path / name, {"validation.keep_best": False}, **keywords)
+        return load_model(model).training["step"]
+
+    assert step_of_model("worse", [0.1, 0.3, 0.2], init_from=run) == 0
+    assert load_model(tmp_path / "worse").identity == load_model(run).identity
+    assert step_of_model("tuned", [0.2, 0.1, 0.3], init_from=run) == 3
+    shutil.rmtree(tmp_path / "tuned/checkpoints/6")
+    assert step_of_model("tuned", [None, None, 0.2]) == 6
+    shutil.rmtree(tmp_path / "worse/checkpoints/6")
+    shutil.rmtree(tmp_path / "worse/model")  # An earlier release did not export the start.
+    assert step_of_model("worse", [None, None, 0.2]) == 6
+    assert step_of_model("new", [0.1, 0.3, 0.4]) == 6, "random weights are no candidate"
+
+
 def test_sets_that_cannot_serve_are_refused_at_once(shards, prints, tmp_path):
     def refused(message, validate, best_by=""):
         with pytest.raises(fpvit.InputError, match=message):
@@ -159,6 +179,15 @@ def test_a_run_of_an_earlier_release_keeps_the_split_of_its_seed(run, shards, tm
         job.claim(True, None)
 
 
+def test_one_error_names_all_the_keys_that_another_loss_needs(shards, tmp_path, caplog):
+    with pytest.raises(fpvit.InputError) as refusal:
+        fpvit.load_config("vit_cpu", {"loss.kind": "arcface"})
+    changes = dict(re.findall(r"--config\.([\w.]+)=(\S+)", str(refusal.value)))
+    job = job_of(shards, tmp_path, changes | {"loss.kind": "arcface", "epochs": 1}, "vit_cpu")
+    job.warn()
+    assert job.config.loss.margin == 0.2 and not caplog.text
+
+
 def test_too_many_epochs_get_a_warning(shards, tmp_path, caplog):
     job_of(shards, tmp_path).warn()
     assert not caplog.text
@@ -183,6 +212,8 @@ def test_a_finished_run_goes_on_as_one_that_was_planned_so(run, shards, tmp_path
     assert logged(longer) == logged(planned)
     with pytest.raises(fpvit.InputError, match=r"total_steps=9 \(now 6\)"):
         train(shards, longer)
+    with pytest.raises(fpvit.InputError, match=r"total_steps=9 \(now 6\)"):
+        fpvit.train(None, shards.path, longer, overrides={"total_steps": 6})
 
 
 def test_only_a_run_with_a_checkpoint_can_be_made_longer(run, shards, tmp_path):
@@ -235,7 +266,7 @@ def test_weights_and_biases_gets_the_log_and_no_print(shards, tmp_path):
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
     code = re.search(r"```python\n(import fpvit\nimport wandb.*?)```", manual, re.DOTALL)[1]
     code = code.replace('"vit_cpu"', f'"tiny", {PLAIN_RUN}')
-    code = code.replace('"shards", "run"', f'{str(shards.path)!r}, "run", show_batch=True')
+    code = code.replace('"shards", "tracked"', f'{str(shards.path)!r}, "run", show_batch=True')
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=ON_CPU | offline, check=True)
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")

@@ -36,7 +36,7 @@ from fpvit.inference.checkpoints import require_savable
 from fpvit.inference.model import load_model
 from fpvit.inference.model_files import DOCUMENT as MODEL_DOCUMENT
 from fpvit.inference.model_files import IN_WORKDIR, model_path
-from fpvit.inference.runs import RUN, SWEEP, decode_run
+from fpvit.inference.runs import EER, METRICS, RUN, SWEEP, decode_run
 from fpvit.networks.published import HUB, is_published
 from fpvit.networks.table import from_training_config
 from fpvit.prints.canvas import CanvasSettings
@@ -52,11 +52,12 @@ from fpvit.training.config import (
 from fpvit.training.job import differences, initial_weights, make_plan, steps_of, warn_of_epochs
 from fpvit.training.paper import study
 from fpvit.training.recipe import canvas_of, in_recipe_keys, network_of, read_recipe
-from fpvit.training.validation import ValidationSet, deciding_names, names_of
+from fpvit.training.validation import ValidationSet, deciding_names, names_of, open_sets
 
 log = logging.getLogger(__name__)
 
 _SOME_CORES = (100, 1000)  # These stand in for machines that are not known.
+_ANY_LENGTH = 1 << 30  # This stands in for a run's epochs, and exceeds any length that it has had.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +147,7 @@ class Preflight:
                     training.config,
                     hardware,
                     **vars(sizes),
+                    steps=training.config.total_steps or _ANY_LENGTH,
                     key=training.key,
                     ignore_memory=self.ignore_memory,
                 )
@@ -171,10 +173,10 @@ class Preflight:
                     own = CanvasSettings.from_dict(planned["canvas"])
                     own.require_same(canvas, path, "the shards to train on")
             elif place := _within_reach(path, access):
+                settings = canvas or self.assumed.canvas
                 if canvas is None and dataset.holds_shards(place):
-                    yield ValidationSet(place, dataset.Dataset(place).settings)
-                else:
-                    yield ValidationSet(place, canvas or self.assumed.canvas)
+                    settings = dataset.Dataset(place).settings
+                yield from open_sets([place], settings).values()
             else:
                 log.info("%s was not read from here, so the workers will check it.", path)
 
@@ -205,8 +207,7 @@ class Preflight:
             begun = {name: read(f"{name}/{RUN.file}") for name in sorted(names)}
         for training in self.trainings:
             folder = posixpath.join(workdir, training.folder).rstrip("/")
-            model = posixpath.join(training.folder, IN_WORKDIR, MODEL_DOCUMENT)
-            if (record := begun.get(training.folder)) and _is_trained(read(model)):
+            if (record := begun.get(training.folder)) and _is_trained(read, training.folder):
                 RUN.refuse(folder, self._changes(decode_run(record, folder), training, data))
 
     def _changes(
@@ -447,10 +448,17 @@ def _identity_for(run: dict[str, Any], document: dict[str, Any]) -> str:
     return next((one for one in earlier if one in begun), document["content_digest"])
 
 
-def _is_trained(model: bytes | None) -> bool:
-    """Tells whether there is a model.json, other than of the start that fine-tuning exports."""
+def _is_trained(read: Callable[[str], bytes | None], run: str) -> bool:
+    """Tells whether the run in this folder of the workdir has validated or exported a later step.
+
+    Fine-tuning exports its start at once, and keeps that until a checkpoint is as good.
+    """
+    if (model := read(posixpath.join(run, IN_WORKDIR, MODEL_DOCUMENT))) is None:
+        return False
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        return model is not None and json.loads(model)["training"]["step"] > 0
+        if json.loads(model)["training"]["step"] == 0:
+            lines = (read(posixpath.join(run, METRICS)) or b"").splitlines()
+            return any(EER.encode() in line for line in lines[1:])
     return True
 
 
@@ -464,10 +472,14 @@ def _within_reach(path: str, access: Access) -> Path | None:
 
 
 def _warn_of_epochs(config: ConfigDict, documents: Mapping[str, dict[str, Any] | None]) -> None:
-    counts = [(document or {}).get("prints", 0) for document in documents.values()]
-    if all(counts):
-        drawn = steps_of(config, sum(counts)) * config.batch_size
-        warn_of_epochs(drawn / sum(counts), " and ".join(documents))
+    prints = 0
+    for document in documents.values():
+        if not (document and document.get("prints")):
+            return
+        share = min(1, config.most_fingers / document["fingers"]) or 1
+        prints += math.ceil(share * document["prints"])
+    drawn = steps_of(config, prints) * config.batch_size
+    warn_of_epochs(drawn / prints, " and ".join(documents))
 
 
 def _require_pictures(documents: Mapping[str, dict[str, Any] | None], parts: Sequence[str]) -> None:
