@@ -90,6 +90,7 @@ setup(
         "google-cloud-storage>=3",  # Orbax needs it to reach gs://.
         "google-crc32c>=1.6",  # It checks a gallery's vectors four times as fast as zlib does.
         "huggingface_hub>=0.30",
+        "humanize>=4",
         "importlib_resources>=6",  # tensorflow-datasets needs it and does not say so.
         "jaxtyping>=0.3",
         "jinja2>=3.1",
@@ -102,6 +103,7 @@ setup(
         "packaging>=23",
         "pillow>=10.1",
         "platformdirs>=4",
+        "plotly>=5.24",
         "protobuf>=6.31",
         "psutil>=5.9",
         "safetensors>=0.4",
@@ -117,15 +119,23 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda12]"],
+        "cuda13": ["jax[cuda13]"],
         "beam": BEAM,
-        "bench": ["faiss-cpu>=1.9", "nbis-py>=0.1.3", "threadpoolctl>=3", "torch>=2.5"],
+        # PyTorch is not listed, because its CUDA 13 libraries would overwrite those of "cuda".
+        "bench": ["faiss-cpu>=1.9", "nbis-py>=0.1.3", "threadpoolctl>=3"],
         "onnx": ONNX,
         "test": [
+            "faiss-cpu>=1.9",
             "ipykernel>=6",
             "nbclient>=0.10",
             "nistitl>=0.6",
+            "pgvector>=0.4",
+            "playwright>=1.45",
+            "psycopg[binary]>=3.2",
             "pytest>=8",
             "pytest-xdist>=3.8",
+            "tensorboard>=2.18",
+            "wandb>=0.19",
             *BEAM,
             *ONNX,
         ],

@@ -99,7 +99,7 @@ def quickstart(out: StrPath, *, workers: int | None = None) -> dict[str, Any]:
         The content of metrics.json, for the systems "run" and "untrained" on unseen fingers.
     """
     out = local_path(out)
-    if not (out / "prints").is_dir():
+    if not (out / "prints/test").is_dir():
         require_empty(out, "a quickstart")
     _log.info("1/3 Synthesising prints")
     tested, shards = out / "prints/test", out / "shards/train"
