@@ -124,6 +124,8 @@ setup(
         # PyTorch is not listed, because its CUDA 13 libraries would overwrite those of "cuda".
         "bench": ["faiss-cpu>=1.9", "nbis-py>=0.1.3", "threadpoolctl>=3"],
         "onnx": ONNX,
+        # Colab has `tensorflow` already, and `tensorflow-cpu` would overwrite its files.
+        "tensorflow": ["tensorflow>=2.21,<=2.22.1", "ai-edge-quantizer==0.10.0"],
         "test": [
             "faiss-cpu>=1.9",
             "ipykernel>=6",

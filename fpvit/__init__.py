@@ -9,7 +9,7 @@ import types
 
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Where TensorFlow is installed, as in Colab, TFDS and Orbax would otherwise load it to reach a
 # bucket. With this setting they use gcsfs, as they do everywhere else.
