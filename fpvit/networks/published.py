@@ -68,7 +68,7 @@ _HEAD_WIDTH = 64  # timm's files do not state the number of heads. Up to ViT-L t
 _OUR_TAG = "fpvit"
 _MAP_DEVIATION = 0.2  # Dividing a map from 0 to 1 by this scales it as our ViT does.
 # timm's layers can do only what these values of a network's settings ask for.
-_TIMM_CAN = {
+_TIMM_CAN: dict[str, dict[str, tuple[Any, ...]]] = {
     "vit": {
         "pool": ("class", "mean"),
         "border_px": (0,),
