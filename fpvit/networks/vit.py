@@ -212,7 +212,7 @@ class Block(nnx.Module):
             if self.gated:
                 gate, value = _projected(rows, self.mlp_norm, self.expand, 2)
                 return nnx.silu(gate) * value
-            return nnx.gelu(*_projected(rows, self.mlp_norm, self.expand, 1))
+            return nnx.gelu(_projected(rows, self.mlp_norm, self.expand, 1)[0])
 
         return self.contract(hidden(layers.standardised(rows, self.runtime.dtype)))
 

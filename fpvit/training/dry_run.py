@@ -532,6 +532,10 @@ class _Timeline:
         for result in results:
             if is_kernel or sum(source.size for source in sources) > _FUSED_UP_TO * result.size:
                 self._store(result)
+                # A cheap operation writes over an input of its own size that nothing needs later.
+                for source in sources:
+                    if not is_kernel and source.size == result.size:
+                        source.last_use = max(source.first_use, self.now - 1)
         return results
 
     def _store(self, value: _Value) -> None:

@@ -204,6 +204,8 @@ class Trainer:
         # Each device gets whole weights. Left to itself, XLA would move the activations instead.
         params = jax.lax.with_sharding_constraint(params, replicated(self.mesh))
         gradients, (metrics, others) = jax.grad(objective, has_aux=True)(self._split(params)[0])
+        # The gradients are whole at first too, or their split would spread into the backward pass.
+        gradients = jax.lax.with_sharding_constraint(gradients, replicated(self.mesh))
         return self._sharded(gradients), metrics, others
 
     def _accumulated(

@@ -103,7 +103,8 @@ def test_the_step_of_a_pod_has_its_mesh_and_exchanges_the_gradients(dry, tmp_pat
     assert told["kernels"] == "bfloat16, xla attention, matmul resampling"
     assert "a device of 34.4 GB" in told["memory"]
     weights = sum(int(n.replace(",", "")) for n in re.findall(r"\d[\d,]*\d", told["parameters"]))
-    assert told["collectives"].startswith(f"all-reduce of {weights + 2:,} values")
+    # The loss and the accuracy are added. The block's norms get their gradients from the kernels'.
+    assert told["collectives"].startswith(f"all-reduce of {weights + 2 - 4 * 24:,} values")
     assert "mhlo.num_partitions = 16" in file.read_text()
     assert most_look_ups(file.read_text()) == 0
 
@@ -152,8 +153,10 @@ def test_a_dry_run_writes_nothing_and_tells_what_the_run_takes(dry_here, run, tm
     assert told["parameters"] == f"{parameters:,}, and {12 * 24} in the classifier"
     assert told["data"] == "36 prints of 12 fingers, 12 held out"
     assert told["steps"] == "6 left, of 8 prints: 1 a device"
-    # Weights and Adam's two moments, in float32.
-    assert f"of which {naturalsize(12 * (parameters + 12 * 24))} is weights" in told["memory"]
+    # These are the weights and Adam's two moments in float32, and five counts of the steps.
+    assert (
+        f"of which {naturalsize(12 * (parameters + 12 * 24) + 5 * 4)} is weights" in told["memory"]
+    )
 
     copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("6"))
     before = {file: file.read_bytes() for file in copy.rglob("*") if file.is_file()}

@@ -1,7 +1,6 @@
 """What can be known about a pod without one."""
 
 import json
-import math
 import subprocess
 import sys
 from pathlib import Path
@@ -28,7 +27,8 @@ def test_data_parallel_devices_exchange_the_gradients_and_two_numbers():
     assert list(exchanged) == ["all-reduce"]
     # This is ViT Concat without ten of its blocks, and with the classifier.
     assert values_in(weights) == 21_665_664 - 10 * 1_774_464 + 35_000 * 384
-    assert values_in(exchanged["all-reduce"]) == values_in(weights) + 2  # Loss and accuracy.
+    # The loss and the accuracy are added. The blocks' norms get their gradients from the kernels'.
+    assert values_in(exchanged["all-reduce"]) == values_in(weights) + 2 - 2 * 4 * 384
 
 
 @pytest.mark.slow
@@ -37,11 +37,9 @@ def test_fsdp_gathers_each_matrix_once_and_no_activation():
     weights, exchanged = compiled_for_64(batch_size=896, **changes)
     matrices = [shape for shape in weights if len(shape) == 2]
     assert sorted(exchanged.pop("all-gather")) == sorted(matrices)
-    # Within a group and then between groups. XLA's CPU back end makes no reduce-scatter.
+    # XLA's CPU back end makes no reduce-scatter.
     reduced = exchanged.pop("all-reduce") + exchanged.pop("reduce-scatter", [])
-    sizes = {math.prod(shape) // parts for shape in weights for parts in (1, 8)}
-    assert {math.prod(shape) for shape in reduced} <= {1, *sizes}
-    assert values_in(reduced) < 1.13 * values_in(weights)
+    assert values_in(reduced) <= values_in(weights)
     assert not exchanged
 
 

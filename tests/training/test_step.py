@@ -183,5 +183,5 @@ def test_the_papers_model_lowers_for_tpu_and_cuda_in_bfloat16():
     state = trainer.abstract_state()
     exported = jax.export.export(trainer.step, platforms=("tpu", "cuda"))(state, batch)
     assert exported.nr_devices == 8
-    assert "256x197x1536xbf16" in exported.mlir_module()
+    assert f"{256 * 197}x1536xbf16" in exported.mlir_module()
     assert {leaf.dtype for leaf in jax.tree.leaves(state.params)} == {np.dtype("float32")}
