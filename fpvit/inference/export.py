@@ -247,7 +247,7 @@ def _write_folder(model: Model, request: _Request, out: Path) -> None:
     files, main = _checked_files(model, request, out), out / MAIN_FILES[request.format]
     with new_bundle(out):
         for file in sorted(files, key=lambda file: file == main):
-            storage.write_bytes(file, files[file], public=True)
+            storage.write_bytes(file, files[file], public=_is_public(model))
 
 
 def _write_files(model: Model, request: _Request, out: Path) -> None:
@@ -258,10 +258,15 @@ def _write_files(model: Model, request: _Request, out: Path) -> None:
     # The files are replaced together, and the manifest's checksums show if they were not.
     with contextlib.ExitStack() as writes:
         for file, content in files.items():
-            scratch = storage.atomic(file, public=True, may_replace=old.__contains__)
+            scratch = storage.atomic(file, public=_is_public(model), may_replace=old.__contains__)
             writes.enter_context(scratch).write_bytes(content)
     for file in old - set(files):
         file.unlink()
+
+
+def _is_public(model: Model) -> bool:
+    """Tells whether the weights are packaged ones. Any others may reveal their training prints."""
+    return model.identity.name is not None
 
 
 def _replaceable(model: Model, request: _Request, out: Path) -> set[Path]:

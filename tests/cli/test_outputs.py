@@ -171,6 +171,19 @@ def test_a_trained_model_is_private(run):
     assert set(map(mode_of, Path("out").iterdir())) == {0o600}
 
 
+@pytest.mark.parametrize("format", ["bundle", "stablehlo"])
+def test_only_a_packaged_model_is_exported_for_all_to_read(format, run, monkeypatch):
+    from fpvit.inference import export
+
+    def files(model, request, out):
+        return {out / "model.json" if format == "bundle" else out: b"weights"}
+
+    monkeypatch.setattr(export, "_checked_files", files)
+    for name, model, mode in (("ours", "v2", 0o666), ("yours", run, 0o600)):
+        out = fpvit.export(name, model, format=format)
+        assert mode_of(out / "model.json" if out.is_dir() else out) == mode
+
+
 def test_a_workbook_is_named_where_a_table_is_wanted(capsys):
     shutil.move(shutil.make_archive("scores", "zip", "ann"), "scores.xlsx")
     assert status_of("evaluate --scores scores.xlsx --out out") == 2
