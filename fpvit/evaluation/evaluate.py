@@ -335,7 +335,9 @@ def versions() -> dict[str, str]:
 def of_model(model: Model, path: Path) -> dict[str, Any]:
     """Describes a model by the hash of its weights and settings, and by its config's keys."""
     described = {"model": description_of(model)["architecture"]}
-    config = _flat(described) | _config_of_run(path)
+    # A run's `model` section also has the keys of all the other built-in networks.
+    of_run = {key: one for key, one in _config_of_run(path).items() if not key.startswith("model.")}
+    config = _flat(described) | of_run
     config |= _flat({"canvas": dataclasses.asdict(model.canvas)})
     config |= {key: model.training[key] for key in ("data", "step") if key in model.training}
     return {"model": model.identity.name, "sha256": model.identity.digest, "config": config}

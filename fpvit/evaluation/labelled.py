@@ -456,6 +456,8 @@ def held_out_prints(path: Path) -> LabelledPrints:
     if not holds_run(workdir):
         raise InputError(f"Give labelled prints for {path}. Only a workdir has its own.")
     data = read_run(workdir)["data"]
+    if "sets" in data:
+        raise InputError(f"{workdir} was trained on several data sets. Give prints to test it on.")
     place = any_path(data["path"])
     if not holds_shards(place) or (shards := Dataset(place)).identity != data["identity"]:
         raise InputError(f"The shards of {workdir} are no longer at {place}. Give other prints.")

@@ -8,6 +8,7 @@ import pytest
 
 import fpvit
 from fpvit.base.deadline import Terminated
+from fpvit.evaluation.evaluate import of_model
 from fpvit.evaluation.tables import tables_of
 from fpvit.inference.model import load_model, save_model
 from fpvit.inference.runs import RUN, SWEEP, read_run, sweep_states
@@ -155,7 +156,7 @@ def test_a_sweeps_table_hides_no_difference_and_no_other_run(run, tmp_path, capl
     for index, name in enumerate(names):
         keys = {"epochs": 1 + index // 2, "seed": index % 2, "batch_size": 8 << index // 2}
         record = read_run(variant(run, study / name, 0, remat=bool(index), **keys))
-        record["data"]["identity"] = "that of several data sets"
+        record["data"]["sets"] = [record["data"].copy()] * 2
         RUN.write(study / name, record)
     SWEEP.write(study, {"keys": "epochs seed", "runs": {n: {"diverged": {"": 0}} for n in names}})
     eer = load_model(run).training["validation_eer"]
@@ -170,6 +171,13 @@ def test_a_sweeps_table_hides_no_difference_and_no_other_run(run, tmp_path, capl
     (begun / "metrics.jsonl").write_text("")
     assert fpvit.tabulate([run, begun]).metrics["seeds"] == []
     assert "begun has not finished" in caplog.text
+
+
+def test_a_run_has_no_keys_of_other_networks(run):
+    model = load_model(run)
+    of_run, of_bundle = (of_model(model, path)["config"] for path in (run, run.parent))
+    assert of_run["seed"] == 0 and "model.patch_px" in of_run and "model.stages" not in of_run
+    assert of_bundle.items() <= of_run.items()
 
 
 def test_keys_that_only_one_model_has_are_listed():
