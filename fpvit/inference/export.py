@@ -163,10 +163,8 @@ def export(
         )
     if matcher:
         export_matcher.require_matcher(loaded, kind)
-    if format == BUNDLE:
-        loaded = for_sharing(loaded)
     write = _write_folder if format in MAIN_FILES else _write_files
-    write(loaded, _Request(format, kind, sides, weights, matcher), out)
+    write(for_sharing(loaded), _Request(format, kind, sides, weights, matcher), out)
     return out
 
 

@@ -4,13 +4,14 @@ A graph takes canvases, or else whole images of any size, which it turns into ca
 of front end 2. A graph of the kind `PAIRS` decides on the templates that one from pixels gives.
 """
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
 import logging
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,20 @@ def runner_of(function: Callable[..., Any]) -> Runner:
 def encode_stablehlo(model: Model, kind: str, matcher: bool = False) -> bytes:
     """Serialises a model with `jax.export`, for any batch and image size on CPUs, GPUs and TPUs."""
     export = jax.export.export(jax.jit(function_of(model, kind, matcher)), platforms=_PLATFORMS)
-    return bytes(export(**shapes_of(model, kind)).serialize())
+    with without_source_paths():
+        return bytes(export(**shapes_of(model, kind)).serialize())
+
+
+@contextlib.contextmanager
+def without_source_paths() -> Iterator[None]:
+    """Keeps JAX from recording in a graph the files, and so the user's folders, that made it."""
+    setting = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, setting)
+    jax.config.update(setting, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(setting, before)
 
 
 def open_stablehlo(content: bytes) -> Runner:

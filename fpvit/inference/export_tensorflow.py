@@ -25,7 +25,7 @@ from jax.interpreters import mlir
 from fpvit.base.errors import InputError
 from fpvit.base.plugins import RegisteredClasses
 from fpvit.front_ends.v2.batched import LAYER_SCOPE
-from fpvit.inference.export_graphs import Arrays, Runner, function_of
+from fpvit.inference.export_graphs import Arrays, Runner, function_of, without_source_paths
 from fpvit.inference.export_manifest import LITERT, Tensor
 from fpvit.inference.export_matcher import PAIRS
 from fpvit.inference.model import Model, decode_model, weights_of
@@ -116,6 +116,7 @@ def _naming_failure(function: Callable[..., Any], *arguments: Any) -> Any:
         ) from None
 
 
+@without_source_paths()
 def _convert(
     own_classes: RegisteredClasses,
     files: dict[str, bytes],
@@ -128,7 +129,6 @@ def _convert(
     import tensorflow as tf
 
     own_classes.receive()
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # Or the graph holds local paths.
     mlir.register_lowering(jax.lax.top_k_p, _lower_top_k)
     model = decode_model(Bundle(Path(), files))
     # As constants, the weights would be compiled in again for each shape that a server is sent.

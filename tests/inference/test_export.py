@@ -132,6 +132,17 @@ def test_a_gallery_gives_its_model_back(run, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("format", ["stablehlo", "onnx"])
+def test_an_export_names_no_folder_of_its_maker(format, tmp_path):
+    network, secret = random_network("resnet50", **NARROW), "ann_smith"
+    save_model(Model(network, SMALL_CANVAS, {"data": secret}), tmp_path / "own")
+    out = fpvit.export(tmp_path / "out/model", tmp_path / "own", format=format, pixels=False)
+    content = b"".join(file.read_bytes() for file in out.parent.iterdir())
+    for name in (secret, Path(fpvit.__file__).parent, Path(jax.__file__).parent):
+        assert os.fsencode(name) not in content
+
+
+@pytest.mark.slow
 def test_an_export_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
     out = fpvit.export(tmp_path / "out/model", run, format="stablehlo", pixels=False)
     before = {file: file.read_bytes() for file in out.parent.iterdir()}
