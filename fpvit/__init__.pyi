@@ -9,8 +9,8 @@ from .data_prep.preparation import prepare as prepare
 from .data_prep.preparation import synthesize_shards as synthesize_shards
 from .evaluation.calibrate import calibrate as calibrate
 from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.explain import explain as explain
 from .evaluation.explore import Exploration as Exploration
-from .evaluation.explore import explain as explain
 from .evaluation.explore import explore as explore
 from .evaluation.fusion import fuse as fuse
 from .evaluation.systems import evaluate_embeddings as evaluate_embeddings

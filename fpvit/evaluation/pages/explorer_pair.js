@@ -220,7 +220,7 @@ function heatView(model, ends) {
   };
   const hint = ends.every((print) => model.heat[print] || model.failed[print])
     ? ", bright where it is strong"
-    : [" is only of the worst errors. Raise ", html("code", {}, "--saliency"), " for more."];
+    : [" is computed for the worst errors. Raise ", html("code", {}, "--saliency"), " for more."];
   return html(
     "figure",
     { class: models.length > 1 ? "heat" : "heat alone" },
