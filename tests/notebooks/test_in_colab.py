@@ -52,7 +52,7 @@ class Account:
     """Holds what outlives a runtime: the user's Drive, buckets and browser."""
 
     def __init__(self, home):
-        self.home, self.train = home, home / "drive/MyDrive/fpvit/train"
+        self.home, self.train = home, home / "drive/MyDrive/fpvit/train/vit_cpu"
         self.content = home / "content"  # The working directory, at one path in every runtime.
         self.environment = os.environ | {
             "FAKE_COLAB": str(home),
@@ -80,6 +80,11 @@ class Account:
     @property
     def calls(self):
         return (self.home / "colab-calls.txt").read_text().splitlines()
+
+    @property
+    def tuned(self):
+        (run,) = self.home.glob("drive/MyDrive/fpvit/tuning/*/run")
+        return run
 
     def choose_uploads(self, files):
         shutil.rmtree(self.home / "to-upload", ignore_errors=True)
@@ -163,14 +168,14 @@ def test_fine_tune_the_pretrained_model_and_compare_it_with_the_run(account):
     fields = {"FOLDER": "drive/MyDrive/fpvit/tuning", "FINGERS": 8, "STEPS": 2}
     shown = account.run_all("2_train", OVERRIDES={"batch_size": 8}, **fields)
     assert shown.explorers == 1 and "run minus" in shown.text
-    tuned = json.loads((account.train.with_name("tuning") / "run/model/model.json").read_text())
+    tuned = json.loads((account.tuned / "model/model.json").read_text())
     assert tuned["training"]["data"] == "synthetic seed 9" and tuned["training"]["before"]
 
 
 def test_explore_a_run_in_a_bucket_beside_one_on_drive(account, prints):
     shutil.copytree(account.train / "run", account.home / "buckets/my-bucket/run")
     account.choose_uploads(prints[:12])
-    fields = {"MODEL": "gs://my-bucket/run", "OTHER": "drive/MyDrive/fpvit/tuning/run"}
+    fields = {"MODEL": "gs://my-bucket/run", "OTHER": account.tuned.relative_to(account.home)}
     shown = account.run_all("3_explore", DATA="upload", FINGERS=4, **fields)
     assert account.calls == ["sign in", "mount", "upload"]
     assert (shown.pictures, shown.explorers) == (1, 2)
@@ -183,7 +188,7 @@ def test_explore_a_run_in_a_bucket_beside_one_on_drive(account, prints):
 
 def test_export_a_checkpoint_on_drive_and_download_it(account):
     """The onnx extra installs an older Orbax than the one that wrote this checkpoint."""
-    shown = account.run_all("4_export", MODEL="drive/MyDrive/fpvit/train/run/checkpoints/8")
+    shown = account.run_all("4_export", MODEL="drive/MyDrive/fpvit/train/vit_cpu/run/checkpoints/8")
     assert replaced() == {"absl-py", "flax", "orbax-checkpoint"}
     assert account.calls == ["mount", "download"]
     assert shown.text.count("cosines with the live model: [1. 1. 1. 1.]") == 2
