@@ -25,7 +25,7 @@ from jaxtyping import Array, Bool, Float
 
 from fpvit.base.errors import InputError
 from fpvit.base.resampling import Method
-from fpvit.networks.layers import apply_blocks, turned
+from fpvit.networks.layers import apply_blocks, turned, unit
 from fpvit.networks.network import Network, Runtime, require_positive
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.neighbourhoods import sample_field, unpack_field
@@ -108,10 +108,19 @@ class MinutiaeTransformer(Network):
         self.readout = BandReadout(config, rngs)
 
     def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
+        return self.readout(*self._encoded(canvases))
+
+    def with_tokens(self, canvases: Canvas) -> tuple[Array, Float[Array, "batch slots values"]]:
+        """Returns the embeddings, and for each minutia the two factors of what it adds to them."""
+        rows, poses, weight = self._encoded(canvases)
+        factors = rows.reshape(*weight.shape, -1), self.readout.turns(rows, poses, weight)
+        return self.readout(rows, poses, weight), jnp.concatenate([*map(unit, factors)], axis=-1)
+
+    def _encoded(self, canvases: Canvas) -> tuple[Rows, Poses, Float[Array, "batch slots"]]:
         values, poses, weight = _minutia_tokens(canvases, self.canvas, self.resample_by)
         rows = self.project(values.reshape(-1, _TOKEN_VALUES)).astype(jnp.float32)
         rows = apply_blocks(self.blocks, rows, self.remat, self.barriers, (poses,))
-        return self.readout(self.norm(rows), poses, weight)
+        return self.norm(rows), poses, weight
 
 
 class Block(nnx.Module):
@@ -191,24 +200,29 @@ class BandReadout(nnx.Module):
         shape = BANDS, config.width, config.code_width // BANDS
         self.codes = nnx.Param(jax.random.normal(rngs.params(), shape) * config.width**-0.5)
 
-    def __call__(self, rows: Rows, poses: Poses, weight: Float[Array, "batch slots"]) -> Array:
-        def by_print(values: Array) -> Array:
-            return values.reshape(-1, weight.shape[1], values.shape[1])
-
-        phase = by_print(1.5 * self.phase(rows))
+    def turns(self, rows: Rows, poses: Poses, weight: Float[Array, "batch slots"]) -> Array:
+        """Returns the cosine and the sine of each token's phase in each band, times its trust."""
+        phase = _by_print(1.5 * self.phase(rows), weight)
         if self.waves is not None:
             placed = jnp.concatenate(poses[:3], axis=-1) @ self.waves[...]
             phase = jnp.concatenate([placed, phase], axis=-1)
-        trust = by_print(nnx.softplus(self.trust(rows))) * weight[..., None]
-        waves = jnp.concatenate([trust * jnp.cos(phase), trust * jnp.sin(phase)], axis=-1)
+        trust = _by_print(nnx.softplus(self.trust(rows)), weight) * weight[..., None]
+        return jnp.concatenate([trust * jnp.cos(phase), trust * jnp.sin(phase)], axis=-1)
+
+    def __call__(self, rows: Rows, poses: Poses, weight: Float[Array, "batch slots"]) -> Array:
         # A vector is linear in its token, so the tokens are summed first, which is far less work.
-        sums = (waves.swapaxes(1, 2) @ by_print(rows)).reshape(-1, 2, BANDS, rows.shape[1])
+        sums = self.turns(rows, poses, weight).swapaxes(1, 2) @ _by_print(rows, weight)
+        sums = sums.reshape(-1, 2, BANDS, rows.shape[1])
         with_cos, with_sin = jnp.unstack(jnp.einsum("bckw,kwe->cbke", sums, self.codes[...]))
         real, imaginary = jnp.split(with_sin, 2, axis=-1)
         bands = with_cos + jnp.concatenate([-imaginary, real], axis=-1)
         # Each band's length becomes its square root, so that no few bands decide a score.
         bands *= jax.lax.rsqrt(jnp.sqrt((bands**2).sum(-1, keepdims=True) + 1e-6))
         return bands.reshape(-1, BANDS * bands.shape[2])
+
+
+def _by_print(rows: Rows, like: Float[Array, "batch slots"]) -> Float[Array, "batch slots width"]:
+    return rows.reshape(-1, like.shape[1], rows.shape[1])
 
 
 def _minutia_tokens(

@@ -17,7 +17,7 @@ from fpvit.base.hardware import DeviceKind
 from fpvit.base.mesh import by_rows, by_weights, compiler_options, fetch, make_mesh, replicated
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.records import RecordForm
-from fpvit.networks.losses import Metrics, loss_config
+from fpvit.networks.losses import LOSSES, Metrics, loss_config
 from fpvit.networks.network import (
     AbstractModule,
     Network,
@@ -86,6 +86,12 @@ class Trainer:
         modules = nnx.eval_shape(self._modules)
         network = modules["network"]
         _require_hashable(network)
+        has_tokens = self.loss.kind == "pairs" and hasattr(network, "with_tokens")
+        if self.loss.kind in LOSSES.built_in and self.loss.token_weight and not has_tokens:
+            raise InputError(
+                "loss.token_weight needs loss.kind=pairs and model.name=minutiae_transformer. "
+                "Add --config.loss.token_weight=0"
+            )
         self._abstract = {name: AbstractModule(module) for name, module in modules.items()}
         self._learnt = names_of(modules, nnx.Param)
         # Checkpoints have always held optimiser state for running statistics, which stays zero.
