@@ -380,8 +380,10 @@ def exclusive(folder: Path) -> Iterator[None]:
         return
     import filelock
 
-    create_private(folder / ".lock")
-    lock = filelock.FileLock(folder / ".lock")
+    # The library must make the file. Where a file system has no locks, the file itself is the lock.
+    folder.mkdir(parents=True, exist_ok=True)
+    file = folder / ".lock"
+    lock = filelock.FileLock(file, mode=file.stat().st_mode & 0o777 if file.exists() else 0o600)
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:

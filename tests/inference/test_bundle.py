@@ -63,7 +63,7 @@ def test_an_interrupted_save_leaves_the_old_model(copy, monkeypatch):
     monkeypatch.setattr(
         storage,
         "write_bytes",
-        lambda path, data: 1 / 0 if path.suffix == ".json" else write(path, data),
+        lambda path, data, **more: 1 / 0 if path.suffix == ".json" else write(path, data, **more),
     )
     with pytest.raises(ZeroDivisionError):
         bundle.save_model(model, copy)

@@ -54,7 +54,9 @@ def test_a_fitted_bundle_scores_as_the_fusion_of_its_members_scores(
     bundle = fpvit.evaluate(half, models=both, out=tmp_path)["systems"]["both"]
     assert fusion["eer"] == pytest.approx(bundle["eer"], abs=2e-3)
     with pytest.raises(fpvit.InputError, match="other fingers than those that are tested"):
-        fpvit.evaluate(shards.path, models=[run, other], fuse=True, fit=prints, out=tmp_path)
+        fpvit.evaluate(
+            shards.path, models=[run, other], fuse=True, fit=prints, out=tmp_path / "new"
+        )
 
 
 @pytest.mark.slow

@@ -108,7 +108,8 @@ def test_one_error_names_all_that_another_loss_needs():
     with pytest.raises(InputError) as error:
         load_config("minutiae_transformer", changes)
     changes |= re.findall(r"--config\.(\S+)=(\S+)", str(error.value))
-    assert len(changes) == 5 and load_config("minutiae_transformer", changes).draw_by == "auto"
+    assert len(changes) == 6 and "loss.margin" in changes
+    assert load_config("minutiae_transformer", changes).draw_by == "auto"
 
 
 def test_a_config_file_imports_from_its_folder_and_the_working_directory(tmp_path, monkeypatch):
