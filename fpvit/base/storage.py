@@ -368,6 +368,17 @@ def require_empty(folder: Path, wanted: str) -> None:
         raise InputError(f"{folder} holds files that are not {wanted}. Choose an empty folder.")
 
 
+def lock_of(folder: Path) -> Any:
+    """Makes a local folder, and returns its lock without taking it."""
+    import filelock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    # The library must make the file. Where a file system has no locks, the file itself is the lock.
+    file = folder / ".lock"
+    mode = file.stat().st_mode & 0o777 if file.exists() else _OWNER_ONLY
+    return filelock.FileLock(file, mode=mode)
+
+
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Makes `folder` and keeps other fpvit processes out. The lock dies with its process.
@@ -380,10 +391,7 @@ def exclusive(folder: Path) -> Iterator[None]:
         return
     import filelock
 
-    # The library must make the file. Where a file system has no locks, the file itself is the lock.
-    folder.mkdir(parents=True, exist_ok=True)
-    file = folder / ".lock"
-    lock = filelock.FileLock(file, mode=file.stat().st_mode & 0o777 if file.exists() else 0o600)
+    lock = lock_of(folder)
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:

@@ -49,8 +49,7 @@ def staged(shards: Dataset, stage: Path | Literal[False] | None = None) -> Itera
     """
     with contextlib.ExitStack() as stack:
         if stage:
-            storage.create_private(stage / ".lock")
-            with filelock.FileLock(stage / ".lock"):
+            with storage.lock_of(stage):
                 source = _name_of(shards).partition("-")[0]
                 _remove_unused(stage, f"{source}-*", keep=_name_of(shards))
                 require_room([shards], stage)

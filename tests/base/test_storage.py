@@ -102,11 +102,12 @@ def test_a_file_that_appears_meanwhile_is_replaced_only_with_leave(
     assert [one.read_bytes() for one in file.parent.iterdir()] == [b"ours"]
 
 
+@pytest.mark.filterwarnings("ignore:flock not supported")
 def test_a_folder_is_reserved_on_a_file_system_without_locks(tmp_path, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr("fcntl.flock", unsupported)
     for _ in range(2):
-        with storage.exclusive(tmp_path / "new"), pytest.raises(InputError, match="Another fpvit"):
+        with storage.exclusive(tmp_path / "new"), pytest.raises(ValueError, match="Another fpvit"):
             storage.exclusive(tmp_path / "new").__enter__()
