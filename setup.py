@@ -111,6 +111,7 @@ setup(
         "scikit-learn>=1.5",
         "scipy>=1.13",
         "tensorboardX>=2.6.4",
+        "threadpoolctl>=3.5",
         "tqdm>=4.66",
         "universal-pathlib>=0.3.8",
         "wheel>=0.43",
@@ -122,7 +123,7 @@ setup(
         "cuda13": ["jax[cuda13]"],
         "beam": BEAM,
         # PyTorch is not listed, because its CUDA 13 libraries would overwrite those of "cuda".
-        "bench": ["faiss-cpu>=1.9", "nbis-py>=0.1.3", "threadpoolctl>=3"],
+        "bench": ["faiss-cpu>=1.9", "nbis-py>=0.1.3"],
         "onnx": ONNX,
         # Colab has `tensorflow` already, and `tensorflow-cpu` would overwrite its files.
         "tensorflow": ["tensorflow>=2.21,<=2.22.1", "ai-edge-quantizer==0.10.0"],

@@ -100,7 +100,7 @@ def accelerator_count() -> int:
     JAX is not even imported on a machine that has none. If they cannot be opened, as when a
     training run holds the TPU, JAX is left on the CPU, unless JAX_PLATFORMS asks for them.
     """
-    if os.environ.get("JAX_PLATFORMS") == "cpu" or not _is_equipped():
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or not is_equipped():
         return 0
     import jax
 
@@ -130,7 +130,7 @@ def cores_then_devices(
     get ready, no job takes much more than twice the time of the better choice.
     """
     waiting = iter(items)
-    if not _is_equipped():
+    if not is_equipped():
         yield from on_cores(waiting)
         return
     yield from on_cores(itertools.islice(waiting, first))
@@ -195,7 +195,7 @@ def _visible_gpus() -> list[str]:
 
 
 @functools.cache
-def _is_equipped() -> bool:
+def is_equipped() -> bool:
     """Tells from files alone whether there is an accelerator, and a package that reaches it."""
     # JAX reaches GPUs through packages in `jax_plugins`, and TPUs through `libtpu`.
     find = importlib.util.find_spec

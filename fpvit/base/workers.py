@@ -1,6 +1,7 @@
 """Maps a function over items in worker processes or threads, in order and in bounded memory."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import math
@@ -9,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fpvit.base.errors import InputError
 
@@ -29,6 +30,7 @@ WORKER_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
+_SETTING_BLAS = threading.Lock()
 
 
 def ordered_map(
@@ -113,6 +115,21 @@ def on_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
             if len(futures) > 2 * core_count():
                 yield futures.popleft().result()
         yield from (future.result() for future in futures)
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keeps NumPy's products on this thread. On busy cores, its own threads stall small ones."""
+    # The limit is the whole process's, so two callers at once could leave it in place.
+    with _SETTING_BLAS, _thread_pools().limit(limits=1, user_api="blas"):
+        yield
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
 
 
 @functools.cache

@@ -7,22 +7,24 @@
 """
 
 import contextlib
+import functools
 import hashlib
 import io
 import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from fpvit.base.errors import InputError
-from fpvit.base.machine import accelerator_count, cores_then_devices
+from fpvit.base.machine import accelerator_count, cores_then_devices, is_equipped
 from fpvit.base.storage import StrPath
 from fpvit.base.terminal import progress
+from fpvit.front_ends.interface import Print
 from fpvit.front_ends.sources import (
     FEWEST_MINUTIAE,
     IMAGE,
@@ -32,20 +34,23 @@ from fpvit.front_ends.sources import (
     Outcome,
     Source,
     make_canvases,
+    process_all,
+    usable_canvas,
 )
 from fpvit.inference import model_files
-from fpvit.inference.model_files import BaseModel, Bundle
+from fpvit.inference.model_files import BaseModel, Bundle, HostModel
 from fpvit.inference.scoring import require_one_model
 from fpvit.inference.template import NO_MODEL, Template
 from fpvit.matching.features import READS, flaw_of_vector
 from fpvit.matching.matcher import EMBEDDING, MINUTIAE
 from fpvit.prints.canvas import Canvas
+from fpvit.prints.minutiae import Minutiae
 from fpvit.prints.minutiae_files import read_alone
 from fpvit.prints.scans import PPI
 
 Product = TypeVar("Product")
 # A core embeds about this many prints while an accelerator is opened and compiles the network.
-_PRINTS_ON_CORES = 10_000
+_PRINTS_ON_CORES = 5_000
 
 _log = logging.getLogger(__name__)
 
@@ -84,7 +89,7 @@ def _require_as_stated(bundle: Bundle) -> None:
 
 def _embed_each(model: BaseModel, canvases: Iterable[Canvas | None]) -> Iterator[np.ndarray | None]:
     """Embeds canvases. A host model leaves the rest of a long call to an accelerator, if any."""
-    if not isinstance(model, model_files.HostModel):
+    if not isinstance(model, HostModel):
         return model.embed_each(canvases)
     return cores_then_devices(
         canvases,
@@ -116,14 +121,11 @@ def extract(
     Returns:
         One outcome for each source, in order. It holds the template, or the reason for a failure.
     """
-    # Drawing the image and the map takes a tenth of the time, and not every network reads them.
-    pictures = scoring != MINUTIAE and not set(model.network.reads) <= set(READS)
 
     def templates(sources: Iterable[Source]) -> Iterator[Outcome[Template]]:
         for kind, run in itertools.groupby(_warned(model, sources, scoring), lambda one: one.kind):
             if kind == IMAGE:
-                canvases = make_canvases(run, model.canvas, workers, pictures, mark_faint=True)
-                yield from extract_from_canvases(model, canvases, scoring)
+                yield from _from_images(model, run, scoring, workers)
             else:
                 yield from (_passed(model, source, scoring) for source in run)
 
@@ -135,6 +137,41 @@ def extract(
         outcomes = templates(sources)
     count = len(sources) if isinstance(sources, Sized) else None
     return outcomes if label is None else iter(progress(label, count, "print", outcomes))
+
+
+def _from_images(
+    model: BaseModel, sources: Iterable[Source], scoring: str, workers: int | None
+) -> Iterator[Outcome[Template]]:
+    is_packaged = isinstance(model, HostModel) and model.identity.name
+    if is_packaged and scoring != MINUTIAE and not is_equipped():
+        made = process_all(_CanvasAndVector(model), sources, model.canvas, workers)
+        return (
+            _with_template(model, one.map(lambda both: both[0]), one.product and one.product[1])
+            for one in made
+        )
+    # Drawing the image and the map takes a tenth of the time, and not every network reads them.
+    pictures = scoring != MINUTIAE and not set(model.network.reads) <= set(READS)
+    canvases = make_canvases(sources, model.canvas, workers, pictures, mark_faint=True)
+    return extract_from_canvases(model, canvases, scoring)
+
+
+@dataclass(frozen=True)
+class _CanvasAndVector:
+    """Lets each worker run a packaged model too, so that the main process holds nobody back."""
+
+    model: BaseModel
+
+    def __call__(self, print_: Print, minutiae: Minutiae) -> tuple[Canvas, Any]:
+        canvas = usable_canvas(print_, minutiae, self.model.canvas, pictures=False, mark_faint=True)
+        return canvas, next(self.model.embed_each([canvas]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _of_packaged, (self.model.identity.name,)  # The weights are too large to send.
+
+
+@functools.cache
+def _of_packaged(name: str) -> _CanvasAndVector:
+    return _CanvasAndVector(open_model(model_files.PACKAGED[name].folder))
 
 
 def extract_from_canvases(

@@ -1,7 +1,7 @@
 """Finds a model by its name or path, reads its bundle, and describes it, all without JAX.
 
 A bundle is a folder with model.json and the weights. A minutiae transformer such as v2
-runs in C as a `HostModel`. model.py builds any network with Flax, and writes bundles.
+runs in NumPy as a `HostModel`. model.py builds any network with Flax, and writes bundles.
 
 Users keep vectors in their own databases, and a vector means nothing to another model. The name of
 a packaged model therefore never changes its weights.
@@ -23,12 +23,11 @@ import safetensors.numpy
 
 from fpvit.base.checksums import damaged, naming_damage
 from fpvit.base.errors import InputError
-from fpvit.base.native.library import has_kernels
 from fpvit.base.storage import StrPath, any_path, decode_document, is_path
 from fpvit.base.terminal import aligned, listed_thresholds
 from fpvit.matching import local
 from fpvit.matching.matcher import EMBEDDING, Calibration
-from fpvit.networks.host_transformer import HostTransformer
+from fpvit.networks.minutiae_forward import ACTIVATIONS, Forward
 from fpvit.prints.canvas import Canvas, CanvasSettings
 
 
@@ -67,7 +66,16 @@ _TOO_LOW = {
     "0.0001": 0.5920665860176086,
 }
 # The host's network knows these settings. A bundle with another one is from a later fpvit.
-_HOST_SETTINGS = {"name", "width", "depth", "heads", "mlp_width", "code_width", "placed_bands"}
+_HOST_SETTINGS = {
+    "name",
+    "width",
+    "depth",
+    "heads",
+    "mlp_width",
+    "code_width",
+    "placed_bands",
+    "activation",
+}
 _NOT_SHOWN = ("before", "trained_on")
 
 
@@ -145,7 +153,7 @@ class Bundle:
 
 @dataclass(frozen=True)
 class BaseModel(abc.ABC):
-    """This is all that making templates needs of a model, whether Flax or C runs its network."""
+    """This is all that making templates needs of a model, whether Flax or NumPy runs it."""
 
     network: Any
     canvas: CanvasSettings
@@ -172,9 +180,9 @@ class BaseModel(abc.ABC):
 
 @dataclass(frozen=True)
 class HostModel(BaseModel):
-    """A host model runs its network in C."""
+    """A host model runs its network in NumPy."""
 
-    network: HostTransformer
+    network: Forward
     bundle: Bundle = field(kw_only=True)
 
     @functools.cached_property
@@ -193,7 +201,7 @@ class HostModel(BaseModel):
     def architecture(self) -> tuple[dict[str, Any], int]:
         """Counts all the stored arrays, since this network has no other state."""
         count = sum(array.size for array in self.bundle.weights().values())
-        return self.bundle.description["architecture"], count
+        return _with_activation(self.bundle.description["architecture"]), count
 
 
 class ModelChoice(NamedTuple):
@@ -318,21 +326,25 @@ def is_recalibrated(model: ModelIdentity, calibration: Calibration) -> bool:
 
 
 def decode_host_model(bundle: Bundle) -> HostModel | None:
-    """Returns None unless the bundle is a sound minutiae transformer and the kernels are built."""
-    if not has_kernels():
-        return None
+    """Returns None unless the bundle is a sound minutiae transformer."""
     document = bundle.description
     try:
-        settings = document["architecture"]
-        if settings["name"] != "minutiae_transformer" or settings.keys() != _HOST_SETTINGS:
+        settings = _with_activation(document["architecture"])
+        is_known = settings.keys() == _HOST_SETTINGS and settings["activation"] in ACTIVATIONS
+        if settings["name"] != "minutiae_transformer" or not is_known:
             return None
         canvas, calibration = CanvasSettings.from_dict(document["canvas"]), calibration_in(document)
     except (InputError, LookupError, TypeError, ValueError, AttributeError):
         return None  # `decode_model` explains the fault.
     if not json.loads(bundle.files[DOCUMENT]).keys() >= {"checksum", "identity"}:
         return None
-    network = HostTransformer(bundle.weights(), canvas)
+    network = Forward(bundle.weights(), canvas)
     return HostModel(network, canvas, document.get("training", {}), calibration, bundle=bundle)
+
+
+def _with_activation(settings: dict[str, Any]) -> dict[str, Any]:
+    """Adds the setting that the bundles of v2 and of its time leave out."""
+    return settings | {"activation": settings.get("activation", "relu")}
 
 
 def describe_model(model: BaseModel) -> str:

@@ -29,14 +29,11 @@ _RADIANS_PER_PATCH = 0.9  # This is the deviation of the rotary positions' spati
 _FIRST_OFFSET_PATCHES, _FIRST_LOGIT = 1.2, 6.0
 
 
-def apply_blocks(
-    blocks: Iterable[Any], values: Array, remat: bool, barriers: bool = False, more: tuple = ()
-) -> Array:
-    """Applies the blocks in order, each with the `more` arguments. `Runtime` explains the flags."""
+def apply_blocks(blocks: Iterable[Any], values: Array, remat: bool) -> Array:
+    """Applies the blocks in order. With `remat`, the backward pass computes each one again."""
     for block in blocks:
         call = type(block).__call__
-        values = (nnx.remat(call) if remat else call)(block, values, *more)
-        values = jax.lax.optimization_barrier(values) if barriers else values
+        values = (nnx.remat(call) if remat else call)(block, values)
     return values
 
 
@@ -72,12 +69,6 @@ def _standardised_and_gains(rows: Array, dtype: str) -> tuple[Array, Array]:
     centred = rows - rows.mean(-1, keepdims=True)
     gains = jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + _NORM_EPSILON)
     return (centred * gains).astype(dtype), gains
-
-
-def turned(vectors: Array, cos: Array, sin: Array) -> Array:
-    """Turns vectors by an angle. Their last axis holds all the x values and then all the y's."""
-    x, y = jnp.split(vectors, 2, axis=-1)
-    return jnp.concatenate([x * cos - y * sin, x * sin + y * cos], axis=-1)
 
 
 def attend(

@@ -15,7 +15,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from fpvit.base.errors import InputError
-from fpvit.networks.layers import apply_blocks, turned
+from fpvit.networks.layers import apply_blocks
+from fpvit.networks.minutiae_forward import turned
 from fpvit.networks.network import Network, Runtime, require_positive
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.prints.neighbourhoods import CELLS, Neighbourhoods, describe_batch

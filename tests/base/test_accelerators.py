@@ -52,7 +52,7 @@ def beside_a_run(folder, *lines):
 def opened(monkeypatch):
     """Pretends that there is an accelerator, and lists each time that it is opened."""
     times = []
-    monkeypatch.setattr(machine, "_is_equipped", lambda: True)
+    monkeypatch.setattr(machine, "is_equipped", lambda: True)
     for module in (machine, gallery_search):
         monkeypatch.setattr(module, "accelerator_count", lambda: times.append(1) or 1)
     return times
@@ -95,9 +95,9 @@ def test_a_plug_in_without_its_device_is_no_accelerator(tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
     monkeypatch.setattr(machine, "_NVIDIA_FILES", ())
     monkeypatch.setattr(machine, "_OTHER_FILES", (f"{tmp_path}/accel*",))
-    assert not machine._is_equipped.__wrapped__()
+    assert not machine.is_equipped.__wrapped__()
     (tmp_path / "accel0").touch()
-    assert machine._is_equipped.__wrapped__()
+    assert machine.is_equipped.__wrapped__()
 
 
 @pytest.mark.parametrize("count", [0, 2, 3, 4, 9])

@@ -139,7 +139,7 @@ def test_by_default_the_devices_get_only_the_rest_of_a_long_call_on_few_cores(
     def route(place):
         return lambda _, given, **__: (sources.Outcome(one.name, place) for one in given)
 
-    monkeypatch.setattr(machine, "_is_equipped", lambda: True)
+    monkeypatch.setattr(machine, "is_equipped", lambda: True)
     monkeypatch.setattr(machine, "accelerator_count", lambda: 1)
     monkeypatch.setattr(sources, "_PRINTS_ON_CORES", 2)
     monkeypatch.setattr(sources, "with_workers", lambda given, count: (given, count))

@@ -6,14 +6,10 @@ import pytest
 from flax import nnx
 
 import fpvit
-from fpvit.networks import minutiae_transformer
-from fpvit.networks.minutiae_transformer import (
-    BANDS,
-    BandReadout,
-    MinutiaeTransformer,
-    MinutiaeTransformerConfig,
-    Poses,
-)
+from fpvit.inference.model import weights_of
+from fpvit.networks import minutiae_forward
+from fpvit.networks.minutiae_forward import BANDS, Forward, Poses
+from fpvit.networks.minutiae_transformer import MinutiaeTransformer, MinutiaeTransformerConfig
 from fpvit.networks.network import Runtime
 from fpvit.prints.canvas import stack
 from tests.support import canvas_parts, random_network
@@ -60,11 +56,12 @@ def test_only_the_placed_bands_notice_a_turn_and_none_notices_the_slots():
 
 def test_the_readout_is_a_sum_of_one_turned_code_for_each_token():
     rng, config = np.random.default_rng(1), MinutiaeTransformerConfig(**SMALL, placed_bands=10)
-    readout = randomised(BandReadout(config, nnx.Rngs(0)))
+    network = randomised(MinutiaeTransformer(config, CANVAS, Runtime(), nnx.Rngs(0)))
+    readout, forward = network.readout, Forward(weights_of(network), CANVAS)
     rows, place, angle = (rng.normal(size=shape) for shape in ((5, 8), (5, 2), (5, 1)))
     weight = rng.random(5)
     poses = Poses(place[None], np.cos(angle)[None], np.sin(angle)[None], np.ones((1, 5), bool))
-    found = jax.jit(lambda *given: readout(*given))(rows, poses, weight[None])
+    found = forward.read_out(rows[None], forward.turns(rows, poses, weight[None]))
 
     def through(layer):
         return rows @ np.asarray(layer.kernel[...]) + np.asarray(layer.bias[...])
@@ -79,18 +76,31 @@ def test_the_readout_is_a_sum_of_one_turned_code_for_each_token():
     np.testing.assert_allclose(found[0], expected, atol=1e-3)
 
 
+def test_a_gated_block_is_what_the_layers_of_flax_compute():
+    config = MinutiaeTransformerConfig(**SMALL, activation="swiglu")
+    network = randomised(MinutiaeTransformer(config, CANVAS, Runtime(), nnx.Rngs(0)))
+    block, rows = network.blocks[0], np.random.default_rng(0).standard_normal((5, 8), np.float32)
+    block.attention.mix.kernel[...] *= 0
+    attended = rows + block.attention.mix.bias[...]
+    normed = block.mlp_norm(attended)
+    expected = attended + block.contract(nnx.silu(block.gate(normed)) * block.expand(normed))
+    poses = Poses(rows[None, :, :2], np.ones((1, 5, 1)), np.zeros((1, 5, 1)), np.ones((1, 5), bool))
+    found = Forward(weights_of(network), CANVAS).block("blocks.0", rows, poses)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_a_neighbour_shows_where_it_lies_from_the_minutia():
     # The first minutia points down. The second lies 22 px ahead of it, and points to the left.
     x, y, angle = np.array([[[50.0], [50]], [[50], [72]], [[np.pi / 2], [np.pi]]], np.float32)
-    found = minutiae_transformer._neighbours(
-        x, y, np.cos(angle), np.sin(angle), np.ones(2, np.float32)
-    )
+    found = minutiae_forward._neighbours(x, y, np.cos(angle), np.sin(angle), np.ones(2, np.float32))
     count, cosine, sine = np.reshape(found[0], (3, -1))
-    assert minutiae_transformer._NEIGHBOUR_POINTS[count.argmax()] == 22
+    assert minutiae_forward._NEIGHBOUR_POINTS[count.argmax()] == 22
     np.testing.assert_allclose([cosine, sine], [0 * count, count], atol=1e-5)
 
 
-@pytest.mark.parametrize("wrong", [{"code_width": 64}, {"placed_bands": BANDS}, {"heads": 0}])
+@pytest.mark.parametrize(
+    "wrong", [{"code_width": 64}, {"placed_bands": BANDS}, {"heads": 0}, {"activation": "gelu"}]
+)
 def test_sizes_that_cannot_work_are_refused_by_name(wrong):
     with pytest.raises(fpvit.InputError, match=f"model.{next(iter(wrong))}"):
         MinutiaeTransformerConfig(**SMALL | wrong)
