@@ -9,8 +9,6 @@ from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
-import optax
 from flax import traverse_util
 from ml_collections import ConfigDict
 
@@ -26,9 +24,10 @@ from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import NETWORKS
 
 _OF_THE_PAPER = ("deepprint", "resnet50", "vit", "vit_concat")
+_OURS = ("minutiae_transformer", "tiny", "v3", "vit_cpu", "vit_pod")
 PRESETS = {
     name: importlib.import_module(f"fpvit.configs.{name}").get_config
-    for name in sorted([*_OF_THE_PAPER, "minutiae_transformer", "tiny", "vit_cpu", "vit_pod"])
+    for name in sorted([*_OF_THE_PAPER, *_OURS])
 }
 # Earlier releases had these presets. Each is given with the one that took its place.
 REMOVED_PRESETS = {
@@ -267,39 +266,3 @@ def _checked(key: str, value: Any) -> Any:
         if value > _AT_MOST.get(key, math.inf):
             raise InputError(f"{key} must be at most {_AT_MOST[key]}.")
     return value
-
-
-def make_schedule(config: ConfigDict, total_steps: int) -> optax.Schedule:
-    """Returns a schedule with a linear warm-up, any constant stretch, and a polynomial decay.
-
-    A run that was made longer keeps the rates that it has had. From there it passes to the longer
-    run's schedule, in as many steps as its warm-up took, because the rate may have to rise again.
-    """
-    extensions = [tuple(map(int, one.split("/"))) for one in config.extensions.split(",") if one]
-    lengths = [*(length for _, length in extensions), total_steps]
-    warmup = config.warmup_steps or round(config.warmup_share * lengths[0])
-    schedule = _of_one_length(config, warmup, lengths[0])
-    for (step, old), new in zip(extensions, lengths[1:], strict=True):
-        if not step <= old < new:
-            raise InputError(
-                f"optimizer.extensions={config.extensions} does not fit {total_steps:,} steps."
-            )
-        longer, passing = _of_one_length(config, warmup, new), min(warmup, (new - step) // 2)
-        schedule = _blended(schedule, longer, step, passing)
-    return schedule
-
-
-def _of_one_length(config: ConfigDict, warmup: int, steps: int) -> optax.Schedule:
-    peak, decay_from = config.learning_rate, max(warmup, steps - round(config.decay_share * steps))
-    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(1, warmup))
-    fall = optax.polynomial_schedule(
-        peak, peak * config.final_share, config.decay_power, max(1, steps - decay_from - 1)
-    )
-    parts = [rise, optax.constant_schedule(peak), fall]
-    joined = optax.join_schedules(parts, [warmup, decay_from])
-    return lambda step: joined(jnp.minimum(step, steps - 1))
-
-
-def _blended(old: optax.Schedule, new: optax.Schedule, start: int, steps: int) -> optax.Schedule:
-    share = optax.linear_schedule(0.0, 1.0, steps + 1, max(0, start - 1))
-    return lambda step: old(step) + share(step) * (new(step) - old(step))

@@ -1,4 +1,4 @@
-"""Defines the optimiser, the state of training, and the one sharded step that advances it."""
+"""Defines the state of training, and the one sharded step that advances it."""
 
 import functools
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
-from fpvit.base.errors import InputError, unknown
+from fpvit.base.errors import InputError
 from fpvit.base.hardware import DeviceKind
 from fpvit.base.mesh import by_rows, by_weights, compiler_options, fetch, make_mesh, replicated
 from fpvit.data.augmentation import AugmentationConfig, augment
@@ -31,7 +31,8 @@ from fpvit.networks.network import (
 )
 from fpvit.networks.table import build, from_training_config
 from fpvit.prints.canvas import Canvas, CanvasSettings
-from fpvit.training.config import load_config, make_schedule, require_divisible, rows_together
+from fpvit.training.config import load_config, require_divisible, rows_together
+from fpvit.training.optimizer import make_optimizer, make_schedule
 
 Named = dict[str, Array]  # This holds arrays by dotted name, such as "network.norm.scale".
 
@@ -80,7 +81,7 @@ class Trainer:
             mesh,
         )
         self._schedule = make_schedule(config.optimizer, total_steps)
-        self._optimizer = _make_optimizer(config.optimizer, self._schedule)
+        self._optimizer = make_optimizer(config.optimizer, self._schedule)
         self._average_decay = config.optimizer.average_decay
 
         modules = nnx.eval_shape(self._modules)
@@ -252,39 +253,6 @@ class Trainer:
 
     def _sharded(self, weights: Named) -> Named:
         return jax.lax.with_sharding_constraint(weights, self._layout(weights))
-
-
-def _make_optimizer(config: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransformation:
-    """Returns an optimiser that uses AdamW or Muon on kernels, and plain Adam on all else."""
-    if config.kind == "adamw":
-        for_matrices = optax.adamw(schedule, weight_decay=config.weight_decay)
-    elif config.kind == "muon":
-        # Muon's updates are scaled to the size of Adam's, so that one learning rate serves both.
-        for_matrices = optax.contrib.muon(
-            schedule,
-            weight_decay=config.weight_decay,
-            consistent_rms=0.2,
-            muon_weight_dimension_numbers=_as_matrices,
-        )
-    else:
-        raise unknown("optimizer.kind", config.kind, ("adamw", "muon"))
-    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
-    groups = {"matrix": for_matrices, "other": optax.adam(schedule)}
-    return optax.chain(clip, optax.partition(groups, _groups))
-
-
-def _as_matrices(kernels: Any) -> Any:
-    """Tells Muon to take each kernel as a matrix from all its inputs to its output channels."""
-    return jax.tree.map(
-        lambda kernel: optax.contrib.MuonDimensionNumbers(tuple(range(kernel.ndim - 1)), -1),
-        kernels,
-    )
-
-
-def _groups(params: Any) -> Any:
-    return jax.tree.map_with_path(
-        lambda path, _: "matrix" if path[-1].key == "kernel" else "other", params
-    )
 
 
 def _require_hashable(network: Network) -> None:

@@ -12,7 +12,7 @@ from fpvit.cli.launchers import preflight
 from fpvit.inference import hub
 from fpvit.inference.model import load_model, save_model
 from fpvit.inference.runs import RUN, SWEEP, read_run
-from fpvit.training.config import make_schedule
+from fpvit.training.optimizer import make_schedule
 from tests.launch.test_preflight import ROUTES, TRAIN, asked_for_a_machine
 from tests.support import SMALL_RUN, flags
 

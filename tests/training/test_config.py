@@ -12,8 +12,9 @@ from fpvit import InputError, Network, load_config
 from fpvit.base.checksums import sealed
 from fpvit.inference.runs import read_run
 from fpvit.networks.table import NETWORKS
-from fpvit.training.config import config_identity, make_schedule
+from fpvit.training.config import config_identity
 from fpvit.training.job import differences, origin_of
+from fpvit.training.optimizer import make_schedule
 from tests.support import SMALL_RUN
 
 
