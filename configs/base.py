@@ -59,6 +59,13 @@ def get_config() -> ConfigDict:
         "draw_by": "auto",
         "model": {"name": "vit", **model},
         "loss": LOSSES.defaults("softmax"),
+        # With a loss on pairs, each of these weights adds a loss on the network's tokens.
+        "teaching": {
+            "mate_weight": 0.0,
+            "field_weight": 0.0,
+            "teacher_weight": 0.0,
+            "teacher": "v2",
+        },
         "optimizer": {
             "kind": "adamw",  # The other choice is muon.
             "learning_rate": 1e-4,

@@ -8,11 +8,11 @@ from fpvit.configs import minutiae_transformer
 def get_config() -> ConfigDict:
     """Returns the training config of the `v3` preset."""
     config = minutiae_transformer.get_config()
-    config.update(total_steps=20_000, checkpoint_every=1000)
+    config.update(total_steps=42_000, checkpoint_every=2000)
     config.model.update(width=224, depth=3, heads=4, mlp_width=448, activation="swiglu")
     config.model.placed_bands = 0
-    config.loss.update(scale=30.0, token_weight=2.0)
-    config.optimizer.update(learning_rate=3e-3, warmup_steps=200, final_share=1.0)
+    config.loss.scale, config.teaching.mate_weight = 30.0, 2.0
+    config.optimizer.update(learning_rate=3e-3, warmup_steps=200, decay_share=0.3)
     config.optimizer.average_decay = 0.998
     config.augmentation.update(
         scale=0.03, distortion_px=6.0, lost_core_chance=0.25, crop_chance=0.4

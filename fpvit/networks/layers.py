@@ -1,4 +1,4 @@
-"""Holds the layers of transformers: a norm, attention, rotary positions and a readout."""
+"""Holds the layers of transformers: a norm, attention, rotary positions and readouts."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from fpvit.networks.minutiae_forward import BANDS, sum_in_bands
 from fpvit.prints.canvas import BACKGROUND, GREY_PER_DEVIATION
 
 Heads = Float[Array, "batch tokens heads width"]
@@ -23,6 +24,7 @@ _TRIAL_TOLERANCE = 0.05  # Rounding to bfloat16 gives relative errors near 0.005
 
 WAVES = 32  # The phase readout divides its features among this many spatial frequencies.
 _TOLERANCE_PX = 50.0  # At first, two like tokens this far apart count 0.6 times as much.
+_BAND_TOLERANCE_PX = 100.0
 _GOLDEN_ANGLE_RAD = np.pi * (3 - 5**0.5)
 
 _RADIANS_PER_PATCH = 0.9  # This is the deviation of the rotary positions' spatial frequencies.
@@ -207,6 +209,34 @@ class PhaseReadout(nnx.Module):
         )
         code = jnp.concatenate([real_cos - imaginary_sin, real_sin + imaginary_cos], axis=-1)
         return code.reshape(-1, self.kernel.shape[1])
+
+
+class BandReadout(nnx.Module):
+    """Sums a square grid of tokens as `PhaseReadout` does, but each token adds phases of its own.
+
+    Two tokens then add to a dot product only if they also agree in those, which tells far more
+    tokens apart. A token can also correct its phases for where in its patch a minutia lies.
+    """
+
+    def __init__(self, width: int, code_width: int, pitch_px: float, rngs: nnx.Rngs) -> None:
+        self.pitch = pitch_px / _BAND_TOLERANCE_PX
+        self.trust = nnx.Linear(width, BANDS, kernel_init=nnx.initializers.zeros, rngs=rngs)
+        self.phase = nnx.Linear(width, BANDS, rngs=rngs)
+        self.waves = nnx.Param(jnp.float32(normal_waves(BANDS)))
+        shape = BANDS, width, code_width // BANDS
+        self.codes = nnx.Param(jax.random.normal(rngs.params(), shape) * width**-0.5)
+
+    def turns(self, tokens: Array) -> Float[Array, "batch patches 128"]:
+        """Returns the cosine and the sine of each token's phase in each band, times its trust."""
+        _, patches, width = tokens.shape
+        side, rows, shape = math.isqrt(patches), tokens.reshape(-1, width), (-1, patches, BANDS)
+        placed = (_grid_places(side) * self.pitch) @ self.waves[...]
+        phase = self.phase(rows).reshape(shape) + placed
+        trust = nnx.softplus(self.trust(rows)).reshape(shape) / side
+        return jnp.concatenate([trust * jnp.cos(phase), trust * jnp.sin(phase)], axis=-1)
+
+    def __call__(self, tokens: Array, turns: Array | None = None) -> Float[Array, "batch code"]:
+        return sum_in_bands(tokens, self.turns(tokens) if turns is None else turns, self.codes[...])
 
 
 def _grid_places(side: int) -> Float[np.ndarray, "patches 2"]:

@@ -20,10 +20,6 @@ Metrics = dict[str, Array]  # Metrics are named numbers for the log. Training mi
 Embeddings = Float[Array, "batch width"]
 Fingers = Int[Array, " batch"]
 
-_SAME_PLACE_PX = 8.0  # Two minutiae that lie this near on a finger, at 500 ppi, may be the same.
-_TOKEN_SCALE = 12.0
-_RIVAL_PAIRS = 4  # A token competes with the tokens of this many pairs of prints.
-
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig:
@@ -35,7 +31,6 @@ class LossConfig:
     centre_weight: float = 0.00125  # This key and the next are for DeepPrint's head.
     map_weight: float = 0.095
     spread_weight: float = 0.0  # With "pairs", this weighs the mean squared cosine of impostors.
-    token_weight: float = 0.0  # With "pairs", this weighs `token_loss`.
 
     @property
     def in_pairs(self) -> bool:
@@ -159,19 +154,6 @@ class Pairs(Loss):
 
     in_pairs = True
 
-    @property
-    def learns_from(self) -> tuple[str, ...]:
-        """The parts of a record that the loss needs, beside those that the network reads."""
-        return ("places",) if self.config.token_weight else ()
-
-    def loss_and_metrics(self, network: Any, batch: Canvas) -> Metrics:
-        if not self.config.token_weight:
-            return super().loss_and_metrics(network, batch)
-        embeddings, tokens = network.with_tokens(batch)
-        (loss, accuracy), of_tokens = self(embeddings, batch.finger), token_loss(tokens, batch)
-        loss += self.config.token_weight * of_tokens
-        return {"loss": loss, "accuracy": accuracy, "token_loss": of_tokens}
-
     def __call__(self, embeddings: Embeddings, fingers: Fingers) -> tuple[Array, Array]:
         vectors, scale = unit(embeddings.astype(jnp.float32)), self.config.scale
         genuine = vectors.reshape(-1, 2, vectors.shape[1]).prod(1).sum(1).repeat(2)
@@ -183,37 +165,6 @@ class Pairs(Loss):
             # This keeps impostors near zero, which makes the network use all its dimensions.
             loss += self.config.spread_weight * jnp.where(impostor > -2, impostor**2, 0).mean()
         return loss, (genuine > impostor.max(1)).mean()
-
-
-def token_loss(tokens: Float[Array, "batch slots width"], batch: Canvas) -> Array:
-    """Teaches the token of each minutia to pick out the same minutia in the mate of its print.
-
-    Two minutiae of a pair are the same if each is the other's nearest on the finger. The loss is
-    the cross-entropy of that choice among the minutiae of a few prints, in both directions. Prints
-    without places, such as real ones, serve only as rivals.
-    """
-    slots, together = tokens.shape[1], math.gcd(len(tokens) // 2, _RIVAL_PAIRS)
-
-    def sides(part: Array) -> tuple[Array, ...]:
-        """Separates first and second prints, and joins the minutiae of each group of pairs."""
-        paired = jnp.unstack(part.reshape(-1, 2, *part.shape[1:]), axis=1)
-        return tuple(side.reshape(-1, together * slots, *part.shape[2:]) for side in paired)
-
-    (first, second), (here, there) = sides(unit(tokens)), sides(batch.places)
-    present, finger = sides(batch.present), sides(batch.finger[:, None].repeat(slots, 1))
-    pair = jnp.arange(together * slots) // slots
-    both, are_mates = present[0][:, :, None] & present[1][:, None], pair[:, None] == pair
-    squared = sum((here[:, :, None, axis] - there[:, None, :, axis]) ** 2 for axis in (0, 1))
-    squared = jnp.where(both & are_mates & ~jnp.isnan(squared), squared, jnp.inf)
-    nearest = jnp.minimum(squared.min(1, keepdims=True), squared.min(2, keepdims=True))
-    same = (squared < _SAME_PLACE_PX**2) & (squared == nearest)
-
-    logits = _TOKEN_SCALE * first @ second.swapaxes(1, 2)
-    # A finger that was drawn twice is no rival of itself.
-    counts = both & (are_mates | (finger[0][:, :, None] != finger[1][:, None]))
-    odds = jnp.where(counts, jnp.exp(logits), 0)
-    totals = sum(jnp.log(odds.sum(axis, keepdims=True) + 1e-12) for axis in (1, 2))
-    return jnp.where(same, totals / 2 - logits, 0).sum() / jnp.maximum(same.sum(), 1)
 
 
 LOSSES = Table("loss.kind", Loss, {"softmax": Softmax, "margin": CosineMargin, "pairs": Pairs})

@@ -5,8 +5,8 @@ transformers.
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -15,7 +15,6 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from fpvit.base.errors import InputError, unknown
-from fpvit.networks.layers import unit
 from fpvit.networks.minutiae_forward import (
     ACTIVATIONS,
     BANDS,
@@ -70,24 +69,26 @@ class MinutiaeTransformer(Network):
         self.readout = _Readout(config, rngs)
 
     def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
-        return self.with_tokens(canvases)[0]
+        return self.with_factors(canvases)[0]
 
-    def with_tokens(self, canvases: Canvas) -> tuple[Array, Float[Array, "batch slots values"]]:
+    def with_factors(self, canvases: Canvas) -> tuple[Array, tuple[Array, ...]]:
         """Returns the embeddings, and for each minutia the two factors of what it adds to them."""
-        forward = _OnDevices(self)
+        runtime = replace(self.runtime, resampling=self.resample_by)
+        forward = OnDevices(by_name(stored_tree(self)), self.canvas, runtime)
         factors = forward.encoded(canvases)
-        return forward.read_out(*factors), jnp.concatenate([*map(unit, factors)], axis=-1)
+        return forward.read_out(*factors), factors
 
 
-class _OnDevices(Forward):
-    """Applies the choices of a `Runtime`, and the forms that XLA is fastest with."""
+class OnDevices(Forward):
+    """Runs the network in JAX, with the choices of a `Runtime` and in the forms that suit XLA."""
 
     softmax = staticmethod(jax.nn.softmax)
 
-    def __init__(self, network: MinutiaeTransformer) -> None:
-        super().__init__(by_name(stored_tree(network)), network.canvas)
-        self._runtime = network.runtime
-        self.dtype, self.resampling = network.runtime.dtype, network.resample_by
+    def __init__(
+        self, weights: Mapping[str, Any], canvas: CanvasSettings, runtime: Runtime
+    ) -> None:
+        super().__init__(weights, canvas)
+        self._runtime, self.dtype, self.resampling = runtime, runtime.dtype, runtime.resampling
 
     def block(self, name: str, rows: Array, poses: Poses) -> Array:
         run = functools.partial(super().block, name)

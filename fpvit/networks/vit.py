@@ -18,7 +18,8 @@ from fpvit.prints.canvas import Canvas, CanvasSettings
 
 # A map is mostly zeros. This brings its energy near that of the image.
 _MAP_GAIN = 5.0
-_POOLS = ("class", "mean", "phase")
+_SUMS: dict[str, Any] = {"phase": layers.PhaseReadout, "bands": layers.BandReadout}
+_POOLS = ("class", "mean", *_SUMS)
 # These keys make the layers differ from those of published ViTs.
 LAYER_KEYS = ("map_cell_px", "gated", "rotary")
 
@@ -33,12 +34,12 @@ class ViTConfig:
     heads: int = 6
     mlp_width: int = 1536
     use_map: bool = True  # True gives the paper's ViT Concat, and False its plain ViT.
-    # The embedding is the "class" token, as in the paper, the "mean" of the patch tokens, or their
-    # "phase"-coded sum.
+    # The embedding is the "class" token, as in the paper, the "mean" of the patch tokens, their
+    # "phase"-coded sum, or that sum in "bands" whose phases the tokens help to choose.
     pool: str = "class"
     border_px: int = 0  # This much is cropped from each side, where the canvas is mostly empty.
     layer_scale: bool = False  # This puts a learnt gain on what each layer adds, as in DINOv2.
-    code_width: int = 512  # This is the length of the embedding with the "phase" readout.
+    code_width: int = 512  # This is the length of the embedding with those two sums.
     map_cell_px: int = 1  # A patch holds one value of the map for each square of this side.
     gated: bool = False  # This makes each MLP a SwiGLU, which multiplies two projections.
     rotary: bool = False  # This adds rotary position embeddings to the attention.
@@ -49,8 +50,9 @@ class ViTConfig:
             raise InputError(f"model.heads={self.heads} must divide model.width={self.width}.")
         if self.pool not in _POOLS:
             raise unknown("model.pool", self.pool, _POOLS)
-        if self.code_width < 1 or self.code_width % (2 * layers.WAVES):
-            raise InputError(f"model.code_width must be a positive multiple of {2 * layers.WAVES}.")
+        step = 2 * (layers.BANDS if self.pool == "bands" else layers.WAVES)
+        if self.code_width < 1 or self.code_width % step:
+            raise InputError(f"model.code_width must be a positive multiple of {step}.")
         if self.patch_px % self.map_cell_px:
             raise InputError(
                 f"model.map_cell_px={self.map_cell_px} must divide model.patch_px={self.patch_px}."
@@ -80,14 +82,14 @@ class ViT(Network):
                 f"their size_px={canvas.size_px}{less}. Change either."
             )
         self.config, self.width = config, config.width
-        self.runtime = runtime
+        self.runtime, self.side = runtime, seen_px // config.patch_px
         self.reads, values = ("image",), config.patch_px**2
         if config.use_map:
             self.reads = ("image", "map")
             values += (config.patch_px // config.map_cell_px) ** 2 * canvas.map_channels
         self.project = nnx.Linear(values, config.width, dtype=runtime.dtype, rngs=rngs)
         self.class_token = nnx.Param(0.02 * jax.random.normal(rngs.params(), (config.width,)))
-        positions = _waves(rngs, seen_px // config.patch_px, config.width)
+        positions = _waves(rngs, self.side, config.width)
         # Rotary attention knows where patches lie, so its tokens begin nearly without a position.
         self.positions = nnx.Param(0.1 * positions if config.rotary else positions)
         lasts = [index == config.depth - 1 for index in range(config.depth)]
@@ -95,12 +97,21 @@ class ViT(Network):
             [Block(config, runtime, rngs, len(positions), last) for last in lasts]
         )
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
-        if config.pool == "phase":
+        if config.pool in _SUMS:
             self.width, pitch_px = config.code_width, config.patch_px / canvas.scale
-            self.readout = layers.PhaseReadout(config.width, config.code_width, pitch_px, rngs)
+            self.readout = _SUMS[config.pool](config.width, config.code_width, pitch_px, rngs)
 
     def __call__(self, canvases: Canvas) -> Float[Array, "batch width"]:
         return self.read_out(self.encoded(canvases))
+
+    def with_factors(self, canvases: Canvas) -> tuple[Array, tuple[Array, ...]]:
+        """Returns the embeddings, and for each patch its token and any phases that it chose."""
+        tokens = self.encoded(canvases)
+        patches = self.norm(tokens[:, 1:])
+        if self.config.pool != "bands":
+            return self.read_out(tokens), (patches,)
+        turns = self.readout.turns(patches)
+        return self.readout(patches, turns), (patches, turns)
 
     def encoded(self, canvases: Canvas) -> Float[Array, "batch tokens width"]:
         """Returns the output of the last block."""
@@ -112,7 +123,7 @@ class ViT(Network):
 
     def read_out(self, tokens: Float[Array, "batch tokens width"]) -> Float[Array, "batch width"]:
         """Turns the output of the last block into the embedding."""
-        if self.config.pool == "phase":
+        if self.config.pool in _SUMS:
             return self.readout(self.norm(tokens[:, 1:]))
         return self.norm(tokens[:, 0] if self.config.pool == "class" else tokens[:, 1:].mean(1))
 

@@ -24,7 +24,7 @@ from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import NETWORKS
 
 _OF_THE_PAPER = ("deepprint", "resnet50", "vit", "vit_concat")
-_OURS = ("minutiae_transformer", "tiny", "v3", "vit_cpu", "vit_pod")
+_OURS = ("minutiae_transformer", "tiny", "v3", "vit1", "vit_cpu", "vit_pod")
 PRESETS = {
     name: importlib.import_module(f"fpvit.configs.{name}").get_config
     for name in sorted([*_OF_THE_PAPER, *_OURS])

@@ -17,7 +17,7 @@ from fpvit.base.hardware import DeviceKind
 from fpvit.base.mesh import by_rows, by_weights, compiler_options, fetch, make_mesh, replicated
 from fpvit.data.augmentation import AugmentationConfig, augment
 from fpvit.data.records import RecordForm
-from fpvit.networks.losses import LOSSES, Metrics, loss_config
+from fpvit.networks.losses import Metrics, loss_config
 from fpvit.networks.network import (
     AbstractModule,
     Network,
@@ -33,6 +33,7 @@ from fpvit.networks.table import build, from_training_config
 from fpvit.prints.canvas import Canvas, CanvasSettings
 from fpvit.training.config import load_config, require_divisible, rows_together
 from fpvit.training.optimizer import make_optimizer, make_schedule
+from fpvit.training.teaching import TeachingConfig, with_teaching
 
 Named = dict[str, Array]  # This holds arrays by dotted name, such as "network.norm.scale".
 
@@ -87,12 +88,6 @@ class Trainer:
         modules = nnx.eval_shape(self._modules)
         network = modules["network"]
         _require_hashable(network)
-        has_tokens = self.loss.kind == "pairs" and hasattr(network, "with_tokens")
-        if self.loss.kind in LOSSES.built_in and self.loss.token_weight and not has_tokens:
-            raise InputError(
-                "loss.token_weight needs loss.kind=pairs and model.name=minutiae_transformer. "
-                "Add --config.loss.token_weight=0"
-            )
         self._abstract = {name: AbstractModule(module) for name, module in modules.items()}
         self._learnt = names_of(modules, nnx.Param)
         # Checkpoints have always held optimiser state for running statistics, which stays zero.
@@ -150,7 +145,12 @@ class Trainer:
     def _modules(self) -> dict[str, Any]:
         rngs = nnx.Rngs(self.config.seed)
         network = build(self.architecture, self.canvas, self.runtime, rngs)
-        return {"network": network, "head": network.make_head(self.loss, self.fingers, rngs)}
+        head = network.make_head(self.loss, self.fingers, rngs)
+        teaching = TeachingConfig(**self.config.teaching)
+        return {
+            "network": network,
+            "head": with_teaching(head, network, teaching, self.canvas, rngs),
+        }
 
     def _new_state(self, network: Named) -> State:
         params = {name: stored_tree(module) for name, module in self._modules().items()}

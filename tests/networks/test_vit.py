@@ -53,6 +53,18 @@ def phase_coded(tokens, weights):
     return np.hstack([total.real, total.imag]).ravel()
 
 
+def in_bands(tokens, weights):
+    """Does the same with a trust and a phase that each token chooses in each of 64 bands."""
+    total = 0
+    for index, token in enumerate(tokens):
+        real, imaginary = np.split(token @ weights["codes"], 2, axis=1)
+        trust, own = (token @ weights[n]["kernel"] + weights[n]["bias"] for n in ("trust", "phase"))
+        phases = own + (np.array(divmod(index, 4)) - 1.5) * 16 / 100 @ weights["waves"]
+        total += (real + 1j * imaginary) * (np.logaddexp(0, trust) * np.exp(1j * phases))[:, None]
+    bands = np.hstack([total.real, total.imag]) / 4
+    return (bands / np.linalg.norm(bands, axis=1, keepdims=True) ** 0.5).ravel()
+
+
 def turned(parts):
     """Turns the class token by nothing, and each of 4 x 4 patches by its place."""
     places = np.array([(0, 0), *(np.array(divmod(index, 4)) - 1.5 for index in range(16))])
@@ -93,8 +105,8 @@ def reference(weights, image, heat, config):
         else:
             h = h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3)))
         x = x + linear(h, block["contract"])
-    if config.pool == "phase":
-        return phase_coded(norm(x[1:], weights["norm"]), weights["readout"])
+    if readout := {"phase": phase_coded, "bands": in_bands}.get(config.pool):
+        return readout(norm(x[1:], weights["norm"]), weights["readout"])
     return norm(x[0] if config.pool == "class" else x[1:].mean(0), weights["norm"])
 
 
@@ -105,6 +117,7 @@ def reference(weights, image, heat, config):
         ({"use_map": False, "pool": "mean"}, Runtime(), 1e-4),
         ({}, Runtime("bfloat16"), 0.08),
         ({"pool": "phase"}, Runtime(barriers=True), 1e-4),
+        ({"pool": "bands"}, Runtime(), 1e-4),
         (LATER_LAYERS, Runtime(), 1e-4),
     ],
 )
