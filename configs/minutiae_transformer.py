@@ -3,8 +3,8 @@
     fpvit synthesize --fingers 3000 --seed 3000 --shards --out SHARDS
     fpvit train --config minutiae_transformer --data SHARDS --workdir RUN
 
-One CPU core is enough for it. Use it for the most accurate matching, or to train v2 further with
---init-from v2. `fpvit recipe --config v2` runs the same two steps, and can add real prints.
+One CPU core is enough for it. Use it for a quick run, or to train v2 further with --init-from v2.
+`fpvit recipe --config v2` runs the same two steps, and can add real prints.
 """
 
 from ml_collections import ConfigDict

@@ -1,38 +1,47 @@
 """Defines the recipes of whole models and of front end 2, and how `adapt` tunes a network.
 
-    fpvit recipe --config v2 --real MINEX --workdir RUN
+    fpvit recipe --config v3 --real MINEX --workdir RUN
     fpvit recipe --config front_end --real MINEX --workdir RUN
 
-A CPU is enough for both. They repeat how the packaged weights were made, but with today's synthetic
-prints, so they give other weights.
+A CPU is enough for each. Those of v2 and of the front end repeat how the packaged weights were
+made, but with today's synthetic prints, so they give other weights.
 """
 
 from ml_collections import ConfigDict
 
-from fpvit.configs import base, minutiae_transformer
+from fpvit.configs import base, minutiae_transformer, v3, vit1
 
 
-def v2() -> ConfigDict:
-    """Returns the recipe of the packaged model v2."""
+def of_model(train: ConfigDict) -> ConfigDict:
+    """Returns the recipe of v3 or vit1, given its preset. Real prints only set the thresholds."""
     recipe = {
         "front_end": 2,
         "synthetic": {
-            "fingers": 3000,
+            "fingers": 50_500,  # The presets hold 500 of them out.
             "impressions": 2,
             "wear": 0.8,
-            "seed": 3000,
+            "seed": 5000,
             "varied": True,
             "look_alikes": True,
+            "places": True,
         },
-        "held_out_share": 0.5,  # This share of the real fingers is held out, by whole subjects.
-        "minutiae_transformer": {
-            "train": minutiae_transformer.get_config(),
-            "real_share": 0.0625,  # This share of each batch is real prints.
+        "held_out_share": 1.0,  # This share of the real fingers is held out, by whole subjects.
+        train.model.name: {
+            "train": train,
+            "real_share": 0.0,  # This share of each batch is real prints.
             "tune_steps": 0,  # This many further steps see only real prints.
             "tune_learning_rate": 3e-4,
         },
     }
     return ConfigDict(recipe)
+
+
+def v2() -> ConfigDict:
+    """Returns the recipe of the packaged model v2."""
+    recipe = of_model(minutiae_transformer.get_config())
+    recipe.synthetic.update(fingers=3000, seed=3000, places=False)
+    recipe.held_out_share, recipe.minutiae_transformer.real_share = 0.5, 0.0625
+    return recipe
 
 
 def front_end() -> ConfigDict:
@@ -79,6 +88,10 @@ def on_pairs() -> ConfigDict:
     return config
 
 
-RECIPES = {"v2": v2}
+RECIPES = {
+    "v2": v2,
+    "v3": lambda: of_model(v3.get_config()),
+    "vit1": lambda: of_model(vit1.get_config()),
+}
 FRONT_END = "front_end"  # This recipe makes no model, so it is not in the table above.
 REMOVED = ("v1", "default", "large")  # Earlier releases had these recipes.

@@ -31,6 +31,7 @@ WORKER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
 _SETTING_BLAS = threading.Lock()
+_BLAS_LIMITS: list[Any] = []  # This holds the limit once for each caller that needs it.
 
 
 def ordered_map(
@@ -120,9 +121,17 @@ def on_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
     """Keeps NumPy's products on this thread. On busy cores, its own threads stall small ones."""
-    # The limit is the whole process's, so two callers at once could leave it in place.
-    with _SETTING_BLAS, _thread_pools().limit(limits=1, user_api="blas"):
+    # The limit is the whole process's, so the first caller sets it and the last one lifts it.
+    with _SETTING_BLAS:
+        held = _BLAS_LIMITS[0] if _BLAS_LIMITS else _thread_pools().limit(limits=1, user_api="blas")
+        _BLAS_LIMITS.append(held)
+    try:
         yield
+    finally:
+        with _SETTING_BLAS:
+            _BLAS_LIMITS.pop()
+            if not _BLAS_LIMITS:
+                held.restore_original_limits()
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import fpvit
 Flags = Callable[[Any], object]  # This adds some flags to a parser, or to one of its groups.
 Run = Callable[..., int | None]
 
-ANY_MODEL = "v1, v2, latest, hf:OWNER/NAME, a bundle or a workdir"
+ANY_MODEL = "v1, v2, v3, vit1, latest, hf:OWNER/NAME, a bundle or a workdir"
 DEFAULT_MODEL = "(default: $FPVIT_MODEL, or else latest)"
 
 

@@ -157,10 +157,10 @@ def adapt(as_json: bool, **given: Any) -> None:
 
 
 @command(
-    flag("--config NAME", "the recipe to follow: v2 or front_end", required=True),
+    flag("--config NAME", "the recipe to follow: v3, vit1, v2 or front_end", required=True),
     flag(
         "--real DATA",
-        "labelled real images, of which some train the networks and others set the thresholds",
+        "labelled real images, which set the thresholds; v2 and front_end learn from half of them",
     ),
     flag("--workdir DIR", "the folder for the data, the runs and the model", required=True),
     _MINUTES,

@@ -227,8 +227,7 @@ class Mixture:
         if records.PLACES in parts and not any(shards.form.places for shards in self.sets):
             raise InputError(
                 "The loss learns from the places of minutiae, which the data does not hold. Make "
-                "shards with 'fpvit synthesize --shards --places', or turn that loss off, as with "
-                "--config.teaching.mate_weight=0"
+                "shards with 'fpvit synthesize --shards --places'."
             )
 
     @property

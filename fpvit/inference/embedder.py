@@ -331,7 +331,7 @@ def load(model: StrPath | None = None, *, workers: int | None = None) -> Embedde
     """Loads a model for many calls.
 
     Args:
-        model: The name of a packaged model ("v1", "v2", "latest"), a bundle or a training workdir.
+        model: The name of a packaged model ("v3", "vit1", "latest"), a bundle or a workdir.
             The default is the model in the environment variable FPVIT_MODEL, or else the newest.
         workers: The number of processes that extract minutiae. The default is as many as the
             cores and the job can use.

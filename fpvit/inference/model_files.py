@@ -1,6 +1,6 @@
 """Finds a model by its name or path, reads its bundle, and describes it, all without JAX.
 
-A bundle is a folder with model.json and the weights. A minutiae transformer such as v2
+A bundle is a folder with model.json and the weights. A minutiae transformer such as v3
 runs in NumPy as a `HostModel`. model.py builds any network with Flax, and writes bundles.
 
 Users keep vectors in their own databases, and a vector means nothing to another model. The name of
@@ -27,7 +27,7 @@ from fpvit.base.storage import StrPath, any_path, decode_document, is_path
 from fpvit.base.terminal import aligned, listed_thresholds
 from fpvit.matching import local
 from fpvit.matching.matcher import EMBEDDING, Calibration
-from fpvit.networks.minutiae_forward import ACTIVATIONS, Forward
+from fpvit.networks.minutiae_forward import MLPS, Forward
 from fpvit.prints.canvas import Canvas, CanvasSettings
 
 
@@ -38,17 +38,15 @@ class Packaged(NamedTuple):
     digest: str  # A copy of the model is recognised by this digest of its `ModelIdentity`.
 
 
-PACKAGED = {
-    "v1": Packaged(
-        Path(__file__).with_name("models") / "v1",
-        "583725db23ce1df66fba99cfdb71a1d16e6930b8674bce8ff230253435a20b91",
-    ),
-    "v2": Packaged(
-        Path(__file__).with_name("models") / "v2",
-        "df2df8cf0b6f601aae46a743001220285f07c420cbc258eb244725325a4b4df1",
-    ),
+_DIGESTS = {
+    "v1": "583725db23ce1df66fba99cfdb71a1d16e6930b8674bce8ff230253435a20b91",
+    "v2": "df2df8cf0b6f601aae46a743001220285f07c420cbc258eb244725325a4b4df1",
+    "v3": "3afc17859bdf1baa146f9ca1e38bfe1653058a70d9b7ef72b00e6b56508bcb5e",
+    "vit1": "21a6dd66d392b94b6ca8d55e044f40e214d7655bc1acae6cf537f72962950679",
 }
-FIRST, NEWEST = "v1", list(PACKAGED)[-1]
+_FOLDER = Path(__file__).with_name("models")
+PACKAGED = {name: Packaged(_FOLDER / name, digest) for name, digest in _DIGESTS.items()}
+FIRST, NEWEST = "v1", "v3"
 LATEST = "latest"  # This name stands for the newest model.
 VARIABLE = "FPVIT_MODEL"
 HUB = "hf:"  # This begins the name of a model on the Hugging Face hub.
@@ -74,7 +72,7 @@ _HOST_SETTINGS = {
     "mlp_width",
     "code_width",
     "placed_bands",
-    "activation",
+    "minutiae_mlp",
 }
 _NOT_SHOWN = ("before", "trained_on")
 
@@ -201,7 +199,7 @@ class HostModel(BaseModel):
     def architecture(self) -> tuple[dict[str, Any], int]:
         """Counts all the stored arrays, since this network has no other state."""
         count = sum(array.size for array in self.bundle.weights().values())
-        return _with_activation(self.bundle.description["architecture"]), count
+        return _with_mlp(self.bundle.description["architecture"]), count
 
 
 class ModelChoice(NamedTuple):
@@ -240,7 +238,7 @@ def choose_model(model: StrPath | None) -> ModelChoice:
         # Only model.json and the safetensors file that it names are fetched, and so no code.
         bundle = Bundle(fetch(name := str(model)))
         return ModelChoice(fetch(name, bundle.weights_file, bundle.place.name), name)
-    if isinstance(model, str) and re.fullmatch(r"v\d+", model) and not os.path.exists(model):
+    if isinstance(model, str) and re.fullmatch(r"v(it)?\d+", model) and not os.path.exists(model):
         raise InputError(
             f"This fpvit has no model {model}, and there is no folder of that name. It has "
             f"{', '.join(PACKAGED)}, and '{LATEST}' means {NEWEST}."
@@ -329,8 +327,8 @@ def decode_host_model(bundle: Bundle) -> HostModel | None:
     """Returns None unless the bundle is a sound minutiae transformer."""
     document = bundle.description
     try:
-        settings = _with_activation(document["architecture"])
-        is_known = settings.keys() == _HOST_SETTINGS and settings["activation"] in ACTIVATIONS
+        settings = _with_mlp(document["architecture"])
+        is_known = settings.keys() == _HOST_SETTINGS and settings["minutiae_mlp"] in MLPS
         if settings["name"] != "minutiae_transformer" or not is_known:
             return None
         canvas, calibration = CanvasSettings.from_dict(document["canvas"]), calibration_in(document)
@@ -342,9 +340,9 @@ def decode_host_model(bundle: Bundle) -> HostModel | None:
     return HostModel(network, canvas, document.get("training", {}), calibration, bundle=bundle)
 
 
-def _with_activation(settings: dict[str, Any]) -> dict[str, Any]:
+def _with_mlp(settings: dict[str, Any]) -> dict[str, Any]:
     """Adds the setting that the bundles of v2 and of its time leave out."""
-    return settings | {"activation": settings.get("activation", "relu")}
+    return settings | {"minutiae_mlp": settings.get("minutiae_mlp", "relu")}
 
 
 def describe_model(model: BaseModel) -> str:

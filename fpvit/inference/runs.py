@@ -112,7 +112,8 @@ RECIPE = JobRecord(
     version=1,
     needs=("synthetic",),
     job="a recipe",
-    unstated={"synthetic.varied": False, "synthetic.look_alikes": False, "front_end": 1},
+    unstated={"front_end": 1, "network": "minutiae_transformer"}
+    | {f"synthetic.{key}": False for key in ("varied", "look_alikes", "places")},
 )
 FRONT_END_RECIPE = JobRecord(
     file="front_end.json",

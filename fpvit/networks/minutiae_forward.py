@@ -37,7 +37,7 @@ _PLACE_UNIT_PX = 100.0  # Lengths are at 500 ppi.
 _BUMP_RADIUS_PX = 15.0  # A neighbour counts at the points of the grid that lie this near to it.
 _LEAST_QUALITY = 0.25  # No extractor of ours gives less, but a user's file may say 0 for unknown.
 
-ACTIVATIONS = ("relu", "swiglu")
+MLPS = ("relu", "swiglu")
 BANDS = 64
 HEAD_WIDTH = 16
 # Each pair of a head's values turns with the minutia's direction this many times.

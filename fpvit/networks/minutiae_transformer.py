@@ -16,9 +16,9 @@ from jaxtyping import Array, Float
 
 from fpvit.base.errors import InputError, unknown
 from fpvit.networks.minutiae_forward import (
-    ACTIVATIONS,
     BANDS,
     HEAD_WIDTH,
+    MLPS,
     TOKEN_VALUES,
     Forward,
     Poses,
@@ -37,7 +37,7 @@ class MinutiaeTransformerConfig:
     mlp_width: int = 1536
     code_width: int = 512  # This is the length of the embedding.
     placed_bands: int = 24  # In this many bands, the phase follows the place on the canvas.
-    activation: str = "relu"  # With "swiglu", each MLP multiplies two projections.
+    minutiae_mlp: str = "relu"  # With "swiglu", each MLP multiplies two projections.
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "depth", "heads", "mlp_width")
@@ -45,8 +45,8 @@ class MinutiaeTransformerConfig:
             raise InputError(f"model.code_width must be a positive multiple of {2 * BANDS}.")
         if not 0 <= self.placed_bands < BANDS:
             raise InputError(f"model.placed_bands must be from 0 to {BANDS - 1}.")
-        if self.activation not in ACTIVATIONS:
-            raise unknown("model.activation", self.activation, ACTIVATIONS)
+        if self.minutiae_mlp not in MLPS:
+            raise unknown("model.minutiae_mlp", self.minutiae_mlp, MLPS)
 
 
 class MinutiaeTransformer(Network):
@@ -110,7 +110,7 @@ class _Block(nnx.Module):
         self.mlp_norm = nnx.LayerNorm(config.width, rngs=rngs)
         self.expand = nnx.Linear(config.width, config.mlp_width, rngs=rngs)
         self.contract = nnx.Linear(config.mlp_width, config.width, rngs=rngs)
-        if config.activation == "swiglu":
+        if config.minutiae_mlp == "swiglu":
             self.gate = nnx.Linear(config.width, config.mlp_width, rngs=rngs)
 
 

@@ -219,6 +219,8 @@ def _require_fitting_loss(config: ConfigDict) -> None:
         return
     remedies = ["draw_by=auto"] if config.draw_by in (FINGERS, SUBJECTS) else []
     remedies += [f"augmentation.{key}=0" for key in _NEW_FINGERS if config.augmentation[key]]
+    taught = [key for key, value in config.teaching.items() if key.endswith("_weight") and value]
+    remedies += [f"teaching.{key}=0" for key in taught]
     if remedies and lacks_margin(config):
         remedies.append(f"loss.margin={LOSSES.defaults(config.loss.kind)['margin']}")
     if remedies:

@@ -74,7 +74,7 @@ class StepReport:
     hardware: str
     mesh: dict[str, int]
     kernels: str  # This names the precision, and the ways of attention and of resampling.
-    parts: tuple[str, ...]  # These are the parts of a record that a batch must hold.
+    parts: tuple[str, ...]  # These are the parts of a record that the shards must hold.
     parameters: int
     head_parameters: int
     flops: float
@@ -386,7 +386,7 @@ def _report(
         hardware=hardware,
         mesh=dict(mesh.shape),
         kernels=f"{runtime.dtype}, {runtime.attention} attention, {runtime.resampling} resampling",
-        parts=trainer.parts,
+        parts=trainer.required,
         parameters=trainer.parameters,
         head_parameters=sum(leaf.size for leaf in jax.tree.leaves(state.params["head"])),
         flops=flops,

@@ -116,7 +116,7 @@ class Job:
         """Builds the step for this job's devices. A dry run for other hardware never uses it."""
         sizes = self.data.settings, self.plan.classes, self.plan.total_steps
         trainer = _trainer(json.dumps(self.config.to_dict()), *sizes, make_mesh(), registered())
-        self.data.require_parts((*trainer.reads, *trainer.parts))
+        self.data.require_parts(trainer.required)
         for prints in self.validate.values():
             prints.require_parts(trainer.reads)
         return trainer
@@ -171,6 +171,7 @@ class Job:
         if config.most_fingers > self.plan.fingers:
             words = f"{config.most_fingers:,}", f"{self.plan.fingers:,}"
             _log.warning("most_fingers is %s, but there are only %s to train on.", *words)
+        warn_of_no_places(config, [shards.document for shards in self.data.sets])
         if lacks_margin(config):
             _log.warning("The loss %s has no margin. Set --config.loss.margin.", config.loss.kind)
 
@@ -382,6 +383,16 @@ def warn_of_epochs(epochs: float, shards: object) -> None:
             "The run takes %s epochs of %s, so the network is likely to learn its prints by heart. "
             "Train on more fingers, or for fewer steps, as with --config.epochs=100",
             *(f"{epochs:,.0f}", shards),
+        )
+
+
+def warn_of_no_places(config: ConfigDict, documents: Sequence[dict[str, Any]]) -> None:
+    """Warns if synthetic shards lack what a loss learns from. Real prints cannot have it."""
+    is_synthetic = any(one.get("synthetic") for one in documents)
+    if config.teaching.mate_weight and is_synthetic and not any(d.get("places") for d in documents):
+        _log.warning(
+            "teaching.mate_weight has no effect, since the data holds no places of minutiae. "
+            "'fpvit synthesize --shards --places' makes shards that do."
         )
 
 

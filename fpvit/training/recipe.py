@@ -59,11 +59,11 @@ def run_recipe(
     """Makes a whole model in the way that a packaged one was made. Every stage resumes.
 
     Args:
-        config: The name of a recipe: "v2", or "front_end", which trains the network of front end 2
-            and not a model.
+        config: The name of a recipe: "v2", "v3", "vit1", or "front_end", which trains the network
+            of front end 2 and not a model.
         workdir: The folder for the data, the runs and the model.
-        real: Labelled images. The network learns from some of their subjects, and the others set
-            the thresholds.
+        real: Labelled images, which set the thresholds. In "v2", the network learns from half of
+            their subjects instead.
         options: What you know about the images in `real`.
         overrides: New values for keys of the recipe, by dotted name.
         minutes: The time after which to pause.
@@ -120,7 +120,7 @@ def read_recipe(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
         raise InputError(f"The recipe {name} needs only one device. Run it without `fpvit launch`.")
     if name in recipes.REMOVED:
         raise InputError(
-            f"There is no longer a recipe {name}, so use v2. To finish one that was begun, resume "
+            f"There is no longer a recipe {name}, so use v3. To finish one that was begun, resume "
             "each run in its folder with 'fpvit train', and join them with 'fpvit fuse'."
         )
     if name not in recipes.RECIPES:
@@ -132,8 +132,12 @@ def read_recipe(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
     recipe = overridden(recipe, overrides)
     check_set(*(recipe.synthetic[key] for key in ("fingers", "impressions", "seed", "wear")))
     canvas_of(recipe)
-    if not 0 < recipe.held_out_share < 1:
-        raise InputError("held_out_share must be between 0 and 1.")
+    if not 0 < recipe.held_out_share <= 1:
+        raise InputError("held_out_share must be above 0, and at most 1.")
+    if recipe.held_out_share == 1 and (recipe[network].real_share or recipe[network].tune_steps):
+        raise InputError(
+            "held_out_share=1 leaves no real prints to learn from. Add --config.held_out_share=0.5"
+        )
     if recipe[network].real_share >= 1:
         raise InputError(f"{network}.real_share must be below 1.")
     if not recipe[network].tune_learning_rate:
@@ -202,10 +206,11 @@ def _make_model(
         fingers = [entry.label.finger for entry in held_out.entries]
         require_enough_pairs(fingers, f"The held-out share of {real}")
     settings = {"synthetic": recipe.synthetic.to_dict(), "front_end": recipe.front_end}
-    with RECIPE.claim(workdir, settings):  # Each run checks its own config.
+    with RECIPE.claim(workdir, settings | {"network": name}):  # Each run checks its own config.
         if real is not None:
-            _prepare_real(taught, workdir / _REAL_TUNING, canvas, workers)
             _prepare_real(held_out, workdir / _REAL_HELD_OUT, canvas, workers)
+            if recipe.held_out_share < 1:
+                _prepare_real(taught, workdir / _REAL_TUNING, canvas, workers)
         elif (workdir / _REAL_TUNING).parent.exists():
             RECIPE.refuse(workdir, ["--real"])
         if not is_prepared(shards := workdir / "shards"):
@@ -249,6 +254,8 @@ def _split(real: StrPath, options: ListingOptions, share: float) -> tuple[Listin
         raise InputError(f"{real} holds shards. Give --real the images that they were made from.")
     listing = list_prints(real, options)
     labels = [entry.label for entry in listing.entries]
+    if share == 1 and len({label.finger for label in labels}) <= 2 * _MOST_HELD_OUT_FINGERS:
+        return dataclasses.replace(listing, entries=[]), listing
     taught, held_out = (
         dataclasses.replace(listing, entries=[listing.entries[i] for i in positions])
         for positions in hold_out(labels, share, _MOST_HELD_OUT_FINGERS, seed=0)

@@ -97,7 +97,10 @@ class Trainer:
         extra = (*network.learns_from, *getattr(modules["head"], "learns_from", ()))
         if not {*extra} <= {*RecordForm(canvas, places=True).parts} - {"pose"}:
             raise InputError(f"The loss learns from {extra}, and a batch has no such part.")
-        self.reads, self.parts = network.reads, self.augmentation.needs((*network.reads, *extra))
+        self.reads, wanted = network.reads, getattr(modules["head"], "profits_from", ())
+        self.parts = self.augmentation.needs((*network.reads, *extra, *wanted))
+        # The shards must hold these. Any other part is blank where they lack it.
+        self.required = (*network.reads, *self.augmentation.needs((*network.reads, *extra)))
 
         layout = replicated(mesh)
         if config.mesh.fsdp != 1:

@@ -18,9 +18,8 @@ from jaxtyping import Array, Float
 from fpvit.base.errors import InputError, unknown
 from fpvit.inference.model_files import PACKAGED, Bundle
 from fpvit.networks.layers import unit
-from fpvit.networks.losses import Head, Metrics
+from fpvit.networks.losses import Head, Loss, Metrics
 from fpvit.networks.minutiae_transformer import MinutiaeTransformer, OnDevices
-from fpvit.networks.network import Network
 from fpvit.networks.vit import ViT, patchify
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
 from fpvit.prints.neighbourhoods import unpack_field
@@ -28,7 +27,7 @@ from fpvit.prints.neighbourhoods import unpack_field
 _SAME_PLACE_PX = 8.0  # Two minutiae that lie this near on a finger, at 500 ppi, may be the same.
 _TOKEN_SCALE = 12.0
 _RIVAL_PAIRS = 4  # A token competes with the tokens of this many pairs of prints.
-_TEACHERS = ("v2",)
+_TEACHERS = ("v2", "v3")
 # With these gains, kernels of the usual size give predictions as large as their targets.
 _FIELD_GAIN, _TEACHER_GAIN = 0.3, 0.05
 
@@ -44,16 +43,19 @@ class TeachingConfig:
 
 
 def with_teaching(
-    head: Head, network: Network, config: TeachingConfig, canvas: CanvasSettings, rngs: nnx.Rngs
+    head: Head, network: Any, config: TeachingConfig, canvas: CanvasSettings, rngs: nnx.Rngs
 ) -> Head:
     """Returns the head with the losses that the config adds, or refuses any that cannot work."""
     wanted = [key for key, value in vars(config).items() if key.endswith("_weight") and value]
     if not wanted:
         return head
-    is_vit = isinstance(network, ViT) and network.config.pool != "class"
-    has_tokens = is_vit or isinstance(network, MinutiaeTransformer)
+    # Teaching would pass over a subclass's own way of embedding, or of running the network.
+    is_vit = type(network).__call__ is ViT.__call__ and network.config.pool != "class"
+    has_tokens = is_vit or type(network).__call__ is MinutiaeTransformer.__call__
+    is_plain = type(head).loss_and_metrics is Loss.loss_and_metrics
+    on_pairs = is_plain and getattr(head, "in_pairs", False)
     needs = {
-        "a loss on pairs": [] if getattr(head, "in_pairs", False) else wanted,
+        "a loss on the embeddings of pairs": [] if on_pairs else wanted,
         "a network whose embedding sums its tokens": [] if has_tokens else wanted,
         "a ViT": [] if is_vit else [key for key in wanted if key != "mate_weight"],
     }
@@ -83,7 +85,8 @@ class Teaching(Head):
         rngs: nnx.Rngs,
     ) -> None:
         self.loss, self.config, self.canvas = loss, config, canvas
-        self.learns_from: tuple[str, ...] = ("places" if config.mate_weight else "minutiae",)
+        self.learns_from: tuple[str, ...] = ("minutiae",)
+        self.profits_from = ("places",) if config.mate_weight else ()  # Real prints have none.
         if config.field_weight or config.teacher_weight:
             self.learns_from += ("mask", "ridge_field")
         # From zero, new predictions send no noise into a network that is trained already.
@@ -135,8 +138,10 @@ def mate_loss(tokens: Float[Array, "batch slots width"], batch: Canvas) -> Array
         paired = jnp.unstack(part.reshape(-1, 2, *part.shape[1:]), axis=1)
         return tuple(side.reshape(-1, together * slots, *part.shape[2:]) for side in paired)
 
-    (first, second), (here, there) = sides(unit(tokens)), sides(batch.places)
-    present, finger = sides(batch.present), sides(batch.finger[:, None].repeat(slots, 1))
+    first, second = sides(unit(tokens))
+    parts = batch.places, batch.present, batch.finger[:, None].repeat(slots, 1)
+    # Without the barrier, XLA on a CPU augments these anew for each pair of minutiae.
+    (here, there), present, finger = jax.lax.optimization_barrier([*map(sides, parts)])
     pair = jnp.arange(together * slots) // slots
     both, are_mates = present[0][:, :, None] & present[1][:, None], pair[:, None] == pair
     squared = sum((here[:, :, None, axis] - there[:, None, :, axis]) ** 2 for axis in (0, 1))
@@ -155,8 +160,7 @@ def mate_loss(tokens: Float[Array, "batch slots width"], batch: Canvas) -> Array
 def _shares(vit: ViT, batch: Canvas) -> tuple[Float[Array, "batch slots patches"], Array]:
     """Divides each minutia bilinearly among the nearest patches, and says which the ViT sees."""
     at = (batch.minutiae[..., :2] + 0.5 - vit.config.border_px) / vit.config.patch_px
-    # Without the barrier, XLA on a CPU computes this anew for each pair of minutiae.
-    seen = jax.lax.optimization_barrier(batch.present & ((at > 0) & (at < vit.side)).all(-1))
+    seen = batch.present & ((at > 0) & (at < vit.side)).all(-1)
     near = jnp.maximum(1 - jnp.abs(at[..., None] - 0.5 - np.arange(vit.side)), 0)
     shares = near[:, :, 1, :, None] * near[:, :, 0, None, :]
     return shares.reshape(*seen.shape, -1) * seen[..., None], seen

@@ -84,8 +84,9 @@ def test_a_stranger_beside_a_trace_matches_only_their_own_finger(real_data, tmp_
 )
 def test_mates_at_different_scales_match_with_a_warning(real_data, names, said, caplog, tmp_path):
     first, second = (real_data / "faults/scale" / name for name in names)
-    assert fpvit.compare(first, second) and said in caplog.text
-    assert fpvit.compare(second, first)
+    # A better model may match them as they are, and then has nothing to warn of.
+    assert fpvit.compare(first, second, "v2") and said in caplog.text
+    assert fpvit.compare(first, second) and fpvit.compare(second, first)
     gallery = fpvit.Gallery(tmp_path / "people.db", workers=1)
     gallery.enroll([first, real_data / "faults/refused/thermal.png"])
     assert gallery.search(second)[0].id == first.stem

@@ -34,7 +34,8 @@ def test_a_score_reaches_its_threshold_just_when_the_normalised_score_does():
         assert (score >= adjusted.threshold(usual)) == (adjusted.normalised >= usual)
 
 
-def test_whole_prints_get_the_models_threshold_and_tips_a_higher_one(model):
+def test_whole_prints_get_the_models_threshold_and_tips_a_higher_one():
+    model = fpvit.load("v2", workers=1)
     images = [impression(0, index).image for index in (1, 2)]
     usual = model.thresholds["rerank"]["0.001"]
     assert model.compare(*images).threshold == usual

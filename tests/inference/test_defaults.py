@@ -73,7 +73,8 @@ def test_a_model_without_thresholds_for_reranking_decides_by_the_cosine():
 
 
 def test_a_bare_embedding_keeps_its_cosine_and_the_other_prints_are_still_reranked():
-    gallery, vector = fpvit.Gallery("people.db"), fpvit.Template.from_bytes(STRANGER).embedding
+    gallery = fpvit.Gallery("people.db", "v2")
+    vector = fpvit.Template.from_bytes(STRANGER).embedding
     gallery.add(["bob"], vector)
     assert gallery.search(STRANGER) == gallery.search(STRANGER, rerank=False)
     gallery.enroll(A, id="ann")

@@ -33,14 +33,15 @@ def test_a_name_keeps_its_identity(name):
     assert load_model(name).identity.digest == model_files.PACKAGED[name].digest
 
 
-def test_v2_keeps_its_vectors():
+@pytest.mark.parametrize("name", ["v2", "v3", "vit1"])
+def test_a_name_keeps_its_vectors(name):
     """Users store these vectors. The bound allows only for another processor's rounding."""
-    golden = np.load(STORED.parent / "model_v2.npz")["embeddings"]
-    found = fpvit.embed(STORED / "prints", "v2", workers=1).embeddings
+    golden = np.load(STORED.parent / f"model_{name}.npz")["embeddings"]
+    found = fpvit.embed(STORED / "prints", name, workers=1).embeddings
     assert (found * golden).sum(1).min() > 0.999
 
 
-@pytest.mark.parametrize(("text", "name"), [("v1", "v1"), ("v2", "v2"), ("latest", "v2")])
+@pytest.mark.parametrize(("text", "name"), [("v1", "v1"), ("v2", "v2"), ("latest", "v3")])
 def test_what_every_name_means_today(text, name):
     assert model_files.packaged_name(text)
     assert load_model(text).identity.name == model_files.recorded_name(text) == name
@@ -49,9 +50,10 @@ def test_what_every_name_means_today(text, name):
 
 
 def test_a_name_of_the_future_says_what_there_is():
-    assert not model_files.packaged_name("v3")
-    with pytest.raises(fpvit.InputError, match=r"no model v3.* It has v1, v2"):
-        fpvit.load("v3")
+    for name in ("v4", "vit2"):
+        assert not model_files.packaged_name(name)
+        with pytest.raises(fpvit.InputError, match=f"no model {name}.* It has v1, v2, v3, vit1"):
+            fpvit.load(name)
 
 
 def test_a_folder_wins_over_a_name_but_not_over_no_name():
@@ -68,7 +70,7 @@ def test_no_name_means_the_newest_model_and_needs_no_jax():
     script += "; print(recorded_name(None), 'jax' in os.sys.modules)"
     environment = ON_CPU | {"FPVIT_MODEL": ""}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
-    assert (done.stdout, done.stderr) == (b"v2 False\n", b"")
+    assert (done.stdout, done.stderr) == (b"v3 False\n", b"")
 
 
 def test_the_variable_stands_in_only_for_a_missing_name(monkeypatch):
@@ -93,20 +95,20 @@ def test_a_gallery_keeps_its_model_whatever_the_variable_says(monkeypatch):
 
 def test_files_record_the_real_name(capsys):
     save_model(load_model("latest"), Path("copy"))
-    assert name_in("copy/model.json") == "v2"
+    assert name_in("copy/model.json") == "v3"
     fpvit.Gallery("people.db", "latest").add(["a"], np.eye(1024)[:1])
     for path in ("latest", "copy", "people.db"):
         assert main(["info", path]) == 0
-        assert "model           v2\n" in capsys.readouterr().out
+        assert "model           v3\n" in capsys.readouterr().out
     fused = fpvit.fuse(["latest", "copy"], "fused")
-    assert [member["model"] for member in load_model(fused).training["members"]] == ["v2"] * 2
+    assert [member["model"] for member in load_model(fused).training["members"]] == ["v3"] * 2
     assert name_in("fused/model.json") is None
 
 
 @pytest.mark.slow
 def test_a_report_has_the_real_name():
     prints = STORED.parents[1] / "released/data/prints"
-    for model, name in [("latest", "v2"), ((), "v2")]:
+    for model, name in [("latest", "v3"), ((), "v3")]:
         metrics = fpvit.evaluate(prints, out="out", models=model)
         assert list(metrics["systems"]) == [name]
 

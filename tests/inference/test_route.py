@@ -78,4 +78,4 @@ def test_templates_of_two_models_are_refused_with_both_names(model, outcomes):
 
 def test_saved_embeddings_say_which_model_made_them(tmp_path):
     fpvit.embed(FILES[0], "latest").save(tmp_path / "a.npz")
-    assert np.load(tmp_path / "a.npz")["model"] == "v2"
+    assert np.load(tmp_path / "a.npz")["model"] == "v3"

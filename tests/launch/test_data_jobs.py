@@ -152,3 +152,11 @@ def test_a_run_resumes_on_a_set_that_has_been_extended(fakes, shards, run):
 def test_a_mistake_in_any_command_starts_nothing(fakes, words, message):
     assert message in fakes.launch(*ROUTES["tpu-vm"], "--", *words, status=2).err
     assert not fakes.calls("create")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("places", [[], ["--places"]])
+def test_shards_that_will_lack_the_places_for_a_loss_are_named_first(fakes, places):
+    train = [*TRAIN, "--config=v3", "--config.model.depth=1"]
+    done = fakes.launch(*ROUTES["tpu-vm"], "--dry-run", "--", *MAKE, *places, "--then", *train)
+    assert ("mate_weight has no effect" in done.err) == (not places)

@@ -10,6 +10,7 @@ from flax import nnx
 
 import fpvit
 from fpvit.base.mesh import local_mesh
+from fpvit.base.workers import one_blas_thread
 from fpvit.inference import model_files
 from fpvit.inference.extraction import open_model
 from fpvit.inference.model import Model, embed_canvases, load_model, save_model
@@ -23,7 +24,7 @@ from tests.support import canvas_parts, impression
 def other_model(folder):
     """Its sizes differ from those of v2, and none of its weights is zero."""
     sizes = {"width": 20, "depth": 3, "heads": 3, "mlp_width": 9, "code_width": 256}
-    config = MinutiaeTransformerConfig(**sizes, placed_bands=0, activation="swiglu")
+    config = MinutiaeTransformerConfig(**sizes, placed_bands=0, minutiae_mlp="swiglu")
     canvas = fpvit.CanvasSettings()
     network = nnx.eval_shape(lambda: MinutiaeTransformer(config, canvas, Runtime(), nnx.Rngs(0)))
     rng = np.random.default_rng(0)
@@ -33,9 +34,9 @@ def other_model(folder):
     return folder
 
 
-@pytest.mark.parametrize("name", ["v2", "other"])
+@pytest.mark.parametrize("name", ["v2", "v3", "other"])
 def test_both_give_the_same_vectors_and_identity(name, tmp_path):
-    path, whole = name if name == "v2" else other_model(tmp_path), canvas_parts(0)
+    path, whole = name if name in PACKAGED else other_model(tmp_path), canvas_parts(0)
     many = np.random.default_rng(0).uniform([-9, -9, 0, 1, 0], [233, 233, 6, 1, 1], (150, 5))
     lists = (whole["minutiae"], whole["minutiae"][:1], many[:0], many)
     canvases = [whole | {"minutiae": rows.astype(np.float32)} for rows in lists]
@@ -71,6 +72,11 @@ def test_numpy_multiplies_on_one_thread_and_then_gets_its_threads_back(monkeypat
     with threadpoolctl.threadpool_limits(2, "blas"):
         network.embed(canvas_parts(0))
         assert seen == [{1}] and threads() == {2}
+        first, second = one_blas_thread(), one_blas_thread()  # Two threads overlap like this.
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert threads() == {1}
+        second.__exit__(None, None, None)
+        assert threads() == {2}
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ def test_the_readout_is_a_sum_of_one_turned_code_for_each_token():
 
 
 def test_a_gated_block_is_what_the_layers_of_flax_compute():
-    config = MinutiaeTransformerConfig(**SMALL, activation="swiglu")
+    config = MinutiaeTransformerConfig(**SMALL, minutiae_mlp="swiglu")
     network = randomised(MinutiaeTransformer(config, CANVAS, Runtime(), nnx.Rngs(0)))
     block, rows = network.blocks[0], np.random.default_rng(0).standard_normal((5, 8), np.float32)
     block.attention.mix.kernel[...] *= 0
@@ -99,7 +99,7 @@ def test_a_neighbour_shows_where_it_lies_from_the_minutia():
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"code_width": 64}, {"placed_bands": BANDS}, {"heads": 0}, {"activation": "gelu"}]
+    "wrong", [{"code_width": 64}, {"placed_bands": BANDS}, {"heads": 0}, {"minutiae_mlp": "gelu"}]
 )
 def test_sizes_that_cannot_work_are_refused_by_name(wrong):
     with pytest.raises(fpvit.InputError, match=f"model.{next(iter(wrong))}"):

@@ -170,6 +170,7 @@ def test_fine_tune_the_pretrained_model_and_compare_it_with_the_run(account):
     assert shown.explorers == 1 and "run minus" in shown.text
     tuned = json.loads((account.tuned / "model/model.json").read_text())
     assert tuned["training"]["data"] == "synthetic seed 9" and tuned["training"]["before"]
+    assert tuned["architecture"]["name"] == "vit"
 
 
 def test_explore_a_run_in_a_bucket_beside_one_on_drive(account, prints):

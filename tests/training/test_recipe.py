@@ -101,6 +101,19 @@ def test_a_mistake_is_refused_before_anything_is_written(change, message, prints
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
+def test_the_recipe_of_v3_sets_thresholds_on_all_real_prints_and_learns_from_none(prints, tmp_path):
+    small = {key: value for key, value in SMALL.items() if ".train." in key or "synthetic" in key}
+    with pytest.raises(fpvit.InputError, match=r"Add --config.held_out_share=0.5"):
+        fpvit.run_recipe("v3", tmp_path, real=prints, overrides=SMALL)
+    model = load_model(fpvit.run_recipe("v3", tmp_path, real=prints, overrides=small, workers=1))
+    assert model.calibration.source["prints"] == 48
+    assert [one["data"] for one in model.training["trained_on"]] == ["synthetic seed 5000"]
+    assert Dataset(tmp_path / "shards").form.places
+    with pytest.raises(fpvit.InputError, match=r"network=minutiae_transformer \(now vit\)"):
+        fpvit.run_recipe("vit1", tmp_path, real=prints, overrides={"synthetic.fingers": 4})
+
+
 def test_the_recipe_of_v2_does_what_synthesize_and_train_do_by_default():
     v2, usual = recipes.v2(), inspect.signature(fpvit.synthesize_shards).parameters
     for key in ("impressions", "wear", "varied", "look_alikes"):

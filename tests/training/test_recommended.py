@@ -35,7 +35,7 @@ def test_the_manual_quotes_the_stored_runs_of_the_ladder():
         assert figures == stored[name]
 
 
-@pytest.mark.parametrize("preset", ["vit_concat", "vit_cpu", "vit_pod"])
+@pytest.mark.parametrize("preset", ["v3", "vit1", "vit_concat", "vit_cpu", "vit_pod"])
 def test_the_manual_has_the_size_of_a_preset(preset):
     config = fpvit.load_config(preset)
     architecture = from_training_config(config.model)

@@ -7,13 +7,14 @@ from scipy import ndimage, special
 import fpvit
 from fpvit.base.mesh import make_mesh
 from fpvit.inference.extraction import open_model
+from fpvit.inference.runs import read_metrics
 from fpvit.networks.losses import LossConfig, Pairs
 from fpvit.networks.network import Runtime
 from fpvit.networks.vit import ViT, ViTConfig
 from fpvit.prints.canvas import Canvas, stack
 from fpvit.prints.neighbourhoods import unpack_field
 from fpvit.training.step import Trainer
-from fpvit.training.teaching import Teaching, TeachingConfig, mate_loss
+from fpvit.training.teaching import Teaching, TeachingConfig, mate_loss, with_teaching
 from tests.support import canvas_parts
 
 CANVAS = fpvit.CanvasSettings()
@@ -105,8 +106,8 @@ def test_training_lowers_each_loss(preset, names):
 @pytest.mark.parametrize(
     ("preset", "changes", "message"),
     [
-        ("tiny", {"teaching.mate_weight": 1}, "needs a loss on pairs"),
-        ("deepprint", {"teaching.mate_weight": 1, "model.stages": "1,1,1,1"}, "loss on pairs"),
+        ("tiny", {"teaching.mate_weight": 1}, "train on pairs.*teaching.mate_weight=0"),
+        ("v3", {"model.name": "deepprint", "model.stages": "1,1,1,1"}, "mate_weight=0"),
         ("vit1", {"model.pool": "class"}, "sums its tokens.*field_weight=0.*teacher_weight=0"),
         ("v3", {"teaching.field_weight": 1}, "needs a ViT. Add --config.teaching.field_weight=0"),
         ("vit1", {"model.patch_px": 10, "model.border_px": 2, "model.map_cell_px": 5}, "of 4"),
@@ -116,3 +117,30 @@ def test_training_lowers_each_loss(preset, names):
 def test_a_loss_is_refused_where_it_cannot_work(preset, changes, message):
     with pytest.raises(fpvit.InputError, match=message):
         Trainer(fpvit.load_config(preset, changes), CANVAS, 4, 1, make_mesh())
+
+
+def test_a_subclass_whose_own_method_would_be_passed_over_is_refused():
+    class OwnViT(ViT):
+        def __call__(self, canvases):
+            return -super().__call__(canvases)
+
+    class OwnPairs(Pairs):
+        def loss_and_metrics(self, network, batch):
+            return {}
+
+    config, rngs = TeachingConfig(**fpvit.load_config("vit1").teaching), nnx.Rngs(0)
+    sizes = ViTConfig(width=4, depth=1, heads=1, mlp_width=4, pool="mean")
+    for kind, loss, need in ((OwnViT, Pairs, "sums its tokens"), (ViT, OwnPairs, "of pairs")):
+        network = nnx.eval_shape(lambda kind=kind: kind(sizes, CANVAS, Runtime(), nnx.Rngs(0)))
+        with pytest.raises(fpvit.InputError, match=need):
+            with_teaching(loss(LossConfig(), 4, 2, rngs), network, config, CANVAS, rngs)
+
+
+@pytest.mark.slow
+def test_prints_without_places_train_with_no_mate_loss(shards, tmp_path, caplog):
+    sizes = {"model.width": 16, "model.depth": 1, "model.mlp_width": 16, "batch_size": 16}
+    run = {"total_steps": 2, "log_every": 1, "validation.share": 0, "draw_by": "fingers"}
+    fpvit.train("v3", shards, tmp_path, overrides=sizes | run)
+    last = read_metrics(tmp_path)[-1]
+    assert last["mate_loss"] == 0 and last["loss"] == last["embedding_loss"] > 0
+    assert "mate_weight has no effect" in caplog.text

@@ -49,7 +49,14 @@ from fpvit.training.config import (
     load_config,
     require_divisible,
 )
-from fpvit.training.job import differences, initial_weights, make_plan, steps_of, warn_of_epochs
+from fpvit.training.job import (
+    differences,
+    initial_weights,
+    make_plan,
+    steps_of,
+    warn_of_epochs,
+    warn_of_no_places,
+)
 from fpvit.training.paper import study
 from fpvit.training.recipe import canvas_of, in_recipe_keys, network_of, read_recipe
 from fpvit.training.validation import ValidationSet, deciding_names, names_of, open_sets
@@ -154,6 +161,8 @@ class Preflight:
                 if self.only_shards:
                     _require_pictures({**self.pending, **documents}, report.parts)
                     _warn_of_epochs(training.config, documents)
+                    if all(documents.values()):
+                        warn_of_no_places(training.config, [*filter(None, documents.values())])
                 for prints in sets:
                     prints.require_parts(
                         [part for part in report.parts if part in records.PICTURES]
@@ -354,6 +363,7 @@ def for_data(given: Mapping[str, Any], is_source_pending: bool) -> DataPreflight
     if "source" in given or given["shards"]:
         sizes = Sizes(CanvasSettings.from_dict(given["canvas"]))
         planned = dataclasses.asdict(sizes) | {"pictures": not given["no_pictures"]}
+        planned |= {"synthetic": "places" in given, "places": given.get("places")}
         if "fingers" in given:  # `prepare` learns its fingers and its window only from the images.
             planned |= {"fingers": given["fingers"], "content_digest": given["out"]}
             planned["prints"] = given["fingers"] * given["impressions"]

@@ -1,4 +1,4 @@
-"""Holds the model v2 to the size and the accuracy in docs/models.md."""
+"""Holds v2, v3 and vit1 to the sizes and the accuracy in docs/models.md."""
 
 from pathlib import Path
 
@@ -11,29 +11,49 @@ from fpvit.front_ends.sources import Source
 from fpvit.inference.model import load_model
 from fpvit.inference.model_files import model_path
 from fpvit.networks.table import from_training_config
+from fpvit.training.config import config_identity
+from fpvit.training.recipe import network_of
 from tests.benchmarks.accuracy import canvases_of, entries_of, templates_of
 from tests.benchmarks.headline import WAYS, accepted, all_pairs, rates
 from tests.support import FVC_SETS, impression
 
+# The highest EER and the lowest TAR on the FVC sets allow for another processor's rounding.
+BOUNDS = {
+    "v2": {"embedding": (1.45, 95.8), "codes": (1.6, 95.0), "rerank": (0.8, 98.4)},
+    "v3": {"embedding": (1.45, 95.8), "codes": (1.6, 95.0), "rerank": (0.8, 98.4)},
+    "vit1": {"embedding": (4.0, 81.0), "codes": (5.0, 78.0), "rerank": (1.0, 97.0)},
+}
+
+
+@pytest.fixture(scope="module", params=BOUNDS)
+def model(request):
+    return load_model(request.param)
+
 
 @pytest.fixture(scope="module")
-def model():
-    return load_model("v2")
-
-
-@pytest.fixture(scope="module")
-def trials(model, real_data):
+def fvc(real_data):
     sets = [entries_of(real_data, name) for name in FVC_SETS]
-    parts = (canvases_of([entry.source for entry in one], canvas=model.canvas) for one in sets)
-    return [all_pairs(model, *pair) for pair in zip(sets, parts, strict=True)]
+    return [(one, canvases_of([entry.source for entry in one])) for one in sets]
+
+
+@pytest.fixture(scope="module")
+def trials(model, fvc):
+    assert model.canvas == fpvit.CanvasSettings()
+    return [all_pairs(model, *pair) for pair in fvc]
 
 
 def test_it_is_small_and_is_what_its_recipe_describes(model):
-    files = [*model_path("v2").iterdir(), *Path(fpvit.__file__).parent.glob("front_ends/v2/weig*")]
+    front_end = Path(fpvit.__file__).parent.glob("front_ends/v2/weig*")
+    files = [*model_path(model.identity.name).iterdir(), *front_end]
     assert len(files) == 3 and sum(file.stat().st_size for file in files) <= 25e6
-    config = recipes.v2().minutiae_transformer.train
+    recipe = recipes.RECIPES[model.identity.name]()
+    config = fpvit.load_config(recipe[network_of(recipe)].train)
     assert model.network.config == from_training_config(config.model)
     assert model.training["total_steps"] == config.total_steps
+    if model.identity.name != "v2":  # The recipe of v2 uses a later generator.
+        assert model.training["config_identity"] == config_identity(config)
+        assert model.training["data"] == f"synthetic seed {recipe.synthetic.seed}"
+        assert model.training["fingers"] == recipe.synthetic.fingers - 500
     for way in WAYS:
         thresholds = model.calibration.thresholds[way]
         ordered = [thresholds[far] for far in sorted(thresholds, key=float, reverse=True)]
@@ -41,24 +61,21 @@ def test_it_is_small_and_is_what_its_recipe_describes(model):
 
 
 @pytest.mark.slow
-def test_a_print_matches_its_mate_at_every_quarter_turn_and_no_stranger(model):
-    images = [np.rot90(impression(0, 2).image, turns) for turns in range(4)]
+def test_a_print_matches_its_mate_and_no_stranger(model):
+    turns = range(1 if model.identity.name == "vit1" else 4)  # The ViT needs upright prints.
+    images = [np.rot90(impression(0, 2).image, quarters) for quarters in turns]
     images += [impression(1).image, impression(0).image]
     sources = [Source("", "", 500, image=image) for image in images]
     parts = canvases_of(sources, allow_unusable=False, canvas=model.canvas)
     *others, mate = templates_of(model, parts).embeddings
     matches = others @ mate >= model.calibration.thresholds["embedding"]["0.001"]
-    assert matches.tolist() == [True, True, True, True, False]
+    assert matches.tolist() == [True] * len(turns) + [False]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("way", "most_eer", "least_tar"),
-    # These allow for another processor's rounding. v1 gives 2.60 / 89.5, and re-ranked 1.12 / 97.1.
-    [("embedding", 1.45, 95.8), ("codes", 1.6, 95.0), ("rerank", 0.8, 98.4)],
-)
-def test_mean_accuracy_on_fvc(way, most_eer, least_tar, trials):
-    eer, tar = rates(trials, way)
+@pytest.mark.parametrize("way", ["embedding", "codes", "rerank"])
+def test_mean_accuracy_on_fvc(way, model, trials):
+    (eer, tar), (most_eer, least_tar) = rates(trials, way), BOUNDS[model.identity.name][way]
     assert eer <= most_eer and tar >= least_tar
 
 
@@ -66,7 +83,7 @@ def test_mean_accuracy_on_fvc(way, most_eer, least_tar, trials):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("far", ["0.01", "0.001", "0.0001"])
 def test_a_threshold_accepts_at_most_twice_what_it_states_on_fvc(way, far, model, trials, request):
-    if (way, far) == ("embedding", "0.0001"):
+    if (model.identity.name, way, far) == ("v2", "embedding", "0.0001"):
         reason = "Two fingers of FVC2000 DB3 give eight false accepts, as the model card says."
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     impostors, _ = accepted(trials, way, model.calibration.thresholds[way][far])
