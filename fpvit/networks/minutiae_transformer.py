@@ -82,13 +82,15 @@ class MinutiaeTransformer(Network):
 class OnDevices(Forward):
     """Runs the network in JAX, with the choices of a `Runtime` and in the forms that suit XLA."""
 
-    softmax = staticmethod(jax.nn.softmax)
-
     def __init__(
         self, weights: Mapping[str, Any], canvas: CanvasSettings, runtime: Runtime
     ) -> None:
         super().__init__(weights, canvas)
         self._runtime, self.dtype, self.resampling = runtime, runtime.dtype, runtime.resampling
+
+    @staticmethod
+    def softmax(logits: Any) -> Any:
+        return jax.nn.softmax(logits)
 
     def block(self, name: str, rows: Array, poses: Poses) -> Array:
         run = functools.partial(super().block, name)
