@@ -41,8 +41,8 @@ class Packaged(NamedTuple):
 _DIGESTS = {
     "v1": "583725db23ce1df66fba99cfdb71a1d16e6930b8674bce8ff230253435a20b91",
     "v2": "df2df8cf0b6f601aae46a743001220285f07c420cbc258eb244725325a4b4df1",
-    "v3": "3afc17859bdf1baa146f9ca1e38bfe1653058a70d9b7ef72b00e6b56508bcb5e",
-    "vit1": "21a6dd66d392b94b6ca8d55e044f40e214d7655bc1acae6cf537f72962950679",
+    "v3": "f97f6e37871c30a86470b3c2da38ee6290965a3c9ee8b56b7e8af685a9fb8665",
+    "vit1": "06cfe5bd375de49d99591398ac8033d766b74615b3df539db48b79f8d891c722",
 }
 _FOLDER = Path(__file__).with_name("models")
 PACKAGED = {name: Packaged(_FOLDER / name, digest) for name, digest in _DIGESTS.items()}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import fpvit
 from fpvit.data_prep.layouts import ListingOptions
+from fpvit.inference.model import load_model
 from fpvit.training import recipe
 from tests.benchmarks.accuracy import canvases_of, row
 from tests.benchmarks.headline import all_pairs, rates
@@ -31,7 +32,7 @@ def main(real_data, out):
     canvases = canvases_of([entry.source for entry in held_out.entries])
     row("Model", "EER / TAR at FAR 0.1%")
     for name, model in models.items():
-        trial = all_pairs(fpvit.load_model(model), held_out.entries, canvases)
+        trial = all_pairs(load_model(model), held_out.entries, canvases)
         row(name, "{:.2f} / {:.1f}".format(*rates([trial], "embedding")))
 
 

@@ -20,8 +20,8 @@ from tests.support import FVC_SETS, impression
 # The highest EER and the lowest TAR on the FVC sets allow for another processor's rounding.
 BOUNDS = {
     "v2": {"embedding": (1.45, 95.8), "codes": (1.6, 95.0), "rerank": (0.8, 98.4)},
-    "v3": {"embedding": (1.45, 95.8), "codes": (1.6, 95.0), "rerank": (0.8, 98.4)},
-    "vit1": {"embedding": (4.0, 81.0), "codes": (5.0, 78.0), "rerank": (1.0, 97.0)},
+    "v3": {"embedding": (0.7, 98.3), "codes": (1.0, 97.4), "rerank": (0.6, 98.5)},
+    "vit1": {"embedding": (1.35, 96.5), "codes": (2.1, 94.7), "rerank": (0.8, 98.4)},
 }
 
 
