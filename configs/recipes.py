@@ -26,6 +26,7 @@ def of_model(train: ConfigDict) -> ConfigDict:
             "places": True,
         },
         "held_out_share": 1.0,  # This share of the real fingers is held out, by whole subjects.
+        "upper_limit": True,  # The thresholds then allow for how few those subjects are.
         train.model.name: {
             "train": train,
             "real_share": 0.0,  # This share of each batch is real prints.

@@ -1,4 +1,4 @@
-"""Trains the recommended ViT Concat on pairs of prints, in a small size.
+"""Trains a small ViT Concat on pairs of prints.
 
     fpvit synthesize --fingers 3000 --seed 3000 --shards --out SHARDS
     fpvit train --config vit_cpu --data SHARDS --workdir RUN

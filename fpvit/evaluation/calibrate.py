@@ -75,9 +75,17 @@ def calibrate(
 
 
 def calibrated(
-    model: Model, data: Path, options: ListingOptions, workers: int | None, cautious: bool = True
+    model: Model,
+    data: Path,
+    options: ListingOptions,
+    workers: int | None,
+    cautious: bool = True,
+    upper_limit: bool = True,
 ) -> Model:
-    """Returns the model with thresholds for each way of scoring, as measured on `data`."""
+    """Returns the model with thresholds for each way of scoring, as measured on `data`.
+
+    Without `upper_limit`, they are the plain estimates, however few people gave the prints.
+    """
     prints = LabelledPrints(data, options)
     model = prints.adopt_canvas(model, "to calibrate", RERANK)
     require_few_enough(len(prints.names))
@@ -85,7 +93,8 @@ def calibrated(
     prints.warn_if_seen(model, "The model", "these thresholds may be too low")
     scored = score_pairs(model, prints, workers)
     scored.warn_of_left_out()
-    return dataclasses.replace(model, calibration=calibration_from(scored, model, cautious))
+    calibration = calibration_from(scored, model, cautious, upper_limit)
+    return dataclasses.replace(model, calibration=calibration)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +161,9 @@ def score_pairs(model: Model, prints: LabelledPrints, workers: int | None) -> Sc
     return ScoredPairs(prints, names, trials, dict(sorted(left_out.items())))
 
 
-def calibration_from(scored: ScoredPairs, model: Model, cautious: bool = True) -> Calibration:
+def calibration_from(
+    scored: ScoredPairs, model: Model, cautious: bool = True, upper_limit: bool = True
+) -> Calibration:
     """Sets a threshold for each way of scoring and each rate, starting from those of the model."""
     prints, pairs, earlier = scored.prints, scored.trials[EMBEDDING], model.calibration
     owners, (impostor_pairs, genuine_pairs) = pairs.owners, pairs.counts
@@ -169,7 +180,7 @@ def calibration_from(scored: ScoredPairs, model: Model, cautious: bool = True) -
 
     thresholds = {}
     for way, trials in (scored.trials | {RERANK: _reranked_trials(scored.trials, share)}).items():
-        thresholds[way] = _thresholds(trials, people, before.get(way, {}), cautious)
+        thresholds[way] = _thresholds(trials, people, before.get(way, {}), cautious, upper_limit)
         _log.info("%s: EER %.2f%%", way, 100 * trials.roc.eer)
     source = {
         "data": prints.origin,
@@ -206,7 +217,7 @@ def _cosine_share(trials: Mapping[str, ListedTrials]) -> float:
 
 
 def _thresholds(
-    trials: ListedTrials, people: int, before: Mapping[str, float], cautious: bool
+    trials: ListedTrials, people: int, before: Mapping[str, float], cautious: bool, upper: bool
 ) -> dict[str, float]:
     """Returns the thresholds of one way of scoring, by false-accept rate.
 
@@ -220,6 +231,8 @@ def _thresholds(
     limits, related = threshold_limits(impostors, rates), impostors.within(trials.owners.subjects)
     if cautious and len(related.scores) >= _FEWEST_IMPOSTOR_PAIRS:
         limits = Limits(*np.maximum(limits, threshold_limits(related, rates)))
+    if not upper:
+        limits = limits._replace(upper=limits.estimate)
     keys = list(map(rate_key, rates))
     earlier = np.array([before.get(key, np.nan) for key in keys])
     found = supported_thresholds(limits, rates, people, earlier)

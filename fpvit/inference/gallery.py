@@ -10,6 +10,7 @@ import itertools
 import json
 import logging
 import numbers
+import os
 import threading
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,7 +39,7 @@ from fpvit.inference.decisions import Comparison, check_far, decide
 from fpvit.inference.embedder import MatchOptions, model_for, needs_own_model, scoring_for
 from fpvit.inference.gallery_search import Duplicate, Query, Searcher, SearchResults
 from fpvit.inference.gallery_store import Entry, Label, Store, holds_gallery, sweep, transaction
-from fpvit.inference.model_files import BaseModel, is_recalibrated
+from fpvit.inference.model_files import LATEST, VARIABLE, BaseModel, is_recalibrated, packaged_name
 from fpvit.inference.template import Template
 from fpvit.matching.features import LocalFeatures
 from fpvit.matching.matcher import (
@@ -213,7 +214,7 @@ class Gallery:
         Returns:
             How many embeddings were added, and how many were present already.
         """
-        vectors = _checked_vectors(embeddings, self._model.network.width)
+        vectors = self._vectors(embeddings)
         names = list(map(_checked_id, _each_id(ids)))
         if len(names) != len(vectors):
             raise InputError(f"There are {len(names):,} ids for {len(vectors):,} embeddings.")
@@ -373,12 +374,25 @@ class Gallery:
         Returns:
             A list with a result for each vector, in order. It is true only if it holds a match.
         """
-        vectors = _checked_vectors(embeddings, self._model.network.width)
+        vectors = self._vectors(embeddings)
         return self._searcher().vectors(Query(top, False, top, fpir, threshold, exact), vectors)
 
     @property
     def _model(self) -> BaseModel:
         return self._searcher().model
+
+    def _vectors(self, embeddings: ArrayLike) -> np.ndarray:
+        """Checks bare vectors. Those of v2, v3 and vit1 have one width, and look alike."""
+        model = self._model
+        vectors, name = _checked_vectors(embeddings, model.network.width), model.identity.name
+        if name and not self._was_named and name != packaged_name(os.getenv(VARIABLE) or LATEST):
+            _log.warning(
+                "This gallery needs vectors of %s, and fpvit.load() gives those of another model, "
+                "which would match nobody. Name %r in both fpvit.load and fpvit.Gallery.",
+                name,
+                name,
+            )
+        return vectors
 
     def _extract(
         self, sources: Iterable[Source], scoring: str, label: str | None

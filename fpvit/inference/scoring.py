@@ -211,8 +211,8 @@ def require_one_model(first: ModelIdentity, second: ModelIdentity) -> None:
     """Refuses templates of two models, whose scores would mean nothing."""
     if first != second:
         raise InputError(
-            f"Templates of the models {first} and {second} cannot be compared. Make them all with "
-            "one model."
+            f"Templates of the models {first} and {second} cannot be compared. Name the model of "
+            "the stored ones, with --model or in fpvit.load, or make them all with one model."
         )
 
 

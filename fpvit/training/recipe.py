@@ -87,7 +87,7 @@ def run_recipe(
 
 
 def quickstart(out: StrPath, *, workers: int | None = None) -> dict[str, Any]:
-    """Synthesises prints, trains the recommended ViT on them briefly, and evaluates it.
+    """Synthesises prints, trains a small ViT on them briefly, and evaluates it.
 
     Every stage resumes, so a second call goes on where the first one stopped.
 
@@ -217,8 +217,8 @@ def _make_model(
             synthesize_shards(shards, **recipe.synthetic, canvas=canvas, workers=workers)
         model = load_model(_train(recipe[name], workdir / name, shards, real is not None))
         if real is not None:
-            unseen = workdir / _REAL_HELD_OUT
-            model = calibrated(model, unseen, ListingOptions(), workers, cautious=True)
+            unseen, limit = workdir / _REAL_HELD_OUT, recipe.upper_limit
+            model = calibrated(model, unseen, ListingOptions(), workers, upper_limit=limit)
         save_model(model, workdir / IN_WORKDIR)
     return workdir / IN_WORKDIR
 

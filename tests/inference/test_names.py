@@ -93,6 +93,19 @@ def test_a_gallery_keeps_its_model_whatever_the_variable_says(monkeypatch):
         fpvit.Gallery("people.db", "latest")
 
 
+def test_a_gallery_warns_that_the_default_models_vectors_are_not_its_own(monkeypatch, caplog):
+    def warns(*model):
+        caplog.clear()
+        gallery = fpvit.Gallery("people.db", *model)
+        gallery.add(["a"], np.eye(1024)[:1])
+        gallery.search_embeddings(np.eye(1024)[:1])
+        return caplog.text.count("needs vectors of v2")
+
+    assert (warns("v2"), warns()) == (0, 2)
+    monkeypatch.setenv("FPVIT_MODEL", "v2")
+    assert not warns()
+
+
 def test_files_record_the_real_name(capsys):
     save_model(load_model("latest"), Path("copy"))
     assert name_in("copy/model.json") == "v3"

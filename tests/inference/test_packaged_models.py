@@ -57,7 +57,7 @@ def test_it_is_small_and_is_what_its_recipe_describes(model):
     for way in WAYS:
         thresholds = model.calibration.thresholds[way]
         ordered = [thresholds[far] for far in sorted(thresholds, key=float, reverse=True)]
-        assert len(ordered) == 6 and (np.diff(ordered) > 0).all()
+        assert len(ordered) == 6 and (np.diff(ordered) > 0).all() and ordered[-1] < 1
 
 
 @pytest.mark.slow

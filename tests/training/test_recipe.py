@@ -110,6 +110,10 @@ def test_the_recipe_of_v3_sets_thresholds_on_all_real_prints_and_learns_from_non
     assert model.calibration.source["prints"] == 48
     assert [one["data"] for one in model.training["trained_on"]] == ["synthetic seed 5000"]
     assert Dataset(tmp_path / "shards").form.places
+    plain = small | {"upper_limit": False}
+    plain = load_model(fpvit.run_recipe("v3", tmp_path, real=prints, overrides=plain, workers=1))
+    for way, limits in model.calibration.thresholds.items():
+        assert plain.calibration.thresholds[way]["0.000001"] < limits["0.000001"]
     with pytest.raises(fpvit.InputError, match=r"network=minutiae_transformer \(now vit\)"):
         fpvit.run_recipe("vit1", tmp_path, real=prints, overrides={"synthetic.fingers": 4})
 

@@ -363,7 +363,7 @@ def for_data(given: Mapping[str, Any], is_source_pending: bool) -> DataPreflight
     if "source" in given or given["shards"]:
         sizes = Sizes(CanvasSettings.from_dict(given["canvas"]))
         planned = dataclasses.asdict(sizes) | {"pictures": not given["no_pictures"]}
-        planned |= {"synthetic": "places" in given, "places": given.get("places")}
+        planned |= {"synthetic": "fingers" in given, "places": given.get("places")}
         if "fingers" in given:  # `prepare` learns its fingers and its window only from the images.
             planned |= {"fingers": given["fingers"], "content_digest": given["out"]}
             planned["prints"] = given["fingers"] * given["impressions"]
