@@ -281,6 +281,8 @@ def test_the_map_names_a_print_and_lists_its_neighbours(page, pairs, explored):
     assert np.mean(fingers[gaps.argmin(1)] == fingers) > 0.7
 
     page.page.mouse.move(*places[explored.names.index(SCRIPT)], steps=2)
+    # Plotly throttles hovering, so a point on the way there can show its name first.
+    page("#tooltip:visible b").filter(has_text=SCRIPT).wait_for(timeout=10_000)
     assert page("#tooltip:visible b").text_content() == SCRIPT
     page.page.mouse.down()
     page.page.mouse.up()
