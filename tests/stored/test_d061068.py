@@ -390,7 +390,8 @@ def test_a_finished_reproduction_gives_the_same_results():
     "name",
     [n if n in QUICK_COMMANDS else pytest.param(n, marks=pytest.mark.slow) for n in COMMANDS],
 )
-def test_a_command_gives_the_keys_that_it_gave(name):
+def test_a_command_gives_the_keys_that_it_gave(name, monkeypatch):
+    monkeypatch.setenv("FPVIT_MODEL", "v2")  # A report has a key for each model's name.
     lines, files = COMMANDS[name]
     for line in lines:
         status, output = run_command(*shlex.split(line))
