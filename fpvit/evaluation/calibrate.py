@@ -217,7 +217,11 @@ def _cosine_share(trials: Mapping[str, ListedTrials]) -> float:
 
 
 def _thresholds(
-    trials: ListedTrials, people: int, before: Mapping[str, float], cautious: bool, upper: bool
+    trials: ListedTrials,
+    people: int,
+    before: Mapping[str, float],
+    cautious: bool,
+    upper: bool = True,
 ) -> dict[str, float]:
     """Returns the thresholds of one way of scoring, by false-accept rate.
 

@@ -140,7 +140,7 @@ def test_a_subclass_whose_own_method_would_be_passed_over_is_refused():
 def test_prints_without_places_train_with_no_mate_loss(shards, tmp_path, caplog):
     sizes = {"model.width": 16, "model.depth": 1, "model.mlp_width": 16, "batch_size": 16}
     run = {"total_steps": 2, "log_every": 1, "validation.share": 0, "draw_by": "fingers"}
-    fpvit.train("v3", shards, tmp_path, overrides=sizes | run)
+    fpvit.train("v3", shards.path, tmp_path, overrides=sizes | run)
     last = read_metrics(tmp_path)[-1]
     assert last["mate_loss"] == 0 and last["loss"] == last["embedding_loss"] > 0
     assert "mate_weight has no effect" in caplog.text
