@@ -10,7 +10,6 @@ import itertools
 import json
 import logging
 import numbers
-import os
 import threading
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -39,7 +38,7 @@ from fpvit.inference.decisions import Comparison, check_far, decide
 from fpvit.inference.embedder import MatchOptions, model_for, needs_own_model, scoring_for
 from fpvit.inference.gallery_search import Duplicate, Query, Searcher, SearchResults
 from fpvit.inference.gallery_store import Entry, Label, Store, holds_gallery, sweep, transaction
-from fpvit.inference.model_files import LATEST, VARIABLE, BaseModel, is_recalibrated, packaged_name
+from fpvit.inference.model_files import BaseModel, default_name, is_recalibrated
 from fpvit.inference.template import Template
 from fpvit.matching.features import LocalFeatures
 from fpvit.matching.matcher import (
@@ -385,7 +384,7 @@ class Gallery:
         """Checks bare vectors. Those of v2, v3 and vit1 have one width, and look alike."""
         model = self._model
         vectors, name = _checked_vectors(embeddings, model.network.width), model.identity.name
-        if name and not self._was_named and name != packaged_name(os.getenv(VARIABLE) or LATEST):
+        if name and not self._was_named and name != default_name():
             _log.warning(
                 "This gallery needs vectors of %s, and fpvit.load() gives those of another model, "
                 "which would match nobody. Name %r in both fpvit.load and fpvit.Gallery.",

@@ -221,6 +221,11 @@ def packaged_name(model: object) -> str | None:
     return name if name in PACKAGED else None
 
 
+def default_name() -> str | None:
+    """Names the packaged model that is used when none is given, if FPVIT_MODEL names no other."""
+    return packaged_name(given) if (given := os.environ.get(VARIABLE)) else NEWEST
+
+
 def is_on_hub(model: object) -> bool:
     """Tells whether a text is hf:OWNER/NAME. Here too, a local folder of that name wins."""
     return isinstance(model, str) and model.startswith(HUB) and not os.path.exists(model)
@@ -228,10 +233,9 @@ def is_on_hub(model: object) -> bool:
 
 def choose_model(model: StrPath | None) -> ModelChoice:
     """Finds the model that a name or a path stands for. None means FPVIT_MODEL, or the newest."""
-    if model is None and (model := os.environ.get(VARIABLE) or None) is None:
-        return ModelChoice(PACKAGED[NEWEST].folder, NEWEST)
-    if name := packaged_name(model):
+    if name := default_name() if model is None else packaged_name(model):
         return ModelChoice(PACKAGED[name].folder, name)
+    model = os.environ[VARIABLE] if model is None else model
     if is_on_hub(model):
         from fpvit.inference.hub import fetch  # The hub's client is slow to import.
 

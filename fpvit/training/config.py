@@ -22,6 +22,7 @@ from fpvit.data.draws import DRAWS, FINGERS, PRINTS, SUBJECTS
 from fpvit.inference.runs import holds_run, read_run
 from fpvit.networks.losses import LOSSES
 from fpvit.networks.table import NETWORKS
+from fpvit.training.teaching import weights_in_use
 
 _OF_THE_PAPER = ("deepprint", "resnet50", "vit", "vit_concat")
 _OURS = ("minutiae_transformer", "tiny", "v3", "vit1", "vit_cpu", "vit_pod")
@@ -219,8 +220,7 @@ def _require_fitting_loss(config: ConfigDict) -> None:
         return
     remedies = ["draw_by=auto"] if config.draw_by in (FINGERS, SUBJECTS) else []
     remedies += [f"augmentation.{key}=0" for key in _NEW_FINGERS if config.augmentation[key]]
-    taught = [key for key, value in config.teaching.items() if key.endswith("_weight") and value]
-    remedies += [f"teaching.{key}=0" for key in taught]
+    remedies += [f"teaching.{key}=0" for key in weights_in_use(config.teaching.to_dict())]
     if remedies and lacks_margin(config):
         remedies.append(f"loss.margin={LOSSES.defaults(config.loss.kind)['margin']}")
     if remedies:

@@ -6,6 +6,7 @@ token, so a network learns much more from each print.
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,11 +43,16 @@ class TeachingConfig:
     teacher: str
 
 
+def weights_in_use(settings: Mapping[str, Any]) -> list[str]:
+    """Returns the keys of the `teaching` section that turn a loss on."""
+    return [key for key, value in settings.items() if key.endswith("_weight") and value]
+
+
 def with_teaching(
     head: Head, network: Any, config: TeachingConfig, canvas: CanvasSettings, rngs: nnx.Rngs
 ) -> Head:
     """Returns the head with the losses that the config adds, or refuses any that cannot work."""
-    wanted = [key for key, value in vars(config).items() if key.endswith("_weight") and value]
+    wanted = weights_in_use(vars(config))
     if not wanted:
         return head
     # Teaching would pass over a subclass's own way of embedding, or of running the network.
