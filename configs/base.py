@@ -90,6 +90,7 @@ def get_config() -> ConfigDict:
             "lost_core_chance": 0.0,
             "lost_core_px": 40.0,
             "crop_chance": 0.12,
+            "halve_chance": 0.0,
             "drop_minutiae": 0.1,
             "jitter_px": 1.5,
             "reshape_fingers": 0.0,

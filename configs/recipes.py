@@ -9,11 +9,12 @@ made, but with today's synthetic prints, so they give other weights.
 
 from ml_collections import ConfigDict
 
-from fpvit.configs import base, minutiae_transformer, v3, vit1
+from fpvit.configs import base, minutiae_transformer, vit1
+from fpvit.configs import v3 as v3_preset
 
 
 def of_model(train: ConfigDict) -> ConfigDict:
-    """Returns the recipe of v3 or vit1, given its preset. Real prints only set the thresholds."""
+    """Returns the recipe of a preset, in which real prints only set the thresholds."""
     recipe = {
         "front_end": 2,
         "synthetic": {
@@ -30,7 +31,8 @@ def of_model(train: ConfigDict) -> ConfigDict:
         train.model.name: {
             "train": train,
             "real_share": 0.0,  # This share of each batch is real prints.
-            "tune_steps": 0,  # This many further steps see only real prints.
+            "tune_steps": 0,  # This many further steps end the training.
+            "tune_real_share": 1.0,  # This share of their batches is real prints.
             "tune_learning_rate": 3e-4,
         },
     }
@@ -42,6 +44,19 @@ def v2() -> ConfigDict:
     recipe = of_model(minutiae_transformer.get_config())
     recipe.synthetic.update(fingers=3000, seed=3000, places=False)
     recipe.held_out_share, recipe.minutiae_transformer.real_share = 0.5, 0.0625
+    return recipe
+
+
+def v3() -> ConfigDict:
+    """Returns the recipe of the packaged model v3.
+
+    The real prints come last and stay a small share, or the network would learn them by heart.
+    """
+    recipe = of_model(v3_preset.get_config())
+    recipe.held_out_share = 0.5
+    recipe.minutiae_transformer.update(
+        tune_steps=400, tune_real_share=0.125, tune_learning_rate=2e-3
+    )
     return recipe
 
 
@@ -91,7 +106,7 @@ def on_pairs() -> ConfigDict:
 
 RECIPES = {
     "v2": v2,
-    "v3": lambda: of_model(v3.get_config()),
+    "v3": v3,
     "vit1": lambda: of_model(vit1.get_config()),
 }
 FRONT_END = "front_end"  # This recipe makes no model, so it is not in the table above.

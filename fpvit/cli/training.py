@@ -160,7 +160,7 @@ def adapt(as_json: bool, **given: Any) -> None:
     flag("--config NAME", "the recipe to follow: v3, vit1, v2 or front_end", required=True),
     flag(
         "--real DATA",
-        "labelled real images, which set the thresholds; v2 and front_end learn from half of them",
+        "labelled real images, which set the thresholds; all but vit1 learn from half of them",
     ),
     flag("--workdir DIR", "the folder for the data, the runs and the model", required=True),
     _MINUTES,

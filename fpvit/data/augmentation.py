@@ -91,6 +91,7 @@ class AugmentationConfig:
     lost_core_chance: float = 0.0
     lost_core_px: float = 40.0  # This is the typical length of that shift.
     crop_chance: float = 0.0  # Each of three straight lines cuts the print off with this chance.
+    halve_chance: float = 0.0  # One more line, which passes near the middle, cuts with this chance.
     drop_minutiae: float = 0.0  # Each minutia is dropped with this chance.
     jitter_px: float = 0.0  # This is the standard deviation of each minutia's position.
     # Above 0, each finger of a batch becomes a new one: all its prints are mirrored or not, and
@@ -264,12 +265,12 @@ def _move(
     finger_key = jax.random.fold_in(shared, jnp.where(is_rival, ~finger, finger))
     warp = _draw_warp(warp_key, finger_key, augmentation)
     warp = warp._replace(mirrored=warp.mirrored ^ is_rival)
-    chances, headings, distances = jax.random.uniform(crop_key, (3, _CROP_LINES))
-    limits = jnp.where(chances < augmentation.crop_chance, 30 + 140 * distances, jnp.inf)
+    cuts = _draw_cuts(crop_key, _CROP_LINES, augmentation.crop_chance, nearest_px=30)
+    if augmentation.halve_chance:  # This line may take the middle away, and the core with it.
+        cuts += _draw_cuts(jax.random.fold_in(key, 3), 1, augmentation.halve_chance, nearest_px=-40)
 
     def kept(points: Array) -> Array:
         """Tells which points survive the cropping."""
-        cuts = zip(jnp.exp(2j * math.pi * headings), limits, strict=True)
         return functools.reduce(jnp.logical_and, [(points * to).real < far for to, far in cuts])
 
     if canvas.image is not None:
@@ -286,6 +287,15 @@ def _move(
     if canvas.minutiae is not None:
         canvas = _move_minutiae(minutiae_key, canvas, warp, kept, augmentation, settings)
     return canvas
+
+
+def _draw_cuts(
+    key: Array, lines: int, chance: float, nearest_px: float
+) -> list[tuple[Array, Array]]:
+    """Draws the heading of each line and its distance from the middle, or infinity for no cut."""
+    chances, headings, distances = jax.random.uniform(key, (3, lines))
+    limits = jnp.where(chances < chance, nearest_px + 140 * distances, jnp.inf)
+    return list(zip(jnp.exp(2j * math.pi * headings), limits, strict=True))
 
 
 def _draw_warp(key: Array, finger_key: Array, augmentation: AugmentationConfig) -> _Warp:
@@ -354,6 +364,8 @@ def _move_minutiae(
     points += (jitter[0] + 1j * jitter[1]) * augmentation.jitter_px
     present &= kept(points) & (jax.random.uniform(drop_key, x.shape) >= augmentation.drop_minutiae)
     rows = jnp.stack([*_to_canvas(points, settings), angle, quality], axis=1)
+    # Without the barrier, XLA on a CPU may crop anew for each pair of minutiae in an attention.
+    rows, present = jax.lax.optimization_barrier((rows, present))
     heat = jnp.rint(255 * canvas_map(rows, present, settings))
     return replace(canvas, minutiae=rows, present=present, map=heat)
 

@@ -34,9 +34,6 @@ _MOST_GROUPS = 25  # More people than this are left out in groups.
 _RULE_OF_THREE = 3
 _FEWEST_IMPOSTOR_PAIRS, _FEWEST_FINGERS = 100, 4
 _MOST_NAMED = 20  # A warning names so many of the prints that are left out.
-# In a re-ranked score, the cosine is weighted so that its spread among impostors is this share of
-# the local score's spread.
-_COSINE_SPREAD = 0.7
 
 _log = logging.getLogger(__name__)
 
@@ -210,9 +207,9 @@ def _reranked_trials(trials: Mapping[str, ListedTrials], share: float) -> Listed
 
 
 def _cosine_share(trials: Mapping[str, ListedTrials]) -> float:
-    """Returns the weight of the cosine in a re-ranked score."""
+    """Returns the weight that makes the cosine spread among impostors as the local score does."""
     impostor = ~trials[EMBEDDING].genuine
-    wanted = _COSINE_SPREAD * float(trials[MINUTIAE].scores[impostor].std())
+    wanted = float(trials[MINUTIAE].scores[impostor].std())
     return round(wanted / (wanted + float(trials[EMBEDDING].scores[impostor].std()) + 1e-9), 3)
 
 

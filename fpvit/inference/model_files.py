@@ -41,7 +41,7 @@ class Packaged(NamedTuple):
 _DIGESTS = {
     "v1": "583725db23ce1df66fba99cfdb71a1d16e6930b8674bce8ff230253435a20b91",
     "v2": "df2df8cf0b6f601aae46a743001220285f07c420cbc258eb244725325a4b4df1",
-    "v3": "f97f6e37871c30a86470b3c2da38ee6290965a3c9ee8b56b7e8af685a9fb8665",
+    "v3": "d0ff6fef5f660958916f96a7bf70fd36025314b911e5b10955c67f5f7f8a6741",
     "vit1": "06cfe5bd375de49d99591398ac8033d766b74615b3df539db48b79f8d891c722",
 }
 _FOLDER = Path(__file__).with_name("models")
@@ -63,17 +63,11 @@ _TOO_LOW = {
     "0.001": 0.546366810798645,
     "0.0001": 0.5920665860176086,
 }
+# The bundles of v2 and of its time leave these settings out.
+_LATER_SETTINGS = {"minutiae_mlp": "relu", "pose_free": False}
+_SIZES = ("width", "depth", "heads", "mlp_width", "code_width", "placed_bands")
 # The host's network knows these settings. A bundle with another one is from a later fpvit.
-_HOST_SETTINGS = {
-    "name",
-    "width",
-    "depth",
-    "heads",
-    "mlp_width",
-    "code_width",
-    "placed_bands",
-    "minutiae_mlp",
-}
+_HOST_SETTINGS = {"name", *_SIZES, *_LATER_SETTINGS}
 _NOT_SHOWN = ("before", "trained_on")
 
 
@@ -199,7 +193,7 @@ class HostModel(BaseModel):
     def architecture(self) -> tuple[dict[str, Any], int]:
         """Counts all the stored arrays, since this network has no other state."""
         count = sum(array.size for array in self.bundle.weights().values())
-        return _with_mlp(self.bundle.description["architecture"]), count
+        return _with_later(self.bundle.description["architecture"]), count
 
 
 class ModelChoice(NamedTuple):
@@ -331,7 +325,7 @@ def decode_host_model(bundle: Bundle) -> HostModel | None:
     """Returns None unless the bundle is a sound minutiae transformer."""
     document = bundle.description
     try:
-        settings = _with_mlp(document["architecture"])
+        settings = _with_later(document["architecture"])
         is_known = settings.keys() == _HOST_SETTINGS and settings["minutiae_mlp"] in MLPS
         if settings["name"] != "minutiae_transformer" or not is_known:
             return None
@@ -340,13 +334,12 @@ def decode_host_model(bundle: Bundle) -> HostModel | None:
         return None  # `decode_model` explains the fault.
     if not json.loads(bundle.files[DOCUMENT]).keys() >= {"checksum", "identity"}:
         return None
-    network = Forward(bundle.weights(), canvas)
+    network = Forward(bundle.weights(), canvas, settings["pose_free"])
     return HostModel(network, canvas, document.get("training", {}), calibration, bundle=bundle)
 
 
-def _with_mlp(settings: dict[str, Any]) -> dict[str, Any]:
-    """Adds the setting that the bundles of v2 and of its time leave out."""
-    return settings | {"minutiae_mlp": settings.get("minutiae_mlp", "relu")}
+def _with_later(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings | {key: settings.get(key, usual) for key, usual in _LATER_SETTINGS.items()}
 
 
 def describe_model(model: BaseModel) -> str:

@@ -20,6 +20,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from fpvit.base.native.convolving import Convolution
+from fpvit.base.native.library import has_kernels
 from fpvit.base.workers import one_blas_thread
 from fpvit.prints.canvas import MOST_MINUTIAE, Canvas, CanvasSettings, stack
 from fpvit.prints.neighbourhoods import namespace_of, rsqrt, sample_field, unpack_field
@@ -57,7 +59,11 @@ _RING = (110 * np.exp(2j * math.pi * np.arange(12) / 12)).astype(np.complex64)
 _FIELD_POINTS = np.concatenate([_PATCH, _RING])
 # A wider grid of neighbours does better on synthetic prints and worse on real, stretched skin.
 _NEIGHBOUR_POINTS = _disc(11, 56)
-TOKEN_VALUES = 5 * len(_FIELD_POINTS) + 3 * len(_NEIGHBOUR_POINTS) + 3
+# A steadied angle follows the mean flow at these points. The minutia's own angle adds this weight
+# to that mean, and so decides at a core, at a delta and off the print.
+_STEADYING_POINTS, _OWN_WEIGHT = 12 * _RING[::2] / 110, 0.1
+# Unless a token is pose-free, it has two more values, which say where the core lies.
+TOKEN_VALUES = 5 * len(_FIELD_POINTS) + 3 * len(_NEIGHBOUR_POINTS) + 1
 
 
 class Poses(NamedTuple):
@@ -76,9 +82,12 @@ class Forward:
     dtype: str = "float32"  # The blocks multiply in this type.
     resampling: Method = "gather"
 
-    def __init__(self, weights: Mapping[str, Any], canvas: CanvasSettings) -> None:
-        self.weights, self.canvas = weights, canvas
+    def __init__(
+        self, weights: Mapping[str, Any], canvas: CanvasSettings, pose_free: bool = False
+    ) -> None:
+        self.weights, self.canvas, self.pose_free = weights, canvas, pose_free
         self.width = BANDS * weights["readout.codes"].shape[2]
+        self._laid_out: dict[str, Convolution] = {}
 
     def embed(self, canvas: Canvas) -> Float[np.ndarray, " width"]:
         """Returns the unit vector of one canvas, which needs no padding in NumPy."""
@@ -90,7 +99,7 @@ class Forward:
     def encoded(self, canvases: Canvas) -> tuple[Float[Array, "batch slots width"], Array]:
         """Returns each token's content, and its phases as `turns` gives them."""
         values, poses, weight = self._tokens(canvases)
-        rows = self._linear("project", values.reshape(-1, TOKEN_VALUES)).astype(np.float32)
+        rows = self._linear("project", values.reshape(-1, values.shape[2])).astype(np.float32)
         for number in range(sum(name.endswith(".log_reach") for name in self.weights)):
             rows = self.block(f"blocks.{number}", rows, poses)
         rows = self._normed("norm", rows)
@@ -132,30 +141,41 @@ class Forward:
     def _tokens(
         self, canvases: Canvas
     ) -> tuple[Float[Array, "batch slots values"], Poses, Weights]:
-        """Returns each token's values, its pose, and a weight that is 0 if it is off the print.
+        """Returns each token's values, its pose, and a weight that is 0 if it is off the canvas.
 
         A token holds a patch of the ridge field and the nearby minutiae, on grids that are turned
-        to the minutia's direction.
+        to the minutia's direction. Unless it is pose-free, it also holds the place of the core,
+        which on a fingertip the front end can miss by the width of the print.
+
+        A template marks the minutiae of a trace only inside the window, so those outside it must
+        have no weight.
         """
         minutiae, present, scale = canvases.minutiae, canvases.present, self.canvas.scale
         xp = namespace_of(minutiae)
         angle, quality = minutiae[..., 2:3], xp.maximum(minutiae[..., 3], _LEAST_QUALITY)
         place = (minutiae[..., :2] - (self.canvas.size_px - 1) / 2) / (scale * _PLACE_UNIT_PX)
-        poses = Poses(place, xp.cos(angle), xp.sin(angle), present)
 
-        def describe(parts: tuple[Array, ...]) -> tuple[Array, Array]:
+        def describe(parts: tuple[Array, ...]) -> tuple[Array, ...]:
             mask, ridge_field, points, cos, sin, weight = parts
-            x, y = points[:, :1], points[:, 1:2]
-            at_x = x + scale * (cos * _FIELD_POINTS.real - sin * _FIELD_POINTS.imag)
-            at_y = y + scale * (sin * _FIELD_POINTS.real + cos * _FIELD_POINTS.imag)
-            field = sample_field(unpack_field(mask, ridge_field), at_x, at_y, self.resampling)
-            values = [*_patch(field, cos, sin), _neighbours(x / scale, y / scale, cos, sin, weight)]
-            return xp.concatenate(values, -1), field[:, len(_PATCH) // 2, 0]
+            x, y, whole = points[:, :1], points[:, 1:2], unpack_field(mask, ridge_field)
 
-        parts = canvases.mask, canvases.ridge_field, minutiae, poses.cos, poses.sin
-        around, cover = self.each_print(describe, (*parts, present * quality))
-        own = [10 * (quality[..., None] - 0.7), 2 * turned(place, poses.cos, -poses.sin)]
-        return xp.concatenate([around, *own], axis=-1), poses, present * cover
+            def field_at(grid: np.ndarray, cos: Array, sin: Array) -> Array:
+                at_x = x + scale * (cos * grid.real - sin * grid.imag)
+                at_y = y + scale * (sin * grid.real + cos * grid.imag)
+                return sample_field(whole, at_x, at_y, self.resampling)
+
+            if self.pose_free:
+                cos, sin = _steadied(field_at(_STEADYING_POINTS, cos, sin), cos, sin)
+            field = field_at(_FIELD_POINTS, cos, sin)
+            values = [*_patch(field, cos, sin), _neighbours(x / scale, y / scale, cos, sin, weight)]
+            return xp.concatenate(values, -1), field[:, len(_PATCH) // 2, 0], cos, sin
+
+        parts = canvases.mask, canvases.ridge_field, minutiae, xp.cos(angle), xp.sin(angle)
+        around, cover, cos, sin = self.each_print(describe, (*parts, present * quality))
+        values, poses = [around, 10 * (quality[..., None] - 0.7)], Poses(place, cos, sin, present)
+        if not self.pose_free:
+            values.append(2 * turned(place, cos, -sin))
+        return xp.concatenate(values, axis=-1), poses, present * cover
 
     def _attended(self, name: str, rows: Rows, poses: Poses) -> Rows:
         """Applies a self-attention that does not notice if all minutiae turn or shift together.
@@ -193,7 +213,12 @@ class Forward:
 
     def _linear(self, name: str, rows: Rows, dtype: str | None = None) -> Rows:
         arrays = rows, self.weights[f"{name}.kernel"], self.weights[f"{name}.bias"]
-        rows, kernel, bias = (namespace_of(*arrays).asarray(a, dtype or self.dtype) for a in arrays)
+        if (xp := namespace_of(*arrays)) is np and has_kernels():
+            # For so few rows, NumPy spends much of a product on laying out the weights anew.
+            if name not in self._laid_out:
+                self._laid_out[name] = Convolution(arrays[1][None, None], arrays[2])
+            return self._laid_out[name](np.asarray(rows)[None, None])[0, 0]
+        rows, kernel, bias = (xp.asarray(array, dtype or self.dtype) for array in arrays)
         return rows @ kernel + bias
 
     def _normed(self, name: str, rows: Rows) -> Rows:
@@ -226,12 +251,33 @@ def turned(vectors: Array, cos: Array, sin: Array) -> Array:
     return namespace_of(vectors).concatenate([x * cos - y * sin, x * sin + y * cos], axis=-1)
 
 
-def _patch(field: Float[Array, "slots points 5"], cos: Array, sin: Array) -> list[Array]:
-    """Returns the cover, clarity, frequency and flow of the ridges, roughly centred and scaled."""
-    cover, across_cos, across_sin, clarity, frequency = namespace_of(field).unstack(field, axis=-1)
+def _flow(field: Float[Array, "slots points 5"], cos: Array, sin: Array) -> tuple[Array, Array]:
+    """Returns the cosine and the sine of twice the angle from each minutia to the ridges."""
+    across_cos, across_sin = field[..., 1], field[..., 2]
     cos2, sin2 = cos**2 - sin**2, 2 * sin * cos
     # The field holds the direction across the ridges; doubled, that is minus the one along them.
-    along, aside = -(across_cos * cos2 + across_sin * sin2), across_cos * sin2 - across_sin * cos2
+    return -(across_cos * cos2 + across_sin * sin2), across_cos * sin2 - across_sin * cos2
+
+
+def _steadied(field: Float[Array, "slots points 5"], cos: Array, sin: Array) -> tuple[Array, Array]:
+    """Turns each minutia's direction onto the mean flow around it, by less than 45 degrees.
+
+    Front end 2 reads a direction at one point beside the minutia, where the ridges bend. The error
+    of a few degrees is partly noise, and partly depends on which way the minutia points in the
+    image. A network learns to use that part as a compass, which misleads it when a print is turned.
+    """
+    xp = namespace_of(field)
+    along, aside = (part.mean(-1, keepdims=True) for part in _flow(field, cos, sin))
+    along = xp.maximum(along, 0) + _OWN_WEIGHT
+    ahead = along + xp.sqrt(along**2 + aside**2)  # Adding its length halves a vector's angle.
+    gain = rsqrt(ahead**2 + aside**2)
+    return gain * (cos * ahead - sin * aside), gain * (sin * ahead + cos * aside)
+
+
+def _patch(field: Float[Array, "slots points 5"], cos: Array, sin: Array) -> list[Array]:
+    """Returns the cover, clarity, frequency and flow of the ridges, roughly centred and scaled."""
+    cover, _, _, clarity, frequency = namespace_of(field).unstack(field, axis=-1)
+    along, aside = _flow(field, cos, sin)
     skin = [0.5 * (cover - 0.8), clarity - 0.5 * cover, 5 * frequency]
     return [*skin, 1.5 * (along - 0.6 * cover), 1.5 * aside]
 

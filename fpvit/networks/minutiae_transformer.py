@@ -38,6 +38,7 @@ class MinutiaeTransformerConfig:
     code_width: int = 512  # This is the length of the embedding.
     placed_bands: int = 24  # In this many bands, the phase follows the place on the canvas.
     minutiae_mlp: str = "relu"  # With "swiglu", each MLP multiplies two projections.
+    pose_free: bool = False  # A token then sees no core, and takes its direction from the ridges.
 
     def __post_init__(self) -> None:
         require_positive(self, "width", "depth", "heads", "mlp_width")
@@ -63,7 +64,8 @@ class MinutiaeTransformer(Network):
     ) -> None:
         self.config, self.canvas, self.runtime = config, canvas, runtime
         self.width, self.resample_by = config.code_width, runtime.resampling
-        self.project = nnx.Linear(TOKEN_VALUES, config.width, rngs=rngs)
+        values = TOKEN_VALUES if config.pose_free else TOKEN_VALUES + 2
+        self.project = nnx.Linear(values, config.width, rngs=rngs)
         self.blocks = nnx.List([_Block(config, rngs) for _ in range(config.depth)])
         self.norm = nnx.LayerNorm(config.width, rngs=rngs)
         self.readout = _Readout(config, rngs)
@@ -74,7 +76,8 @@ class MinutiaeTransformer(Network):
     def with_factors(self, canvases: Canvas) -> tuple[Array, tuple[Array, ...]]:
         """Returns the embeddings, and for each minutia the two factors of what it adds to them."""
         runtime = replace(self.runtime, resampling=self.resample_by)
-        forward = OnDevices(by_name(stored_tree(self)), self.canvas, runtime)
+        weights = by_name(stored_tree(self))
+        forward = OnDevices(weights, self.canvas, self.config.pose_free, runtime)
         factors = forward.encoded(canvases)
         return forward.read_out(*factors), factors
 
@@ -83,9 +86,13 @@ class OnDevices(Forward):
     """Runs the network in JAX, with the choices of a `Runtime` and in the forms that suit XLA."""
 
     def __init__(
-        self, weights: Mapping[str, Any], canvas: CanvasSettings, runtime: Runtime
+        self,
+        weights: Mapping[str, Any],
+        canvas: CanvasSettings,
+        pose_free: bool,
+        runtime: Runtime,
     ) -> None:
-        super().__init__(weights, canvas)
+        super().__init__(weights, canvas, pose_free)
         self._runtime, self.dtype, self.resampling = runtime, runtime.dtype, runtime.resampling
 
     @staticmethod

@@ -183,7 +183,7 @@ class CanvasSettings:
         Returns:
             The checked settings.
         """
-        defaults = dataclasses.asdict(cls())
+        defaults = {one.name: one.default for one in dataclasses.fields(cls)}
         for name in values:
             if name not in defaults:
                 raise unknown("canvas setting", name, defaults)

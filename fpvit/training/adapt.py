@@ -21,7 +21,7 @@ from fpvit.base.mesh import make_mesh
 from fpvit.base.storage import StrPath, any_path, local_path, remove_folder
 from fpvit.base.terminal import aligned, columns, listed_thresholds
 from fpvit.configs import recipes
-from fpvit.data.dataset import Dataset, holds_shards
+from fpvit.data.dataset import Dataset, Mixture, holds_shards
 from fpvit.data.records import Label
 from fpvit.data_prep.layouts import Listing, ListingOptions, list_prints
 from fpvit.data_prep.preparation import prepare_listing
@@ -411,7 +411,7 @@ def _tuned(
         run, start = folder / f"network_{number}", folder / f"network_{number}_start"
         save_model(one, start)
         try:
-            tune(config, shards.path, run, start, only=positions)
+            tune(config, Mixture([shards]), run, start, only=positions)
         except Diverged as error:  # Its own remedy names flags that 'fpvit adapt' lacks.
             raise InputError(
                 "Fine-tuning stopped, since the loss or the weights are not finite. Start again in "

@@ -61,6 +61,7 @@ _AT_MOST = {
     "augmentation.reshape_fingers": 0.5,
     "augmentation.reshape_px": 20,
     "augmentation.crop_chance": 1,
+    "augmentation.halve_chance": 1,
     "augmentation.drop_minutiae": 1,
     "augmentation.contrast": 1,
     "validation.share": 0.9,

@@ -159,7 +159,7 @@ def train(
 
 def tune(
     config: ConfigDict,
-    shards: Path,
+    data: Mixture,
     workdir: Path,
     start: Path,
     fold: int | None = None,
@@ -174,7 +174,6 @@ def tune(
     if hosts.on_writer(lambda: steps_done(workdir)):
         require_tuned_from(workdir, start)
         init_from = None  # The job's folder may have been moved, and `start` with it.
-    data = Mixture([Dataset(shards)])
     _run(Job(config, data, workdir, init_from, fold, _stage_of(stage), only))
 
 

@@ -18,7 +18,7 @@ from fpvit.base.storage import StrPath, local_path, require_empty
 from fpvit.base.terminal import aligned
 from fpvit.configs import recipes
 from fpvit.data import records
-from fpvit.data.dataset import Dataset, holds_shards
+from fpvit.data.dataset import Dataset, Mixture, holds_shards
 from fpvit.data.labels import hold_out
 from fpvit.data.synthesis.generator import check_set, synthesize
 from fpvit.data_prep.layouts import Listing, ListingOptions, list_prints
@@ -62,8 +62,8 @@ def run_recipe(
         config: The name of a recipe: "v2", "v3", "vit1", or "front_end", which trains the network
             of front end 2 and not a model.
         workdir: The folder for the data, the runs and the model.
-        real: Labelled images, which set the thresholds. In "v2", the network learns from half of
-            their subjects instead.
+        real: Labelled images, which set the thresholds. In "v2" and "v3", the network learns from
+            half of their subjects instead.
         options: What you know about the images in `real`.
         overrides: New values for keys of the recipe, by dotted name.
         minutes: The time after which to pause.
@@ -140,6 +140,8 @@ def read_recipe(name: str, overrides: Mapping[str, Any]) -> ConfigDict:
         )
     if recipe[network].real_share >= 1:
         raise InputError(f"{network}.real_share must be below 1.")
+    if not 0 < recipe[network].tune_real_share <= 1:
+        raise InputError(f"{network}.tune_real_share must be above 0, and at most 1.")
     if not recipe[network].tune_learning_rate:
         raise InputError(f"{network}.tune_learning_rate must be above 0.")
     with in_recipe_keys(network):
@@ -228,14 +230,19 @@ def _train(section: ConfigDict, run: Path, synthetic: Path, has_real: bool) -> P
 
     It returns the workdir of the last run.
     """
-    data, mix, real = [synthetic], None, run.parent / _REAL_TUNING
-    if has_real and section.real_share:
-        data, mix = [synthetic, real], [1 - section.real_share, section.real_share]
+
+    def mixed(real_share: float) -> tuple[list[Path], list[float] | None]:
+        real = run.parent / _REAL_TUNING
+        if 0 < real_share < 1:
+            return [synthetic, real], [1 - real_share, real_share]
+        return [real if real_share else synthetic], None
+
+    data, mix = mixed(section.real_share if has_real else 0)
     train(section.train, data, run, mix=mix)
     if not (has_real and section.tune_steps):
         return run
-    tuned = run.with_name(f"{run.name}_tuned")
-    tune(_tuning_config(section), real, tuned, run)
+    tuned, (data, mix) = run.with_name(f"{run.name}_tuned"), mixed(section.tune_real_share)
+    tune(_tuning_config(section), Mixture(list(map(Dataset, data)), mix), tuned, run)
     return tuned
 
 
@@ -243,7 +250,7 @@ def _tuning_config(section: ConfigDict) -> ConfigDict:
     changes = {
         "total_steps": section.tune_steps,
         "optimizer.learning_rate": section.tune_learning_rate,
-        "validation.share": 0,  # The recipe holds its own real fingers out.
+        "validation.share": 0,  # The real fingers are few, and the recipe holds others out.
     }
     return load_config(section.train, changes)
 

@@ -17,9 +17,10 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from fpvit.base.errors import InputError, unknown
-from fpvit.inference.model_files import PACKAGED, Bundle
+from fpvit.inference.model_files import PACKAGED, Bundle, decode_host_model
 from fpvit.networks.layers import unit
 from fpvit.networks.losses import Head, Loss, Metrics
+from fpvit.networks.minutiae_forward import Forward
 from fpvit.networks.minutiae_transformer import MinutiaeTransformer, OnDevices
 from fpvit.networks.vit import ViT, patchify
 from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, CanvasSettings
@@ -102,7 +103,7 @@ class Teaching(Head):
             cells = (network.config.patch_px // FIELD_CELL_PX) ** 2
             self.to_field = linear(4 * cells)
         if config.teacher_weight:
-            self.to_teacher = linear(len(_weights_of(config.teacher)["norm.scale"]))
+            self.to_teacher = linear(len(_teacher(config.teacher).weights["norm.scale"]))
 
     def loss_and_metrics(self, network: Any, batch: Canvas) -> Metrics:
         config, (embeddings, factors) = self.config, network.with_factors(batch)
@@ -118,7 +119,8 @@ class Teaching(Head):
             errors = _FIELD_GAIN * self.to_field(factors[0]) - _field_in_patches(network, batch)
             metrics["field_loss"] = 4 * (errors**2).mean()
         if config.teacher_weight:
-            teacher = OnDevices(_weights_of(config.teacher), self.canvas, network.runtime)
+            stored = _teacher(config.teacher)
+            teacher = OnDevices(stored.weights, self.canvas, stored.pose_free, network.runtime)
             taught = teacher.encoded(batch)[0]
             # What all of the teacher's tokens have in common tells nothing.
             taught -= (taught * seen[..., None]).sum((0, 1)) / jnp.maximum(seen.sum(), 1)
@@ -182,5 +184,7 @@ def _field_in_patches(vit: ViT, batch: Canvas) -> Float[Array, "batch patches va
 
 
 @functools.cache
-def _weights_of(teacher: str) -> dict[str, np.ndarray]:
-    return Bundle(PACKAGED[teacher].folder).weights()
+def _teacher(name: str) -> Forward:
+    model = decode_host_model(Bundle(PACKAGED[name].folder))
+    assert model is not None
+    return model.network

@@ -130,6 +130,22 @@ def test_cropping_takes_ridges_and_minutiae_together(shards, method, chance, mos
     assert maps[~cut].sum() > (1 - most_lost) * stored["map"][~cut].sum()
 
 
+def test_only_the_halving_line_can_take_the_core_away():
+    """Its distance is uniform from -40 to 100 px, and a point survives on the near side."""
+    rows = np.tile(np.float32([111.5, 111.5, 0, 1]), (4000, 1, 1))
+    batch = Canvas(minutiae=rows, present=np.ones((4000, 1), bool), finger=np.arange(4000))
+
+    def lost(**chances):
+        changes, settings = AugmentationConfig(**chances), CanvasSettings()
+        run = jax.jit(
+            lambda b: augmentation.augment(jax.random.key(0), b, changes, settings).present
+        )
+        return 1 - float(run(batch).mean())
+
+    assert lost(crop_chance=1) == 0
+    assert lost(halve_chance=0.5) == pytest.approx(0.5 * 40 / 140, abs=0.02)
+
+
 @pytest.mark.slow
 def test_the_ridge_field_moves_as_the_front_end_says_it_should(method):
     """The field of a warped canvas, against the field that is found anew in the warped image."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import fpvit
 from fpvit.configs import recipes
@@ -12,7 +13,7 @@ from fpvit.inference.model import load_model
 from fpvit.inference.model_files import model_path
 from fpvit.networks.table import from_training_config
 from fpvit.training.config import config_identity
-from fpvit.training.recipe import network_of
+from fpvit.training.recipe import _tuning_config, network_of
 from tests.benchmarks.accuracy import canvases_of, entries_of, templates_of
 from tests.benchmarks.headline import WAYS, accepted, all_pairs, rates
 from tests.support import FVC_SETS, impression
@@ -20,7 +21,7 @@ from tests.support import FVC_SETS, impression
 # The highest EER and the lowest TAR on the FVC sets allow for another processor's rounding.
 BOUNDS = {
     "v2": {"embedding": (1.45, 95.8), "codes": (1.6, 95.0), "rerank": (0.8, 98.4)},
-    "v3": {"embedding": (0.7, 98.3), "codes": (1.0, 97.4), "rerank": (0.6, 98.5)},
+    "v3": {"embedding": (0.55, 98.3), "codes": (0.85, 97.4), "rerank": (0.6, 98.7)},
     "vit1": {"embedding": (1.35, 96.5), "codes": (2.1, 94.7), "rerank": (0.8, 98.4)},
 }
 
@@ -49,15 +50,29 @@ def test_it_is_small_and_is_what_its_recipe_describes(model):
     recipe = recipes.RECIPES[model.identity.name]()
     config = fpvit.load_config(recipe[network_of(recipe)].train)
     assert model.network.config == from_training_config(config.model)
-    assert model.training["total_steps"] == config.total_steps
+    main, section = model.training, recipe[network_of(recipe)]
+    if section.tune_steps:
+        assert main["step"] == main["total_steps"] == section.tune_steps
+        assert main["config_identity"] == config_identity(_tuning_config(section))
+        main = main["before"]
+    assert main["total_steps"] == config.total_steps
     if model.identity.name != "v2":  # The recipe of v2 uses a later generator.
-        assert model.training["config_identity"] == config_identity(config)
-        assert model.training["data"] == f"synthetic seed {recipe.synthetic.seed}"
-        assert model.training["fingers"] == recipe.synthetic.fingers - 500
+        assert main["config_identity"] == config_identity(config)
+        assert main["data"] == f"synthetic seed {recipe.synthetic.seed}"
+        assert main["fingers"] == recipe.synthetic.fingers - 500
     for way in WAYS:
         thresholds = model.calibration.thresholds[way]
         ordered = [thresholds[far] for far in sorted(thresholds, key=float, reverse=True)]
         assert len(ordered) == 6 and (np.diff(ordered) > 0).all() and ordered[-1] < 1
+
+
+@pytest.mark.slow
+def test_v3_gives_a_print_nearly_the_same_vector_upside_down(real_data):
+    """A network that reads the bias of the minutiae's directions gives about 0.75 here."""
+    images = [Image.open(entry.source.path) for entry in entries_of(real_data, FVC_SETS[3])[::8]]
+    embed = fpvit.load("v3", workers=1)
+    upright, turned = (embed([one.rotate(turn) for one in images], ppi=500) for turn in (0, 180))
+    assert np.median((upright * turned).sum(1)) > 0.88
 
 
 @pytest.mark.slow

@@ -34,14 +34,16 @@ def other_model(folder):
     return folder
 
 
+@pytest.mark.parametrize("kernels", ["auto", "numpy"])
 @pytest.mark.parametrize("name", ["v2", "v3", "other"])
-def test_both_give_the_same_vectors_and_identity(name, tmp_path):
+def test_both_give_the_same_vectors_and_identity(name, kernels, tmp_path, monkeypatch):
     path, whole = name if name in PACKAGED else other_model(tmp_path), canvas_parts(0)
     many = np.random.default_rng(0).uniform([-9, -9, 0, 1, 0], [233, 233, 6, 1, 1], (150, 5))
     lists = (whole["minutiae"], whole["minutiae"][:1], many[:0], many)
     canvases = [whole | {"minutiae": rows.astype(np.float32)} for rows in lists]
     with_jax = load_model(path)
     expected = embed_canvases(with_jax.network, canvases, local_mesh())
+    monkeypatch.setenv("FPVIT_KERNELS", kernels)
     model = open_model(path)
     assert isinstance(model, model_files.HostModel) and model.identity == with_jax.identity
     found = np.array(list(model.embed_each(canvases)))

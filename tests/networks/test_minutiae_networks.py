@@ -11,7 +11,7 @@ from fpvit.networks import minutiae_forward
 from fpvit.networks.minutiae_forward import BANDS, Forward, Poses
 from fpvit.networks.minutiae_transformer import MinutiaeTransformer, MinutiaeTransformerConfig
 from fpvit.networks.network import Runtime
-from fpvit.prints.canvas import stack
+from fpvit.prints.canvas import FIELD_CELL_PX, Canvas, stack
 from tests.support import canvas_parts, random_network
 
 SMALL = {"width": 8, "depth": 1, "heads": 2, "mlp_width": 8, "code_width": 4 * BANDS}
@@ -52,6 +52,56 @@ def test_only_the_placed_bands_notice_a_turn_and_none_notices_the_slots():
     np.testing.assert_allclose(same, first, atol=1e-3)
     np.testing.assert_allclose(turned[24:], first[24:], atol=2e-3)
     assert np.abs(turned[:24] - first[:24]).mean() > 0.3 * np.abs(first).mean() > 0.1
+
+
+def pose_free_forward():
+    config = MinutiaeTransformerConfig(**SMALL, placed_bands=0, pose_free=True)
+    network = randomised(MinutiaeTransformer(config, CANVAS, Runtime(), nnx.Rngs(0)))
+    return Forward(weights_of(network), CANVAS, pose_free=True)
+
+
+def embedded(forward, batch):
+    return forward.read_out(*forward.encoded(batch))[0]
+
+
+def test_a_pose_free_embedding_notices_neither_a_turn_nor_where_the_core_was_put():
+    forward = pose_free_forward()
+    batch = stack([canvas_parts(0)], forward.reads, 96)
+    batch.mask[:, :5] = 0  # These rows roll around to the bottom.
+    moved = batch | {name: np.roll(batch[name], -5, 1) for name in ("mask", "ridge_field")}
+    moved |= {"minutiae": batch.minutiae - np.float32([0, 5 * FIELD_CELL_PX, 0, 0])}
+    expected = embedded(forward, batch)
+    assert np.abs(expected).mean() > 0.1
+    for changed in (moved, quarter_turned(batch)):
+        np.testing.assert_allclose(embedded(forward, changed), expected, atol=3e-3)
+
+
+def test_minutiae_outside_the_window_add_nothing():
+    """A template cannot say whether they are a trace's."""
+    forward = pose_free_forward()
+    batch = stack([canvas_parts(0)], forward.reads, 8)
+    batch.minutiae[..., 1] -= 1000
+    assert not embedded(forward, batch).any()
+
+
+@pytest.mark.parametrize("normal", [0, 37, 128, 201])
+def test_a_pose_free_token_turns_onto_the_ridges_and_keeps_its_sense(normal):
+    """The ridges are straight and cover the left half. The last minutia lies off them."""
+    side = CANVAS.size_px // FIELD_CELL_PX
+    mask, field = np.zeros((1, side, side), np.uint8), np.zeros((1, side, side, 3), np.uint8)
+    mask[..., : side // 2], field[:] = 1, (normal, 255, 108)
+    along = normal * np.pi / 256 + np.pi / 2 + np.array([0, 0, np.pi, np.pi, 0])
+    errors = np.array([0, 0.2, -0.3, 0.1, 0.3])
+    rows = np.stack([[50, 50, 50, 50, 180], 40 * np.arange(1, 6), along + errors, np.ones(5)], -1)
+    batch = Canvas(
+        mask=mask, ridge_field=field, minutiae=np.float32([rows]), present=np.ones((1, 5), bool)
+    )
+    poses = pose_free_forward()._tokens(batch)[1]
+    left = (poses.cos + 1j * poses.sin)[0, :, 0] / np.exp(1j * along)
+    np.testing.assert_allclose(np.abs(left), 1, atol=1e-5)
+    # The minutia's own direction keeps a tenth of the weight of the ridges.
+    wanted = np.angle(1 + 0.1 * np.exp(2j * errors)) / 2
+    np.testing.assert_allclose(np.angle(left), [*wanted[:4], errors[4]], atol=1e-5)
 
 
 def test_the_readout_is_a_sum_of_one_turned_code_for_each_token():

@@ -92,6 +92,7 @@ def test_a_tuned_model_is_neither_dropped_nor_kept_stale(made, prints, tmp_path)
     [
         ({"synthetic.wear": 80}, "from 0 to 1"),
         ({f"{NAME}.train.loss.kind": "pair"}, f"In {NAME}.train: Unknown loss.kind"),
+        ({f"{NAME}.tune_real_share": 0}, "tune_real_share must be above 0"),
         ({"held_out_share": 0.1}, "The held-out share"),
     ],
 )
@@ -102,13 +103,16 @@ def test_a_mistake_is_refused_before_anything_is_written(change, message, prints
 
 
 @pytest.mark.slow
-def test_the_recipe_of_v3_sets_thresholds_on_all_real_prints_and_learns_from_none(prints, tmp_path):
-    small = {key: value for key, value in SMALL.items() if ".train." in key or "synthetic" in key}
+def test_the_recipe_of_v3_ends_on_a_mix_and_sets_thresholds_on_other_subjects(prints, tmp_path):
+    small = {key: value for key, value in SMALL.items() if key != f"{NAME}.real_share"}
+    small[f"{NAME}.tune_real_share"] = 0.5
     with pytest.raises(fpvit.InputError, match=r"Add --config.held_out_share=0.5"):
-        fpvit.run_recipe("v3", tmp_path, real=prints, overrides=SMALL)
+        fpvit.run_recipe("v3", tmp_path, real=prints, overrides=small | {"held_out_share": 1})
     model = load_model(fpvit.run_recipe("v3", tmp_path, real=prints, overrides=small, workers=1))
-    assert model.calibration.source["prints"] == 48
-    assert [one["data"] for one in model.training["trained_on"]] == ["synthetic seed 5000"]
+    assert model.calibration.source["prints"] == 24
+    tuned, before = model.training, model.training["before"]
+    assert [one["data"] for one in before["trained_on"]] == ["synthetic seed 5000"]
+    assert (before["fingers"], tuned["fingers"], tuned["step"]) == (4, 12, 1)
     assert Dataset(tmp_path / "shards").form.places
     plain = small | {"upper_limit": False}
     plain = load_model(fpvit.run_recipe("v3", tmp_path, real=prints, overrides=plain, workers=1))

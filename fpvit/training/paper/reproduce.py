@@ -16,7 +16,7 @@ from fpvit.base.mesh import make_mesh
 from fpvit.base.storage import StrPath, any_path, as_paths, exclusive
 from fpvit.base.terminal import aligned
 from fpvit.configs.reproductions import NETWORKS
-from fpvit.data.dataset import Dataset
+from fpvit.data.dataset import Dataset, Mixture
 from fpvit.data.labels import FOLDS, write_folds
 from fpvit.data.staging import Stage
 from fpvit.data_prep.layouts import ListingOptions
@@ -234,7 +234,8 @@ def _train(study: Study, stage: Stage) -> None:
                     start = study.init_from.get(run.model)
                     train(run.config, shards, run.folder, init_from=start, fold=0, stage=stage)
                 else:
-                    tune(run.config, shards, run.folder, pretrained, run.fold, stage)
+                    data = Mixture([Dataset(shards)])
+                    tune(run.config, data, run.folder, pretrained, run.fold, stage)
             except Diverged as error:
                 raise InputError(
                     f"The loss of {run.folder} is no longer finite. Delete {run.folder.parent}, "
