@@ -88,7 +88,7 @@ def test_a_front_end_without_a_measured_gain_shrinks_nothing(model):
 
 def test_a_trace_gives_no_match_and_its_marks_survive_in_a_template(model):
     own, last = impression(4).image, impression(5).image
-    both = evidence.over_trace(own, last, 0.25, (0, 170))
+    both = evidence.over_trace(own, last, 0.3, (0, 190))
     assert model.score([both, last], rerank=True).scores[0, 1] > 0.3
     template = model.template(both)
     assert (template.local["minutiae"][:, 3] >= FAINT).sum() >= 8
