@@ -141,7 +141,7 @@ class Forward:
     def _tokens(
         self, canvases: Canvas
     ) -> tuple[Float[Array, "batch slots values"], Poses, Weights]:
-        """Returns each token's values, its pose, and a weight that is 0 if it is off the canvas.
+        """Returns each token's values, its pose, and a weight that is 0 if it is off the print.
 
         A token holds a patch of the ridge field and the nearby minutiae, on grids that are turned
         to the minutia's direction. Unless it is pose-free, it also holds the place of the core,

@@ -103,6 +103,15 @@ def test_a_mistake_is_refused_before_anything_is_written(change, message, prints
 
 
 @pytest.mark.slow
+def test_a_recipe_that_holds_all_real_prints_out_learns_from_none(prints, tmp_path):
+    small = {key: value for key, value in SMALL.items() if ".train." in key or "synthetic" in key}
+    small |= {"held_out_share": 1, f"{NAME}.tune_steps": 0}
+    model = load_model(fpvit.run_recipe("v3", tmp_path, real=prints, overrides=small, workers=1))
+    assert model.calibration.source["prints"] == 48
+    assert [one["data"] for one in model.training["trained_on"]] == ["synthetic seed 5000"]
+
+
+@pytest.mark.slow
 def test_the_recipe_of_v3_ends_on_a_mix_and_sets_thresholds_on_other_subjects(prints, tmp_path):
     small = {key: value for key, value in SMALL.items() if key != f"{NAME}.real_share"}
     small[f"{NAME}.tune_real_share"] = 0.5
