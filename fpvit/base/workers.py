@@ -17,7 +17,7 @@ from fpvit.base.errors import InputError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_QUEUED_PER_WORKER = 4
+_QUEUED_PER_WORKER, _CHUNK_ITEMS = 4, 4
 _WATCH_EVERY_S = 0.25
 _IDLE_S = 60  # A worker waits this long for the next call, which then need not start one.
 _PAUSE_S = 1.0  # After a longer pause between items, a worker may have idled out.
@@ -101,6 +101,35 @@ def ordered_map(
             if long_items and not all(future.done() for future in futures):
                 pool().shutdown(kill_workers=True)
             raise
+
+
+def map_in_chunks(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    workers: int,
+    on_crash: Callable[[Item], Result],
+) -> Iterator[Result]:
+    """Does what `ordered_map` does, for items that take only milliseconds.
+
+    Each result wakes this process, which then pushes a worker's data out of a core's cache. So the
+    items travel in chunks, and go alone only to find the one that killed a worker.
+    """
+    if workers == 1:
+        return map(function, items)
+    waiting = iter(items)
+    # The first items go alone too, so that a short job keeps every worker busy.
+    sizes = itertools.chain([1] * workers * _QUEUED_PER_WORKER, itertools.repeat(_CHUNK_ITEMS))
+    chunks = itertools.takewhile(len, (list(itertools.islice(waiting, size)) for size in sizes))
+
+    def alone(chunk: list[Item]) -> list[Result]:
+        return list(ordered_map(function, chunk, workers, on_crash))
+
+    each = functools.partial(_map_chunk, function)
+    return itertools.chain.from_iterable(ordered_map(each, chunks, workers, alone))
+
+
+def _map_chunk(function: Callable[[Item], Result], chunk: list[Item]) -> list[Result]:
+    return list(map(function, chunk))
 
 
 def on_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -23,7 +23,7 @@ import numpy as np
 from fpvit.base.errors import InputError, unknown
 from fpvit.base.machine import allocate_on_demand, cores_then_devices
 from fpvit.base.storage import absolute, path_of
-from fpvit.base.workers import ordered_map, with_workers
+from fpvit.base.workers import map_in_chunks, ordered_map, with_workers
 from fpvit.front_ends.interface import Batches, Print, front_end_of
 from fpvit.front_ends.other_fingers import with_faint_marked
 from fpvit.front_ends.screening import marked, screened
@@ -274,7 +274,7 @@ def process_all(
 
     ready, count = with_workers(map(for_worker, sources), workers)
     each = functools.partial(process, make, settings=settings)
-    on_cores = functools.partial(ordered_map, each, workers=count, on_crash=_crashed)
+    on_cores = functools.partial(map_in_chunks, each, workers=count, on_crash=_crashed)
     on_devices = functools.partial(_in_batches, make, settings=settings, workers=count)
     if (route := route_for(settings, count)) == "auto":
         return map(with_origin, cores_then_devices(ready, _PRINTS_ON_CORES, on_cores, on_devices))

@@ -7,7 +7,7 @@ values. The functions take NumPy's arrays or JAX's, and import JAX only for the 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -142,20 +142,34 @@ def sample_field(
         with jax.default_matmul_precision("highest"):  # Stored thresholds depend on these values.
             return bilinear(field, *((px + 0.5) / FIELD_CELL_PX - 0.5 for px in (x_px, y_px)))
     xp, side = namespace_of(field, x_px), len(field)
-    padded = field
+    x, y = (xp.clip((px + 0.5) / FIELD_CELL_PX + 0.5, 0, side + 1) for px in (x_px, y_px))
+    left, top = xp.floor(x), xp.floor(y)
+    a, b, c, d = (_corners_in_numpy if xp is np else _corners_in_jax)(field, left, top)
+    right, down = (x - left)[..., None], (y - top)[..., None]
+    return (a + right * (b - a)) * (1 - down) + (c + right * (d - c)) * down
+
+
+def _corners_in_jax(field: Array, left: Array, top: Array) -> Sequence[Array]:
+    """Returns the values at the corners of squares, whose places count a border of one zero."""
+    xp, padded = namespace_of(field, left), field
     # This pads by hand, because jnp.pad has no ONNX form for a free batch size.
     for axis in (0, 1):
         zeros = xp.zeros_like(padded[:, :1] if axis else padded[:1])
         padded = xp.concatenate([zeros, padded, zeros, zeros], axis)
     # The four corners of each square lie together, so that a point takes one look-up.
     corners = xp.stack([padded[:-1, :-1], padded[:-1, 1:], padded[1:, :-1], padded[1:, 1:]], 2)
-    x, y = (xp.clip((px + 0.5) / FIELD_CELL_PX + 0.5, 0, side + 1) for px in (x_px, y_px))
-    left, top = xp.floor(x), xp.floor(y)
-    index = (top * (side + 2) + left).astype(np.int32)
+    index = (top * (len(field) + 2) + left).astype(np.int32)
     taken = xp.take(corners.reshape(-1, 4, field.shape[-1]), index, 0, mode="clip")
-    a, b, c, d = xp.unstack(taken, axis=-2)
-    right, down = (x - left)[..., None], (y - top)[..., None]
-    return (a + right * (b - a)) * (1 - down) + (c + right * (d - c)) * down
+    return xp.unstack(taken, axis=-2)
+
+
+def _corners_in_numpy(field: Array, left: Array, top: Array) -> Sequence[Any]:
+    """Does the same with a plane for each value, because NumPy is slow along a short last axis."""
+    line = len(field) + 3
+    planes = np.zeros((field.shape[-1], line, line), field.dtype)
+    planes[:, 1:-2, 1:-2] = field.transpose(2, 0, 1)
+    index = np.add.outer([0, 1, line, line + 1], (top * line + left).astype(np.intp))
+    return list(np.moveaxis(planes.reshape(len(planes), -1).take(index, 1, mode="clip"), 0, -1))
 
 
 # NumPy and JAX share most function names. These functions cover the places where they differ.

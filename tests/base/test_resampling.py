@@ -23,11 +23,12 @@ def test_bilinear_values_are_those_of_scipy_inside_and_beyond_the_image():
         np.testing.assert_allclose(found[:, channel], wanted, atol=1e-5)
 
 
-def test_the_ridge_field_is_read_alike_both_ways():
+def test_the_ridge_field_is_read_alike_in_every_way():
     rng = np.random.default_rng(1)
     field, (x, y) = rng.normal(size=(8, 8, 5)), rng.uniform(-12, 44, (2, 20, 30))
     read = jax.jit(sample_field, static_argnums=3)
     np.testing.assert_allclose(read(field, x, y, "matmul"), read(field, x, y, "gather"), atol=1e-5)
+    np.testing.assert_allclose(sample_field(field, x, y), read(field, x, y, "matmul"), atol=1e-5)
 
 
 def test_deepprint_aligns_and_learns_alike_both_ways():

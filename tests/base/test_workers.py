@@ -1,18 +1,28 @@
+import itertools
 import os
 import time
 
 import loky
 import pytest
 
-from fpvit.base.workers import ordered_map
+from fpvit.base.workers import map_in_chunks, ordered_map
 
 
-def test_an_item_that_kills_its_worker_costs_only_itself():
+@pytest.mark.parametrize(("mapped", "fatal"), [(ordered_map, 7), (map_in_chunks, 13)])
+def test_an_item_that_kills_its_worker_costs_only_itself(mapped, fatal):
     def fragile(number):
-        return os._exit(1) if number == 7 else number * number
+        return os._exit(1) if number == fatal else number * number
 
-    results = list(ordered_map(fragile, range(30), 2, on_crash=lambda number: None))
-    assert results == [None if number == 7 else number * number for number in range(30)]
+    results = list(mapped(fragile, range(30), 2, on_crash=lambda number: None))
+    assert results == [None if number == fatal else number * number for number in range(30)]
+
+
+def test_chunks_keep_the_order_and_read_a_bounded_way_ahead():
+    for count in (0, 1, 8, 9, 12, 15):
+        assert list(map_in_chunks(abs, range(0, -count, -1), 2, abs)) == list(range(count))
+    numbers = iter(range(10_000))
+    assert list(itertools.islice(map_in_chunks(abs, numbers, 2, abs), 100)) == list(range(100))
+    assert next(numbers) <= 100 + 32
 
 
 def test_a_slow_consumer_holds_the_workers_back():

@@ -143,7 +143,7 @@ def test_by_default_the_devices_get_only_the_rest_of_a_long_call_on_few_cores(
     monkeypatch.setattr(machine, "accelerator_count", lambda: 1)
     monkeypatch.setattr(sources, "_PRINTS_ON_CORES", 2)
     monkeypatch.setattr(sources, "with_workers", lambda given, count: (given, count))
-    monkeypatch.setattr(sources, "ordered_map", route("cores"))
+    monkeypatch.setattr(sources, "map_in_chunks", route("cores"))
     monkeypatch.setattr(sources, "_in_batches", route("devices"))
     monkeypatch.setenv(SETTING, choice)
     settings = fpvit.CanvasSettings(front_end=front_end)

@@ -106,6 +106,8 @@ def total(grid: Grid) -> Grid:
 
 def relu(grid: Grid) -> Grid:
     """Sets negative values to zero."""
+    if isinstance(grid, np.ndarray):
+        return grid.clip(0, np.inf)  # This takes a quarter of the time of `maximum`.
     return grid.__array_namespace__().maximum(grid, 0)
 
 
