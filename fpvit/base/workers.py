@@ -29,6 +29,9 @@ WORKER_ENVIRONMENT = {
     # glibc otherwise returns every freed image to the kernel and faults it in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    # loky restarts a worker that has grown by this much, and warns of a leak. Its own limit of
+    # 300 MB is less than the libraries and the freed memory that a sound worker holds.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": str(2 << 30),
 }
 _SETTING_BLAS = threading.Lock()
 _BLAS_LIMITS: list[Any] = []  # This holds the limit once for each caller that needs it.

@@ -32,6 +32,18 @@ def test_a_slow_consumer_holds_the_workers_back():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_a_worker_that_keeps_half_a_gigabyte_is_not_taken_for_a_leak():
+    def keep(_):
+        vars(os).setdefault("kept", b"x" * (500 << 20))
+        time.sleep(0.6)  # loky looks at a worker's memory once a second.
+        return os.getpid()
+
+    assert len(set(ordered_map(keep, range(12), 2))) <= 2
+    loky.get_reusable_executor(reuse=True).shutdown(kill_workers=True)
+
+
+@pytest.mark.slow
 def test_long_items_do_not_outlive_their_consumer():
     results = ordered_map(time.sleep, [0, 600, 600], 2, long_items=True)
     next(results)
