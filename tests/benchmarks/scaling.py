@@ -1,0 +1,101 @@
+"""How the error of `vit1` depends on its width, its learning rate, its fingers and its maps.
+
+    python -m tests.benchmarks.scaling SHARDS NEW_SHARDS FOLDER_OF_REAL_DATA OUT
+
+SHARDS are those that configs/vit1.py names, and NEW_SHARDS come from `synthesize --shards --fingers
+3000 --seed 7000`. The runs train in OUT, where they resume. Each is added to scaling.json, and a
+run that is already there is skipped, so delete that file to start again.
+"""
+
+import functools
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import fpvit
+from fpvit.data.dataset import Dataset
+from fpvit.data_prep.layouts import ListingOptions, list_prints
+from fpvit.inference.extraction import open_model
+from tests.benchmarks.accuracy import canvases_of, figures, row
+from tests.support import FVC_SETS
+
+RESULTS = Path(__file__).with_suffix(".json")
+SHORT, LONG = 1500, 4000  # These are numbers of steps.
+FIRST_RATES = {48: 1.2e-2, 96: 6e-3, 192: 6e-3, 384: 3e-3}  # The search at each width starts here.
+WIDTH, FINGERS = 192, 50_000
+TESTS = ("synthetic", "minex", "fvc")
+
+
+class Study:
+    def __init__(self, shards, new_shards, real_data, out):
+        self.shards, self.new, self.real_data, self.out = shards, new_shards, real_data, out
+        self.results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+    def run(self, width, rate, steps=SHORT, fingers=FINGERS, maps=True):
+        """Returns the EER and the TAR of a run on each test, and first trains it if it is new."""
+        name = f"width={width},rate={rate:g},steps={steps},fingers={fingers},maps={maps}"
+        if name not in self.results:
+            changes = {"model.width": width, "model.mlp_width": 2 * width, "model.use_map": maps}
+            changes |= {"optimizer.learning_rate": rate, "optimizer.warmup_steps": 100}
+            changes |= {"total_steps": steps, "most_fingers": fingers}
+            model = fpvit.train("vit1", self.shards, self.out / name, overrides=changes)
+            self.results[name] = self.figures(open_model(model))
+            rows = (f" {json.dumps(key)}: {json.dumps(one)}" for key, one in self.results.items())
+            RESULTS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+        return self.results[name]
+
+    def by_rate(self, width):
+        """Doubles and halves the rate until the best one has a worse one on each side.
+
+        It returns the runs by rate, with the best first. Only the synthetic fingers choose.
+        """
+        runs, best = {}, FIRST_RATES[width]
+        while new := [rate for rate in (best, best / 2, best * 2) if rate not in runs]:
+            runs |= {rate: self.run(width, rate) for rate in new}
+            runs = dict(sorted(runs.items(), key=lambda item: -item[1]["synthetic"][1]))
+            best = next(iter(runs))
+        return runs
+
+    def figures(self, model):
+        new = Dataset(self.new)
+        canvases = new.canvases(np.arange(len(new)), model.network.reads)
+        found = {"synthetic": of_all_pairs(model, canvases, new.labels.owners.fingers)}
+        found["minex"] = of_all_pairs(model, *real_prints(self.real_data / "minex"))
+        sets = (real_prints(self.real_data / "fvc" / name) for name in FVC_SETS)
+        found["fvc"] = np.mean([of_all_pairs(model, *one) for one in sets], axis=0)
+        return {test: pair.round(2).tolist() for test, pair in found.items()}
+
+
+@functools.cache
+def real_prints(folder):
+    entries = list_prints(folder, ListingOptions()).entries
+    fingers = np.array([entry.label.finger for entry in entries])
+    return canvases_of([entry.source for entry in entries]), fingers
+
+
+def of_all_pairs(model, canvases, fingers):
+    vectors = np.array(list(model.embed_each(canvases)))
+    above = np.triu(np.ones((len(vectors),) * 2, bool), 1)
+    return figures((vectors @ vectors.T)[above], (fingers[:, None] == fingers)[above])
+
+
+def cells(run):
+    return ("{:.2f} / {:.1f}".format(*run[test]) for test in TESTS)
+
+
+def main(*folders):
+    study = Study(*folders)
+    row("Width", "Learning rate", *TESTS)
+    for width in FIRST_RATES:
+        for rate, run in study.by_rate(width).items():
+            row(width, rate, *cells(run))
+    rate = next(iter(study.by_rate(WIDTH)))
+    row("Fingers", "Maps", *TESTS)
+    for fingers, maps in ((FINGERS, True), (FINGERS, False), (5000, True), (500, True)):
+        row(fingers, maps, *cells(study.run(WIDTH, rate, LONG, fingers, maps)))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
