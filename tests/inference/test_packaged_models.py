@@ -10,6 +10,7 @@ import fpvit
 from fpvit.configs import recipes
 from fpvit.front_ends.sources import Source
 from fpvit.inference.model import load_model
+from fpvit.inference.model_card import _impersonal
 from fpvit.inference.model_files import model_path
 from fpvit.networks.table import from_training_config
 from fpvit.training.config import config_identity
@@ -21,7 +22,7 @@ from tests.support import FVC_SETS, impression
 # The highest EER and the lowest TAR on the FVC sets allow for another processor's rounding.
 BOUNDS = {
     "v2": {"embedding": (1.45, 95.8), "codes": (1.6, 95.0), "rerank": (0.8, 98.4)},
-    "v3": {"embedding": (0.55, 98.3), "codes": (0.85, 97.4), "rerank": (0.6, 98.7)},
+    "v3": {"embedding": (0.45, 98.3), "codes": (0.85, 97.6), "rerank": (0.5, 98.8)},
     "vit1": {"embedding": (1.35, 96.5), "codes": (2.1, 94.7), "rerank": (0.8, 98.4)},
 }
 
@@ -58,6 +59,7 @@ def test_it_is_small_and_is_what_its_recipe_describes(model):
     assert main["total_steps"] == config.total_steps
     if model.identity.name != "v2":  # The recipe of v2 uses a later generator.
         assert main["config_identity"] == config_identity(config)
+        assert model.training == _impersonal(model.training)  # An export would keep any names.
         assert main["data"] == f"synthetic seed {recipe.synthetic.seed}"
         assert main["fingers"] == recipe.synthetic.fingers - 500
     for way in WAYS:
