@@ -65,6 +65,12 @@ def matrices(model, parts):
     return matched(model, templates_of(model, parts))
 
 
+def cosines_of(vectors, fingers):
+    """Returns the cosine of every pair of prints, and whether the pair is genuine."""
+    above = np.triu(np.ones((len(vectors),) * 2, bool), 1)
+    return (vectors @ vectors.T)[above], (fingers[:, None] == fingers)[above]
+
+
 def figures(scores, genuine=GENUINE):
     """EER and TAR at FAR 0.1%, in percent."""
     roc = roc_of_scores(scores, genuine)

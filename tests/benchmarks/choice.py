@@ -13,7 +13,7 @@ from PIL import Image
 
 from fpvit.data.dataset import Dataset
 from fpvit.inference.extraction import open_model
-from tests.benchmarks.accuracy import canvases_of, entries_of, figures, row
+from tests.benchmarks.accuracy import canvases_of, cosines_of, entries_of, figures, row
 from tests.benchmarks.robustness import changed, crop, paper, prints_of, shift, turn
 
 REPEATS = 4  # Each real probe is changed in this many random ways.
@@ -61,13 +61,11 @@ def cell(scores, genuine):
 
 def main(new_shards, real_data, *paths):
     new, (gallery, probes) = Dataset(new_shards), trials_of(Path(real_data))
-    fingers = new.labels.owners.fingers
-    above = np.triu(np.ones((len(new),) * 2, bool), 1)
     row("EER / TAR / powers of ten", "Synthetic", *probes, "Sum of powers")
     for path in paths:
         model = open_model(path)
         vectors = vectors_of(model, new.canvases(np.arange(len(new)), model.network.reads))
-        cells = [cell((vectors @ vectors.T)[above], (fingers[:, None] == fingers)[above])]
+        cells = [cell(*cosines_of(vectors, new.labels.owners.fingers))]
         enrolled = vectors_of(model, gallery[0])
         for canvases, owners in probes.values():
             scores = vectors_of(model, canvases) @ enrolled.T

@@ -18,7 +18,7 @@ import fpvit
 from fpvit.data.dataset import Dataset
 from fpvit.data_prep.layouts import ListingOptions, list_prints
 from fpvit.inference.extraction import open_model
-from tests.benchmarks.accuracy import canvases_of, figures, row
+from tests.benchmarks.accuracy import canvases_of, cosines_of, figures, row
 from tests.support import FVC_SETS
 
 RESULTS = Path(__file__).with_suffix(".json")
@@ -76,9 +76,7 @@ def real_prints(folder):
 
 
 def of_all_pairs(model, canvases, fingers):
-    vectors = np.array(list(model.embed_each(canvases)))
-    above = np.triu(np.ones((len(vectors),) * 2, bool), 1)
-    return figures((vectors @ vectors.T)[above], (fingers[:, None] == fingers)[above])
+    return figures(*cosines_of(np.array(list(model.embed_each(canvases))), fingers))
 
 
 def cells(run):
