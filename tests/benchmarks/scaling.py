@@ -23,7 +23,7 @@ from tests.support import FVC_SETS
 
 RESULTS = Path(__file__).with_suffix(".json")
 SHORT, LONG = 1500, 4000  # These are numbers of steps.
-FIRST_RATES = {48: 1.2e-2, 96: 6e-3, 192: 3e-3, 384: 1.5e-3}  # Each width's search starts here.
+FIRST_RATES = {48: 1.2e-2, 96: 6e-3, 192: 3e-3, 384: 7.5e-4}  # Each width's search starts here.
 WIDTH, FINGERS = 192, 50_000
 TESTS = ("synthetic", "minex", "fvc")
 
