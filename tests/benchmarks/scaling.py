@@ -1,4 +1,4 @@
-"""How the error of `vit1` depends on its width, its learning rate, its fingers and its maps.
+"""How the error of `vit1` depends on its width, learning rate, batch, fingers and maps.
 
     python -m tests.benchmarks.scaling SHARDS NEW_SHARDS FOLDER_OF_REAL_DATA OUT
 
@@ -23,8 +23,15 @@ from tests.support import FVC_SETS
 
 RESULTS = Path(__file__).with_suffix(".json")
 SHORT, LONG = 1500, 4000  # These are numbers of steps.
-FIRST_RATES = {48: 1.2e-2, 96: 6e-3, 192: 3e-3, 384: 7.5e-4}  # Each width's search starts here.
-WIDTH, FINGERS = 192, 50_000
+WIDTH, BATCH, FINGERS = 192, 64, 50_000
+# For each width and batch size, the search for the best learning rate starts here.
+FIRST_RATES = {
+    (48, BATCH): 1.2e-2,
+    (96, BATCH): 6e-3,
+    (192, BATCH): 3e-3,
+    (384, BATCH): 7.5e-4,
+    (48, 4 * BATCH): 1.2e-2,
+}
 TESTS = ("synthetic", "minex", "fvc")
 
 
@@ -33,27 +40,29 @@ class Study:
         self.shards, self.new, self.real_data, self.out = shards, new_shards, real_data, out
         self.results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
-    def run(self, width, rate, steps=SHORT, fingers=FINGERS, maps=True):
+    def run(self, width, rate, steps=SHORT, fingers=FINGERS, maps=True, batch=BATCH):
         """Returns the EER and the TAR of a run on each test, and first trains it if it is new."""
         name = f"width={width},rate={rate:g},steps={steps},fingers={fingers},maps={maps}"
+        if batch != BATCH:
+            name += f",batch={batch}"
         if name not in self.results:
             changes = {"model.width": width, "model.mlp_width": 2 * width, "model.use_map": maps}
             changes |= {"optimizer.learning_rate": rate, "optimizer.warmup_steps": 100}
-            changes |= {"total_steps": steps, "most_fingers": fingers}
+            changes |= {"total_steps": steps, "most_fingers": fingers, "batch_size": batch}
             model = fpvit.train("vit1", self.shards, self.out / name, overrides=changes)
             self.results[name] = self.figures(open_model(model))
             rows = (f" {json.dumps(key)}: {json.dumps(one)}" for key, one in self.results.items())
             RESULTS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
         return self.results[name]
 
-    def by_rate(self, width):
+    def by_rate(self, width, batch=BATCH):
         """Doubles and halves the rate until the best one has a worse one on each side.
 
         It returns the runs by rate, with the best first. Only the synthetic fingers choose.
         """
-        runs, best = {}, FIRST_RATES[width]
+        runs, best = {}, FIRST_RATES[width, batch]
         while new := [rate for rate in (best, best / 2, best * 2) if rate not in runs]:
-            runs |= {rate: self.run(width, rate) for rate in new}
+            runs |= {rate: self.run(width, rate, batch=batch) for rate in new}
             runs = dict(sorted(runs.items(), key=lambda item: -item[1]["synthetic"][1]))
             best = next(iter(runs))
         return runs
@@ -85,10 +94,10 @@ def cells(run):
 
 def main(*folders):
     study = Study(*folders)
-    row("Width", "Learning rate", *TESTS)
-    for width in FIRST_RATES:
-        for rate, run in study.by_rate(width).items():
-            row(width, rate, *cells(run))
+    row("Width", "Batch", "Learning rate", *TESTS)
+    for sizes in FIRST_RATES:
+        for rate, run in study.by_rate(*sizes).items():
+            row(*sizes, rate, *cells(run))
     rate = next(iter(study.by_rate(WIDTH)))
     row("Fingers", "Maps", *TESTS)
     for fingers, maps in ((FINGERS, True), (FINGERS, False), (5000, True), (500, True)):
