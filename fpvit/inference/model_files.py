@@ -41,7 +41,7 @@ class Packaged(NamedTuple):
 _DIGESTS = {
     "v1": "583725db23ce1df66fba99cfdb71a1d16e6930b8674bce8ff230253435a20b91",
     "v2": "df2df8cf0b6f601aae46a743001220285f07c420cbc258eb244725325a4b4df1",
-    "v3": "8d9e6ee8a512b461ad62ee0583e2d0a8df24fd89ca6a804d5605848226d5f596",
+    "v3": "3155045110efcf16c18980be6fbfaccd868314bb8ec2fc60ef35abb722ec296a",
     "vit1": "06cfe5bd375de49d99591398ac8033d766b74615b3df539db48b79f8d891c722",
 }
 _FOLDER = Path(__file__).with_name("models")
