@@ -8,6 +8,7 @@ import io
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False  # absl, which JAX's libraries use, prints whatever reaches the root.
-    logging.getLogger("absl").addFilter(_is_news)
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(_is_news)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Its encoding may not cover every file name.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -138,8 +140,14 @@ def cache_programs() -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Drops the traceback that Orbax logs from each thread of a failed save. We name the cause."""
-    return not (record.exc_info and "orbax" in record.pathname)
+    """Drops the tracebacks of the threads and tasks of a failed save, since we name the cause.
+
+    Orbax logs those of its threads, and asyncio those of the writes that fail after the first.
+    """
+    if not record.exc_info:
+        return True
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(record.exc_info[2])]
+    return not any("orbax" in file.split(os.sep) for file in (record.pathname, *files))
 
 
 class _Messages(logging.Handler):

@@ -321,7 +321,9 @@ def naming_failed_writes(folder: Path) -> Iterator[None]:
     except Exception as error:  # TensorStore raises ValueError, and gcsfs has its own kinds.
         if isinstance(error.__cause__, jax.errors.JaxRuntimeError):  # Another host has gone.
             raise error.__cause__ from None
-        cause = re.sub(r" \[\w+='.*", "", str(error), flags=re.DOTALL)[-300:]
+        cause = re.sub(r" \[\w+='.*", "", str(error), flags=re.DOTALL)
+        if len(cause) > 300:  # The system's reason comes last.
+            cause = "... " + cause[-300:].partition(" ")[2]
         raise InputError(
             f"Writing to {folder} failed ({cause}). If the disk is full, free some space. Earlier "
             "checkpoints are intact, and the same command goes on from the last."

@@ -1,4 +1,5 @@
 import argparse
+import asyncio
 import inspect
 import json
 import os
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 from fake_buckets import on_disk
 from jax.experimental.compilation_cache import compilation_cache
 
@@ -241,6 +244,28 @@ def test_a_half_written_entry_of_the_compilation_cache_is_replaced(tmp_path, mon
         assert len(sizes) == 2 and sizes[cut] > 99
     finally:
         use(*before)
+
+
+@pytest.mark.parametrize(
+    ("fail", "is_logged"), [(ocp.StandardCheckpointHandler().metadata, False), (open, True)]
+)
+def test_orbaxs_writes_that_fail_after_the_first_are_not_logged(fail, is_logged, call, caplog):
+    """On a full disk, it is a matter of timing whether one fails while asyncio cancels it."""
+
+    async def write():
+        try:
+            await asyncio.sleep(60)
+        finally:
+            fail(epath.Path("missing"))
+
+    async def save():
+        task = asyncio.create_task(write())
+        await asyncio.sleep(0)
+        return task
+
+    call("info", "missing", status=2)
+    assert isinstance(asyncio.run(save()).exception(), FileNotFoundError)
+    assert ("Traceback" in caplog.text) == is_logged
 
 
 def test_help_imports_no_numerical_library():
