@@ -3,7 +3,7 @@
     fpvit synthesize --fingers 50500 --seed 5000 --shards --places --out SHARDS
     fpvit train --config v3 --data SHARDS --workdir RUN
 
-It takes about eight hours on one CPU core. With --init-from v3, it fine-tunes that model.
+It takes about eleven hours on one CPU core. With --init-from v3, it fine-tunes that model.
 `fpvit recipe --config v3` runs the same two steps, goes on with real prints, and sets thresholds.
 """
 

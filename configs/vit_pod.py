@@ -1,11 +1,11 @@
 """Trains the recommended ViT Concat in the paper's size.
 
-    fpvit synthesize --fingers 100000 --shards --places --out SHARDS
+    fpvit synthesize --fingers 500000 --shards --places --out SHARDS
     fpvit train --config vit_pod --data SHARDS --workdir RUN
 
 It is for a TPU pod or several GPUs, and has not been run on either. It is `vit1` with a larger
-network, larger batches and more steps. Those draw 20 million prints, so make more fingers than this
-if you can. With --dry-run, `synthesize` gives their time and storage.
+network, larger batches and more steps. Those draw each of these prints about as often as `vit1`
+does its own. With --dry-run, `synthesize` gives their time and storage.
 """
 
 from ml_collections import ConfigDict

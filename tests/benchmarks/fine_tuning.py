@@ -15,8 +15,11 @@ from tests.benchmarks.accuracy import canvases_of, row
 from tests.benchmarks.headline import all_pairs, rates
 
 STEPS = 200
-# Each run has its first weights and its learning rate.
-RUNS = {"scratch": (None, 3e-3), "tuned": ("vit1", 3e-4)}
+# Each run has its first weights and its learning rate. From scratch, that is the preset's.
+RUNS = {
+    "scratch": (None, fpvit.load_config("vit1").optimizer.learning_rate),
+    "tuned": ("vit1", 3e-4),
+}
 
 
 def main(real_data, out):

@@ -10,6 +10,7 @@ import numpy as np
 
 from fpvit.evaluation.verification import roc_of_scores
 from fpvit.inference.extraction import open_model
+from fpvit.matching.features import flaw_of_vector
 from tests.benchmarks.accuracy import (
     FINGER,
     canvases_of,
@@ -51,8 +52,13 @@ def trials_of(model, real_data):
     entries = {name: entries_of(real_data, name) for name in (*FVC_SETS, "minex", "fcj2020")}
     sources = {name: [entry.source for entry in listed] for name, listed in entries.items()}
 
-    def paired(names, given=sources, allow_unusable=True):
-        made = [canvases_of(given[name], allow_unusable, model.canvas) for name in names]
+    def is_refused(canvas):
+        return not canvas or flaw_of_vector(canvas, model.canvas)
+
+    def paired(names, given=sources, as_embed=False):
+        made = [canvases_of(given[name], not as_embed, model.canvas) for name in names]
+        if as_embed:
+            made = [[None if is_refused(one) else one for one in parts] for parts in made]
         return [all_pairs(model, entries[n], parts) for n, parts in zip(names, made, strict=True)]
 
     rng = np.random.default_rng(0)
@@ -62,10 +68,11 @@ def trials_of(model, real_data):
     same = (FINGER[:, None] == FINGER).ravel()
     return {
         "FVC": paired(FVC_SETS),
-        "FVC, screened": paired(FVC_SETS, allow_unusable=False),
+        "FVC, with the refusals of `embed`": paired(FVC_SETS, as_embed=True),
         "FVC, turned": paired(FVC_SETS, turned),
         "DB1 against DB2": [({way: scores.ravel() for way, scores in across.items()}, same)],
         "MINEX": paired(["minex"]),
+        "MINEX, with the refusals of `embed`": paired(["minex"], as_embed=True),
         "FCJ2020": paired(["fcj2020"]),
     }
 

@@ -1,4 +1,4 @@
-"""How the error of `vit1` depends on its width, learning rate, batch, fingers and maps.
+"""How the error of `vit1` depends on its size, learning rate, batch, fingers, maps and losses.
 
     python -m tests.benchmarks.scaling SHARDS NEW_SHARDS FOLDER_OF_REAL_DATA OUT
 
@@ -32,6 +32,15 @@ FIRST_RATES = {
     (384, BATCH): 7.5e-4,
     (48, 4 * BATCH): 1.2e-2,
 }
+# Each of these changes one thing in the best run of this width. The seed shows what chance does.
+VARIED_WIDTH = 96
+VARIANTS = {
+    "Another seed": {"seed": 1},
+    "v3 as the teacher": {"teaching.teacher": "v3"},
+    "No losses on tokens": {f"teaching.{one}_weight": 0 for one in ("mate", "field", "teacher")},
+    "The depth of vit_pod": {"model.depth": 12},
+    "The patches of vit_pod": {"model.patch_px": 16, "model.map_cell_px": 4, "model.border_px": 0},
+}
 TESTS = ("synthetic", "minex", "fvc")
 
 
@@ -40,15 +49,14 @@ class Study:
         self.shards, self.new, self.real_data, self.out = shards, new_shards, real_data, out
         self.results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
-    def run(self, width, rate, steps=SHORT, fingers=FINGERS, maps=True, batch=BATCH):
+    def run(self, width, rate, steps=SHORT, fingers=FINGERS, maps=True, **others):
         """Returns the EER and the TAR of a run on each test, and first trains it if it is new."""
         name = f"width={width},rate={rate:g},steps={steps},fingers={fingers},maps={maps}"
-        if batch != BATCH:
-            name += f",batch={batch}"
+        name += "".join(f",{key}={value}" for key, value in others.items())
         if name not in self.results:
             changes = {"model.width": width, "model.mlp_width": 2 * width, "model.use_map": maps}
             changes |= {"optimizer.learning_rate": rate, "optimizer.warmup_steps": 100}
-            changes |= {"total_steps": steps, "most_fingers": fingers, "batch_size": batch}
+            changes |= {"total_steps": steps, "most_fingers": fingers, **others}
             model = fpvit.train("vit1", self.shards, self.out / name, overrides=changes)
             self.results[name] = self.figures(open_model(model))
             rows = (f" {json.dumps(key)}: {json.dumps(one)}" for key, one in self.results.items())
@@ -61,8 +69,9 @@ class Study:
         It returns the runs by rate, with the best first. Only the synthetic fingers choose.
         """
         runs, best = {}, FIRST_RATES[width, batch]
+        others = {} if batch == BATCH else {"batch_size": batch}
         while new := [rate for rate in (best, best / 2, best * 2) if rate not in runs]:
-            runs |= {rate: self.run(width, rate, batch=batch) for rate in new}
+            runs |= {rate: self.run(width, rate, **others) for rate in new}
             runs = dict(sorted(runs.items(), key=lambda item: -item[1]["synthetic"][1]))
             best = next(iter(runs))
         return runs
@@ -94,6 +103,10 @@ def cells(run):
 
 def main(*folders):
     study = Study(*folders)
+    row("Change", *TESTS)
+    rate = next(iter(study.by_rate(VARIED_WIDTH)))
+    for name, changes in VARIANTS.items():
+        row(name, *cells(study.run(VARIED_WIDTH, rate, **changes)))
     row("Width", "Batch", "Learning rate", *TESTS)
     for sizes in FIRST_RATES:
         for rate, run in study.by_rate(*sizes).items():

@@ -2,7 +2,8 @@
 
 SHARDS are new synthetic fingers, as from `synthesize --shards --fingers 3000 --seed 7000`. It
 prints what share of their pairs each of the embedding's thresholds accepts, with and without the
-prints that `embed` refuses as too small for a bare vector.
+prints that `embed` refuses as too small for a bare vector. Beside each threshold stands the score
+that would give the stated rate on these pairs, which shows the shape of their tail.
 """
 
 import sys
@@ -30,10 +31,12 @@ def main(folder, path="latest"):
         "look-alikes": above & (subjects[:, None] == subjects),
     }
     impostors = {kind: scores[pairs] for kind, pairs in kinds.items()}
-    row("Stated FAR, %", *(f"{kind}: {len(one):,} pairs" for kind, one in impostors.items()))
+    counts = (f"{kind}: {len(one):,} pairs" for kind, one in impostors.items())
+    row("Stated FAR, %", "Threshold", "Score at that rate", *counts)
     for far, threshold in model.calibration.thresholds["embedding"].items():
         shares = (f"{100 * np.mean(one >= threshold):.2g}" for one in impostors.values())
-        row(f"{100 * float(far):g}", *shares)
+        score = np.quantile(impostors["all prints"], 1 - float(far))
+        row(f"{100 * float(far):g}", f"{threshold:.3f}", f"{score:.3f}", *shares)
 
 
 if __name__ == "__main__":

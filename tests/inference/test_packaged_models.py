@@ -1,5 +1,6 @@
 """Holds v2, v3 and vit1 to the sizes and the accuracy in docs/models.md."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -105,3 +106,13 @@ def test_a_threshold_accepts_at_most_twice_what_it_states_on_fvc(way, far, model
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     impostors, _ = accepted(trials, way, model.calibration.thresholds[way][far])
     assert impostors <= 2 * 100 * float(far)
+
+
+@pytest.mark.slow
+def test_v3_on_fcj2020(real_data):
+    model, entries = load_model("v3"), entries_of(real_data, "fcj2020")
+    trials = [all_pairs(model, entries, canvases_of([entry.source for entry in entries]))]
+    assert rates(trials, "embedding", 0.0001)[1] >= 97.5
+    for way, far in itertools.product(WAYS, ("0.01", "0.001", "0.0001")):
+        impostors, _ = accepted(trials, way, model.calibration.thresholds[way][far])
+        assert impostors <= 2 * 100 * float(far), (way, far)

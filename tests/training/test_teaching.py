@@ -51,10 +51,11 @@ def test_the_mate_loss_against_loops():
 
 
 @pytest.mark.slow
-def test_the_losses_on_patches_against_loops():
+@pytest.mark.parametrize("teacher", ["v2", "v3"])
+def test_the_losses_on_patches_against_loops(teacher):
     sizes = {"patch_px": 40, "border_px": 32, "width": 8, "depth": 1, "heads": 1, "mlp_width": 8}
     vit = ViT(ViTConfig(**sizes, pool="bands"), CANVAS, Runtime(), nnx.Rngs(0))
-    config = TeachingConfig(mate_weight=0, field_weight=2, teacher_weight=3, teacher="v2")
+    config = TeachingConfig(mate_weight=0, field_weight=2, teacher_weight=3, teacher=teacher)
     head = Teaching(Pairs(LossConfig(), 512, 2, nnx.Rngs(0)), vit, config, CANVAS, nnx.Rngs(0))
     rng, batch = np.random.default_rng(0), batch_of(2)
     for layer in (head.to_field, head.to_teacher):
@@ -63,12 +64,12 @@ def test_the_losses_on_patches_against_loops():
     found, (_, (tokens, _)) = jax.device_get(both(batch))
 
     field = unpack_field(batch.mask, batch.ridge_field)[..., [0, 1, 2, 4]] * [1, 1, 1, 5]
-    taught = open_model("v2").network.encoded(batch)[0]
+    taught = open_model(teacher).network.encoded(batch)[0]
     places = (batch.minutiae[..., 1::-1] + 0.5 - 32) / 40
     seen = batch.present & ((places > 0) & (places < 4)).all(-1)
     taught = taught - taught[seen].mean(0)
     taught /= np.linalg.norm(taught, axis=-1, keepdims=True)
-    field_errors, wanted = [], np.zeros((4, 16, 128))
+    field_errors, wanted = [], np.zeros((4, 16, taught.shape[-1]))
     for number, patch in np.ndindex(4, 16):
         top, left = 8 + 10 * np.array(divmod(patch, 4))
         guess = 0.3 * tokens[number, patch] @ np.asarray(head.to_field.kernel[...])
