@@ -55,7 +55,7 @@ def v3() -> ConfigDict:
     recipe = of_model(v3_preset.get_config())
     recipe.held_out_share = 0.5
     recipe.minutiae_transformer.update(
-        tune_steps=400, tune_real_share=0.125, tune_learning_rate=5e-4
+        tune_steps=400, tune_real_share=0.25, tune_learning_rate=5e-4
     )
     return recipe
 
