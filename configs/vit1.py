@@ -19,6 +19,6 @@ def get_config() -> ConfigDict:
     config.model.update(width=192, depth=6, heads=4, mlp_width=384, pool="bands")
     config.loss.spread_weight = 5.0
     config.teaching.update(mate_weight=1.0, field_weight=2.0, teacher_weight=4.0)
-    config.optimizer.update(learning_rate=3e-3, warmup_share=100 / 34_000, decay_share=0.3)
+    config.optimizer.update(learning_rate=1.5e-3, warmup_share=100 / 34_000, decay_share=0.3)
     config.optimizer.average_decay = 0.998
     return config
