@@ -20,6 +20,6 @@ def get_config() -> ConfigDict:
     # A gated MLP of 1,024 has as many weights as the paper's plain one of 1,536.
     config.model.update(width=384, depth=12, heads=6, mlp_width=1024)
     config.model.update(patch_px=16, map_cell_px=4, border_px=0)
-    config.optimizer.learning_rate = 1.5e-3  # This is extrapolated from the runs in docs/paper.md.
+    config.optimizer.learning_rate = 1.5e-3  # docs/paper.md derives this from smaller runs.
     config.optimizer.warmup_share = 0.03
     return config

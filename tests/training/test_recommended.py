@@ -14,7 +14,7 @@ from fpvit.inference.runs import read_metrics
 from fpvit.networks.network import Runtime, count_parameters
 from fpvit.networks.table import build, from_training_config
 from fpvit.training.config import flatten
-from tests.benchmarks import ladder
+from tests.benchmarks import ladder, scaling
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -33,6 +33,17 @@ def test_the_manual_quotes_the_stored_runs_of_the_ladder():
     assert quoted
     for name, _, *figures in quoted:
         assert figures == stored[name]
+
+
+def test_the_manual_quotes_every_stored_run_of_the_scaling_study_and_no_other():
+    headings = (
+        "Width and learning rate",
+        "Teaching, depth and patches",
+        "Fingers and the minutiae map",
+    )
+    quoted = {tuple(row[-3:]) for heading in headings for row in rows("paper.md", heading)}
+    stored = {tuple(scaling.cells(run)) for run in json.loads(scaling.RESULTS.read_text()).values()}
+    assert quoted ^ stored == {("Synthetic", "MINEX", "FVC")}
 
 
 @pytest.mark.parametrize("preset", ["v3", "vit1", "vit_concat", "vit_cpu", "vit_pod"])
