@@ -42,7 +42,7 @@ _DIGESTS = {
     "v1": "583725db23ce1df66fba99cfdb71a1d16e6930b8674bce8ff230253435a20b91",
     "v2": "df2df8cf0b6f601aae46a743001220285f07c420cbc258eb244725325a4b4df1",
     "v3": "60fffa586b45cd38066a829b7e08b8995e0f4d3c9e76b703253f572bf4adee10",
-    "vit1": "2fda581a0dd416d64698ceec82fa1097862e23ad49c0951491f081570c7d809f",
+    "vit1": "906d597090c0e68c131d123ba35ce1d23bfef65f3e1fc45a8118d9a208895a1c",
 }
 _FOLDER = Path(__file__).with_name("models")
 PACKAGED = {name: Packaged(_FOLDER / name, digest) for name, digest in _DIGESTS.items()}

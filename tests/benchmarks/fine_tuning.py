@@ -1,6 +1,6 @@
 """Fine-tuning against training from scratch: python -m tests.benchmarks.fine_tuning DATA OUT
 
-Both runs take the same steps of the preset `vit1` on half of the MINEX subjects, and are then
+All runs take the same steps of the preset `vit1` on half of the MINEX subjects, and are then
 scored on the other half. Finished runs are kept in OUT.
 """
 
@@ -18,7 +18,7 @@ STEPS = 200
 # Each run has its first weights and its learning rate. From scratch, that is the preset's.
 RUNS = {
     "scratch": (None, fpvit.load_config("vit1").optimizer.learning_rate),
-    "tuned": ("vit1", 3e-4),
+    **{f"tuned at {rate:g}": ("vit1", rate) for rate in (3e-4, 1e-4, 3e-5)},
 }
 
 

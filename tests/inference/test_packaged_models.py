@@ -57,8 +57,7 @@ def test_it_is_small_and_is_what_its_recipe_describes(model):
         assert main["step"] == main["total_steps"] == section.tune_steps
         assert main["config_identity"] == config_identity(_tuning_config(section))
         main = main["before"]
-    assert main["total_steps"] == config.total_steps
-    assert main["step"] == (17_944 if model.identity.name == "vit1" else config.total_steps)
+    assert main["step"] == main["total_steps"] == config.total_steps
     if model.identity.name != "v2":  # The recipe of v2 uses a later generator.
         assert main["config_identity"] == config_identity(config)
         assert model.training == _impersonal(model.training)  # An export would keep any names.
