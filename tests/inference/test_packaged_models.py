@@ -24,7 +24,7 @@ from tests.support import FVC_SETS, impression
 BOUNDS = {
     "v2": {"embedding": (1.45, 95.8), "codes": (1.6, 95.0), "rerank": (0.8, 98.4)},
     "v3": {"embedding": (0.35, 99.0), "codes": (0.75, 98.0), "rerank": (0.5, 98.9)},
-    "vit1": {"embedding": (1.35, 96.5), "codes": (2.1, 94.7), "rerank": (0.8, 98.4)},
+    "vit1": {"embedding": (0.9, 97.5), "codes": (1.4, 95.0), "rerank": (0.8, 98.4)},
 }
 
 
