@@ -1,4 +1,4 @@
-"""How the error of `vit1` depends on its size, learning rate, batch, fingers, maps and losses.
+"""How the error of `vit1` depends on its size, rate, batch, length, fingers, maps and losses.
 
     python -m tests.benchmarks.scaling SHARDS NEW_SHARDS FOLDER_OF_REAL_DATA OUT
 
@@ -24,13 +24,14 @@ from tests.support import FVC_SETS
 RESULTS = Path(__file__).with_suffix(".json")
 SHORT, LONG = 1500, 4000  # These are numbers of steps.
 WIDTH, BATCH, FINGERS = 192, 64, 50_000
-# For each width and batch size, the search for the best learning rate starts here.
+# For each width, batch size and number of steps, the search for the best learning rate starts here.
 FIRST_RATES = {
-    (48, BATCH): 1.2e-2,
-    (96, BATCH): 6e-3,
-    (192, BATCH): 3e-3,
-    (384, BATCH): 7.5e-4,
-    (48, 4 * BATCH): 1.2e-2,
+    (48, BATCH, SHORT): 1.2e-2,
+    (96, BATCH, SHORT): 6e-3,
+    (192, BATCH, SHORT): 3e-3,
+    (384, BATCH, SHORT): 1.5e-3,
+    (48, 4 * BATCH, SHORT): 1.2e-2,
+    (48, BATCH, 4 * SHORT): 6e-3,
 }
 # Each of these changes one thing in the best run of this width. The seed shows what chance does.
 VARIED_WIDTH = 96
@@ -63,15 +64,15 @@ class Study:
             RESULTS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
         return self.results[name]
 
-    def by_rate(self, width, batch=BATCH):
+    def by_rate(self, width, batch=BATCH, steps=SHORT):
         """Doubles and halves the rate until the best one has a worse one on each side.
 
         It returns the runs by rate, with the best first. Only the synthetic fingers choose.
         """
-        runs, best = {}, FIRST_RATES[width, batch]
+        runs, best = {}, FIRST_RATES[width, batch, steps]
         others = {} if batch == BATCH else {"batch_size": batch}
         while new := [rate for rate in (best, best / 2, best * 2) if rate not in runs]:
-            runs |= {rate: self.run(width, rate, **others) for rate in new}
+            runs |= {rate: self.run(width, rate, steps, **others) for rate in new}
             runs = dict(sorted(runs.items(), key=lambda item: -item[1]["synthetic"][1]))
             best = next(iter(runs))
         return runs
@@ -107,7 +108,7 @@ def main(*folders):
     rate = next(iter(study.by_rate(VARIED_WIDTH)))
     for name, changes in VARIANTS.items():
         row(name, *cells(study.run(VARIED_WIDTH, rate, **changes)))
-    row("Width", "Batch", "Learning rate", *TESTS)
+    row("Width", "Batch", "Steps", "Learning rate", *TESTS)
     for sizes in FIRST_RATES:
         for rate, run in study.by_rate(*sizes).items():
             row(*sizes, rate, *cells(run))
